@@ -43,8 +43,13 @@ def gpu():
 
 
 @pytest.fixture
-def library():
-    if not any(Path(folder, "_lib").is_dir() for folder in tile_attn.__path__):
+def has_library():
+    return any(Path(folder, "_lib").is_dir() for folder in tile_attn.__path__)
+
+
+@pytest.fixture
+def library(has_library):
+    if not has_library:
         pytest.skip("this install is pure Python")
     assert _library.LOAD_FAILURE is None
 

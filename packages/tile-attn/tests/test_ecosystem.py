@@ -1,12 +1,15 @@
 """Streams, graphs, threads, devices, autocast and the compiler."""
 
+import math
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 import tile_attn
+from tile_attn import _backends
 
 
 def test_runs_on_the_current_stream(kernel):
@@ -116,14 +119,42 @@ def test_opcheck_of_the_triton_ops(any_target):
         assert set(results.values()) == {"SUCCESS"}
 
 
-def test_self_test_reports_each_back_end(capsys, monkeypatch):
+def run_self_test(capsys, monkeypatch):
+    """The exit code of `python -m tile_attn`, and what it says of each back end."""
     monkeypatch.setattr("sys.argv", ["tile_attn"])
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as stop:
         runpy.run_module("tile_attn", run_name="__main__")
-    report = capsys.readouterr().out
-    assert tile_attn.__version__ in report
-    assert "torch    ok" in report
-    assert "cuda     ok" in report or "cuda     unavailable" in report
+    heading, _, outcomes = capsys.readouterr().out.partition("back ends\n")
+    assert tile_attn.__version__ in heading
+    return stop.value.code, dict(line.split(maxsplit=1) for line in outcomes.splitlines())
+
+
+def test_self_test_reports_each_back_end(capsys, monkeypatch, has_library):
+    if not torch.cuda.is_available():
+        cuda = triton = "unavailable: the tensors are on"
+    else:
+        cuda = "ok" if has_library else "unavailable: this install of tile-attn holds no CUDA"
+        triton = "ok" if find_spec("triton") else "unavailable: triton is not installed"
+    code, outcomes = run_self_test(capsys, monkeypatch)
+    assert code == 0
+    assert outcomes["cuda"].startswith(cuda)
+    assert outcomes["triton"].startswith(triton)
+    assert outcomes["torch"].startswith("ok")
+
+
+@pytest.mark.parametrize("name", ["cuda", "triton", "torch"])
+@pytest.mark.parametrize("factor", [1.02, math.nan])
+def test_self_test_fails_on_wrong_numbers(capsys, monkeypatch, name, factor):
+    sound = _backends.BACKENDS["torch"]
+
+    def run(call):
+        out, lse = sound.run(call)
+        return out * factor, lse
+
+    monkeypatch.setitem(_backends.BACKENDS, name, sound._replace(run=run))
+    code, outcomes = run_self_test(capsys, monkeypatch)
+    assert code == 1
+    assert [backend for backend in outcomes if outcomes[backend].startswith("FAILED")] == [name]
 
 
 def test_opcheck(kernel):
