@@ -1,0 +1,169 @@
+"""What the release at commit 1624244 offered and stored still works. It wrote all of released/."""
+
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from support import surface
+from support.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
+from support.wheelcraft import make_wheel
+from wheelmill._evidence import EVIDENCE_FOLDER, load_results, save_result
+from wheelmill._record import BuildRecord
+from wheelmill._toolchain.uv import run_uv
+
+COMMIT = "1624244"
+RELEASED = REPOSITORY / "tools/tests/released"
+CATALOG = "wheelmill-index.json"
+
+
+def stored(name):
+    return json.loads((RELEASED / name).read_bytes())
+
+
+def assert_holds(new, old):
+    """An object may have gained keys. Nothing else may differ."""
+    if isinstance(old, dict):
+        for key in old:
+            assert_holds(new[key], old[key])
+    elif isinstance(old, list):
+        for new_item, old_item in zip(new, old, strict=True):
+            assert_holds(new_item, old_item)
+    else:
+        assert new == old
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return shutil.copytree(RELEASED / "repository", tmp_path / "repository")
+
+
+def test_every_command_and_flag_is_still_there(tmp_path):
+    flags = surface.flags_by_command(tmp_path)
+    for command, released in stored("surface.json")["flags"].items():
+        assert set(released) <= set(flags[command]), command
+
+
+def test_every_json_key_is_still_there_with_its_type(sample_project, scratch_cache):
+    keys = surface.keys_by_step(sample_project(), WHEELMILL_CACHE_DIR=scratch_cache)
+    for step, released in stored("surface.json")["json"].items():
+        assert set(released) <= set(keys[step]), step
+
+
+def test_every_session_is_still_there():
+    command = [sys.executable, "-m", "nox", "--script-mode=none", "--list"]
+    listed = subprocess.check_output(command, cwd=REPOSITORY, text=True)
+    assert set(re.findall(r"(?m)^[-*] (\S+) ->", listed)) >= {
+        *("lint", "tests", "integration", "plan", "test-wheels", "release"),
+        *("build-cu126", "build-cu128", "build-cu130", "build-pypi"),
+    }
+
+
+def test_the_matrix_gives_the_same_plan(repository):
+    assert_holds(wheelmill_json(repository, "plan", WHEELMILL_GPUS=""), stored("plan.json"))
+
+
+def test_the_lock_is_kept_whole_with_no_solve(repository, tmp_path):
+    env = {"WHEELMILL_CHANNEL": (tmp_path / "absent").as_uri(), "WHEELMILL_CACHE_DIR": tmp_path}
+    changes = wheelmill_json(repository, "lock", **env)["changes"]
+    assert list(changes.values()) == ["kept"] * 11
+    lock = "wheelmill.lock"
+    assert (repository / lock).read_text() == (RELEASED / "repository" / lock).read_text()
+
+
+def test_the_record_reads_back_whole():
+    record = BuildRecord.from_json((RELEASED / "wheelmill.json").read_bytes())
+    assert_holds(json.loads(record.to_json()), stored("wheelmill.json"))
+
+
+def test_evidence_reads_back_whole_under_the_same_names(tmp_path):
+    shutil.copytree(RELEASED / "evidence", tmp_path / "old" / EVIDENCE_FOLDER)
+    names = [path.name for path in (RELEASED / "evidence").iterdir()]
+    for sha256 in {name.partition(".")[0] for name in names}:
+        for result in load_results(tmp_path / "old", sha256):
+            save_result(tmp_path / "new", result)
+    assert len(names) == 4
+    for name in names:
+        written = json.loads((tmp_path / "new" / EVIDENCE_FOLDER / name).read_bytes())
+        assert_holds(written, stored(f"evidence/{name}"))
+
+
+def test_the_catalog_is_extended_and_advises(tmp_path):
+    old = stored(CATALOG)
+    # Built wheels are not committed, so the catalog says that they lie elsewhere.
+    for entry in old["wheels"]:
+        entry["url"] = f"https://example.invalid/{entry['file']}"
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / CATALOG).write_text(json.dumps(old))
+    make_wheel(tmp_path / "dist", {})
+    wheelmill(tmp_path, "index", "dist", "--output", "site")
+
+    new = json.loads((tmp_path / "site" / CATALOG).read_bytes())
+    assert new["wheels"].pop(0)["file"].startswith("demo-")
+    assert_holds(new, old)
+    (advice,) = wheelmill_json(tmp_path, "doctor", "--index", "site", "tiny", *surface.HOPPER)[
+        "packages"
+    ]
+    offers = [advice[role]["variant"] for role in ("recommended", "smallest")]
+    assert offers == ["cu128", "cu128-sm90"]
+
+
+@pytest.fixture
+def released_wheelmill(tmp_path):
+    """Runs the released code itself, installed from this repository's history."""
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this clone lacks commit {COMMIT}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(tmp_path / "source", filter="data")
+    python = tmp_path / "env/bin/python"
+    run_uv("venv", "--python", sys.executable, tmp_path / "env", what="Making an environment")
+    run_uv("pip", "install", "--python", python, tmp_path / "source", what="Installing")
+
+    def run(folder, *words, **env):
+        command = [python, "-m", "wheelmill", *words]
+        subprocess.run(command, cwd=folder, env=os.environ | env, check=True)
+
+    return run
+
+
+@pytest.mark.integration
+def test_a_released_site_and_lock_carry_the_next_release(
+    released_wheelmill, sample_project, scratch_cache
+):
+    project, env = sample_project(), {"WHEELMILL_CACHE_DIR": str(scratch_cache)}
+    replace_in(project / "matrix.yaml", "tests:", "release: {index: site}\ntests:")
+    steps = (("build", "--all"), ("test",), ("publish", "--upload"))
+    released_wheelmill(project, "lock", **env)
+    commit_all(project)
+    git(project, "tag", "v1.0.0")
+    for words in steps:
+        released_wheelmill(project, *words, **env)
+    old_catalog = json.loads((project / "site" / CATALOG).read_bytes())
+    old_files = {path: path.read_bytes() for path in project.glob("site/*/tiny/*.whl*")}
+    old_lock = (project / "wheelmill.lock").read_text()
+    assert wheelmill_json(project, "publish", **env)["ok"], "the old wheels and evidence count"
+
+    shutil.rmtree(project / "dist")
+    replace_in(project / "pyproject.toml", '"1.0.0"', '"1.1.0"')
+    replace_in(project / "matrix.yaml", "- python: 3.10", "- python: 3.10\n  - python: 3.13")
+    changes = wheelmill_json(project, "lock", **env)["changes"]
+    assert sorted(changes.values()) == ["added", *["kept"] * (len(changes) - 1)]
+    assert (project / "wheelmill.lock").read_text().startswith(old_lock)
+    commit_all(project)
+    git(project, "tag", "v1.1.0")
+    said = [wheelmill(project, *words, **env).stdout for words in steps]
+
+    assert "Compared with tiny 1.0.0." in said[-1]
+    entries = json.loads((project / "site" / CATALOG).read_bytes())["wheels"]
+    assert len(entries) == 10
+    assert_holds(entries[:5], old_catalog["wheels"])
+    assert len(old_files) == 10
+    assert {path: path.read_bytes() for path in old_files} == old_files
+    released_wheelmill(project, "doctor", "--index", "site", *surface.HOPPER)
