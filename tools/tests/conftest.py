@@ -2,11 +2,11 @@ import shutil
 
 import pytest
 
-from support.projects import REPOSITORY, SAMPLES, commit_all, git
-from wheelmill._console import Reporter
-from wheelmill._platforms import find_platform, host_platform
-from wheelmill._settings import load_settings
+from helpers.projects import REPOSITORY, SAMPLES, commit_all, git
+from wheelmill._base.reporter import Reporter
+from wheelmill._targets.platform import find_platform, host_platform
 from wheelmill._toolchain.lockfile import LOCK_FILE
+from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
 
 

@@ -11,12 +11,12 @@ import tarfile
 
 import pytest
 
-from support import surface
-from support.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
-from support.wheelcraft import make_wheel
-from wheelmill._evidence import EVIDENCE_FOLDER, load_results, save_result
-from wheelmill._record import BuildRecord
+from helpers import surface
+from helpers.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
+from helpers.wheelcraft import make_wheel
 from wheelmill._toolchain.uv import run_uv
+from wheelmill._wheel.evidence import EVIDENCE_FOLDER, load_results, save_result
+from wheelmill._wheel.record import BuildRecord
 
 COMMIT = "1624244"
 RELEASED = REPOSITORY / "tools/tests/released"

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import nox
 
-from wheelmill._document import read_document, split_words
-from wheelmill._errors import InputError
+from wheelmill._base.errors import InputError
+from wheelmill._project.document import read_document, split_words
 
 __all__ = ["add_sessions"]
 

@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from wheelmill._errors import InputError
+from wheelmill._base.errors import InputError
 
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
     import tarfile

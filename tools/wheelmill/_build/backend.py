@@ -14,17 +14,17 @@ import build
 from build import ProjectBuilder
 from packaging.requirements import Requirement
 
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import digest, empty_folder
+from wheelmill._base.process import run
+from wheelmill._base.reporter import Progress
 from wheelmill._build.archives import EPOCH
-from wheelmill._console import Progress
-from wheelmill._errors import InputError, StepError
-from wheelmill._files import digest, empty_folder
-from wheelmill._platforms import host_platform
-from wheelmill._process import run
+from wheelmill._plan.variant import Variant
+from wheelmill._targets.platform import host_platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import Venv, create_venv, torch_layer
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
-from wheelmill._variant import Variant
 
 # All that a build inherits: the way to the network, for projects that fetch their dependencies.
 _INHERITED = re.compile(r"(?i)(https?|no|all)_proxy|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|SYSTEMROOT")

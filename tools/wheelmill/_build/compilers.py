@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from wheelmill._base.process import run
 from wheelmill._build import launcher
-from wheelmill._gpus import Target, for_cmake, for_torch
-from wheelmill._process import run
+from wheelmill._targets.gpus import Target, for_cmake, for_torch
 from wheelmill._toolchain.workshop import Toolchain
 
 _LAUNCHED = ("gcc", "g++", "cc", "c++", "nvcc")

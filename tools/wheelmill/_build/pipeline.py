@@ -11,24 +11,26 @@ from typing import Literal
 
 from packaging.utils import parse_wheel_filename
 
-from wheelmill._build.engine import Engine
+from wheelmill._base.errors import StepError
+from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
+from wheelmill._base.git import read_commit
+from wheelmill._build.engines.protocol import Engine
 from wheelmill._build.hints import with_hints
 from wheelmill._build.repair import repair
 from wheelmill._build.sbom import SBOM_FILE, render_sbom
 from wheelmill._build.sccache import CacheCounts
 from wheelmill._build.sdist import Sdist, make_sdist
 from wheelmill._build.stamp import stamp
-from wheelmill._errors import StepError
-from wheelmill._evidence import Result, load_results, outcome_at, save_result
-from wheelmill._facts import read_facts
-from wheelmill._files import code_digest, copy_file, digest, sha256_file, write_text
-from wheelmill._gate import Finding, Promise, judge
-from wheelmill._git import read_commit
-from wheelmill._platforms import host_platform
-from wheelmill._record import RECORD_FILE, BuildRecord
+from wheelmill._gate.finding import Finding
+from wheelmill._gate.judge import judge
+from wheelmill._gate.promise import Promise
+from wheelmill._plan.variant import Variant
+from wheelmill._targets.platform import host_platform
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.workshop import Workshop
-from wheelmill._variant import Variant
+from wheelmill._wheel.evidence import Result, load_results, outcome_at, save_result
+from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
 _RECORDED_TOOLS = (
     "cuda-nvcc",

@@ -5,13 +5,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from wheelmill._base.errors import StepError
+from wheelmill._base.process import run
 from wheelmill._build.archives import EPOCH
-from wheelmill._build.engine import Compiled
-from wheelmill._errors import StepError
-from wheelmill._facts import read_facts
-from wheelmill._platforms import host_platform
-from wheelmill._process import run
-from wheelmill._variant import Variant
+from wheelmill._build.engines.protocol import Compiled
+from wheelmill._plan.variant import Variant
+from wheelmill._targets.platform import host_platform
+from wheelmill._wheel.read import read_facts
 
 # The driver must be the machine's own, and torch's libraries the ones that it has loaded.
 _NEVER_COPIED = ("libcuda.so*", "libnvidia-*", "libtorch*", "libc10*", "libshm.so", "libcaffe2*")

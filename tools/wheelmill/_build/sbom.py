@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from wheelmill._plan.variant import Variant
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._variant import Variant
 
 SBOM_FILE = "sboms/wheelmill.cdx.json"  # PEP 770
 # Static libraries that the link may take code from. The rest only runs during the build.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from wheelmill._console import Reporter
-from wheelmill._errors import StepError
-from wheelmill._process import run, spawn
+from wheelmill._base.errors import StepError
+from wheelmill._base.process import run, spawn
+from wheelmill._base.reporter import Reporter
 
 _FIRST_BROKEN_CUDA = Version("13.3")
 _STARTUP_SECONDS = 30

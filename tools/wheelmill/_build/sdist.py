@@ -6,19 +6,19 @@ from pathlib import Path
 
 import tomlkit
 
+from wheelmill._base.errors import StepError
+from wheelmill._base.files import code_digest, digest, sha256_file
+from wheelmill._base.git import git_output
 from wheelmill._build.archives import pack_sdist, unpack_sdist
 from wheelmill._build.backend import prepare_backend, work_folder
 from wheelmill._build.compilers import compiler_env
-from wheelmill._build.source import Source, read_source
-from wheelmill._errors import StepError
-from wheelmill._files import code_digest, digest, sha256_file
-from wheelmill._git import git_output
-from wheelmill._package import Package
-from wheelmill._package.identity import read_identity
-from wheelmill._platforms import host_platform
+from wheelmill._plan.variant import Variant
+from wheelmill._project.identity import read_identity
+from wheelmill._project.package import Package
+from wheelmill._project.source import Source, read_source
+from wheelmill._targets.platform import host_platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.workshop import Workshop
-from wheelmill._variant import Variant
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
+from wheelmill._base.errors import StepError
 from wheelmill._build.archives import EPOCH, normal_mode
-from wheelmill._errors import StepError
-from wheelmill._variant import Variant
+from wheelmill._plan.variant import Variant
 
 _CHUNK = 2**20
 _UNIX = 3

@@ -8,10 +8,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
 
 from wheelmill._doctor.machine import Machine
-from wheelmill._driver import LocalGpu
-from wheelmill._facts import Facts
-from wheelmill._gate import Promise, judge, needs_of
-from wheelmill._gpu_rules import (
+from wheelmill._gate.judge import judge
+from wheelmill._gate.promise import Promise
+from wheelmill._support.needs import needs_of
+from wheelmill._support.profile import Profile
+from wheelmill._targets.driver import LocalGpu
+from wheelmill._targets.gpus import TOOLKIT_TARGETS, Arch, Target
+from wheelmill._targets.rules import (
     REAL_GPUS,
     CudaVersion,
     cuda_version,
@@ -19,9 +22,8 @@ from wheelmill._gpu_rules import (
     driver_for_cubins,
     runs_on,
 )
-from wheelmill._gpus import TOOLKIT_TARGETS, Arch, Target
-from wheelmill._index.profile import Profile
-from wheelmill._index.tags import ANY_PLATFORM, glibc_floor, platforms_of
+from wheelmill._targets.tags import ANY_PLATFORM, glibc_floor, platforms_of
+from wheelmill._wheel.facts import Facts
 
 Status = Literal["ok", "warning", "unknown", "partly", "fails"]
 _GLIBC_WITHOUT_EXECUTABLE_STACKS = (2, 41)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from wheelmill._driver import LocalGpu, detect_gpus, driver_version
-from wheelmill._errors import InputError, suggest
-from wheelmill._facts import cuda_in_name
-from wheelmill._gpu_rules import REAL_GPUS, CudaVersion, dotted
-from wheelmill._gpus import parse_gpus
-from wheelmill._platforms import PLATFORMS, find_platform
+from wheelmill._base.errors import InputError, suggest
+from wheelmill._targets.driver import LocalGpu, detect_gpus, driver_version
+from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.label import cuda_in_name
+from wheelmill._targets.platform import PLATFORMS, find_platform
+from wheelmill._targets.rules import REAL_GPUS, CudaVersion, dotted
 
 NONE = "none"
 _SYSTEMS = {"darwin": "macos", "win32": "windows"}

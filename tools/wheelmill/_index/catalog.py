@@ -10,11 +10,11 @@ from urllib.request import url2pathname
 from packaging.version import Version
 from pydantic import Field, ValidationError
 
-from wheelmill._addresses import as_folder, check_address, is_address
-from wheelmill._errors import InputError, StepError, suggest
-from wheelmill._index import web
+from wheelmill._base import http as web
+from wheelmill._base.addresses import as_folder, check_address, is_address
+from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._index.entry import Entry
-from wheelmill._index.profile import Stored
+from wheelmill._support.profile import Stored
 
 CATALOG_FILE = "wheelmill-index.json"
 _SCHEMA = 1

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from wheelmill._console import Reporter
-from wheelmill._errors import InputError
-from wheelmill._evidence import load_results
-from wheelmill._facts import read_facts
-from wheelmill._files import sha256_file
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import sha256_file
+from wheelmill._base.reporter import Reporter
 from wheelmill._index.entry import Entry
+from wheelmill._wheel.evidence import load_results
+from wheelmill._wheel.read import read_facts
 
 
 def collect_wheels(dist: Path, reporter: Reporter) -> list[Entry]:

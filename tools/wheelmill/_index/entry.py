@@ -14,11 +14,11 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 from pydantic import AfterValidator, Field
 
-from wheelmill._errors import InputError
-from wheelmill._evidence import Level, Result
-from wheelmill._facts import Facts
-from wheelmill._index.profile import Profile, Stored
-from wheelmill._index.tags import ANY_PLATFORM, glibc_floor, platforms_of
+from wheelmill._base.errors import InputError
+from wheelmill._support.profile import Profile, Stored
+from wheelmill._targets.tags import ANY_PLATFORM, glibc_floor, platforms_of
+from wheelmill._wheel.evidence import Level, Result
+from wheelmill._wheel.facts import Facts
 
 METADATA_SUFFIX = ".metadata"
 _FILE_NAME = re.compile(r"\w[\w.+!-]*\.whl", re.ASCII)

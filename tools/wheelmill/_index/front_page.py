@@ -7,13 +7,13 @@ from urllib.parse import quote
 
 from packaging.version import Version
 
-from wheelmill._console import format_size
-from wheelmill._gpu_rules import REAL_GPUS
+from wheelmill._base.reporter import format_size
 from wheelmill._index.catalog import Catalog
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
-from wheelmill._index.profile import FUTURE_GPU
-from wheelmill._index.tags import ANY_PLATFORM
+from wheelmill._support.profile import FUTURE_GPU
+from wheelmill._targets.rules import REAL_GPUS
+from wheelmill._targets.tags import ANY_PLATFORM
 
 # Where the site's address is not known, the page's script puts its own in place of this.
 _UNKNOWN_SITE = "ADDRESS_OF_THIS_PAGE/"

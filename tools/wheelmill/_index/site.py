@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from wheelmill._addresses import as_folder
-from wheelmill._console import Reporter
-from wheelmill._errors import StepError
-from wheelmill._files import atomic_path, copy_file, sha256_file, write_text
-from wheelmill._index import web
+from wheelmill._base import http as web
+from wheelmill._base.addresses import as_folder
+from wheelmill._base.errors import StepError
+from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
+from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, Location
 from wheelmill._index.entry import METADATA_SUFFIX, Entry, read_metadata
 from wheelmill._index.pages import render_pages

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
-from wheelmill._git import git_output
+from wheelmill._base.git import git_output
 
 NOXFILE, WORKFLOW = "noxfile.py", ".github/workflows/wheels.yml"
 _IGNORED = ("/dist/", "/.nox/", "/.env", "__pycache__/")

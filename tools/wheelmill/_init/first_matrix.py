@@ -11,10 +11,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from wheelmill._errors import InputError
-from wheelmill._gpus import TOOLKIT_TARGETS, Target, format_gpus, parse_gpus
-from wheelmill._gpus import why_toolkit_cannot_target as why_cannot
-from wheelmill._package import Package
+from wheelmill._base.errors import InputError
+from wheelmill._project.package import Package
+from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, format_gpus, parse_gpus
+from wheelmill._targets.gpus import why_toolkit_cannot_target as why_cannot
 from wheelmill._toolchain.uv import python_platform, run_uv
 from wheelmill._toolchain.workshop import linux_host
 

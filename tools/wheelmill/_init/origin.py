@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from wheelmill._errors import InputError
-from wheelmill._git import git_output, read_commit
+from wheelmill._base.errors import InputError
+from wheelmill._base.git import git_output, read_commit
 
 _SCHEMES = ("https", "file", "git+https", "git+ssh", "git+file")
 _ASK = "Give --wheelmill the git+https:// address of its repository, or a wheel's address or path."

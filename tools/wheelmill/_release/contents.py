@@ -7,17 +7,17 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from wheelmill._errors import InputError, StepError
-from wheelmill._evidence import load_results
-from wheelmill._facts import read_facts
-from wheelmill._files import sha256_file
-from wheelmill._git import git_output
-from wheelmill._gpus import format_gpus
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import sha256_file
+from wheelmill._base.git import git_output
+from wheelmill._base.process import run
 from wheelmill._index.entry import Entry
-from wheelmill._plan import Plan
-from wheelmill._process import run
+from wheelmill._plan.plan import Plan
+from wheelmill._plan.variant import Variant
 from wheelmill._release.model import Artifact, Check, Release
-from wheelmill._variant import Variant
+from wheelmill._targets.gpus import format_gpus
+from wheelmill._wheel.evidence import load_results
+from wheelmill._wheel.read import read_facts
 
 ATTESTATION_SUFFIX = ".publish.attestation"
 _SHORT_SHA = 10

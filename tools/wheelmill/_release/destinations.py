@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelmill._console import Reporter
-from wheelmill._files import sha256_file
+from wheelmill._base.files import sha256_file
+from wheelmill._base.reporter import Reporter
 from wheelmill._index.entry import METADATA_SUFFIX, read_metadata
-from wheelmill._matrix import Matrix
+from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import find_repository
 from wheelmill._release.github import GithubRelease
 from wheelmill._release.model import Artifact, Destination, Release, Survey

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from wheelmill._evidence import EVIDENCE_FOLDER, Level, Result, load_results, outcome_at
-from wheelmill._gpu_rules import describe_gpu
-from wheelmill._matrix.release import GpuDemand
+from wheelmill._project.release_schema import GpuDemand
 from wheelmill._release.model import Artifact, Release
+from wheelmill._targets.rules import describe_gpu
+from wheelmill._wheel.evidence import EVIDENCE_FOLDER, Level, Result, load_results, outcome_at
 
 _TESTS: dict[Level, tuple[str, str]] = {
     "built": ("build", "Run `wheelmill build --all`."),

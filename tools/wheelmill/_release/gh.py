@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from wheelmill._errors import StepError
-from wheelmill._git import git_output
-from wheelmill._index.web import UnreachableError
-from wheelmill._release.secrets import redacted
+from wheelmill._base.errors import StepError
+from wheelmill._base.git import git_output
+from wheelmill._base.http import UnreachableError
+from wheelmill._base.secrets import redacted
 
 _EXIT_NO_LOGIN = 4
 _LOG_IN = "Set GH_TOKEN to a token that may write to the repository, or run `gh auth login`."

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from wheelmill._console import Reporter, format_size
-from wheelmill._errors import StepError
-from wheelmill._files import sha256_file
+from wheelmill._base.errors import StepError
+from wheelmill._base.files import sha256_file
+from wheelmill._base.http import UnreachableError
+from wheelmill._base.reporter import Reporter, format_size
 from wheelmill._index.entry import Entry
-from wheelmill._index.web import UnreachableError
 from wheelmill._release import gh
 from wheelmill._release.model import Artifact, Release, Survey
 from wheelmill._release.remote_wheel import read_remote_wheel

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
-from wheelmill._errors import InputError
-from wheelmill._gpu_rules import REAL_GPUS, describe_gpu
-from wheelmill._gpus import Arch, parse_gpus
+from wheelmill._base.errors import InputError
 from wheelmill._index.entry import Entry
-from wheelmill._index.profile import FUTURE_GPU
-from wheelmill._index.tags import ANY_PLATFORM
+from wheelmill._support.profile import FUTURE_GPU
+from wheelmill._targets.gpus import Arch, parse_gpus
+from wheelmill._targets.rules import REAL_GPUS, describe_gpu
+from wheelmill._targets.tags import ANY_PLATFORM
 
 _LATER_GPUS = "later-gpus"
 

@@ -7,12 +7,12 @@ from typing import Protocol
 
 from packaging.version import Version
 
-from wheelmill._errors import StepError
-from wheelmill._evidence import Outcome, Result
-from wheelmill._facts import Facts
-from wheelmill._files import sha256_file
+from wheelmill._base.errors import StepError
+from wheelmill._base.files import sha256_file
 from wheelmill._index.entry import Entry
-from wheelmill._variant import Variant
+from wheelmill._plan.variant import Variant
+from wheelmill._wheel.evidence import Outcome, Result
+from wheelmill._wheel.facts import Facts
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from wheelmill._console import Reporter
-from wheelmill._errors import WheelmillError
+from wheelmill._base.errors import WheelmillError
+from wheelmill._base.http import UnreachableError
+from wheelmill._base.reporter import Reporter
 from wheelmill._index.entry import Entry
-from wheelmill._index.web import UnreachableError
-from wheelmill._matrix.release import GpuDemand
+from wheelmill._project.release_schema import GpuDemand
 from wheelmill._release.contents import check_tag, check_with_twine, commit_problems, file_problems
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.evidence import evidence_problems

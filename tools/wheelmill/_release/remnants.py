@@ -12,7 +12,7 @@ from packaging.utils import (
     parse_wheel_filename,
 )
 
-from wheelmill._index import web
+from wheelmill._base import http as web
 from wheelmill._release.model import Artifact, Survey
 
 _CHUNK = 2**20

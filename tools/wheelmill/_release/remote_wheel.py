@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from wheelmill._facts import read_facts
-from wheelmill._files import sha256_file
+from wheelmill._base.files import sha256_file
 from wheelmill._index.entry import Entry
+from wheelmill._wheel.read import read_facts
 
 
 def read_remote_wheel(name: str, download: Callable[[Path], None]) -> Entry:

@@ -14,18 +14,18 @@ from twine.exceptions import NonInteractive, TwineException
 from twine.settings import Settings
 from twine.utils import DEFAULT_REPOSITORY, TEST_REPOSITORY
 
-from wheelmill._addresses import as_folder
-from wheelmill._console import Reporter, format_size
-from wheelmill._errors import StepError
-from wheelmill._index import web
+from wheelmill._base import http as web
+from wheelmill._base.addresses import as_folder
+from wheelmill._base.errors import StepError
+from wheelmill._base.process import run
+from wheelmill._base.reporter import Reporter, format_size
+from wheelmill._base.secrets import redacted
 from wheelmill._index.entry import Entry
-from wheelmill._matrix.release import RepositorySection
-from wheelmill._process import run
+from wheelmill._project.release_schema import RepositorySection
 from wheelmill._release import remnants
 from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Artifact, Release, Survey
 from wheelmill._release.remote_wheel import read_remote_wheel
-from wheelmill._release.secrets import redacted
 from wheelmill._release.simple import Link, LoginNeededError, is_same_server, read_links
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}

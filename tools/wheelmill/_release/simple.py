@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from html.parser import HTMLParser
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
-from wheelmill._errors import StepError
-from wheelmill._index import web
+from wheelmill._base import http as web
+from wheelmill._base.errors import StepError
 
 _MAX_REDIRECTS = 5
 

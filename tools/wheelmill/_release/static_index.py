@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from wheelmill._addresses import as_folder
-from wheelmill._console import Reporter, format_size
-from wheelmill._errors import StepError
+from wheelmill._base.addresses import as_folder
+from wheelmill._base.errors import StepError
+from wheelmill._base.reporter import Reporter, format_size
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._index.site import gather_files, linked_to, write_site
-from wheelmill._matrix.release import PAGES, IndexSection
+from wheelmill._project.release_schema import PAGES, IndexSection
 from wheelmill._release.model import Release, Survey
 
 _PAGES_SITE_LIMIT = 10**9

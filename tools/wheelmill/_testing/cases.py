@@ -6,14 +6,15 @@ from pathlib import Path
 
 from packaging.tags import Tag
 
-from wheelmill._errors import InputError
-from wheelmill._facts import Distribution, Facts, read_facts
-from wheelmill._files import sha256_file
-from wheelmill._matrix.schema import TestPair
-from wheelmill._package import Package
-from wheelmill._platforms import PLATFORMS, Platform, host_platform
-from wheelmill._record import BuildRecord
-from wheelmill._variant import group_of_label
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import sha256_file
+from wheelmill._plan.variant import group_of_label
+from wheelmill._project.package import Package
+from wheelmill._project.schema import TestPair
+from wheelmill._targets.platform import PLATFORMS, Platform, host_platform
+from wheelmill._wheel.facts import Distribution, Facts
+from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.record import BuildRecord
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from wheelmill._errors import StepError
-from wheelmill._platforms import host_platform
-from wheelmill._process import run
+from wheelmill._base.errors import StepError
+from wheelmill._base.process import run
+from wheelmill._targets.platform import host_platform
 from wheelmill._testing.cases import Pair, Subject
 from wheelmill._toolchain.envs import create_venv, target_options, torch_layer, write_excludes
 from wheelmill._toolchain.uv import run_uv

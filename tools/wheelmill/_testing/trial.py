@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wheelmill._console import Progress
-from wheelmill._driver import LocalGpu
-from wheelmill._errors import StepError
-from wheelmill._evidence import Level, Outcome, Result
-from wheelmill._gpu_rules import best_code
-from wheelmill._package.declarations import TestDeclarations
+from wheelmill._base.errors import StepError
+from wheelmill._base.reporter import Progress
+from wheelmill._project.declarations import TestDeclarations
+from wheelmill._targets.driver import LocalGpu
+from wheelmill._targets.rules import best_code
 from wheelmill._testing.cases import Pair, Subject
 from wheelmill._testing.sandbox import Base, Sandbox
+from wheelmill._wheel.evidence import Level, Outcome, Result
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import rattler
 import rattler.exceptions
 
-from wheelmill._errors import InputError, StepError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from wheelmill._platforms import Platform
+from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.uv import python_platform, run_uv
 from wheelmill._toolchain.workshop import Workshop
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from wheelmill._errors import InputError
-from wheelmill._files import write_text
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import write_text
 
 LOCK_FILE = "wheelmill.lock"
 _SCHEMA = 1

@@ -5,12 +5,12 @@ from typing import Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from wheelmill._errors import InputError
-from wheelmill._files import digest
-from wheelmill._package import Package
-from wheelmill._plan import Plan
-from wheelmill._platforms import Platform
-from wheelmill._variant import Variant
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import digest
+from wheelmill._plan.plan import Plan
+from wheelmill._plan.variant import Variant
+from wheelmill._project.package import Package
+from wheelmill._targets.platform import Platform
 
 # 13 is the newest that CUDA 12.6 accepts; 14 is the oldest cross compiler on conda-forge.
 _NATIVE_GCC, _CROSS_GCC = 13, 14

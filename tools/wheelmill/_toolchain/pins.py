@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from wheelmill._cache import Cache
-from wheelmill._errors import InputError
-from wheelmill._files import digest
+from wheelmill._base.cache import Cache
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import digest
 from wheelmill._toolchain import uv
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
 from wheelmill._toolchain.needs import Need

@@ -8,10 +8,10 @@ import hashlib
 import re
 from pathlib import Path, PurePosixPath
 
-from wheelmill._console import Reporter
-from wheelmill._errors import StepError
-from wheelmill._process import run
-from wheelmill._toolchain.remote_zip import open_remote_zip
+from wheelmill._base.errors import StepError
+from wheelmill._base.process import run
+from wheelmill._base.remote_zip import open_remote_zip
+from wheelmill._base.reporter import Reporter
 
 _HEADERS = "torch/include/"
 _SHIM_FOLDERS = ("torch/csrc/inductor/aoti_torch", "torch/csrc/stable/c")

@@ -10,8 +10,8 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from wheelmill._errors import StepError
-from wheelmill._process import run
+from wheelmill._base.errors import StepError
+from wheelmill._base.process import run
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
 

@@ -7,16 +7,16 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelmill._cache import Cache
-from wheelmill._console import Reporter
-from wheelmill._errors import InputError, StepError
-from wheelmill._files import digest
-from wheelmill._platforms import Platform, host_platform
-from wheelmill._settings import Settings
+from wheelmill._base.cache import Cache
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import digest
+from wheelmill._base.reporter import Reporter
+from wheelmill._targets.platform import Platform, host_platform
 from wheelmill._toolchain import needs, uv
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
+from wheelmill._toolchain.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Workshop:
         (pin,) = self.pins.of(need)
 
         def fetch(folder: Path) -> None:
-            from wheelmill._toolchain.remote_zip import download
+            from wheelmill._base.remote_zip import download
 
             with self.reporter.step(f"Fetch {need.key}"):
                 content = download(_url_of(pin, need))

@@ -1,0 +1,59 @@
+"""The parts of the Windows build that can run on Linux, with a Linux toolkit standing in."""
+
+import subprocess
+import sys
+
+import pytest
+
+from helpers.projects import SAMPLES
+from wheelmill._base.errors import InputError
+from wheelmill._build.engines import cibw as invoke
+from wheelmill._build.engines import windows
+from wheelmill._plan.plan import make_plan
+from wheelmill._project.matrix import load_matrix
+
+
+@pytest.fixture(scope="module")
+def toolchain(toolchain_for):
+    return toolchain_for("12.8")
+
+
+@pytest.fixture(scope="module")
+def variant():
+    return make_plan(load_matrix(SAMPLES / "tiny/matrix.yaml")).variants[0]
+
+
+@pytest.mark.parametrize("variable", ["CUDA_PATH", "CUDA_PATH_V12_8"])
+def test_toolkit_is_found(toolchain, variable):
+    assert windows.find_toolkit("12.8", {variable: str(toolchain.prefix)}) == toolchain.nvcc
+
+
+def test_toolkit_of_another_version_is_refused(toolchain):
+    with pytest.raises(InputError, match=r"CUDA_PATH has CUDA 12\.8.*CUDA_PATH_V13_0"):
+        windows.find_toolkit("13.0", {"CUDA_PATH": str(toolchain.prefix)})
+
+
+def test_cibuildwheel_accepts_the_options(tmp_path):
+    command = [sys.executable, "-m", "cibuildwheel", "--print-build-identifiers"]
+    command += ["--only", "cp312-win_amd64", "--config-file"]
+    command += [invoke.write_config(tmp_path, windows.OPTIONS), SAMPLES / "tiny"]
+    assert subprocess.check_output(command, text=True) == "cp312-win_amd64\n"
+
+
+def test_host_flags_stay_out_and_msvc_variables_stay_in(toolchain, variant, tmp_path, monkeypatch):
+    for name in ("CL", "NVCC_APPEND_FLAGS", "CUDAARCHS", "INCLUDE"):
+        monkeypatch.setenv(name, "host")
+    env = windows.build_env(variant, tmp_path, toolchain.nvcc, None)
+    assert {name for name, text in env.items() if text == "host"} == {"INCLUDE"}
+    assert env["CUDAARCHS"] == "80-real"
+
+
+def test_launcher_names_the_source_in_its_fatbin(toolchain, variant, tmp_path):
+    source, fatbin = tmp_path / "src/gpu code/a.cu", tmp_path / "a.fatbin"
+    source.parent.mkdir(parents=True)
+    source.write_text("__global__ void kernel() {}")
+    env = windows.build_env(variant, tmp_path, toolchain.nvcc, None)
+    command = [toolchain.nvcc, f"-ccbin={toolchain.cxx}", "-arch=sm_80", "-fatbin", source]
+    launcher = env["CMAKE_CUDA_COMPILER_LAUNCHER"].split(";")
+    subprocess.run([*launcher, *command, "-o", fatbin], check=True)
+    assert b"gpu%20code/a.cu" in fatbin.read_bytes()

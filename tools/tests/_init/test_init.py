@@ -1,0 +1,155 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from helpers.projects import REPOSITORY, SAMPLES, commit_all, git, wheelmill, wheelmill_json
+from helpers.workflow import read_workflow, run_workflow
+from wheelmill._base.files import sha256_file
+from wheelmill._init.automation import WORKFLOW
+from wheelmill._init.first_files import write_new
+from wheelmill._toolchain.uv import run_uv
+from wheelmill._wheel.evidence import load_results, outcome_at
+
+pytestmark = pytest.mark.usefixtures("workshop")
+
+ELSEWHERE = ("--wheelmill", "git+https://example.invalid/wheelmill@v1")
+FROM_HERE = ("--wheelmill", REPOSITORY)
+
+
+def repository_with(sample, root, inside="."):
+    shutil.copytree(SAMPLES / sample, root / inside, ignore=shutil.ignore_patterns("matrix.yaml"))
+    git(root, "init", "--initial-branch", "trunk")
+    commit_all(root)
+    return root
+
+
+@pytest.fixture
+def project(tmp_path):
+    return repository_with("tiny", tmp_path / "my project")
+
+
+@pytest.fixture
+def locked(project):
+    """Spares the test a solve."""
+    shutil.copy(REPOSITORY / "wheelmill.lock", project)
+    return project
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if ".git" not in path.parts)
+    return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+def test_workflow_is_ours_but_for_the_projects_branch(locked):
+    wheelmill(locked, "init", *ELSEWHERE)
+    ours = read_workflow(REPOSITORY / ".github/workflows/build.yml")
+    ours["on"]["push"] = {"branches": ["trunk"], "tags": ["**"]}
+    assert read_workflow(locked / WORKFLOW) == ours
+    assert f'"wheelmill @ {ELSEWHERE[1]}"' in (locked / "noxfile.py").read_text()
+
+
+def test_nothing_is_replaced_and_what_is_left_to_do_is_said(locked):
+    (locked / "noxfile.py").write_text("import nox\n")
+    (locked / ".gitignore").write_text("__pycache__/\n.env\n.nox\n")
+    before = contents(locked)
+    said = wheelmill(locked, "init").stderr
+    assert before.items() < contents(locked).items()
+    assert "noxfile.py has none of wheelmill's sessions" in said
+    assert "Add dist/ to .gitignore" in said
+    assert "Run `wheelmill lock`" in said
+
+    before = contents(locked)
+    assert wheelmill_json(locked, "init")["written"] == []
+    assert "drop --cuda" in wheelmill(locked, "init", "--cuda", "13.0", expect=2).stderr
+    assert contents(locked) == before
+
+
+def test_local_origin_is_flagged(locked):
+    assert "which only this machine has" in wheelmill(locked, "init", *FROM_HERE).stderr
+
+
+def test_package_in_a_subfolder_is_set_up_from_the_top(tmp_path):
+    root = repository_with("tiny", tmp_path / "top", "libs/tiny")
+    shutil.copy(REPOSITORY / "wheelmill.lock", root)
+    assert wheelmill_json(root / "libs/tiny", "init", *ELSEWHERE)["root"] == str(root)
+    assert wheelmill_json(root, "plan")["sdists"] == ["tiny-1.0.0.tar.gz"]
+
+
+def test_failed_solve_writes_nothing(project, tmp_path):
+    before, channel = contents(project), (tmp_path / "no-channel").as_uri()
+    result = wheelmill(project, "init", *ELSEWHERE, expect=1, WHEELMILL_CHANNEL=channel)
+    assert "no-channel" in result.stderr
+    assert contents(project) == before
+
+
+def test_failed_write_takes_back_the_earlier_ones(tmp_path):
+    (tmp_path / "taken").write_text("a file")
+    with pytest.raises(OSError, match="taken"):
+        write_new(tmp_path, {"new/folder/first": "", "taken/second": ""})
+    assert contents(tmp_path) == {tmp_path / "taken": b"a file"}
+
+
+@pytest.mark.parametrize("folder", ["missing", "."])
+def test_folder_without_a_project_is_refused(tmp_path, folder):
+    assert "project's folder" in wheelmill(tmp_path, "init", folder, *ELSEWHERE, expect=2).stderr
+    assert not contents(tmp_path)
+
+
+@pytest.mark.integration
+def test_wheel_made_from_our_sdist_holds_the_workflow(tmp_path):
+    run_uv("build", "--out-dir", tmp_path, REPOSITORY, what="Building wheelmill")
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = wheel.read("wheelmill/_init/build.yml")
+    assert packed == (REPOSITORY / ".github/workflows/build.yml").read_bytes()
+
+
+@pytest.mark.integration
+def test_generated_workflow_passes_the_linters(locked):
+    wheelmill(locked, "init", *ELSEWHERE)
+    zizmor = Path(sys.executable).with_name("zizmor")
+    subprocess.run([zizmor, "--offline", "--strict-collection", "."], cwd=locked, check=True)
+    actionlint = [sys.executable, REPOSITORY / "tools/run_actionlint.py", WORKFLOW]
+    subprocess.run(actionlint, cwd=locked, check=True)
+
+
+def assert_built_and_tested(dist):
+    wheels = list(dist.glob("*.whl"))
+    assert wheels
+    for wheel in wheels:
+        results = load_results(dist, sha256_file(wheel))
+        assert outcome_at(results, "inspected") == outcome_at(results, "imported") == "passed"
+
+
+@pytest.mark.integration
+def test_generated_workflow_builds_and_tests_the_whole_plan(project, tmp_path):
+    if not shutil.which("jq"):
+        pytest.skip("jq is not installed")
+    wheelmill(project, "init", *FROM_HERE)
+    commit_all(project)
+    dist, ran = run_workflow(project, WORKFLOW, tmp_path / "github")
+
+    plan = wheelmill_json(project, "plan")
+    planned = {variant["wheel"] for variant in plan["variants"]} | {*plan["sdists"], ".evidence"}
+    assert {path.name for path in dist.iterdir()} == planned
+    assert len([job for job in ran if job.startswith("test")]) == 2
+    assert_built_and_tested(dist)
+
+
+@pytest.mark.integration
+def test_torch_extension_builds_and_tests_itself_through_nox(tmp_path):
+    project = repository_with("legacy", tmp_path / "legacy")
+    wheelmill(project, "init", "--gpus", "9.0", *FROM_HERE)
+    commit_all(project)
+    nox = [sys.executable, "-m", "nox", "-s"]
+    subprocess.run([*nox, "build-pypi", "--", "--variant", "pure"], cwd=project, check=True)
+    assert [path.suffix for path in project.glob("dist/[!.]*")] == [".gz"]
+    subprocess.run([*nox, "build-cu128", "--", "--torch", "2.10.0"], cwd=project, check=True)
+    subprocess.run([*nox, "test-wheels"], cwd=project, check=True)
+
+    assert list(project.glob("dist/*+cu128.torch2.10-*.whl"))
+    assert_built_and_tested(project / "dist")
+    assert not git(project, "status", "--porcelain")

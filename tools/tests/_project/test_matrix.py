@@ -1,0 +1,85 @@
+import pytest
+
+from wheelmill._base.errors import InputError
+from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.gpus import format_gpus
+
+SOUND = """\
+packages: [.]
+cuda: [12.8, 13.0]
+gpus:
+  sm80: [8.0, 8.6]
+  sm90: 9.0
+size: {all: 25 MB}
+torch:
+  supported: ">=2.9"
+tests:
+  - {python: 3.10, torch: 2.10}
+"""
+
+
+def load(tmp_path, content):
+    path = tmp_path / "matrix.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_matrix(path).spec
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SOUND,
+        SOUND.replace("\n", "\r\n").encode("utf-8-sig"),
+        SOUND.encode("utf-16"),
+        f"---\n{SOUND}...\n",
+        SOUND.replace("[8.0, 8.6]", "8.0;8.6").replace("[12.8, 13.0]", "12.8 13.0"),
+        SOUND.replace("[8.0, 8.6]", '\n    - sm_80\n    - "86"').replace("[.]", "."),
+        SOUND + "exclude:\n  # - {cuda: 13.0}\n",
+    ],
+)
+def test_values_mean_what_was_typed(tmp_path, content):
+    spec = load(tmp_path, content)
+    assert spec.cuda == ("12.8", "13.0")
+    assert format_gpus(spec.gpus["sm80"]) == "8.0;8.6"
+    assert [(pair.python, pair.torch) for pair in spec.tests] == [("3.10", "2.10.0")]
+    assert spec.size.all == 25_000_000
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("cuda:", "cdua:", r":2: Unknown key 'cdua'. Did you mean 'cuda'\?"),
+        ("python:", "pyhton:", r":10: Unknown key 'pyhton'. Did you mean 'python'\?"),
+        ("sm90: 9.0", "sm90: 9", r":5: '9' is not a GPU. Did you mean '9.0'\?"),
+        ("[8.0, 8.6]", "\n    - 8.0\n    - ampere", r":6: 'ampere' is not a GPU"),
+        ("sm90: 9.0", "sm80: 9.0", r":5: 'sm80' is also on line 4"),
+        ("sm90: 9.0", "sm_90: 9.0", r":5: 'sm_90' is not a group name"),
+        ("sm90: 9.0", "all: 9.0", r":5: 'all' names the wheel that holds every group"),
+        ("sm90: 9.0", "sm90:", r":5: The GPU list is empty"),
+        ("13.0]", "11.8]", r":2: wheelmill has no table of GPU targets for CUDA '11.8'.* 12.9"),
+        ("13.0]", "12.8]", r":2: CUDA 12.8 is listed twice"),
+        ("25 MB", "25", r":6: '25' is not a size"),
+        ('">=2.9"', ">=2.9", r":8: .* in quotes"),
+        ("3.10,", "3.1,", r":10: '3.1' is not a Python version"),
+        ("torch: 2.10}", "torch: 2.8}", r":10: torch 2.8.0 is outside '>=2.9'"),
+        ("  sm90", "\tsm90", r":5: .*Use spaces"),
+        ("  sm90: ", "  sm90:\u00a0", r":\d: .*no-break space"),
+        ("cuda: [12.8, 13.0]\n", "", r":1: The key 'cuda' is missing"),
+        ("size: {all: 25 MB}", "size: 25 MB", r":6: 'size' takes `key: value` entries"),
+        ("size: {all: 25 MB}", "platforms: [linux-x86]", r":6: .*Did you mean 'linux-x86_64'"),
+        ("size: {all: 25 MB}", "exclude: [{gpus: sm9}]", r":6: .*Did you mean 'sm90'"),
+        ("size: {all: 25 MB}", "default: {cuda: 12.6}", r":6: CUDA 12.6 is not under 'cuda'"),
+        ("size: {all: 25 MB}", "engine: docker", r":6: .*'native' or 'cibuildwheel'"),
+        ("size: {all: 25 MB}", "schema: 2", r":6: .*Upgrade wheelmill"),
+        ("size: {all: 25 MB}", "size: &loop [*loop]", r"nested too deeply"),
+    ],
+)
+def test_a_mistake_gets_its_line_and_a_fix(tmp_path, old, new, complaint):
+    assert old in SOUND
+    with pytest.raises(InputError, match=f"matrix.yaml.*{complaint}"):
+        load(tmp_path, SOUND.replace(old, new))
+
+
+@pytest.mark.parametrize("content", [b"", b"- a\n", b"\xff\x00\x01", b"a: \x00"])
+def test_a_file_that_is_no_matrix(tmp_path, content):
+    with pytest.raises(InputError, match=r"matrix\.yaml"):
+        load(tmp_path, content)

@@ -1,0 +1,45 @@
+import pytest
+from packaging.version import Version
+
+from wheelmill._index.entry import Entry
+from wheelmill._release.losses import find_losses, previous_release
+from wheelmill._support.gpu_support import GpuSupport
+from wheelmill._support.profile import Profile
+
+
+def entry(label, *gpus, platform="manylinux_2_28_x86_64"):
+    profile = Profile(gpus={gpu: GpuSupport("native", 525) for gpu in gpus})
+    file = f"demo-1.0+{label}-py3-none-{platform}.whl"
+    return Entry(file=file, sha256="0" * 64, size=1, profile=profile)
+
+
+BEFORE = [entry("cu126", "8.0", "9.0"), entry("cu128", "8.0", "9.0", "99.0")]
+ARM = entry("cu128", "9.0", platform="manylinux_2_28_aarch64")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lost"),
+    [
+        (BEFORE, [*BEFORE, ARM], []),
+        (BEFORE, [entry("cu130", "8.0", "9.0", "99.0")], []),
+        ([*BEFORE, ARM], BEFORE, [("linux-aarch64", "the release")]),
+        (BEFORE, BEFORE[:1], [("later-gpus", "the release")]),
+        (BEFORE, [entry("cu126", "9.0"), BEFORE[1]], [("8.0", "cu126")]),
+        (
+            [entry("cu128", "9.0")],
+            [entry("cu128", "9.0", platform="manylinux_2_34_x86_64")],
+            [("glibc-2.28", "the release")],
+        ),
+    ],
+)
+def test_losses(old, new, lost):
+    assert [(loss.word, loss.where) for loss in find_losses(old, new)] == lost
+
+
+@pytest.mark.parametrize(("version", "previous"), [("1.10", "1.9"), ("1.0", "1.0rc1"), ("0.1", "")])
+def test_the_previous_release_is_the_last_final_one(version, previous):
+    versions = ("1.0rc1", "1.0", "1.9", "1.10.dev1", "2.0")
+    files = [f"demo-{v}+cu128-py3-none-any.whl" for v in versions]
+    others = ["demo-1.9.5.tar.gz", "other-1.9.5-py3-none-any.whl"]
+    expected = [f"demo-{previous}+cu128-py3-none-any.whl"] if previous else []
+    assert previous_release([*files, *others], "demo", Version(version)) == expected

@@ -1,0 +1,120 @@
+"""`wheelmill test` on real wheels of the tiny sample."""
+
+import pytest
+
+from helpers.projects import replace_in, wheelmill, wheelmill_json
+from wheelmill._base.files import sha256_file
+from wheelmill._project.package import load_package
+from wheelmill._project.schema import PackageEntry
+from wheelmill._targets.driver import LocalGpu, detect_gpus
+from wheelmill._targets.gpus import Arch
+from wheelmill._testing.cases import Pair, read_subject
+from wheelmill._testing.sandbox import prepare_base
+from wheelmill._testing.trial import run_trial
+from wheelmill._wheel.evidence import load_results, outcome_at
+
+without_gpu = pytest.mark.skipif(bool(detect_gpus()), reason="needs a machine with no GPU")
+
+
+@pytest.fixture
+def project(sample_project, scratch_cache):
+    folder = sample_project()
+    (folder / ".env").write_text(f"WHEELMILL_CACHE_DIR={scratch_cache}\n")
+    return folder
+
+
+def build(project, variant):
+    (built,) = wheelmill_json(project, "build", "--variant", variant)["wheels"]
+    return project / built["path"]
+
+
+def outcomes(wheel):
+    results = load_results(wheel.parent, sha256_file(wheel))
+    return [outcome_at(results, level) for level in ("inspected", "imported", "gpu")]
+
+
+@without_gpu
+def test_without_a_gpu_the_run_is_skipped_and_never_passed(project):
+    wheel = build(project, "sm90")
+    assert "skipped: no GPU here" in wheelmill(project, "test").stdout
+    assert outcomes(wheel) == ["passed", "passed", "skipped"]
+    assert "no wheel ran on a GPU" in wheelmill(project, "test", "--require-gpu", expect=1).stderr
+
+
+def test_a_module_that_nothing_else_imports_is_imported(project):
+    (project / "src/tiny/rare.py").write_text("raise OSError('only seen on import')\n")
+    wheel = build(project, "pure")
+    assert "import tiny.rare: OSError: only seen" in wheelmill(project, "test", expect=1).stderr
+    assert outcomes(wheel) == ["passed", "failed", "skipped"]
+    replace_in(project / "pyproject.toml", "smoke =", 'skip-imports = ["tiny.r*"]\nsmoke =')
+    wheelmill(project, "test")
+
+
+def test_a_package_never_sees_the_credentials_of_a_release(project, monkeypatch):
+    monkeypatch.setenv("TWINE_PASSWORD", "hunter2")
+    monkeypatch.setenv("GH_TOKEN", "hunter2")
+    monkeypatch.setenv("HARMLESS", "in plain sight")
+    (project / "src/tiny/loud.py").write_text(
+        "import os\nraise OSError(*map(os.getenv, ['HARMLESS', 'TWINE_PASSWORD', 'GH_TOKEN']))\n"
+    )
+    build(project, "pure")
+    report = wheelmill(project, "test", expect=1).stderr
+    assert "in plain sight" in report
+    assert "hunter2" not in report
+
+
+def test_an_abort_on_the_error_path_fails_the_smoke_test(project):
+    replace_in(project / "csrc/check.cpp", "std::invalid_argument", "std::out_of_range")
+    build(project, "sm90")
+    assert (
+        "The smoke script failed (killed by SIGABRT)" in wheelmill(project, "test", expect=1).stderr
+    )
+
+
+def test_without_a_smoke_script_each_library_is_loaded(project):
+    replace_in(project / "pyproject.toml", 'smoke = "tests/smoke.py"', "")
+    (project / "src/tiny/__init__.py").write_text("")
+    (project / "csrc/check.cpp").write_text("int absent();\nint value = absent();\n")
+    build(project, "sm90")
+    assert "undefined symbol" in wheelmill(project, "test", expect=1).stderr
+
+
+def test_the_checkout_cannot_stand_in_for_the_wheel(project):
+    build(project, "pure")
+    (project / "src/tiny/__init__.py").write_text("raise SystemExit('from the checkout')\n")
+    results = wheelmill_json(project, "test", "--current-torch", PYTHONPATH=project / "src")[
+        "results"
+    ]
+    assert results[0]["outcome"] == "passed"
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("gpu", "suite", "outcome", "detail"),
+    [
+        (Arch(8, 0), "pass", "skipped", "no code for this machine's Fake (8.0)"),
+        (Arch(9, 0), "pass", "skipped", "no passing test used the GPU (1 passed)"),
+        (Arch(9, 0), "assert 1 == 2", "failed", "assert 1 == 2"),
+    ],
+)
+def test_a_suite_counts_only_if_it_used_a_fitting_gpu(
+    project, workshop, gpu, suite, outcome, detail
+):
+    wheel = build(project, "sm90")
+    (project / "tests/test_scale.py").write_text(f"def test_it():\n    {suite}\n")
+    subject = read_subject(wheel, {"tiny": load_package(project, PackageEntry(path="."))})
+    base = prepare_base(subject, Pair(), workshop, "2.28")
+    trial = run_trial(subject, base, [LocalGpu("Fake", gpu)], project / "log", print)
+    assert trial.gpu.outcome == outcome
+    assert detail in trial.gpu.detail
+
+
+def test_an_empty_dist_is_an_error(project):
+    assert "There are no wheels in dist" in wheelmill(project, "test", expect=2).stderr
+
+
+def test_the_suite_runs_on_the_cpu_when_asked(project):
+    build(project, "pure")
+    assert "test_scale" in wheelmill(project, "test", "--cpu-suite", expect=1).stderr
+    (project / "tests/test_scale.py").write_text("def test_it():\n    import tiny\n")
+    assert "on the CPU, 1 passed" in wheelmill(project, "test", "--cpu-suite").stdout

@@ -1,0 +1,137 @@
+"""Downloads from a loopback server that cuts, changes or refuses them."""
+
+import hashlib
+import io
+import json
+import random
+import tarfile
+import threading
+import zipfile
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from wheelmill._base.errors import StepError
+from wheelmill._base.reporter import Reporter
+from wheelmill._targets.platform import PLATFORMS
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, write_lock
+from wheelmill._toolchain.torch_sdk import fetch_headers, shim_symbols
+from wheelmill._toolchain.workshop import Workshop
+
+X86 = PLATFORMS["linux-x86_64"]
+SHIM = """
+AOTI_TORCH_EXPORT int32_t aoti_torch_device_type_cuda();
+AOTI_TORCH_EXPORT AOTITorchError
+aoti_torch_get_dim(AtenTensorHandle tensor, int64_t* ret_dim);
+#ifdef USE_CUDA
+AOTI_TORCH_EXPORT AOTITorchError aoti_torch_get_current_cuda_stream(int32_t index, void** out);
+#endif
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        content, asked = self.server.content, self.headers["Range"]
+        if asked and self.server.honours_ranges:
+            first, last = asked.removeprefix("bytes=").split("-")
+            first, last = int(first), int(last or len(content) - 1)
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
+            content = content[first : last + 1]
+        else:
+            self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.server.sent += len(content)
+        self.wfile.write(content[: len(content) // 2] if self.server.cuts else content)
+
+    def log_message(self, *_):
+        pass
+
+
+class Notes(Reporter, list):
+    note = list.append
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.cuts, server.honours_ranges, server.sent = False, True, 0
+        server.url = f"http://127.0.0.1:{server.server_port}/channel"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def conda_package(content):
+    index = {"name": "python", "version": "3.12.0", "build": "0", "build_number": 0}
+    paths = {"paths": [{"_path": "bin/python", "path_type": "hardlink"}], "paths_version": 1}
+    files = {"info/index.json": json.dumps(index), "info/paths.json": json.dumps(paths)}
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:bz2") as tar:
+        for name, text in {**files, "bin/python": content}.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(text)
+            tar.addfile(entry, io.BytesIO(text.encode()))
+    return archive.getvalue()
+
+
+@pytest.fixture
+def install(server, tmp_path, workshop):
+    server.content = conda_package("sound")
+    sha256 = hashlib.sha256(server.content).hexdigest()
+    pin = Pin("python", "3.12.0", sha256, "0", X86.conda_subdir, "tar.bz2")
+    need = needs.python("3.12", X86)
+    write_lock(tmp_path / LOCK_FILE, {need.key: Solution(need.specs, (pin,))})
+    settings = replace(workshop.settings, cache=tmp_path / "cache", channel=server.url)
+    return lambda: Workshop(settings, tmp_path / LOCK_FILE, Reporter()).python("3.12", X86)
+
+
+def test_a_changed_package_stops_the_install(server, install, tmp_path):
+    server.content = conda_package("changed")
+    with pytest.raises(StepError, match="does not match its hash in the lock"):
+        install()
+    assert list((tmp_path / "cache/toolchains").iterdir()) == []
+
+
+def test_a_cut_download_leaves_nothing_and_the_next_run_recovers(server, install, tmp_path):
+    server.cuts = True
+    with pytest.raises(StepError, match="Check the network"):
+        install()
+    assert list((tmp_path / "cache/toolchains").iterdir()) == []
+    server.cuts = False
+    assert install().read_text() == "sound"
+    server.cuts = True
+    assert install().read_text() == "sound"
+
+
+def torch_wheel(shim):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as wheel:
+        wheel.writestr("torch/include/torch/csrc/inductor/aoti_torch/c/shim.h", shim)
+        wheel.writestr("torch/lib/libtorch_cuda.so", random.Random(0).randbytes(20 * 2**20))
+    return archive.getvalue()
+
+
+def test_headers_come_without_the_rest_of_the_wheel(server, tmp_path):
+    server.content = torch_wheel(SHIM)
+    checksum = fetch_headers(server.url, tmp_path / "a", Reporter())
+    assert server.sent < len(server.content) / 2
+    assert shim_symbols(tmp_path / "a") == {
+        "torch_cpu": ["aoti_torch_device_type_cuda", "aoti_torch_get_dim"],
+        "torch_cuda": ["aoti_torch_get_current_cuda_stream"],
+    }
+    server.honours_ranges, notes = False, Notes()
+    assert fetch_headers(server.url, tmp_path / "b", notes) == checksum
+    assert "ignores range requests" in notes[0]
+    server.content = torch_wheel(f"{SHIM} ")
+    assert fetch_headers(server.url, tmp_path / "c", notes) != checksum
+
+
+def test_cut_headers_are_an_error_that_hides_the_password(server, tmp_path):
+    server.content, server.cuts = torch_wheel(SHIM), True
+    with pytest.raises(StepError, match="Cannot download channel") as failure:
+        fetch_headers(server.url.replace("//", "//user:secret@"), tmp_path, Reporter())
+    assert "secret" not in str(failure.value)

@@ -1,0 +1,95 @@
+import shutil
+
+import pytest
+
+from helpers.projects import REPOSITORY, replace_in, wheelmill, wheelmill_json
+from wheelmill._base.cache import Cache
+from wheelmill._base.errors import InputError
+from wheelmill._base.reporter import Reporter
+from wheelmill._plan.plan import make_plan
+from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.platform import PLATFORMS
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
+from wheelmill._toolchain.pins import Pins
+
+LOCK = REPOSITORY / LOCK_FILE
+X86 = PLATFORMS["linux-x86_64"]
+
+
+def test_the_committed_lock_holds_just_what_the_matrix_needs_and_no_address():
+    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), X86)
+    locked = {key: solution.specs for key, solution in read_lock(LOCK).items()}
+    assert locked == {need.key: need.specs for need in wanted}
+    assert "://" not in LOCK.read_text()
+
+
+def test_a_lock_is_written_as_it_was_read(tmp_path):
+    write_lock(tmp_path / LOCK_FILE, read_lock(LOCK))
+    assert (tmp_path / LOCK_FILE).read_text() == LOCK.read_text()
+
+
+@pytest.mark.parametrize(
+    ("cuda", "glibc", "complaint"),
+    [("12.9", "2.28", "does not pin cuda-12.9"), ("12.8", "2.34", "is out of date for cuda-12.8")],
+)
+def test_a_need_that_the_lock_lacks_is_never_solved_silently(tmp_path, cuda, glibc, complaint):
+    pins = Pins(LOCK, Cache(tmp_path, Reporter()), "conda-forge")
+    with pytest.raises(InputError, match=f"{complaint}.*Run `wheelmill lock`"):
+        pins.of(needs.compilers(cuda, X86, X86, glibc))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("schema = 1", "<<<<<<< HEAD"), ('sha256 = "', 'sha256 = "x'), ("name", "nom")]
+)
+def test_a_damaged_lock(tmp_path, old, new):
+    shutil.copy(LOCK, tmp_path)
+    replace_in(tmp_path / LOCK_FILE, old, new)
+    with pytest.raises(InputError, match="is damaged"):
+        read_lock(tmp_path / LOCK_FILE)
+
+
+def test_a_cross_build_before_cuda_13_is_refused():
+    with pytest.raises(InputError, match="cannot be cross-built"):
+        needs.cross_runtime("12.8", PLATFORMS["linux-aarch64"])
+
+
+@pytest.mark.integration
+def test_adding_a_toolkit_is_one_line_and_leaves_other_pins_alone(sample_project, scratch_cache):
+    project, env = sample_project(), {"WHEELMILL_CACHE_DIR": scratch_cache}
+    wheelmill(project, "lock", **env)
+    # An old pin, which a fresh solve would replace.
+    replace_in(project / LOCK_FILE, '"tzdata", version = "', '"tzdata", version = "0.')
+    before = read_lock(project / LOCK_FILE)
+    replace_in(project / "matrix.yaml", "cuda: 12.8\n", "cuda: [12.8, 12.9]\n")
+    changes = wheelmill_json(project, "lock", **env)["changes"]
+    added = "cuda-12.9-x86_64 on linux-64"
+    assert {key: change for key, change in changes.items() if change != "kept"} == {added: "added"}
+    after = read_lock(project / LOCK_FILE)
+    assert {key: after[key] for key in before} == before
+    replace_in(project / LOCK_FILE, '"tzdata", version = "0.', '"tzdata", version = "')
+    wheelmill(project, "build", "--cuda", "12.9", "--variant", "sm90", **env)
+    assert len(list(project.glob("dist/tiny-1.0.0+cu129.sm90-*.whl"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("host", "removed"),
+    [
+        ("linux-aarch64", set()),
+        (
+            "linux-64",
+            {
+                "cuda-13.0-aarch64 on linux-64",
+                "cuda-runtime-13.0 on aarch64",
+                "python-3.10 on linux-aarch64",
+            },
+        ),
+    ],
+)
+def test_a_refresh_drops_only_this_hosts_unused_entries(tmp_path, host, removed):
+    shutil.copy(LOCK, tmp_path)
+    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), X86)
+    wanted = [need for need in wanted if "aarch64" not in need.key]
+    pins = Pins(tmp_path / LOCK_FILE, Cache(tmp_path, Reporter()), "conda-forge")
+    pins.refresh(wanted, host, upgrade=False)
+    assert set(read_lock(LOCK)) - set(read_lock(tmp_path / LOCK_FILE)) == removed

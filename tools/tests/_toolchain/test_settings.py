@@ -1,0 +1,50 @@
+import os
+import re
+
+import pytest
+
+from helpers.projects import REPOSITORY
+from wheelmill._base.errors import InputError
+from wheelmill._targets.gpus import parse_gpus
+from wheelmill._toolchain.settings import load_settings
+
+
+@pytest.fixture(autouse=True)
+def _no_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("WHEELMILL_", "SCCACHE_")):
+            monkeypatch.delenv(name)
+
+
+def test_the_example_changes_nothing_until_its_lines_are_uncommented(tmp_path):
+    defaults = load_settings(tmp_path)
+    example = (REPOSITORY / ".env.example").read_text()
+    (tmp_path / ".env").write_text(example)
+    assert load_settings(tmp_path) == defaults
+    (tmp_path / ".env").write_text(re.sub(r"(?m)^# (?=[A-Z_]+=)", "", example))
+    changed = vars(load_settings(tmp_path))
+    assert [name for name, value in vars(defaults).items() if changed[name] == value] == []
+
+
+def test_the_environment_wins_and_paths_start_at_the_file(tmp_path, monkeypatch):
+    text = 'WHEELMILL_GPUS="8.0;9.0"\r\nWHEELMILL_JOBS=3\r\nWHEELMILL_CACHE_DIR=here\r\n'
+    (tmp_path / ".env").write_bytes(text.encode("utf-8-sig"))
+    monkeypatch.setenv("WHEELMILL_JOBS", "5")
+    settings = load_settings(tmp_path)
+    assert (settings.gpus, settings.jobs) == (parse_gpus("80 90"), 5)
+    assert settings.cache == tmp_path / "here"
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("WHEELMILL_JOBS=0", "whole number"),
+        ("WHEELMILL_GPUS=9", "Did you mean '9.0'"),
+        ("WHEELMILL_SCCACHE=maybe", "on or off"),
+        ("WHEELMILL_GPU=9.0", "Did you mean 'WHEELMILL_GPUS'"),
+    ],
+)
+def test_a_wrong_setting_names_the_file(tmp_path, line, complaint):
+    (tmp_path / ".env").write_text(line)
+    with pytest.raises(InputError, match=rf"\.env.*{complaint}"):
+        load_settings(tmp_path)

@@ -1,0 +1,148 @@
+"""The fatbin reader, against cuobjdump and against damage."""
+
+import contextlib
+import io
+import struct
+from collections import Counter
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.readers.bounded import CorruptError
+from wheelmill._wheel.readers.fatbin import read_fatbins
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+LZ4 = ("-Xfatbin=-compress-all",)
+ZSTD = ("-Xfatbin=-compress-all", "--compress-mode=size")
+slow = pytest.mark.integration
+
+
+def images(path):
+    (library,) = read_facts(path).libraries
+    return library.images
+
+
+def counts(path):
+    return Counter(f"{image.target.kind} {image.arch_name}" for image in images(path))
+
+
+def parse(data):
+    return list(read_fatbins(io.BytesIO(data), 0, len(data)))
+
+
+@pytest.fixture(scope="module")
+def sections(compiler):
+    objects = [compiler.cuda("scale", "8.0+PTX;9.0a", *flags) for flags in ((), LZ4, ZSTD)]
+    elves = (ELFFile(io.BytesIO(path.read_bytes())) for path in objects)
+    return [elf.get_section_by_name(".nv_fatbin").data() for elf in elves]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "gpus", "flags", "compression"),
+    [
+        ("12.8", "8.0+PTX;9.0a", (), None),
+        ("12.8", "8.0+PTX;9.0a", LZ4, "lz4"),
+        ("12.8", "8.0+PTX;9.0a", ZSTD, "zstd"),
+        ("12.8", "10.0a", (), None),
+        pytest.param("12.6", "5.2;8.0+PTX;9.0a+PTX", (), None, marks=slow),
+        pytest.param("12.6", "5.2;8.0+PTX;9.0a+PTX", LZ4, "lz4", marks=slow),
+        pytest.param("13.0", "7.5;9.0a;10.3a;11.0;12.1+PTX", (), None, marks=slow),
+        pytest.param("13.0", "7.5;9.0a;10.3a;11.0;12.1+PTX", LZ4, "zstd", marks=slow),
+    ],
+)
+def test_agrees_with_cuobjdump(compiler_for, cuda, gpus, flags, compression):
+    compiler = compiler_for(cuda)
+    library = compiler.library(compiler.cuda("scale", gpus, *flags), compiler.cuda("shift", "8.0"))
+    assert counts(library) == compiler.cuobjdump(library) != Counter()
+    assert {image.toolkit for image in images(library)} == {tuple(map(int, cuda.split(".")))}
+    cubins = [image for image in images(library) if image.target.kind == "cubin"]
+    assert cubins[0].compression == compression
+    assert [cubins[0].kernels, cubins[-1].kernels] == [{"_Z10scale_rowsPf"}, {"_Z10shift_rowsPf"}]
+
+
+@slow
+def test_keeps_the_family_suffix_that_cuobjdump_drops(compiler_for):
+    compiler = compiler_for("13.0")
+    library = compiler.library(compiler.cuda("scale", "10.0f+PTX"))
+    assert counts(library) == {"cubin sm_100f": 1, "ptx sm_100f": 1}
+
+
+@pytest.mark.parametrize(
+    "cuda", ["12.8", pytest.param("12.6", marks=slow), pytest.param("13.0", marks=slow)]
+)
+def test_source_names_and_empty_kernels_survive_stripping(compiler_for, cuda):
+    compiler = compiler_for(cuda)
+    library = compiler.library(compiler.cuda("guarded", "8.0;9.0", named=True))
+    (fatbin,) = read_facts(library).libraries[0].fatbins
+    assert fatbin.source == "csrc/guarded v1.cu"
+    assert [len(image.empty_kernels) for image in fatbin.images] == [2, 1]
+
+
+def test_reads_a_windows_library(compiler):
+    library = compiler.library(compiler.cuda("scale", "8.0+PTX;9.0a"))
+    (dll,) = read_facts(compiler.dll(library)).libraries
+    assert (dll.format, dll.machine, dll.role) == ("pe", "x86_64", "shared")
+    assert dll.images == images(library)
+
+
+@slow
+def test_reads_an_aarch64_library(compiler_for):
+    compiler = compiler_for("13.0", "aarch64")
+    host_headers = ("-target-dir", compiler.toolchain.cuda_target_dir.name)
+    library = compiler.library(compiler.cuda("scale", "9.0a;12.1+PTX", *host_headers))
+    assert read_facts(library).libraries[0].machine == "aarch64"
+    assert counts(library) == {"cubin sm_90a": 1, "cubin sm_121": 1, "ptx sm_121": 1}
+
+
+def test_ptx_alone_names_its_kernels(compiler):
+    (image,) = images(compiler.library(compiler.cuda("scale", "80-virtual")))
+    assert image.kernels == {"_Z10scale_rowsPf"}
+
+
+@pytest.mark.parametrize(
+    ("offset", "layout", "value", "words"),
+    [
+        (4, "<H", 7, "format version 7"),
+        (16, "<H", 0x100, "concatenated cubins"),
+        (16, "<H", 0x40, "kind 0x40"),
+        (16 + 28, "<I", 0, "architecture 0"),
+        (16 + 40, "<Q", 0x1011, "flags 0x1011"),
+    ],
+)
+def test_an_entry_that_is_not_understood_is_reported(sections, offset, layout, value, words):
+    data = bytearray(sections[0])
+    struct.pack_into(layout, data, offset, value)
+    (fatbin,) = parse(data)
+    assert len(fatbin.unknown_entries) == 1
+    assert words in fatbin.unknown_entries[0]
+    assert len(fatbin.images) < 3
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5000)), max_size=4))
+def test_fatbins_read_the_same_in_any_order_and_padding(sections, layout):
+    data = b"".join(sections[index] + bytes(padding) for index, padding in layout)
+    assert parse(data) == [parse(sections[index])[0] for index, _ in layout]
+
+
+@seeded
+@given(st.data())
+def test_a_fatbin_that_is_cut_short_is_corrupt(sections, data):
+    section = data.draw(st.sampled_from(sections))
+    with pytest.raises(CorruptError):
+        parse(section[: data.draw(st.integers(1, len(section) - 1))])
+
+
+@seeded
+@given(st.data())
+def test_damage_is_refused_or_shows_in_the_facts(sections, data):
+    section = data.draw(st.sampled_from(sections))
+    damaged = bytearray(section)
+    in_headers = st.integers(0, 200)
+    index = data.draw(in_headers | st.integers(0, len(section) - 1))
+    damaged[index] ^= data.draw(st.integers(1, 255))
+    with contextlib.suppress(CorruptError):
+        assert parse(damaged) != parse(section)

@@ -1,4 +1,0 @@
-from support.compiling import compiler, compiler_for
-from support.wheelcraft import cli, wheel
-
-__all__ = ["cli", "compiler", "compiler_for", "wheel"]

@@ -1,0 +1,166 @@
+"""A stand-in for GitHub's release API on loopback, for the real gh to talk to."""
+
+import hashlib
+import itertools
+import json
+import re
+import shutil
+import ssl
+import subprocess
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+import pytest
+
+from helpers.servers import running
+
+SLUG, TOKEN = "owner/demo", "a-token-for-the-stand-in"
+_PAGE_SIZE = 4
+
+
+class FakeGithub:
+    def __init__(self):
+        self.url = self.pages_url = self.cut_upload = None
+        self.refs, self.releases, self.assets = {}, [], []
+        self.private, self.gives_digests, self.damages_uploads = False, True, False
+        self.writes = []
+        self._ids = itertools.count(1)
+
+    def files(self, tag):
+        release = next(release for release in self.releases if release["tag_name"] == tag)
+        complete = (asset for asset in self.assets if asset["state"] == "uploaded")
+        return {asset["name"]: asset["data"] for asset in complete if asset["release"] is release}
+
+    def answer(self, request):
+        """Gives a status and a body."""
+        address = urlsplit(request.path)
+        path = unquote(address.path).removeprefix(f"/api/v3/repos/{SLUG}")
+        if match := re.fullmatch(r"/download/([^/]+)/(.+)", path):
+            is_public = any(r["tag_name"] == match[1] and not r["draft"] for r in self.releases)
+            data = self.files(match[1]).get(match[2]) if is_public and not self.private else None
+            return (200, data) if data else (404, {"message": "Not Found"})
+        if request.headers.get("Authorization", "").split()[-1:] != [TOKEN]:
+            return 401, {"message": "Bad credentials"}
+        if request.command != "GET":
+            self.writes.append(f"{request.command} {path}")
+        number = int(match[0]) if (match := re.search(r"(?<=/)\d+(?=/|$)", path)) else None
+        release = next((release for release in self.releases if release["id"] == number), None)
+        asset = next((asset for asset in self.assets if asset["id"] == number), None)
+        match request.command, path.strip("/").split("/"):
+            case "GET", [""]:
+                return 200, {"private": self.private}
+            case "GET", ["pages"] if self.pages_url:
+                return 200, {"html_url": self.pages_url}
+            case "GET", ["commits", *ref] if "/".join(ref) in self.refs:
+                return 200, {"sha": self.refs["/".join(ref)]}
+            case "GET", ["commits", *_]:
+                return 422, {"message": "No commit found"}
+            case "GET", ["releases"]:
+                return 200, [self._show(release) for release in self.releases]
+            case "POST", ["releases"]:
+                self.releases.append(json.loads(request.body()) | {"id": next(self._ids)})
+                return 201, self._show(self.releases[-1])
+            case "PATCH", ["releases", _]:
+                release.update(json.loads(request.body()))
+                return 200, self._show(release)
+            case "GET", ["releases", "assets", _]:
+                return 200, asset["data"]
+            case "DELETE", ["releases", "assets", _]:
+                self.assets.remove(asset)
+                return 204, b""
+            case "GET", ["releases", _, "assets"]:
+                return 200, self._show(release)["assets"]
+            case "POST", ["releases", _, "assets"]:
+                return self._receive(request, release, parse_qs(address.query)["name"][0])
+        return 404, {"message": "Not Found"}
+
+    def _receive(self, request, release, name):
+        data = request.body()
+        if any(asset["name"] == name and asset["release"] is release for asset in self.assets):
+            return 422, {"message": "already_exists"}
+        asset = {"id": next(self._ids), "name": name, "release": release, "state": "starter"}
+        self.assets.append(asset | {"data": b""})
+        if self.cut_upload and self.cut_upload(name):
+            return 502, {"message": "Bad Gateway"}
+        self.assets[-1] |= {"state": "uploaded", "data": data[self.damages_uploads :]}
+        return 201, {"id": asset["id"]}
+
+    def _show(self, release):
+        tag = "untagged-0" if release["draft"] else release["tag_name"]
+        assets = [
+            {
+                **{key: asset[key] for key in ("id", "name", "state")},
+                "browser_download_url": f"{self.url}download/{tag}/{quote(asset['name'])}",
+                "digest": f"sha256:{hashlib.sha256(asset['data']).hexdigest()}"
+                if self.gives_digests
+                else None,
+            }
+            for asset in self.assets
+            if asset["release"] is release
+        ]
+        uploads = f"{self.url}api/v3/repos/{SLUG}/releases/{release['id']}/assets{{?name,label}}"
+        return release | {"assets": assets, "upload_url": uploads}
+
+
+def _handler_for(github):
+    class Handler(BaseHTTPRequestHandler):
+        def body(self):
+            if "Content-Length" in self.headers:
+                return self.rfile.read(int(self.headers["Content-Length"]))
+            assert "assets" not in self.path, "GitHub refuses an upload of unknown length"
+            chunks = []
+            while size := int(self.rfile.readline(), 16):
+                chunks.append(self.rfile.read(size + 2)[:-2])
+            self.rfile.readline()
+            return b"".join(chunks)
+
+        def respond(self):
+            status, body = github.answer(self)
+            self.send_response(status)
+            if isinstance(body, list):
+                address = urlsplit(self.path)
+                page = int(parse_qs(address.query).get("page", ["1"])[0])
+                if len(body) > page * _PAGE_SIZE:
+                    following = f"{github.url}{address.path[1:]}?page={page + 1}"
+                    self.send_header("Link", f'<{following}>; rel="next"')
+                body = body[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
+            if not isinstance(body, bytes):
+                self.send_header("Content-Type", "application/json")
+                body = json.dumps(body).encode()
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_POST = do_PATCH = do_DELETE = respond
+
+        def log_message(self, *_):
+            pass
+
+    return Handler
+
+
+@pytest.fixture
+def github(tmp_path, monkeypatch, isolated):
+    if not (shutil.which("gh") and shutil.which("openssl")):
+        pytest.skip("gh or openssl is not installed")
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    fake = FakeGithub()
+    with running(_handler_for(fake), tls) as fake.url:
+        for name in ("GH_TOKEN", "GITHUB_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in {
+            "GH_HOST": urlsplit(fake.url).netloc,
+            "GH_ENTERPRISE_TOKEN": TOKEN,
+            "GH_CONFIG_DIR": tmp_path / "gh",
+            "GH_TELEMETRY": "false",
+            "GITHUB_REPOSITORY": SLUG,
+            "SSL_CERT_FILE": certificate,
+            "REQUESTS_CA_BUNDLE": certificate,
+        }.items():
+            monkeypatch.setenv(name, str(value))
+        yield fake

@@ -1,0 +1,137 @@
+"""A project with a finished dist/, made in a moment from libraries that were really compiled."""
+
+import io
+import shutil
+import tarfile
+from dataclasses import replace
+
+import pytest
+
+from helpers.projects import commit_all, git
+from helpers.wheelcraft import LIBRARY, LINUX, make_wheel
+from wheelmill._base.files import sha256_file
+from wheelmill._plan.plan import make_plan
+from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.gpus import format_gpus
+from wheelmill._wheel.evidence import Result, save_result
+from wheelmill._wheel.record import BuildRecord
+
+ALL_GPUS = "8.0;9.0+PTX"
+SM80 = f"demo-1.0+cu128.sm80-{LINUX}.whl"
+SM90 = f"demo-1.0+cu128.sm90-{LINUX}.whl"
+DEFAULT = f"demo-1.0-{LINUX}.whl"
+SDIST = "demo-1.0.tar.gz"
+_PYPROJECT = """
+[project]
+name = "demo"
+version = "{version}"
+[tool.wheelmill]
+python-tag = "py3-none"
+pure-env = {{}}
+"""
+_MATRIX = """
+packages: [.]
+cuda: 12.8
+gpus: {gpus}
+default: {{cuda: 12.8}}
+release: {release}
+"""
+_INHERITED = ("GITHUB_REF", "GITHUB_REPOSITORY", "GH_HOST", "TWINE_USERNAME", "TWINE_PASSWORD")
+
+
+def metadata(version, requires=(), summary="A demo", description="Words."):
+    head = [
+        *("Metadata-Version: 2.1", "Name: demo", f"Version: {version}", f"Summary: {summary}"),
+        *("Requires-Python: >=3.10", "Description-Content-Type: text/plain"),
+        *(f"Requires-Dist: {requirement}" for requirement in requires),
+    ]
+    return "\n".join([*head, "", description])
+
+
+def record_as_tested(path, levels=("inspected", "imported")):
+    for level in levels:
+        save_result(path.parent, Result(path.name, sha256_file(path), level, "passed"))
+
+
+class Wheels:
+    """Makes wheels of the package `demo`."""
+
+    def __init__(self, compiler):
+        self._compiler = compiler
+
+    def make(self, folder, version, gpus, *, tag=LINUX, record=None, extra=None, **fields):
+        files = {f"demo-{version}.dist-info/METADATA": metadata(version, **fields), **(extra or {})}
+        if gpus:
+            files[LIBRARY] = self._compiler.library(self._compiler.cuda("scale", gpus))
+        tag = tag if gpus else "py3-none-any"
+        return make_wheel(folder, files, version=version, tag=tag, record=record)
+
+    def release(self, folder, version, **fields):
+        for label, gpus in {".sm80": "8.0", ".sm90": "9.0", "": ALL_GPUS}.items():
+            self.make(folder, f"{version}+cu128{label}", gpus, **fields)
+        self.make(folder, version, None, **fields)
+        return folder
+
+
+class Project:
+    def __init__(self, folder, wheels):
+        self.folder, self.dist, self.wheels = folder, folder / "dist", wheels
+        self.matrix = folder / "matrix.yaml"
+        folder.mkdir()
+        (folder / ".gitignore").write_text("/dist/\n/site/\n")
+        git(folder, "init")
+
+    def prepare(
+        self, release="{index: site}", version="1.0", gpus="{sm80: 8.0, sm90: 9.0}", nightly=False
+    ):
+        """Commit and tag a version, and leave in dist/ what a build and a test would."""
+        (self.folder / "pyproject.toml").write_text(_PYPROJECT.format(version=version))
+        self.matrix.write_text(_MATRIX.format(gpus=gpus, release=release))
+        commit_all(self.folder)
+        if not nightly:
+            git(self.folder, "tag", "--force", f"v{version}")
+        self.commit = git(self.folder, "rev-parse", "HEAD").strip()
+        self.plan = make_plan(load_matrix(self.matrix), nightly=nightly)
+        shutil.rmtree(self.dist, ignore_errors=True)
+        for variant in self.plan.variants:
+            self.rebuild(variant.wheel)
+        self._make_sdist(self.plan.variants[0].version)
+        return self
+
+    def rebuild(self, name, *, tested=True, record=None, **options):
+        variant = next(variant for variant in self.plan.variants if variant.wheel == name)
+        sound = BuildRecord(variant.label, variant.cuda, variant.gpus, commit=self.commit)
+        options |= {"record": replace(sound, **record or {}), "tag": variant.tag}
+        gpus = format_gpus(variant.gpus)
+        path = self.wheels.make(self.dist, variant.full_version, gpus, **options)
+        if tested:
+            record_as_tested(path)
+        return path
+
+    def _make_sdist(self, version):
+        path = self.dist / f"demo-{version}.tar.gz"
+        with tarfile.open(path, "w:gz") as archive:
+            for name, text in {"PKG-INFO": metadata(version), "pyproject.toml": ""}.items():
+                member = tarfile.TarInfo(f"demo-{version}/{name}")
+                member.size = len(text)
+                archive.addfile(member, io.BytesIO(text.encode()))
+        origin = {"commit": self.commit, "dirty": "false"}
+        save_result(self.dist, Result(path.name, sha256_file(path), "built", "passed", origin))
+
+
+@pytest.fixture(scope="session")
+def wheels(compiler):
+    return Wheels(compiler)
+
+
+@pytest.fixture
+def isolated(monkeypatch):
+    """No login, repository or tag of the developer or of the CI run reaches a test."""
+    for name in _INHERITED:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.null.Keyring")
+
+
+@pytest.fixture
+def project(tmp_path, wheels, isolated):
+    return Project(tmp_path / "demo", wheels)

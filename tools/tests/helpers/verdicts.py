@@ -1,0 +1,22 @@
+"""Assertions on what the gate says of a wheel."""
+
+from wheelmill._gate.judge import judge
+from wheelmill._gate.promise import Promise
+from wheelmill._targets.gpus import parse_gpus
+from wheelmill._wheel.read import read_facts
+
+
+def findings(path, gpus=None, **promise):
+    return judge(read_facts(path), Promise(gpus=gpus and parse_gpus(gpus), **promise))
+
+
+def assert_sound(path, gpus=None, **promise):
+    assert findings(path, gpus, **promise) == ()
+
+
+def only(severity, check, path, gpus=None, **promise):
+    """The message of the single finding of that severity. A warning stands with no error."""
+    found = findings(path, gpus, **promise)
+    wanted = [finding for finding in found if finding.severity in ("error", severity)]
+    assert [(finding.severity, finding.check) for finding in wanted] == [(severity, check)], found
+    return wanted[0].message

@@ -1,0 +1,1 @@
+"""What every stage stands on: errors, files, programs, git, HTTP, the cache and progress."""

@@ -1,0 +1,34 @@
+"""Web addresses that are safe to print and to store."""
+
+import re
+from urllib.parse import urlsplit
+
+from wheelmill._base.errors import InputError
+
+
+def is_address(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+def check_address(text: str, alternatives: tuple[str, ...] = ()) -> str:
+    """No message repeats the text, which may hold a password."""
+    try:
+        parts = urlsplit(text)
+        is_sound = is_address(text) and parts.hostname and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or not re.fullmatch(r"[!-~]+", text):
+        choices = "".join(f"{name}, or " for name in alternatives)
+        raise InputError(
+            f"This is not a web address. Write {choices}one that starts with https://."
+        )
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise InputError(
+            "This address holds a login or a query, which logs and pages would show. "
+            "Remove that part, and keep credentials in the environment."
+        )
+    return text
+
+
+def as_folder(address: str) -> str:
+    return address if address.endswith("/") else f"{address}/"

@@ -1,0 +1,55 @@
+"""Hashing, and writes that either complete or leave nothing."""
+
+import functools
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*parts: object) -> str:
+    """A short cache key for values whose repr is stable."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def code_digest(subpackage: str) -> str:
+    """Stands for wheelmill's own code in a cache key, so that a changed stage runs again."""
+    folder = Path(__file__).parents[1] / subpackage
+    return digest([sha256_file(path) for path in sorted(folder.rglob("*.py"))])
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a hidden sibling to write, which replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def copy_file(source: Path, destination: Path) -> None:
+    with atomic_path(destination) as partial:
+        shutil.copyfile(source, partial)
+
+
+def empty_folder(path: Path) -> Path:
+    if path.exists():
+        shutil.rmtree(path)
+    path.mkdir(parents=True)
+    return path

@@ -1,0 +1,66 @@
+"""What git knows of a source folder. A folder outside git has no commit."""
+
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelmill._base.errors import InputError
+
+_SUBMODULE_MODE = "160000"
+
+
+@dataclass(frozen=True)
+class Commit:
+    sha: str
+    timestamp: int
+    dirty: bool
+
+
+def git_output(folder: Path, *arguments: str) -> str | None:
+    """None when git is absent or says no."""
+    if not shutil.which("git"):
+        return None
+    result = subprocess.run(
+        ["git", "--no-optional-locks", "-C", str(folder), *arguments],
+        capture_output=True,
+        encoding="utf-8",
+        errors="surrogateescape",
+        check=False,
+    )
+    return None if result.returncode else result.stdout
+
+
+def read_commit(folder: Path) -> Commit | None:
+    """Dirty means that a tracked file changed anywhere, or that `folder` has an untracked one."""
+    head = git_output(folder, "log", "-1", "--no-show-signature", "--format=%H %ct")
+    if not head or not git_output(folder, "ls-files"):
+        return None
+    sha, timestamp = head.split()
+    changed = git_output(folder, "status", "--porcelain", "--untracked-files=no")
+    untracked = git_output(folder, "ls-files", "--others", "--exclude-standard")
+    return Commit(sha, int(timestamp), bool(changed or untracked))
+
+
+def list_files(folder: Path) -> list[str] | None:
+    """Every file that git does not ignore, submodules included. None if git tracks nothing here."""
+    staged = git_output(folder, "ls-files", "-z", "--stage")
+    if not staged:
+        return None
+    names = _split(git_output(folder, "ls-files", "-z", "--others", "--exclude-standard"))
+    for entry in _split(staged):
+        mode, name = entry.split(" ", 1)[0], entry.split("\t", 1)[1]
+        if mode != _SUBMODULE_MODE:
+            names.append(name)
+        elif (folder / name / ".git").exists():
+            names += [f"{name}/{inner}" for inner in list_files(folder / name) or ()]
+        else:
+            raise InputError(
+                f"The git submodule {folder / name} is not initialised, so its sources would be "
+                "missing. Run `git submodule update --init --recursive`."
+            )
+    return sorted(set(names))
+
+
+def _split(output: str | None) -> list[str]:
+    return [name for name in (output or "").split("\0") if name]

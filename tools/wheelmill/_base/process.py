@@ -1,0 +1,129 @@
+"""Run a tool with its output in a log, and leave none of its children behind."""
+
+import atexit
+import contextlib
+import functools
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from wheelmill._base.errors import StepError
+from wheelmill._base.reaper import kill_session
+
+_ERROR_LINE = re.compile(
+    r"(?<![-\w/.])(error|fatal|killed)(?![-\w/.])|Error:|undefined reference|No space left",
+    re.IGNORECASE,
+)
+_EXCERPT_LINES = 30
+_LONGEST_SHOWN_LINE = 400
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    what: str,
+    log: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+) -> str:
+    """Return the output. On failure raise, with `what` failed, the tool's words and the log."""
+    lines: list[str] = []
+    with contextlib.ExitStack() as stack:
+        log_file = None
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log_file = stack.enter_context(log.open("a", encoding="utf-8", buffering=1))
+            log_file.write(f"$ {shlex.join(map(str, command))}\n")
+        process = stack.enter_context(spawn(command, what=what, env=env, cwd=cwd))
+        assert process.stdout is not None
+        for line in process.stdout:
+            lines.append(line)
+            if log_file:
+                log_file.write(line)
+            if on_line:
+                on_line(line.rstrip())
+        status = process.wait()
+    if status:
+        ending = f"killed by {_signal_name(-status)}" if status < 0 else f"exit status {status}"
+        where = f"\nFull log: {log}" if log else ""
+        raise StepError(f"{what} failed ({ending}):\n{excerpt(lines)}{where}")
+    return "".join(lines)
+
+
+@contextlib.contextmanager
+def spawn(
+    command: Sequence[str | Path],
+    *,
+    what: str,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    output: IO[bytes] | None = None,
+) -> Iterator["subprocess.Popen[str]"]:
+    """A process that ends, with all that it started, when the block or wheelmill does."""
+    try:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output or subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise StepError(f"{what} failed: cannot run {command[0]}: {error.strerror}.") from None
+    with process:
+        try:
+            _tell_reaper(f"+{process.pid}")
+            yield process
+        finally:
+            kill_session(process.pid)
+            _tell_reaper(f"-{process.pid}")
+
+
+def excerpt(lines: Sequence[str]) -> str:
+    """The first error with the lines after it, or else the end of the output."""
+    shown = [line.rstrip() for line in lines if line.strip()]
+    shown = [line for line in shown if len(line) <= _LONGEST_SHOWN_LINE or _ERROR_LINE.search(line)]
+    first = next((i for i, line in enumerate(shown) if _ERROR_LINE.search(line)), None)
+    is_traceback = first is not None and re.match(r"[\w.]+Error\b", shown[first])
+    if first is None or is_traceback:
+        return _indent(shown[-_EXCERPT_LINES:])
+    return _indent(shown[max(0, first - 2) :][:_EXCERPT_LINES])
+
+
+def _indent(lines: Sequence[str]) -> str:
+    return "\n".join(f"  {line[:_LONGEST_SHOWN_LINE]}" for line in lines)
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _tell_reaper(line: str) -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(BrokenPipeError):
+            _reaper_input().write(f"{line}\n".encode())
+
+
+@functools.cache
+def _reaper_input() -> IO[bytes]:
+    reaper = subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("reaper.py")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    )
+    atexit.register(reaper.communicate)
+    assert reaper.stdin is not None
+    return reaper.stdin

@@ -1,0 +1,72 @@
+"""Have cibuildwheel compile one wheel. Repair, audit and tests are left to wheelmill's stages."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import tomlkit
+
+from wheelmill._base.process import run
+from wheelmill._base.reporter import Reporter
+
+# The rest of cibuildwheel's variables would change what the plan decides.
+_HONOURED = re.compile(r"CIBW_(CONTAINER_ENGINE|MANYLINUX_\w+_IMAGE|CACHE_PATH)")
+_FIXED_OPTIONS = {
+    "repair-wheel-command": "",
+    "audit-command": "",
+    # The build requirements come from the lock, and torch from the matrix.
+    "build-frontend": {"name": "build", "args": ["--no-isolation", "--skip-dependency-check"]},
+}
+
+
+def engine_name() -> str:
+    """cibuildwheel's version stands for the images that it pins."""
+    images = sorted(item for item in _variables(honoured=True).items() if "IMAGE" in item[0])
+    return f"cibuildwheel {version('cibuildwheel')} {images}"
+
+
+def note_ignored_variables(reporter: Reporter) -> None:
+    if ignored := sorted(_variables(honoured=False)):
+        reporter.note(f"Ignoring {', '.join(ignored)}: the matrix and the package decide that.")
+
+
+def _variables(*, honoured: bool) -> dict[str, str]:
+    ours = {name: text for name, text in os.environ.items() if name.startswith("CIBW_") and text}
+    return {name: ours[name] for name in ours if bool(_HONOURED.fullmatch(name)) == honoured}
+
+
+def host_env() -> dict[str, str]:
+    # cibuildwheel would replace the job's summary with its own.
+    dropped = ("CIBW_", "GITHUB_STEP_SUMMARY")
+    env = {name: text for name, text in os.environ.items() if not name.startswith(dropped)}
+    return env | _variables(honoured=True)
+
+
+def write_config(work: Path, options: Mapping[str, object]) -> Path:
+    """It takes the place of the project's own [tool.cibuildwheel]."""
+    path = work / "cibuildwheel.toml"
+    document = {"tool": {"cibuildwheel": {**_FIXED_OPTIONS, **options}}}
+    path.write_text(tomlkit.dumps(document), encoding="utf-8")
+    return path
+
+
+def build_wheel(
+    work: Path,
+    python: str,
+    system: str,
+    options: Mapping[str, object],
+    *,
+    env: Mapping[str, str],
+    log: Path,
+    on_line: Callable[[str], None],
+) -> Path:
+    """Build `work`/src into `work`/out. `system` is like manylinux_x86_64 or win_amd64."""
+    identifier = f"cp{python.replace('.', '')}-{system}"
+    command: list[str | Path] = [sys.executable, "-P", "-m", "cibuildwheel", "--only", identifier]
+    command += ["--config-file", write_config(work, options), "--output-dir", "out", "src"]
+    run(command, what="cibuildwheel", log=log, env=env, cwd=work, on_line=on_line)
+    (wheel,) = (work / "out").glob("*.whl")
+    return wheel

@@ -1,0 +1,33 @@
+"""What runs one compile. Every stage after it is the same for all engines."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from wheelmill._base.reporter import Progress
+from wheelmill._build.sccache import CacheCounts
+from wheelmill._plan.variant import Variant
+from wheelmill._toolchain.lockfile import Pin
+
+
+@dataclass(frozen=True)
+class Compiled:
+    wheel: Path  # as the backend made it
+    library_folders: tuple[Path, ...] = ()  # where repair may take libraries from
+    torch: Path | None = None  # the site-packages folder of the torch that it was built with
+    counts: CacheCounts | None = None  # None: sccache was off
+
+
+class Engine(Protocol):
+    name: str  # compiled wheels are cached under it, so it holds whatever could change them
+
+    def inputs(self, variant: Variant) -> tuple[Pin, ...]:
+        """What the variant is built with. It installs nothing, and refuses what it cannot build."""
+
+    def prepare(self, variant: Variant) -> None:
+        """Install what `compile` needs."""
+
+    def compile(
+        self, variant: Variant, sdist: Path, output: Path, log: Path, progress: Progress
+    ) -> Compiled:
+        """Build the sdist into a wheel in `output`."""

@@ -1,0 +1,126 @@
+"""Build on Windows, with the CUDA toolkit and the MSVC that are installed there."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from wheelmill._base.errors import InputError
+from wheelmill._base.process import run
+from wheelmill._base.reporter import Progress
+from wheelmill._build.archives import EPOCH, unpack_sdist
+from wheelmill._build.backend import show_progress, work_folder
+from wheelmill._build.compilers import target_env
+from wheelmill._build.engines import cibw as invoke
+from wheelmill._build.engines import name_source
+from wheelmill._build.engines.linux import check_torch_cuda, jobs_env
+from wheelmill._build.engines.protocol import Compiled
+from wheelmill._plan.variant import Variant
+from wheelmill._targets.platform import host_platform
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.envs import torch_layer
+from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.uv import requirements_text
+from wheelmill._toolchain.workshop import Workshop
+
+OPTIONS = {
+    "before-build": "python -m pip install --require-hashes --no-deps -r locked.txt",
+}
+_COMPILER_FLAGS = re.compile(r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYTHONPATH")
+
+
+class WindowsEngine:
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop = workshop
+        self.name = invoke.engine_name()
+
+    def inputs(self, variant: Variant) -> tuple[Pin, ...]:
+        assert variant.cuda
+        if host_platform() != variant.platform:
+            raise InputError(f"{variant.wheel} can be built on Windows only. Run this there.")
+        if not shutil.which("cl"):
+            raise InputError(
+                "MSVC's cl.exe is not on PATH. Run this from Visual Studio's "
+                "x64 Native Tools Command Prompt."
+            )
+        if variant.package.toolchain:
+            raise InputError(
+                f"{variant.package.name} asks for toolchain packages, which install on Linux "
+                "only. Exclude its Windows wheels in the matrix."
+            )
+        find_toolkit(variant.cuda, os.environ)
+        return self._requirements(variant)
+
+    def prepare(self, variant: Variant) -> None:
+        invoke.note_ignored_variables(self._workshop.reporter)
+        self._workshop.reporter.note("sccache is off: it comes with the Linux toolchains only.")
+        self._torch(variant)
+
+    def compile(
+        self, variant: Variant, sdist: Path, output: Path, log: Path, progress: Progress
+    ) -> Compiled:
+        assert variant.cuda
+        torch, toolkit = self._torch(variant), find_toolkit(variant.cuda, os.environ)
+        with work_folder(self._workshop, variant.package.name) as work:
+            unpack_sdist(sdist, work / "src")
+            locked = requirements_text(self._requirements(variant))
+            (work / "locked.txt").write_text(locked, encoding="utf-8")
+            env = jobs_env(self._workshop, variant, progress)
+            wheel = invoke.build_wheel(
+                work,
+                variant.python,
+                "win_amd64",
+                OPTIONS,
+                env=build_env(variant, work, toolkit, torch) | env,
+                log=log,
+                on_line=lambda line: show_progress(line, progress),
+            )
+            return Compiled(Path(shutil.move(wheel, output)), torch=torch)
+
+    def _requirements(self, variant: Variant) -> tuple[Pin, ...]:
+        return self._workshop.pins.of(needs.build_requirements(variant.package))
+
+    def _torch(self, variant: Variant) -> Path | None:
+        """Even the stable ABI takes a whole torch here, for its import libraries."""
+        if not variant.torch:
+            return None
+        layer = torch_layer(self._workshop, variant.torch, variant.python, variant.platform)
+        if variant.pinned_torch:
+            check_torch_cuda(variant, layer)
+        return layer
+
+
+def find_toolkit(cuda: str, env: Mapping[str, str]) -> Path:
+    """The nvcc of that CUDA version. NVIDIA's installer sets a variable for each."""
+    own_variable = f"CUDA_PATH_V{cuda.replace('.', '_')}"
+    others = ""
+    for name in (own_variable, "CUDA_PATH"):
+        if env.get(name) and (nvcc := shutil.which("nvcc", path=Path(env[name], "bin"))):
+            found = re.search(r"release ([\d.]+),", run([nvcc, "--version"], what="Asking nvcc"))
+            if found and found[1] == cuda:
+                return Path(nvcc)
+            others += f" {name} has CUDA {found[1] if found else 'of an unknown version'}."
+    raise InputError(
+        f"No CUDA {cuda} toolkit was found.{others} Install it, or point {own_variable} at it."
+    )
+
+
+def build_env(variant: Variant, work: Path, nvcc: Path, torch: Path | None) -> dict[str, str]:
+    """MSVC needs its prompt's variables, so all are kept but those that add compiler flags."""
+    env = {n: text for n, text in invoke.host_env().items() if not _COMPILER_FLAGS.fullmatch(n)}
+    launcher = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
+    env |= {
+        "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),
+        "CUDACXX": str(nvcc),
+        "CUDA_HOME": str(nvcc.parents[1]),
+        "CUDA_PATH": str(nvcc.parents[1]),
+        **target_env(variant.gpus),
+        "CMAKE_CUDA_COMPILER_LAUNCHER": ";".join(map(str, launcher)).replace("\\", "/"),
+        "DISTUTILS_USE_SDK": "1",
+        "SOURCE_DATE_EPOCH": str(EPOCH),
+    }
+    if torch:
+        env |= {"PYTHONPATH": str(torch), "TORCH_INSTALL_PREFIX": str(torch / "torch")}
+    return env | dict(variant.package.env)

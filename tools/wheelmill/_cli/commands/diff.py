@@ -1,0 +1,41 @@
+"""wheelmill diff"""
+
+import argparse
+
+from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
+from wheelmill._cli.output import add_json_flag, print_json
+from wheelmill._cli.subjects import SUBJECT_HELP, read_subject
+from wheelmill._support.changes import compare
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", help=SUBJECT_HELP)
+    parser.add_argument("new", metavar="NEW", help="what would replace it")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    old, new = read_subject(args.old), read_subject(args.new)
+    changes = compare(old, new)
+    is_ok = not any(change.breaking for change in changes)
+    unread = [file for facts in (old, new) for file in facts.unread if file.is_library]
+    if args.json:
+        print_json(
+            {
+                "ok": is_ok,
+                "changes": [change.to_json() for change in changes],
+                "unread": [{"path": file.path, "reason": file.reason} for file in unread],
+            }
+        )
+    else:
+        print(f"old: {old.name}\nnew: {new.name}\n")
+        for change in changes:
+            print(f"{'breaks' if change.breaking else 'note':<8}{change.message}")
+        for file in dict.fromkeys(unread):
+            print(f"{'unread':<8}{file.path}: {file.reason}.")
+        print(
+            "ok: nothing was found that stops a user of OLD from running NEW."
+            if is_ok
+            else "FAILED: some users of OLD cannot run NEW."
+        )
+    return EXIT_OK if is_ok else EXIT_FAILED

@@ -1,0 +1,187 @@
+"""wheelmill doctor"""
+
+import argparse
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from wheelmill._base.addresses import as_folder
+from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError, StepError, suggest
+from wheelmill._base.reporter import format_size
+from wheelmill._cli.output import add_json_flag, print_json
+from wheelmill._cli.subjects import read_subject
+from wheelmill._doctor.diagnosis import Remark, diagnose_facts, diagnose_torch, failures
+from wheelmill._doctor.machine import NONE, Machine, describe_machine
+from wheelmill._index.advice import Advice, advise
+from wheelmill._index.catalog import CATALOG_FILE, Catalog, Location, locate, read_catalog
+from wheelmill._index.commands import install_commands
+from wheelmill._index.entry import Entry
+
+_VERDICTS = {
+    "fails": "will not run",
+    "partly": "will run only in part",
+    "unknown": "will run, as far as is known",
+}
+_MACHINE_FLAGS = {
+    "gpus": f"like 9.0, 'A100, RTX 4090' or {NONE}",
+    "driver": "like 550.54",
+    "platform": "like linux-aarch64, windows-amd64 or macos-arm64",
+    "glibc": "like 2.28",
+    "python": "like 3.12",
+    "torch": f"like 2.10.0, 2.10.0+cu128 or {NONE}",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "subjects", nargs="*", metavar="WHEEL|NAME", help="a wheel, or an installed package"
+    )
+    parser.add_argument(
+        "--index", metavar="URL|DIR", help="choose a wheel from the site of `wheelmill index`"
+    )
+    group = parser.add_argument_group("another machine")
+    for name, example in _MACHINE_FLAGS.items():
+        group.add_argument(f"--{name}", help=example)
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    machine = describe_machine(**{name: getattr(args, name) for name in _MACHINE_FLAGS})
+    if args.index:
+        is_ok = _choose(locate(args.index), args.subjects, machine, args.json)
+    else:
+        is_ok = _examine(args.subjects, machine, args.json)
+    return EXIT_OK if is_ok else EXIT_FAILED
+
+
+def _examine(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
+    found = [(f.name, diagnose_facts(f, machine)) for f in map(read_subject, subjects)]
+    on_torch = [] if subjects else diagnose_torch(machine)
+    is_ok = not on_torch and not any(failures(remarks) for _, remarks in found)
+    if as_json:
+        wheels = [_verdict(name, remarks) for name, remarks in found]
+        fields = {"wheels": wheels, "remarks": [asdict(remark) for remark in on_torch]}
+        print_json({"ok": is_ok, "machine": _machine_fields(machine), **fields})
+        return is_ok
+    _print_machine(machine)
+    _print_remarks(on_torch)
+    for name, remarks in found:
+        statuses = {remark.status for remark in remarks}
+        verdict = next((words for s, words in _VERDICTS.items() if s in statuses), "will run")
+        print(f"\n{name} {verdict}:")
+        _print_remarks(remarks)
+    if not subjects:
+        print("\nName a wheel or an installed package to check it, or give --index to choose one.")
+    return is_ok
+
+
+def _choose(location: Location, names: Sequence[str], machine: Machine, as_json: bool) -> bool:
+    catalog = _open_index(location)
+    site = as_folder(location.resolve().as_uri()) if isinstance(location, Path) else location
+    for name in names:
+        if canonicalize_name(name) not in catalog.names:
+            raise InputError(f"The index has no package '{name}'. {suggest(name, catalog.names)}")
+    releases = {n: catalog.current(n) for n in map(canonicalize_name, names or catalog.names)}
+    advices = {name: advise(entries, machine) for name, entries in releases.items()}
+    is_ok = all(advice.ok for advice in advices.values())
+    if as_json:
+        packages = [_advice_fields(name, advice, site) for name, advice in advices.items()]
+        print_json({"ok": is_ok, "machine": _machine_fields(machine), "packages": packages})
+        return is_ok
+    _print_machine(machine)
+    for name, entries in releases.items():
+        if entries:
+            _print_advice(entries, advices[name], site)
+        else:
+            print(f"\nEvery release of {name} is yanked.")
+    return is_ok
+
+
+def _open_index(location: Location) -> Catalog:
+    try:
+        catalog = read_catalog(location)
+    except StepError as error:
+        raise InputError(str(error)) from None
+    if not catalog:
+        raise InputError(
+            f"{location} has no {CATALOG_FILE}. Give the address of the index's front page, "
+            "not of one variant."
+        )
+    return catalog
+
+
+def _verdict(name: str, remarks: list[Remark]) -> dict[str, object]:
+    return {"name": name, "ok": not failures(remarks), "remarks": list(map(asdict, remarks))}
+
+
+def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
+    def offer(entry: Entry | None) -> dict[str, object] | None:
+        if not entry:
+            return None
+        return {"wheel": entry.file, "variant": entry.variant, **install_commands(entry, site)}
+
+    return {
+        "name": name,
+        "recommended": offer(advice.recommended),
+        "smallest": offer(advice.smallest or advice.recommended),
+        "remarks": [asdict(remark) for remark in advice.obstacles],
+        "wheels": [_verdict(file, remarks) for file, remarks in advice.remarks.items()],
+    }
+
+
+def _machine_fields(machine: Machine) -> dict[str, object]:
+    fields = {name: value and str(value) for name, value in vars(machine).items()}
+    gpus = [{"name": gpu.name, "capability": str(gpu.arch)} for gpu in machine.gpus]
+    return {**fields, "gpus": gpus}
+
+
+def _print_machine(machine: Machine) -> None:
+    gpus = (
+        f"{f'{count} x ' if count > 1 else ''}{gpu.name} ({gpu.arch})"
+        for gpu, count in Counter(machine.gpus).items()
+    )
+    glibc = f", glibc {machine.glibc}" if machine.glibc else ""
+    print(f"GPU     {', '.join(gpus) or 'none'}")
+    print(f"Driver  {machine.driver or ('not known' if machine.gpus else 'none')}")
+    print(f"System  {machine.platform}{glibc}")
+    print(f"Python  {machine.python}")
+    print(f"torch   {machine.torch or 'none found or given'}")
+
+
+def _print_remarks(remarks: Sequence[Remark]) -> None:
+    for remark in remarks:
+        print(f"  {remark.status:<8} {remark.message}")
+
+
+def _print_advice(entries: Sequence[Entry], advice: Advice, site: str) -> None:
+    release = f"{entries[0].name} {entries[0].release}"
+    if first := advice.recommended:
+        held = first.profile.code.replace(";", ", ")
+        title = f"for GPUs {held}" if held else "with no GPU code"
+        _print_offer(f"Install {release}, {title}", first, advice, site)
+        _print_remarks(advice.obstacles)
+    else:
+        print(f"\nNo wheel of {release} will run.")
+    if advice.smallest:
+        _print_offer("Or the smallest that fits", advice.smallest, advice, site)
+    rest = (e for e in entries if e.profile.code and e not in (first, advice.smallest))
+    if others := [entry for entry in rest if advice.fits(entry)]:
+        print(f"\nThese fit too: {_variants(others)}")
+    if by_reason := advice.unfit_variants(entries):
+        print("\nThese will not run:")
+    for reason, unfit in by_reason.items():
+        print(f"  {_variants(unfit)}\n    {reason}")
+
+
+def _print_offer(title: str, entry: Entry, advice: Advice, site: str) -> None:
+    print(f"\n{title} ({entry.variant}, {format_size(entry.size)}):")
+    for command in install_commands(entry, site).values():
+        print(f"  {command}")
+    _print_remarks([remark for remark in advice.remarks[entry.file] if remark.status != "ok"])
+
+
+def _variants(entries: Sequence[Entry]) -> str:
+    return ", ".join(sorted({entry.variant for entry in entries}))

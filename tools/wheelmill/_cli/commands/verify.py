@@ -1,0 +1,155 @@
+"""wheelmill verify"""
+
+import argparse
+import re
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError
+from wheelmill._base.units import parse_size
+from wheelmill._cli.output import add_json_flag, print_json
+from wheelmill._cli.subjects import (
+    SUBJECT_HELP,
+    add_config_flag,
+    read_config,
+    read_subject,
+    wheels_in,
+)
+from wheelmill._gate.judge import Verdict, examine
+from wheelmill._gate.promise import Promise
+from wheelmill._targets.gpus import parse_gpus
+from wheelmill._wheel.facts import Facts
+
+_WIDEST_TEXT = 100
+_INDENT = "  "
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("wheels", nargs="+", metavar="WHEEL", help=f"{SUBJECT_HELP}; or a folder of wheels")
+    add("--gpus", metavar="LIST", help='the promised GPUs, such as "8.0;9.0;12.0+PTX"')
+    add("--cuda", metavar="X.Y", help="the promised CUDA version")
+    add("--driver", metavar="BRANCH", help="the oldest driver that must work, such as 535")
+    add("--max-size", metavar="SIZE", help='the size budget, such as "25 MB"')
+    add("--matrix", type=Path, metavar="FILE", help="take each wheel's promise from this matrix")
+    add("--source", type=Path, metavar="DIR", help="scan this project, and read its pyproject.toml")
+    add_config_flag(parser)
+    add_json_flag(parser)
+    add("--github", action="store_true", help="write annotations and a job summary too")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.json and args.github:
+        raise InputError("--json and --github both write to standard output. Choose one.")
+    asked = _promise_from_flags(args)
+    complete = _completer_from_matrix(args.matrix) if args.matrix else lambda _, promise: promise
+    verdicts = []
+    for subject in (each for text in args.wheels for each in wheels_in(text) or [text]):
+        facts = read_subject(subject)
+        promise = complete(facts, asked)
+        verdict = examine(facts, promise)
+        verdicts.append((facts.name, verdict))
+        if not args.json:
+            _print_verdict(facts.name, verdict)
+        if args.github:
+            from wheelmill._cli.annotations import report_verdict
+
+            report_verdict(facts.name, verdict, promise.source)
+    is_ok = all(verdict.ok for _, verdict in verdicts)
+    if args.json:
+        findings = [{**f.to_json(), "wheel": name} for name, v in verdicts for f in v.findings]
+        skipped = [
+            {"check": skip.check, "reason": skip.reason, "wheel": name}
+            for name, verdict in verdicts
+            for skip in verdict.skipped
+        ]
+        print_json({"ok": is_ok, "findings": findings, "skipped": skipped})
+    return EXIT_OK if is_ok else EXIT_FAILED
+
+
+def _promise_from_flags(args: argparse.Namespace) -> Promise:
+    if args.cuda is not None and not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,2}){0,2}", args.cuda):
+        raise InputError(f"'{args.cuda}' is not a CUDA version. Write one like 12.8.")
+    if args.driver is not None and not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", args.driver):
+        raise InputError(f"'{args.driver}' is not a driver version. Write one like 535.")
+    config = args.config
+    if args.source:
+        if not args.source.is_dir():
+            raise InputError(f"--source {args.source} is not a folder. Name the project's folder.")
+        if not config and (args.source / "pyproject.toml").is_file():
+            config = args.source / "pyproject.toml"
+    exceptions, stable_abi = read_config(config)
+    return Promise(
+        gpus=None if args.gpus is None else parse_gpus(args.gpus),
+        cuda=args.cuda,
+        gpu_exceptions=exceptions,
+        size_budget=None if args.max_size is None else parse_size(args.max_size),
+        source=args.source,
+        stable_abi=stable_abi,
+        driver=None if args.driver is None else int(args.driver[:3]),
+    )
+
+
+def _completer_from_matrix(path: Path) -> Callable[[Facts, Promise], Promise]:
+    from wheelmill._cli.project import open_project
+
+    variants = open_project(path).plan().variants
+
+    def complete(facts: Facts, asked: Promise) -> Promise:
+        name = _without_version(facts.name)
+        variant = next((v for v in variants if _without_version(v.wheel) == name), None)
+        if variant is None:
+            raise InputError(
+                f"{path} plans no wheel like {facts.name}. `wheelmill plan` lists those it does."
+            )
+        package = variant.package
+        return replace(
+            asked,
+            gpus=asked.gpus or variant.gpus,
+            cuda=asked.cuda or variant.cuda,
+            gpu_exceptions=(*asked.gpu_exceptions, *package.gpu_exceptions),
+            size_budget=asked.size_budget or variant.size_budget,
+            source=asked.source or package.folder,
+            stable_abi=package.stable_abi if asked.stable_abi is None else asked.stable_abi,
+        )
+
+    return complete
+
+
+def _without_version(wheel: str) -> str:
+    """A nightly, or an earlier release, has the same variant under another version."""
+    return re.sub(r"-[^-+]+", "-", re.sub(r"\.g[0-9a-f]{7,}(?=-)", "", wheel), count=1)
+
+
+def _print_verdict(name: str, verdict: Verdict) -> None:
+    print(name)
+    for finding in verdict.findings:
+        prose, *declaration = finding.message.split("\n")
+        print(f"\n{finding.severity}: {finding.check}\n{_wrapped(prose)}")
+        for line in declaration:
+            print(f"{_INDENT * 2}{line}")
+    if verdict.findings:
+        print()
+    for skip in verdict.skipped:
+        print(f"skipped: {skip.check}: {skip.reason}")
+    counts = Counter(finding.severity for finding in verdict.findings)
+    found = ", ".join(f"{counts[s]} {s}{'s' * (counts[s] != 1)}" for s in ("error", "warning"))
+    skipped = len({skip.check for skip in verdict.skipped})
+    print(
+        f"{'ok' if verdict.ok else 'FAILED'}: {found}. "
+        f"Checks passed: {len(verdict.passed)}. Skipped wholly or in part: {skipped}.\n"
+    )
+
+
+def _wrapped(text: str) -> str:
+    """A log keeps each message on one line, so that it can be searched."""
+    if not sys.stdout.isatty():
+        return _INDENT + text
+    width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT) - len(_INDENT)
+    lines = textwrap.wrap(text, max(width, 20), break_long_words=False, break_on_hyphens=False)
+    return textwrap.indent("\n".join(lines), _INDENT)

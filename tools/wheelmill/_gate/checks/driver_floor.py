@@ -1,0 +1,60 @@
+"""driver-floor: the code needs no newer driver than its users were told."""
+
+from collections import defaultdict
+
+from wheelmill._gate.checks.cuda_label import own_cuda
+from wheelmill._gate.finding import Finding, Outcomes, error_if, listing
+from wheelmill._gate.promise import Terms
+from wheelmill._support.gpu_support import DriverNeed, driver_needs, units_of
+from wheelmill._targets.gpus import Arch
+from wheelmill._targets.rules import describe_gpu, driver_for_cubins, driver_for_gpu, driver_for_ptx
+from wheelmill._wheel.facts import Facts, Library
+
+_SYMPTOMS = {
+    "ptx": "the provided PTX was compiled with an unsupported toolchain",
+    "compression": "device kernel image is invalid",
+    "toolkit": "CUDA driver version is insufficient for CUDA runtime version",
+}
+_FIXES = {
+    "ptx": "Add cubins for those GPUs, or build with an older toolkit",
+    "compression": "Drop --compress-mode, or set it to speed",
+    "toolkit": "Build with an older toolkit",
+}
+
+
+def check(facts: Facts, terms: Terms) -> Outcomes:
+    for library in facts.libraries:
+        yield from _check_library(library, terms)
+
+
+def _check_library(library: Library, terms: Terms) -> Outcomes:
+    # With no driver named, a label of cu124 still promises the driver that came with 12.4.
+    cuda = own_cuda(library, terms) or terms.cuda
+    labelled = driver_for_ptx(cuda) if cuda and len(cuda) > 1 else None
+    promised = terms.asked.driver or labelled
+
+    raised: dict[tuple[DriverNeed, int, bool], set[Arch]] = defaultdict(set)
+    for unit in units_of(library, terms.exceptions):
+        toolkits = [image.toolkit for image in unit.fatbin.images if image.toolkit]
+        usual = driver_for_cubins(max(toolkits)) if toolkits else 0
+        for gpu in terms.gpus or {code.arch.plain for code in unit.fatbin.targets}:
+            if not unit.is_meant_for(gpu) or not unit.serves(gpu):
+                continue
+            need = max(driver_needs(unit, gpu), default=None)
+            if need is None or need.driver <= driver_for_gpu(gpu):
+                continue
+            if promised and need.driver > promised:
+                raised[need, promised, True].add(gpu)
+            elif need.driver > usual and not terms.asked.driver:
+                raised[need, usual, False].add(gpu)
+    for (need, expected, is_broken), gpus in raised.items():
+        against = (
+            f"driver {expected} is promised" if is_broken else f"{expected} would otherwise do"
+        )
+        message = (
+            f"{library.path} needs driver {need.driver} on "
+            f"{listing(map(describe_gpu, sorted(gpus)))}, where {against}: {need.detail}. An older "
+            f"driver fails with an error such as '{_SYMPTOMS[need.cause]}'. {_FIXES[need.cause]}, "
+            f"or tell users to have driver {need.driver} and pass --driver {need.driver}."
+        )
+        yield Finding("driver-floor", error_if(is_broken), library.path, message)

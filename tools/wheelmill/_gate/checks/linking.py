@@ -1,0 +1,113 @@
+"""driver-link, vendored-library, rpath and exec-stack: what the dynamic loader will do."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if, listing
+from wheelmill._gate.promise import Terms
+from wheelmill._support.libraries import is_driver, is_torch
+from wheelmill._wheel.facts import Facts, Library
+
+_DRIVER_FUNCTION = re.compile(
+    r"cu(?:Ctx|Device|Driver|Event|Func|Get|Graph|Init|Launch|Library|Mem|Module|Occupancy|"
+    r"Pointer|Stream|TensorMap)\w*"
+)
+_RELATIVE_TO_LIBRARY = re.compile(r"\$(?:ORIGIN|\{ORIGIN\})(?:/|$)")
+
+
+def unread_libraries(facts: Facts, check: str) -> Iterator[Skipped]:
+    if unread := [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]:
+        yield Skipped(check, f"not read: {listing(unread, 1)}.")
+
+
+def check_driver_link(facts: Facts, terms: Terms) -> Outcomes:
+    yield from unread_libraries(facts, "driver-link")
+    for library in facts.libraries:
+        if is_driver(library.name):
+            continue
+        linked = [name for name in library.needed if is_driver(name)]
+        calls = sorted(filter(_DRIVER_FUNCTION.fullmatch, library.imports - facts.exports))
+        if linked:
+            fault = f"links the driver's {listing(linked)}"
+            symptom = f"because {linked[0]} is not found"
+        elif calls and library.format == "elf":
+            fault, symptom = f"calls the driver's {listing(calls)}", f"on the symbol {calls[0]}"
+        else:
+            continue
+        message = (
+            f"{library.path} {fault}. On a machine with no NVIDIA driver, such as CI or an image "
+            f"build, loading it fails {symptom}. Drop -lcuda, and get driver functions at run "
+            "time with cudaGetDriverEntryPoint or dlopen."
+        )
+        yield Finding("driver-link", error_if(library.role == "shared"), library.path, message)
+
+
+def check_vendored_library(facts: Facts, terms: Terms) -> Outcomes:
+    yield from unread_libraries(facts, "vendored-library")
+    is_torch_itself = "torch" in facts.modules
+    for library in facts.libraries if facts.kind != "library" else ():
+        if library.role != "shared" or library.is_extension_module:
+            continue
+        names = (library.name, library.soname or library.name)
+        if any(map(is_driver, names)):
+            harm = (
+                "the NVIDIA driver's library, which must match the user's kernel module. Users "
+                "see CUDA fail to start, with error 803 or 'driver/library version mismatch'"
+            )
+        elif any(map(is_torch, names)) and not is_torch_itself:
+            harm = (
+                "a torch library. Beside the user's torch, operators register twice or in the "
+                "wrong copy, and the process aborts or cannot find them"
+            )
+        else:
+            continue
+        message = (
+            f"{library.path} is a copy of {harm}. Leave it out, as with `auditwheel repair "
+            "--exclude NAME`."
+        )
+        # A stub in a folder of that name is there for linking, and the loader does not find it.
+        yield Finding(
+            "vendored-library", error_if("/stubs/" not in library.path), library.path, message
+        )
+
+
+def check_rpath(facts: Facts, terms: Terms) -> Outcomes:
+    yield from unread_libraries(facts, "rpath")
+    for library in facts.libraries:
+        if library.role == "shared":
+            yield from _outside_folders([library], "error")
+    # Programs in a wheel are mostly tests and tools, which importing it never runs.
+    programs = [library for library in facts.libraries if library.role == "executable"]
+    yield from _outside_folders(programs, error_if(terms.asked.is_build))
+
+
+def _outside_folders(libraries: Sequence[Library], severity: Severity) -> Outcomes:
+    entries = [
+        (library.path, folder or "the working folder")
+        for library in libraries
+        for folder in library.rpaths
+        if not _RELATIVE_TO_LIBRARY.match(folder)
+    ]
+    if entries:
+        paths, folders = (listing(dict.fromkeys(column)) for column in zip(*entries, strict=True))
+        message = (
+            f"The RPATH of {paths} holds {folders}. On a user's machine the loader takes whatever "
+            "it finds there, or nothing, so results depend on the machine. Keep only entries that "
+            "start with $ORIGIN (`patchelf --set-rpath` or `--remove-rpath`)."
+        )
+        yield Finding("rpath", severity, entries[0][0], message)
+
+
+def check_exec_stack(facts: Facts, terms: Terms) -> Outcomes:
+    yield from unread_libraries(facts, "exec-stack")
+    for library in facts.libraries:
+        # Without the marker, glibc takes the stack to be executable on x86, but not on aarch64.
+        by_default = library.stack == "unmarked" and library.machine in ("x86_64", "i686")
+        if library.role == "shared" and (library.stack == "executable" or by_default):
+            cause = "has no GNU_STACK header, which means" if by_default else "asks for"
+            message = (
+                f"{library.path} {cause} an executable stack. From glibc 2.41 on, loading it fails "
+                "with 'cannot enable executable stack as shared object requires'. Link with "
+                "-Wl,-z,noexecstack, or run `patchelf --clear-execstack`."
+            )
+            yield Finding("exec-stack", "error", library.path, message)

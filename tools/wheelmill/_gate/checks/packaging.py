@@ -1,0 +1,121 @@
+"""metadata, record and size: what installers and indexes will make of the wheel."""
+
+from collections.abc import Iterator
+
+from packaging.utils import canonicalize_name, canonicalize_version
+
+from wheelmill._base.reporter import format_size
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._gate.promise import Terms
+from wheelmill._wheel.facts import Distribution, Facts
+
+_PYPI_DEFAULT_LIMIT = 100 << 20
+_GITHUB_ASSET_LIMIT = 2 << 30
+_UNHASHED = ("RECORD", "RECORD.jws", "RECORD.p7s")
+
+
+def check_metadata(facts: Facts, terms: Terms) -> Outcomes:
+    distribution = facts.distribution
+    if distribution is None:
+        yield Skipped("metadata", "there is no single .dist-info folder.")
+        return
+    path = f"{distribution.dist_info}/METADATA" if distribution.dist_info else facts.name
+    for fault in _metadata_faults(facts, distribution):
+        message = (
+            f"{fault}. Installers refuse or skip such a wheel. Correct the project's metadata and "
+            "build again: renaming or editing a wheel is not enough."
+        )
+        yield Finding("metadata", "error", path, message)
+    if distribution.wheel_tags and distribution.wheel_tags != distribution.tags:
+        inside = listing(sorted(map(str, distribution.wheel_tags)))
+        outside = listing(sorted(map(str, distribution.tags)))
+        message = (
+            f"The file name is tagged {outside}, but WHEEL says {inside}. Once it is installed, "
+            "tools such as `pip check` judge it by the second. Retag it with `wheel tags`."
+        )
+        severity = error_if(terms.asked.is_build)
+        yield Finding("metadata", severity, f"{distribution.dist_info}/WHEEL", message)
+
+
+def _metadata_faults(facts: Facts, distribution: Distribution) -> Iterator[str]:
+    if distribution.dist_info_count != 1:
+        yield f"{facts.name} has {distribution.dist_info_count} .dist-info folders, not one"
+        return
+    folder = distribution.dist_info or ""
+    if absent := [name for name in ("METADATA", "WHEEL") if f"{folder}/{name}" not in facts.files]:
+        yield f"{folder} has no {listing(absent)}"
+        return
+    folder_name, _, folder_version = folder.removesuffix(".dist-info").rpartition("-")
+    for where, name, version in (
+        ("METADATA", distribution.metadata_name, distribution.metadata_version),
+        (f"the folder {folder}", folder_name, folder_version),
+    ):
+        if canonicalize_name(name or "") != distribution.name:
+            yield f"{facts.name} is named {distribution.name}, but {where} says {name or 'nothing'}"
+            break
+        if canonicalize_version(version or "") != canonicalize_version(distribution.version):
+            said = version or "nothing"
+            yield f"{facts.name} is version {distribution.version}, but {where} says {said}"
+            break
+    for field in distribution.invalid_fields:
+        yield f"'{field}' in {folder} is not valid"
+    pythons = {f"3.{t.interpreter[3:]}" for t in distribution.tags if t.abi.startswith("cp3")}
+    allowed = distribution.requires_python
+    if pythons and allowed and not any(f"{v}.{p}" in allowed for v in pythons for p in range(30)):
+        yield f"The wheel is for Python {listing(sorted(pythons))}, but requires {allowed}"
+
+
+def check_record(facts: Facts, terms: Terms) -> Outcomes:
+    distribution = facts.distribution
+    if distribution is None or distribution.dist_info is None:
+        yield Skipped("record", "there is no single .dist-info folder.")
+        return
+    record = f"{distribution.dist_info}/RECORD"
+    advice = (
+        "Strict installers and indexes refuse the wheel, and uninstalling can leave files behind. "
+        "After changing a wheel, rewrite RECORD with `wheel unpack` and `wheel pack`."
+    )
+    if distribution.listed is None:
+        yield Finding("record", "error", record, f"{record} is missing. {advice}")
+        return
+    exempt = {f"{distribution.dist_info}/{name}" for name in _UNHASHED}
+    listed = {path: row for path, row in distribution.listed.items() if not path.endswith("/")}
+    if facts.kind != "wheel":
+        # An installer adds scripts outside site-packages, and bytecode, which it does not hash.
+        exempt |= {path for path, row in listed.items() if path.startswith("..") or not row[0]}
+    changed = [
+        path
+        for path, (digest, size) in listed.items()
+        if (file := facts.files.get(path))
+        and (digest.rstrip("=") != file.hash or size not in ("", str(file.size)))
+    ]
+    for paths, fault in (
+        (changed, "has the wrong hash or size for"),
+        (facts.files.keys() - listed.keys(), "does not list"),
+        (listed.keys() - facts.files.keys(), "lists files that are not there:"),
+    ):
+        if wrong := sorted(set(paths) - exempt):
+            message = f"RECORD {fault} {listing(wrong)}. {advice}"
+            yield Finding("record", "error", wrong[0] if len(wrong) == 1 else record, message)
+
+
+def check_size(facts: Facts, terms: Terms) -> Outcomes:
+    budget = terms.asked.size_budget
+    if facts.kind != "wheel" and budget is None:
+        yield Skipped("size", "it is not a wheel file, and there is no budget.")
+        return
+    is_for_pypi = facts.distribution and not facts.distribution.version.local
+    if budget is not None:
+        limit, what = budget, f"its budget of {format_size(budget)}, so every install takes longer"
+    elif is_for_pypi:
+        limit, what = _PYPI_DEFAULT_LIMIT, "PyPI's default limit of 100 MiB, so an upload may fail"
+    else:
+        limit, what = _GITHUB_ASSET_LIMIT, "the 2 GiB of a GitHub release, so an upload would fail"
+    if facts.size > limit:
+        largest = max(facts.files, key=lambda path: facts.files[path].size, default=facts.name)
+        message = (
+            f"{facts.name} is {format_size(facts.size)}, {format_size(facts.size - limit)} over "
+            f"{what}. Its largest file is {largest}, and `wheelmill inspect` shows the bytes of "
+            "each GPU. Strip the libraries, split the wheel by GPU, or raise the limit."
+        )
+        yield Finding("size", error_if(budget is not None), facts.name, message)

@@ -1,0 +1,138 @@
+"""torch-abi: each library loads in every torch that the metadata allows."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from wheelmill._gate.checks.linking import unread_libraries
+from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if, listing
+from wheelmill._gate.promise import Terms
+from wheelmill._project.torch_lines import SourceLine, find_unstable_torch_lines
+from wheelmill._support.libraries import is_torch
+from wheelmill._support.symbols import TorchUse, cxx11_abi_of, demangle, short_name, torch_use
+from wheelmill._targets.rules import dotted
+from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.requirements import TorchRange, torch_ranges
+
+_CHECK = "torch-abi"
+_FIRST_STABLE_TORCH = (2, 9)
+# PyTorch's Linux wheels moved to the C++11 ABI during 2.6.
+_LAST_TORCH_WITH_OLD_ABI = (2, 6)
+
+
+def check(facts: Facts, terms: Terms) -> Outcomes:
+    yield from unread_libraries(facts, _CHECK)
+    uses = [(library, torch_use(facts, library)) for library in facts.libraries]
+    ranges = torch_ranges(facts.distribution) if facts.distribution else []
+    is_declared_stable = terms.asked.stable_abi is True
+    for library, use in uses:
+        if use.unstable and is_declared_stable:
+            yield _unstable(library, use, "the package is declared to use the stable ABI", "error")
+        elif not facts.distribution:
+            if use != TorchUse():
+                yield Skipped(_CHECK, "there is no metadata to say which torch is allowed.")
+        elif use.unstable:
+            yield from _check_pin(library, use, ranges)
+        else:
+            yield from _check_stable(library, use, ranges)
+        yield from _check_cxx_abi(facts, library, use, ranges)
+    yield from _check_label(facts, ranges)
+
+    is_pinned = bool(ranges) and all(len(allowed.series) == 1 for allowed in ranges)
+    seems_stable = not is_pinned and any(use != TorchUse() for _, use in uses)
+    is_stable = seems_stable if terms.asked.stable_abi is None else is_declared_stable
+    if is_stable and terms.asked.source:
+        is_certain = is_declared_stable or any(use.unstable for _, use in uses)
+        yield from _check_sources(terms.asked.source, error_if(is_certain))
+
+
+def _check_pin(library: Library, use: TorchUse, ranges: list[TorchRange]) -> Outcomes:
+    if not ranges:
+        yield _unstable(library, use, "the wheel does not depend on torch at all", "error")
+    for allowed in ranges:
+        if not allowed.is_pinned:
+            # Patch releases of torch usually keep the ABI, but do not promise to.
+            severity = error_if(len(allowed.series) != 1)
+            yield _unstable(library, use, f"the wheel allows {allowed}", severity)
+
+
+def _unstable(library: Library, use: TorchUse, but: str, severity: Severity) -> Finding:
+    names = listing(dict.fromkeys(map(short_name, use.unstable)), 3)
+    message = (
+        f"{library.path} uses torch's unstable C++ ABI ({names}), but {but}. Under any torch but "
+        "the one that it was built with, loading it can fail with 'undefined symbol', or crash. "
+        "Pin that torch with ==, or use only torch/csrc/stable and torch/headeronly."
+    )
+    return Finding(_CHECK, severity, library.path, message)
+
+
+def _check_stable(library: Library, use: TorchUse, ranges: list[TorchRange]) -> Outcomes:
+    if use.unknown_stable and (use.stable_since or any(map(is_torch, library.needed))):
+        message = (
+            f"{library.path} uses {listing(use.unknown_stable)}, unknown to torch-abi-audit, so "
+            "the oldest torch that loads it is not known, and users may see 'undefined symbol'. "
+            "Upgrade torch-abi-audit, or set TORCH_TARGET_VERSION to the oldest torch allowed."
+        )
+        yield Finding(_CHECK, "warning", library.path, message)
+    if not (since := use.stable_since):
+        return
+    choices: list[TorchRange | None] = [*ranges] or [None]
+    for allowed in choices:
+        if allowed and (not allowed.series or allowed.series[0] >= since):
+            continue
+        but = f"allows {allowed}" if allowed else "does not depend on torch"
+        message = (
+            f"{library.path} uses {listing(use.newest_stable, 3)}, stable since torch "
+            f"{dotted(since)}, but the wheel {but}. Under an older torch, loading it can fail with "
+            f"'undefined symbol'. Require torch>={dotted(since)}"
+            f"{', or lower TORCH_TARGET_VERSION' * (since > _FIRST_STABLE_TORCH)}."
+        )
+        # Many of the first stable functions are older than the promise, so a pin may be sound.
+        may_work = not allowed or (allowed.is_pinned and since == _FIRST_STABLE_TORCH)
+        yield Finding(_CHECK, error_if(not may_work), library.path, message)
+
+
+def _check_cxx_abi(
+    facts: Facts, library: Library, use: TorchUse, ranges: list[TorchRange]
+) -> Outcomes:
+    if library.format != "elf" or not use.unstable:
+        return
+    built, labelled = use.cxx11_abi, facts.label.cxx11_abi
+    if built is None and labelled is not None:
+        built = cxx11_abi_of(tuple(map(demangle, library.imports)))
+    oldest = min((allowed.series[0] for allowed in ranges if allowed.series), default=(0, 0))
+    if built is not None and labelled not in (None, built):
+        but = f"the wheel is labelled cxx11abi{str(labelled).upper()}"
+    elif use.cxx11_abi is False and oldest > _LAST_TORCH_WITH_OLD_ABI:
+        but = f"torch {dotted(oldest)} is built with 1"
+    else:
+        return
+    message = (
+        f"{library.path} is built with _GLIBCXX_USE_CXX11_ABI={int(bool(built))}, but {but}. "
+        "Loading it fails with 'undefined symbol' on a function that takes a std::string. Build "
+        "with the value of torch.compiled_with_cxx11_abi(), and label the wheel to match."
+    )
+    yield Finding(_CHECK, "error", library.path, message)
+
+
+def _check_label(facts: Facts, ranges: list[TorchRange]) -> Outcomes:
+    labelled = facts.label.torch
+    if labelled and ranges and not any(labelled in allowed.series for allowed in ranges):
+        message = (
+            f"{facts.name} is labelled for torch {dotted(labelled)} but requires {ranges[0]}, so "
+            "pip replaces the torch of the users who chose it. Make the label and the pin agree."
+        )
+        yield Finding(_CHECK, "error", facts.name, message)
+
+
+def _check_sources(folder: Path, severity: Severity) -> Outcomes:
+    by_file: dict[str, list[SourceLine]] = defaultdict(list)
+    for line in find_unstable_torch_lines(folder):
+        by_file[line.path].append(line)
+    for path, lines in by_file.items():
+        deeds = listing(dict.fromkeys(f"{path}:{line.line} {line.deed}" for line in lines))
+        message = (
+            f"{deeds}, outside torch's stable ABI. Even inlined, that can break under another "
+            "torch. Use torch/csrc/stable and torch/headeronly, or pin torch and declare "
+            'torch-abi = "unstable" under [tool.wheelmill].'
+        )
+        yield Finding(_CHECK, severity, path, message, source_line=lines[0].line)

@@ -1,0 +1,69 @@
+"""Run every check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from wheelmill._gate.checks import (
+    cuda_label,
+    driver_floor,
+    gpu_coverage,
+    linking,
+    packaging,
+    platform_tag,
+    python_abi,
+    python_source,
+    torch_abi,
+)
+from wheelmill._gate.finding import Finding, Outcomes, Skipped
+from wheelmill._gate.promise import Promise, Terms, terms_for
+from wheelmill._wheel.facts import Facts
+
+CHECKS: dict[str, Callable[[Facts, Terms], Outcomes]] = {
+    "gpu-coverage": gpu_coverage.check,
+    "driver-floor": driver_floor.check,
+    "driver-link": linking.check_driver_link,
+    "vendored-library": linking.check_vendored_library,
+    "rpath": linking.check_rpath,
+    "exec-stack": linking.check_exec_stack,
+    "platform-tag": platform_tag.check,
+    "cuda-label": cuda_label.check,
+    "python-abi": python_abi.check,
+    "torch-abi": torch_abi.check,
+    "metadata": packaging.check_metadata,
+    "record": packaging.check_record,
+    "python-source": python_source.check,
+    "size": packaging.check_size,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: tuple[Finding, ...]  # errors first
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def passed(self) -> tuple[str, ...]:
+        """The checks that ran in full and found no error."""
+        failed = {finding.check for finding in self.findings if finding.severity == "error"}
+        unproved = failed | {skip.check for skip in self.skipped}
+        return tuple(name for name in CHECKS if name not in unproved)
+
+
+def examine(facts: Facts, promise: Promise) -> Verdict:
+    terms = terms_for(facts, promise)
+    outcomes = dict.fromkeys(
+        outcome for check in CHECKS.values() for outcome in check(facts, terms)
+    )
+    findings = (outcome for outcome in outcomes if isinstance(outcome, Finding))
+    return Verdict(
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
+        skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
+    )
+
+
+def judge(facts: Facts, promise: Promise) -> tuple[Finding, ...]:
+    return examine(facts, promise).findings

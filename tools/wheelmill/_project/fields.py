@@ -1,0 +1,118 @@
+"""The kinds of value that matrix.yaml holds. Each arrives as the text that was typed."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+from pydantic_core import PydanticCustomError
+
+from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.units import parse_size
+from wheelmill._project.document import split_words
+from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_gpus
+from wheelmill._targets.platform import PLATFORMS, Platform, find_platform
+
+ALL = "all"
+T = TypeVar("T")
+
+
+def problem(message: str, *inside: str | int) -> PydanticCustomError:
+    """An error about the value being read, or about the entry `inside` it."""
+    return PydanticCustomError("problem", "{message}", {"message": message, "inside": inside})
+
+
+class Section(BaseModel):
+    """A table whose keys are spelled with hyphens, and that refuses keys it does not know."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=lambda name: name.replace("_", "-"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        known = {field.alias or name: field for name, field in cls.model_fields.items()}
+        for key in table:
+            if key not in known:
+                raise problem(f"Unknown key '{key}'. {suggest(key, known)}", key)
+        # An optional key with nothing after it, as when its entries are commented out.
+        return {key: v for key, v in table.items() if v != "" or known[key].is_required()}
+
+
+def from_text(parse: Callable[[str], object]) -> PlainValidator:
+    def validate(value: object) -> object:
+        if not isinstance(value, str):
+            raise problem("Expected one value here, not a list or table.")
+        try:
+            return parse(value)
+        except InputError as error:
+            raise problem(str(error)) from None
+
+    return PlainValidator(validate)
+
+
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise InputError(f"'{text}' is not {expected}.")
+        return text
+
+    return parse
+
+
+def parse_cuda(text: str) -> str:
+    if text not in TOOLKIT_TARGETS:
+        raise InputError(
+            f"wheelmill has no table of GPU targets for CUDA '{text}'. "
+            f"Use one that it knows: {', '.join(TOOLKIT_TARGETS)}."
+        )
+    return text
+
+
+def parse_platform(text: str) -> Platform:
+    if platform := find_platform(text):
+        return platform
+    raise InputError(f"Unknown platform '{text}'. {suggest(text, PLATFORMS)}")
+
+
+def parse_torch(text: str) -> str:
+    _matching(r"\d+\.\d+(\.\d+)?", "a torch release. Write one like 2.10.0")(text)
+    return text if text.count(".") == 2 else f"{text}.0"
+
+
+def _parse_range(text: str) -> SpecifierSet:
+    try:
+        return SpecifierSet(text)
+    except InvalidSpecifier:
+        raise InputError(f"'{text}' is not a version range. Write one like \">=2.9\".") from None
+
+
+def _gpu_list(value: object) -> tuple[Target, ...]:
+    items = value if isinstance(value, list) and value else [value or ""]
+    targets: set[Target] = set()
+    for index, item in enumerate(items):
+        try:
+            targets.update(parse_gpus(str(item)))
+        except InputError as error:
+            raise problem(str(error), index) from None
+    return tuple(sorted(targets))
+
+
+parse_python = _matching(r"3\.[1-9]\d", "a Python version from 3.10 on. Write one like 3.12")
+
+Words = Annotated[tuple[T, ...], BeforeValidator(split_words)]
+Cuda = Annotated[str, from_text(parse_cuda)]
+Python = Annotated[str, from_text(parse_python)]
+Torch = Annotated[str, from_text(parse_torch)]
+TorchRange = Annotated[SpecifierSet, from_text(_parse_range)]
+PlatformName = Annotated[Platform, from_text(parse_platform)]
+Size = Annotated[int, from_text(parse_size)]
+GpuList = Annotated[tuple[Target, ...], PlainValidator(_gpu_list)]
+Glibc = Annotated[
+    str, from_text(_matching(r"2\.(17|28|34|39)", "a glibc floor. Use 2.17, 2.28, 2.34 or 2.39"))
+]
+GroupName = Annotated[
+    str, from_text(_matching(r"[a-z][a-z0-9]*", "a group name. Use a-z and digits, like sm90"))
+]

@@ -1,0 +1,146 @@
+"""The keys of matrix.yaml."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from wheelmill._base.errors import suggest
+from wheelmill._project.document import split_words
+from wheelmill._project.fields import (
+    ALL,
+    Cuda,
+    Glibc,
+    GpuList,
+    GroupName,
+    PlatformName,
+    Python,
+    Section,
+    Size,
+    Torch,
+    TorchRange,
+    Words,
+    problem,
+)
+from wheelmill._project.release_schema import ReleaseSection
+
+SCHEMA = "1"
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _path_alone(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _ungrouped(value: Any) -> Any:
+    return value if isinstance(value, dict) else {ALL: value}
+
+
+def _every_cuda_by_default(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: "" if str(cuda).lower() == ALL else cuda for name, cuda in value.items()}
+    names = split_words(value)
+    assert isinstance(names, list)
+    return {str(name): "" for name in names}
+
+
+class PackageEntry(Section):
+    path: str = Field(min_length=1)
+    python: Words[Python] = ()
+    torch: Words[Torch] = ()
+    env: dict[str, str] = Field(default_factory=dict)
+    toolchain: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+
+
+class Exclusion(Section):
+    """Matches a wheel when each key that it gives does."""
+
+    package: Words[str] = ()
+    cuda: Words[Cuda] = ()
+    gpus: Words[str] = ()
+    platform: Words[PlatformName] = ()
+    python: Words[Python] = ()
+    torch: Words[Torch] = ()
+
+
+class TorchSection(Section):
+    supported: TorchRange | None = None
+    build: Torch | None = None
+
+
+class SizeSection(Section):
+    group: Size | None = None
+    all: Size | None = None
+
+
+class DefaultVariant(Section):
+    cuda: Cuda
+    gpus: str = ALL
+
+
+class TestPair(Section):
+    __test__ = False
+
+    python: Python
+    torch: Torch | None = None
+
+
+class Spec(Section):
+    schema_version: str = Field(SCHEMA, alias="schema")
+    packages: Annotated[
+        tuple[Annotated[PackageEntry, BeforeValidator(_path_alone)], ...],
+        BeforeValidator(_as_list),
+    ]
+    cuda: Words[Cuda]
+    gpus: Annotated[dict[GroupName, GpuList], BeforeValidator(_ungrouped)]
+    exclude: Annotated[tuple[Exclusion, ...], BeforeValidator(_as_list)] = ()
+    # An empty tuple of versions stands for all of them.
+    platforms: Annotated[
+        dict[PlatformName, Words[Cuda]], BeforeValidator(_every_cuda_by_default)
+    ] = Field("linux-x86_64", validate_default=True)
+    glibc: Glibc = "2.28"
+    engine: Literal["native", "cibuildwheel"] = "native"
+    torch: TorchSection = TorchSection()
+    size: SizeSection = SizeSection()
+    default: DefaultVariant | None = None
+    tests: Annotated[tuple[TestPair, ...], BeforeValidator(_as_list)] = ()
+    release: ReleaseSection = ReleaseSection()
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        for key in ("packages", "cuda", "gpus", "platforms"):
+            if not getattr(self, key):
+                raise problem(f"'{key}' is empty. List at least one.", key)
+        for index, cuda in enumerate(self.cuda):
+            if cuda in self.cuda[:index]:
+                raise problem(f"CUDA {cuda} is listed twice. Remove one.", "cuda", index)
+        if ALL in self.gpus and len(self.gpus) > 1:
+            message = f"'{ALL}' names the wheel that holds every group. Rename this group."
+            raise problem(message, "gpus", ALL)
+        for platform, versions in self.platforms.items():
+            self._check_names(versions, (), "platforms", platform.name)
+        for index, exclusion in enumerate(self.exclude):
+            if not exclusion.model_fields_set:
+                raise problem("This would exclude every wheel. Add a key.", "exclude", index)
+            self._check_names(exclusion.cuda, exclusion.gpus, "exclude", index)
+        if self.default:
+            self._check_names((self.default.cuda,), (self.default.gpus,), "default")
+        for index, pair in enumerate(self.tests):
+            if pair.torch and self.torch.supported and pair.torch not in self.torch.supported:
+                message = f"torch {pair.torch} is outside '{self.torch.supported}'. Change either."
+                raise problem(message, "tests", index, "torch")
+        return self
+
+    def _check_names(
+        self, versions: tuple[str, ...], groups: tuple[str, ...], *location: str | int
+    ) -> None:
+        for cuda in versions:
+            if cuda not in self.cuda:
+                message = f"CUDA {cuda} is not under 'cuda'. Add it there, or remove it here."
+                raise problem(message, *location, "cuda")
+        for group in groups:
+            if group not in (known := {**self.gpus, ALL: ()}):
+                message = f"There is no GPU group '{group}'. {suggest(group, known)}"
+                raise problem(message, *location, "gpus")

@@ -1,0 +1,1 @@
+"""What a wheel needs, where it runs, and what users lose when it changes."""

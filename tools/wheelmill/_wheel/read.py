@@ -1,0 +1,169 @@
+"""The one pass: each member is unpacked once, hashed, and handed to the reader for its kind."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+from wheelmill._base.errors import InputError
+from wheelmill._wheel.facts import Facts, File, Library, PythonFile, Unread
+from wheelmill._wheel.readers.bounded import CorruptError, printable
+from wheelmill._wheel.readers.content import read_content
+from wheelmill._wheel.readers.distribution import find_dist_infos, parse_record, read_distribution
+from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
+from wheelmill._wheel.record import RECORD_FILE, BuildRecord
+
+_DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE)
+_MAX_DIST_INFO_FILE_SIZE = 64 << 20
+_RECORD_ALGORITHMS = frozenset(
+    name for name in hashlib.algorithms_guaranteed if not name.startswith(("shake", "md5", "sha1"))
+)
+
+
+def read_facts(path: Path) -> Facts:
+    """Read a wheel, a bare library, a folder, or the installation that a .dist-info lists."""
+    with _explained(str(path)):
+        if path.is_dir() and path.suffix == ".dist-info":
+            record = (path / "RECORD").read_bytes()
+            return _read_listed(path.stem.replace("-", " "), path.parent, record)
+        if path.is_dir():
+            members = disk_members(path, _walk(path))
+            return _read_members(path.resolve().name, "folder", members)
+        if path.exists() and not path.is_file():
+            raise InputError("it is not a regular file or a folder.")
+        with path.open("rb") as file:
+            if path.suffix == ".whl" or file.read(2) == b"PK":
+                return _read_members(path.name, "wheel", wheel_members(file), path.stat().st_size)
+        facts = _read_members(path.name, "library", disk_members(path.parent, [path.name]))
+        if not facts.libraries:
+            found = next((unread.reason for unread in facts.unread), "of no known kind")
+            raise InputError(f"it is {found}. Name a wheel, an ELF or PE library, or a folder.")
+        return facts
+
+
+def read_installed(name: str) -> Facts:
+    """Read a distribution that is installed in this interpreter's environment."""
+    from importlib import metadata
+
+    try:
+        distribution = metadata.distribution(name)
+    except (metadata.PackageNotFoundError, ValueError):
+        raise InputError(
+            f"'{printable(name)}' is neither a path nor a distribution that is installed beside "
+            "wheelmill. Check the name, or give the path of its wheel or folder."
+        ) from None
+    with _explained(name):
+        record = distribution.read_text("RECORD")
+        if record is None:
+            raise InputError("its installer left no RECORD of its files. Name its folder instead.")
+        root = Path(str(distribution.locate_file("")))
+        return _read_listed(f"{name} {distribution.version}", root, record.encode())
+
+
+def _read_listed(name: str, site_packages: Path, record: bytes) -> Facts:
+    paths = filter(_is_in_site_packages, parse_record(record))
+    return _read_members(name, "installed", disk_members(site_packages, paths))
+
+
+def _is_in_site_packages(path: str) -> bool:
+    return ".." not in Path(path).parts and not Path(path).is_absolute()
+
+
+def _walk(folder: Path) -> Iterator[str]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, files in os.walk(folder, onerror=fail):
+        folders[:] = (name for name in folders if name not in ("__pycache__", ".git"))
+        yield from (Path(parent, name).relative_to(folder).as_posix() for name in files)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    start = f"Cannot read {printable(name)}"
+    try:
+        yield
+    except CorruptError as error:
+        raise InputError(f"{start}: {error}. Download or build it again.") from None
+    except InputError as error:
+        raise InputError(f"{start}: {error}") from None
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        where = "" if error.filename == name else f" ({printable(str(error.filename))})"
+        raise InputError(f"{start}: {error.strerror}{where}. Check the path.") from None
+
+
+def _read_members(
+    name: str,
+    kind: Literal["wheel", "library", "folder", "installed"],
+    members: Sequence[Member],
+    file_size: int | None = None,
+) -> Facts:
+    dist_infos = find_dist_infos(member.path for member in members)
+    distribution, texts = None, {}
+    # These come first, as RECORD says which hash each other member needs.
+    if kind == "wheel" or len(dist_infos) == 1:
+        wanted = {f"{folder}/{file}" for folder in dist_infos[:1] for file in _DIST_INFO_FILES}
+        texts = {member.path: _read_whole(member) for member in members if member.path in wanted}
+        by_name = {path.partition("/")[2]: text for path, text in texts.items()}
+        distribution = read_distribution(name if kind == "wheel" else None, dist_infos, by_name)
+    listed = (distribution and distribution.listed) or {}
+
+    files, contents = {}, []
+    with ThreadPoolExecutor(max_workers=1) as helper:
+        for member in members:
+            algorithm = listed.get(member.path, ("", ""))[0].partition("=")[0]
+            digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
+            with _blamed_on(member):
+                chunks = iter([texts[member.path]]) if member.path in texts else member.chunks()
+                contents.append(read_content(member, _hashed(chunks, digest.update, helper)))
+            spelled = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
+            files[member.path] = File(member.size, f"{digest.name}={spelled}")
+    record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
+    return Facts(
+        name=printable(name),
+        kind=kind,
+        size=sum(member.size for member in members) if file_size is None else file_size,
+        files=files,
+        libraries=tuple(content for content in contents if isinstance(content, Library)),
+        python_files=tuple(content for content in contents if isinstance(content, PythonFile)),
+        unread=tuple(content for content in contents if isinstance(content, Unread)),
+        distribution=distribution,
+        record=None if record is None else BuildRecord.from_json(record),
+    )
+
+
+@contextmanager
+def _blamed_on(member: Member) -> Iterator[None]:
+    try:
+        yield
+    except CorruptError as error:
+        raise CorruptError(f"{member.path} is corrupt: {error}") from None
+
+
+def _read_whole(member: Member) -> bytes:
+    if member.size > _MAX_DIST_INFO_FILE_SIZE:
+        raise CorruptError(f"{member.path} is past the limit of 64 MiB")
+    with _blamed_on(member):
+        return b"".join(member.chunks())
+
+
+def _hashed(
+    chunks: Iterator[bytes], update: Callable[[bytes], None], helper: ThreadPoolExecutor
+) -> Iterator[bytes]:
+    """Pass the chunks on. In a large member, the helper unpacks the next one meanwhile."""
+    for chunk in chain([next(chunks, b"")], _prefetched(chunks, helper)):
+        update(chunk)
+        yield chunk
+
+
+def _prefetched(chunks: Iterator[bytes], helper: ThreadPoolExecutor) -> Iterator[bytes]:
+    chunk = next(chunks, b"")
+    while chunk:
+        following = helper.submit(next, chunks, b"")
+        yield chunk
+        chunk = following.result()

@@ -1,0 +1,71 @@
+"""Tell what kind of file a member is, and hand it to the reader for that kind."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO
+
+from wheelmill._wheel.facts import Library, PythonFile, Unread
+from wheelmill._wheel.readers.bounded import CorruptError
+from wheelmill._wheel.readers.members import Member
+from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, read_python
+
+_LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
+_MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_LOOSE_DEVICE_CODE = (".cubin", ".fatbin", ".ptx")
+
+
+def read_content(member: Member, chunks: Iterator[bytes]) -> Library | PythonFile | Unread | None:
+    """Always drains `chunks`."""
+    head = next(chunks)
+    is_named_as_library = _LIBRARY_NAME.search(member.path) is not None
+    is_program = head.startswith(b"MZ") and member.path.lower().endswith((".exe", ".dll", ".pyd"))
+    if head.startswith(b"\x7fELF") or is_program:
+        with _seekable(member, chain([head], chunks)) as file:
+            try:
+                return _read_binary(member.path, file, is_pe=is_program)
+            except CorruptError as error:
+                # Packages ship damaged ELF files as test data.
+                if is_named_as_library or is_program:
+                    raise
+                return Unread(member.path, f"a corrupt ELF file ({error})", is_library=True)
+    if member.path.endswith(".py") and member.size <= MAX_PYTHON_FILE_SIZE:
+        return read_python(member.path, b"".join([head, *chunks]))
+    for _ in chunks:
+        pass
+    if member.path.endswith(".py"):
+        return PythonFile(member.path, is_read=False)
+    if member.path.endswith(_LOOSE_DEVICE_CODE):
+        return Unread(member.path, "loose device code, which the package must load itself")
+    if head.startswith(b"!<arch>\n"):
+        return Unread(member.path, "a static library")
+    if not is_named_as_library:
+        return None
+    if head.startswith(_MACH_O):
+        return Unread(member.path, "a macOS library", is_library=True)
+    if head and b"\0" not in head and head.isascii():
+        return Unread(member.path, "text under a library's name, such as a linker script")
+    raise CorruptError("it is named as a library, but has no ELF or PE header")
+
+
+@contextmanager
+def _seekable(member: Member, chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
+    """A library's tables point back and forth, and it can be too large to hold in memory."""
+    with member.on_disk.open("rb") if member.on_disk else tempfile.TemporaryFile() as file:
+        for chunk in chunks:
+            if not member.on_disk:
+                file.write(chunk)
+        file.seek(0)
+        yield file
+
+
+def _read_binary(path: str, file: IO[bytes], *, is_pe: bool) -> Library | Unread:
+    if is_pe:
+        from wheelmill._wheel.readers.pe import read_pe
+
+        return read_pe(path, file)
+    from wheelmill._wheel.readers.elf import read_elf
+
+    return read_elf(path, file)

@@ -1,0 +1,159 @@
+"""Read a section of fatbins, holding one entry in memory at a time.
+
+NVIDIA does not document the format. This layout was worked out from nvcc's output, and the tests
+hold it against cuobjdump. A fatbin is a header and then entries. An entry is a header, which may
+name the source file, and then a cubin or PTX text, which may be compressed.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import IO, Literal, NamedTuple
+from urllib.parse import unquote_to_bytes
+
+import lz4.block
+import zstandard
+from zlib_ng import zlib_ng
+
+from wheelmill._targets.gpus import Arch, Target
+from wheelmill._targets.rules import toolkit_of_ptx
+from wheelmill._wheel.facts import Compression, Fatbin, Image
+from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly, size_of
+from wheelmill._wheel.readers.cubin import read_cubin
+
+MAX_ENTRY_SIZE = 1 << 30
+
+_MAGIC = b"\x50\xed\x55\xba"
+_FATBIN = struct.Struct("<4sHHQ")  # magic, version, header size, size of the entries
+_FATBIN_VERSION = 1
+_ENTRY = struct.Struct("<H2xIQI4xHHIIIQ8xQ")
+_PADDING_STEP = 4096
+_LARGEST_ARCH = 999
+
+_KINDS: dict[int, Literal["cubin", "ptx"]] = {1: "ptx", 2: "cubin"}
+_UNREAD_KINDS = {8: "LTO IR", 0x100: "concatenated cubins"}
+_SUFFIXES = {0: "", 0x100000: "a", 0x200000: "f"}
+_SUFFIX_FLAGS = 0x300000
+_COMPRESSIONS: dict[int, Compression | None] = {0: None, 0x2000: "lz4", 0x8000: "zstd"}
+_ENCODING_FLAGS = 0x1F000  # the two above, older compressions, and obfuscation
+
+_PTX_KERNEL = re.compile(rb"\.entry\s+([\w$]+)")
+_ELF64 = b"\x7fELF\x02\x01"
+
+
+class _Entry(NamedTuple):
+    kind: int
+    header_size: int
+    payload_size: int
+    compressed_size: int
+    version_minor: int
+    version_major: int
+    arch: int
+    name_offset: int
+    name_size: int
+    flags: int
+    unpacked_size: int
+
+
+def read_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[Fatbin]:
+    end = offset + size
+    if end > size_of(file):
+        raise CorruptError("the device code runs past the end of the file")
+    while (offset := _skip_padding(file, offset, end)) < end:
+        header = read_exactly(file, offset, _FATBIN.size, "a fatbin")
+        magic, version, header_size, entries_size = _FATBIN.unpack(header)
+        if magic != _MAGIC:
+            raise CorruptError(f"there is no fatbin at byte {offset}, where one must start")
+        fatbin_end = offset + header_size + entries_size
+        if header_size < _FATBIN.size or fatbin_end > end:
+            raise CorruptError(f"the fatbin at byte {offset} does not fit its section")
+        if version == _FATBIN_VERSION:
+            yield _read_fatbin(file, offset + header_size, fatbin_end)
+        else:
+            yield Fatbin((), unknown_entries=(f"a fatbin of format version {version}",))
+        offset = fatbin_end
+
+
+def _skip_padding(file: IO[bytes], offset: int, end: int) -> int:
+    while offset < end:
+        block = read_exactly(file, offset, min(_PADDING_STEP, end - offset), "padding")
+        rest = block.lstrip(b"\0")
+        offset += len(block) - len(rest)
+        if rest:
+            break
+    return offset
+
+
+def _read_fatbin(file: IO[bytes], start: int, end: int) -> Fatbin:
+    entries = list(_entries(file, start, end))
+    # Searching PTX text for kernels is slow, and a cubin beside it names the same ones.
+    has_cubin = any(_KINDS.get(e.kind) == "cubin" and not _why_unknown(e) for _, e in entries)
+    images, unknown, source, checksum = [], [], None, 0
+    for offset, entry in entries:
+        header = read_exactly(file, offset, entry.header_size, "a fatbin entry")
+        payload = read_exactly(file, offset + len(header), entry.payload_size, "a fatbin entry")
+        checksum = zlib_ng.crc32(payload, zlib_ng.crc32(header, checksum))
+        if reason := _why_unknown(entry):
+            unknown.append(reason)
+            continue
+        images.append(_read_image(entry, payload, find_ptx_kernels=not has_cubin))
+        if name := header[entry.name_offset :][: entry.name_size].strip(b"\0 "):
+            source = printable(unquote_to_bytes(name)).replace("\\", "/")
+    return Fatbin(tuple(images), source, tuple(unknown), f"{end - start}:{checksum:08x}")
+
+
+def _entries(file: IO[bytes], offset: int, end: int) -> Iterator[tuple[int, _Entry]]:
+    while offset < end:
+        entry = _Entry(*_ENTRY.unpack(read_exactly(file, offset, _ENTRY.size, "a fatbin entry")))
+        size = entry.header_size + entry.payload_size
+        if entry.header_size < _ENTRY.size or offset + size > end:
+            raise CorruptError(f"the entry at byte {offset} does not fit its fatbin")
+        if max(size, entry.unpacked_size) > MAX_ENTRY_SIZE:
+            raise CorruptError(f"the fatbin entry at byte {offset} claims more than 1 GiB")
+        yield offset, entry
+        offset += size
+
+
+def _why_unknown(entry: _Entry) -> str | None:
+    if entry.kind not in _KINDS:
+        kind = _UNREAD_KINDS.get(entry.kind, f"an entry of kind {entry.kind:#x}")
+        return f"{kind} for sm_{entry.arch}" if entry.arch else kind
+    if not 10 <= entry.arch <= _LARGEST_ARCH:
+        return f"{_KINDS[entry.kind]} for architecture {entry.arch}"
+    is_plain = entry.flags & _ENCODING_FLAGS in _COMPRESSIONS
+    if not is_plain or entry.flags & _SUFFIX_FLAGS not in _SUFFIXES:
+        return f"{_KINDS[entry.kind]} for sm_{entry.arch} with flags {entry.flags:#x}"
+    return None
+
+
+def _read_image(entry: _Entry, payload: bytes, *, find_ptx_kernels: bool) -> Image:
+    arch = Arch.from_number(entry.arch, _SUFFIXES[entry.flags & _SUFFIX_FLAGS])
+    target = Target(arch, _KINDS[entry.kind])
+    size = entry.header_size + entry.payload_size
+    compression = _COMPRESSIONS[entry.flags & _ENCODING_FLAGS]
+    data = _unpack(entry, payload, compression) if compression else payload
+    if target.kind == "ptx":
+        if b".version" not in data:
+            raise CorruptError(f"the PTX for sm_{arch.code} is not PTX text")
+        names = _PTX_KERNEL.findall(data) if find_ptx_kernels else ()
+        toolkit = toolkit_of_ptx(entry.version_major, entry.version_minor)
+        return Image(target, size, toolkit, compression, frozenset(map(printable, names)))
+    if not data.startswith(_ELF64):
+        raise CorruptError(f"the cubin for sm_{arch.code} is not a 64-bit ELF file")
+    cubin = read_cubin(data)
+    return Image(target, size, cubin.toolkit, compression, cubin.kernels, cubin.empty_kernels)
+
+
+def _unpack(entry: _Entry, payload: bytes, compression: Compression) -> bytes:
+    packed = memoryview(payload)[: entry.compressed_size]
+    try:
+        if compression == "lz4":
+            data: bytes = lz4.block.decompress(packed, uncompressed_size=entry.unpacked_size)
+        else:
+            # A stream stops at the size asked for, whatever size the frame claims.
+            data = zstandard.ZstdDecompressor().stream_reader(packed).read(entry.unpacked_size + 1)
+    except (lz4.block.LZ4BlockError, zstandard.ZstdError, ValueError):
+        raise CorruptError(f"the {compression} data for sm_{entry.arch} is damaged") from None
+    if len(data) != entry.unpacked_size:
+        raise CorruptError(f"the {compression} data for sm_{entry.arch} has the wrong size")
+    return data

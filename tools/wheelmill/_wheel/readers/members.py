@@ -1,0 +1,139 @@
+"""The files of a wheel or a folder, as streams, once their list is known to be sane."""
+
+import re
+import struct
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+
+from zlib_ng import zlib_ng
+
+from wheelmill._base.errors import InputError
+from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly
+
+MAX_UNPACKED_SIZE = 32 << 30
+MAX_MEMBERS = 200_000
+
+_CHUNK = 256 << 10  # small enough to stay in the CPU's cache from inflating to hashing
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, sizes of the name and the extra field
+_ENCRYPTED = 1
+_ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:|(?:^|[/\\])\.\.(?:[/\\]|$)")
+
+
+@dataclass(frozen=True)
+class Member:
+    path: str
+    size: int
+    chunks: Callable[[], Iterator[bytes]]
+    on_disk: Path | None = None
+
+
+def wheel_members(file: IO[bytes]) -> list[Member]:
+    try:
+        entries = zipfile.ZipFile(file).infolist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError, struct.error) as error:
+        raise CorruptError(f"it is not a complete zip file ({printable(str(error))})") from None
+    _check_limits([entry.file_size for entry in entries])
+    _check_layout(entries)
+    return [
+        Member(printable(entry.filename), entry.file_size, partial(_checked_chunks, file, entry))
+        for entry in entries
+        if not entry.is_dir()
+    ]
+
+
+def disk_members(root: Path, paths: Iterable[str]) -> list[Member]:
+    files = [(path, root / path) for path in sorted(paths) if (root / path).is_file()]
+    members = [
+        Member(printable(path), file.stat().st_size, partial(_file_chunks, file), file)
+        for path, file in files
+    ]
+    _check_limits([member.size for member in members])
+    return members
+
+
+def _check_limits(sizes: Sequence[int]) -> None:
+    if len(sizes) > MAX_MEMBERS:
+        raise InputError(
+            f"it has {len(sizes):,} members, past the limit of {MAX_MEMBERS:,}. Split it up."
+        )
+    if sum(sizes) > MAX_UNPACKED_SIZE:
+        raise InputError(
+            f"it unpacks to {sum(sizes) / 2**30:,.1f} GiB, past the limit of "
+            f"{MAX_UNPACKED_SIZE >> 30} GiB. Split it up."
+        )
+
+
+def _check_layout(entries: Sequence[zipfile.ZipInfo]) -> None:
+    seen = set()
+    for entry in entries:
+        name = printable(entry.orig_filename)
+        if _ESCAPES.search(entry.orig_filename) or not entry.filename:
+            raise CorruptError(f"the member path '{name}' escapes the folder that it installs into")
+        parts = tuple(part for part in re.split(r"[/\\]", entry.filename) if part not in ("", "."))
+        if parts in seen and not entry.is_dir():
+            raise CorruptError(f"it has duplicate members named '{name}'")
+        seen.add(parts)
+        if entry.flag_bits & _ENCRYPTED:
+            raise CorruptError(f"'{name}' is encrypted")
+    for entry, following in pairwise(sorted(entries, key=lambda entry: entry.header_offset)):
+        if entry.header_offset + _LOCAL_HEADER.size + entry.compress_size > following.header_offset:
+            raise CorruptError(f"'{printable(entry.filename)}' overlaps the next member")
+
+
+def _file_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, _CHUNK), b"")
+
+
+def _checked_chunks(file: IO[bytes], entry: zipfile.ZipInfo) -> Iterator[bytes]:
+    size = checksum = 0
+    for chunk in _unpacked_chunks(file, entry):
+        size += len(chunk)
+        if size > entry.file_size:
+            raise CorruptError("it unpacks to more than its stated size")
+        checksum = zlib_ng.crc32(chunk, checksum)
+        yield chunk
+    if (size, checksum) != (entry.file_size, entry.CRC):
+        raise CorruptError("its bytes do not match the zip's size and checksum")
+
+
+def _unpacked_chunks(file: IO[bytes], entry: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Inflating is most of the cost of a pass, and zlib-ng does it faster than zipfile can."""
+    if entry.compress_type == zipfile.ZIP_STORED:
+        yield from _stored_chunks(file, entry)
+        return
+    if entry.compress_type != zipfile.ZIP_DEFLATED:
+        raise CorruptError(
+            f"it uses zip method {entry.compress_type}, and only deflate works with every installer"
+        )
+    inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+    try:
+        for packed in _stored_chunks(file, entry):
+            while not inflater.eof and (chunk := inflater.decompress(packed, 4 * _CHUNK)):
+                yield chunk
+                packed = inflater.unconsumed_tail
+    except zlib_ng.error as error:  # type: ignore[misc]  # its stub declares an instance
+        raise CorruptError(f"it does not inflate ({error})") from None
+
+
+def _stored_chunks(file: IO[bytes], entry: zipfile.ZipInfo) -> Iterator[bytes]:
+    if entry.header_offset < 0:
+        raise CorruptError("it lies before the start of the file")
+    header = read_exactly(file, entry.header_offset, _LOCAL_HEADER.size, "its zip header")
+    signature, name_size, extra_size = _LOCAL_HEADER.unpack(header)
+    name = file.read(name_size)
+    if signature != b"PK\3\4" or entry.orig_filename not in _spellings(name):
+        raise CorruptError("its zip header disagrees with the zip's directory")
+    start = entry.header_offset + _LOCAL_HEADER.size + name_size + extra_size
+    end = start + entry.compress_size
+    for offset in range(start, end, _CHUNK):
+        yield read_exactly(file, offset, min(_CHUNK, end - offset), "it")
+
+
+def _spellings(name: bytes) -> tuple[str, str]:
+    return name.decode("utf-8", "replace"), name.decode("cp437")
