@@ -4,11 +4,11 @@ import pytest
 
 from helpers.verdicts import assert_sound, findings, only
 from helpers.wheelcraft import LIBRARY
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.record import BuildRecord, GpuException
 
 CHECK = "gpu-coverage"
-HOPPER_ONLY = GpuException(parse_gpus("9.0a"), "uses wgmma", source="csrc/shift*.cu")
+HOPPER_ONLY = GpuException(parse_targets("9.0a"), "uses wgmma", source="csrc/shift*.cu")
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_cuda_wheel_has_no_device_code(wheel, compiler, built_for):
 def test_kernels_are_empty_on_one_target(wheel, compiler):
     path = wheel(compiler.library(compiler.cuda("guarded", "8.0;9.0", named=True)))
     assert "empty for sm_80: guarded_rows (1 in all)" in only("warning", CHECK, path, "8.0;9.0")
-    declared = GpuException(parse_gpus("9.0"), "needs Hopper", kernel="*guarded*")
+    declared = GpuException(parse_targets("9.0"), "needs Hopper", kernel="*guarded*")
     objects = compiler.cuda("guarded", "8.0;9.0", named=True), compiler.cuda("scale", "8.0;9.0")
     assert_sound(wheel(compiler.library(*objects)), "8.0;9.0", gpu_exceptions=(declared,))
 
@@ -116,7 +116,9 @@ def test_the_promise_comes_from_the_name_or_the_record(built_for):
     assert_sound(built_for("8.0;8.7", version="1.0+cu128.sm80"))
     only("error", CHECK, built_for("8.0", version="1.0+cu128.sm90"))
     only(
-        "error", CHECK, built_for("8.0", record=BuildRecord("cu128", "12.8", parse_gpus("8.0;9.0")))
+        "error",
+        CHECK,
+        built_for("8.0", record=BuildRecord("cu128", "12.8", parse_targets("8.0;9.0"))),
     )
 
 
@@ -141,14 +143,14 @@ def test_one_declaration_serves_every_variant(with_hopper_file, built_for):
         ("9.0", with_hopper_file),
         ("8.0", built_for),
     ):
-        record = BuildRecord("cu128", "12.8", parse_gpus(gpus), (HOPPER_ONLY,))
+        record = BuildRecord("cu128", "12.8", parse_targets(gpus), (HOPPER_ONLY,))
         assert_sound(make(gpus, record=record), is_build=True)
 
 
 def test_an_exception_excuses_no_more_than_it_names(with_hopper_file, built_for):
-    wider = GpuException(parse_gpus("8.0;9.0a"), "wrong", source="csrc/*.cu")
+    wider = GpuException(parse_targets("8.0;9.0a"), "wrong", source="csrc/*.cu")
     only("error", CHECK, with_hopper_file(), "8.0;9.0", gpu_exceptions=(wider,))
-    everything = GpuException(parse_gpus("8.0"), "too wide", library="*")
+    everything = GpuException(parse_targets("8.0"), "too wide", library="*")
     message = only("error", CHECK, built_for("8.0"), "8.0;9.0", gpu_exceptions=(everything,))
     assert "no device code at all for 9.0" in message
 

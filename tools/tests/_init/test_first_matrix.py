@@ -8,7 +8,7 @@ from wheelmill._init.first_matrix import Wishes, matching_cuda, render_matrix
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.package import load_package
 from wheelmill._project.schema import PackageEntry
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 
 PYTHON = f"cp3{sys.version_info.minor}"
 STABLE = (
@@ -42,9 +42,9 @@ def test_groups_are_those_that_the_toolkit_can_build(plan_for):
     ("requires", "label"), [("torch", "cu128.torch2.10"), ("torch==2.11.*", "cu130.torch2.11")]
 )
 def test_unstable_abi_gets_an_allowed_torch_and_its_cuda(plan_for, requires, label):
-    plan = plan_for(f'dependencies = ["{requires}"]', gpus=parse_gpus("8.0;9.0+PTX"))
+    plan = plan_for(f'dependencies = ["{requires}"]', gpus=parse_targets("8.0;9.0+PTX"))
     assert names(plan)[0] == f"a-1+{label}-{PYTHON}-{PYTHON}"
-    assert plan.variants[0].gpus == parse_gpus("8.0;9.0+PTX")
+    assert plan.variants[0].targets == parse_targets("8.0;9.0+PTX")
     (pair,) = plan.matrix.spec.tests
     assert (pair.python, pair.torch) == (plan.variants[0].python, plan.variants[0].torch)
 
@@ -70,7 +70,7 @@ def test_folder_name_stays_text(plan_for):
     [
         ("", {"torch": "2.10.0"}, "does not use torch"),
         ('dependencies = ["torch<2.10"]', {"torch": "2.10.0"}, r"requires torch<2\.10"),
-        ("", {"cuda": "13.0", "gpus": parse_gpus("7.0")}, "cannot build these GPUs"),
+        ("", {"cuda": "13.0", "gpus": parse_targets("7.0")}, "cannot build these GPUs"),
         ('requires-python = "<3.9"', {}, "Widen requires-python"),
         ('requires-python = "three"', {}, "is not a range"),
     ],

@@ -8,7 +8,7 @@ from wheelmill._plan.plan import make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import group_of_label
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.gpus import format_gpus, parse_gpus
+from wheelmill._targets.gpus import format_targets, parse_targets
 
 TEN_TARGETS = "7.0;7.5;8.0;8.6;8.7;8.9;9.0;10.0;10.1;12.0+PTX"
 PORTABLE = (
@@ -54,7 +54,7 @@ def test_a_group_beyond_a_toolkit_is_an_error_until_it_is_excluded(tmp_path):
         plan(tmp_path, matrix)
     line = str(refusal.value).rpartition("'exclude': ")[2]
     variants = plan(tmp_path, f"{matrix}exclude:\n  {line}\n").variants
-    assert [(v.label, format_gpus(v.gpus)) for v in variants] == [
+    assert [(v.label, format_targets(v.targets)) for v in variants] == [
         ("cu126.old", "9.0a"),
         ("cu126", "90-virtual;9.0a"),
     ]
@@ -63,7 +63,7 @@ def test_a_group_beyond_a_toolkit_is_an_error_until_it_is_excluded(tmp_path):
 def test_the_ten_target_list(tmp_path):
     (variant,) = plan(tmp_path, f"packages: a\ncuda: 12.8\ngpus: {TEN_TARGETS}\n").variants
     assert variant.wheel == "my_kernels-2.0+cu128-py3-none-manylinux_2_28_x86_64.whl"
-    assert format_gpus(variant.gpus) == TEN_TARGETS
+    assert format_targets(variant.targets) == TEN_TARGETS
     with pytest.raises(InputError, match=r":3: .*7.0 was dropped.*renamed 10.1 to 11.0"):
         plan(tmp_path, f"packages: a\ncuda: 13.0\ngpus: {TEN_TARGETS}\n")
 
@@ -86,7 +86,7 @@ def test_only_an_unstable_package_gets_python_and_torch_axes(tmp_path):
 
 def test_an_overridden_list_has_its_own_label_and_no_default(tmp_path):
     matrix = "packages: a\ncuda: 12.8\ngpus: {sm90: 9.0}\ndefault: {cuda: 12.8}\n"
-    (variant,) = plan(tmp_path, matrix, gpus=parse_gpus("8.6+PTX")).variants
+    (variant,) = plan(tmp_path, matrix, targets=parse_targets("8.6+PTX")).variants
     assert variant.full_version == "2.0+cu128.custom.sm86.ptx86"
     assert not variant.publishable
 

@@ -14,7 +14,7 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._release.contents import check_tag, commit_problems, file_problems, read_release
 from wheelmill._release.destinations import open_destinations
 from wheelmill._release.evidence import evidence_problems
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.evidence import Result, save_result
 
 
@@ -105,7 +105,7 @@ def test_a_matrix_with_no_destination_says_so(project, publish):
     [
         ({}, ""),
         ({"publishable": False}, "built for local use only"),
-        ({"gpus": parse_gpus("8.6")}, "built as cu128.sm80 for 8.6, but the plan has"),
+        ({"targets": parse_targets("8.6")}, "built as cu128.sm80 for 8.6, but the plan has"),
         ({"commit": "f" * 40}, "is from commit ffffffffff, but the tag v1.0 is at"),
         ({"commit": None}, "no known commit"),
         ({"dirty": True}, "uncommitted changes"),

@@ -2,7 +2,7 @@ import pytest
 
 from helpers.wheelcraft import LIBRARY
 from wheelmill._support.changes import compare
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import BuildRecord, GpuException
 
@@ -67,8 +67,8 @@ def test_libraries_and_private_modules(release, compiler):
 def test_a_new_exception_does_not_hide_lost_kernels(wheel, compiler):
     scale = compiler.cuda("scale", "8.0;9.0")
     old = wheel(compiler.library(scale, compiler.cuda("shift", "8.0;9.0")))
-    exception = GpuException(parse_gpus("8.0"), "dropped", kernel="*shift*")
-    record = BuildRecord("cu128", "12.8", parse_gpus("8.0;9.0"), (exception,))
+    exception = GpuException(parse_targets("8.0"), "dropped", kernel="*shift*")
+    record = BuildRecord("cu128", "12.8", parse_targets("8.0;9.0"), (exception,))
     new = wheel(compiler.library(scale, compiler.cuda("shift", "8.0")), record=record)
     assert breaks(old, new) == "Lost kernels on 9.0 (H100): shift_rows."
 

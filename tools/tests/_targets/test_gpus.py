@@ -11,8 +11,8 @@ from wheelmill._targets.gpus import (
     for_cmake,
     for_nvcc,
     for_torch,
-    format_gpus,
-    parse_gpus,
+    format_targets,
+    parse_targets,
     why_toolkit_cannot_target,
 )
 
@@ -39,7 +39,7 @@ TARGETS = st.builds(Target, st.sampled_from(KNOWN_ARCHES), st.sampled_from(["cub
     ],
 )
 def test_spellings(typed, meant):
-    assert format_gpus(parse_gpus(typed)) == meant
+    assert format_targets(parse_targets(typed)) == meant
 
 
 @pytest.mark.parametrize(
@@ -56,11 +56,11 @@ def test_spellings(typed, meant):
 )
 def test_what_is_no_gpu_is_refused(typed, advice):
     with pytest.raises(InputError, match=advice):
-        parse_gpus(typed)
+        parse_targets(typed)
 
 
 def test_one_list_in_each_tools_spelling():
-    targets = parse_gpus("8.0 9.0a 12.0+PTX")
+    targets = parse_targets("8.0 9.0a 12.0+PTX")
     assert for_torch(targets) == "8.0;9.0a;12.0+PTX"
     assert for_cmake(targets) == "80-real;90a-real;120-real;120-virtual"
     assert for_nvcc(targets) == [
@@ -74,8 +74,8 @@ def test_one_list_in_each_tools_spelling():
 @settings(derandomize=True, database=None, max_examples=100)
 @given(st.sets(TARGETS, min_size=1))
 def test_written_lists_read_back_unchanged(targets):
-    assert set(parse_gpus(format_gpus(targets))) == targets
-    assert set(parse_gpus(for_cmake(targets))) == targets
+    assert set(parse_targets(format_targets(targets))) == targets
+    assert set(parse_targets(for_cmake(targets))) == targets
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_why_a_toolkit_cannot_target(cuda, arch, reason):
 )
 def test_the_table_agrees_with_nvcc(cuda, toolchain_for):
     listed = run([toolchain_for(cuda).nvcc, "--list-gpu-code"], what="nvcc")
-    assert {t.arch for t in parse_gpus(listed)} == {a.plain for a in TOOLKIT_TARGETS[cuda]}
+    assert {t.arch for t in parse_targets(listed)} == {a.plain for a in TOOLKIT_TARGETS[cuda]}

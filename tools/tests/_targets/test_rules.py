@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_gpus
+from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_targets
 from wheelmill._targets.rules import (
+    GPU_MODELS,
     KNOWN_ARCHES,
-    REAL_GPUS,
     TEGRA,
     best_code,
     driver_for_cubins,
@@ -39,9 +39,9 @@ codes = st.builds(Target, arches, st.sampled_from(["cubin", "ptx"]))
     ],
 )
 def test_nvidias_compatibility_rules(code, runs, fails):
-    (target,) = parse_gpus(code)
-    assert all(runs_on(target, gpu.arch) for gpu in parse_gpus(runs))
-    assert not any(runs_on(target, gpu.arch) for gpu in parse_gpus(fails))
+    (target,) = parse_targets(code)
+    assert all(runs_on(target, gpu.arch) for gpu in parse_targets(runs))
+    assert not any(runs_on(target, gpu.arch) for gpu in parse_targets(fails))
 
 
 @seeded
@@ -99,10 +99,10 @@ def test_driver_floors():
 
 
 def test_a_gpu_needs_the_driver_of_its_first_toolkit():
-    floors = [driver_for_gpu(gpu.arch) for gpu in parse_gpus("5.2;9.0a;10.1;10.7")]
+    floors = [driver_for_gpu(gpu.arch) for gpu in parse_targets("5.2;9.0a;10.1;10.7")]
     assert floors[:3] == [0, 520, 570]
     assert floors[3] > 580
 
 
 def test_every_real_gpu_is_a_target_of_some_toolkit():
-    assert {gpu.arch for gpu in REAL_GPUS} <= KNOWN_ARCHES
+    assert {gpu.arch for gpu in GPU_MODELS} <= KNOWN_ARCHES

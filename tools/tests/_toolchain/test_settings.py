@@ -5,7 +5,7 @@ import pytest
 
 from helpers.projects import REPOSITORY
 from wheelmill._base.errors import InputError
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._toolchain.settings import load_settings
 
 
@@ -31,7 +31,7 @@ def test_the_environment_wins_and_paths_start_at_the_file(tmp_path, monkeypatch)
     (tmp_path / ".env").write_bytes(text.encode("utf-8-sig"))
     monkeypatch.setenv("WHEELMILL_JOBS", "5")
     settings = load_settings(tmp_path)
-    assert (settings.gpus, settings.jobs) == (parse_gpus("80 90"), 5)
+    assert (settings.targets, settings.jobs) == (parse_targets("80 90"), 5)
     assert settings.cache == tmp_path / "here"
 
 

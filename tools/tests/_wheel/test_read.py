@@ -16,10 +16,10 @@ from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.errors import InputError
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._targets.gpus import format_gpus, parse_gpus
+from wheelmill._targets.gpus import format_targets, parse_targets
 from wheelmill._targets.label import Label
 from wheelmill._wheel.read import read_facts, read_installed
-from wheelmill._wheel.readers import members as _members
+from wheelmill._wheel.readers import members
 from wheelmill._wheel.record import BuildRecord
 
 seeded = settings(
@@ -37,7 +37,7 @@ def library(compiler):
 
 
 def test_a_wheel_its_folder_and_its_installation_read_alike(wheel, library, tmp_path, monkeypatch):
-    record = BuildRecord("cu128.sm80", "12.8", parse_gpus("8.0"))
+    record = BuildRecord("cu128.sm80", "12.8", parse_targets("8.0"))
     path = wheel(library, record=record)
     zipfile.ZipFile(path).extractall(tmp_path / "site")
     monkeypatch.syspath_prepend(tmp_path / "site")
@@ -61,13 +61,13 @@ def test_fatbin_hashes_follow_the_device_code_alone(wheel, compiler, library):
 
 
 def test_each_member_is_inflated_once(wheel, library, monkeypatch):
-    opened, unpack = Counter(), _members._unpacked_chunks
+    opened, unpack = Counter(), members._unpacked_chunks
 
     def counting(file, entry):
         opened[entry.filename] += 1
         return unpack(file, entry)
 
-    monkeypatch.setattr(_members, "_unpacked_chunks", counting)
+    monkeypatch.setattr(members, "_unpacked_chunks", counting)
     path = wheel(library)
     judge(read_facts(path), Promise())
     assert opened == Counter(zipfile.ZipFile(path).namelist())
@@ -78,7 +78,9 @@ def test_members_of_many_chunks_arrive_whole(wheel, library):
     path = wheel({LIBRARY: library.read_bytes() + noise, "demo/zeros": bytes(9 << 20)})
     facts = read_facts(path)
     assert facts.libraries[0].size == library.stat().st_size + len(noise)
-    assert [finding for finding in judge(facts, Promise()) if finding.check == "record"] == []
+    assert [
+        finding for finding in judge(facts, Promise()).findings if finding.check == "record"
+    ] == []
 
 
 def test_the_wheels_code_is_never_run(wheel, tmp_path):
@@ -110,7 +112,7 @@ def test_what_cannot_be_read_is_listed(wheel):
 )
 def test_labels(name, local, cuda, gpus, torch, cxx11_abi):
     label = Label.parse(name, local)
-    assert (label.cuda, format_gpus(label.gpus)) == (cuda, gpus)
+    assert (label.cuda, format_targets(label.targets)) == (cuda, gpus)
     assert (label.torch, label.cxx11_abi) == (torch, cxx11_abi)
 
 
@@ -165,7 +167,7 @@ def test_a_stated_size_is_checked_before_and_while_unpacking(cli, wheel, size, w
 
 
 def test_too_many_members_are_refused(cli, wheel, monkeypatch):
-    monkeypatch.setattr(_members, "MAX_MEMBERS", 5)
+    monkeypatch.setattr(members, "MAX_MEMBERS", 5)
     assert_refused(cli, wheel({"demo/a": "", "demo/b": ""}), "6 members, past the limit of 5")
 
 
@@ -196,4 +198,6 @@ def test_no_damage_gets_past_as_a_crash(compiler, library, tmp_path, data):
     damaged.parent.mkdir(exist_ok=True)
     damaged.write_bytes(content)
     with contextlib.suppress(InputError):
-        assert isinstance(judge(read_facts(damaged), Promise(gpus=parse_gpus("8.0"))), tuple)
+        assert isinstance(
+            judge(read_facts(damaged), Promise(targets=parse_targets("8.0"))).findings, tuple
+        )

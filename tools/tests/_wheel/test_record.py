@@ -3,7 +3,7 @@ import json
 import pytest
 
 from wheelmill._base.errors import InputError
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.record import BuildRecord, GpuException
 
 TABLE = {"library": "a.so", "kernel": "*gemm*", "cuda": "11.8", "gpus": "9.0a", "reason": "wgmma"}
@@ -11,7 +11,7 @@ TABLE = {"library": "a.so", "kernel": "*gemm*", "cuda": "11.8", "gpus": "9.0a", 
 
 def test_a_record_reads_back_unchanged():
     exception = GpuException.from_table(TABLE)
-    record = BuildRecord("cu128", "12.8", parse_gpus("8.0;12.0+PTX"), (exception,), commit="abc")
+    record = BuildRecord("cu128", "12.8", parse_targets("8.0;12.0+PTX"), (exception,), commit="abc")
     assert exception.to_table() == TABLE
     assert BuildRecord.from_json(record.to_json()) == record
 
@@ -34,6 +34,6 @@ def test_a_wrong_exception_says_what_is_wrong(table, words):
 
 @pytest.mark.parametrize("change", [{"cuda": "twelve"}, {"gpus": 9}, {"schema": 2}])
 def test_a_damaged_or_newer_record_is_refused(change):
-    fields = json.loads(BuildRecord("cu128", "12.8", parse_gpus("9.0")).to_json())
+    fields = json.loads(BuildRecord("cu128", "12.8", parse_targets("9.0")).to_json())
     with pytest.raises(InputError, match=r"wheelmill\.json is"):
         BuildRecord.from_json(json.dumps(fields | change))

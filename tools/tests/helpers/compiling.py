@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from wheelmill._base.files import digest
-from wheelmill._targets.gpus import for_nvcc, parse_gpus
+from wheelmill._targets.gpus import for_nvcc, parse_targets
 
 SOURCES = {
     "scale": "__global__ void scale_rows(float* x) { x[threadIdx.x] *= 2; }",
@@ -45,7 +45,7 @@ class Compiler:
                 flags = (*flags, f"-Xfatbin=--ident=csrc/{source}%20v1.cu")
             run(
                 *(self.toolchain.nvcc, "-ccbin", self.toolchain.cxx, "-Xcompiler=-fPIC", *flags),
-                *(*for_nvcc(parse_gpus(gpus)), "-c", output.with_suffix(".cu"), "-o", output),
+                *(*for_nvcc(parse_targets(gpus)), "-c", output.with_suffix(".cu"), "-o", output),
             )
         return output
 

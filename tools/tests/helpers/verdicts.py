@@ -2,12 +2,14 @@
 
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.read import read_facts
 
 
 def findings(path, gpus=None, **promise):
-    return judge(read_facts(path), Promise(gpus=gpus and parse_gpus(gpus), **promise))
+    return judge(
+        read_facts(path), Promise(targets=gpus and parse_targets(gpus), **promise)
+    ).findings
 
 
 def assert_sound(path, gpus=None, **promise):

@@ -19,7 +19,7 @@ _LINK_FLAGS = ("-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections
 
 def compiler_env(
     toolchain: Toolchain,
-    gpus: tuple[Target, ...],
+    targets: tuple[Target, ...],
     *,
     work: Path,
     cache: Path,
@@ -64,7 +64,7 @@ def compiler_env(
         # These replace the flags that conda's Python was built with, its RPATH among them.
         "LDSHARED": f"{tools / 'gcc'} -shared",
         "LDCXXSHARED": f"{tools / 'g++'} -shared",
-        **target_env(gpus),
+        **target_env(targets),
     }
     if toolchain.cross_runtime:
         system = home / "cross.cmake"
@@ -78,11 +78,11 @@ def compiler_env(
     return env
 
 
-def target_env(gpus: tuple[Target, ...]) -> dict[str, str]:
+def target_env(targets: tuple[Target, ...]) -> dict[str, str]:
     return {
-        "CUDAARCHS": for_cmake(gpus),
-        "CMAKE_ARGS": f"-DCMAKE_CUDA_ARCHITECTURES={for_cmake(gpus)}",
-        "TORCH_CUDA_ARCH_LIST": for_torch(gpus),
+        "CUDAARCHS": for_cmake(targets),
+        "CMAKE_ARGS": f"-DCMAKE_CUDA_ARCHITECTURES={for_cmake(targets)}",
+        "TORCH_CUDA_ARCH_LIST": for_torch(targets),
         # The usual way to tell a setup.py to build its kernels though it sees no GPU.
         "FORCE_CUDA": "1",
         "CMAKE_GENERATOR": "Ninja",

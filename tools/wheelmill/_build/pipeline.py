@@ -105,7 +105,7 @@ class Pipeline:
             self.engine_for[variant.wheel],
         )
         cell = (engine.name, pins, variant.tag, variant.python, variant.torch)
-        key = digest(sdist.sha256, cell, variant.gpus, package.env, code_digest("_build"))
+        key = digest(sdist.sha256, cell, variant.targets, package.env, code_digest("_build"))
         counts = None
 
         def compile_into(folder: Path) -> None:
@@ -161,7 +161,7 @@ class Pipeline:
             if passed and sha256 == receipt.read_text():
                 return Built(variant, "up to date", destination)
         promise = Promise(
-            gpus=variant.gpus,
+            targets=variant.targets,
             cuda=variant.cuda,
             gpu_exceptions=package.gpu_exceptions,
             size_budget=variant.size_budget,
@@ -175,7 +175,7 @@ class Pipeline:
         ):
             candidate = Path(scratch, variant.wheel)
             stamp(wheel, variant, extra_files, candidate)
-            findings = judge(read_facts(candidate), promise)
+            findings = judge(read_facts(candidate), promise).findings
             if errors := [finding for finding in findings if finding.severity == "error"]:
                 kept = self.workshop.cache.area("logs") / variant.wheel
                 copy_file(candidate, kept)
@@ -191,7 +191,7 @@ class Pipeline:
 def _build_order(variant: Variant) -> tuple[object, ...]:
     """Cell by cell, with the widest wheel first: the rest then find their code in the cache."""
     is_cross = variant.platform != host_platform()
-    return (is_cross, variant.cuda or "", variant.tag, variant.torch or "", -len(variant.gpus))
+    return (is_cross, variant.cuda or "", variant.tag, variant.torch or "", -len(variant.targets))
 
 
 def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
@@ -200,9 +200,9 @@ def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
     if variant.cuda and variant.torch:
         tools["torch"] = variant.torch
     return BuildRecord(
-        variant=variant.label,
+        label=variant.label,
         cuda=variant.cuda,
-        gpus=variant.gpus,
+        targets=variant.targets,
         gpu_exceptions=variant.package.gpu_exceptions if variant.cuda else (),
         publishable=variant.publishable,
         commit=commit.sha if commit else None,

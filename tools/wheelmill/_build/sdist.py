@@ -88,7 +88,12 @@ def _build(variant: Variant, source: Source, workshop: Workshop, destination: Pa
         if toolchain:
             cache = workshop.cache.root
             env = compiler_env(
-                toolchain, variant.gpus, work=work, cache=cache, python=backend.python, sccache=None
+                toolchain,
+                variant.targets,
+                work=work,
+                cache=cache,
+                python=backend.python,
+                sccache=None,
             )
         if variant.nightly_commit:
             _set_version(work / "src", package.version, variant.version)

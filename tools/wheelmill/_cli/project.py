@@ -44,8 +44,8 @@ class Project:
     def dist(self) -> Path:
         return self.matrix.document.path.parent / "dist"
 
-    def plan(self, *, nightly: bool = False, gpus: tuple[Target, ...] | None = None) -> Plan:
-        return make_plan(self.matrix, nightly=nightly, gpus=gpus, identify=self._identify)
+    def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
+        return make_plan(self.matrix, nightly=nightly, targets=targets, identify=self._identify)
 
     def _identify(self, variant: Variant) -> Package:
         from wheelmill._build.sdist import identify

@@ -12,10 +12,10 @@ from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
 from wheelmill._support.needs import needs_of
 from wheelmill._support.profile import Profile
-from wheelmill._targets.driver import LocalGpu
+from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import TOOLKIT_TARGETS, Arch, Target
 from wheelmill._targets.rules import (
-    REAL_GPUS,
+    GPU_MODELS,
     CudaVersion,
     cuda_version,
     dotted,
@@ -71,7 +71,7 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
         message = f"Its libraries are for {' or '.join(cpus)}, not {cpu}."
         remarks.append(Remark("platform", "fails", message))
     glibc = machine.glibc.release if machine.glibc else ()
-    for finding in judge(facts, Promise()):
+    for finding in judge(facts, Promise()).findings:
         if finding.severity == "error":
             is_fatal = finding.check == "exec-stack" and glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS
             message = f"{finding.path}: {finding.message.splitlines()[0]}"
@@ -82,7 +82,7 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
 def diagnose_torch(machine: Machine) -> list[Remark]:
     """What keeps this torch off the GPU, whichever wheel is chosen."""
     torch, driver = machine.torch, machine.driver
-    if not torch or not machine.gpus:
+    if not torch or not machine.devices:
         return []
     if torch.lacks_cuda:
         message = f"torch {torch} cannot use the GPU. Install a CUDA build of torch."
@@ -94,7 +94,7 @@ def diagnose_torch(machine: Machine) -> list[Remark]:
         )
         return [Remark("torch", "fails", message)]
     remarks = []
-    for gpu in dict.fromkeys(machine.gpus):
+    for gpu in dict.fromkeys(machine.devices):
         if torch.cuda and (wanted := _cuda_instead_of(torch.cuda, gpu.arch)):
             message = (
                 f"torch {torch} has no machine code for the {gpu.name} ({gpu.arch}). "
@@ -106,7 +106,7 @@ def diagnose_torch(machine: Machine) -> list[Remark]:
 
 def _cuda_instead_of(cuda: CudaVersion, gpu: Arch) -> str | None:
     """None unless that toolkit is known to make no machine code that the GPU runs."""
-    relatives = (known for known in REAL_GPUS if runs_on(Target(known.arch), gpu))
+    relatives = (known for known in GPU_MODELS if runs_on(Target(known.arch), gpu))
     first = min((known.first_cuda for known in relatives), default=())
     if cuda < first[: len(cuda)]:
         return f"CUDA {dotted(first)} or later"
@@ -119,14 +119,14 @@ def _cuda_instead_of(cuda: CudaVersion, gpu: Arch) -> str | None:
 def _gpus(profile: Profile, machine: Machine) -> Iterator[Remark]:
     if not profile.code:
         yield Remark("gpu", "ok", "It holds no GPU code, so it asks nothing of a GPU.")
-    elif not machine.gpus:
+    elif not machine.devices:
         yield Remark("gpu", "fails", "There is no NVIDIA GPU with a working driver for its code.")
     else:
-        for gpu in dict.fromkeys(machine.gpus):
+        for gpu in dict.fromkeys(machine.devices):
             yield from _gpu(profile, gpu, machine)
 
 
-def _gpu(profile: Profile, gpu: LocalGpu, machine: Machine) -> Iterator[Remark]:
+def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
     support, name = profile.support(gpu.arch), f"{gpu.name} ({gpu.arch})"
     held = profile.code.replace(";", ", ")
     match support.level:
@@ -154,7 +154,7 @@ def _gpu(profile: Profile, gpu: LocalGpu, machine: Machine) -> Iterator[Remark]:
         yield Remark("driver", "ok", f"{need}.")
 
 
-def _why_no_code(profile: Profile, gpu: LocalGpu) -> str:
+def _why_no_code(profile: Profile, gpu: Device) -> str:
     earlier = [target for target in profile.targets if target.arch.plain <= gpu.arch]
     if not earlier:
         return "code never runs on an older GPU"

@@ -10,11 +10,11 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._targets.driver import LocalGpu, detect_gpus, driver_version
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.driver import Device, detect_devices, driver_version
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.label import cuda_in_name
 from wheelmill._targets.platform import PLATFORMS, find_platform
-from wheelmill._targets.rules import REAL_GPUS, CudaVersion, dotted
+from wheelmill._targets.rules import GPU_MODELS, CudaVersion, dotted
 
 NONE = "none"
 _SYSTEMS = {"darwin": "macos", "win32": "windows"}
@@ -37,7 +37,7 @@ class Torch:
 class Machine:
     """None stands for absent or not known."""
 
-    gpus: tuple[LocalGpu, ...]
+    devices: tuple[Device, ...]
     driver: Version | None
     platform: str
     glibc: Version | None
@@ -57,12 +57,12 @@ def describe_machine(
     """What is not given is found here, but another machine does not have our driver or torch."""
     name = _host_platform() if platform is None else _parse_platform(platform)
     is_here = gpus is None and name == _host_platform()
-    found_gpus, found_driver = (detect_gpus(), driver_version()) if is_here else ((), None)
+    found_gpus, found_driver = (detect_devices(), driver_version()) if is_here else ((), None)
     found_torch = _installed_torch() if is_here else None
     glibc = glibc or (_host_glibc() if name.startswith("linux") else None)
     driver = driver or found_driver
     return Machine(
-        gpus=found_gpus if gpus is None else _parse_gpus(gpus),
+        devices=found_gpus if gpus is None else _parse_gpus(gpus),
         driver=_parse(driver, r"\d{3,}(\.\d+)*", "driver", "550.54") if driver else None,
         platform=name,
         glibc=_parse(glibc, r"\d+\.\d+(\.\d+)*", "glibc", "2.28") if glibc else None,
@@ -128,26 +128,26 @@ def _parse_platform(text: str) -> str:
     raise InputError(f"Unknown platform '{text}'. {suggest(text, [*PLATFORMS, *_OTHER_PLATFORMS])}")
 
 
-def _parse_gpus(text: str) -> tuple[LocalGpu, ...]:
+def _parse_gpus(text: str) -> tuple[Device, ...]:
     """Product names, or compute capabilities in any of their spellings."""
     if text.strip().lower() == NONE:
         return ()
-    products = {name: gpu.arch for gpu in REAL_GPUS for name in gpu.names}
-    by_key = {_key(name): LocalGpu(name, arch) for name, arch in products.items()}
+    products = {name: gpu.arch for gpu in GPU_MODELS for name in gpu.names}
+    by_key = {_key(name): Device(name, arch) for name, arch in products.items()}
     gpus = []
     for word in re.split(r"[;,]", text.strip(";, ")):
         if _key(word) in by_key:
             gpus.append(by_key[_key(word)])
             continue
         try:
-            arches = {target.arch.plain for target in parse_gpus(word)}
+            arches = {target.arch.plain for target in parse_targets(word)}
         except InputError as error:
             is_name = re.match(r"(?i)\s*(?!sm|compute)[a-z]", word)
             hint = f" Or name a product. {suggest(word.strip().upper(), products)}"
             raise InputError(f"{error}{hint if is_name else ''}") from None
         for arch in sorted(arches):
             name = next((name for name, known in products.items() if known == arch), "GPU")
-            gpus.append(LocalGpu(name, arch))
+            gpus.append(Device(name, arch))
     return tuple(dict.fromkeys(gpus))
 
 

@@ -30,7 +30,7 @@ CHECKS: dict[str, Callable[[Facts, Terms], Outcomes]] = {
     "python-abi": python_abi.check,
     "torch-abi": torch_abi.check,
     "metadata": packaging.check_metadata,
-    "record": packaging.check_record,
+    "record": packaging.check_manifest,
     "python-source": python_source.check,
     "size": packaging.check_size,
 }
@@ -53,7 +53,7 @@ class Verdict:
         return tuple(name for name in CHECKS if name not in unproved)
 
 
-def examine(facts: Facts, promise: Promise) -> Verdict:
+def judge(facts: Facts, promise: Promise) -> Verdict:
     terms = terms_for(facts, promise)
     outcomes = dict.fromkeys(
         outcome for check in CHECKS.values() for outcome in check(facts, terms)
@@ -63,7 +63,3 @@ def examine(facts: Facts, promise: Promise) -> Verdict:
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )
-
-
-def judge(facts: Facts, promise: Promise) -> tuple[Finding, ...]:
-    return examine(facts, promise).findings

@@ -13,7 +13,7 @@ from wheelmill._wheel.record import GpuException
 class Promise:
     """What the caller knows. The wheel's record, name and metadata fill in each None."""
 
-    gpus: tuple[Target, ...] | None = None  # () for a pure wheel
+    targets: tuple[Target, ...] | None = None  # () for a pure wheel
     cuda: str | None = None
     gpu_exceptions: tuple[GpuException, ...] = ()
     size_budget: int | None = None
@@ -40,12 +40,12 @@ class Terms:
 
 def terms_for(facts: Facts, promise: Promise) -> Terms:
     record = facts.record
-    targets = record.gpus if record and promise.gpus is None else promise.gpus
+    targets = record.targets if record and promise.targets is None else promise.targets
     cuda = promise.cuda or (record and record.cuda)
     recorded = record.gpu_exceptions if record else ()
     return Terms(
         asked=promise,
-        targets=(facts.label.gpus or None) if targets is None else targets,
+        targets=(facts.label.targets or None) if targets is None else targets,
         is_full_list=targets is not None,
         cuda=cuda_version(cuda) if cuda else facts.label.cuda,
         exceptions=tuple(dict.fromkeys((*promise.gpu_exceptions, *recorded))),

@@ -34,7 +34,7 @@ class Advice:
 
         nearest: dict[str, Entry] = {}
         for entry in sorted(entries, key=distance):
-            nearest.setdefault(entry.variant, entry)
+            nearest.setdefault(entry.index_name, entry)
         by_reason: dict[str, list[Entry]] = {}
         for entry in nearest.values():
             if reasons := failures(self.remarks[entry.file]):
@@ -50,7 +50,7 @@ def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
 
     def merit(entry: Entry) -> tuple[bool, int, bool]:
         """What no saving in size makes up for."""
-        supports = (entry.profile.support(gpu.arch) for gpu in machine.gpus)
+        supports = (entry.profile.support(gpu.arch) for gpu in machine.devices)
         native = sum(support.level == "native" for support in supports)
         return (bool(entry.profile.code), native, bool(entry.version.local))
 
@@ -70,7 +70,7 @@ def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
     obstacles = []
     if recommended.profile.code and recommended.profile.torch is not None:
         obstacles = diagnose_torch(machine)
-    elif not recommended.profile.code and machine.gpus and any(e.profile.code for e in entries):
+    elif not recommended.profile.code and machine.devices and any(e.profile.code for e in entries):
         obstacles = [Remark("gpu", "fails", "No wheel with GPU code will run on this machine.")]
     is_smaller = smallest.size < recommended.size
     return Advice(recommended, smallest if is_smaller else None, remarks, obstacles)

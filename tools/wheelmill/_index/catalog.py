@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 from packaging.version import Version
 from pydantic import Field, ValidationError
 
-from wheelmill._base import http as web
+from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._index.entry import Entry
@@ -20,7 +20,7 @@ CATALOG_FILE = "wheelmill-index.json"
 _SCHEMA = 1
 
 # A folder, or a web address.
-Location = Path | str
+SiteLocation = Path | str
 
 
 class Catalog(Stored):
@@ -81,7 +81,7 @@ class Catalog(Stored):
         return self.model_copy(update={"wheels": wheels})
 
 
-def locate(text: str) -> Location:
+def locate(text: str) -> SiteLocation:
     """A site as people name it: by its folder or its front page, on disk or on the web."""
     text = text.removesuffix("index.html") or "."
     if is_address(text):
@@ -89,11 +89,11 @@ def locate(text: str) -> Location:
     return Path(url2pathname(urlsplit(text).path) if text.startswith("file:") else text)
 
 
-def read_catalog(location: Location) -> Catalog | None:
+def read_catalog(location: SiteLocation) -> Catalog | None:
     """None only where there is plainly no index. One that cannot be read is an error."""
     if isinstance(location, str):
         where = as_folder(location) + CATALOG_FILE
-        text = web.read_page(where)
+        text = http.read_page(where)
         return None if text is None else _parse(text, where)
     path = location / CATALOG_FILE
     try:

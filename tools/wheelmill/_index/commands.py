@@ -15,7 +15,7 @@ def install_commands(entry: Entry, site: str) -> dict[str, str]:
     """
     if entry.version.local:
         pin = _quoted(f"{entry.name}=={entry.version}")
-        index = _quoted(f"{site}{entry.variant}/")
+        index = _quoted(f"{site}{entry.index_name}/")
         return {
             "pip": f"pip install {pin} --extra-index-url {index}",
             "uv": f"uv pip install {pin} --index {index}",

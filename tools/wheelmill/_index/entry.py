@@ -34,7 +34,7 @@ def _checked_name(file: str) -> str:
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class Trial(Stored):
+class PassedTest(Stored):
     """A test that the wheel passed."""
 
     level: Level
@@ -47,7 +47,7 @@ class Entry(Stored):
     size: int
     summary: str = ""
     profile: Profile
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[PassedTest, ...] = ()
     url: Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+$")] | None = None  # None: beside
     metadata_sha256: Sha256 | None = None  # None: no metadata file lies beside the wheel
     yanked: str | None = None  # the reason
@@ -86,7 +86,7 @@ class Entry(Stored):
         return Version(self.version.public)
 
     @cached_property
-    def variant(self) -> str:
+    def index_name(self) -> str:
         """The name of its index: cu128-sm90 for +cu128.sm90, with or without a nightly's commit."""
         label = self.version.local
         if not label:
@@ -105,7 +105,7 @@ class Entry(Stored):
 
     @property
     def folder(self) -> str:
-        return f"{self.variant}/{self.name}"
+        return f"{self.index_name}/{self.name}"
 
 
 def read_metadata(wheel: Path) -> bytes:
@@ -117,8 +117,8 @@ def read_metadata(wheel: Path) -> bytes:
         return archive.read(names[0])
 
 
-def _trial(result: Result) -> Trial:
+def _trial(result: Result) -> PassedTest:
     found = result.environment
     words = {"gpu": "{}", "python": "Python {}", "torch": "torch {}", "emulator": "under {}"}
     places = (word.format(found[key]) for key, word in words.items() if found.get(key))
-    return Trial(level=result.level, on=", ".join(places))
+    return PassedTest(level=result.level, on=", ".join(places))

@@ -12,7 +12,7 @@ from wheelmill._index.catalog import Catalog
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
 from wheelmill._support.profile import FUTURE_GPU
-from wheelmill._targets.rules import REAL_GPUS
+from wheelmill._targets.rules import GPU_MODELS
 from wheelmill._targets.tags import ANY_PLATFORM
 
 # Where the site's address is not known, the page's script puts its own in place of this.
@@ -35,7 +35,7 @@ class _Gpu:
 
 
 _GPUS = (
-    *(_Gpu(str(gpu.arch), str(gpu.arch), gpu.names[0], gpu.name) for gpu in REAL_GPUS),
+    *(_Gpu(str(gpu.arch), str(gpu.arch), gpu.names[0], gpu.name) for gpu in GPU_MODELS),
     _Gpu(str(FUTURE_GPU), "", "Later GPUs", "A later GPU"),
 )
 
@@ -55,7 +55,7 @@ def front_page_context(catalog: Catalog) -> dict[str, object]:
         "cudas": sorted({e.profile.cuda for e in current if e.profile.cuda}, key=Version),
         "platforms": {name: _platform_title(name) for name in sorted(platforms, key=_rank)},
         "torches": sorted(pins),
-        "has_default": any(entry.variant == "default" for entry in current),
+        "has_default": any(entry.index_name == "default" for entry in current),
     }
 
 
@@ -81,8 +81,8 @@ def _package(catalog: Catalog, name: str, current: Sequence[Entry], site: str) -
 
 def _variants(entries: Sequence[Entry]) -> dict[str, bool]:
     """Whether each is yanked in full."""
-    names = dict.fromkeys(entry.variant for entry in sorted(entries, key=_order))
-    return {n: all(e.yanked is not None for e in entries if e.variant == n) for n in names}
+    names = dict.fromkeys(entry.index_name for entry in sorted(entries, key=_order))
+    return {n: all(e.yanked is not None for e in entries if e.index_name == n) for n in names}
 
 
 def _wheel(entry: Entry, site: str) -> dict[str, object]:
@@ -155,6 +155,6 @@ def _order(entry: Entry) -> tuple[object, ...]:
         _rank(entry.platforms[0]),
         Version(profile.cuda or "0"),
         # The all-GPU wheel, then the groups from the oldest GPU on.
-        [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", entry.variant)],
+        [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", entry.index_name)],
         entry.file,
     )

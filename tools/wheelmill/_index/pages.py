@@ -29,8 +29,10 @@ def render_pages(catalog: Catalog) -> dict[str, str]:
         for name in ("project", "variant", "front")
     }
     pages = {}
-    entries = sorted(catalog.wheels, key=lambda entry: (entry.variant, entry.name, entry.version))
-    for variant, of_variant in groupby(entries, key=lambda entry: entry.variant):
+    entries = sorted(
+        catalog.wheels, key=lambda entry: (entry.index_name, entry.name, entry.version)
+    )
+    for variant, of_variant in groupby(entries, key=lambda entry: entry.index_name):
         names = []
         for name, wheels in groupby(of_variant, key=lambda entry: entry.name):
             links = [(entry, entry.url or quote(entry.file)) for entry in wheels]

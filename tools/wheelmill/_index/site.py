@@ -4,23 +4,23 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from wheelmill._base import http as web
+from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
 from wheelmill._base.reporter import Reporter
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, Location
+from wheelmill._index.catalog import CATALOG_FILE, Catalog, SiteLocation
 from wheelmill._index.entry import METADATA_SUFFIX, Entry, read_metadata
 from wheelmill._index.pages import render_pages
 
 
 def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
     """List a wheel that lies elsewhere, once anyone can download these very bytes from there."""
-    if web.hash_of(url) != entry.sha256:
+    if http.hash_of(url) != entry.sha256:
         raise StepError(f"{url} is not the file that is being indexed. Upload this one there.")
     try:
-        has_metadata = web.hash_of(url + METADATA_SUFFIX) == entry.metadata_sha256
-    except web.UnreachableError:
+        has_metadata = http.hash_of(url + METADATA_SUFFIX) == entry.metadata_sha256
+    except http.UnreachableError:
         raise
     except StepError:
         has_metadata = False
@@ -34,7 +34,10 @@ def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
 
 
 def gather_files(
-    folder: Path, entries: Iterable[Entry], sources: Mapping[str, Path], previous: Location | None
+    folder: Path,
+    entries: Iterable[Entry],
+    sources: Mapping[str, Path],
+    previous: SiteLocation | None,
 ) -> None:
     """Put in place each wheel that the site serves itself: from `sources`, or the previous site."""
     for entry in entries:
@@ -48,7 +51,7 @@ def gather_files(
 
 
 def write_site(
-    folder: Path, catalog: Catalog, sources: Mapping[str, Path], previous: Location | None
+    folder: Path, catalog: Catalog, sources: Mapping[str, Path], previous: SiteLocation | None
 ) -> None:
     pages = render_pages(catalog)
     gather_files(folder, catalog.wheels, sources, previous)
@@ -57,7 +60,7 @@ def write_site(
         write_text(folder / path, text)
 
 
-def _fetch(entry: Entry, wheel: Path, source: Path | None, previous: Location | None) -> None:
+def _fetch(entry: Entry, wheel: Path, source: Path | None, previous: SiteLocation | None) -> None:
     relative = f"{entry.folder}/{entry.file}"
     if not source and isinstance(previous, Path) and (previous / relative).is_file():
         source = previous / relative
@@ -65,7 +68,7 @@ def _fetch(entry: Entry, wheel: Path, source: Path | None, previous: Location | 
         if source:
             copy_file(source, partial)
         elif isinstance(previous, str):
-            web.download(as_folder(previous) + quote(relative), partial)
+            http.download(as_folder(previous) + quote(relative), partial)
         if not partial.is_file() or sha256_file(partial) != entry.sha256:
             raise StepError(
                 f"The index lists {entry.file}, but no copy with its hash was found. "

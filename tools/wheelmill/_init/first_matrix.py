@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.package import Package
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, format_gpus, parse_gpus
+from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, format_targets, parse_targets
 from wheelmill._targets.gpus import why_toolkit_cannot_target as why_cannot
 from wheelmill._toolchain.uv import python_platform, run_uv
 from wheelmill._toolchain.workshop import linux_host
@@ -74,10 +74,10 @@ def _gpu_lines(cuda: str, gpus: tuple[Target, ...] | None) -> list[str]:
     if gpus:
         if reason := next(filter(None, (why_cannot(cuda, gpu.arch) for gpu in gpus)), None):
             raise InputError(f"CUDA {cuda} cannot build these GPUs: {reason}. Change either.")
-        return [f"gpus: [{format_gpus(gpus).replace(';', ', ')}]"]
+        return [f"gpus: [{format_targets(gpus).replace(';', ', ')}]"]
     lines = ["# One wheel per group, and one more that holds them all.", "gpus:"]
     for name, group in _GROUPS.items():
-        if not any(why_cannot(cuda, gpu.arch) for gpu in parse_gpus(group)):
+        if not any(why_cannot(cuda, gpu.arch) for gpu in parse_targets(group)):
             lines.append(f"  {name}: [{group.replace(';', ', ')}]")
     return lines
 

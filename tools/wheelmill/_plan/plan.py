@@ -44,10 +44,10 @@ def make_plan(
     matrix: Matrix,
     *,
     nightly: bool = False,
-    gpus: tuple[Target, ...] | None = None,
+    targets: tuple[Target, ...] | None = None,
     identify: Identify | None = None,
 ) -> Plan:
-    """`gpus` replaces the matrix's groups with one unpublishable wheel per cell."""
+    """`targets` replaces the matrix's groups with one unpublishable wheel per cell."""
     variants: list[Variant] = []
     names = []
     for index in range(len(matrix.spec.packages)):
@@ -58,10 +58,12 @@ def make_plan(
         labelled = [
             variant
             for cell in _cells(matrix, index, base)
-            for variant in (_overridden(matrix, cell, gpus) if gpus else _groups(matrix, cell))
+            for variant in (
+                _overridden(matrix, cell, targets) if targets else _groups(matrix, cell)
+            )
         ]
         variants += labelled
-        if not gpus:
+        if not targets:
             variants += _defaults(matrix, labelled)
         if base.package.pure_env is not None:
             variants.append(base)
@@ -93,8 +95,8 @@ def _base_variant(matrix: Matrix, index: int, identify: Identify | None) -> Vari
     if not identify:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
         raise matrix.document.error(("packages", index), message)
-    gpus = next(iter(spec.gpus.values()))
-    package = identify(replace(base, cuda=spec.cuda[0], gpus=gpus))
+    targets = next(iter(spec.groups.values()))
+    package = identify(replace(base, cuda=spec.cuda[0], targets=targets))
     return replace(base, package=package, version=package.version)
 
 
@@ -144,9 +146,9 @@ def _cells(matrix: Matrix, index: int, base: Variant) -> Iterator[Variant]:
 def _groups(matrix: Matrix, cell: Variant) -> list[Variant]:
     spec = matrix.spec
     variants = []
-    for group, gpus in spec.gpus.items():
+    for group, targets in spec.groups.items():
         budget = spec.size.all if group == ALL else spec.size.group
-        variant = replace(cell, group=group, gpus=gpus, size_budget=budget)
+        variant = replace(cell, group=group, targets=targets, size_budget=budget)
         if _is_excluded(spec, variant):
             continue
         if reason := _why_unbuildable(variant):
@@ -159,9 +161,11 @@ def _groups(matrix: Matrix, cell: Variant) -> list[Variant]:
                 )
             raise matrix.document.error(("gpus", group), message)
         variants.append(variant)
-    if variants and ALL not in spec.gpus:
-        gpus = _with_ptx_for_later({target for variant in variants for target in variant.gpus})
-        whole = replace(cell, group=ALL, gpus=gpus, size_budget=spec.size.all)
+    if variants and ALL not in spec.groups:
+        targets = _with_ptx_for_later(
+            {target for variant in variants for target in variant.targets}
+        )
+        whole = replace(cell, group=ALL, targets=targets, size_budget=spec.size.all)
         if not _is_excluded(spec, whole):
             variants.append(whole)
     return variants
@@ -171,15 +175,15 @@ def _with_ptx_for_later(targets: set[Target]) -> tuple[Target, ...]:
     return tuple(sorted({*targets, Target(max(targets).arch.plain, "ptx")}))
 
 
-def _overridden(matrix: Matrix, cell: Variant, gpus: tuple[Target, ...]) -> list[Variant]:
+def _overridden(matrix: Matrix, cell: Variant, targets: tuple[Target, ...]) -> list[Variant]:
     """A toolkit that cannot build the list is refused later, and only if it is asked for."""
-    variant = replace(cell, group=CUSTOM, gpus=gpus)
+    variant = replace(cell, group=CUSTOM, targets=targets)
     return [] if _is_excluded(matrix.spec, variant) else [variant]
 
 
 def _why_unbuildable(variant: Variant) -> str:
     assert variant.cuda
-    reasons = (why_toolkit_cannot_target(variant.cuda, target.arch) for target in variant.gpus)
+    reasons = (why_toolkit_cannot_target(variant.cuda, target.arch) for target in variant.targets)
     return "; ".join(dict.fromkeys(filter(None, reasons)))
 
 
@@ -199,7 +203,7 @@ def _matches(exclusion: Exclusion, variant: Variant) -> bool:
     pairs = (
         (tuple(map(canonicalize_name, exclusion.package)), variant.package.name),
         (exclusion.cuda, variant.cuda),
-        (exclusion.gpus, variant.group),
+        (exclusion.groups, variant.group),
         (exclusion.platform, variant.platform),
         (exclusion.python, variant.python),
         (exclusion.torch, variant.torch),
@@ -211,7 +215,7 @@ def _defaults(matrix: Matrix, labelled: list[Variant]) -> list[Variant]:
     default = matrix.spec.default
     if not default or not labelled:
         return []
-    twins = [v for v in labelled if (v.cuda, v.group) == (default.cuda, default.gpus)]
+    twins = [v for v in labelled if (v.cuda, v.group) == (default.cuda, default.group)]
     if not twins:
         message = "The default variant is excluded, so PyPI would get no CUDA wheel. Pick another."
         raise matrix.document.error(("default",), message)

@@ -35,7 +35,7 @@ class Variant:
     version: str  # the public version, which the sdist has too
     cuda: str | None
     group: str
-    gpus: tuple[Target, ...]
+    targets: tuple[Target, ...]
     platform: Platform | None
     glibc: str
     python: str  # the interpreter that builds it
@@ -66,7 +66,7 @@ class Variant:
         if self.group != ALL:
             parts.append(self.group)
         if self.group == CUSTOM:
-            parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in self.gpus]
+            parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in self.targets]
         if self.pinned_torch:
             parts.append(f"torch{self.pinned_torch.rsplit('.', 1)[0]}")
         return ".".join(parts)

@@ -12,7 +12,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from wheelmill._base.errors import InputError
 
-Location = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 _MAX_DEPTH = 12
 
 
@@ -20,16 +20,16 @@ _MAX_DEPTH = 12
 class Document:
     path: Path
     data: Mapping[str, object]
-    lines: Mapping[Location, int]
+    lines: Mapping[KeyPath, int]
 
-    def where(self, location: Location) -> str:
+    def where(self, location: KeyPath) -> str:
         """`file:line` of a value, or of the nearest enclosing one that is in the file."""
         while location and location not in self.lines:
             location = location[:-1]
         line = self.lines.get(location)
         return f"{self.path}:{line}" if line else str(self.path)
 
-    def error(self, location: Location, message: str) -> InputError:
+    def error(self, location: KeyPath, message: str) -> InputError:
         return InputError(f"{self.where(location)}: {message}")
 
 
@@ -51,7 +51,7 @@ def read_document(path: Path) -> Document:
     if len(roots) > 1:
         line = roots[1].start_mark.line + 1
         raise InputError(f"{path}:{line}: a second document starts here. Remove the `---`.")
-    lines: dict[Location, int] = {(): 1}
+    lines: dict[KeyPath, int] = {(): 1}
     data = _convert(roots[0], (), lines, path) if roots else None
     if not isinstance(data, dict):
         raise InputError(f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start.")
@@ -95,7 +95,7 @@ def _is_null(node: Node) -> bool:
     return str(node.tag).endswith(":null")
 
 
-def _convert(node: Node, location: Location, lines: dict[Location, int], path: Path) -> object:
+def _convert(node: Node, location: KeyPath, lines: dict[KeyPath, int], path: Path) -> object:
     if len(location) > _MAX_DEPTH:
         raise InputError(f"{path}:{node.start_mark.line + 1}: nested too deeply. Flatten it.")
     if isinstance(node, MappingNode):
@@ -110,7 +110,7 @@ def _convert(node: Node, location: Location, lines: dict[Location, int], path: P
 
 
 def _convert_mapping(
-    node: MappingNode, location: Location, lines: dict[Location, int], path: Path
+    node: MappingNode, location: KeyPath, lines: dict[KeyPath, int], path: Path
 ) -> dict[str, object]:
     mapping: dict[str, object] = {}
     for key_node, value_node in node.value:

@@ -11,7 +11,7 @@ from pydantic_core import PydanticCustomError
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import parse_size
 from wheelmill._project.document import split_words
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_gpus
+from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_targets
 from wheelmill._targets.platform import PLATFORMS, Platform, find_platform
 
 ALL = "all"
@@ -89,12 +89,12 @@ def _parse_range(text: str) -> SpecifierSet:
         raise InputError(f"'{text}' is not a version range. Write one like \">=2.9\".") from None
 
 
-def _gpu_list(value: object) -> tuple[Target, ...]:
+def _target_list(value: object) -> tuple[Target, ...]:
     items = value if isinstance(value, list) and value else [value or ""]
     targets: set[Target] = set()
     for index, item in enumerate(items):
         try:
-            targets.update(parse_gpus(str(item)))
+            targets.update(parse_targets(str(item)))
         except InputError as error:
             raise problem(str(error), index) from None
     return tuple(sorted(targets))
@@ -109,7 +109,7 @@ Torch = Annotated[str, from_text(parse_torch)]
 TorchRange = Annotated[SpecifierSet, from_text(_parse_range)]
 PlatformName = Annotated[Platform, from_text(parse_platform)]
 Size = Annotated[int, from_text(parse_size)]
-GpuList = Annotated[tuple[Target, ...], PlainValidator(_gpu_list)]
+TargetList = Annotated[tuple[Target, ...], PlainValidator(_target_list)]
 Glibc = Annotated[
     str, from_text(_matching(r"2\.(17|28|34|39)", "a glibc floor. Use 2.17, 2.28, 2.34 or 2.39"))
 ]

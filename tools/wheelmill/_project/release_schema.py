@@ -10,7 +10,7 @@ from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._project.document import split_words
 from wheelmill._project.fields import Cuda, PlatformName, Section, Size, Words, from_text, problem
-from wheelmill._targets.gpus import Arch, parse_gpus
+from wheelmill._targets.gpus import Arch, parse_targets
 
 PYPI_NAMES = ("pypi", "testpypi")
 PAGES = "pages"
@@ -49,7 +49,7 @@ def _parse_tag(text: str) -> str:
 
 
 def _parse_gpu(text: str) -> Arch:
-    first, *others = {target.arch.plain for target in parse_gpus(text)}
+    first, *others = {target.arch.plain for target in parse_targets(text)}
     if others:
         raise InputError("Name one GPU here, and add an entry for each other one.")
     return first

@@ -10,12 +10,12 @@ from wheelmill._project.fields import (
     ALL,
     Cuda,
     Glibc,
-    GpuList,
     GroupName,
     PlatformName,
     Python,
     Section,
     Size,
+    TargetList,
     Torch,
     TorchRange,
     Words,
@@ -59,7 +59,7 @@ class Exclusion(Section):
 
     package: Words[str] = ()
     cuda: Words[Cuda] = ()
-    gpus: Words[str] = ()
+    groups: Words[str] = Field((), alias="gpus")
     platform: Words[PlatformName] = ()
     python: Words[Python] = ()
     torch: Words[Torch] = ()
@@ -77,7 +77,7 @@ class SizeSection(Section):
 
 class DefaultVariant(Section):
     cuda: Cuda
-    gpus: str = ALL
+    group: str = Field(ALL, alias="gpus")
 
 
 class TestPair(Section):
@@ -94,7 +94,9 @@ class Spec(Section):
         BeforeValidator(_as_list),
     ]
     cuda: Words[Cuda]
-    gpus: Annotated[dict[GroupName, GpuList], BeforeValidator(_ungrouped)]
+    groups: Annotated[dict[GroupName, TargetList], BeforeValidator(_ungrouped)] = Field(
+        alias="gpus"
+    )
     exclude: Annotated[tuple[Exclusion, ...], BeforeValidator(_as_list)] = ()
     # An empty tuple of versions stands for all of them.
     platforms: Annotated[
@@ -110,13 +112,14 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        for key in ("packages", "cuda", "gpus", "platforms"):
-            if not getattr(self, key):
+        lists = {"packages": self.packages, "cuda": self.cuda, "gpus": self.groups}
+        for key, entries in {**lists, "platforms": self.platforms}.items():
+            if not entries:
                 raise problem(f"'{key}' is empty. List at least one.", key)
         for index, cuda in enumerate(self.cuda):
             if cuda in self.cuda[:index]:
                 raise problem(f"CUDA {cuda} is listed twice. Remove one.", "cuda", index)
-        if ALL in self.gpus and len(self.gpus) > 1:
+        if ALL in self.groups and len(self.groups) > 1:
             message = f"'{ALL}' names the wheel that holds every group. Rename this group."
             raise problem(message, "gpus", ALL)
         for platform, versions in self.platforms.items():
@@ -124,9 +127,9 @@ class Spec(Section):
         for index, exclusion in enumerate(self.exclude):
             if not exclusion.model_fields_set:
                 raise problem("This would exclude every wheel. Add a key.", "exclude", index)
-            self._check_names(exclusion.cuda, exclusion.gpus, "exclude", index)
+            self._check_names(exclusion.cuda, exclusion.groups, "exclude", index)
         if self.default:
-            self._check_names((self.default.cuda,), (self.default.gpus,), "default")
+            self._check_names((self.default.cuda,), (self.default.group,), "default")
         for index, pair in enumerate(self.tests):
             if pair.torch and self.torch.supported and pair.torch not in self.torch.supported:
                 message = f"torch {pair.torch} is outside '{self.torch.supported}'. Change either."
@@ -141,6 +144,6 @@ class Spec(Section):
                 message = f"CUDA {cuda} is not under 'cuda'. Add it there, or remove it here."
                 raise problem(message, *location, "cuda")
         for group in groups:
-            if group not in (known := {**self.gpus, ALL: ()}):
+            if group not in (known := {**self.groups, ALL: ()}):
                 message = f"There is no GPU group '{group}'. {suggest(group, known)}"
                 raise problem(message, *location, "gpus")

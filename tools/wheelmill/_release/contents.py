@@ -15,7 +15,7 @@ from wheelmill._index.entry import Entry
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import Variant
 from wheelmill._release.model import Artifact, Check, Release
-from wheelmill._targets.gpus import format_gpus
+from wheelmill._targets.gpus import format_targets
 from wheelmill._wheel.evidence import load_results
 from wheelmill._wheel.read import read_facts
 
@@ -91,10 +91,11 @@ def file_problems(release: Release) -> Iterator[str]:
             yield f"{artifact.name} has no build record. Build it with wheelmill."
         elif not record.publishable:
             yield f"{artifact.name} was built for local use only. Build it from the matrix."
-        elif (record.variant, record.gpus) != (variant.label, variant.gpus):
+        elif (record.label, record.targets) != (variant.label, variant.targets):
             yield (
-                f"{artifact.name} was built as {record.variant} for {format_gpus(record.gpus)}, "
-                f"but the plan has {variant.label} for {format_gpus(variant.gpus)}. Rebuild it."
+                f"{artifact.name} was built as {record.label} for "
+                f"{format_targets(record.targets)}, but the plan has {variant.label} for "
+                f"{format_targets(variant.targets)}. Rebuild it."
             )
 
 

@@ -9,8 +9,8 @@ from packaging.version import Version
 from wheelmill._base.errors import InputError
 from wheelmill._index.entry import Entry
 from wheelmill._support.profile import FUTURE_GPU
-from wheelmill._targets.gpus import Arch, parse_gpus
-from wheelmill._targets.rules import REAL_GPUS, describe_gpu
+from wheelmill._targets.gpus import Arch, parse_targets
+from wheelmill._targets.rules import GPU_MODELS, describe_gpu
 from wheelmill._targets.tags import ANY_PLATFORM
 
 _LATER_GPUS = "later-gpus"
@@ -43,8 +43,10 @@ def previous_release(files: Iterable[str], package: str, version: Version) -> li
 def find_losses(old: Sequence[Entry], new: Sequence[Entry]) -> list[Loss]:
     """Over the whole release, and within each variant that goes on, since users stay with one."""
     losses = {(loss.word, loss.what): loss for loss in _lost(old, new, "the release")}
-    for variant in sorted({entry.variant for entry in old} & {entry.variant for entry in new}):
-        before, after = ([e for e in side if e.variant == variant] for side in (old, new))
+    for variant in sorted(
+        {entry.index_name for entry in old} & {entry.index_name for entry in new}
+    ):
+        before, after = ([e for e in side if e.index_name == variant] for side in (old, new))
         for loss in _lost(before, after, variant):
             losses.setdefault((loss.word, loss.what), loss)
     return list(losses.values())
@@ -69,12 +71,12 @@ def _lost(old: Sequence[Entry], new: Sequence[Entry], where: str) -> Iterator[Lo
 
 def _gpus_of(entries: Sequence[Entry]) -> list[Arch]:
     named = {target.arch.plain for entry in entries for target in entry.profile.targets}
-    gpus = sorted({*named, *(gpu.arch for gpu in REAL_GPUS), FUTURE_GPU})
+    gpus = sorted({*named, *(gpu.arch for gpu in GPU_MODELS), FUTURE_GPU})
     return [gpu for gpu in gpus if any(entry.profile.runs_on(gpu) for entry in entries)]
 
 
 def _normalised(word: str) -> str:
     try:
-        return str(parse_gpus(word)[0].arch.plain)
+        return str(parse_targets(word)[0].arch.plain)
     except InputError:
         return word.lower()

@@ -17,7 +17,7 @@ from wheelmill._release.model import Check, Destination, Release, Survey
 
 
 @dataclass(frozen=True)
-class Terms:
+class Conditions:
     gpu_demands: Sequence[GpuDemand]
     accepted_losses: Sequence[str]
     new_index: bool
@@ -35,32 +35,32 @@ class Preflight:
 
 
 def preflight(
-    release: Release, destinations: Destinations, terms: Terms, reporter: Reporter
+    release: Release, destinations: Destinations, conditions: Conditions, reporter: Reporter
 ) -> Preflight:
     """A dry run may skip a check, and says so. For an upload, a skipped check has failed."""
     checks = [
         Check.of("files", file_problems(release)),
         Check.of("commit", commit_problems(release)),
         check_tag(release),
-        Check.of("evidence", evidence_problems(release, terms.gpu_demands)),
+        Check.of("evidence", evidence_problems(release, conditions.gpu_demands)),
         check_with_twine(release),
     ]
     surveys: dict[str, Survey] = {}
     for destination in destinations:
         if destinations.index and destination is destinations.index:
             is_first = _is_first_release(destinations, surveys)
-            destinations.index.may_be_new = terms.new_index or is_first
+            destinations.index.may_be_new = conditions.new_index or is_first
         checks.append(Check.of(f"{destination.name} rules", destination.broken_rules()))
         with reporter.step(f"Reading {destination.address}"):
             survey = partial(_check_contents, destination, surveys)
             checks.append(_attempt(f"{destination.name} contents", survey))
     with reporter.step("Comparing with the previous release"):
-        compare = partial(_check_losses, release, destinations, surveys, terms.accepted_losses)
+        compare = partial(_check_losses, release, destinations, surveys, conditions.accepted_losses)
         checks.append(_attempt("losses", compare))
-    if terms.upload:
+    if conditions.upload:
         checks = [_insisted_on(check) for check in checks]
     if destinations.repository:
-        if terms.upload and all(check.outcome == "passed" for check in checks):
+        if conditions.upload and all(check.outcome == "passed" for check in checks):
             login = destinations.repository.check_login
             checks.append(_insisted_on(_attempt("repository login", partial(_passes, login))))
         else:

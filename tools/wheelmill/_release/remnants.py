@@ -12,16 +12,16 @@ from packaging.utils import (
     parse_wheel_filename,
 )
 
-from wheelmill._base import http as web
+from wheelmill._base import http
 from wheelmill._release.model import Artifact, Survey
 
 _CHUNK = 2**20
 
 
-def is_remnant(url: str, login: web.Login | None, whole: Path) -> bool:
+def is_remnant(url: str, login: http.Login | None, whole: Path) -> bool:
     """Whether the published file is the start of ours, and no more."""
     with tempfile.TemporaryDirectory() as folder:
-        web.download(url, published := Path(folder, "published"), login)
+        http.download(url, published := Path(folder, "published"), login)
         with published.open("rb") as part, whole.open("rb") as ours:
             while chunk := part.read(_CHUNK):
                 if chunk != ours.read(len(chunk)):
@@ -59,12 +59,12 @@ def by_hand(remnant: str) -> str:
     )
 
 
-def remove(remnant: str, address: str, login: web.Login) -> None:
+def remove(remnant: str, address: str, login: http.Login) -> None:
     """Servers differ in how they refuse this, so the caller looks at what is left."""
     if identity := _identity(remnant):
         fields = {":action": "remove_pkg", "name": identity[0], "version": identity[1]}
         form = {key: (None, value) for key, value in fields.items()}
-        with web.request("POST", address, login=login, follow=False, files=form):
+        with http.request("POST", address, login=login, follow=False, files=form):
             pass
 
 

@@ -14,7 +14,7 @@ from twine.exceptions import NonInteractive, TwineException
 from twine.settings import Settings
 from twine.utils import DEFAULT_REPOSITORY, TEST_REPOSITORY
 
-from wheelmill._base import http as web
+from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
@@ -49,7 +49,7 @@ class Repository:
         pypi_site = _SITES.get(as_folder(self.address))
         self._is_pypi = bool(pypi_site)
         self._simple = as_folder(section.simple or f"{pypi_site or as_folder(self.address)}simple")
-        self._reader: web.Login | None = None
+        self._reader: http.Login | None = None
         self._links: dict[str, Link] = {}
         self._remnants: list[str] = []
         self.files = tuple(
@@ -81,12 +81,12 @@ class Repository:
 
     def read_wheel(self, name: str) -> Entry:
         url = self._links[name].url
-        return read_remote_wheel(name, lambda path: web.download(url, path, self._login_for(url)))
+        return read_remote_wheel(name, lambda path: http.download(url, path, self._login_for(url)))
 
     def check_login(self) -> None:
         """Offer no file. A server refuses a bad login before it notices that."""
         form = {":action": (None, "file_upload"), "protocol_version": (None, "1")}
-        with web.request(
+        with http.request(
             "POST", self.address, login=self._login, follow=False, files=form
         ) as reply:
             status = reply.status_code
@@ -180,13 +180,13 @@ class Repository:
         return {name: link for page in pages for name, link in (page or {}).items()}
 
     def _hash(self, link: Link) -> str:
-        return link.sha256 or web.hash_of(link.url, self._login_for(link.url))
+        return link.sha256 or http.hash_of(link.url, self._login_for(link.url))
 
-    def _login_for(self, url: str) -> web.Login | None:
+    def _login_for(self, url: str) -> http.Login | None:
         return self._reader if is_same_server(url, self.address) else None
 
     @cached_property
-    def _login(self) -> web.Login:
+    def _login(self) -> http.Login:
         """As twine finds it: in the environment, the keyring, or by trusted publishing."""
         try:
             settings = Settings(
@@ -200,7 +200,7 @@ class Repository:
             fix = "TWINE_USERNAME and TWINE_PASSWORD"
             if self._is_pypi:
                 fix = "TWINE_PASSWORD to an API token, or publish from a trusted workflow"
-            raise web.UnreachableError(f"No login for {self.address}. Set {fix}.") from None
+            raise http.UnreachableError(f"No login for {self.address}. Set {fix}.") from None
         except (TwineException, OSError) as error:
             raise StepError(redacted(f"Cannot log in to {self.address}: {error}")) from None
 

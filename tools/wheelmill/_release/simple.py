@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from html.parser import HTMLParser
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
-from wheelmill._base import http as web
+from wheelmill._base import http
 from wheelmill._base.errors import StepError
 
 _MAX_REDIRECTS = 5
@@ -41,10 +41,10 @@ def is_same_server(first: str, second: str) -> bool:
     return urlsplit(first)[:2] == urlsplit(second)[:2]
 
 
-def read_links(page: str, login: web.Login | None) -> dict[str, Link] | None:
+def read_links(page: str, login: http.Login | None) -> dict[str, Link] | None:
     """By file name. None where there is no such page."""
     for _ in range(_MAX_REDIRECTS):
-        with web.request("GET", page, login=login, follow=False) as response:
+        with http.request("GET", page, login=login, follow=False) as response:
             if response.is_redirect:
                 target = urljoin(page, response.headers.get("Location", ""))
                 # Private servers send unknown projects on to PyPI, whose files are not theirs.
@@ -56,7 +56,7 @@ def read_links(page: str, login: web.Login | None) -> dict[str, Link] | None:
                 return None
             if response.status_code in (401, 403):
                 raise LoginNeededError(f"HTTP {response.status_code}")
-            web.require_success(page, response)
+            http.require_success(page, response)
             reader = _LinkReader(page)
             reader.feed(response.read().decode("utf-8", "replace"))
             return reader.links

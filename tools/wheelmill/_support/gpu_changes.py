@@ -8,7 +8,7 @@ from wheelmill._support.gpu_support import Unit, declared_units, own_gpus, suppo
 from wheelmill._support.libraries import without_hash
 from wheelmill._support.symbols import demangle, short_name
 from wheelmill._targets.gpus import Arch
-from wheelmill._targets.rules import REAL_GPUS, describe_gpu
+from wheelmill._targets.rules import GPU_MODELS, describe_gpu
 from wheelmill._wheel.facts import Facts
 
 _RANKS = {"none": 0, "partly": 1, "ptx": 2, "native": 2}
@@ -18,7 +18,7 @@ _FUTURE_GPU = Arch(99, 0)
 
 def gpu_changes(old: Facts, new: Facts) -> Iterator[Change]:
     old_units, new_units = declared_units(old), declared_units(new)
-    gpus = {*own_gpus([*old_units, *new_units]), *(gpu.arch for gpu in REAL_GPUS), _FUTURE_GPU}
+    gpus = {*own_gpus([*old_units, *new_units]), *(gpu.arch for gpu in GPU_MODELS), _FUTURE_GPU}
     moves: dict[tuple[str, str], list[str]] = defaultdict(list)
     drivers: dict[tuple[int, int], list[str]] = defaultdict(list)
     thinned: dict[frozenset[str], list[str]] = defaultdict(list)

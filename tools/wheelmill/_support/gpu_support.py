@@ -9,9 +9,9 @@ from wheelmill._support.libraries import cuda_major_of, is_toolkit
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.label import without_cuda_version
 from wheelmill._targets.rules import (
-    REAL_GPUS,
+    GPU_MODELS,
     ZSTD_DRIVER,
-    Gpu,
+    GpuModel,
     best_code,
     dotted,
     driver_for_cubins,
@@ -22,14 +22,14 @@ from wheelmill._targets.rules import (
 from wheelmill._wheel.facts import Facts, Fatbin, Library
 from wheelmill._wheel.record import GpuException
 
-Level = Literal["native", "ptx", "partly", "none"]
+SupportLevel = Literal["native", "ptx", "partly", "none"]
 
 
 @dataclass(frozen=True)
 class GpuSupport:
     """native: all code has a cubin. ptx: all of it runs, some compiled by the driver."""
 
-    level: Level
+    level: SupportLevel
     driver: int | None = None  # the oldest branch, such as 525; None where nothing runs
 
 
@@ -42,7 +42,7 @@ class Unit:
     exceptions: tuple[GpuException, ...]
 
     def is_meant_for(self, gpu: Arch) -> bool:
-        declared = [code for exception in self.exceptions for code in exception.gpus]
+        declared = [code for exception in self.exceptions for code in exception.targets]
         return not declared or any(runs_on(code, gpu) for code in declared)
 
     def serves(self, gpu: Arch) -> bool:
@@ -116,9 +116,11 @@ def support_for(facts: Facts, gpu: Arch, exceptions: Iterable[GpuException] = ()
     return support_of(declared_units(facts, exceptions), gpu)
 
 
-def support_grid(facts: Facts, exceptions: Iterable[GpuException] = ()) -> dict[Gpu, GpuSupport]:
+def support_grid(
+    facts: Facts, exceptions: Iterable[GpuException] = ()
+) -> dict[GpuModel, GpuSupport]:
     units = declared_units(facts, exceptions)
-    return {gpu: support_of(units, gpu.arch) for gpu in REAL_GPUS}
+    return {gpu: support_of(units, gpu.arch) for gpu in GPU_MODELS}
 
 
 def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> list[Unit]:
@@ -131,7 +133,7 @@ def support_of(units: Sequence[Unit], gpu: Arch) -> GpuSupport:
     serving = [unit for unit in wanted if unit.serves(gpu)]
     if not serving:
         return GpuSupport("none")
-    level: Level = "native" if all(unit.is_native_on(gpu) for unit in serving) else "ptx"
+    level: SupportLevel = "native" if all(unit.is_native_on(gpu) for unit in serving) else "ptx"
     driver = max(driver_for_gpu(gpu), _oldest_driver(serving, gpu))
     return GpuSupport(level if len(serving) == len(wanted) else "partly", driver or None)
 

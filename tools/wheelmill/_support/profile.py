@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from wheelmill._base.errors import InputError
 from wheelmill._support.gpu_support import GpuSupport, support_for
 from wheelmill._support.needs import needs_of
-from wheelmill._targets.gpus import Arch, Target, format_gpus, parse_gpus
+from wheelmill._targets.gpus import Arch, Target, format_targets, parse_targets
 from wheelmill._targets.rules import KNOWN_ARCHES, best_code, dotted
 from wheelmill._wheel.facts import Facts
 
@@ -23,7 +23,7 @@ def _checked_range(text: str) -> str:
 
 def _checked_code(text: str) -> str:
     try:
-        return text and format_gpus(parse_gpus(text))
+        return text and format_targets(parse_targets(text))
     except InputError as error:
         raise ValueError(str(error)) from None
 
@@ -59,7 +59,7 @@ class Profile(Stored):
         requirements = facts.distribution.requirements if facts.distribution else ()
         brings_cuda = any(r.name.lower().startswith(("nvidia", "cuda")) for r in requirements)
         return cls(
-            code=format_gpus(code),
+            code=format_targets(code),
             gpus={str(arch): support_for(facts, arch) for arch in arches} if code else {},
             cuda=dotted(cuda) if cuda else None,
             linked_cuda=() if brings_cuda else needs.linked_cuda,
@@ -70,7 +70,7 @@ class Profile(Stored):
 
     @property
     def targets(self) -> tuple[Target, ...]:
-        return parse_gpus(self.code) if self.code else ()
+        return parse_targets(self.code) if self.code else ()
 
     @property
     def reach(self) -> int:

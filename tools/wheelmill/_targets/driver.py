@@ -12,12 +12,12 @@ _TEXT_SIZE = 256
 
 
 @dataclass(frozen=True)
-class LocalGpu:
+class Device:
     name: str
     arch: Arch
 
 
-def detect_gpus() -> tuple[LocalGpu, ...]:
+def detect_devices() -> tuple[Device, ...]:
     """The GPUs that CUDA programs see, in CUDA's order. None without a working driver."""
     cuda = _load("nvcuda.dll" if _WINDOWS else "libcuda.so.1")
     count = ctypes.c_int()
@@ -31,7 +31,7 @@ def detect_gpus() -> tuple[LocalGpu, ...]:
         cuda.cuDeviceGetName(name, _TEXT_SIZE, device)
         cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-        gpus.append(LocalGpu(name.value.decode(errors="replace"), Arch(major.value, minor.value)))
+        gpus.append(Device(name.value.decode(errors="replace"), Arch(major.value, minor.value)))
     return tuple(gpus)
 
 

@@ -71,7 +71,7 @@ _EXAMPLES = "8.0, 80, sm_80, 9.0a, 100f, 12.0+PTX, 120-real or 120-virtual"
 _OLDEST_MAJOR = 3
 
 
-def parse_gpus(text: str) -> tuple[Target, ...]:
+def parse_targets(text: str) -> tuple[Target, ...]:
     """Read a list parted by `;`, `,` or spaces into sorted, distinct targets."""
     words = re.findall(r"[^;,\s]+", re.sub(r"\s*\+\s*", "+", text))
     if not words:
@@ -94,8 +94,8 @@ def _parse_word(word: str) -> list[Target]:
     return [Target(arch, "ptx" if is_virtual else "cubin")]
 
 
-def format_gpus(targets: Iterable[Target]) -> str:
-    """The spelling for people and stored files. `parse_gpus` reads it back unchanged."""
+def format_targets(targets: Iterable[Target]) -> str:
+    """The spelling for people and stored files. `parse_targets` reads it back unchanged."""
     return ";".join(
         f"{arch.code}-virtual" if kinds == {"ptx"} else _torch_word(arch, kinds)
         for arch, kinds in _kinds_by_arch(targets).items()

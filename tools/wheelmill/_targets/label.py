@@ -27,7 +27,7 @@ def without_cuda_version(name: str) -> str:
 @dataclass(frozen=True)
 class Label:
     cuda: CudaVersion | None = None
-    gpus: tuple[Target, ...] = ()
+    targets: tuple[Target, ...] = ()
     torch: tuple[int, int] | None = None
     cxx11_abi: bool | None = None
 
@@ -39,7 +39,7 @@ class Label:
         cxx11_abi = _CXX11_ABI.search(local)
         return cls(
             cuda=cuda_in_name(local) or cuda_in_name(name),
-            gpus=tuple(sorted(set(map(Target, arches)))),
+            targets=tuple(sorted(set(map(Target, arches)))),
             torch=(int(torch[1]), int(torch[2])) if torch else None,
             cxx11_abi=cxx11_abi[1] == "true" if cxx11_abi else None,
         )

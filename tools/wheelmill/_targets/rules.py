@@ -10,7 +10,7 @@ CudaVersion = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuModel:
     """The products that share one compute capability."""
 
     arch: Arch
@@ -22,23 +22,23 @@ class Gpu:
         return ", ".join(self.names)
 
 
-REAL_GPUS = (
-    Gpu(Arch(6, 0), ("P100",), (8, 0)),
-    Gpu(Arch(6, 1), ("GTX 1080", "P40"), (8, 0)),
-    Gpu(Arch(7, 0), ("V100",), (9, 0)),
-    Gpu(Arch(7, 5), ("T4", "RTX 2080"), (10, 0)),
-    Gpu(Arch(8, 0), ("A100", "A30"), (11, 0)),
-    Gpu(Arch(8, 6), ("RTX 3090", "A10", "A40"), (11, 1)),
-    Gpu(Arch(8, 7), ("Jetson Orin",), (11, 4)),
-    Gpu(Arch(8, 9), ("RTX 4090", "L4", "L40S"), (11, 8)),
-    Gpu(Arch(9, 0), ("H100", "H200", "GH200"), (11, 8)),
-    Gpu(Arch(10, 0), ("B200", "GB200"), (12, 8)),
-    Gpu(Arch(10, 3), ("B300", "GB300"), (12, 9)),
-    Gpu(Arch(11, 0), ("Jetson Thor",), (13, 0)),
-    Gpu(Arch(12, 0), ("RTX 5090", "RTX PRO 6000"), (12, 8)),
-    Gpu(Arch(12, 1), ("DGX Spark",), (12, 9)),
+GPU_MODELS = (
+    GpuModel(Arch(6, 0), ("P100",), (8, 0)),
+    GpuModel(Arch(6, 1), ("GTX 1080", "P40"), (8, 0)),
+    GpuModel(Arch(7, 0), ("V100",), (9, 0)),
+    GpuModel(Arch(7, 5), ("T4", "RTX 2080"), (10, 0)),
+    GpuModel(Arch(8, 0), ("A100", "A30"), (11, 0)),
+    GpuModel(Arch(8, 6), ("RTX 3090", "A10", "A40"), (11, 1)),
+    GpuModel(Arch(8, 7), ("Jetson Orin",), (11, 4)),
+    GpuModel(Arch(8, 9), ("RTX 4090", "L4", "L40S"), (11, 8)),
+    GpuModel(Arch(9, 0), ("H100", "H200", "GH200"), (11, 8)),
+    GpuModel(Arch(10, 0), ("B200", "GB200"), (12, 8)),
+    GpuModel(Arch(10, 3), ("B300", "GB300"), (12, 9)),
+    GpuModel(Arch(11, 0), ("Jetson Thor",), (13, 0)),
+    GpuModel(Arch(12, 0), ("RTX 5090", "RTX PRO 6000"), (12, 8)),
+    GpuModel(Arch(12, 1), ("DGX Spark",), (12, 9)),
 )
-_REAL_GPU_BY_ARCH = {gpu.arch: gpu for gpu in REAL_GPUS}
+_MODEL_OF = {gpu.arch: gpu for gpu in GPU_MODELS}
 KNOWN_ARCHES = frozenset(arch.plain for arches in TOOLKIT_TARGETS.values() for arch in arches)
 
 # NVIDIA promises no binary compatibility to or from these parts.
@@ -90,7 +90,7 @@ def gpus_named(targets: Iterable[Target]) -> tuple[Arch, ...]:
 
 
 def describe_gpu(arch: Arch) -> str:
-    gpu = _REAL_GPU_BY_ARCH.get(arch.plain)
+    gpu = _MODEL_OF.get(arch.plain)
     return f"{arch.plain} ({gpu.names[0]})" if gpu else str(arch.plain)
 
 
@@ -121,7 +121,7 @@ def driver_for_cubins(cuda: CudaVersion) -> int:
 
 def driver_for_gpu(arch: Arch) -> int:
     """The driver of the first toolkit that targets the GPU, or 0 where that is not known."""
-    if gpu := _REAL_GPU_BY_ARCH.get(arch.plain):
+    if gpu := _MODEL_OF.get(arch.plain):
         return driver_for_ptx(gpu.first_cuda)
     able = [cuda for cuda, arches in TOOLKIT_TARGETS.items() if arch.plain in arches]
     # What the table's oldest toolkit targets may be far older than it.

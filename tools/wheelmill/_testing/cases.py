@@ -37,7 +37,7 @@ class Subject:
 
     @property
     def group(self) -> str:
-        return group_of_label(self.record.variant)
+        return group_of_label(self.record.label)
 
     @property
     def needs_torch(self) -> bool:

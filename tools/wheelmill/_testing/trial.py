@@ -13,7 +13,7 @@ from typing import Any
 from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Progress
 from wheelmill._project.declarations import TestDeclarations
-from wheelmill._targets.driver import LocalGpu
+from wheelmill._targets.driver import Device
 from wheelmill._targets.rules import best_code
 from wheelmill._testing.cases import Pair, Subject
 from wheelmill._testing.sandbox import Base, Sandbox
@@ -37,7 +37,7 @@ def skip_trial(subject: Subject, pair: Pair, why: str) -> Trial:
 def run_trial(
     subject: Subject,
     base: Base,
-    gpus: Sequence[LocalGpu],
+    gpus: Sequence[Device],
     log: Path,
     progress: Progress,
     cpu_suite: bool = False,
@@ -48,7 +48,7 @@ def run_trial(
         environment["suite"] = "cpu"
     if base.emulator:
         environment["emulator"] = Path(base.emulator[0]).name
-    fitting = [i for i, gpu in enumerate(gpus) if best_code(subject.record.gpus, gpu.arch)]
+    fitting = [i for i, gpu in enumerate(gpus) if best_code(subject.record.targets, gpu.arch)]
     env = {"CUDA_VISIBLE_DEVICES": _visible(fitting)} if fitting else {}
 
     def trial(imported: tuple[Outcome, str], gpu: tuple[Outcome, str]) -> Trial:
@@ -128,11 +128,11 @@ def _import(
 def _why_no_gpu_run(
     subject: Subject,
     declared: TestDeclarations,
-    gpus: Sequence[LocalGpu],
+    gpus: Sequence[Device],
     fits: bool,
     answer: dict[str, Any],
 ) -> str | None:
-    if not subject.record.gpus:
+    if not subject.record.targets:
         return "the wheel has no device code"
     if subject.is_foreign:
         return "the wheel is for another CPU"

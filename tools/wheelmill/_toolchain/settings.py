@@ -9,7 +9,7 @@ from dotenv import dotenv_values
 from platformdirs import user_cache_path
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._targets.gpus import Target, parse_gpus
+from wheelmill._targets.gpus import Target, parse_targets
 
 _NAMES = (
     "WHEELMILL_GPUS",
@@ -27,7 +27,7 @@ _SCCACHE_PREFIXES = ("SCCACHE_", "AWS_", "ACTIONS_")
 class Settings:
     cache: Path
     channel: str
-    gpus: tuple[Target, ...] | None
+    targets: tuple[Target, ...] | None
     jobs: int | None
     use_sccache: bool
     sccache_env: Mapping[str, str]
@@ -46,7 +46,7 @@ def load_settings(root: Path) -> Settings:
         return (base / Path(values[name]).expanduser()).resolve()
 
     try:
-        gpus = parse_gpus(values["WHEELMILL_GPUS"]) if "WHEELMILL_GPUS" in values else None
+        gpus = parse_targets(values["WHEELMILL_GPUS"]) if "WHEELMILL_GPUS" in values else None
     except InputError as error:
         raise bad("WHEELMILL_GPUS", str(error)) from None
     jobs = values.get("WHEELMILL_JOBS", "").strip()

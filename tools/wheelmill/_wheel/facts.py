@@ -147,7 +147,7 @@ class Distribution:
     requires_python: SpecifierSet | None = None
     requirements: tuple[Requirement, ...] = ()
     invalid_fields: tuple[str, ...] = ()
-    listed: Mapping[str, tuple[str, str]] | None = None  # RECORD: path -> (hash, size)
+    manifest: Mapping[str, tuple[str, str]] | None = None  # the file RECORD: path -> (hash, size)
 
 
 @dataclass(frozen=True)

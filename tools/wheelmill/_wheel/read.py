@@ -14,7 +14,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._wheel.facts import Facts, File, Library, PythonFile, Unread
 from wheelmill._wheel.readers.bounded import CorruptError, printable
 from wheelmill._wheel.readers.content import read_content
-from wheelmill._wheel.readers.distribution import find_dist_infos, parse_record, read_distribution
+from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
 from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
@@ -66,7 +66,7 @@ def read_installed(name: str) -> Facts:
 
 
 def _read_listed(name: str, site_packages: Path, record: bytes) -> Facts:
-    paths = filter(_is_in_site_packages, parse_record(record))
+    paths = filter(_is_in_site_packages, parse_manifest(record))
     return _read_members(name, "installed", disk_members(site_packages, paths))
 
 
@@ -111,7 +111,7 @@ def _read_members(
         texts = {member.path: _read_whole(member) for member in members if member.path in wanted}
         by_name = {path.partition("/")[2]: text for path, text in texts.items()}
         distribution = read_distribution(name if kind == "wheel" else None, dist_infos, by_name)
-    listed = (distribution and distribution.listed) or {}
+    listed = (distribution and distribution.manifest) or {}
 
     files, contents = {}, []
     with ThreadPoolExecutor(max_workers=1) as helper:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._targets.gpus import Target, format_gpus, parse_gpus
+from wheelmill._targets.gpus import Target, format_targets, parse_targets
 
 RECORD_FILE = "wheelmill.json"
 _SCHEMA = 1
@@ -18,13 +18,13 @@ _CUDA = re.compile(r"[0-9]{1,2}(\.[0-9]{1,2})?")
 
 @dataclass(frozen=True)
 class GpuException:
-    """Device code that serves only `gpus` on purpose.
+    """Device code that serves only `targets` on purpose.
 
     The selectors are glob patterns, and all that are given must match. `cuda` says that a whole
     library is for another CUDA version than the wheel's.
     """
 
-    gpus: tuple[Target, ...]
+    targets: tuple[Target, ...]
     reason: str
     library: str | None = None
     source: str | None = None
@@ -49,18 +49,18 @@ class GpuException:
         if "cuda" in table and not ("library" in table and _CUDA.fullmatch(table["cuda"])):
             raise InputError("'cuda' in a GPU exception needs a library and a value like \"12.8\".")
         optional = {key: table[key] for key in _OPTIONAL_EXCEPTION_KEYS if key in table}
-        return cls(parse_gpus(table["gpus"]), table["reason"], **optional)
+        return cls(parse_targets(table["gpus"]), table["reason"], **optional)
 
     def to_table(self) -> dict[str, str]:
         optional = {key: value for key in _OPTIONAL_EXCEPTION_KEYS if (value := getattr(self, key))}
-        return {**optional, "gpus": format_gpus(self.gpus), "reason": self.reason}
+        return {**optional, "gpus": format_targets(self.targets), "reason": self.reason}
 
 
 @dataclass(frozen=True)
 class BuildRecord:
-    variant: str  # the plan's label, such as cu128.sm90, even where the version has none; or "pure"
+    label: str  # the plan's label, such as cu128.sm90, even where the version has none; or "pure"
     cuda: str | None
-    gpus: tuple[Target, ...]
+    targets: tuple[Target, ...]
     gpu_exceptions: tuple[GpuException, ...] = ()
     publishable: bool = True
     commit: str | None = None
@@ -70,9 +70,9 @@ class BuildRecord:
     def to_json(self) -> str:
         fields = {
             "schema": _SCHEMA,
-            "variant": self.variant,
+            "variant": self.label,
             "cuda": self.cuda,
-            "gpus": format_gpus(self.gpus),
+            "gpus": format_targets(self.targets),
             "gpu_exceptions": [exception.to_table() for exception in self.gpu_exceptions],
             "publishable": self.publishable,
             "commit": self.commit,
@@ -88,9 +88,9 @@ class BuildRecord:
             if fields["schema"] > _SCHEMA:
                 raise InputError(f"{RECORD_FILE} is from a newer wheelmill. Upgrade wheelmill.")
             return cls(
-                variant=str(fields["variant"]),
+                label=str(fields["variant"]),
                 cuda=_checked_cuda(fields["cuda"]),
-                gpus=parse_gpus(fields["gpus"]) if fields["gpus"] else (),
+                targets=parse_targets(fields["gpus"]) if fields["gpus"] else (),
                 gpu_exceptions=tuple(map(GpuException.from_table, fields["gpu_exceptions"])),
                 publishable=bool(fields["publishable"]),
                 commit=fields["commit"] and str(fields["commit"]),

@@ -7,8 +7,7 @@ import pytest
 
 from helpers.projects import SAMPLES
 from wheelmill._base.errors import InputError
-from wheelmill._build.engines import cibw as invoke
-from wheelmill._build.engines import windows
+from wheelmill._build.engines import cibw, windows
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 
@@ -36,7 +35,7 @@ def test_toolkit_of_another_version_is_refused(toolchain):
 def test_cibuildwheel_accepts_the_options(tmp_path):
     command = [sys.executable, "-m", "cibuildwheel", "--print-build-identifiers"]
     command += ["--only", "cp312-win_amd64", "--config-file"]
-    command += [invoke.write_config(tmp_path, windows.OPTIONS), SAMPLES / "tiny"]
+    command += [cibw.write_config(tmp_path, windows.OPTIONS), SAMPLES / "tiny"]
     assert subprocess.check_output(command, text=True) == "cp312-win_amd64\n"
 
 

@@ -14,8 +14,7 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest
 from wheelmill._base.reporter import Progress
 from wheelmill._build.backend import Backend, show_progress
-from wheelmill._build.engines import cibw as invoke
-from wheelmill._build.engines import hooks
+from wheelmill._build.engines import cibw, hooks
 from wheelmill._build.engines.linux import NativeEngine
 from wheelmill._build.engines.oci import SETTING, find_containers
 from wheelmill._build.sccache import CacheCounts
@@ -36,7 +35,7 @@ _OPTIONS = {
 class ContainerEngine(NativeEngine):
     def __init__(self, workshop: Workshop) -> None:
         super().__init__(workshop)
-        self.name = invoke.engine_name()
+        self.name = cibw.engine_name()
 
     def inputs(self, variant: Variant) -> tuple[Pin, ...]:
         if not (host := host_platform()) or not host.is_linux:
@@ -49,7 +48,7 @@ class ContainerEngine(NativeEngine):
 
     def prepare(self, variant: Variant) -> None:
         find_containers().check_running()
-        invoke.note_ignored_variables(self._workshop.reporter)
+        cibw.note_ignored_variables(self._workshop.reporter)
         super().prepare(variant)
 
     def _run_backend(
@@ -79,12 +78,12 @@ class ContainerEngine(NativeEngine):
         with containers.removed_after(digest(work), reporter) as marks:
             setting = {SETTING: containers.setting_with([*marks, *arguments])}
             try:
-                wheel = invoke.build_wheel(
+                wheel = cibw.build_wheel(
                     work,
                     variant.python,
                     f"manylinux_{machine}",
                     _OPTIONS | _image_option(variant.glibc, machine),
-                    env=invoke.host_env() | private | setting,
+                    env=cibw.host_env() | private | setting,
                     log=log,
                     on_line=on_line,
                 )

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.reporter import Progress
-from wheelmill._build import parallelism as jobs
-from wheelmill._build import sccache
+from wheelmill._build import parallelism, sccache
 from wheelmill._build.archives import unpack_sdist
 from wheelmill._build.backend import Backend, prepare_backend, work_folder
 from wheelmill._build.cmake_probes import shared_probes
@@ -64,7 +63,7 @@ class NativeEngine:
             )
             env = compiler_env(
                 toolchain,
-                variant.gpus,
+                variant.targets,
                 work=work,
                 cache=workshop.cache.root,
                 python=backend.python,
@@ -128,8 +127,8 @@ class NativeEngine:
 
 
 def jobs_env(workshop: Workshop, variant: Variant, progress: Progress) -> dict[str, str]:
-    count = workshop.settings.jobs or jobs.budget_jobs(
-        jobs.usable_cores(), jobs.usable_memory(), variant.package.memory_per_job
+    count = workshop.settings.jobs or parallelism.budget_jobs(
+        parallelism.usable_cores(), parallelism.usable_memory(), variant.package.memory_per_job
     )
     progress(f"{count} at a time")
     return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}

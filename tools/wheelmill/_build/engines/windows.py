@@ -13,8 +13,7 @@ from wheelmill._base.reporter import Progress
 from wheelmill._build.archives import EPOCH, unpack_sdist
 from wheelmill._build.backend import show_progress, work_folder
 from wheelmill._build.compilers import target_env
-from wheelmill._build.engines import cibw as invoke
-from wheelmill._build.engines import name_source
+from wheelmill._build.engines import cibw, name_source
 from wheelmill._build.engines.linux import check_torch_cuda, jobs_env
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._plan.variant import Variant
@@ -34,7 +33,7 @@ _COMPILER_FLAGS = re.compile(r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYT
 class WindowsEngine:
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
-        self.name = invoke.engine_name()
+        self.name = cibw.engine_name()
 
     def inputs(self, variant: Variant) -> tuple[Pin, ...]:
         assert variant.cuda
@@ -54,7 +53,7 @@ class WindowsEngine:
         return self._requirements(variant)
 
     def prepare(self, variant: Variant) -> None:
-        invoke.note_ignored_variables(self._workshop.reporter)
+        cibw.note_ignored_variables(self._workshop.reporter)
         self._workshop.reporter.note("sccache is off: it comes with the Linux toolchains only.")
         self._torch(variant)
 
@@ -68,7 +67,7 @@ class WindowsEngine:
             locked = requirements_text(self._requirements(variant))
             (work / "locked.txt").write_text(locked, encoding="utf-8")
             env = jobs_env(self._workshop, variant, progress)
-            wheel = invoke.build_wheel(
+            wheel = cibw.build_wheel(
                 work,
                 variant.python,
                 "win_amd64",
@@ -109,14 +108,14 @@ def find_toolkit(cuda: str, env: Mapping[str, str]) -> Path:
 
 def build_env(variant: Variant, work: Path, nvcc: Path, torch: Path | None) -> dict[str, str]:
     """MSVC needs its prompt's variables, so all are kept but those that add compiler flags."""
-    env = {n: text for n, text in invoke.host_env().items() if not _COMPILER_FLAGS.fullmatch(n)}
+    env = {n: text for n, text in cibw.host_env().items() if not _COMPILER_FLAGS.fullmatch(n)}
     launcher = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
     env |= {
         "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),
         "CUDACXX": str(nvcc),
         "CUDA_HOME": str(nvcc.parents[1]),
         "CUDA_PATH": str(nvcc.parents[1]),
-        **target_env(variant.gpus),
+        **target_env(variant.targets),
         "CMAKE_CUDA_COMPILER_LAUNCHER": ";".join(map(str, launcher)).replace("\\", "/"),
         "DISTUTILS_USE_SDK": "1",
         "SOURCE_DATE_EPOCH": str(EPOCH),

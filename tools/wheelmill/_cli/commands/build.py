@@ -22,7 +22,7 @@ from wheelmill._plan.plan import check_buildable
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import CUSTOM, PURE, Variant
 from wheelmill._project.fields import parse_torch
-from wheelmill._targets.gpus import format_gpus, parse_gpus
+from wheelmill._targets.gpus import format_targets, parse_targets
 from wheelmill._targets.platform import host_platform
 
 
@@ -72,18 +72,20 @@ def _choose(args: argparse.Namespace, project: Project) -> tuple[list[Variant], 
         return [v for v in project.plan(nightly=args.nightly).variants if v.cuda], []
     if args.python:
         raise InputError("--python goes with SOURCE. In a matrix, set it there.")
-    gpus = parse_gpus(args.gpus) if args.gpus is not None else project.workshop.settings.gpus
-    if gpus and (args.pypi or args.all or set(args.variant) - {CUSTOM}):
+    targets = (
+        parse_targets(args.gpus) if args.gpus is not None else project.workshop.settings.targets
+    )
+    if targets and (args.pypi or args.all or set(args.variant) - {CUSTOM}):
         raise InputError(
             "An overridden GPU list (--gpus or WHEELMILL_GPUS) replaces the matrix's variants. "
             "Unset it, or drop --variant, --pypi and --all."
         )
-    if gpus:
+    if targets:
         project.workshop.reporter.note(
-            f"Building for {format_gpus(gpus)}, not for the matrix's groups. "
+            f"Building for {format_targets(targets)}, not for the matrix's groups. "
             "Such a wheel has its own label, and is never published."
         )
-    plan = project.plan(nightly=args.nightly, gpus=gpus)
+    plan = project.plan(nightly=args.nightly, targets=targets)
     kinds = ("cuda",) * (not args.pypi) + ("default", "pure") * (args.pypi or args.all)
     platforms = args.platform or (["all"] if args.all else [])
     torches = list(map(parse_torch, args.torch))
@@ -152,7 +154,7 @@ def _row(result: Built) -> tuple[str, ...]:
     counts = result.counts
     return (
         result.variant.wheel,
-        format_gpus(result.variant.gpus),
+        format_targets(result.variant.targets),
         format_size(result.path.stat().st_size) if result.path else "",
         format_duration(result.seconds),
         f"{counts.hits} hit, {counts.misses} missed" if counts else "",
@@ -167,7 +169,7 @@ def _describe(result: Built) -> dict[str, object]:
         "path": str(result.path) if result.path else None,
         "sha256": sha256_file(result.path) if result.path else None,
         "size": result.path.stat().st_size if result.path else None,
-        "gpus": format_gpus(result.variant.gpus),
+        "gpus": format_targets(result.variant.targets),
         "seconds": round(result.seconds, 2),
         "cache_hits": result.counts.hits if result.counts else None,
         "cache_misses": result.counts.misses if result.counts else None,

@@ -16,7 +16,7 @@ from wheelmill._cli.subjects import read_subject
 from wheelmill._doctor.diagnosis import Remark, diagnose_facts, diagnose_torch, failures
 from wheelmill._doctor.machine import NONE, Machine, describe_machine
 from wheelmill._index.advice import Advice, advise
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, Location, locate, read_catalog
+from wheelmill._index.catalog import CATALOG_FILE, Catalog, SiteLocation, locate, read_catalog
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
 
@@ -78,7 +78,7 @@ def _examine(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
     return is_ok
 
 
-def _choose(location: Location, names: Sequence[str], machine: Machine, as_json: bool) -> bool:
+def _choose(location: SiteLocation, names: Sequence[str], machine: Machine, as_json: bool) -> bool:
     catalog = _open_index(location)
     site = as_folder(location.resolve().as_uri()) if isinstance(location, Path) else location
     for name in names:
@@ -100,7 +100,7 @@ def _choose(location: Location, names: Sequence[str], machine: Machine, as_json:
     return is_ok
 
 
-def _open_index(location: Location) -> Catalog:
+def _open_index(location: SiteLocation) -> Catalog:
     try:
         catalog = read_catalog(location)
     except StepError as error:
@@ -121,7 +121,7 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
     def offer(entry: Entry | None) -> dict[str, object] | None:
         if not entry:
             return None
-        return {"wheel": entry.file, "variant": entry.variant, **install_commands(entry, site)}
+        return {"wheel": entry.file, "variant": entry.index_name, **install_commands(entry, site)}
 
     return {
         "name": name,
@@ -134,18 +134,18 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
 
 def _machine_fields(machine: Machine) -> dict[str, object]:
     fields = {name: value and str(value) for name, value in vars(machine).items()}
-    gpus = [{"name": gpu.name, "capability": str(gpu.arch)} for gpu in machine.gpus]
+    gpus = [{"name": gpu.name, "capability": str(gpu.arch)} for gpu in machine.devices]
     return {**fields, "gpus": gpus}
 
 
 def _print_machine(machine: Machine) -> None:
     gpus = (
         f"{f'{count} x ' if count > 1 else ''}{gpu.name} ({gpu.arch})"
-        for gpu, count in Counter(machine.gpus).items()
+        for gpu, count in Counter(machine.devices).items()
     )
     glibc = f", glibc {machine.glibc}" if machine.glibc else ""
     print(f"GPU     {', '.join(gpus) or 'none'}")
-    print(f"Driver  {machine.driver or ('not known' if machine.gpus else 'none')}")
+    print(f"Driver  {machine.driver or ('not known' if machine.devices else 'none')}")
     print(f"System  {machine.platform}{glibc}")
     print(f"Python  {machine.python}")
     print(f"torch   {machine.torch or 'none found or given'}")
@@ -177,11 +177,11 @@ def _print_advice(entries: Sequence[Entry], advice: Advice, site: str) -> None:
 
 
 def _print_offer(title: str, entry: Entry, advice: Advice, site: str) -> None:
-    print(f"\n{title} ({entry.variant}, {format_size(entry.size)}):")
+    print(f"\n{title} ({entry.index_name}, {format_size(entry.size)}):")
     for command in install_commands(entry, site).values():
         print(f"  {command}")
     _print_remarks([remark for remark in advice.remarks[entry.file] if remark.status != "ok"])
 
 
 def _variants(entries: Sequence[Entry]) -> str:
-    return ", ".join(sorted({entry.variant for entry in entries}))
+    return ", ".join(sorted({entry.index_name for entry in entries}))

@@ -8,7 +8,7 @@ from wheelmill._base.addresses import as_folder, check_address
 from wheelmill._base.errors import EXIT_OK, InputError
 from wheelmill._cli.output import add_json_flag, print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, Location, locate, read_catalog
+from wheelmill._index.catalog import CATALOG_FILE, Catalog, SiteLocation, locate, read_catalog
 from wheelmill._index.collect import collect_wheels
 from wheelmill._index.site import linked_to, write_site
 
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_OK
 
 
-def _existing(output: Path, previous: Location | None) -> Catalog:
+def _existing(output: Path, previous: SiteLocation | None) -> Catalog:
     catalog = read_catalog(output) or Catalog(wheels=())
     if previous is None:
         return catalog
@@ -70,8 +70,8 @@ def _existing(output: Path, previous: Location | None) -> Catalog:
 def _print(catalog: Catalog, args: argparse.Namespace) -> None:
     site = catalog.url or as_folder(args.output.resolve().as_uri())
     indexes = {
-        variant: [entry for entry in catalog.wheels if entry.variant == variant]
-        for variant in sorted({entry.variant for entry in catalog.wheels})
+        variant: [entry for entry in catalog.wheels if entry.index_name == variant]
+        for variant in sorted({entry.index_name for entry in catalog.wheels})
     }
     if args.json:
         listed = [

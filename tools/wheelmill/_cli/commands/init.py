@@ -16,7 +16,7 @@ from wheelmill._project.fields import parse_cuda, parse_torch
 from wheelmill._project.matrix import Matrix, load_matrix
 from wheelmill._project.package import load_package
 from wheelmill._project.schema import PackageEntry
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
@@ -80,7 +80,7 @@ def _matrix(args: argparse.Namespace, folder: Path, root: Path, files: dict[str,
         return load_matrix(path)
     wishes = Wishes(
         None if args.cuda is None else parse_cuda(args.cuda),
-        None if args.gpus is None else parse_gpus(args.gpus),
+        None if args.gpus is None else parse_targets(args.gpus),
         None if args.torch is None else parse_torch(args.torch),
     )
     relative = folder.relative_to(root).as_posix()

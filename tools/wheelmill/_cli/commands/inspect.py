@@ -11,7 +11,7 @@ from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config, 
 from wheelmill._support.gpu_support import GpuSupport, support_grid
 from wheelmill._support.needs import Needs, needs_of
 from wheelmill._targets.gpus import Target
-from wheelmill._targets.rules import Gpu, dotted
+from wheelmill._targets.rules import GpuModel, dotted
 from wheelmill._wheel.facts import Facts, Image, Library
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
@@ -49,7 +49,7 @@ def _unknown(library: Library) -> list[str]:
     return [entry for fatbin in library.fatbins for entry in fatbin.unknown_entries]
 
 
-def _as_json(facts: Facts, grid: Mapping[Gpu, GpuSupport], needs: Needs) -> dict[str, object]:
+def _as_json(facts: Facts, grid: Mapping[GpuModel, GpuSupport], needs: Needs) -> dict[str, object]:
     return {
         "name": facts.name,
         "size": facts.size,
@@ -94,7 +94,7 @@ def _with_device_code(library: Library) -> dict[str, object]:
     }
 
 
-def _print_report(facts: Facts, grid: Mapping[Gpu, GpuSupport], needs: Needs) -> None:
+def _print_report(facts: Facts, grid: Mapping[GpuModel, GpuSupport], needs: Needs) -> None:
     print(f"{facts.name} ({format_size(facts.size)})")
     with_code = [library for library in facts.libraries if library.fatbins]
     for library in with_code:

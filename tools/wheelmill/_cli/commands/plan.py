@@ -8,7 +8,7 @@ from wheelmill._cli.output import add_json_flag, print_json, print_table
 from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_project
 from wheelmill._plan.ci_jobs import plan_jobs
 from wheelmill._plan.variant import Variant, cuda_label
-from wheelmill._targets.gpus import for_cmake, for_nvcc, for_torch, format_gpus
+from wheelmill._targets.gpus import for_cmake, for_nvcc, for_torch, format_targets
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +19,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     project = open_project(args.matrix)
-    gpus = project.workshop.settings.gpus
-    plan = project.plan(nightly=args.nightly, gpus=gpus)
-    if gpus:
+    targets = project.workshop.settings.targets
+    plan = project.plan(nightly=args.nightly, targets=targets)
+    if targets:
         project.workshop.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
     if args.json:
         variants = [_describe(variant) for variant in plan.variants]
         print_json({"variants": variants, "sdists": plan.sdists, **asdict(plan_jobs(plan))})
     else:
-        rows = [(v.wheel, format_gpus(v.gpus) or "none", _session(v)) for v in plan.variants]
+        rows = [(v.wheel, format_targets(v.targets) or "none", _session(v)) for v in plan.variants]
         rows += [(sdist, "none", "build-pypi") for sdist in plan.sdists]
         print_table(("File", "GPUs", "Session"), rows)
     return EXIT_OK
@@ -51,10 +51,10 @@ def _describe(variant: Variant) -> dict[str, object]:
         "platform": variant.platform and variant.platform.name,
         "python": variant.python if variant.cuda and not variant.package.python_tag else None,
         "torch": variant.pinned_torch,
-        "gpus": format_gpus(variant.gpus),
-        "nvcc_flags": for_nvcc(variant.gpus),
-        "cmake_architectures": for_cmake(variant.gpus),
-        "torch_cuda_arch_list": for_torch(variant.gpus),
+        "gpus": format_targets(variant.targets),
+        "nvcc_flags": for_nvcc(variant.targets),
+        "cmake_architectures": for_cmake(variant.targets),
+        "torch_cuda_arch_list": for_torch(variant.targets),
         "size_budget": variant.size_budget,
         "publishable": variant.publishable,
         "session": _session(variant),

@@ -14,7 +14,7 @@ from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_proje
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import Destinations, open_destinations
 from wheelmill._release.model import Artifact, Destination, Release
-from wheelmill._release.preflight import Preflight, Terms, preflight
+from wheelmill._release.preflight import Conditions, Preflight, preflight
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +39,10 @@ def run(args: argparse.Namespace) -> int:
     section, reporter = project.matrix.spec.release, project.workshop.reporter
     release = read_release(project.plan(nightly=args.nightly), args.dist or project.dist)
     accepted = (*section.accept_loss, *args.accept_loss)
-    terms = Terms(section.gpu_evidence, accepted, args.new_index, args.upload)
+    conditions = Conditions(section.gpu_evidence, accepted, args.new_index, args.upload)
     with tempfile.TemporaryDirectory() as scratch:
         destinations = open_destinations(project.matrix, release, Path(scratch), reporter)
-        report = preflight(release, destinations, terms, reporter)
+        report = preflight(release, destinations, conditions, reporter)
         if not args.json:
             _print_report(release, destinations, report)
         is_sent = args.upload and report.ok

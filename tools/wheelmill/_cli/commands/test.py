@@ -12,7 +12,7 @@ from wheelmill._cli.project import MATRIX_FILE, add_list_flag, add_matrix_flag, 
 from wheelmill._project.fields import parse_platform, parse_torch
 from wheelmill._project.package import Package
 from wheelmill._project.schema import Spec
-from wheelmill._targets.driver import detect_gpus
+from wheelmill._targets.driver import detect_devices
 from wheelmill._testing.cases import Pair, Subject, pairs_for, read_subject
 from wheelmill._testing.sandbox import find_emulator, prepare_base
 from wheelmill._testing.trial import Trial, run_trial, skip_trial
@@ -83,7 +83,7 @@ def _choose(args: argparse.Namespace, subjects: list[Subject]) -> list[Subject]:
         and (not platforms or subject.platform in platforms)
     ]
     if not chosen:
-        labels = ", ".join(dict.fromkeys(subject.record.variant for subject in subjects))
+        labels = ", ".join(dict.fromkeys(subject.record.label for subject in subjects))
         raise InputError(f"No wheel matches --cuda, --variant and --platform. There are: {labels}.")
     return chosen
 
@@ -113,7 +113,7 @@ def _try(subject: Subject, pair: Pair, workshop: Workshop, glibc: str, cpu_suite
         base = prepare_base(subject, pair, workshop, glibc)
         log = workshop.cache.new_log(f"test-{subject.path.stem}-{pair.python}-{pair.torch}")
         with workshop.reporter.step(f"Test {subject.path.name} with {_name(pair)}") as progress:
-            trial = run_trial(subject, base, detect_gpus(), log, progress, cpu_suite)
+            trial = run_trial(subject, base, detect_devices(), log, progress, cpu_suite)
     for result in (trial.imported, trial.gpu):
         save_result(subject.path.parent, result)
     return trial

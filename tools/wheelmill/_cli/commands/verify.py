@@ -20,9 +20,9 @@ from wheelmill._cli.subjects import (
     read_subject,
     wheels_in,
 )
-from wheelmill._gate.judge import Verdict, examine
+from wheelmill._gate.judge import Verdict, judge
 from wheelmill._gate.promise import Promise
-from wheelmill._targets.gpus import parse_gpus
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.facts import Facts
 
 _WIDEST_TEXT = 100
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     for subject in (each for text in args.wheels for each in wheels_in(text) or [text]):
         facts = read_subject(subject)
         promise = complete(facts, asked)
-        verdict = examine(facts, promise)
+        verdict = judge(facts, promise)
         verdicts.append((facts.name, verdict))
         if not args.json:
             _print_verdict(facts.name, verdict)
@@ -85,7 +85,7 @@ def _promise_from_flags(args: argparse.Namespace) -> Promise:
             config = args.source / "pyproject.toml"
     exceptions, stable_abi = read_config(config)
     return Promise(
-        gpus=None if args.gpus is None else parse_gpus(args.gpus),
+        targets=None if args.gpus is None else parse_targets(args.gpus),
         cuda=args.cuda,
         gpu_exceptions=exceptions,
         size_budget=None if args.max_size is None else parse_size(args.max_size),
@@ -110,7 +110,7 @@ def _completer_from_matrix(path: Path) -> Callable[[Facts, Promise], Promise]:
         package = variant.package
         return replace(
             asked,
-            gpus=asked.gpus or variant.gpus,
+            targets=asked.targets or variant.targets,
             cuda=asked.cuda or variant.cuda,
             gpu_exceptions=(*asked.gpu_exceptions, *package.gpu_exceptions),
             size_budget=asked.size_budget or variant.size_budget,

@@ -9,7 +9,7 @@ from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listin
 from wheelmill._gate.promise import Terms
 from wheelmill._support.gpu_support import Unit, own_gpus, units_of
 from wheelmill._support.libraries import is_bundled, stem
-from wheelmill._targets.gpus import Arch, Target, format_gpus
+from wheelmill._targets.gpus import Arch, Target, format_targets
 from wheelmill._targets.rules import best_code, describe_gpu, gpus_named, runs_on
 from wheelmill._wheel.facts import Facts, Library
 
@@ -56,7 +56,7 @@ def _no_device_code(facts: Facts, terms: Terms) -> Outcomes:
     compiles_later = compiles_later or any(
         stem(name) == "nvrtc" for library in facts.libraries for name in library.needed
     )
-    promised = format_gpus(terms.targets) if terms.targets else "CUDA"
+    promised = format_targets(terms.targets) if terms.targets else "CUDA"
     message = (
         f"{facts.name} promises {promised} but no library in it holds a kernel, so its GPU "
         "operators are missing. It was probably built for CPU only, as projects do when they see "
@@ -136,7 +136,7 @@ def _missing_forms(library: Library, units: Sequence[Unit], terms: Terms) -> Out
             unit
             for unit in units
             if unit.serves(promised.arch)
-            and (not unit.exceptions or any(promised in e.gpus for e in unit.exceptions))
+            and (not unit.exceptions or any(promised in e.targets for e in unit.exceptions))
             and not any(
                 code.kind == "ptx"
                 and code.arch.suffix in ("", promised.arch.suffix)
@@ -156,7 +156,7 @@ def _undeclared(library: Library, units: Sequence[Unit], terms: Terms) -> Outcom
     extra: set[Target] = set()
     group = []
     for unit in units:
-        declared = [*(terms.targets or ()), *(t for e in unit.exceptions for t in e.gpus)]
+        declared = [*(terms.targets or ()), *(t for e in unit.exceptions for t in e.targets)]
         plain = {Target(target.arch.plain, target.kind) for target in declared}
         unasked = {t for t in unit.fatbin.targets if Target(t.arch.plain, t.kind) not in plain}
         if not terms.asked.is_build:
@@ -168,8 +168,8 @@ def _undeclared(library: Library, units: Sequence[Unit], terms: Terms) -> Outcom
         advice = _IGNORED_LIST if terms.asked.is_build else "Promise those GPUs, or drop the code."
         message = (
             f"{_where(group, units)} holds {_codes(extra)}, which the promise "
-            f"({format_gpus(terms.targets or ()) or 'no GPUs'}) does not name, so users download "
-            f"code that nobody vouches for. {advice}"
+            f"({format_targets(terms.targets or ()) or 'no GPUs'}) does not name, so users "
+            f"download code that nobody vouches for. {advice}"
         )
         yield Finding(_CHECK, error_if(terms.asked.is_build), library.path, message)
 

@@ -65,7 +65,7 @@ def _metadata_faults(facts: Facts, distribution: Distribution) -> Iterator[str]:
         yield f"The wheel is for Python {listing(sorted(pythons))}, but requires {allowed}"
 
 
-def check_record(facts: Facts, terms: Terms) -> Outcomes:
+def check_manifest(facts: Facts, terms: Terms) -> Outcomes:
     distribution = facts.distribution
     if distribution is None or distribution.dist_info is None:
         yield Skipped("record", "there is no single .dist-info folder.")
@@ -75,11 +75,11 @@ def check_record(facts: Facts, terms: Terms) -> Outcomes:
         "Strict installers and indexes refuse the wheel, and uninstalling can leave files behind. "
         "After changing a wheel, rewrite RECORD with `wheel unpack` and `wheel pack`."
     )
-    if distribution.listed is None:
+    if distribution.manifest is None:
         yield Finding("record", "error", record, f"{record} is missing. {advice}")
         return
     exempt = {f"{distribution.dist_info}/{name}" for name in _UNHASHED}
-    listed = {path: row for path, row in distribution.listed.items() if not path.endswith("/")}
+    listed = {path: row for path, row in distribution.manifest.items() if not path.endswith("/")}
     if facts.kind != "wheel":
         # An installer adds scripts outside site-packages, and bytecode, which it does not hash.
         exempt |= {path for path, row in listed.items() if path.startswith("..") or not row[0]}

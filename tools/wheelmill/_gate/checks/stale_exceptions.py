@@ -13,7 +13,7 @@ def check(facts: Facts, units: Sequence[Unit], terms: Terms) -> Outcomes:
     for exception in terms.exceptions:
         selected = [unit for unit in units if exception in unit.exceptions]
         gpus = terms.gpus or own_gpus(units)
-        excused = [gpu for gpu in gpus if not any(runs_on(code, gpu) for code in exception.gpus)]
+        excused = [gpu for gpu in gpus if not any(runs_on(code, gpu) for code in exception.targets)]
         if selected:
             is_unneeded = all(
                 u.serves(gpu) and not _has_stubs(u) for u in selected for gpu in excused

@@ -67,11 +67,11 @@ def read_distribution(
         requires_python=requires_python,
         requirements=requirements,
         invalid_fields=tuple(invalid),
-        listed=parse_record(texts["RECORD"]) if "RECORD" in texts else None,
+        manifest=parse_manifest(texts["RECORD"]) if "RECORD" in texts else None,
     )
 
 
-def parse_record(text: bytes) -> dict[str, tuple[str, str]]:
+def parse_manifest(text: bytes) -> dict[str, tuple[str, str]]:
     try:
         rows = list(csv.reader(io.StringIO(text.decode("utf-8", "replace"), newline="")))
     except csv.Error as error:

@@ -1,5 +1,5 @@
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.engines import cibw as invoke
+from wheelmill._build.engines import cibw
 
 
 def test_only_the_choice_of_image_and_program_reaches_cibuildwheel(monkeypatch):
@@ -7,14 +7,14 @@ def test_only_the_choice_of_image_and_program_reaches_cibuildwheel(monkeypatch):
     monkeypatch.setenv("CIBW_ENVIRONMENT", "CUDAARCHS=75")
     notes, reporter = [], Reporter()
     reporter.note = notes.append
-    invoke.note_ignored_variables(reporter)
+    cibw.note_ignored_variables(reporter)
 
-    assert invoke.host_env()["CIBW_MANYLINUX_X86_64_IMAGE"] == "mine"
-    assert "CIBW_ENVIRONMENT" not in invoke.host_env()
+    assert cibw.host_env()["CIBW_MANYLINUX_X86_64_IMAGE"] == "mine"
+    assert "CIBW_ENVIRONMENT" not in cibw.host_env()
     assert notes == ["Ignoring CIBW_ENVIRONMENT: the matrix and the package decide that."]
 
 
 def test_another_image_does_not_reuse_compiled_wheels(monkeypatch):
-    before = invoke.engine_name()
+    before = cibw.engine_name()
     monkeypatch.setenv("CIBW_MANYLINUX_X86_64_IMAGE", "mine")
-    assert invoke.engine_name() != before
+    assert cibw.engine_name() != before
