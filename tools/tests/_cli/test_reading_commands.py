@@ -157,7 +157,7 @@ def test_verify_loads_nothing_heavy(mixed):
     command = [sys.executable, "-c", script, "verify", mixed]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "elftools" in loaded
-    assert {"torch", "rattler", "pydantic", "auditwheel", "httpx", "rich"}.isdisjoint(loaded)
+    assert {"torch", "rattler", "pydantic", "auditwheel", "requests", "rich"}.isdisjoint(loaded)
 
 
 def test_the_manual_explains_every_check():

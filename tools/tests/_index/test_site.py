@@ -34,7 +34,7 @@ def test_each_variant_is_an_index_of_its_own(site, serve, tmp_path):
     }
     assert 'href="demo/"' in (site / "cu128-sm90/index.html").read_text()
     links = read_links(f"{serve(site / 'cu128-sm90')}demo/", None)
-    assert {name: link.sha256 for name, link in links.items()} == {
+    assert {name: link.digests["sha256"] for name, link in links.items()} == {
         SM90: sha256_file(tmp_path / "dist" / SM90)
     }
     metadata = (site / "cu128-sm90/demo" / f"{SM90}.metadata").read_bytes()

@@ -3,8 +3,8 @@
 import pytest
 
 from helpers.projects import git
+from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError
-from wheelmill._base.secrets import redacted
 from wheelmill._project.matrix import load_matrix
 from wheelmill._release.gh import find_repository
 

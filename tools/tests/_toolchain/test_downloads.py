@@ -45,7 +45,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.server.sent += len(content)
+        self.server.requests += 1
         self.wfile.write(content[: len(content) // 2] if self.server.cuts else content)
+
+    def do_HEAD(self):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(self.server.content)))
+        self.end_headers()
 
     def log_message(self, *_):
         pass
@@ -58,7 +64,7 @@ class Notes(Reporter, list):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.cuts, server.honours_ranges, server.sent = False, True, 0
+        server.cuts, server.honours_ranges, server.sent, server.requests = False, True, 0, 0
         server.url = f"http://127.0.0.1:{server.server_port}/channel"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -111,7 +117,10 @@ def torch_wheel(shim):
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as wheel:
         wheel.writestr("torch/include/torch/csrc/inductor/aoti_torch/c/shim.h", shim)
+        for number in range(100):
+            wheel.writestr(f"torch/include/ATen/{number}.h", random.Random(number).randbytes(999))
         wheel.writestr("torch/lib/libtorch_cuda.so", random.Random(0).randbytes(20 * 2**20))
+        wheel.writestr("torch/include/apart.h", "")
     return archive.getvalue()
 
 
@@ -119,19 +128,21 @@ def test_headers_come_without_the_rest_of_the_wheel(server, tmp_path):
     server.content = torch_wheel(SHIM)
     checksum = fetch_headers(server.url, tmp_path / "a", Reporter())
     assert server.sent < len(server.content) / 2
+    assert server.requests <= 4
+    assert len(list(tmp_path.glob("a/**/*.h"))) == 102
     assert shim_symbols(tmp_path / "a") == {
         "torch_cpu": ["aoti_torch_device_type_cuda", "aoti_torch_get_dim"],
         "torch_cuda": ["aoti_torch_get_current_cuda_stream"],
     }
     server.honours_ranges, notes = False, Notes()
     assert fetch_headers(server.url, tmp_path / "b", notes) == checksum
-    assert "ignores range requests" in notes[0]
+    assert "the whole wheel is fetched" in notes[0]
     server.content = torch_wheel(f"{SHIM} ")
     assert fetch_headers(server.url, tmp_path / "c", notes) != checksum
 
 
 def test_cut_headers_are_an_error_that_hides_the_password(server, tmp_path):
     server.content, server.cuts = torch_wheel(SHIM), True
-    with pytest.raises(StepError, match="Cannot download channel") as failure:
+    with pytest.raises(StepError, match=r"Cannot reach http://127\.0\.0\.1:\d+/channel") as failure:
         fetch_headers(server.url.replace("//", "//user:secret@"), tmp_path, Reporter())
     assert "secret" not in str(failure.value)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -42,4 +43,15 @@ def test_a_damaged_result_is_named(tmp_path):
     (tmp_path / EVIDENCE_FOLDER).mkdir()
     (tmp_path / EVIDENCE_FOLDER / f"{HASH}.gpu.0.json").write_text("{")
     with pytest.raises(InputError, match="is damaged"):
+        load_results(tmp_path, HASH)
+
+
+@pytest.mark.parametrize(
+    "change", [{"environment": 3}, {"environment": {"gpu": []}}, {"detail": None}, {"level": "x"}]
+)
+def test_a_wrongly_typed_result_is_named(tmp_path, change):
+    save_result(tmp_path, Result("x.whl", HASH, "gpu", "passed"))
+    (path,) = (tmp_path / EVIDENCE_FOLDER).iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=rf"is damaged \({next(iter(change))}.*Delete it"):
         load_results(tmp_path, HASH)

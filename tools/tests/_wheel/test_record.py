@@ -13,7 +13,7 @@ def test_a_record_reads_back_unchanged():
     exception = GpuException.from_table(TABLE)
     record = BuildRecord("cu128", "12.8", parse_targets("8.0;12.0+PTX"), (exception,), commit="abc")
     assert exception.to_table() == TABLE
-    assert BuildRecord.from_json(record.to_json()) == record
+    assert BuildRecord.from_json(record.to_json().encode()) == record
 
 
 @pytest.mark.parametrize(
@@ -36,4 +36,4 @@ def test_a_wrong_exception_says_what_is_wrong(table, words):
 def test_a_damaged_or_newer_record_is_refused(change):
     fields = json.loads(BuildRecord("cu128", "12.8", parse_targets("9.0")).to_json())
     with pytest.raises(InputError, match=r"wheelmill\.json is"):
-        BuildRecord.from_json(json.dumps(fields | change))
+        BuildRecord.from_json(json.dumps(fields | change).encode())

@@ -1,4 +1,4 @@
-"""Every way a command can end, with its exit code."""
+"""Every way a command can end, with its exit code, and the phrases that messages share."""
 
 import difflib
 from collections.abc import Iterable
@@ -31,3 +31,11 @@ def suggest(typed: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(typed, choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def listing(things: Iterable[object], limit: int = 4) -> str:
+    """`a, b and c`, or past the limit `a, b, c, d and 7 more`."""
+    words = [str(thing) for thing in things]
+    if len(words) > limit:
+        words[limit:] = [f"{len(words) - limit} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

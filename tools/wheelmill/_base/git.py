@@ -1,11 +1,12 @@
 """What git knows of a source folder. A folder outside git has no commit."""
 
+import os
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.process import capture
 
 _SUBMODULE_MODE = "160000"
 
@@ -18,17 +19,11 @@ class Commit:
 
 
 def git_output(folder: Path, *arguments: str) -> str | None:
-    """None when git is absent or says no."""
+    """Without its last newline. None when git is absent or says no."""
     if not shutil.which("git"):
         return None
-    result = subprocess.run(
-        ["git", "--no-optional-locks", "-C", str(folder), *arguments],
-        capture_output=True,
-        encoding="utf-8",
-        errors="surrogateescape",
-        check=False,
-    )
-    return None if result.returncode else result.stdout
+    result = capture(["git", "--no-optional-locks", "-C", folder, *arguments])
+    return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
 
 
 def read_commit(folder: Path) -> Commit | None:

@@ -1,19 +1,22 @@
 """Read from the web as a user would: with no credentials, unless they are handed in."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+import urllib3
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path
 
-if TYPE_CHECKING:
-    import httpx
-
 Login = tuple[str, str]
-_TIMEOUT_SECONDS = 60
+TIMEOUT_SECONDS = 120
+_CHUNK = 2**20
 
 
 class UnreachableError(StepError):
@@ -21,22 +24,40 @@ class UnreachableError(StepError):
 
 
 @contextmanager
-def request(
-    method: str, url: str, *, login: Login | None = None, follow: bool = True, **options: object
-) -> Iterator["httpx.Response"]:
-    """Yield the response with its body unread."""
-    import httpx
+def session_for(url: str, login: Login | None = None) -> Iterator[requests.Session]:
+    with requests.Session() as session:
+        session.headers["Cache-Control"] = "no-cache"
+        session.verify = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or True
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=2))
+        # With no `auth`, requests takes the login in the address, or else one from ~/.netrc.
+        if login:
+            session.auth = requests.auth.HTTPBasicAuth(login[0].encode(), login[1].encode())
+        elif "@" not in urlsplit(url).netloc:
+            session.auth = lambda request: request
+        try:
+            yield session
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise unreachable(url, error) from None
 
-    headers = {"Cache-Control": "no-cache", "Accept": "text/html, */*;q=0.1"}
-    try:
-        with (
-            httpx.Client(timeout=_TIMEOUT_SECONDS, follow_redirects=follow, auth=login) as client,
-            client.stream(method, url, headers=headers, **options) as response,  # type: ignore[arg-type]
-        ):
-            yield response
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        cause = str(error).rstrip(".") or type(error).__name__
-        raise UnreachableError(f"Cannot reach {url}: {cause}. Check the network.") from None
+
+def unreachable(url: str, error: BaseException) -> UnreachableError:
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    cause = str(error).replace(url, _shown(url)).rstrip(".") or type(error).__name__
+    return UnreachableError(f"Cannot reach {_shown(url)}: {cause}. Check the network.")
+
+
+@contextmanager
+def request(
+    method: str, url: str, *, login: Login | None = None, **options: Any
+) -> Iterator[requests.Response]:
+    """Yield the response with its body unread."""
+    with (
+        session_for(url, login) as session,
+        session.request(method, url, stream=True, timeout=TIMEOUT_SECONDS, **options) as response,
+    ):
+        yield response
 
 
 def read_page(url: str) -> bytes | None:
@@ -45,31 +66,36 @@ def read_page(url: str) -> bytes | None:
         if response.status_code == 404:
             return None
         require_success(url, response)
-        return response.read()
+        return response.content
 
 
 def hash_of(url: str, login: Login | None = None) -> str:
     digest = hashlib.sha256()
-    with request("GET", url, login=login) as response:
-        require_success(url, response)
-        for chunk in response.iter_bytes():
-            digest.update(chunk)
+    for chunk in _chunks(url, login):
+        digest.update(chunk)
     return digest.hexdigest()
 
 
 def download(url: str, destination: Path, login: Login | None = None) -> None:
-    with (
-        request("GET", url, login=login) as response,
-        atomic_path(destination) as partial,
-        partial.open("wb") as file,
-    ):
+    with atomic_path(destination) as partial, partial.open("wb") as file:
+        file.writelines(_chunks(url, login))
+
+
+def _chunks(url: str, login: Login | None) -> Iterator[bytes]:
+    with request("GET", url, login=login) as response:
         require_success(url, response)
-        file.writelines(response.iter_bytes())
+        yield from response.iter_content(_CHUNK)
 
 
-def require_success(url: str, response: "httpx.Response") -> None:
-    if not response.is_success:
+def require_success(url: str, response: requests.Response) -> None:
+    if not 200 <= response.status_code < 300:
         raise StepError(
-            f"Cannot read {url}: HTTP {response.status_code} {response.reason_phrase}. "
+            f"Cannot read {_shown(url)}: HTTP {response.status_code} {response.reason}. "
             "Check the address, and that it is open to you."
         )
+
+
+def _shown(url: str) -> str:
+    """Without the parts that may hold a password."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

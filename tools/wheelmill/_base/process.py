@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import io
 import re
 import shlex
 import signal
@@ -42,7 +43,7 @@ def run(
             log_file.write(f"$ {shlex.join(map(str, command))}\n")
         process = stack.enter_context(spawn(command, what=what, env=env, cwd=cwd))
         assert process.stdout is not None
-        for line in process.stdout:
+        for line in io.TextIOWrapper(process.stdout, encoding="utf-8", errors="replace"):
             lines.append(line)
             if log_file:
                 log_file.write(line)
@@ -56,6 +57,20 @@ def run(
     return "".join(lines)
 
 
+def capture(
+    command: Sequence[str | Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    given: bytes = b"",
+    stdout: IO[bytes] | int = subprocess.PIPE,
+) -> "subprocess.CompletedProcess[bytes]":
+    """For a program whose output is data, and whose failure may be an answer."""
+    what, pipe = f"Asking {command[0]}", subprocess.PIPE
+    with spawn(command, what=what, env=env, stdin=pipe, stdout=stdout, stderr=pipe) as process:
+        answer, complaint = process.communicate(given)
+    return subprocess.CompletedProcess(command, process.returncode, answer, complaint)
+
+
 @contextlib.contextmanager
 def spawn(
     command: Sequence[str | Path],
@@ -63,19 +78,19 @@ def spawn(
     what: str,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
-    output: IO[bytes] | None = None,
-) -> Iterator["subprocess.Popen[str]"]:
+    stdin: int = subprocess.DEVNULL,
+    stdout: IO[bytes] | int = subprocess.PIPE,
+    stderr: int = subprocess.STDOUT,
+) -> Iterator["subprocess.Popen[bytes]"]:
     """A process that ends, with all that it started, when the block or wheelmill does."""
     try:
         process = subprocess.Popen(
             command,
             env=env,
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=output or subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
             start_new_session=True,
         )
     except OSError as error:

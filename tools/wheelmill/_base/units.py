@@ -1,4 +1,4 @@
-"""Sizes as people type them."""
+"""Sizes and times, as people type and read them."""
 
 import re
 
@@ -12,3 +12,18 @@ def parse_size(text: str) -> int:
     if not match or not float(match[1]):
         raise InputError(f"'{text}' is not a size. Write one with its unit, like 25 MB or 2 GiB.")
     return round(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02} s"

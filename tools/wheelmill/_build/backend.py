@@ -14,6 +14,7 @@ import build
 from build import ProjectBuilder
 from packaging.requirements import Requirement
 
+from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, empty_folder
 from wheelmill._base.process import run
@@ -27,7 +28,7 @@ from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
 
 # All that a build inherits: the way to the network, for projects that fetch their dependencies.
-_INHERITED = re.compile(r"(?i)(https?|no|all)_proxy|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|SYSTEMROOT")
+_INHERITED = r"(?i)(https?|no|all)_proxy|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|SYSTEMROOT"
 _NINJA_PROGRESS = re.compile(r"\[\d+/\d+\]")
 _Kind = Literal["sdist", "wheel"]
 
@@ -42,8 +43,7 @@ class Backend:
     answers: dict[_Kind, list[str]] = field(default_factory=dict)
 
     def base_env(self, work: Path) -> dict[str, str]:
-        inherited = {name: text for name, text in os.environ.items() if _INHERITED.fullmatch(name)}
-        return inherited | {
+        return inherited_env(only=_INHERITED) | {
             "PATH": os.environ["PATH"] if sys.platform == "win32" else os.defpath,
             "HOME": str(work / "home"),
             "TMPDIR": str(work / "tmp"),

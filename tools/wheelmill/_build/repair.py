@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
 from wheelmill._build.archives import EPOCH
@@ -30,7 +31,7 @@ def repair(compiled: Compiled, variant: Variant, output: Path, log: Path) -> Pat
     command += [f"--exclude={name}" for name in (*_NEVER_COPIED, *_from_torch(compiled, variant))]
     # The final wheel is packed again, so compressing this one would be wasted.
     command += ["--zip-compression-level", "0", compiled.wheel]
-    env = {name: value for name, value in os.environ.items() if "LD_LIBRARY_PATH" not in name}
+    env = inherited_env(without=".*LD_LIBRARY_PATH.*")
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     run(command, what="Repair", log=log, env=env | {"SOURCE_DATE_EPOCH": str(EPOCH)})
     (repaired,) = output.glob("*.whl")

@@ -79,7 +79,7 @@ def _started(program: Path, env: Mapping[str, str]) -> Iterator[Server]:
         server_env = {**env, **client_env, **server_env, "SCCACHE_IDLE_TIMEOUT": "0"}
         with (
             output.open("wb") as file,
-            spawn([program], what="Starting sccache", env=server_env, output=file) as process,
+            spawn([program], what="Starting sccache", env=server_env, stdout=file) as process,
         ):
             deadline = time.monotonic() + _STARTUP_SECONDS
             while not socket.exists():

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from wheelmill._base.reporter import Progress, Reporter, format_duration
+from wheelmill._base.reporter import Progress, Reporter
+from wheelmill._base.units import format_duration
 
 _SECONDS_BETWEEN_LOG_LINES = 20
 

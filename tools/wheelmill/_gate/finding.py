@@ -1,6 +1,6 @@
 """What checks and comparisons yield, and how their sentences list things."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,11 +54,3 @@ Outcomes = Iterator[Finding | Skipped]
 
 def error_if(is_certain: object) -> Severity:
     return "error" if is_certain else "warning"
-
-
-def listing(things: Iterable[object], limit: int = 4) -> str:
-    """`a, b and c`, or past the limit `a, b, c, d and 7 more`."""
-    words = [str(thing) for thing in things]
-    if len(words) > limit:
-        words[limit:] = [f"{len(words) - limit} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

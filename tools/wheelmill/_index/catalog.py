@@ -1,6 +1,5 @@
 """Everything that an index has ever listed. It lies beside the front page."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Self
@@ -8,16 +7,17 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from packaging.version import Version
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, StepError, suggest
+from wheelmill._base.stored import StoredFormat
 from wheelmill._index.entry import Entry
 from wheelmill._support.profile import Stored
 
 CATALOG_FILE = "wheelmill-index.json"
-_SCHEMA = 1
+_FORMAT = StoredFormat(1, "Restore it from the last deployed site.")
 
 # A folder, or a web address.
 SiteLocation = Path | str
@@ -28,8 +28,7 @@ class Catalog(Stored):
     wheels: tuple[Entry, ...]
 
     def to_json(self) -> str:
-        fields = self.model_dump(mode="json", exclude_none=True)
-        return json.dumps({"schema": _SCHEMA, **fields}, indent=1) + "\n"
+        return _FORMAT.to_json(self.model_dump(mode="json", exclude_none=True), indent=1)
 
     @property
     def names(self) -> list[str]:
@@ -94,10 +93,10 @@ def read_catalog(location: SiteLocation) -> Catalog | None:
     if isinstance(location, str):
         where = as_folder(location) + CATALOG_FILE
         text = http.read_page(where)
-        return None if text is None else _parse(text, where)
+        return None if text is None else _FORMAT.read(where, text, Catalog.model_validate)
     path = location / CATALOG_FILE
     try:
-        return _parse(path.read_bytes(), str(path))
+        return _FORMAT.read(path, path.read_bytes(), Catalog.model_validate)
     except FileNotFoundError:
         if pages := [*location.glob("index.html"), *location.glob("*/*/index.html")]:
             raise InputError(
@@ -107,17 +106,3 @@ def read_catalog(location: SiteLocation) -> Catalog | None:
         return None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name an index's folder.") from None
-
-
-def _parse(text: bytes, where: str) -> Catalog:
-    try:
-        fields = json.loads(text)
-        if fields["schema"] > _SCHEMA:
-            raise InputError(f"{where} is from a newer wheelmill. Upgrade wheelmill.")
-        return Catalog.model_validate(fields)
-    except ValidationError as error:
-        details = error.errors()[0]
-        cause = f"{'.'.join(map(ascii, details['loc']))}: {details['msg']}".replace("'", "")
-    except (ValueError, KeyError, TypeError, RecursionError):
-        cause = "it is not a catalog"
-    raise InputError(f"{where} is damaged ({cause}). Restore it from the last deployed site.")

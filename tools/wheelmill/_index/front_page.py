@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from packaging.version import Version
 
-from wheelmill._base.reporter import format_size
+from wheelmill._base.units import format_size
 from wheelmill._index.catalog import Catalog
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry

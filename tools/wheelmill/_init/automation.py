@@ -53,9 +53,9 @@ def _render_workflow(branch: str) -> str:
 
 def _default_branch(root: Path) -> str:
     if head := git_output(root, "symbolic-ref", "--short", "refs/remotes/origin/HEAD"):
-        return head.strip().removeprefix("origin/")
+        return head.removeprefix("origin/")
     local = (git_output(root, "branch", "--format=%(refname:short)") or "").splitlines()
-    current = (git_output(root, "branch", "--show-current") or "").strip()
+    current = git_output(root, "branch", "--show-current")
     return next((name for name in ("main", "master") if name in local), current or "main")
 
 

@@ -21,7 +21,7 @@ from wheelmill._toolchain.workshop import Workshop, linux_host
 def find_root(folder: Path) -> Path:
     """GitHub reads workflows at the top of a repository only, so a tracked project starts there."""
     top = git_output(folder, "rev-parse", "--show-toplevel")
-    return Path(top.rstrip("\n")) if top and git_output(folder, "ls-files") else folder
+    return Path(top) if top and git_output(folder, "ls-files") else folder
 
 
 def parse_unwritten(text: str, path: Path) -> Matrix:

@@ -55,7 +55,7 @@ def _pushed_commit(folder: Path) -> str | None:
     commit = read_commit(folder) if (folder / ".git").exists() else None
     if not commit or commit.dirty:
         return None
-    remote = (git_output(folder, "remote", "get-url", "origin") or "").strip()
+    remote = git_output(folder, "remote", "get-url", "origin") or ""
     address = re.fullmatch(r"https://(?:[^/]*@)?(\S+)|git@(github\.com):(\S+)", remote)
     is_pushed = git_output(folder, "branch", "--remotes", "--contains", "HEAD", "origin/*")
     if not address or not is_pushed:

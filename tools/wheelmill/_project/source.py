@@ -27,7 +27,7 @@ class Source:
         if (self.folder / ".git").exists() and (
             git_dir := git_output(self.folder, "rev-parse", "--absolute-git-dir")
         ):
-            (destination / ".git").write_text(f"gitdir: {git_dir}", encoding="utf-8")
+            (destination / ".git").write_text(f"gitdir: {git_dir}\n", encoding="utf-8")
 
 
 def read_source(folder: Path, outputs: tuple[Path, ...]) -> Source:

@@ -56,8 +56,7 @@ def read_release(plan: Plan, dist: Path) -> Release:
 
 
 def _commit_of(root: Path, ref: str) -> str | None:
-    found = git_output(root, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
-    return found.strip() if found else None
+    return git_output(root, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
 
 
 def _read_artifact(path: Path, variant: Variant | None) -> Artifact:

@@ -4,15 +4,16 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from subprocess import PIPE
 from typing import IO, Any
 
+from wheelmill._base.environment import inherited_env, redacted
 from wheelmill._base.errors import StepError
 from wheelmill._base.git import git_output
 from wheelmill._base.http import UnreachableError
-from wheelmill._base.secrets import redacted
+from wheelmill._base.process import capture
 
 _EXIT_NO_LOGIN = 4
 _LOG_IN = "Set GH_TOKEN to a token that may write to the repository, or run `gh auth login`."
@@ -27,7 +28,7 @@ def find_repository(root: Path) -> str | None:
     """OWNER/NAME: that of the workflow run, or else of the remote `origin`."""
     if slug := os.environ.get("GITHUB_REPOSITORY"):
         return slug
-    match = _REMOTE.fullmatch((git_output(root, "remote", "get-url", "origin") or "").strip())
+    match = _REMOTE.fullmatch(git_output(root, "remote", "get-url", "origin") or "")
     host = os.environ.get("GH_HOST") or "github.com"
     return match[2] if match and match[1].lower() == host.partition(":")[0] else None
 
@@ -60,19 +61,12 @@ def download(endpoint: str, path: Path) -> None:
         _api(endpoint, "--header", "Accept: application/octet-stream", output=file)
 
 
-def _api(endpoint: str, *options: str, body: bytes = b"", output: IO[bytes] | None = None) -> bytes:
+def _api(endpoint: str, *options: str, body: bytes = b"", output: IO[bytes] | int = PIPE) -> bytes:
     if not (gh := shutil.which("gh")):
         raise UnreachableError("GitHub's command line, gh, is not on PATH. Install it.")
-    noisy = ("GH_DEBUG", "DEBUG", "GH_FORCE_TTY", "CLICOLOR_FORCE")
-    env = {name: value for name, value in os.environ.items() if name not in noisy}
-    result = subprocess.run(
-        [gh, "api", *options, endpoint],
-        input=body,
-        stdout=output or subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=env | {"GH_PROMPT_DISABLED": "1", "GH_NO_UPDATE_NOTIFIER": "1"},
-        check=False,
-    )
+    env = inherited_env(without="GH_DEBUG|DEBUG|GH_FORCE_TTY|CLICOLOR_FORCE")
+    env |= {"GH_PROMPT_DISABLED": "1", "GH_NO_UPDATE_NOTIFIER": "1"}
+    result = capture([gh, "api", *options, endpoint], env=env, given=body, stdout=output)
     if not result.returncode:
         return result.stdout or b""
     said = " ".join(redacted(result.stderr.decode(errors="replace")).removeprefix("gh:").split())

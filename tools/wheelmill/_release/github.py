@@ -10,7 +10,8 @@ from urllib.parse import quote
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.http import UnreachableError
-from wheelmill._base.reporter import Reporter, format_size
+from wheelmill._base.reporter import Reporter
+from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._release import gh
 from wheelmill._release.model import Artifact, Release, Survey

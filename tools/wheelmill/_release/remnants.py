@@ -64,7 +64,7 @@ def remove(remnant: str, address: str, login: http.Login) -> None:
     if identity := _identity(remnant):
         fields = {":action": "remove_pkg", "name": identity[0], "version": identity[1]}
         form = {key: (None, value) for key, value in fields.items()}
-        with http.request("POST", address, login=login, follow=False, files=form):
+        with http.request("POST", address, login=login, allow_redirects=False, files=form):
             pass
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from pypi_simple import DistributionPackage
 from twine import repository as twine_addresses
 from twine.exceptions import NonInteractive, TwineException
 from twine.settings import Settings
@@ -16,17 +17,18 @@ from twine.utils import DEFAULT_REPOSITORY, TEST_REPOSITORY
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
+from wheelmill._base.environment import inherited_env, redacted
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Reporter, format_size
-from wheelmill._base.secrets import redacted
+from wheelmill._base.reporter import Reporter
+from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._project.release_schema import RepositorySection
 from wheelmill._release import remnants
 from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Artifact, Release, Survey
 from wheelmill._release.remote_wheel import read_remote_wheel
-from wheelmill._release.simple import Link, LoginNeededError, is_same_server, read_links
+from wheelmill._release.simple import LoginNeededError, is_same_server, read_links
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
 _SITES = {
@@ -50,7 +52,7 @@ class Repository:
         self._is_pypi = bool(pypi_site)
         self._simple = as_folder(section.simple or f"{pypi_site or as_folder(self.address)}simple")
         self._reader: http.Login | None = None
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, DistributionPackage] = {}
         self._remnants: list[str] = []
         self.files = tuple(
             artifact
@@ -87,7 +89,7 @@ class Repository:
         """Offer no file. A server refuses a bad login before it notices that."""
         form = {":action": (None, "file_upload"), "protocol_version": (None, "1")}
         with http.request(
-            "POST", self.address, login=self._login, follow=False, files=form
+            "POST", self.address, login=self._login, allow_redirects=False, files=form
         ) as reply:
             status = reply.status_code
         if status in (401, 403):
@@ -115,7 +117,9 @@ class Repository:
         command += ["--non-interactive", "--disable-progress-bar", "--repository-url", self.address]
         command += ["--attestations", attestation] if attestation.is_file() else []
         # twine would take an empty TWINE_PASSWORD, as an unset CI secret gives, for a password.
-        env = {name: value for name, value in os.environ.items() if value} | {"COLUMNS": "10000"}
+        env = {name: value for name, value in inherited_env().items() if value} | {
+            "COLUMNS": "10000"
+        }
         try:
             run([*command, artifact.path.absolute()], what=f"Uploading {artifact.name}", env=env)
         except StepError as error:
@@ -156,7 +160,7 @@ class Repository:
                 if remnants.is_remnant(url, self._login_for(url), artifact.path):
                     yield artifact.name
 
-    def _read_project_pages(self) -> dict[str, Link]:
+    def _read_project_pages(self) -> dict[str, DistributionPackage]:
         try:
             pages = [
                 read_links(f"{self._simple}{n}/", self._reader) for n in self._release.packages
@@ -179,8 +183,10 @@ class Repository:
             return self._read_project_pages()
         return {name: link for page in pages for name, link in (page or {}).items()}
 
-    def _hash(self, link: Link) -> str:
-        return link.sha256 or http.hash_of(link.url, self._login_for(link.url))
+    def _hash(self, link: DistributionPackage) -> str:
+        return link.digests.get("sha256", "").lower() or http.hash_of(
+            link.url, self._login_for(link.url)
+        )
 
     def _login_for(self, url: str) -> http.Login | None:
         return self._reader if is_same_server(url, self.address) else None

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import StepError
-from wheelmill._base.reporter import Reporter, format_size
+from wheelmill._base.reporter import Reporter
+from wheelmill._base.units import format_size
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._index.site import gather_files, linked_to, write_site

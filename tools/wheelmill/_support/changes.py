@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 
-from wheelmill._base.reporter import format_size
-from wheelmill._gate.finding import Change, ChangeKind, listing
+from wheelmill._base.errors import listing
+from wheelmill._base.units import format_size
+from wheelmill._gate.finding import Change, ChangeKind
 from wheelmill._support.gpu_changes import gpu_changes
 from wheelmill._support.libraries import is_bundled, is_driver, without_hash
 from wheelmill._support.needs import Needs, needs_of

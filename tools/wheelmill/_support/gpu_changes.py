@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from wheelmill._gate.finding import Change, listing
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Change
 from wheelmill._support.gpu_support import Unit, declared_units, own_gpus, support_of
 from wheelmill._support.libraries import without_hash
 from wheelmill._support.symbols import demangle, short_name

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from wheelmill._base.environment import CREDENTIALS, inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
 from wheelmill._targets.platform import host_platform
@@ -20,8 +21,7 @@ from wheelmill._toolchain.uv import run_uv
 from wheelmill._toolchain.workshop import Workshop
 
 # A release runs the tests with its credentials set, and a failing test's output becomes evidence.
-_CREDENTIALS = ("TWINE_", "GH_", "GITHUB_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "ACTIONS_ID_TOKEN")
-_DROPPED_PREFIXES = ("PYTHON", "PYTEST_", "VIRTUAL_ENV", "CONDA_", *_CREDENTIALS)
+_WITHHELD = f"(PYTHON|PYTEST_|VIRTUAL_ENV|CONDA_|TWINE_|GH_|ACTIONS_ID_TOKEN).*|{CREDENTIALS}"
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def prepare_base(subject: Subject, pair: Pair, workshop: Workshop, glibc: str) -
 class Sandbox:
     def __init__(self, folder: Path, base: Base, subject: Subject, log: Path) -> None:
         self.folder, self._base, self._subject, self._log = folder, base, subject, log
-        self._env = {k: v for k, v in os.environ.items() if not k.startswith(_DROPPED_PREFIXES)}
+        self._env = inherited_env(without=_WITHHELD)
         self._env |= {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         if base.emulator:
             self.site = folder / "site"

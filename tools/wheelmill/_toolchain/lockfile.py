@@ -1,25 +1,36 @@
 """wheelmill.lock: for each need, the names, versions, builds and hashes that satisfy it."""
 
-import json
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Annotated
 
-from wheelmill._base.errors import InputError
+import tomlkit
+from pydantic import Field, TypeAdapter
+from tomlkit.items import InlineTable
+
 from wheelmill._base.files import write_text
+from wheelmill._base.stored import StoredFormat
 
 LOCK_FILE = "wheelmill.lock"
-_SCHEMA = 1
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+_FORMAT = StoredFormat(
+    1,
+    "Restore it, or delete it and run `wheelmill lock`.",
+    lambda content: tomllib.loads(content.decode("utf-8-sig")),
+)
 
 
 @dataclass(frozen=True)
 class Pin:
+    """A row of the lock, with empty text for what it omits.
+
+    Its repr names folders whose paths compilers write into libraries. A new field changes those.
+    """
+
     name: str
     version: str
-    sha256: str  # a requirement has one per file, parted by spaces
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}( [0-9a-f]{64})*$")]  # one for each file
     build: str = ""
     subdir: str = ""
     archive: str = ""  # conda's older format, tar.bz2, where a package has no other
@@ -34,35 +45,22 @@ class Solution:
 
 
 def read_lock(path: Path) -> dict[str, Solution]:
-    try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if stored["schema"] > _SCHEMA:
-            raise InputError(f"{path} is from a newer wheelmill. Upgrade wheelmill.")
-        return {
-            key: Solution(tuple(entry["specs"]), tuple(map(_read_pin, entry["pins"])))
-            for key, entry in stored.get("needs", {}).items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path} is damaged: {error}. Restore it, or delete it and run `wheelmill lock`."
-        ) from None
-
-
-def _read_pin(table: dict[str, str]) -> Pin:
-    pin = Pin(**table)
-    if not all(_SHA256.fullmatch(value) for value in pin.sha256.split(" ")):
-        raise ValueError(f"the sha256 of {pin.name} is not 64 hex digits")
-    return pin
+    validate = TypeAdapter(dict[str, Solution]).validate_python
+    return _FORMAT.read(path, path.read_bytes(), lambda fields: validate(fields.get("needs", {})))
 
 
 def write_lock(path: Path, solutions: Mapping[str, Solution]) -> None:
-    lines = ["# Written by `wheelmill lock`. Commit it; do not edit it.", f"schema = {_SCHEMA}"]
+    needs = tomlkit.table(is_super_table=True)
     for key, solution in sorted(solutions.items()):
-        lines += ["", f"[needs.{json.dumps(key)}]", f"specs = {json.dumps(solution.specs)}"]
-        lines += ["pins = [", *(f"    {{ {_inline(pin)} }}," for pin in solution.pins), "]"]
-    write_text(path, "\n".join(lines) + "\n")
+        pins = tomlkit.array().multiline(True)
+        pins.extend(map(_row, solution.pins))
+        needs[key] = {"specs": solution.specs, "pins": pins}
+    header = "# Written by `wheelmill lock`. Commit it; do not edit it.\n"
+    write_text(path, header + tomlkit.dumps({"schema": _FORMAT.schema, "needs": needs}))
 
 
-def _inline(pin: Pin) -> str:
-    fields = sorted(asdict(pin).items(), key=lambda field: field[0].endswith("sha256"))
-    return ", ".join(f"{key} = {json.dumps(value)}" for key, value in fields if value)
+def _row(pin: Pin) -> InlineTable:
+    hashes_last = sorted(asdict(pin).items(), key=lambda field: field[0].endswith("sha256"))
+    row = tomlkit.inline_table().add(tomlkit.ws(" "))
+    row.update({key: value for key, value in hashes_last if value})
+    return row.add(tomlkit.ws(" "))

@@ -6,14 +6,13 @@ else stays undefined and the wheel never depends on the build's copy.
 
 import hashlib
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
-from wheelmill._base.remote_zip import open_remote_zip
+from wheelmill._base.remote_zip import read_remote_folder
 from wheelmill._base.reporter import Reporter
 
-_HEADERS = "torch/include/"
 _SHIM_FOLDERS = ("torch/csrc/inductor/aoti_torch", "torch/csrc/stable/c")
 _EXPORT = re.compile(r"^AOTI_TORCH_EXPORT\b[^;(#]*?(\w+)\s*\(", re.MULTILINE)
 _CUDA_ONLY = re.compile(r"cuda(?<!device_type_cuda)")
@@ -22,16 +21,12 @@ _CUDA_ONLY = re.compile(r"cuda(?<!device_type_cuda)")
 def fetch_headers(url: str, include: Path, reporter: Reporter) -> str:
     """Unpack the headers, and return one hash of their names and contents."""
     hashes = []
-    with open_remote_zip(url, reporter) as wheel:
-        for member in wheel.infolist():
-            if member.filename.startswith(_HEADERS) and not member.is_dir():
-                name = PurePosixPath(member.filename.removeprefix(_HEADERS))
-                if name.is_absolute() or ".." in name.parts:
-                    raise StepError(f"torch's wheel has an unsafe path, {name}. Check the index.")
-                content = wheel.read(member)
-                (include / name).parent.mkdir(parents=True, exist_ok=True)
-                (include / name).write_bytes(content)
-                hashes.append(f"{hashlib.sha256(content).hexdigest()}  {name}\n")
+    for name, content in read_remote_folder(url, "torch/include/", reporter):
+        if not (include / name).resolve().is_relative_to(include.resolve()):
+            raise StepError(f"torch's wheel has an unsafe path, {name}. Check the index.")
+        (include / name).parent.mkdir(parents=True, exist_ok=True)
+        (include / name).write_bytes(content)
+        hashes.append(f"{hashlib.sha256(content).hexdigest()}  {name}\n")
     return hashlib.sha256("".join(sorted(hashes)).encode()).hexdigest()
 
 
@@ -52,17 +47,9 @@ def write_link_stubs(include: Path, lib: Path, cc: Path) -> None:
     for library, names in shim_symbols(include).items():
         source, soname = lib / f"{library}.c", f"lib{library}.so"
         source.write_text("".join(f"void {name}(void) {{}}\n" for name in names))
+        flags = ("-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{soname}")
         run(
-            [
-                cc,
-                "-shared",
-                "-fPIC",
-                "-nostdlib",
-                f"-Wl,-soname,{soname}",
-                source,
-                "-o",
-                lib / soname,
-            ],
+            [cc, *flags, source, "-o", lib / soname],
             what=f"Making a link stub of {soname}",
             env={"PATH": str(cc.parent)},
         )

@@ -1,6 +1,5 @@
 """Resolve and install Python packages with uv, from the index that uv is configured for."""
 
-import os
 import tempfile
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from uv import find_uv_bin
 
+from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
 from wheelmill._toolchain.lockfile import Pin
@@ -18,7 +18,6 @@ from wheelmill._toolchain.needs import Need
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
 _OLDEST_PYTHON = "3.10"
-_DROPPED_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_SYSTEM_PYTHON", "PYTHONPATH")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class RemoteWheel:
 
 
 def run_uv(*arguments: str | Path, what: str, log: Path | None = None) -> str:
-    env = {name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES}
+    env = inherited_env(without="VIRTUAL_ENV|CONDA_PREFIX|UV_PYTHON|UV_SYSTEM_PYTHON|PYTHONPATH")
     if "PIP_INDEX_URL" in env and "UV_INDEX_URL" not in env:
         env.setdefault("UV_DEFAULT_INDEX", env["PIP_INDEX_URL"])
     return run([find_uv_bin(), "--no-progress", *arguments], what=what, log=log, env=env)

@@ -1,7 +1,5 @@
 """Install what the lock pins, on demand, and say where it is."""
 
-import hashlib
-import io
 import sys
 import zipfile
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from pathlib import Path
 
 from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import digest
+from wheelmill._base.files import digest, sha256_file
 from wheelmill._base.reporter import Reporter
 from wheelmill._targets.platform import Platform, host_platform
 from wheelmill._toolchain import needs, uv
@@ -147,15 +145,16 @@ class Workshop:
         (pin,) = self.pins.of(need)
 
         def fetch(folder: Path) -> None:
-            from wheelmill._base.remote_zip import download
+            from wheelmill._base.http import download
 
             with self.reporter.step(f"Fetch {need.key}"):
-                content = download(_url_of(pin, need))
-                _check_hash(pin.name, hashlib.sha256(content).hexdigest(), pin.sha256)
-                with zipfile.ZipFile(io.BytesIO(content)) as wheel:
+                download(_url_of(pin, need), path := folder / "runtime.whl")
+                _check_hash(pin.name, sha256_file(path), pin.sha256)
+                with zipfile.ZipFile(path) as wheel:
                     for member in wheel.namelist():
                         if member.endswith(".a"):
                             (folder / Path(member).name).write_bytes(wheel.read(member))
+                path.unlink()
 
         return self.cache.entry("toolchains", f"{need.name}-{need.platform}-{digest(pin)}", fetch)
 

@@ -4,18 +4,19 @@ Each result is a file of its own under dist/.evidence/, so that results from sev
 merge by copying. A later result for the same file, level and environment replaces the earlier.
 """
 
-import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from wheelmill._base.errors import InputError
+from pydantic import TypeAdapter
+
 from wheelmill._base.files import digest, write_text
+from wheelmill._base.stored import StoredFormat
 
 EVIDENCE_FOLDER = ".evidence"
-_SCHEMA = 1
+_FORMAT = StoredFormat(1, "Delete it and test again.")
 
 # built: an sdist was made. inspected: the gate. imported: the smoke test. gpu: run on a GPU.
 Level = Literal["built", "inspected", "imported", "gpu"]
@@ -38,30 +39,24 @@ class Result:
     time: str = field(default_factory=_now)
 
 
+_RESULT = TypeAdapter(Result)
+
+
 def save_result(dist: Path, result: Result) -> None:
     # A machine that had to skip must not overwrite what another one saw.
     key = digest(sorted(result.environment.items()), result.outcome == "skipped")
     path = dist / EVIDENCE_FOLDER / f"{result.sha256}.{result.level}.{key}.json"
-    write_text(path, json.dumps({"schema": _SCHEMA, **asdict(result)}, indent=2) + "\n")
+    write_text(path, _FORMAT.to_json(asdict(result)))
 
 
 def load_results(dist: Path, sha256: str) -> list[Result]:
     paths = sorted((dist / EVIDENCE_FOLDER).glob(f"{sha256}.*.json"))
-    return [result for result in map(_read_result, paths) if result.sha256 == sha256]
+    results = (_FORMAT.read(path, path.read_bytes(), _RESULT.validate_python) for path in paths)
+    return [result for result in results if result.sha256 == sha256]
 
 
-def outcome_at(results: list[Result], level: Level) -> Outcome | None:
+def outcome_at(results: Iterable[Result], level: Level) -> Outcome | None:
     """One failure outweighs any number of passes. None means that nothing was tried."""
     outcomes = {result.outcome for result in results if result.level == level}
     worst_first: tuple[Outcome, ...] = ("failed", "passed", "skipped")
     return next((outcome for outcome in worst_first if outcome in outcomes), None)
-
-
-def _read_result(path: Path) -> Result:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["schema"] > _SCHEMA:
-            raise InputError(f"{path} is from a newer wheelmill. Upgrade wheelmill.")
-        return Result(**{entry.name: stored[entry.name] for entry in fields(Result)})
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Delete it and test again.") from None

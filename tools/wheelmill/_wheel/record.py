@@ -1,15 +1,16 @@
 """The record that a build leaves in each wheel's .dist-info: what was promised, and from what."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.stored import StoredFormat
 from wheelmill._targets.gpus import Target, format_targets, parse_targets
 
 RECORD_FILE = "wheelmill.json"
-_SCHEMA = 1
+_FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")
 _OPTIONAL_EXCEPTION_KEYS = (*_EXCEPTION_SELECTORS, "cuda")
 _EXCEPTION_KEYS = (*_OPTIONAL_EXCEPTION_KEYS, "gpus", "reason")
@@ -69,7 +70,6 @@ class BuildRecord:
 
     def to_json(self) -> str:
         fields = {
-            "schema": _SCHEMA,
             "variant": self.label,
             "cuda": self.cuda,
             "gpus": format_targets(self.targets),
@@ -79,26 +79,24 @@ class BuildRecord:
             "dirty": self.dirty,
             "toolchain": dict(sorted(self.toolchain.items())),
         }
-        return json.dumps(fields, indent=2) + "\n"
+        return _FORMAT.to_json(fields)
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "BuildRecord":
-        try:
-            fields = json.loads(text)
-            if fields["schema"] > _SCHEMA:
-                raise InputError(f"{RECORD_FILE} is from a newer wheelmill. Upgrade wheelmill.")
-            return cls(
-                label=str(fields["variant"]),
-                cuda=_checked_cuda(fields["cuda"]),
-                targets=parse_targets(fields["gpus"]) if fields["gpus"] else (),
-                gpu_exceptions=tuple(map(GpuException.from_table, fields["gpu_exceptions"])),
-                publishable=bool(fields["publishable"]),
-                commit=fields["commit"] and str(fields["commit"]),
-                dirty=bool(fields["dirty"]),
-                toolchain=dict(fields["toolchain"]),
-            )
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"{RECORD_FILE} is damaged ({error!r}). Rebuild the wheel.") from None
+    def from_json(cls, content: bytes) -> Self:
+        return _FORMAT.read(RECORD_FILE, content, cls._from_fields)
+
+    @classmethod
+    def _from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(
+            label=str(fields["variant"]),
+            cuda=_checked_cuda(fields["cuda"]),
+            targets=parse_targets(fields["gpus"]) if fields["gpus"] else (),
+            gpu_exceptions=tuple(map(GpuException.from_table, fields["gpu_exceptions"])),
+            publishable=bool(fields["publishable"]),
+            commit=fields["commit"] and str(fields["commit"]),
+            dirty=bool(fields["dirty"]),
+            toolchain={name: str(version) for name, version in fields["toolchain"].items()},
+        )
 
 
 def _checked_cuda(cuda: str | None) -> str | None:

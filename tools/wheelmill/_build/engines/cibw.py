@@ -1,7 +1,5 @@
 """Have cibuildwheel compile one wheel. Repair, audit and tests are left to wheelmill's stages."""
 
-import os
-import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -9,11 +7,12 @@ from pathlib import Path
 
 import tomlkit
 
+from wheelmill._base.environment import inherited_env
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
 
 # The rest of cibuildwheel's variables would change what the plan decides.
-_HONOURED = re.compile(r"CIBW_(CONTAINER_ENGINE|MANYLINUX_\w+_IMAGE|CACHE_PATH)")
+_HONOURED = r"CIBW_(CONTAINER_ENGINE|MANYLINUX_\w+_IMAGE|CACHE_PATH)"
 _FIXED_OPTIONS = {
     "repair-wheel-command": "",
     "audit-command": "",
@@ -24,25 +23,19 @@ _FIXED_OPTIONS = {
 
 def engine_name() -> str:
     """cibuildwheel's version stands for the images that it pins."""
-    images = sorted(item for item in _variables(honoured=True).items() if "IMAGE" in item[0])
+    images = sorted(inherited_env(only=r"CIBW_MANYLINUX_\w+_IMAGE").items())
     return f"cibuildwheel {version('cibuildwheel')} {images}"
 
 
 def note_ignored_variables(reporter: Reporter) -> None:
-    if ignored := sorted(_variables(honoured=False)):
+    if ignored := sorted(inherited_env(only="CIBW_.*", without=_HONOURED)):
         reporter.note(f"Ignoring {', '.join(ignored)}: the matrix and the package decide that.")
 
 
-def _variables(*, honoured: bool) -> dict[str, str]:
-    ours = {name: text for name, text in os.environ.items() if name.startswith("CIBW_") and text}
-    return {name: ours[name] for name in ours if bool(_HONOURED.fullmatch(name)) == honoured}
-
-
-def host_env() -> dict[str, str]:
+def cibw_env(without: str = "") -> dict[str, str]:
     # cibuildwheel would replace the job's summary with its own.
-    dropped = ("CIBW_", "GITHUB_STEP_SUMMARY")
-    env = {name: text for name, text in os.environ.items() if not name.startswith(dropped)}
-    return env | _variables(honoured=True)
+    env = inherited_env(without=f"CIBW_.*|GITHUB_STEP_SUMMARY|{without}")
+    return env | {name: text for name, text in inherited_env(only=_HONOURED).items() if text}
 
 
 def write_config(work: Path, options: Mapping[str, object]) -> Path:

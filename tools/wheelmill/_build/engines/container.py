@@ -83,7 +83,7 @@ class ContainerEngine(NativeEngine):
                     variant.python,
                     f"manylinux_{machine}",
                     _OPTIONS | _image_option(variant.glibc, machine),
-                    env=cibw.host_env() | private | setting,
+                    env=cibw.cibw_env() | private | setting,
                     log=log,
                     on_line=on_line,
                 )

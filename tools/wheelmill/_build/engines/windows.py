@@ -27,7 +27,7 @@ from wheelmill._toolchain.workshop import Workshop
 OPTIONS = {
     "before-build": "python -m pip install --require-hashes --no-deps -r locked.txt",
 }
-_COMPILER_FLAGS = re.compile(r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYTHONPATH")
+_COMPILER_FLAGS = r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYTHONPATH"
 
 
 class WindowsEngine:
@@ -108,7 +108,7 @@ def find_toolkit(cuda: str, env: Mapping[str, str]) -> Path:
 
 def build_env(variant: Variant, work: Path, nvcc: Path, torch: Path | None) -> dict[str, str]:
     """MSVC needs its prompt's variables, so all are kept but those that add compiler flags."""
-    env = {n: text for n, text in cibw.host_env().items() if not _COMPILER_FLAGS.fullmatch(n)}
+    env = cibw.cibw_env(without=_COMPILER_FLAGS)
     launcher = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
     env |= {
         "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),

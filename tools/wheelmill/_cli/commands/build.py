@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError
 from wheelmill._base.files import sha256_file
-from wheelmill._base.reporter import format_duration, format_size
+from wheelmill._base.units import format_duration, format_size
 from wheelmill._build.adhoc import open_source
 from wheelmill._build.engines.choose import choose_engines
 from wheelmill._build.pipeline import Built, Pipeline

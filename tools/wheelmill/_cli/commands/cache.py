@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wheelmill._base.cache import AREAS, Cache
 from wheelmill._base.errors import EXIT_OK, InputError, suggest
-from wheelmill._base.reporter import format_size
+from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._toolchain.settings import load_settings

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError, StepError, suggest
-from wheelmill._base.reporter import format_size
+from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json
 from wheelmill._cli.subjects import read_subject
 from wheelmill._doctor.diagnosis import Remark, diagnose_facts, diagnose_torch, failures

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from wheelmill._base.errors import EXIT_OK
-from wheelmill._base.reporter import format_size
+from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json, print_table
 from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config, read_subject
 from wheelmill._support.gpu_support import GpuSupport, support_grid

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
-from wheelmill._base.reporter import format_size
+from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json, print_table
 from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_project
 from wheelmill._release.contents import read_release

@@ -1,7 +1,8 @@
 """cuda-label: the labelled CUDA version is the one that was linked, and that made the code."""
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.declare import declaration
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._support.gpu_support import path_matches, units_of
 from wheelmill._support.libraries import cuda_major_of, is_bundled

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.checks.cuda_label import own_cuda
-from wheelmill._gate.finding import Finding, Outcomes, error_if, listing
+from wheelmill._gate.finding import Finding, Outcomes, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._support.gpu_support import DriverNeed, driver_needs, units_of
 from wheelmill._targets.gpus import Arch

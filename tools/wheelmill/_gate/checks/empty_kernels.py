@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from wheelmill._gate.finding import Finding, Outcomes, listing
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Terms
 from wheelmill._support.gpu_support import Unit
 from wheelmill._support.libraries import is_bundled

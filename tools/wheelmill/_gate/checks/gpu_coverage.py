@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.checks import empty_kernels, stale_exceptions
 from wheelmill._gate.declare import declaration, name_of
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._support.gpu_support import Unit, own_gpus, units_of
 from wheelmill._support.libraries import is_bundled, stem

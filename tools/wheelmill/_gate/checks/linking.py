@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if, listing
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._support.libraries import is_driver, is_torch
 from wheelmill._wheel.facts import Facts, Library

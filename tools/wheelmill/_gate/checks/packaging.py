@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name, canonicalize_version
 
-from wheelmill._base.reporter import format_size
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._base.errors import listing
+from wheelmill._base.units import format_size
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._wheel.facts import Distribution, Facts
 

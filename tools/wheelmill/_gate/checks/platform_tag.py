@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.checks.linking import unread_libraries
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._support.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
 from wheelmill._support.policy import Policy, policy_for

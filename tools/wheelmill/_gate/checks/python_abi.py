@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 from packaging.tags import Tag
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.checks.platform_tag import fits
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._support.symbols import python_imports
 from wheelmill._targets.rules import dotted

@@ -5,7 +5,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if, listing
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.imports import STANDARD_MODULES, are_all_known, is_provided
 from wheelmill._gate.promise import Terms
 from wheelmill._wheel.facts import Facts, Import, PythonFile

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from wheelmill._gate.finding import Finding, Outcomes, listing
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Terms
 from wheelmill._support.gpu_support import Unit, own_gpus, path_matches
 from wheelmill._targets.rules import runs_on

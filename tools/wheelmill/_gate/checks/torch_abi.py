@@ -3,8 +3,9 @@
 from collections import defaultdict
 from pathlib import Path
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.checks.linking import unread_libraries
-from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if, listing
+from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
 from wheelmill._gate.promise import Terms
 from wheelmill._project.torch_lines import SourceLine, find_unstable_torch_lines
 from wheelmill._support.libraries import is_torch
