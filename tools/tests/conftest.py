@@ -4,7 +4,8 @@ import pytest
 
 from helpers.projects import REPOSITORY, SAMPLES, commit_all, git
 from wheelmill._base.reporter import Reporter
-from wheelmill._targets.platform import find_platform, host_platform
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
@@ -13,8 +14,7 @@ from wheelmill._toolchain.workshop import Workshop
 @pytest.fixture(scope="session")
 def workshop():
     """Installs what the repository's lock pins into the user's cache."""
-    host = host_platform()
-    if not host or not host.is_linux:
+    if not Platform.host().is_linux:
         pytest.skip("toolchains install on Linux only")
     return Workshop(load_settings(REPOSITORY), REPOSITORY / LOCK_FILE, Reporter())
 
@@ -22,8 +22,8 @@ def workshop():
 @pytest.fixture(scope="session")
 def toolchain_for(workshop):
     def install(cuda, machine=None):
-        target = find_platform(machine) if machine else host_platform()
-        return workshop.toolchain(cuda, target, "2.28")
+        target = parse_platform(machine) if machine else Platform.host()
+        return workshop.toolchain(Cuda.parse(cuda), target, "2.28")
 
     return install
 

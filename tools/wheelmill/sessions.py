@@ -15,6 +15,7 @@ import nox
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.document import read_document, split_words
+from wheelmill._targets.cuda import Cuda
 
 __all__ = ["add_sessions"]
 
@@ -51,21 +52,24 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
     register("plan", "Show every wheel that the matrix implies.", runs("plan"))
     for cuda in _cuda_versions(Path(matrix)):
         summary = f"Build and verify the CUDA {cuda} wheels. For one: -- --variant GROUP"
-        register(f"build-cu{cuda.replace('.', '')}", summary, runs("build", "--cuda", cuda))
+        register(f"build-{cuda.label}", summary, runs("build", "--cuda", str(cuda)))
     summary = "Build the sdist, the pure wheel and the default variant."
     register("build-pypi", summary, runs("build", "--pypi"))
     register("test-wheels", "Install each wheel in dist/ and test it.", runs("test"))
     register("release", "Build, test and publish. A dry run without -- --upload", release)
 
 
-def _cuda_versions(matrix: Path) -> list[str]:
+def _cuda_versions(matrix: Path) -> list[Cuda]:
     """Only the names are read here. wheelmill itself judges the matrix when a session runs."""
     try:
         document = read_document(matrix)
         versions = split_words(document.data.get("cuda"))
         if not versions or not isinstance(versions, list):
             raise document.error(("cuda",), "List the CUDA versions, like `cuda: [12.8, 13.0]`.")
+        try:
+            return list(dict.fromkeys(Cuda.parse(str(version)) for version in versions))
+        except InputError as error:
+            raise document.error(("cuda",), str(error)) from None
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
-    return list(dict.fromkeys(map(str, versions)))

@@ -16,7 +16,7 @@ def test_it_gets_a_label_a_pin_and_imports(sample_project):
     (built,) = wheelmill_json(project, "build", ".", "--cuda", "12.8", *AXES)["wheels"]
     assert built["wheel"] == "legacy_ops-0.3+cu128.torch2.9-cp310-cp310-manylinux_2_28_x86_64.whl"
     facts = read_facts(project / built["path"])
-    assert list(map(str, facts.distribution.requirements)) == [f"torch=={PAIR.torch}"]
+    assert list(map(str, facts.distribution.requirements.all)) == [f"torch=={PAIR.torch}"]
     assert len(facts.libraries) == 1  # nothing of torch's was copied in
     imported, _ = wheelmill_json(project, "test")["results"]
     assert imported["outcome"] == "passed"

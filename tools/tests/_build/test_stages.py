@@ -9,7 +9,6 @@ from wheelmill._build.archives import pack_sdist, unpack_sdist
 from wheelmill._build.launcher import command_for
 from wheelmill._build.parallelism import budget_jobs
 from wheelmill._build.repair import check_device_code_kept
-from wheelmill._build.sccache import why_unusable
 from wheelmill._project.source import read_source
 
 GB = 10**9
@@ -20,11 +19,6 @@ CONFIG |= {"nvcc": "real-nvcc", "g++": "real-g++"}
 @pytest.mark.parametrize(("cores", "memory", "jobs"), [(64, 16, 5), (2, 64, 2), (8, 1, 1)])
 def test_jobs_are_bounded_by_cores_and_by_memory(cores, memory, jobs):
     assert budget_jobs(cores, memory * GB, 3 * GB) == jobs
-
-
-def test_sccache_is_off_where_it_breaks():
-    assert why_unusable("13.0") is None
-    assert "13.3" in why_unusable("13.4")
 
 
 def test_the_launcher_names_a_source_and_sets_the_host_compiler():

@@ -3,14 +3,16 @@
 import shutil
 import socket
 import subprocess
+from dataclasses import replace
 
 import pytest
-from packaging.version import Version
 
 from helpers.projects import git, replace_in, wheelmill, wheelmill_json
 from helpers.waiting import wait_until
 from wheelmill._base.files import sha256_file
 from wheelmill._cli import main
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.toolkits import BUILD_TOOLKITS
 
 pytestmark = pytest.mark.integration
 
@@ -52,7 +54,8 @@ def test_each_cell_is_reproducible_and_imports(sample_project, new_cache, cuda, 
 def test_a_toolkit_that_sccache_breaks_builds_without_it(
     sample_project, new_cache, monkeypatch, capsys
 ):
-    monkeypatch.setattr("wheelmill._build.sccache._FIRST_BROKEN_CUDA", Version("12.8"))
+    broken = replace(BUILD_TOOLKITS[Cuda(12, 8)], suits_sccache=False)
+    monkeypatch.setitem(BUILD_TOOLKITS, broken.cuda, broken)
     monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(cache := new_cache()))
     monkeypatch.chdir(sample_project())
     assert main(["build", "--variant", "sm90"]) == 0

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from helpers.wheelcraft import LIBRARY
-from wheelmill._cli.project import open_project
 from wheelmill._gate.judge import CHECKS
+from wheelmill._plan.plan import make_plan
+from wheelmill._project.matrix import load_matrix
 
 REPOSITORY = Path(__file__).parents[3]
 HOPPER_ONLY = """
@@ -107,7 +108,9 @@ def test_checks_that_a_bare_library_cannot_have_are_skipped_not_passed(cli, comp
 
 def test_the_promise_comes_from_the_matrix(cli, wheel, compiler):
     matrix = REPOSITORY / "matrix.yaml"
-    planned = next(v for v in open_project(matrix).plan().variants if v.label == "cu128.sm90")
+    planned = next(
+        v for v in make_plan(load_matrix(matrix)).variants if str(v.label) == "cu128.sm90"
+    )
     path = wheel(compiler.library(compiler.cuda("scale", "8.0")))
     assert cli("verify", path, "--matrix", matrix)[0] == 2
     nightly = planned.wheel.replace("+cu128.sm90", ".dev1+cu128.sm90.g1a2b3c4")
@@ -120,7 +123,7 @@ def test_the_promise_comes_from_the_matrix(cli, wheel, compiler):
     [
         (("--gpus", "9"), "Did you mean '9.0'"),
         (("--gpus", ""), "empty"),
-        (("--cuda", "cu128"), "like 12.8"),
+        (("--cuda", "latest"), "like 12.8"),
         (("--driver", "new"), "like 535"),
         (("--max-size", "5"), "like 25 MB"),
         (("--source", "absent"), "not a folder"),

@@ -4,7 +4,8 @@ import pytest
 
 from helpers.verdicts import assert_sound, findings, only
 from helpers.wheelcraft import LIBRARY
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import GpuException
 
 ZSTD = ("-Xfatbin=-compress-all", "--compress-mode=size")
@@ -54,14 +55,16 @@ def test_the_label_disagrees_with_the_toolkit(wheel, compiler, label):
 
 def test_the_label_disagrees_with_the_promise(wheel, compiler):
     path = wheel(compiler.library(compiler.cuda("scale", "8.0")), version="1.0+cu126")
-    assert "says CUDA 12.6" in only("error", "cuda-label", path, cuda="12.8")
+    assert "says CUDA 12.6" in only("error", "cuda-label", path, cuda=Cuda(12, 8))
 
 
 def test_libraries_for_several_versions_stand_side_by_side(wheel, compiler):
     library = compiler.library(compiler.cuda("scale", "8.0"))
     assert_sound(wheel({"demo/libdemo_cuda128.so": library}, version="1.0+cu130"))
     only("error", "cuda-label", wheel({"demo/libdemo_cuda126.so": library}))
-    declared = GpuException(parse_targets("8.0"), "for old drivers", library=LIBRARY, cuda="12.8")
+    declared = GpuException(
+        parse_targets("8.0"), "for old drivers", library=LIBRARY, cuda=Cuda(12, 8)
+    )
     path = wheel(library, version="1.0+cu130")
     assert 'cuda = "12.8"' in only("error", "cuda-label", path)
     assert_sound(path, gpu_exceptions=(declared,))

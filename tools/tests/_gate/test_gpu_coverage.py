@@ -4,7 +4,9 @@ import pytest
 
 from helpers.verdicts import assert_sound, findings, only
 from helpers.wheelcraft import LIBRARY
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import Label
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import BuildRecord, GpuException
 
 CHECK = "gpu-coverage"
@@ -86,7 +88,9 @@ def test_a_cuda_wheel_has_no_device_code(wheel, compiler, built_for):
     cpu_only = compiler.library()
     assert_sound(built_for("8.0", version="1.0+cu128"))
     assert_sound(wheel(cpu_only))
-    assert_sound(wheel(tag="py3-none-any", record=BuildRecord("pure", None, ())), is_build=True)
+    assert_sound(
+        wheel(tag="py3-none-any", record=BuildRecord(Label("pure"), None, ())), is_build=True
+    )
     assert "CPU only" in only("error", CHECK, wheel(cpu_only), "9.0")
     only("error", CHECK, wheel(cpu_only, version="1.0+cu128"))
     only("warning", CHECK, wheel({LIBRARY: cpu_only, "demo/jit.cu": ""}, version="1.0+cu128"))
@@ -118,7 +122,7 @@ def test_the_promise_comes_from_the_name_or_the_record(built_for):
     only(
         "error",
         CHECK,
-        built_for("8.0", record=BuildRecord("cu128", "12.8", parse_targets("8.0;9.0"))),
+        built_for("8.0", record=BuildRecord(Label("cu128"), Cuda(12, 8), parse_targets("8.0;9.0"))),
     )
 
 
@@ -143,7 +147,7 @@ def test_one_declaration_serves_every_variant(with_hopper_file, built_for):
         ("9.0", with_hopper_file),
         ("8.0", built_for),
     ):
-        record = BuildRecord("cu128", "12.8", parse_targets(gpus), (HOPPER_ONLY,))
+        record = BuildRecord(Label("cu128"), Cuda(12, 8), parse_targets(gpus), (HOPPER_ONLY,))
         assert_sound(make(gpus, record=record), is_build=True)
 
 

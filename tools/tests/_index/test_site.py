@@ -9,6 +9,8 @@ from helpers.wheelcraft import make_wheel
 from wheelmill._base.files import sha256_file
 from wheelmill._index.catalog import CATALOG_FILE
 from wheelmill._release.simple import read_links
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import Label
 from wheelmill._wheel.evidence import Result, save_result
 from wheelmill._wheel.record import BuildRecord
 
@@ -131,7 +133,7 @@ def test_a_yank_outlives_later_runs_until_it_is_taken_back(cli, site, tmp_path):
 
 def test_local_and_failed_wheels_are_left_out(cli, wheels, tmp_path):
     dist = tmp_path / "dist"
-    record = BuildRecord("cu128.custom", "12.8", (), publishable=False)
+    record = BuildRecord(Label("cu128.custom"), Cuda(12, 8), (), publishable=False)
     wheels.make(dist, "1.0+cu128.custom", "9.0", record=record)
     failed = wheels.make(dist, "1.0+cu128", "9.0")
     save_result(dist, Result(failed.name, sha256_file(failed), "imported", "failed"))

@@ -7,8 +7,8 @@ from wheelmill._init.first_files import parse_unwritten
 from wheelmill._init.first_matrix import Wishes, matching_cuda, render_matrix
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.package import load_package
-from wheelmill._project.schema import PackageEntry
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.spelling import parse_targets
 
 PYTHON = f"cp3{sys.version_info.minor}"
 STABLE = (
@@ -23,7 +23,7 @@ def plan_for(tmp_path, workshop):
         folder.mkdir(exist_ok=True)
         (folder / "pyproject.toml").write_text(f'[project]\nname = "a"\nversion = "1"\n{pyproject}')
         (folder / "setup.py").write_text(setup)
-        text = render_matrix(load_package(folder, PackageEntry(path=path)), path, Wishes(**wishes))
+        text = render_matrix(load_package(folder), path, Wishes(**wishes))
         return make_plan(parse_unwritten(text, tmp_path / "matrix.yaml"))
 
     return plan
@@ -35,14 +35,16 @@ def names(plan):
 
 def test_groups_are_those_that_the_toolkit_can_build(plan_for):
     labels = ("+cu126.sm80", "+cu126.sm90", "+cu126", "")
-    assert names(plan_for(cuda="12.6")) == [f"a-1{label}-{PYTHON}-{PYTHON}" for label in labels]
+    assert names(plan_for(cuda=Cuda(12, 6))) == [
+        f"a-1{label}-{PYTHON}-{PYTHON}" for label in labels
+    ]
 
 
 @pytest.mark.parametrize(
     ("requires", "label"), [("torch", "cu128.torch2.10"), ("torch==2.11.*", "cu130.torch2.11")]
 )
 def test_unstable_abi_gets_an_allowed_torch_and_its_cuda(plan_for, requires, label):
-    plan = plan_for(f'dependencies = ["{requires}"]', gpus=parse_targets("8.0;9.0+PTX"))
+    plan = plan_for(f'dependencies = ["{requires}"]', targets=parse_targets("8.0;9.0+PTX"))
     assert names(plan)[0] == f"a-1+{label}-{PYTHON}-{PYTHON}"
     assert plan.variants[0].targets == parse_targets("8.0;9.0+PTX")
     (pair,) = plan.matrix.spec.tests
@@ -50,7 +52,7 @@ def test_unstable_abi_gets_an_allowed_torch_and_its_cuda(plan_for, requires, lab
 
 
 def test_stable_abi_may_have_any_cuda(plan_for):
-    plan = plan_for(STABLE, cuda="13.0")
+    plan = plan_for(STABLE, cuda=Cuda(13, 0))
     assert names(plan)[-2:] == ["a-1+cu130-py3-none", "a-1-py3-none"]
     assert plan.variants[0].torch == "2.10.0"
 
@@ -62,7 +64,7 @@ def test_python_is_one_that_the_package_allows(plan_for):
 
 
 def test_folder_name_stays_text(plan_for):
-    assert plan_for(path='my: "ops" #é').packages[0].folder.name == 'my: "ops" #é'
+    assert plan_for(path='my: "ops" #é').packages["a"].folder.name == 'my: "ops" #é'
 
 
 @pytest.mark.parametrize(
@@ -70,9 +72,9 @@ def test_folder_name_stays_text(plan_for):
     [
         ("", {"torch": "2.10.0"}, "does not use torch"),
         ('dependencies = ["torch<2.10"]', {"torch": "2.10.0"}, r"requires torch<2\.10"),
-        ("", {"cuda": "13.0", "gpus": parse_targets("7.0")}, "cannot build these GPUs"),
+        ("", {"cuda": Cuda(13, 0), "targets": parse_targets("7.0")}, "cannot build these GPUs"),
         ('requires-python = "<3.9"', {}, "Widen requires-python"),
-        ('requires-python = "three"', {}, "is not a range"),
+        ('requires-python = "three"', {}, "is not a version range"),
     ],
 )
 def test_refusals(plan_for, pyproject, wishes, message):
@@ -81,9 +83,9 @@ def test_refusals(plan_for, pyproject, wishes, message):
 
 
 def test_cuda_must_share_torchs_major_version():
-    assert matching_cuda("2.10.0", "12.8", "12.6") == "12.6"
-    assert matching_cuda("2.4.0", "12.1", None).startswith("12.")
+    assert matching_cuda("2.10.0", Cuda(12, 8), Cuda(12, 6)) == Cuda(12, 6)
+    assert matching_cuda("2.4.0", Cuda(12, 1), None).major == 12
     with pytest.raises(InputError, match=r"built for CUDA 12\.8.*12\.8.*--cuda"):
-        matching_cuda("2.10.0", "12.8", "13.0")
+        matching_cuda("2.10.0", Cuda(12, 8), Cuda(13, 0))
     with pytest.raises(InputError, match="the CPU only"):
         matching_cuda("2.10.0", None, None)

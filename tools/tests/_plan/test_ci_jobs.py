@@ -4,7 +4,7 @@ import pytest
 
 from helpers.projects import REPOSITORY, wheelmill_json
 from helpers.workflow import read_workflow
-from wheelmill._plan.ci_jobs import plan_jobs
+from wheelmill._plan.ci_jobs import plan_ci_jobs
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 
@@ -18,7 +18,7 @@ def jobs_of(tmp_path):
         project = f'[project]\nname = "a"\nversion = "1"\ndependencies = {dependencies}\n'
         (tmp_path / "pyproject.toml").write_text(f"{project}[tool.wheelmill]\n{declarations}")
         (tmp_path / "matrix.yaml").write_text(f"gpus: 9.0\ntorch: {{build: 2.10.0}}\n{matrix}")
-        return plan_jobs(make_plan(load_matrix(tmp_path / "matrix.yaml")))
+        return plan_ci_jobs(make_plan(load_matrix(tmp_path / "matrix.yaml")))
 
     return plan
 

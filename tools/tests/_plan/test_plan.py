@@ -5,10 +5,8 @@ import pytest
 from helpers.projects import REPOSITORY, commit_all, git, wheelmill, wheelmill_json
 from wheelmill._base.errors import InputError
 from wheelmill._plan.plan import make_plan
-from wheelmill._plan.selection import Selection
-from wheelmill._plan.variant import group_of_label
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.gpus import format_targets, parse_targets
+from wheelmill._targets.spelling import format_targets, parse_targets
 
 TEN_TARGETS = "7.0;7.5;8.0;8.6;8.7;8.9;9.0;10.0;10.1;12.0+PTX"
 PORTABLE = (
@@ -54,7 +52,7 @@ def test_a_group_beyond_a_toolkit_is_an_error_until_it_is_excluded(tmp_path):
         plan(tmp_path, matrix)
     line = str(refusal.value).rpartition("'exclude': ")[2]
     variants = plan(tmp_path, f"{matrix}exclude:\n  {line}\n").variants
-    assert [(v.label, format_targets(v.targets)) for v in variants] == [
+    assert [(str(v.label), format_targets(v.targets)) for v in variants] == [
         ("cu126.old", "9.0a"),
         ("cu126", "90-virtual;9.0a"),
     ]
@@ -88,7 +86,7 @@ def test_an_overridden_list_has_its_own_label_and_no_default(tmp_path):
     matrix = "packages: a\ncuda: 12.8\ngpus: {sm90: 9.0}\ndefault: {cuda: 12.8}\n"
     (variant,) = plan(tmp_path, matrix, targets=parse_targets("8.6+PTX")).variants
     assert variant.full_version == "2.0+cu128.custom.sm86.ptx86"
-    assert not variant.publishable
+    assert not variant.label.is_publishable
 
 
 def test_a_nightly_has_a_dev_version_and_the_commit(tmp_path):
@@ -123,22 +121,6 @@ def test_a_wrong_declaration_names_its_file(tmp_path):
     (tmp_path / "pyproject.toml").write_text(f"{PORTABLE}[tool.wheelmill.test]\nsmok = 'x'\n")
     with pytest.raises(InputError, match=r"pyproject.toml: tool.wheelmill.test: .*mean 'smoke'"):
         plan(tmp_path, "packages: .\ncuda: 12.8\ngpus: 9.0\n")
-
-
-def test_selection():
-    variants = make_plan(load_matrix(REPOSITORY / "matrix.yaml")).variants
-
-    def labels(**selection):
-        return [variant.label for variant in Selection(**selection).apply(variants)]
-
-    assert labels(cuda=["12.8"], groups=["sm90"], platforms=["x86_64"]) == ["cu128.sm90"]
-    assert labels(groups=["all"], platforms=["aarch64"]) == ["cu130"]
-    assert labels(groups=["pure"]) == ["pure"]
-    assert labels(kinds=("default", "pure"), platforms=["all"]) == ["cu128", "pure"]
-    with pytest.raises(InputError, match="no variant 'sm120' among the chosen"):
-        labels(cuda=["12.6"], groups=["sm120"])
-    assert all(group_of_label(variant.label) == variant.group for variant in variants)
-    assert [group_of_label(x) for x in ("cu128.torch2.10", "cu128.a.torch2.9")] == ["all", "a"]
 
 
 def test_a_bad_matrix_ends_with_exit_2_and_one_json_object(tmp_path):

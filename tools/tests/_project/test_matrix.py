@@ -2,7 +2,8 @@ import pytest
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.gpus import format_targets
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.spelling import format_targets
 
 SOUND = """\
 packages: [.]
@@ -38,7 +39,7 @@ def load(tmp_path, content):
 )
 def test_values_mean_what_was_typed(tmp_path, content):
     spec = load(tmp_path, content)
-    assert spec.cuda == ("12.8", "13.0")
+    assert spec.cuda == (Cuda(12, 8), Cuda(13, 0))
     assert format_targets(spec.groups["sm80"]) == "8.0;8.6"
     assert [(pair.python, pair.torch) for pair in spec.tests] == [("3.10", "2.10.0")]
     assert spec.size.all == 25_000_000

@@ -3,13 +3,11 @@ from packaging.version import Version
 
 from wheelmill._index.entry import Entry
 from wheelmill._release.losses import find_losses, previous_release
-from wheelmill._support.gpu_support import GpuSupport
-from wheelmill._support.profile import Profile
 
 
-def entry(label, *gpus, platform="manylinux_2_28_x86_64"):
-    profile = Profile(gpus={gpu: GpuSupport("native", 525) for gpu in gpus})
-    file = f"demo-1.0+{label}-py3-none-{platform}.whl"
+def entry(label, *gpus, platform="manylinux_2_28_x86_64", tag="py3-none", driver=525, **needs):
+    file = f"demo-1.0+{label}-{tag}-{platform}.whl"
+    profile = {"gpus": {gpu: {"level": "native", "driver": driver} for gpu in gpus}, **needs}
     return Entry(file=file, sha256="0" * 64, size=1, profile=profile)
 
 
@@ -23,6 +21,34 @@ ARM = entry("cu128", "9.0", platform="manylinux_2_28_aarch64")
         (BEFORE, [*BEFORE, ARM], []),
         (BEFORE, [entry("cu130", "8.0", "9.0", "99.0")], []),
         ([*BEFORE, ARM], BEFORE, [("linux-aarch64", "the release")]),
+        (
+            BEFORE,
+            [entry("cu130", "8.0", "9.0", "99.0", driver=580)],
+            [("driver-525", "the release")],
+        ),
+        (BEFORE, [*BEFORE, entry("cu130", "8.0", driver=580)], []),
+        (
+            [entry("cu128", python=">=3.10")],
+            [entry("cu128", python=">=3.11")],
+            [("python-3.10", "the release")],
+        ),
+        (
+            [entry("cu128", tag=f"{python}-{python}") for python in ("cp311", "cp312")],
+            [entry("cu128", tag=f"{python}-{python}") for python in ("cp312", "cp313")],
+            [("python-3.11", "the release")],
+        ),
+        ([entry("cu128", tag="cp311-cp311")], [entry("cu128", tag="cp310-abi3")], []),
+        (
+            [entry("cu128", torch=">=2.9")],
+            [entry("cu128", torch=">=2.10")],
+            [("torch-2.9", "the release")],
+        ),
+        ([entry("cu128", torch=">=2.10")], [entry("cu128", torch=">=2.9")], []),
+        (
+            [entry(f"cu128.torch2.{minor}", torch=f"==2.{minor}.0") for minor in (9, 10)],
+            [entry(f"cu128.torch2.{minor}", torch=f"==2.{minor}.0") for minor in (10, 11)],
+            [("torch-2.9.0", "the release")],
+        ),
         (BEFORE, BEFORE[:1], [("later-gpus", "the release")]),
         (BEFORE, [entry("cu126", "9.0"), BEFORE[1]], [("8.0", "cu126")]),
         (
@@ -33,7 +59,7 @@ ARM = entry("cu128", "9.0", platform="manylinux_2_28_aarch64")
     ],
 )
 def test_losses(old, new, lost):
-    assert [(loss.word, loss.where) for loss in find_losses(old, new)] == lost
+    assert [(loss.word, where) for loss, where in find_losses(old, new).items()] == lost
 
 
 @pytest.mark.parametrize(("version", "previous"), [("1.10", "1.9"), ("1.0", "1.0rc1"), ("0.1", "")])

@@ -14,7 +14,7 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._release.contents import check_tag, commit_problems, file_problems, read_release
 from wheelmill._release.destinations import open_destinations
 from wheelmill._release.evidence import evidence_problems
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.evidence import Result, save_result
 
 
@@ -184,8 +184,8 @@ def test_the_rules_of_pypi_and_github(project, tmp_path):
     project.rebuild(DEFAULT, requires=["helper @ git+https://example.invalid/helper"])
     release = read(project)
     sizes = {SDIST: 100 * 2**20 + 1, SM80: 2**31}
-    artifacts = tuple(replace(a, size=sizes.get(a.name, a.size)) for a in release.artifacts)
-    release = replace(release, artifacts=artifacts)
+    files = tuple(replace(a, size=sizes.get(a.name, a.size)) for a in release.files)
+    release = replace(release, files=files)
     places = open_destinations(project.plan.matrix, release, tmp_path, Reporter())
     on_pypi = "\n".join(places.repository.broken_rules())
     assert f"{SDIST} is 104.9 MB, over the repository's limit" in on_pypi

@@ -1,8 +1,10 @@
 import pytest
 
 from helpers.wheelcraft import LIBRARY
-from wheelmill._support.changes import compare
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._support.diff import diff_wheels
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import Label
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import BuildRecord, GpuException
 
@@ -17,12 +19,12 @@ def release(wheel, compiler):
 
 
 def breaks(old, new):
-    changes = compare(read_facts(old), read_facts(new))
+    changes = diff_wheels(read_facts(old), read_facts(new))
     return "\n".join(change.message for change in changes if change.breaking)
 
 
 def test_a_wheel_does_not_differ_from_itself(release):
-    assert compare(read_facts(release()), read_facts(release())) == ()
+    assert diff_wheels(read_facts(release()), read_facts(release())) == []
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_a_loss_breaks_and_the_matching_gain_does_not(release, old, new, words):
 
 def test_another_platform_or_cuda_major_breaks(release):
     arm = release(tag="py3-none-manylinux_2_28_aarch64")
-    assert "Lost the platform Linux x86_64" in breaks(release(), arm)
+    assert "Lost the platform linux-x86_64" in breaks(release(), arm)
     old, new = (release(needs=[f"libcudart.so.{major}"]) for major in (12, 13))
     assert "links went from 12 to 13" in breaks(old, new)
 
@@ -68,7 +70,7 @@ def test_a_new_exception_does_not_hide_lost_kernels(wheel, compiler):
     scale = compiler.cuda("scale", "8.0;9.0")
     old = wheel(compiler.library(scale, compiler.cuda("shift", "8.0;9.0")))
     exception = GpuException(parse_targets("8.0"), "dropped", kernel="*shift*")
-    record = BuildRecord("cu128", "12.8", parse_targets("8.0;9.0"), (exception,))
+    record = BuildRecord(Label("cu128"), Cuda(12, 8), parse_targets("8.0;9.0"), (exception,))
     new = wheel(compiler.library(scale, compiler.cuda("shift", "8.0")), record=record)
     assert breaks(old, new) == "Lost kernels on 9.0 (H100): shift_rows."
 

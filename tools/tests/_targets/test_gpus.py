@@ -4,20 +4,19 @@ from hypothesis import strategies as st
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
-from wheelmill._targets.gpus import (
-    TOOLKIT_TARGETS,
-    Arch,
-    Target,
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch, Target
+from wheelmill._targets.spelling import (
     for_cmake,
     for_nvcc,
     for_torch,
     format_targets,
     parse_targets,
-    why_toolkit_cannot_target,
 )
+from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
 
-KNOWN_ARCHES = sorted(frozenset().union(*TOOLKIT_TARGETS.values()))
-TARGETS = st.builds(Target, st.sampled_from(KNOWN_ARCHES), st.sampled_from(["cubin", "ptx"]))
+ARCHES = sorted(frozenset().union(*(toolkit.arches for toolkit in BUILD_TOOLKITS.values())))
+TARGETS = st.builds(Target, st.sampled_from(ARCHES), st.sampled_from(["cubin", "ptx"]))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +34,11 @@ TARGETS = st.builds(Target, st.sampled_from(KNOWN_ARCHES), st.sampled_from(["cub
         ("120-virtual", "120-virtual"),
         ("compute_90", "90-virtual"),
         ("120-real;120-virtual", "12.0+PTX"),
+        ("H100", "9.0"),
+        ("RTX 4090 a100,l40s", "8.0;8.9"),
+        ("rtx5090 + PTX", "12.0+PTX"),
+        ("NVIDIA A100-SXM4-80GB; NVIDIA GeForce RTX 3080 Ti", "8.0;8.6"),
+        ("Jetson Orin", "8.7"),
         ("9.0, 8.6 8.0;;8.0", "8.0;8.6;9.0"),
     ],
 )
@@ -47,7 +51,9 @@ def test_spellings(typed, meant):
     [
         ("8", "Did you mean '8.0'"),
         ("12", "Did you mean '12.0'"),
-        ("H100", "compute capability"),
+        ("H1000", "compute capability.*Did you mean 'H100'"),
+        ("RTX 9999", "compute capability"),
+        ("compute_90-real", "Write 9.0 for machine code"),
         ("9.0b", "compute capability"),
         ("8.10", "compute capability"),
         ("1.0", "compute capability"),
@@ -90,7 +96,7 @@ def test_written_lists_read_back_unchanged(targets):
     ],
 )
 def test_why_a_toolkit_cannot_target(cuda, arch, reason):
-    assert why_toolkit_cannot_target(cuda, arch) == reason
+    assert why_toolkit_cannot_target(Cuda.parse(cuda), [Target(arch)]) == reason
 
 
 @pytest.mark.parametrize(
@@ -98,4 +104,6 @@ def test_why_a_toolkit_cannot_target(cuda, arch, reason):
 )
 def test_the_table_agrees_with_nvcc(cuda, toolchain_for):
     listed = run([toolchain_for(cuda).nvcc, "--list-gpu-code"], what="nvcc")
-    assert {t.arch for t in parse_targets(listed)} == {a.plain for a in TOOLKIT_TARGETS[cuda]}
+    assert {t.arch for t in parse_targets(listed)} == {
+        a.plain for a in BUILD_TOOLKITS[Cuda.parse(cuda)].arches
+    }

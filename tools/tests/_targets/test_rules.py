@@ -2,23 +2,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_targets
-from wheelmill._targets.rules import (
-    GPU_MODELS,
-    KNOWN_ARCHES,
-    TEGRA,
-    best_code,
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import GPU_MODELS, Target
+from wheelmill._targets.rules import TEGRA, best_code, gpus_named, runs_on
+from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.toolkits import (
+    BUILD_TOOLKITS,
+    KNOWN_GPUS,
     driver_for_cubins,
     driver_for_gpu,
     driver_for_ptx,
-    gpus_named,
-    runs_on,
     toolkit_of_ptx,
 )
 
 seeded = settings(derandomize=True, database=None, deadline=None)
-gpus = st.sampled_from(sorted(KNOWN_ARCHES))
-arches = st.sampled_from(sorted(frozenset().union(*TOOLKIT_TARGETS.values())))
+gpus = st.sampled_from(sorted(KNOWN_GPUS))
+arches = st.sampled_from(
+    sorted(frozenset().union(*(toolkit.arches for toolkit in BUILD_TOOLKITS.values())))
+)
 codes = st.builds(Target, arches, st.sampled_from(["cubin", "ptx"]))
 
 
@@ -84,7 +85,7 @@ def test_building_a_list_keeps_its_promise(targets):
 
 
 @seeded
-@given(st.lists(st.tuples(st.integers(8, 15), st.integers(0, 9)), min_size=2, max_size=2))
+@given(st.lists(st.builds(Cuda, st.integers(8, 15), st.integers(0, 9)), min_size=2, max_size=2))
 def test_a_later_toolkit_never_needs_an_earlier_driver(toolkits):
     old, new = sorted(toolkits)
     assert driver_for_cubins(old) <= driver_for_cubins(new) <= driver_for_ptx(new)
@@ -92,7 +93,7 @@ def test_a_later_toolkit_never_needs_an_earlier_driver(toolkits):
 
 
 def test_driver_floors():
-    toolkits = [(11, 8), (12, 6), (12, 8), (12, 9), (13, 0)]
+    toolkits = [Cuda(11, 8), Cuda(12, 6), Cuda(12, 8), Cuda(12, 9), Cuda(13, 0)]
     assert list(map(driver_for_cubins, toolkits)) == [450, 525, 525, 525, 580]
     assert list(map(driver_for_ptx, toolkits)) == [520, 560, 570, 575, 580]
     assert [toolkit_of_ptx(*isa) for isa in [(7, 8), (8, 5), (8, 7), (8, 8), (9, 0)]] == toolkits
@@ -105,4 +106,4 @@ def test_a_gpu_needs_the_driver_of_its_first_toolkit():
 
 
 def test_every_real_gpu_is_a_target_of_some_toolkit():
-    assert {gpu.arch for gpu in GPU_MODELS} <= KNOWN_ARCHES
+    assert {gpu.arch for gpu in GPU_MODELS} <= KNOWN_GPUS

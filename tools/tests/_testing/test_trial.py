@@ -5,12 +5,11 @@ import pytest
 from helpers.projects import replace_in, wheelmill, wheelmill_json
 from wheelmill._base.files import sha256_file
 from wheelmill._project.package import load_package
-from wheelmill._project.schema import PackageEntry
 from wheelmill._targets.driver import Device, detect_devices
 from wheelmill._targets.gpus import Arch
-from wheelmill._testing.cases import Pair, read_subject
-from wheelmill._testing.sandbox import prepare_base
+from wheelmill._testing.sandbox import current_base
 from wheelmill._testing.trial import run_trial
+from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import load_results, outcome_at
 
 without_gpu = pytest.mark.skipif(bool(detect_devices()), reason="needs a machine with no GPU")
@@ -97,14 +96,17 @@ def test_the_checkout_cannot_stand_in_for_the_wheel(project):
         (Arch(9, 0), "assert 1 == 2", "failed", "assert 1 == 2"),
     ],
 )
-def test_a_suite_counts_only_if_it_used_a_fitting_gpu(
-    project, workshop, gpu, suite, outcome, detail
-):
+def test_a_suite_counts_only_if_it_used_a_fitting_gpu(project, gpu, suite, outcome, detail):
     wheel = build(project, "sm90")
     (project / "tests/test_scale.py").write_text(f"def test_it():\n    {suite}\n")
-    subject = read_subject(wheel, {"tiny": load_package(project, PackageEntry(path="."))})
-    base = prepare_base(subject, Pair(), workshop, "2.28")
-    trial = run_trial(subject, base, [Device("Fake", gpu)], project / "log", print)
+    trial = run_trial(
+        DistFile.read(wheel),
+        load_package(project),
+        current_base(),
+        [Device("Fake", gpu)],
+        project / "log",
+        print,
+    )
     assert trial.gpu.outcome == outcome
     assert detail in trial.gpu.detail
 

@@ -14,13 +14,12 @@ import pytest
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Reporter
-from wheelmill._targets.platform import PLATFORMS
+from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, write_lock
 from wheelmill._toolchain.torch_sdk import fetch_headers, shim_symbols
 from wheelmill._toolchain.workshop import Workshop
 
-X86 = PLATFORMS["linux-x86_64"]
 SHIM = """
 AOTI_TORCH_EXPORT int32_t aoti_torch_device_type_cuda();
 AOTI_TORCH_EXPORT AOTITorchError
@@ -88,11 +87,11 @@ def conda_package(content):
 def install(server, tmp_path, workshop):
     server.content = conda_package("sound")
     sha256 = hashlib.sha256(server.content).hexdigest()
-    pin = Pin("python", "3.12.0", sha256, "0", X86.conda_subdir, "tar.bz2")
-    need = needs.python("3.12", X86)
+    pin = Pin("python", "3.12.0", sha256, "0", LINUX_X86_64.conda_subdir, "tar.bz2")
+    need = needs.python("3.12", LINUX_X86_64)
     write_lock(tmp_path / LOCK_FILE, {need.key: Solution(need.specs, (pin,))})
     settings = replace(workshop.settings, cache=tmp_path / "cache", channel=server.url)
-    return lambda: Workshop(settings, tmp_path / LOCK_FILE, Reporter()).python("3.12", X86)
+    return lambda: Workshop(settings, tmp_path / LOCK_FILE, Reporter()).python("3.12", LINUX_X86_64)
 
 
 def test_a_changed_package_stops_the_install(server, install, tmp_path):

@@ -8,17 +8,17 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.reporter import Reporter
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.platform import PLATFORMS
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._toolchain.pins import Pins
 
 LOCK = REPOSITORY / LOCK_FILE
-X86 = PLATFORMS["linux-x86_64"]
 
 
 def test_the_committed_lock_holds_just_what_the_matrix_needs_and_no_address():
-    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), X86)
+    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), LINUX_X86_64)
     locked = {key: solution.specs for key, solution in read_lock(LOCK).items()}
     assert locked == {need.key: need.specs for need in wanted}
     assert "://" not in LOCK.read_text()
@@ -36,7 +36,7 @@ def test_a_lock_is_written_as_it_was_read(tmp_path):
 def test_a_need_that_the_lock_lacks_is_never_solved_silently(tmp_path, cuda, glibc, complaint):
     pins = Pins(LOCK, Cache(tmp_path, Reporter()), "conda-forge")
     with pytest.raises(InputError, match=f"{complaint}.*Run `wheelmill lock`"):
-        pins.of(needs.compilers(cuda, X86, X86, glibc))
+        pins.of(needs.compilers(Cuda.parse(cuda), LINUX_X86_64, LINUX_X86_64, glibc))
 
 
 @pytest.mark.parametrize(
@@ -47,11 +47,6 @@ def test_a_damaged_lock(tmp_path, old, new):
     replace_in(tmp_path / LOCK_FILE, old, new)
     with pytest.raises(InputError, match="is damaged"):
         read_lock(tmp_path / LOCK_FILE)
-
-
-def test_a_cross_build_before_cuda_13_is_refused():
-    with pytest.raises(InputError, match="cannot be cross-built"):
-        needs.cross_runtime("12.8", PLATFORMS["linux-aarch64"])
 
 
 @pytest.mark.integration
@@ -88,7 +83,7 @@ def test_adding_a_toolkit_is_one_line_and_leaves_other_pins_alone(sample_project
 )
 def test_a_refresh_drops_only_this_hosts_unused_entries(tmp_path, host, removed):
     shutil.copy(LOCK, tmp_path)
-    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), X86)
+    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), LINUX_X86_64)
     wanted = [need for need in wanted if "aarch64" not in need.key]
     pins = Pins(tmp_path / LOCK_FILE, Cache(tmp_path, Reporter()), "conda-forge")
     pins.refresh(wanted, host, upgrade=False)

@@ -10,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wheelmill._targets.cuda import Cuda
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.fatbin import read_fatbins
@@ -57,7 +58,7 @@ def test_agrees_with_cuobjdump(compiler_for, cuda, gpus, flags, compression):
     compiler = compiler_for(cuda)
     library = compiler.library(compiler.cuda("scale", gpus, *flags), compiler.cuda("shift", "8.0"))
     assert counts(library) == compiler.cuobjdump(library) != Counter()
-    assert {image.toolkit for image in images(library)} == {tuple(map(int, cuda.split(".")))}
+    assert {image.toolkit for image in images(library)} == {Cuda.parse(cuda)}
     cubins = [image for image in images(library) if image.target.kind == "cubin"]
     assert cubins[0].compression == compression
     assert [cubins[0].kernels, cubins[-1].kernels] == [{"_Z10scale_rowsPf"}, {"_Z10shift_rowsPf"}]

@@ -16,8 +16,9 @@ from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.errors import InputError
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._targets.gpus import format_targets, parse_targets
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import Label
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts, read_installed
 from wheelmill._wheel.readers import members
 from wheelmill._wheel.record import BuildRecord
@@ -37,7 +38,7 @@ def library(compiler):
 
 
 def test_a_wheel_its_folder_and_its_installation_read_alike(wheel, library, tmp_path, monkeypatch):
-    record = BuildRecord("cu128.sm80", "12.8", parse_targets("8.0"))
+    record = BuildRecord(Label("cu128.sm80"), Cuda(12, 8), parse_targets("8.0"))
     path = wheel(library, record=record)
     zipfile.ZipFile(path).extractall(tmp_path / "site")
     monkeypatch.syspath_prepend(tmp_path / "site")
@@ -94,26 +95,6 @@ def test_what_cannot_be_read_is_listed(wheel):
     files = {"demo/a.so": b"\xcf\xfa\xed\xfe...", "demo/k.ptx": "", "demo/sample": b"\x7fELF\x02"}
     reasons = [file.reason for file in read_facts(wheel(files)).unread]
     assert [reason.split()[1] for reason in reasons] == ["macOS", "device", "corrupt"]
-
-
-@pytest.mark.parametrize(
-    ("name", "local", "cuda", "gpus", "torch", "cxx11_abi"),
-    [
-        ("a", "cu128.sm90", (12, 8), "9.0", None, None),
-        ("a", "cu128.sm90.g1a2b3c4d", (12, 8), "9.0", None, None),
-        ("a", "cu130.custom.sm86.sm100f.ptx120", (13, 0), "8.6;10.0f", None, None),
-        ("a", "cu128.torch2.10", (12, 8), "", (2, 10), None),
-        ("a", "cu12torch2.8cxx11abifalse", (12,), "", (2, 8), False),
-        ("a", "pt28cu92", (9, 2), "", None, None),
-        ("cupy-cuda12x", None, (12,), "", None, None),
-        ("nvidia-cublas-cu12", None, (12,), "", None, None),
-        ("icu120", "cpu", None, "", None, None),
-    ],
-)
-def test_labels(name, local, cuda, gpus, torch, cxx11_abi):
-    label = Label.parse(name, local)
-    assert (label.cuda, format_targets(label.targets)) == (cuda, gpus)
-    assert (label.torch, label.cxx11_abi) == (torch, cxx11_abi)
 
 
 def assert_refused(cli, path, words):

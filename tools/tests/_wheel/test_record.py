@@ -3,7 +3,9 @@ import json
 import pytest
 
 from wheelmill._base.errors import InputError
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import Label
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import BuildRecord, GpuException
 
 TABLE = {"library": "a.so", "kernel": "*gemm*", "cuda": "11.8", "gpus": "9.0a", "reason": "wgmma"}
@@ -11,7 +13,9 @@ TABLE = {"library": "a.so", "kernel": "*gemm*", "cuda": "11.8", "gpus": "9.0a", 
 
 def test_a_record_reads_back_unchanged():
     exception = GpuException.from_table(TABLE)
-    record = BuildRecord("cu128", "12.8", parse_targets("8.0;12.0+PTX"), (exception,), commit="abc")
+    record = BuildRecord(
+        Label("cu128"), Cuda(12, 8), parse_targets("8.0;12.0+PTX"), (exception,), commit="abc"
+    )
     assert exception.to_table() == TABLE
     assert BuildRecord.from_json(record.to_json().encode()) == record
 
@@ -24,7 +28,7 @@ def test_a_record_reads_back_unchanged():
         ({**TABLE, "reason": " "}, "must be text"),
         ({**TABLE, "gpus": 9.0}, "in quotes"),
         ({**TABLE, "libary": "x"}, "Did you mean 'library'"),
-        ({**TABLE, "cuda": "cu118"}, '"12.8"'),
+        ({**TABLE, "cuda": "eleven"}, "like 12.8"),
     ],
 )
 def test_a_wrong_exception_says_what_is_wrong(table, words):
@@ -34,6 +38,6 @@ def test_a_wrong_exception_says_what_is_wrong(table, words):
 
 @pytest.mark.parametrize("change", [{"cuda": "twelve"}, {"gpus": 9}, {"schema": 2}])
 def test_a_damaged_or_newer_record_is_refused(change):
-    fields = json.loads(BuildRecord("cu128", "12.8", parse_targets("9.0")).to_json())
+    fields = json.loads(BuildRecord(Label("cu128"), Cuda(12, 8), parse_targets("9.0")).to_json())
     with pytest.raises(InputError, match=r"wheelmill\.json is"):
         BuildRecord.from_json(json.dumps(fields | change).encode())

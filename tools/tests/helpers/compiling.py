@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from wheelmill._base.files import digest
-from wheelmill._targets.gpus import for_nvcc, parse_targets
+from wheelmill._targets.spelling import for_nvcc, parse_targets
 
 SOURCES = {
     "scale": "__global__ void scale_rows(float* x) { x[threadIdx.x] *= 2; }",

@@ -12,7 +12,7 @@ from helpers.wheelcraft import LIBRARY, LINUX, make_wheel
 from wheelmill._base.files import sha256_file
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.gpus import format_targets
+from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.evidence import Result, save_result
 from wheelmill._wheel.record import BuildRecord
 
@@ -100,7 +100,7 @@ class Project:
 
     def rebuild(self, name, *, tested=True, record=None, **options):
         variant = next(variant for variant in self.plan.variants if variant.wheel == name)
-        sound = BuildRecord(variant.label, variant.cuda, variant.targets, commit=self.commit)
+        sound = BuildRecord(variant.label, variant.label.cuda, variant.targets, commit=self.commit)
         options |= {"record": replace(sound, **record or {}), "tag": variant.tag}
         gpus = format_targets(variant.targets)
         path = self.wheels.make(self.dist, variant.full_version, gpus, **options)

@@ -2,7 +2,7 @@
 
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts
 
 

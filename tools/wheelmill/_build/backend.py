@@ -12,7 +12,6 @@ from typing import Literal
 
 import build
 from build import ProjectBuilder
-from packaging.requirements import Requirement
 
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
@@ -20,12 +19,13 @@ from wheelmill._base.files import digest, empty_folder
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
 from wheelmill._build.archives import EPOCH
-from wheelmill._plan.variant import Variant
-from wheelmill._targets.platform import host_platform
+from wheelmill._plan.variant import CudaSetup, Setup
+from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import Venv, create_venv, torch_layer
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.requirements import without_torch
 
 # All that a build inherits: the way to the network, for projects that fetch their dependencies.
 _INHERITED = r"(?i)(https?|no|all)_proxy|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|SYSTEMROOT"
@@ -36,7 +36,7 @@ _Kind = Literal["sdist", "wheel"]
 @dataclass(frozen=True)
 class Backend:
     workshop: Workshop
-    variant: Variant
+    setup: Setup
     python: Path
     torch: Path | None  # the site-packages folder that holds a whole torch, if the build needs one
     # What the backend asked for. Wheels that differ only in their GPUs may share one answer.
@@ -79,8 +79,8 @@ class Backend:
 
     def env(self, work: Path, venv: Venv, extra_env: Mapping[str, str]) -> dict[str, str]:
         """All that a build sees. A PATH in `extra_env` goes before the base one."""
-        package, base = self.variant.package, self.base_env(work)
-        pure_env = {} if self.variant.cuda else package.pure_env or {}
+        package, base = self.setup.package, self.base_env(work)
+        pure_env = {} if isinstance(self.setup, CudaSetup) else package.pure_env or {}
         path = (extra_env.get("PATH"), str(venv.python.parent), base["PATH"])
         env = {**base, **extra_env, "PATH": os.pathsep.join(filter(None, path))}
         return env | {**package.env, **pure_env}
@@ -95,7 +95,7 @@ class Backend:
         log: Path,
         progress: Progress,
     ) -> Iterator[ProjectBuilder]:
-        package = self.variant.package
+        package = self.setup.package
 
         def runner(
             cmd: Sequence[str],
@@ -104,7 +104,7 @@ class Backend:
         ) -> None:
             run(
                 cmd,
-                what=f"Building the {kind} of {package.name or package.folder}",
+                what=f"Building the {kind} of {package.title}",
                 log=log,
                 env={**self.env(work, venv, extra_env), **(extra_environ or {})},
                 cwd=work / "src",
@@ -125,9 +125,9 @@ class Backend:
     def venv(self, more: Sequence[str] = ()) -> Venv:
         """The locked build requirements, and `more` that the backend asked for as it ran."""
         cache = self.workshop.cache
-        pins = self.workshop.pins.of(needs.build_requirements(self.variant.package))
+        pins = self.workshop.pins.of(needs.build_requirements(self.setup.package))
         layers = (self.torch,) if self.torch else ()
-        more = [text for text in more if Requirement(text).name != "torch"]
+        more = without_torch(more)
 
         def fill(folder: Path) -> None:
             log = cache.new_log(folder.name)
@@ -151,11 +151,11 @@ def show_progress(line: str, progress: Progress) -> None:
         progress(match[0])
 
 
-def prepare_backend(variant: Variant, workshop: Workshop) -> Backend:
+def prepare_backend(setup: Setup, workshop: Workshop) -> Backend:
     torch = None
-    if variant.torch and not variant.package.torch_headers_only:
-        torch = torch_layer(workshop, variant.torch, variant.python, host_platform())
-    return Backend(workshop, variant, workshop.python(variant.python), torch)
+    if setup.torch and not setup.package.torch_headers_only:
+        torch = torch_layer(workshop, setup.torch, setup.python, Platform.host())
+    return Backend(workshop, setup, workshop.python(setup.python), torch)
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from wheelmill._base.process import run
 from wheelmill._build import launcher
-from wheelmill._targets.gpus import Target, for_cmake, for_torch
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.spelling import for_cmake, for_torch
 from wheelmill._toolchain.workshop import Toolchain
 
 _LAUNCHED = ("gcc", "g++", "cc", "c++", "nvcc")

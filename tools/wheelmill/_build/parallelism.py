@@ -8,6 +8,10 @@ from pathlib import Path
 
 import psutil
 
+from wheelmill._base.reporter import Progress
+from wheelmill._plan.variant import Variant
+from wheelmill._toolchain.workshop import Workshop
+
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -34,3 +38,11 @@ def _container_limits(name: str) -> Iterator[tuple[int, ...]]:
     for group in (Path(own), *Path(own).parents):
         with contextlib.suppress(OSError, ValueError):  # "max" means no limit
             yield tuple(map(int, (_CGROUPS / group / name).read_text().split()))
+
+
+def jobs_env(workshop: Workshop, variant: Variant, progress: Progress) -> dict[str, str]:
+    count = workshop.settings.jobs or budget_jobs(
+        usable_cores(), usable_memory(), variant.package.memory_per_job
+    )
+    progress(f"{count} at a time")
+    return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}

@@ -1,6 +1,7 @@
 """Take variants through the stages. A failure ends one wheel, and the others go on."""
 
 import itertools
+import re
 import shutil
 import tempfile
 import time
@@ -8,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
-
-from packaging.utils import parse_wheel_filename
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
@@ -24,23 +23,18 @@ from wheelmill._build.stamp import stamp
 from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._plan.variant import Variant
-from wheelmill._targets.platform import host_platform
+from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import WheelName
+from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.workshop import Workshop
-from wheelmill._wheel.evidence import Result, load_results, outcome_at, save_result
+from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import Result, save_result
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
-_RECORDED_TOOLS = (
-    "cuda-nvcc",
-    "gxx_linux",
-    "sysroot_linux",
-    "nvidia-",
-    "cmake",
-    "scikit-",
-    "setuptools",
-)
+_RECORDED_TOOLS = re.compile("cuda-nvcc|gxx_linux|sysroot_linux|nvidia-|cmake|scikit-|setuptools")
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,7 @@ class Built:
     seconds: float = 0
     counts: CacheCounts | None = None
     findings: tuple[Finding, ...] = ()
-    error: str = ""
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,9 +58,9 @@ class Pipeline:
 
     def build(self, variants: Sequence[Variant]) -> list[Built]:
         """The results, in the order of `variants`."""
-        inputs = {v.wheel: self.engine_for[v.wheel].inputs(v) for v in variants}
+        inputs = {v.wheel: self.engine_for[v.wheel].inputs() for v in variants}
         results: dict[str, Built] = {}
-        for _, of_package in itertools.groupby(variants, lambda variant: variant.package.name):
+        for _, of_package in itertools.groupby(variants, lambda variant: variant.name):
             ordered = sorted(of_package, key=_build_order)
             try:
                 sdist = make_sdist(ordered[0], self.workshop, self.dist)
@@ -99,13 +93,11 @@ class Pipeline:
         pins: tuple[Pin, ...],
         unprepared: dict[object, StepError],
     ) -> Built:
-        cache, package, engine = (
-            self.workshop.cache,
-            variant.package,
-            self.engine_for[variant.wheel],
-        )
+        cache, engine = self.workshop.cache, self.engine_for[variant.wheel]
         cell = (engine.name, pins, variant.tag, variant.python, variant.torch)
-        key = digest(sdist.sha256, cell, variant.targets, package.env, code_digest("_build"))
+        key = digest(
+            sdist.sha256, cell, variant.targets, variant.package.env, code_digest("_build")
+        )
         counts = None
 
         def compile_into(folder: Path) -> None:
@@ -113,7 +105,7 @@ class Pipeline:
             if cell in unprepared:
                 raise unprepared[cell]
             try:
-                engine.prepare(variant)
+                engine.prepare()
             except StepError as error:
                 unprepared[cell] = error
                 raise
@@ -121,23 +113,23 @@ class Pipeline:
             raw, repaired = folder / "raw", folder / "repaired"
             raw.mkdir()
             with self.workshop.reporter.step(f"Compile {variant.wheel}") as progress:
-                compiled = engine.compile(variant, sdist.path, raw, log, progress)
+                compiled = engine.compile(sdist.path, raw, log, progress)
                 progress("repairing")
                 shutil.move(repair(compiled, variant, repaired, log), folder)
             counts = compiled.counts
             for scratch in (raw, repaired):
                 shutil.rmtree(scratch, ignore_errors=True)
 
-        folder = cache.entry("wheels", f"{package.name}-{key}", compile_into)
+        folder = cache.entry("wheels", f"{variant.name}-{key}", compile_into)
         (wheel,) = folder.glob("*.whl")
         return replace(
             self._finish(self._with_tag_of(wheel, variant), wheel, sdist, pins), counts=counts
         )
 
     def _with_tag_of(self, wheel: Path, variant: Variant) -> Variant:
-        made = {f"{tag.interpreter}-{tag.abi}" for tag in parse_wheel_filename(wheel.name)[3]}
+        made = {f"{tag.interpreter}-{tag.abi}" for tag in WheelName.parse(wheel.name).tags}
         is_compiled = not wheel.name.endswith("-any.whl")
-        if is_compiled and not variant.platform:
+        if is_compiled and isinstance(variant, PureVariant):
             raise StepError(f"The pure build made {wheel.name}. Make pure-env turn compiling off.")
         # A CUDA variant with nothing compiled is left to the gate, which explains it.
         if not is_compiled or variant.tag.rsplit("-", 1)[0] in made:
@@ -151,32 +143,26 @@ class Pipeline:
 
     def _finish(self, variant: Variant, wheel: Path, sdist: Sdist, pins: tuple[Pin, ...]) -> Built:
         """Stamp the wheel and put it through the gate, unless dist/ has just that result."""
-        package, destination = variant.package, self.dist / variant.wheel
+        destination = self.dist / variant.wheel
         extra_files = {RECORD_FILE: _record(variant, pins), SBOM_FILE: render_sbom(variant, pins)}
         key = digest(variant.wheel, extra_files, variant.size_budget, code_digest(""))
         receipt = wheel.with_name(f"passed-{key}")
         if receipt.exists() and destination.exists():
-            sha256 = sha256_file(destination)
-            passed = outcome_at(load_results(self.dist, sha256), "inspected") == "passed"
-            if passed and sha256 == receipt.read_text():
+            earlier = DistFile.read(destination)
+            if (
+                earlier.outcome_at("inspected") == "passed"
+                and earlier.sha256 == receipt.read_text()
+            ):
                 return Built(variant, "up to date", destination)
-        promise = Promise(
-            targets=variant.targets,
-            cuda=variant.cuda,
-            gpu_exceptions=package.gpu_exceptions,
-            size_budget=variant.size_budget,
-            source=sdist.folder,
-            stable_abi=package.stable_abi,
-            is_build=True,
-        )
+        promise = replace(Promise.of(variant), source=sdist.folder, is_build=True)
         with (
             tempfile.TemporaryDirectory(dir=wheel.parent) as scratch,
             self.workshop.reporter.step(f"Verify {variant.wheel}"),
         ):
             candidate = Path(scratch, variant.wheel)
             stamp(wheel, variant, extra_files, candidate)
-            findings = judge(read_facts(candidate), promise).findings
-            if errors := [finding for finding in findings if finding.severity == "error"]:
+            verdict = judge(read_facts(candidate), promise)
+            if errors := verdict.errors:
                 kept = self.workshop.cache.area("logs") / variant.wheel
                 copy_file(candidate, kept)
                 lines = "".join(f"  [{f.check}] {f.path}: {f.message}\n" for f in errors)
@@ -185,26 +171,33 @@ class Pipeline:
             copy_file(candidate, destination)
         save_result(self.dist, Result(variant.wheel, sha256, "inspected", "passed"))
         write_text(receipt, sha256)
-        return Built(variant, "built", destination, findings=findings)
+        return Built(variant, "built", destination, findings=verdict.findings)
 
 
 def _build_order(variant: Variant) -> tuple[object, ...]:
     """Cell by cell, with the widest wheel first: the rest then find their code in the cache."""
-    is_cross = variant.platform != host_platform()
-    return (is_cross, variant.cuda or "", variant.tag, variant.torch or "", -len(variant.targets))
+    is_cross = variant.platform != Platform.host()
+    return (
+        is_cross,
+        variant.label.cuda or Cuda(0),
+        variant.tag,
+        variant.torch or "",
+        -len(variant.targets),
+    )
 
 
 def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
     commit = read_commit(variant.package.folder)
-    tools = {pin.name: pin.version for pin in pins if pin.name.startswith(_RECORDED_TOOLS)}
-    if variant.cuda and variant.torch:
+    tools = {pin.name: pin.version for pin in pins if _RECORDED_TOOLS.match(pin.name)}
+    is_cuda = isinstance(variant, CudaVariant)
+    if is_cuda and variant.torch:
         tools["torch"] = variant.torch
     return BuildRecord(
         label=variant.label,
-        cuda=variant.cuda,
+        cuda=variant.label.cuda,
         targets=variant.targets,
-        gpu_exceptions=variant.package.gpu_exceptions if variant.cuda else (),
-        publishable=variant.publishable,
+        gpu_exceptions=variant.package.gpu_exceptions if is_cuda else (),
+        publishable=variant.label.is_publishable,
         commit=commit.sha if commit else None,
         dirty=bool(commit and commit.dirty),
         toolchain=tools,

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 
 from wheelmill._base.environment import inherited_env
@@ -10,8 +11,8 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
 from wheelmill._build.archives import EPOCH
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._plan.variant import Variant
-from wheelmill._targets.platform import host_platform
+from wheelmill._plan.variant import PureVariant, Variant
+from wheelmill._targets.platform import Platform
 from wheelmill._wheel.read import read_facts
 
 # The driver must be the machine's own, and torch's libraries the ones that it has loaded.
@@ -21,11 +22,11 @@ _NEVER_COPIED = ("libcuda.so*", "libnvidia-*", "libtorch*", "libc10*", "libshm.s
 def repair(compiled: Compiled, variant: Variant, output: Path, log: Path) -> Path:
     before = read_facts(compiled.wheel)
     # A wheel with nothing compiled has nothing to repair. The gate says what that means.
-    if not variant.platform or not variant.platform.is_linux or not before.libraries:
+    if isinstance(variant, PureVariant) or not variant.platform.is_linux or not before.libraries:
         return compiled.wheel
     command: list[str | Path] = [sys.executable, "-m", "auditwheel", "repair", "-w", output]
     # auditwheel takes --plat only for the CPU that it runs on. The gate checks the tag either way.
-    if variant.platform == host_platform():
+    if variant.platform == Platform.host():
         command += ["--only-plat", "--plat", variant.platform.wheel_tag(variant.glibc)]
     command += ["--ldpaths", os.pathsep.join(map(str, compiled.library_folders))]
     command += [f"--exclude={name}" for name in (*_NEVER_COPIED, *_from_torch(compiled, variant))]
@@ -39,9 +40,7 @@ def repair(compiled: Compiled, variant: Variant, output: Path, log: Path) -> Pat
     return repaired
 
 
-def check_device_code_kept(
-    before: dict[str, tuple[str, ...]], after: dict[str, tuple[str, ...]]
-) -> None:
+def check_device_code_kept(before: Mapping[str, object], after: Mapping[str, object]) -> None:
     for path, hashes in before.items():
         if after.get(path) != hashes:
             raise StepError(

@@ -14,7 +14,7 @@ _LINKABLE = ("cuda-cudart-static", "nvidia-cuda-runtime", "libstdcxx-devel", "li
 
 def render_sbom(variant: Variant, pins: Sequence[Pin]) -> str:
     """It has no time or serial number, which would differ between equal builds."""
-    release = f"pkg:pypi/{variant.package.name}@{quote(variant.full_version)}"
+    release = f"pkg:pypi/{variant.name}@{quote(variant.full_version)}"
     wheel = f"{release}?file_name={quote(variant.wheel)}"
     components = {component["purl"]: component for component in map(_component, pins)}
     linked = [purl for purl, component in components.items() if component["scope"] == "required"]
@@ -27,7 +27,7 @@ def render_sbom(variant: Variant, pins: Sequence[Pin]) -> str:
             "component": {
                 "type": "library",
                 "bom-ref": wheel,
-                "name": variant.package.name,
+                "name": variant.name,
                 "version": variant.full_version,
                 "purl": wheel,
             },

@@ -8,13 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.version import Version
-
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run, spawn
 from wheelmill._base.reporter import Reporter
 
-_FIRST_BROKEN_CUDA = Version("13.3")
 _STARTUP_SECONDS = 30
 _LOCAL_SETTINGS = ("SCCACHE_DIR", "SCCACHE_CACHE_SIZE")
 
@@ -40,12 +37,6 @@ class Server:
 
     def ask(self, *arguments: str) -> str:
         return run([self.program, *arguments], what="Asking sccache", env=self.client_env)
-
-
-def why_unusable(cuda: str) -> str | None:
-    if Version(cuda) >= _FIRST_BROKEN_CUDA:
-        return f"it is reported to break with CUDA {_FIRST_BROKEN_CUDA} and later"
-    return None
 
 
 @contextlib.contextmanager

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import IO
 
 from packaging.requirements import Requirement
-from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from wheelmill._base.errors import StepError
 from wheelmill._build.archives import EPOCH, normal_mode
 from wheelmill._plan.variant import Variant
+from wheelmill._targets.label import WheelName
+from wheelmill._wheel.requirements import names_torch
 
 _CHUNK = 2**20
 _UNIX = 3
@@ -28,7 +29,7 @@ _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 def stamp(wheel: Path, variant: Variant, extra_files: Mapping[str, str], output: Path) -> None:
     """`extra_files` go into .dist-info."""
     _check_version(wheel, variant)
-    stem = f"{variant.package.file_stem}-{variant.full_version}"
+    stem = f"{variant.identity.file_stem}-{variant.full_version}"
     info = f"{stem}.dist-info"
     with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(output, "w") as packed:
         members = {
@@ -56,8 +57,8 @@ def stamp(wheel: Path, variant: Variant, extra_files: Mapping[str, str], output:
 
 
 def _check_version(wheel: Path, variant: Variant) -> None:
-    name, version, _, _ = parse_wheel_filename(wheel.name)
-    if (name, Version(version.public)) != (variant.package.name, Version(variant.version)):
+    made = WheelName.parse(wheel.name)
+    if (made.name, made.release) != (variant.name, Version(variant.version)):
         raise StepError(
             f"{variant.sdist} built {wheel.name}. A wheel must have its sdist's name and public "
             "version: make the project's version independent of the build's time and machine."
@@ -98,11 +99,11 @@ def _with_version_and_pin(metadata: str, variant: Variant) -> str:
 
 
 def _is_replaced_by_pin(requirement: Requirement, variant: Variant) -> bool:
-    if requirement.name.lower() != "torch" or requirement.marker or not variant.pinned_torch:
+    if not names_torch(requirement) or requirement.marker or not variant.pinned_torch:
         return False
     if variant.pinned_torch not in requirement.specifier:
         raise StepError(
-            f"{variant.package.name} requires '{requirement}', which rules out the torch "
+            f"{variant.name} requires '{requirement}', which rules out the torch "
             f"{variant.pinned_torch} that it was built with. Build with a torch that it allows."
         )
     return True

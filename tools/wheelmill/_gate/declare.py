@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from wheelmill._support.gpu_support import Unit
 from wheelmill._support.symbols import demangle, short_name
+from wheelmill._targets.cuda import Cuda
 from wheelmill._wheel.record import GpuException
 
 _MAX_TABLES = 8
@@ -22,7 +23,9 @@ def name_of(unit: Unit) -> str:
     return f"the file with {short_name(demangle(min(unit.fatbin.kernels)))}"
 
 
-def declaration(group: Sequence[Unit], library_units: Sequence[Unit], cuda: str = "") -> str:
+def declaration(
+    group: Sequence[Unit], library_units: Sequence[Unit], cuda: Cuda | None = None
+) -> str:
     """TOML for units with the same targets, selecting none of their library's others."""
     targets = tuple(sorted({target for unit in group for target in unit.fatbin.targets}))
     tables: list[str] = []
@@ -30,7 +33,7 @@ def declaration(group: Sequence[Unit], library_units: Sequence[Unit], cuda: str 
         if len(tables) == _MAX_TABLES:
             tables.append("# and more: run again after adding these, or widen a pattern")
             break
-        table = GpuException(targets, "WHY", **selectors, cuda=cuda or None).to_table()
+        table = GpuException(targets, "WHY", **selectors, cuda=cuda).to_table()
         lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items())
         tables.append("\n".join(["[[tool.wheelmill.gpu-exceptions]]", *lines]))
     return "If that is on purpose, add to pyproject.toml, with your reason:\n" + "\n".join(tables)

@@ -1,13 +1,10 @@
-"""What checks and comparisons yield, and how their sentences list things."""
+"""What checks yield."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["error", "warning"]
-ChangeKind = Literal[
-    "gpu", "driver", "platform", "glibc", "cuda", "python", "torch", "module", "library", "size"
-]
 
 
 @dataclass(frozen=True)
@@ -35,18 +32,6 @@ class Skipped:
 
     check: str
     reason: str
-
-
-@dataclass(frozen=True)
-class Change:
-    """A difference between two wheels."""
-
-    kind: ChangeKind
-    breaking: bool  # some user of the old wheel could not run the new one
-    message: str
-
-    def to_json(self) -> dict[str, object]:
-        return {"kind": self.kind, "breaking": self.breaking, "message": self.message}
 
 
 Outcomes = Iterator[Finding | Skipped]

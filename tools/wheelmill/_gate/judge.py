@@ -15,10 +15,10 @@ from wheelmill._gate.checks import (
     torch_abi,
 )
 from wheelmill._gate.finding import Finding, Outcomes, Skipped
-from wheelmill._gate.promise import Promise, Terms, terms_for
+from wheelmill._gate.promise import Promise
 from wheelmill._wheel.facts import Facts
 
-CHECKS: dict[str, Callable[[Facts, Terms], Outcomes]] = {
+CHECKS: dict[str, Callable[[Facts, Promise], Outcomes]] = {
     "gpu-coverage": gpu_coverage.check,
     "driver-floor": driver_floor.check,
     "driver-link": linking.check_driver_link,
@@ -42,21 +42,24 @@ class Verdict:
     skipped: tuple[Skipped, ...]
 
     @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
     def ok(self) -> bool:
-        return all(finding.severity != "error" for finding in self.findings)
+        return not self.errors
 
     @property
     def passed(self) -> tuple[str, ...]:
         """The checks that ran in full and found no error."""
-        failed = {finding.check for finding in self.findings if finding.severity == "error"}
-        unproved = failed | {skip.check for skip in self.skipped}
+        unproved = {error.check for error in self.errors} | {skip.check for skip in self.skipped}
         return tuple(name for name in CHECKS if name not in unproved)
 
 
 def judge(facts: Facts, promise: Promise) -> Verdict:
-    terms = terms_for(facts, promise)
+    promise = promise.completed_by(facts)
     outcomes = dict.fromkeys(
-        outcome for check in CHECKS.values() for outcome in check(facts, terms)
+        outcome for check in CHECKS.values() for outcome in check(facts, promise)
     )
     findings = (outcome for outcome in outcomes if isinstance(outcome, Finding))
     return Verdict(

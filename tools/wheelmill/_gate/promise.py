@@ -1,52 +1,57 @@
 """What a wheel is held to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
-from wheelmill._targets.rules import CudaVersion, cuda_version, gpus_named
+from wheelmill._targets.rules import gpus_named
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.record import GpuException
+
+if TYPE_CHECKING:  # the plan imports pydantic, which `verify` is too short for
+    from wheelmill._plan.variant import Variant
 
 
 @dataclass(frozen=True)
 class Promise:
-    """What the caller knows. The wheel's record, name and metadata fill in each None."""
+    """None stands where nothing is promised."""
 
     targets: tuple[Target, ...] | None = None  # () for a pure wheel
-    cuda: str | None = None
+    cuda: Cuda | None = None
     gpu_exceptions: tuple[GpuException, ...] = ()
     size_budget: int | None = None
     source: Path | None = None
     stable_abi: bool | None = None
+    driver: int | None = None  # the oldest branch that must work
     is_build: bool = False
-    driver: int | None = None  # the oldest driver branch that must work
+    is_full_list: bool = True  # False where `targets` come from a label such as sm80
 
-
-@dataclass(frozen=True)
-class Terms:
-    """A promise with its gaps filled in. Checks take this."""
-
-    asked: Promise
-    targets: tuple[Target, ...] | None
-    is_full_list: bool  # a label such as sm80 names only the first GPU of a group
-    cuda: CudaVersion | None
-    exceptions: tuple[GpuException, ...]
+    @classmethod
+    def of(cls, variant: "Variant") -> Self:
+        return cls(
+            targets=variant.targets,
+            cuda=variant.label.cuda,
+            gpu_exceptions=variant.package.gpu_exceptions,
+            size_budget=variant.size_budget,
+            source=variant.package.folder,
+            stable_abi=variant.package.stable_abi,
+        )
 
     @property
     def gpus(self) -> tuple[Arch, ...]:
         return gpus_named(self.targets or ())
 
+    def filled_from(self, other: "Promise") -> Self:
+        gaps = {name: getattr(other, name) for name, value in vars(self).items() if value is None}
+        exceptions = tuple(dict.fromkeys((*self.gpu_exceptions, *other.gpu_exceptions)))
+        return replace(self, **gaps, gpu_exceptions=exceptions)
 
-def terms_for(facts: Facts, promise: Promise) -> Terms:
-    record = facts.record
-    targets = record.targets if record and promise.targets is None else promise.targets
-    cuda = promise.cuda or (record and record.cuda)
-    recorded = record.gpu_exceptions if record else ()
-    return Terms(
-        asked=promise,
-        targets=(facts.label.targets or None) if targets is None else targets,
-        is_full_list=targets is not None,
-        cuda=cuda_version(cuda) if cuda else facts.label.cuda,
-        exceptions=tuple(dict.fromkeys((*promise.gpu_exceptions, *recorded))),
-    )
+    def completed_by(self, facts: Facts) -> Self:
+        """What the caller knows comes first, then the wheel's record, then its label."""
+        promise, label = self, facts.label
+        if record := facts.record:
+            promise = self.filled_from(Promise(record.targets, record.cuda, record.gpu_exceptions))
+        promise = replace(promise, is_full_list=promise.targets is not None)
+        return promise.filled_from(Promise(label.targets or None, label.cuda))

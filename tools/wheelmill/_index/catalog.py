@@ -13,8 +13,7 @@ from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._base.stored import StoredFormat
-from wheelmill._index.entry import Entry
-from wheelmill._support.profile import Stored
+from wheelmill._index.entry import Entry, Stored
 
 CATALOG_FILE = "wheelmill-index.json"
 _FORMAT = StoredFormat(1, "Restore it from the last deployed site.")
@@ -32,22 +31,22 @@ class Catalog(Stored):
 
     @property
     def names(self) -> list[str]:
-        return sorted({entry.name for entry in self.wheels})
+        return sorted({entry.wheel.name for entry in self.wheels})
 
     def releases(self, name: str) -> dict[Version, list[Entry]]:
         """Newest first."""
         releases: dict[Version, list[Entry]] = {}
         for entry in self.wheels:
-            if entry.name == name:
-                releases.setdefault(entry.release, []).append(entry)
+            if entry.wheel.name == name:
+                releases.setdefault(entry.wheel.release, []).append(entry)
         return dict(sorted(releases.items(), reverse=True))
 
     def current(self, name: str) -> list[Entry]:
         """The newest release that is not yanked. A pre-release counts only if there is no other."""
-        offered = [e for e in self.wheels if e.name == name and e.yanked is None]
-        final = [entry for entry in offered if not entry.release.is_prerelease]
-        newest = max((entry.release for entry in final or offered), default=None)
-        return [entry for entry in offered if entry.release == newest]
+        offered = [e for e in self.wheels if e.wheel.name == name and e.yanked is None]
+        final = [entry for entry in offered if not entry.wheel.release.is_prerelease]
+        newest = max((entry.wheel.release for entry in final or offered), default=None)
+        return [entry for entry in offered if entry.wheel.release == newest]
 
     def adding(self, entries: Iterable[Entry]) -> Self:
         """Nothing is ever dropped, and a name never changes its bytes."""
@@ -68,7 +67,7 @@ class Catalog(Stored):
         """`what` is a release, one variant's version or a file. No reason takes a yank back."""
 
         def names_of(entry: Entry) -> tuple[str, ...]:
-            return (entry.file, str(entry.version), str(entry.release))
+            return (entry.file, str(entry.wheel.version), str(entry.wheel.release))
 
         known = dict.fromkeys(name for entry in self.wheels for name in names_of(entry)[1:])
         if not any(what in names_of(entry) for entry in self.wheels):
@@ -86,6 +85,10 @@ def locate(text: str) -> SiteLocation:
     if is_address(text):
         return as_folder(check_address(text))
     return Path(url2pathname(urlsplit(text).path) if text.startswith("file:") else text)
+
+
+def address_of(site: SiteLocation) -> str:
+    return as_folder(site.resolve().as_uri() if isinstance(site, Path) else site)
 
 
 def read_catalog(location: SiteLocation) -> Catalog | None:
@@ -106,3 +109,11 @@ def read_catalog(location: SiteLocation) -> Catalog | None:
         return None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name an index's folder.") from None
+
+
+def merged(*catalogs: Catalog | None) -> Catalog:
+    """All that any of them lists, under the address of the last that has one."""
+    whole = Catalog(wheels=())
+    for catalog in filter(None, catalogs):
+        whole = whole.adding(catalog.wheels).model_copy(update={"url": catalog.url or whole.url})
+    return whole

@@ -13,16 +13,16 @@ def install_commands(entry: Entry, site: str) -> dict[str, str]:
     The index is an extra one, so dependencies resolve as before, and nothing asks to upgrade, so
     a torch that fits is kept. No public index takes a local version, so none can outbid the pin.
     """
-    if entry.version.local:
-        pin = _quoted(f"{entry.name}=={entry.version}")
-        index = _quoted(f"{site}{entry.index_name}/")
+    if entry.wheel.version.local:
+        pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}")
+        index = _quoted(f"{site}{entry.wheel.index_name}/")
         return {
             "pip": f"pip install {pin} --extra-index-url {index}",
             "uv": f"uv pip install {pin} --index {index}",
         }
     # Every variant would satisfy a pin of the bare version.
     url = entry.url or f"{site}{entry.folder}/{quote(entry.file)}"
-    pin = _quoted(f"{entry.name} @ {url}")
+    pin = _quoted(f"{entry.wheel.name} @ {url}")
     return {"pip": f"pip install {pin}", "uv": f"uv pip install {pin}"}
 
 

@@ -2,23 +2,24 @@
 
 import hashlib
 import re
-import zipfile
-from collections.abc import Sequence
-from email.parser import BytesHeaderParser
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from packaging.tags import Tag
-from packaging.utils import parse_wheel_filename
-from packaging.version import Version
-from pydantic import AfterValidator, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+)
 
 from wheelmill._base.errors import InputError
-from wheelmill._support.profile import Profile, Stored
-from wheelmill._targets.tags import ANY_PLATFORM, glibc_floor, platforms_of
+from wheelmill._support.profile import Profile
+from wheelmill._targets.label import WheelName
+from wheelmill._wheel.dist import DistFile, read_metadata
 from wheelmill._wheel.evidence import Level, Result
-from wheelmill._wheel.facts import Facts
 
 METADATA_SUFFIX = ".metadata"
 _FILE_NAME = re.compile(r"\w[\w.+!-]*\.whl", re.ASCII)
@@ -27,11 +28,23 @@ _FILE_NAME = re.compile(r"\w[\w.+!-]*\.whl", re.ASCII)
 def _checked_name(file: str) -> str:
     if not _FILE_NAME.fullmatch(file):
         raise ValueError("not the name of a wheel")
-    parse_wheel_filename(file)
+    WheelName.parse(file)
     return file
 
 
+def _read_profile(value: Any, entry: ValidationInfo) -> Profile:
+    if isinstance(value, Profile):
+        return value
+    # A bad file name is missing here, and has an error of its own.
+    file = entry.data.get("file")
+    return Profile.from_json(value, WheelName.parse(file).tags if file else frozenset())
+
+
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
 
 
 class PassedTest(Stored):
@@ -46,78 +59,38 @@ class Entry(Stored):
     sha256: Sha256
     size: int
     summary: str = ""
-    profile: Profile
+    profile: Annotated[Profile, PlainValidator(_read_profile), PlainSerializer(Profile.to_json)]
     trials: tuple[PassedTest, ...] = ()
     url: Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+$")] | None = None  # None: beside
     metadata_sha256: Sha256 | None = None  # None: no metadata file lies beside the wheel
     yanked: str | None = None  # the reason
 
     @classmethod
-    def of(cls, wheel: Path, sha256: str, facts: Facts, results: Sequence[Result] = ()) -> Self:
+    def of(cls, wheel: DistFile) -> Self:
+        summary = wheel.distribution.summary
         if not _FILE_NAME.fullmatch(wheel.name):
-            raise InputError(f"{facts.name} has characters that no wheel's name has. Rename it.")
-        metadata = read_metadata(wheel)
-        summary = BytesHeaderParser().parsebytes(metadata).raw_items()
-        text = next((value for key, value in summary if key.lower() == "summary"), "")
+            raise InputError(f"{wheel.facts.name} has characters that no wheel has. Rename it.")
+        passed = (result for result in wheel.results if result.outcome == "passed")
         return cls(
             file=wheel.name,
-            sha256=sha256,
-            size=facts.size,
-            summary=text.encode("utf-8", "surrogateescape").decode("utf-8", "replace"),
-            profile=Profile.of(facts),
-            trials=tuple(dict.fromkeys(_trial(r) for r in results if r.outcome == "passed")),
-            metadata_sha256=hashlib.sha256(metadata).hexdigest(),
+            sha256=wheel.sha256,
+            size=wheel.size,
+            summary=summary or "",
+            profile=Profile.of(wheel.facts),
+            trials=tuple(dict.fromkeys(map(_passed_test, passed))),
+            metadata_sha256=hashlib.sha256(read_metadata(wheel.path)).hexdigest(),
         )
 
     @cached_property
-    def name(self) -> str:
-        return parse_wheel_filename(self.file)[0]
-
-    @cached_property
-    def version(self) -> Version:
-        return parse_wheel_filename(self.file)[1]
-
-    @cached_property
-    def tags(self) -> frozenset[Tag]:
-        return parse_wheel_filename(self.file)[3]
-
-    @cached_property
-    def release(self) -> Version:
-        return Version(self.version.public)
-
-    @cached_property
-    def index_name(self) -> str:
-        """The name of its index: cu128-sm90 for +cu128.sm90, with or without a nightly's commit."""
-        label = self.version.local
-        if not label:
-            return "pure" if self.platforms == (ANY_PLATFORM,) else "default"
-        if self.version.is_devrelease:
-            label = re.sub(r"\.g[0-9a-f]{7}$", "", label)
-        return re.sub(r"\.(?=[a-z])", "-", label)
-
-    @cached_property
-    def platforms(self) -> tuple[str, ...]:
-        return platforms_of(self.tags)
-
-    @cached_property
-    def glibc(self) -> Version | None:
-        return glibc_floor(self.tags, self.profile.glibc)
+    def wheel(self) -> WheelName:
+        return WheelName.parse(self.file)
 
     @property
     def folder(self) -> str:
-        return f"{self.index_name}/{self.name}"
+        return f"{self.wheel.index_name}/{self.wheel.name}"
 
 
-def read_metadata(wheel: Path) -> bytes:
-    """The exact bytes, since installers check them against the hash on the page."""
-    with zipfile.ZipFile(wheel) as archive:
-        names = [n for n in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)]
-        if len(names) != 1:
-            raise InputError(f"{wheel} has {len(names)} METADATA files, not one. Rebuild it.")
-        return archive.read(names[0])
-
-
-def _trial(result: Result) -> PassedTest:
+def _passed_test(result: Result) -> PassedTest:
     found = result.environment
     words = {"gpu": "{}", "python": "Python {}", "torch": "torch {}", "emulator": "under {}"}
     places = (word.format(found[key]) for key, word in words.items() if found.get(key))

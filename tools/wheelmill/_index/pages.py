@@ -30,15 +30,16 @@ def render_pages(catalog: Catalog) -> dict[str, str]:
     }
     pages = {}
     entries = sorted(
-        catalog.wheels, key=lambda entry: (entry.index_name, entry.name, entry.version)
+        catalog.wheels,
+        key=lambda entry: (entry.wheel.index_name, entry.wheel.name, entry.wheel.version),
     )
-    for variant, of_variant in groupby(entries, key=lambda entry: entry.index_name):
+    for index, of_index in groupby(entries, key=lambda entry: entry.wheel.index_name):
         names = []
-        for name, wheels in groupby(of_variant, key=lambda entry: entry.name):
+        for name, wheels in groupby(of_index, key=lambda entry: entry.wheel.name):
             links = [(entry, entry.url or quote(entry.file)) for entry in wheels]
-            pages[f"{variant}/{name}/index.html"] = render["project"](name=name, links=links)
+            pages[f"{index}/{name}/index.html"] = render["project"](name=name, links=links)
             names.append(name)
-        pages[f"{variant}/index.html"] = render["variant"](variant=variant, names=names)
+        pages[f"{index}/index.html"] = render["variant"](variant=index, names=names)
     # Or GitHub Pages would run Jekyll over a site that is kept on a branch.
     pages[".nojekyll"] = ""
     pages["index.html"] = render["front"](front_page_context(catalog))

@@ -10,8 +10,9 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
 from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, SiteLocation
-from wheelmill._index.entry import METADATA_SUFFIX, Entry, read_metadata
+from wheelmill._index.entry import METADATA_SUFFIX, Entry
 from wheelmill._index.pages import render_pages
+from wheelmill._wheel.dist import DistFile, read_metadata
 
 
 def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
@@ -51,10 +52,10 @@ def gather_files(
 
 
 def write_site(
-    folder: Path, catalog: Catalog, sources: Mapping[str, Path], previous: SiteLocation | None
+    folder: Path, catalog: Catalog, wheels: Iterable[DistFile], previous: SiteLocation | None
 ) -> None:
     pages = render_pages(catalog)
-    gather_files(folder, catalog.wheels, sources, previous)
+    gather_files(folder, catalog.wheels, {wheel.name: wheel.path for wheel in wheels}, previous)
     write_text(folder / CATALOG_FILE, catalog.to_json())
     for path, text in pages.items():
         write_text(folder / path, text)

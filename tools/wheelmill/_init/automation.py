@@ -59,7 +59,7 @@ def _default_branch(root: Path) -> str:
     return next((name for name in ("main", "master") if name in local), current or "main")
 
 
-def advise(root: Path) -> Iterator[str]:
+def remaining_work(root: Path) -> Iterator[str]:
     """What the user still has to add to files that were kept."""
     if b"add_sessions" not in (root / NOXFILE).read_bytes():
         yield (

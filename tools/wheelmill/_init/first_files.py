@@ -4,21 +4,77 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from wheelmill._base.errors import InputError
 from wheelmill._base.files import write_text
 from wheelmill._base.git import git_output
-from wheelmill._plan.plan import Plan
+from wheelmill._base.reporter import Reporter
+from wheelmill._build.project import Project
+from wheelmill._init import automation, origin
+from wheelmill._init.automation import NOXFILE
+from wheelmill._init.first_matrix import Wishes, render_matrix
 from wheelmill._project.document import read_document
-from wheelmill._project.matrix import Matrix, parse_matrix
-from wheelmill._toolchain import needs
+from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
+from wheelmill._project.package import load_package
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.pins import Pins
-from wheelmill._toolchain.workshop import Workshop, linux_host
+from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.workshop import Workshop
 
 
-def find_root(folder: Path) -> Path:
+@dataclass(frozen=True)
+class Initialised:
+    matrix: Matrix
+    written: list[str]
+    kept: list[str]
+
+
+def initialise(
+    folder: Path, wishes: Wishes, wheelmill: str | None, reporter: Reporter
+) -> Initialised:
+    """`wheelmill` says where the noxfile gets it from."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name the project's folder.")
+    folder = folder.resolve()
+    root = _find_root(folder)
+    files, notes = automation.render_repository_files(root), []
+    if _is_missing(root / NOXFILE, wheelmill=wheelmill):
+        source = origin.given_origin(wheelmill) if wheelmill else origin.installed_origin()
+        files[NOXFILE] = automation.render_noxfile(source)
+        if origin.is_local(source):
+            notes.append(
+                f"{NOXFILE} installs wheelmill from {source}, which only this machine has. "
+                "Before you push, put a git+https:// address of wheelmill in its header."
+            )
+    if _is_missing(root / MATRIX_FILE, cuda=wishes.cuda, gpus=wishes.targets, torch=wishes.torch):
+        text = render_matrix(load_package(folder), folder.relative_to(root).as_posix(), wishes)
+        files[MATRIX_FILE.name], matrix = text, parse_unwritten(text, root / MATRIX_FILE)
+    else:
+        matrix = load_matrix(root / MATRIX_FILE)
+    if _is_missing(root / LOCK_FILE):
+        files[LOCK_FILE] = _render_lock(matrix, reporter)
+    elif MATRIX_FILE.name in files:
+        notes.append(f"{LOCK_FILE} is older than the new matrix. Run `wheelmill lock`.")
+
+    written = write_new(root, files)
+    for note in (*notes, *automation.remaining_work(root)):
+        reporter.note(note)
+    kept = {*files, MATRIX_FILE.name, LOCK_FILE, NOXFILE} - set(written)
+    return Initialised(matrix, sorted(written), sorted(kept))
+
+
+def _is_missing(path: Path, **flags: object) -> bool:
+    """`flags` shape that file, so they are refused if it is to be kept."""
+    if not os.path.lexists(path):
+        return True
+    if flag := next((flag for flag, value in flags.items() if value is not None), None):
+        raise InputError(f"{path} exists, and init replaces nothing. Edit it, and drop --{flag}.")
+    return False
+
+
+def _find_root(folder: Path) -> Path:
     """GitHub reads workflows at the top of a repository only, so a tracked project starts there."""
     top = git_output(folder, "rev-parse", "--show-toplevel")
     return Path(top) if top and git_output(folder, "ls-files") else folder
@@ -31,12 +87,11 @@ def parse_unwritten(text: str, path: Path) -> Matrix:
         return parse_matrix(replace(read_document(Path(scratch, path.name)), path=path))
 
 
-def render_lock(plan: Plan, workshop: Workshop) -> str:
-    host = linux_host()
+def _render_lock(matrix: Matrix, reporter: Reporter) -> str:
+    workshop = Workshop(load_settings(matrix.root), None, reporter)
     with tempfile.TemporaryDirectory() as scratch:
         lock = Path(scratch, LOCK_FILE)
-        pins = Pins(lock, workshop.cache, workshop.settings.channel)
-        pins.refresh(needs.of_plan(plan, host), host.conda_subdir, upgrade=False)
+        Project(matrix, workshop).lock(Pins(lock, workshop.cache, workshop.settings.channel))
         return lock.read_text(encoding="utf-8")
 
 

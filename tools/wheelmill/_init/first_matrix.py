@@ -2,39 +2,46 @@
 
 import json
 import re
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.tags import parse_tag
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.package import Package
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, format_targets, parse_targets
-from wheelmill._targets.gpus import why_toolkit_cannot_target as why_cannot
+from wheelmill._project.schema import DEFAULT_TORCH
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
+from wheelmill._targets.versions import (
+    OLDEST_PYTHON,
+    RUNNING_PYTHON,
+    allowed_pythons,
+    choose_python,
+    series,
+)
 from wheelmill._toolchain.uv import python_platform, run_uv
 from wheelmill._toolchain.workshop import linux_host
+from wheelmill._wheel.requirements import Requirements
 
-# The oldest release whose headers can target an older torch.
-DEFAULT_TORCH = "2.10.0"
-_DEFAULT_CUDA = "12.8"
-_PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
-_GROUPS = {"sm80": "8.0;8.6;8.9", "sm90": "9.0", "sm100": "10.0", "sm120": "12.0"}
+_DEFAULT_CUDA = Cuda(12, 8)
+_GROUPS = {"sm80": "8.0, 8.6, 8.9", "sm90": "9.0", "sm100": "10.0", "sm120": "12.0"}
 
 
 @dataclass(frozen=True)
 class Wishes:
-    cuda: str | None = None
-    gpus: tuple[Target, ...] | None = None
+    cuda: Cuda | None = None
+    targets: tuple[Target, ...] | None = None
     torch: str | None = None
 
 
 def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
     python, cuda, torch = _choose_python(package), wishes.cuda, None
-    allowed = _allowed_torches(package)
+    allowed = _allowed_torches(package, python)
     if package.torch_abi != "none" or allowed is not None:
         requirement = _torch_requirement(package, allowed or SpecifierSet(), wishes.torch)
         torch, torch_cuda = _resolve_torch(requirement, python)
@@ -60,8 +67,8 @@ def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
         lines.append(
             f"    torch: [{torch}]  # each gets its own wheels, and must match CUDA's major"
         )
-    lines += ["", f"cuda: [{cuda}]", "", *_gpu_lines(cuda, wishes.gpus)]
-    lines += ["", f"platforms: [{linux_host().name}]"]
+    lines += ["", f"cuda: [{cuda}]", "", *_gpu_lines(cuda, wishes.targets)]
+    lines += ["", f"platforms: [{linux_host()}]"]
     if package.stable_abi:
         lines += ["", "torch:", f"  build: {torch}"]
     lines += ["", "# The variant that goes to PyPI, without a local version."]
@@ -70,44 +77,33 @@ def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _gpu_lines(cuda: str, gpus: tuple[Target, ...] | None) -> list[str]:
-    if gpus:
-        if reason := next(filter(None, (why_cannot(cuda, gpu.arch) for gpu in gpus)), None):
+def _gpu_lines(cuda: Cuda, targets: tuple[Target, ...] | None) -> list[str]:
+    if targets:
+        if reason := why_toolkit_cannot_target(cuda, targets):
             raise InputError(f"CUDA {cuda} cannot build these GPUs: {reason}. Change either.")
-        return [f"gpus: [{format_targets(gpus).replace(';', ', ')}]"]
+        return [f"gpus: [{format_targets(targets, ', ')}]"]
     lines = ["# One wheel per group, and one more that holds them all.", "gpus:"]
     for name, group in _GROUPS.items():
-        if not any(why_cannot(cuda, gpu.arch) for gpu in parse_targets(group)):
-            lines.append(f"  {name}: [{group.replace(';', ', ')}]")
+        if not why_toolkit_cannot_target(cuda, parse_targets(group)):
+            lines.append(f"  {name}: [{group}]")
     return lines
 
 
 def _choose_python(package: Package) -> str:
-    """The running one, where the package allows it."""
-    oldest = re.fullmatch(r"cp3(\d+)-abi3", package.python_tag or "")
-    allowed = package.requires_python & SpecifierSet(f">=3.{oldest[1]}" if oldest else "")
-    for python in (f"{sys.version_info.major}.{sys.version_info.minor}", *_PYTHONS):
-        # Its latest patch release is the one that gets installed.
-        if f"{python}.99" in allowed:
-            return python
+    tags = parse_tag(f"{package.python_tag or 'py3-none'}-any")
+    if python := choose_python(allowed_pythons(tags, package.requires_python), RUNNING_PYTHON):
+        return python
     raise InputError(
-        f"{package.folder} requires Python '{allowed}', which rules out {', '.join(_PYTHONS)}. "
-        "Widen requires-python."
+        f"{package.folder} requires Python '{package.requires_python}', which rules out every "
+        f"version from {OLDEST_PYTHON} on. Widen requires-python."
     )
 
 
-def _allowed_torches(package: Package) -> SpecifierSet | None:
+def _allowed_torches(package: Package, python: str) -> SpecifierSet | None:
     """None if the package does not require torch."""
-    try:
-        requirements = list(map(Requirement, (*package.dependencies, *package.build_requires)))
-    except InvalidRequirement as error:
-        raise InputError(f"{package.folder / 'pyproject.toml'}: {error}") from None
-    ranges = [
-        str(requirement.specifier)
-        for requirement in requirements
-        if requirement.name == "torch" and (not requirement.marker or requirement.marker.evaluate())
-    ]
-    return SpecifierSet(",".join(ranges)) if ranges else None
+    both = (*package.requirements.all, *package.build_requirements.all)
+    ranges = Requirements(both, linux_host(), series(python)).torch
+    return ranges[0].specifier if ranges else None
 
 
 def _torch_requirement(package: Package, allowed: SpecifierSet, wished: str | None) -> str:
@@ -117,7 +113,7 @@ def _torch_requirement(package: Package, allowed: SpecifierSet, wished: str | No
     return f"torch=={torch}" if torch in allowed else f"torch{allowed}"
 
 
-def _resolve_torch(requirement: str, python: str) -> tuple[str, str | None]:
+def _resolve_torch(requirement: str, python: str) -> tuple[str, Cuda | None]:
     """The version that the index has, and its CUDA version, from its metadata alone."""
     with tempfile.TemporaryDirectory() as folder:
         wanted = Path(folder, "wanted.in")
@@ -128,16 +124,15 @@ def _resolve_torch(requirement: str, python: str) -> tuple[str, str | None]:
         listing = run_uv("pip", "compile", wanted, *options, what=what)
     pins = dict(re.findall(r"^([\w.-]+)==(\S+)", listing, re.MULTILINE))
     runtime = next((pins[name] for name in pins if name.startswith("nvidia-cuda-runtime")), None)
-    return Version(pins["torch"]).public, runtime and ".".join(runtime.split(".")[:2])
+    return Version(pins["torch"]).public, Cuda.parse(runtime) if runtime else None
 
 
-def matching_cuda(torch: str, torch_cuda: str | None, wished: str | None) -> str:
+def matching_cuda(torch: str, torch_cuda: Cuda | None, wished: Cuda | None) -> Cuda:
     """An extension that is built with a whole torch must share its CUDA major version."""
-    major = (torch_cuda or "").split(".")[0]
-    matching = [cuda for cuda in TOOLKIT_TARGETS if cuda.split(".")[0] == major]
+    matching = [cuda for cuda in BUILD_TOOLKITS if torch_cuda and cuda.major == torch_cuda.major]
     if not matching or (wished and wished not in matching):
         built_for = f"CUDA {torch_cuda}" if torch_cuda else "the CPU only"
-        other = f", or one of {', '.join(matching)} with --cuda" if matching else ""
+        other = f", or one of {', '.join(map(str, matching))} with --cuda" if matching else ""
         raise InputError(
             f"The index's torch {torch} is built for {built_for}, and an extension must share its "
             f"CUDA major version. Choose another with --torch{other}."

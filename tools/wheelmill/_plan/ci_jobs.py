@@ -1,31 +1,32 @@
-"""Split a plan into CI jobs, none of which needs more than one torch on its disk."""
+"""Split a plan into CI jobs, none of which needs more than one torch on its disk.
+
+A workflow pastes their fields into commands, so all are text, and no torch is an empty one.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packaging.requirements import Requirement
-from packaging.tags import Tag
-
+from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import Variant, cuda_label
+from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
 from wheelmill._project.schema import Spec
-from wheelmill._testing.cases import Pair, narrow_pairs
-from wheelmill._toolchain.needs import OLDEST_CROSS_CUDA
+from wheelmill._targets.platform import LINUX_X86_64, Platform
 
-_USUAL_SYSTEM = "linux-x86_64"
+_USUAL_RUNNER = LINUX_X86_64
+_MAC_RUNNER = Platform("macos")
 # The job that makes the sdists and the pure wheels.
 _SOURCE = "source"
 
 
 @dataclass(frozen=True)
-class Cell:
+class BuildJob:
     """The wheels that share compiled code."""
 
     name: str
     cuda: str
     platform: str
-    torch: str  # empty unless its wheels pin one
+    torch: str
     session: str
     system: str  # the kind of machine that builds it
 
@@ -35,7 +36,7 @@ class TestJob:
     __test__ = False
 
     name: str
-    cell: str
+    cell: str  # the job that built its wheels
     torch: str
     pythons: tuple[str, ...]
     system: str
@@ -43,57 +44,46 @@ class TestJob:
 
 
 @dataclass(frozen=True)
-class Jobs:
-    cells: tuple[Cell, ...]
-    tests: tuple[TestJob, ...]
+class CiJobs:
+    cells: list[BuildJob]
+    tests: list[TestJob]
 
 
-def plan_jobs(plan: Plan) -> Jobs:
-    spec, cells = plan.matrix.spec, dict(_cells(plan))
-    tests = []
-    for cell, variants in cells.items():
-        tests += _tests(spec, cell.name, variants, cell.system, cell.system != cell.platform)
-    if pure := [variant for variant in plan.variants if not variant.cuda]:
-        tests += _tests(spec, _SOURCE, pure, _USUAL_SYSTEM, emulated=False)
-        tests += _tests(spec, _SOURCE, pure, "macos", emulated=False)[-1:]
-    return Jobs(tuple(cells), tuple(tests))
+def session_of(variant: Variant) -> str:
+    if isinstance(variant, CudaVariant) and variant.kind == "cuda":
+        return f"build-{variant.cuda.label}"
+    return "build-pypi"
 
 
-def _cells(plan: Plan) -> Iterator[tuple[Cell, list[Variant]]]:
-    groups = defaultdict(list)
+def plan_ci_jobs(plan: Plan) -> CiJobs:
+    spec, jobs = plan.matrix.spec, CiJobs([], [])
+    cells = defaultdict(list)
     for variant in plan.variants:
-        if variant.cuda and variant.platform:
-            groups[variant.cuda, variant.platform].append(variant)
-    for (cuda, platform), variants in groups.items():
-        needs_own = (
-            not platform.is_linux
-            or int(cuda.split(".")[0]) < OLDEST_CROSS_CUDA
-            or any(variant.needs_target_python for variant in variants)
-        )
-        system, label = platform.name if needs_own else _USUAL_SYSTEM, cuda_label(cuda)
+        if isinstance(variant, CudaVariant):
+            cells[variant.cuda, variant.platform].append(variant)
+    for (cuda, platform), variants in cells.items():
+        needs_own = any(variant.why_not_buildable_on(_USUAL_RUNNER) for variant in variants)
+        runner = platform if needs_own else _USUAL_RUNNER
         for torch in sorted({v.pinned_torch for v in variants if v.pinned_torch}) or [""]:
-            name = f"{label}-{platform.name}" + (f"-torch{torch}" if torch else "")
-            cell = Cell(name, cuda, platform.name, torch, f"build-{label}", system)
-            yield cell, [variant for variant in variants if variant.pinned_torch in (torch, None)]
-
-
-def _tests(
-    spec: Spec, cell: str, variants: list[Variant], system: str, emulated: bool
-) -> list[TestJob]:
-    pairs = sorted({pair for variant in variants for pair in _pairs(spec, variant, emulated)})
-    jobs = []
-    for torch in dict.fromkeys(pair.torch for pair in pairs):
-        pythons = tuple(pair.python for pair in pairs if pair.torch == torch and pair.python)
-        name = f"{cell}-on-{system}" + (f"-torch{torch}" if torch else "")
-        jobs.append(TestJob(name, cell, torch, pythons, system, emulated))
+            name = f"{cuda.label}-{platform}" + (f"-torch{torch}" if torch else "")
+            session = session_of(variants[0])
+            jobs.cells.append(BuildJob(name, str(cuda), str(platform), torch, session, str(runner)))
+            built = [variant for variant in variants if variant.pinned_torch in (torch, None)]
+            jobs.tests.extend(_tests(spec, name, built, runner))
+    if pure := [variant for variant in plan.variants if isinstance(variant, PureVariant)]:
+        jobs.tests.extend(_tests(spec, _SOURCE, pure, _USUAL_RUNNER))
+        jobs.tests.extend(_tests(spec, _SOURCE, pure, _MAC_RUNNER)[-1:])
     return jobs
 
 
-def _pairs(spec: Spec, variant: Variant, emulated: bool) -> list[Pair]:
-    """What `wheelmill test` will choose for the wheel, once it is built."""
-    default = Pair(torch=spec.torch.build or "")
-    required = (Requirement(text).name for text in variant.package.dependencies)
-    built = variant.torch if variant.cuda else None
-    built = built or (default.torch if "torch" in required else None)
-    tag = Tag(*variant.tag.split("-"))
-    return narrow_pairs(spec.tests, default, tag, built, variant.pinned_torch, emulated)
+def _tests(spec: Spec, cell: str, variants: Sequence[Variant], runner: Platform) -> list[TestJob]:
+    pairs = {pair for variant in variants for pair in pairs_for_variant(spec, variant, runner)}
+    pythons = defaultdict(list)
+    for pair in sorted(pairs, key=str):
+        pythons[pair.torch or ""].append(pair.python)
+    emulated = not runner.runs_wheels_for(variants[0].platform)
+    jobs = []
+    for torch, versions in pythons.items():
+        name = f"{cell}-on-{runner}" + (f"-torch{torch}" if torch else "")
+        jobs.append(TestJob(name, cell, torch, tuple(versions), str(runner), emulated))
+    return jobs

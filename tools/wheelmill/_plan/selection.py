@@ -1,55 +1,114 @@
-"""Choose among a plan's variants, by the flags that `build` and `test` share."""
+"""Choose among planned variants or built wheels, by the flags that `build` and `test` share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._plan.variant import PURE, Variant
-from wheelmill._targets.platform import find_platform, host_platform
+from wheelmill._base.reporter import Reporter
+from wheelmill._plan.plan import Plan
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import ALL, PURE
+from wheelmill._targets.platform import Platform, parse_platform
+from wheelmill._targets.versions import parse_torch
+from wheelmill._wheel.dist import DistFile
+
+Scope = Literal["labelled", "pypi", "all"]
+_KINDS = {"labelled": ("cuda",), "pypi": ("default", PURE), "all": ("cuda", "default", PURE)}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """An empty list leaves that axis open. With no platform, it is this machine's."""
+    """Each list is as it was typed. An empty one leaves that axis open."""
 
     packages: Sequence[str] = ()
-    cuda: Sequence[str] = ()
+    cudas: Sequence[str] = ()
     groups: Sequence[str] = ()
-    platforms: Sequence[str] = ()
-    kinds: Sequence[str] = ("cuda",)
+    platforms: Sequence[str] = ()  # `all` among them leaves it open too
     torches: Sequence[str] = ()
+    scope: Scope = "labelled"
 
-    def apply(self, variants: Sequence[Variant]) -> list[Variant]:
-        kinds = [*self.kinds, PURE] if PURE in self.groups else self.kinds
-        chosen = [variant for variant in variants if variant.kind in kinds]
-        chosen = _narrow(chosen, "package", self.packages, lambda variant: variant.package.name)
-        chosen = _narrow(chosen, "CUDA version", self.cuda, lambda variant: variant.cuda)
-        chosen = _narrow(chosen, "variant", self.groups, lambda variant: variant.group)
-        chosen = _narrow(chosen, "pinned torch", self.torches, lambda variant: variant.pinned_torch)
-        if "all" in self.platforms:
-            return chosen
-        names = [found.name if (found := find_platform(name)) else name for name in self.platforms]
-        if names:
-            return _narrow(
-                chosen, "platform", names, lambda v: v.platform.name if v.platform else None
-            )
-        here = [variant for variant in chosen if variant.platform in (None, host_platform())]
-        if chosen and not here:
-            others = sorted({variant.platform.name for variant in chosen if variant.platform})
-            raise InputError(
-                "The matrix has no such wheel for this machine. "
-                f"Add its platform to the matrix, or name one with --platform: {', '.join(others)}."
-            )
-        return here
+    def variants(self, plan: Plan, host: Platform, reporter: Reporter) -> list[Variant]:
+        """With no platform named, the host's own; or in the scope `all`, what it can build."""
+        kinds = (*_KINDS[self.scope], PURE) if PURE in self.groups else _KINDS[self.scope]
+        has_pure = any(variant.kind == PURE for variant in plan.variants)
+        if self.scope == "pypi" and list(self.groups) == [PURE] and not has_pure:
+            reporter.note("No package has a pure wheel, so only sdists are made.")
+            return []
+        chosen = self._of_packages([variant for variant in plan.variants if variant.kind in kinds])
+        chosen = _narrow(chosen, "CUDA version", self._cudas(), lambda v: v.label.cuda)
+        chosen = _narrow(chosen, "variant", self.groups, lambda v: v.label.group)
+        torches = list(map(parse_torch, self.torches))
+        chosen = _narrow(chosen, "pinned torch", torches, lambda v: v.pinned_torch)
+        if self.platforms:
+            return _narrow(chosen, "platform", self._platforms(), _platform_of)
+        return _buildable(chosen, host, reporter) if self.scope == "all" else _own(chosen, host)
+
+    def sdists(self, plan: Plan) -> list[Variant]:
+        """The first variant of each package whose sdist is wanted."""
+        chosen = self._of_packages(list(plan.variants)) if self.scope != "labelled" else []
+        return list({variant.name: variant for variant in reversed(chosen)}.values())
+
+    def wheels(self, wheels: Sequence[DistFile]) -> list[DistFile]:
+        labels = ", ".join(dict.fromkeys(str(wheel.record.label) for wheel in wheels))
+        cudas, platforms = self._cudas(), self._platforms()
+        chosen = [
+            wheel
+            for wheel in wheels
+            if (not cudas or wheel.record.cuda in cudas)
+            and (not self.groups or wheel.record.label.group in self.groups)
+            and (not platforms or wheel.platform in platforms)
+        ]
+        if not chosen:
+            raise InputError(f"No wheel matches --cuda, --variant and --platform. Found: {labels}.")
+        return chosen
+
+    def _of_packages(self, variants: list[Variant]) -> list[Variant]:
+        names = list(map(canonicalize_name, self.packages))
+        return _narrow(variants, "package", names, lambda variant: variant.name)
+
+    def _cudas(self) -> list[Cuda]:
+        return list(map(Cuda.parse, self.cudas))
+
+    def _platforms(self) -> list[Platform]:
+        return [] if ALL in self.platforms else list(map(parse_platform, self.platforms))
 
 
 def _narrow(
-    variants: list[Variant], axis: str, wanted: Sequence[str], of: Callable[[Variant], str | None]
+    variants: list[Variant], axis: str, wanted: Sequence[object], of: Callable[[Variant], object]
 ) -> list[Variant]:
     offered = list(dict.fromkeys(filter(None, map(of, variants))))
     for value in wanted:
         if value not in offered:
-            hint = suggest(value, offered) if offered else "See `wheelmill plan`."
+            hint = suggest(str(value), map(str, offered)) if offered else "See `wheelmill plan`."
             raise InputError(f"The plan has no {axis} '{value}' among the chosen wheels. {hint}")
     # The pure wheel has no CUDA version or platform to be told apart by.
     return [variant for variant in variants if not wanted or of(variant) in (*wanted, None)]
+
+
+def _platform_of(variant: Variant) -> Platform | None:
+    return variant.platform if isinstance(variant, CudaVariant) else None
+
+
+def _own(variants: list[Variant], host: Platform) -> list[Variant]:
+    own = [variant for variant in variants if host.runs_wheels_for(variant.platform)]
+    if variants and not own:
+        others = ", ".join(sorted({str(variant.platform) for variant in variants}))
+        raise InputError(
+            "The matrix has no such wheel for this machine. "
+            f"Add its platform to the matrix, or name one with --platform: {others}."
+        )
+    return own
+
+
+def _buildable(variants: list[Variant], host: Platform, reporter: Reporter) -> list[Variant]:
+    buildable = []
+    for variant in variants:
+        if reason := variant.why_not_buildable_on(host):
+            reporter.note(f"Skipped {variant.wheel}: {reason}.")
+        else:
+            buildable.append(variant)
+    return buildable

@@ -1,95 +1,130 @@
-"""One planned wheel, and how it is named."""
+"""A variant is one planned wheel: a package for a CUDA version, GPUs and a platform, or pure."""
 
-import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from datetime import UTC, datetime
+from typing import ClassVar, Literal
 
-from wheelmill._project.fields import ALL
+from wheelmill._base.git import Commit
+from wheelmill._project.identity import Identity
 from wheelmill._project.package import Package
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
-from wheelmill._targets.platform import Platform
-
-CUSTOM = "custom"
-PURE = "pure"
-
-
-def cuda_label(cuda: str) -> str:
-    return f"cu{cuda.replace('.', '')}"
+from wheelmill._targets.label import PURE, Label
+from wheelmill._targets.platform import ANY_PLATFORM, Platform
+from wheelmill._targets.toolkits import why_no_cross_toolchain
 
 
-def group_of_label(label: str) -> str:
-    """The reverse of `Variant.label`, as far as the group."""
-    group = re.sub(r"^cu\d+\.?|torch\d+\.\d+$", "", label).split(".")[0]
-    return group or ALL
-
-
-@dataclass(frozen=True)
-class Variant:
-    """`kind` is cuda for a labelled wheel, default for its twin on PyPI, pure for no device code.
-
-    Only a pure wheel lacks `cuda` and `platform`.
-    """
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a package's build backend runs with. It is known before the package's name is."""
 
     package: Package
-    kind: Literal["cuda", "default", "pure"]
-    version: str  # the public version, which the sdist has too
-    cuda: str | None
-    group: str
+    python: str
+    torch: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaSetup(Setup):
+    cuda: Cuda
     targets: tuple[Target, ...]
-    platform: Platform | None
     glibc: str
-    python: str  # the interpreter that builds it
-    torch: str | None  # the torch that it is compiled against
-    size_budget: int | None = None
-    nightly_commit: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Planned(Setup, ABC):
+    identity: Identity
+    nightly: Commit | None
 
     @property
-    def publishable(self) -> bool:
-        return self.group != CUSTOM
+    def name(self) -> str:
+        return self.identity.name
 
     @property
-    def pinned_torch(self) -> str | None:
-        return self.torch if self.cuda and self.package.torch_abi == "unstable" else None
-
-    @property
-    def needs_target_python(self) -> bool:
-        """Whether compiling runs the target's own Python or torch, as no cross build can."""
-        package = self.package
-        return not package.python_tag or bool(self.torch and not package.torch_headers_only)
-
-    @property
-    def label(self) -> str:
-        """Such as cu128, cu128.sm90, cu128.torch2.10 or pure."""
-        if not self.cuda:
-            return PURE
-        parts = [cuda_label(self.cuda)]
-        if self.group != ALL:
-            parts.append(self.group)
-        if self.group == CUSTOM:
-            parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in self.targets]
-        if self.pinned_torch:
-            parts.append(f"torch{self.pinned_torch.rsplit('.', 1)[0]}")
-        return ".".join(parts)
+    def version(self) -> str:
+        """The public version, which the sdist has too."""
+        if not self.nightly:
+            return self.identity.version
+        # The commit's time, not the clock's, so that every machine plans the same names.
+        stamp = datetime.fromtimestamp(self.nightly.timestamp, UTC).strftime("%Y%m%d%H%M%S")
+        return f"{self.identity.version.split('.dev')[0]}.dev{stamp}"
 
     @property
     def full_version(self) -> str:
-        if self.kind != "cuda":
-            return self.version
-        commit = f".g{self.nightly_commit[:7]}" if self.nightly_commit else ""
-        return f"{self.version}+{self.label}{commit}"
+        return self.version
+
+    @property
+    @abstractmethod
+    def tag(self) -> str: ...
+
+    @property
+    def wheel(self) -> str:
+        return f"{self.identity.file_stem}-{self.full_version}-{self.tag}.whl"
+
+    @property
+    def sdist(self) -> str:
+        return f"{self.identity.file_stem}-{self.version}.tar.gz"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PureVariant(_Planned):
+    """A wheel with nothing compiled in it."""
+
+    kind = PURE
+    label = Label(PURE)
+    platform = ANY_PLATFORM
+    targets: ClassVar[tuple[Target, ...]] = ()
+    own_python = pinned_torch = size_budget = None
 
     @property
     def tag(self) -> str:
-        if not self.platform:
-            return "py3-none-any"
+        return "py3-none-any"
+
+    def why_not_buildable_on(self, host: Platform) -> str | None:
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaVariant(_Planned, CudaSetup):
+    group: str
+    platform: Platform
+    size_budget: int | None = None
+    # The default is the twin of a labelled wheel that goes to PyPI, with no local version.
+    kind: Literal["cuda", "default"] = "cuda"
+
+    @property
+    def own_python(self) -> str | None:
+        """Set where the wheel serves one Python only."""
+        return None if self.package.python_tag else self.python
+
+    @property
+    def pinned_torch(self) -> str | None:
+        return self.torch if self.package.torch_abi == "unstable" else None
+
+    @property
+    def label(self) -> Label:
+        return Label.of(self.cuda, self.group, self.targets, self.pinned_torch)
+
+    @property
+    def full_version(self) -> str:
+        if self.kind == "default":
+            return self.version
+        return self.label.added_to(self.version, self.nightly.sha if self.nightly else None)
+
+    @property
+    def tag(self) -> str:
         cpython = f"cp{self.python.replace('.', '')}"
         python_tag = self.package.python_tag or f"{cpython}-{cpython}"
         return f"{python_tag}-{self.platform.wheel_tag(self.glibc)}"
 
-    @property
-    def wheel(self) -> str:
-        return f"{self.package.file_stem}-{self.full_version}-{self.tag}.whl"
+    def why_not_buildable_on(self, host: Platform) -> str | None:
+        if host == self.platform:
+            return None
+        if reason := why_no_cross_toolchain(self.cuda, host, self.platform):
+            return reason
+        if self.own_python or (self.torch and not self.package.torch_headers_only):
+            return "it cannot be cross-built, as it needs that CPU's own Python or torch to compile"
+        return None
 
-    @property
-    def sdist(self) -> str:
-        return f"{self.package.file_stem}-{self.version}.tar.gz"
+
+Variant = PureVariant | CudaVariant

@@ -11,11 +11,15 @@ from pydantic_core import PydanticCustomError
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import parse_size
 from wheelmill._project.document import split_words
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Target, parse_targets
-from wheelmill._targets.platform import PLATFORMS, Platform, find_platform
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.platform import Platform, parse_platform
+from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.toolkits import parse_build_cuda
+from wheelmill._targets.versions import parse_python, parse_torch
 
-ALL = "all"
 T = TypeVar("T")
+IN_QUOTES = "Put this value in quotes."
 
 
 def problem(message: str, *inside: str | int) -> PydanticCustomError:
@@ -44,13 +48,18 @@ class Section(BaseModel):
 def from_text(parse: Callable[[str], object]) -> PlainValidator:
     def validate(value: object) -> object:
         if not isinstance(value, str):
-            raise problem("Expected one value here, not a list or table.")
+            is_single = not isinstance(value, list | dict)  # a number, which only TOML has
+            raise problem(IN_QUOTES if is_single else "Expected one value, not a list or table.")
         try:
             return parse(value)
         except InputError as error:
             raise problem(str(error)) from None
 
     return PlainValidator(validate)
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _matching(pattern: str, expected: str) -> Callable[[str], str]:
@@ -62,27 +71,7 @@ def _matching(pattern: str, expected: str) -> Callable[[str], str]:
     return parse
 
 
-def parse_cuda(text: str) -> str:
-    if text not in TOOLKIT_TARGETS:
-        raise InputError(
-            f"wheelmill has no table of GPU targets for CUDA '{text}'. "
-            f"Use one that it knows: {', '.join(TOOLKIT_TARGETS)}."
-        )
-    return text
-
-
-def parse_platform(text: str) -> Platform:
-    if platform := find_platform(text):
-        return platform
-    raise InputError(f"Unknown platform '{text}'. {suggest(text, PLATFORMS)}")
-
-
-def parse_torch(text: str) -> str:
-    _matching(r"\d+\.\d+(\.\d+)?", "a torch release. Write one like 2.10.0")(text)
-    return text if text.count(".") == 2 else f"{text}.0"
-
-
-def _parse_range(text: str) -> SpecifierSet:
+def parse_range(text: str) -> SpecifierSet:
     try:
         return SpecifierSet(text)
     except InvalidSpecifier:
@@ -100,13 +89,11 @@ def _target_list(value: object) -> tuple[Target, ...]:
     return tuple(sorted(targets))
 
 
-parse_python = _matching(r"3\.[1-9]\d", "a Python version from 3.10 on. Write one like 3.12")
-
 Words = Annotated[tuple[T, ...], BeforeValidator(split_words)]
-Cuda = Annotated[str, from_text(parse_cuda)]
+BuildCuda = Annotated[Cuda, from_text(parse_build_cuda)]
 Python = Annotated[str, from_text(parse_python)]
-Torch = Annotated[str, from_text(parse_torch)]
-TorchRange = Annotated[SpecifierSet, from_text(_parse_range)]
+TorchVersion = Annotated[str, from_text(parse_torch)]
+Specifiers = Annotated[SpecifierSet, from_text(parse_range)]
 PlatformName = Annotated[Platform, from_text(parse_platform)]
 Size = Annotated[int, from_text(parse_size)]
 TargetList = Annotated[tuple[Target, ...], PlainValidator(_target_list)]

@@ -2,20 +2,42 @@
 
 import ast
 from collections import Counter
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from packaging.metadata import parse_email
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from wheelmill._base.errors import InputError
+from wheelmill._wheel.readers.distribution import read_headers
 
 
-def read_identity(folder: Path, project: Mapping[str, Any]) -> tuple[str | None, str | None]:
+@dataclass(frozen=True)
+class Identity:
+    name: str  # normalised
+    version: str  # public: the label is wheelmill's to add
+
+    @property
+    def file_stem(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def read_identity(
+    folder: Path, name: str | None = None, version: str | None = None
+) -> Identity | None:
+    """`name` and `version` are what pyproject.toml says. None: only the build backend can tell."""
     if (folder / "PKG-INFO").is_file():
-        metadata, _ = parse_email((folder / "PKG-INFO").read_bytes())
-        return metadata.get("name"), metadata.get("version")
-    literals = _setup_literals(folder / "setup.py")
-    name, version = (project.get(key) or literals.get(key) for key in ("name", "version"))
-    return name, version
+        headers = read_headers((folder / "PKG-INFO").read_bytes())
+        name, version = (next(iter(headers.get(key, ())), None) for key in ("name", "version"))
+    else:
+        literals = _setup_literals(folder / "setup.py")
+        name, version = name or literals.get("name"), version or literals.get("version")
+    try:
+        return (
+            Identity(canonicalize_name(name), Version(version).public) if name and version else None
+        )
+    except InvalidVersion:
+        raise InputError(f"{folder}: '{version}' is not a version. Write one like 1.0.0.") from None
 
 
 def _setup_literals(script: Path) -> dict[str, str]:

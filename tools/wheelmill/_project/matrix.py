@@ -10,6 +10,8 @@ from wheelmill._base.errors import InputError
 from wheelmill._project.document import Document, read_document
 from wheelmill._project.schema import SCHEMA, Spec
 
+MATRIX_FILE = Path("matrix.yaml")
+
 
 @dataclass(frozen=True)
 class Matrix:

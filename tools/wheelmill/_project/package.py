@@ -1,36 +1,34 @@
 """What a project says about itself, read from its files."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.declarations import TestDeclarations, read_declarations, read_toml
-from wheelmill._project.identity import read_identity
+from wheelmill._project.declarations import TestDeclarations, TorchAbi
+from wheelmill._project.identity import Identity, read_identity
+from wheelmill._project.pyproject import Pyproject, read_toml
 from wheelmill._project.schema import PackageEntry
+from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._wheel.record import GpuException
+from wheelmill._wheel.requirements import Requirements, without_torch
 
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt")
-# What the setup.py of a project that declares no build system takes for granted.
-_LEGACY_REQUIRES = ("setuptools", "wheel", "packaging")
 
 
 @dataclass(frozen=True)
 class Package:
     folder: Path
-    name: str  # empty, like the version, while only the build backend can tell
-    version: str
-    dynamic: bool  # whether the version had to come from the backend
-    build_requires: tuple[str, ...]
-    dependencies: tuple[str, ...]
+    identity: Identity | None  # None: only the build backend can tell
+    build_requires: tuple[str, ...]  # as typed, but for torch
+    build_requirements: Requirements
+    requirements: Requirements
     requires_python: SpecifierSet
-    torch_abi: str  # stable, unstable or none
+    torch_abi: TorchAbi
     torch_headers_only: bool
     python_tag: str | None  # None: one wheel per Python version
     env: Mapping[str, str]
@@ -45,52 +43,45 @@ class Package:
         return self.torch_abi == "stable"
 
     @property
-    def file_stem(self) -> str:
-        return self.name.replace("-", "_")
+    def title(self) -> str:
+        return self.identity.name if self.identity else self.folder.name
 
-    def identified_as(self, name: str, version: str) -> "Package":
-        try:
-            public = Version(version).public if version else ""
-        except InvalidVersion:
-            message = f"{self.folder}: '{version}' is not a version. Write one like 1.0.0."
-            raise InputError(message) from None
-        return replace(self, name=canonicalize_name(name), version=public)
+    @property
+    def sdist_needs_toolkit(self) -> bool:
+        """A setup.py lists its CUDA sources only when it finds one."""
+        return (self.folder / "setup.py").is_file()
 
 
-def load_package(folder: Path, entry: PackageEntry) -> Package:
+def load_package(folder: Path, entry: PackageEntry | None = None) -> Package:
+    """`entry` is what a matrix adds to the package's own declarations."""
     if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(f"{folder} has no pyproject.toml or setup.py. Name the project's folder.")
     path = folder / "pyproject.toml"
-    pyproject = read_toml(path) if path.is_file() else {}
-    declared = read_declarations(path, pyproject)
-    project, tools = pyproject.get("project", {}), pyproject.get("tool", {})
-    name, version = read_identity(folder, project)
+    pyproject = read_toml(path, Pyproject) if path.is_file() else Pyproject()
+    declared, project = pyproject.declared, pyproject.project
+    build_requires = pyproject.build_system.requires
+
+    def parsed(texts: Iterable[str]) -> Requirements:
+        pythons = project.requires_python.to_range()
+        return Requirements(tuple(map(Requirement, texts)), ANY_PLATFORM, pythons)
+
     return Package(
         folder=folder,
-        name="",
-        version="",
-        dynamic=not (name and version),
-        build_requires=tuple(pyproject.get("build-system", {}).get("requires", _LEGACY_REQUIRES)),
-        dependencies=tuple(project.get("dependencies", ())),
-        requires_python=_python_range(folder, project.get("requires-python", "")),
+        identity=read_identity(folder, project.name, project.version),
+        build_requires=without_torch(build_requires),
+        build_requirements=parsed(build_requires),
+        requirements=parsed(project.dependencies),
+        requires_python=project.requires_python,
         torch_abi=declared.torch_abi or _guess_torch_abi(folder),
         torch_headers_only=declared.torch_headers_only,
-        python_tag=declared.python_tag or _scikit_build_python_tag(tools) or _abi3_tag(folder),
-        env=declared.env | entry.env,
+        python_tag=declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder),
+        env=declared.env | (entry.env if entry else {}),
         pure_env=declared.pure_env,
-        toolchain=(*declared.toolchain, *entry.toolchain),
+        toolchain=(*declared.toolchain, *(entry.toolchain if entry else ())),
         memory_per_job=declared.memory_per_job,
         gpu_exceptions=declared.gpu_exceptions,
         test=declared.test,
-    ).identified_as(str(name or ""), str(version or ""))
-
-
-def _python_range(folder: Path, text: str) -> SpecifierSet:
-    try:
-        return SpecifierSet(text)
-    except InvalidSpecifier:
-        message = f"{folder}: requires-python, '{text}', is not a range. Write one like '>=3.10'."
-        raise InputError(message) from None
+    )
 
 
 def _abi3_tag(folder: Path) -> str | None:
@@ -102,14 +93,14 @@ def _abi3_tag(folder: Path) -> str | None:
     return None
 
 
-def _guess_torch_abi(folder: Path) -> str:
+def _guess_torch_abi(folder: Path) -> TorchAbi:
     """Unstable is the safe guess for a torch project: it only makes the wheel's pin tighter."""
     texts = ((folder / name).read_bytes() for name in _BUILD_FILES if (folder / name).is_file())
     return "unstable" if any(re.search(rb"(?i)\btorch\b", text) for text in texts) else "none"
 
 
-def _scikit_build_python_tag(tools: Mapping[str, Any]) -> str | None:
-    api = tools.get("scikit-build", {}).get("wheel", {}).get("py-api", "")
+def _tag_of_py_api(api: str | None) -> str | None:
+    """scikit-build-core's setting."""
     if api == "py3":
         return "py3-none"
-    return f"{api}-abi3" if re.fullmatch(r"cp3\d+", api) else None
+    return f"{api}-abi3" if api and re.fullmatch(r"cp3\d+", api) else None

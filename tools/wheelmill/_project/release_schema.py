@@ -9,8 +9,17 @@ from pydantic import BeforeValidator, Field, model_validator
 from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._project.document import split_words
-from wheelmill._project.fields import Cuda, PlatformName, Section, Size, Words, from_text, problem
-from wheelmill._targets.gpus import Arch, parse_targets
+from wheelmill._project.fields import (
+    BuildCuda,
+    PlatformName,
+    Section,
+    Size,
+    Words,
+    from_text,
+    problem,
+)
+from wheelmill._targets.gpus import Arch
+from wheelmill._targets.spelling import parse_targets
 
 PYPI_NAMES = ("pypi", "testpypi")
 PAGES = "pages"
@@ -89,7 +98,7 @@ class GpuDemand(Section):
     """Each wheel with machine code for `gpu` must have run on one. The other keys narrow that."""
 
     gpu: Annotated[Arch, from_text(_parse_gpu)]
-    cuda: Words[Cuda] = ()
+    cuda: Words[BuildCuda] = ()
     platform: Words[PlatformName] = ()
 
 

@@ -7,27 +7,28 @@ from pydantic import BeforeValidator, Field, model_validator
 from wheelmill._base.errors import suggest
 from wheelmill._project.document import split_words
 from wheelmill._project.fields import (
-    ALL,
-    Cuda,
+    BuildCuda,
     Glibc,
     GroupName,
     PlatformName,
     Python,
     Section,
     Size,
+    Specifiers,
     TargetList,
-    Torch,
-    TorchRange,
+    TorchVersion,
     Words,
+    as_list,
     problem,
 )
 from wheelmill._project.release_schema import ReleaseSection
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import ALL
 
 SCHEMA = "1"
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+DEFAULT_GLIBC = "2.28"
+# The oldest release whose headers can target an older torch.
+DEFAULT_TORCH = "2.10.0"
 
 
 def _path_alone(value: Any) -> Any:
@@ -49,25 +50,25 @@ def _every_cuda_by_default(value: Any) -> Any:
 class PackageEntry(Section):
     path: str = Field(min_length=1)
     python: Words[Python] = ()
-    torch: Words[Torch] = ()
+    torch: Words[TorchVersion] = ()
     env: dict[str, str] = Field(default_factory=dict)
-    toolchain: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    toolchain: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
 
 
 class Exclusion(Section):
     """Matches a wheel when each key that it gives does."""
 
     package: Words[str] = ()
-    cuda: Words[Cuda] = ()
+    cuda: Words[BuildCuda] = ()
     groups: Words[str] = Field((), alias="gpus")
     platform: Words[PlatformName] = ()
     python: Words[Python] = ()
-    torch: Words[Torch] = ()
+    torch: Words[TorchVersion] = ()
 
 
 class TorchSection(Section):
-    supported: TorchRange | None = None
-    build: Torch | None = None
+    supported: Specifiers | None = None
+    build: TorchVersion | None = None
 
 
 class SizeSection(Section):
@@ -76,38 +77,38 @@ class SizeSection(Section):
 
 
 class DefaultVariant(Section):
-    cuda: Cuda
+    cuda: BuildCuda
     group: str = Field(ALL, alias="gpus")
 
 
-class TestPair(Section):
+class TestEntry(Section):
     __test__ = False
 
     python: Python
-    torch: Torch | None = None
+    torch: TorchVersion | None = None
 
 
 class Spec(Section):
     schema_version: str = Field(SCHEMA, alias="schema")
     packages: Annotated[
         tuple[Annotated[PackageEntry, BeforeValidator(_path_alone)], ...],
-        BeforeValidator(_as_list),
+        BeforeValidator(as_list),
     ]
-    cuda: Words[Cuda]
+    cuda: Words[BuildCuda]
     groups: Annotated[dict[GroupName, TargetList], BeforeValidator(_ungrouped)] = Field(
         alias="gpus"
     )
-    exclude: Annotated[tuple[Exclusion, ...], BeforeValidator(_as_list)] = ()
+    exclude: Annotated[tuple[Exclusion, ...], BeforeValidator(as_list)] = ()
     # An empty tuple of versions stands for all of them.
     platforms: Annotated[
-        dict[PlatformName, Words[Cuda]], BeforeValidator(_every_cuda_by_default)
+        dict[PlatformName, Words[BuildCuda]], BeforeValidator(_every_cuda_by_default)
     ] = Field("linux-x86_64", validate_default=True)
-    glibc: Glibc = "2.28"
+    glibc: Glibc = DEFAULT_GLIBC
     engine: Literal["native", "cibuildwheel"] = "native"
     torch: TorchSection = TorchSection()
     size: SizeSection = SizeSection()
     default: DefaultVariant | None = None
-    tests: Annotated[tuple[TestPair, ...], BeforeValidator(_as_list)] = ()
+    tests: Annotated[tuple[TestEntry, ...], BeforeValidator(as_list)] = ()
     release: ReleaseSection = ReleaseSection()
 
     @model_validator(mode="after")
@@ -123,7 +124,7 @@ class Spec(Section):
             message = f"'{ALL}' names the wheel that holds every group. Rename this group."
             raise problem(message, "gpus", ALL)
         for platform, versions in self.platforms.items():
-            self._check_names(versions, (), "platforms", platform.name)
+            self._check_names(versions, (), "platforms", str(platform))
         for index, exclusion in enumerate(self.exclude):
             if not exclusion.model_fields_set:
                 raise problem("This would exclude every wheel. Add a key.", "exclude", index)
@@ -137,7 +138,7 @@ class Spec(Section):
         return self
 
     def _check_names(
-        self, versions: tuple[str, ...], groups: tuple[str, ...], *location: str | int
+        self, versions: tuple[Cuda, ...], groups: tuple[str, ...], *location: str | int
     ) -> None:
         for cuda in versions:
             if cuda not in self.cuda:

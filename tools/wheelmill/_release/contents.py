@@ -8,16 +8,14 @@ from pathlib import Path
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import sha256_file
 from wheelmill._base.git import git_output
 from wheelmill._base.process import run
 from wheelmill._index.entry import Entry
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import Variant
-from wheelmill._release.model import Artifact, Check, Release
-from wheelmill._targets.gpus import format_targets
-from wheelmill._wheel.evidence import load_results
-from wheelmill._wheel.read import read_facts
+from wheelmill._release.model import Check, Release
+from wheelmill._targets.label import PURE
+from wheelmill._targets.spelling import format_targets
+from wheelmill._wheel.dist import DistFile
 
 ATTESTATION_SUFFIX = ".publish.attestation"
 _SHORT_SHA = 10
@@ -32,44 +30,36 @@ def read_release(plan: Plan, dist: Path) -> Release:
             f"A release has one version, but the packages have {' and '.join(versions)}. "
             "Make them the same, or give each package a matrix of its own."
         )
-    variants = sorted(plan.variants, key=lambda variant: variant.kind == "pure")
-    planned: dict[str, Variant | None] = {variant.wheel: variant for variant in variants}
-    planned |= dict.fromkeys(plan.sdists)
+    variants = {v.wheel: v for v in sorted(plan.variants, key=lambda v: v.kind == PURE)}
+    planned = (*variants, *plan.sdists)
+    files = tuple(DistFile.read(dist / name) for name in planned if (dist / name).is_file())
+    entries, damage = {}, {}
+    for wheel in (file for file in files if file.name in variants):
+        try:
+            entries[wheel.name] = Entry.of(wheel)
+        except InputError as error:
+            damage[wheel.name] = str(error)
     tag = plan.matrix.spec.release.tag.format(version=versions[0])
     tagged = _commit_of(plan.matrix.root, f"refs/tags/{tag}")
-    nightly_commit = plan.variants[0].nightly_commit
+    nightly = plan.variants[0].nightly
     return Release(
         dist=dist,
-        packages=tuple(package.name for package in plan.packages),
+        packages=tuple(plan.packages),
         version=Version(versions[0]),
         tag=tag,
-        commit=nightly_commit or tagged or _commit_of(plan.matrix.root, "HEAD"),
+        commit=nightly.sha if nightly else tagged or _commit_of(plan.matrix.root, "HEAD"),
         is_tagged=bool(tagged),
-        is_nightly=bool(nightly_commit),
-        planned=tuple(planned),
-        artifacts=tuple(
-            _read_artifact(dist / name, variant)
-            for name, variant in planned.items()
-            if (dist / name).is_file()
-        ),
+        is_nightly=bool(nightly),
+        planned=planned,
+        files=files,
+        variants=variants,
+        entries=entries,
+        damage=damage,
     )
 
 
 def _commit_of(root: Path, ref: str) -> str | None:
     return git_output(root, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
-
-
-def _read_artifact(path: Path, variant: Variant | None) -> Artifact:
-    sha256, size = sha256_file(path), path.stat().st_size
-    results = tuple(load_results(path.parent, sha256))
-    if not variant:
-        return Artifact(path, sha256, size, results)
-    try:
-        facts = read_facts(path)
-        entry = Entry.of(path, sha256, facts, results)
-    except InputError as error:
-        return Artifact(path, sha256, size, results, variant, damage=str(error))
-    return Artifact(path, sha256, size, results, variant, facts, entry)
 
 
 def file_problems(release: Release) -> Iterator[str]:
@@ -80,19 +70,16 @@ def file_problems(release: Release) -> Iterator[str]:
     for name in sorted(present):
         if name.removesuffix(ATTESTATION_SUFFIX) not in release.planned:
             yield f"{name} is not in the plan for {release.version}. Remove it from {release.dist}."
-    for artifact in release.artifacts:
-        if artifact.damage:
-            yield artifact.damage
-        if not (artifact.variant and artifact.facts):
-            continue
-        record, variant = artifact.facts.record, artifact.variant
+    yield from release.damage.values()
+    for file in release.wheels:
+        record, variant = file.facts.record, release.variants[file.name]
         if not record:
-            yield f"{artifact.name} has no build record. Build it with wheelmill."
+            yield f"{file.name} has no build record. Build it with wheelmill."
         elif not record.publishable:
-            yield f"{artifact.name} was built for local use only. Build it from the matrix."
+            yield f"{file.name} was built for local use only. Build it from the matrix."
         elif (record.label, record.targets) != (variant.label, variant.targets):
             yield (
-                f"{artifact.name} was built as {record.label} for "
+                f"{file.name} was built as {record.label} for "
                 f"{format_targets(record.targets)}, but the plan has {variant.label} for "
                 f"{format_targets(variant.targets)}. Rebuild it."
             )
@@ -103,26 +90,26 @@ def commit_problems(release: Release) -> Iterator[str]:
         yield "The project is not in a git repository with a commit. Commit it, and build again."
         return
     owner = f"the tag {release.tag}" if release.is_tagged else "the checkout"
-    for artifact in release.artifacts:
-        if artifact.damage:
+    for file in release.files:
+        if file.name in release.damage:
             continue
-        commit, is_dirty = _origin(artifact, release.commit)
+        commit, is_dirty = _origin(file, release.commit)
         if commit != release.commit:
             origin = f"commit {commit[:_SHORT_SHA]}" if commit else "no known commit"
             yield (
-                f"{artifact.name} is from {origin}, but {owner} is at "
+                f"{file.name} is from {origin}, but {owner} is at "
                 f"{release.commit[:_SHORT_SHA]}. Build it again from there."
             )
         elif is_dirty:
-            yield f"{artifact.name} has uncommitted changes in it. Build from a clean checkout."
+            yield f"{file.name} has uncommitted changes in it. Build from a clean checkout."
 
 
-def _origin(artifact: Artifact, wanted: str) -> tuple[str | None, bool]:
-    if artifact.facts:
-        record = artifact.facts.record
+def _origin(file: DistFile, wanted: str) -> tuple[str | None, bool]:
+    if file.path.suffix == ".whl":
+        record = file.facts.record
         return (record.commit, record.dirty) if record else (None, False)
     # An unchanged sdist has the same bytes at several commits, and so several results.
-    built = (result.environment for result in artifact.results if result.level == "built")
+    built = (result.environment for result in file.results if result.level == "built")
     origins = [(found.get("commit"), found.get("dirty") != "false") for found in built]
     return min(origins, key=lambda origin: (origin[0] != wanted, origin[1]), default=(None, False))
 
@@ -144,10 +131,10 @@ def check_tag(release: Release) -> Check:
 
 
 def check_with_twine(release: Release) -> Check:
-    if not release.artifacts:
+    if not release.files:
         return Check("twine check", "skipped", ("There is no file to check.",))
     command = [sys.executable, "-m", "twine", "--no-color", "check", "--strict"]
-    paths = [artifact.path.absolute() for artifact in release.artifacts]
+    paths = [file.path.absolute() for file in release.files]
     try:
         run([*command, *paths], what="twine check --strict", env=os.environ | {"COLUMNS": "280"})
     except StepError as error:

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelmill._base.files import sha256_file
 from wheelmill._base.reporter import Reporter
-from wheelmill._index.entry import METADATA_SUFFIX, read_metadata
+from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import find_repository
 from wheelmill._release.github import GithubRelease
-from wheelmill._release.model import Artifact, Destination, Release, Survey
+from wheelmill._release.model import Destination, Release, Survey
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
+from wheelmill._wheel.dist import DistFile, read_metadata
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,15 @@ class Destinations:
         """Nobody can download from a draft."""
         is_draft = self.github and self.leave_draft and not self.github.is_public
         return bool(is_draft and self.index and self.index.links_to_github)
+
+    def action(self, file: DistFile, place: Destination, surveys: Mapping[str, Survey]) -> str:
+        """What an upload does about that file there."""
+        survey = surveys.get(place.name)
+        if survey and file.name in survey.published:
+            return "skip" if survey.published[file.name] == file.sha256 else "conflict"
+        if place is not self.index:
+            return "upload"
+        return "wait" if self.index_waits else "add"
 
     def upload(self, surveys: Mapping[str, Survey], reporter: Reporter) -> None:
         """A draft can be undone, so it goes first. The index sends users to the rest: last."""
@@ -57,7 +66,7 @@ def open_destinations(
     elif section.repository:
         repository = Repository(section.repository, release)
     feeds_index = bool(section.index and section.index.files == "github")
-    files = (*release.artifacts, *(_metadata_files(release, scratch) if feeds_index else ()))
+    files = (*release.files, *(_metadata_files(release, scratch) if feeds_index else ()))
     slug = (section.github and section.github.repository) or find_repository(matrix.root)
     github = GithubRelease(slug, release, files, feeds_index)
     root = matrix.document.path.parent
@@ -79,10 +88,9 @@ def open_destinations(
     return destinations
 
 
-def _metadata_files(release: Release, scratch: Path) -> Iterator[Artifact]:
+def _metadata_files(release: Release, scratch: Path) -> Iterator[DistFile]:
     """Installers look for a wheel's metadata at the wheel's own address (PEP 658)."""
-    for artifact in release.artifacts:
-        if artifact.entry:
-            path = scratch / (artifact.name + METADATA_SUFFIX)
-            size = path.write_bytes(read_metadata(artifact.path))
-            yield Artifact(path, sha256_file(path), size)
+    for wheel in release.wheels:
+        path = scratch / (wheel.name + METADATA_SUFFIX)
+        path.write_bytes(read_metadata(wheel.path))
+        yield DistFile.read(path)

@@ -14,8 +14,8 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._release import gh
-from wheelmill._release.model import Artifact, Release, Survey
-from wheelmill._release.remote_wheel import read_remote_wheel
+from wheelmill._release.model import Release, Survey, read_remote_wheel
+from wheelmill._wheel.dist import DistFile
 
 _SIZE_LIMIT = 2 * 2**30
 _MAX_ASSETS = 1000
@@ -28,7 +28,7 @@ class GithubRelease:
     name = "github"
 
     def __init__(
-        self, slug: str | None, release: Release, files: tuple[Artifact, ...], feeds_index: bool
+        self, slug: str | None, release: Release, files: tuple[DistFile, ...], feeds_index: bool
     ) -> None:
         self._slug, self._release, self._feeds_index = slug, release, feeds_index
         self.files = files
@@ -55,12 +55,12 @@ class GithubRelease:
     def broken_rules(self) -> Iterator[str]:
         if len(self.files) > _MAX_ASSETS:
             yield f"A GitHub release holds {_MAX_ASSETS} files, not {len(self.files)}. Plan fewer."
-        for artifact in self.files:
-            if artifact.size >= _SIZE_LIMIT:
-                size = format_size(artifact.size)
-                yield f"{artifact.name} is {size}, and GitHub stops at 2 GiB. Split its GPU group."
-            if not _UNCHANGED_NAME.fullmatch(artifact.name):
-                yield f"GitHub would rename {artifact.name}. Use a version with no epoch."
+        for file in self.files:
+            if file.size >= _SIZE_LIMIT:
+                size = format_size(file.size)
+                yield f"{file.name} is {size}, and GitHub stops at 2 GiB. Split its GPU group."
+            if not _UNCHANGED_NAME.fullmatch(file.name):
+                yield f"GitHub would rename {file.name}. Use a version with no epoch."
 
     def survey(self) -> Survey:
         try:
@@ -102,17 +102,17 @@ class GithubRelease:
             # An upload that was cut leaves a stub, which blocks its name.
             if asset["name"] in missing and asset["state"] != "uploaded":
                 gh.delete(self._asset_endpoint(asset))
-        for name, artifact in missing.items():
+        for name, file in missing.items():
             with reporter.step(f"Uploading {name} to GitHub"):
-                artifact.require_unchanged()
+                file.require_unchanged()
                 url = f"{page['upload_url'].partition('{')[0]}?name={quote(name, safe='')}"
-                gh.upload(url, artifact.path)
+                gh.upload(url, file.path)
         with reporter.step("Confirming GitHub's hashes"):
             published = self._hashes()
-            for artifact in self.files:
-                if published.get(artifact.name) != artifact.sha256:
+            for file in self.files:
+                if published.get(file.name) != file.sha256:
                     raise StepError(
-                        f"GitHub does not hold the bytes of {artifact.name}. "
+                        f"GitHub does not hold the bytes of {file.name}. "
                         f"Delete that file from the {self.address}, and run again."
                     )
 
@@ -164,7 +164,7 @@ class GithubRelease:
         return f"{self._api}/releases/assets/{asset['id']}"
 
     def _hashes(self) -> dict[str, str]:
-        names = {artifact.name for artifact in self.files}
+        names = {file.name for file in self.files}
         complete = (asset for asset in self._assets() if asset["state"] == "uploaded")
         return {asset["name"]: self._hash(asset) for asset in complete if asset["name"] in names}
 

@@ -1,40 +1,17 @@
 """A release, and what each place that it goes to must be able to do."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from packaging.version import Version
 
-from wheelmill._base.errors import StepError
-from wheelmill._base.files import sha256_file
 from wheelmill._index.entry import Entry
 from wheelmill._plan.variant import Variant
-from wheelmill._wheel.evidence import Outcome, Result
-from wheelmill._wheel.facts import Facts
-
-
-@dataclass(frozen=True)
-class Artifact:
-    """Only a wheel has a variant, and only one that can be read has facts and an entry."""
-
-    path: Path
-    sha256: str
-    size: int
-    results: tuple[Result, ...] = ()
-    variant: Variant | None = None
-    facts: Facts | None = None
-    entry: Entry | None = None
-    damage: str | None = None
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    def require_unchanged(self) -> None:
-        if sha256_file(self.path) != self.sha256:
-            raise StepError(f"{self.name} changed after it was checked. Test it, and run again.")
+from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import Outcome
 
 
 @dataclass(frozen=True)
@@ -49,11 +26,15 @@ class Release:
     planned: tuple[str, ...]
     # The planned files that are there. CUDA wheels come first and the sdist last, so that
     # nobody who installs during an upload falls back on a file with no GPU code.
-    artifacts: tuple[Artifact, ...]
+    files: tuple[DistFile, ...]
+    variants: Mapping[str, Variant]  # of each planned wheel, by its name
+    entries: Mapping[str, Entry]  # of each that is there and can be read
+    damage: Mapping[str, str]  # why each of the others cannot
 
     @property
-    def entries(self) -> list[Entry]:
-        return [artifact.entry for artifact in self.artifacts if artifact.entry]
+    def wheels(self) -> tuple[DistFile, ...]:
+        """Those that can be read."""
+        return tuple(file for file in self.files if file.name in self.entries)
 
 
 @dataclass(frozen=True)
@@ -81,7 +62,7 @@ class Survey:
 
 class Destination(Protocol):
     name: str
-    files: tuple[Artifact, ...]
+    files: tuple[DistFile, ...]
 
     @property
     def address(self) -> str: ...
@@ -93,3 +74,10 @@ class Destination(Protocol):
 
     def read_wheel(self, name: str) -> Entry:
         """One of the survey's other files."""
+
+
+def read_remote_wheel(name: str, download: Callable[[Path], None]) -> Entry:
+    """For a published wheel that no catalog describes."""
+    with tempfile.TemporaryDirectory() as folder:
+        download(wheel := Path(folder, Path(name).name))
+        return Entry.of(DistFile.read(wheel))

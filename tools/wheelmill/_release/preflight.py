@@ -12,7 +12,7 @@ from wheelmill._project.release_schema import GpuDemand
 from wheelmill._release.contents import check_tag, check_with_twine, commit_problems, file_problems
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.evidence import evidence_problems
-from wheelmill._release.losses import find_losses, previous_release
+from wheelmill._release.losses import find_losses, is_accepted, previous_release
 from wheelmill._release.model import Check, Destination, Release, Survey
 
 
@@ -99,10 +99,10 @@ def _is_first_release(destinations: Destinations, surveys: Mapping[str, Survey])
 def _check_contents(destination: Destination, surveys: dict[str, Survey], name: str) -> Check:
     survey = surveys[destination.name] = destination.survey()
     conflicts = (
-        f"{artifact.name} is published there with other bytes. A published name never "
+        f"{file.name} is published there with other bytes. A published name never "
         "changes: use the dist/ that was published, or release a new version."
-        for artifact in destination.files
-        if survey.published.get(artifact.name, artifact.sha256) != artifact.sha256
+        for file in destination.files
+        if survey.published.get(file.name, file.sha256) != file.sha256
     )
     problems = [*survey.problems, *conflicts]
     if survey.pending and not problems:
@@ -119,14 +119,14 @@ def _check_losses(
 ) -> Check:
     problems, remarks = [], []
     for old, new in _release_pairs(release, destinations, surveys):
-        since = f"{old[0].name} {old[0].release}"
+        since = f"{old[0].wheel.name} {old[0].wheel.release}"
         remarks.append(f"Compared with {since}.")
-        for loss in find_losses(old, new):
-            if loss.is_accepted(accepted):
-                remarks.append(f"Accepted: {loss.what} is gone from {loss.where}.")
+        for loss, where in find_losses(old, new).items():
+            if is_accepted(loss, accepted):
+                remarks.append(f"Accepted: {loss.what} is gone from {where}.")
             else:
                 problems.append(
-                    f"{since} had {loss.what}, which is gone from {loss.where}. Bring it back, or "
+                    f"{since} had {loss.what}, which is gone from {where}. Bring it back, or "
                     f"accept that with --accept-loss {loss.word}, or 'accept-loss' in the matrix."
                 )
     if problems:
@@ -146,6 +146,7 @@ def _release_pairs(
         for package in release.packages:
             files = previous_release(surveys[place.name].other_files, package, release.version)
             known |= {file: place.read_wheel(file) for file in files if file not in known}
-            new = [a.entry for a in place.files if a.entry and a.entry.name == package]
+            sent = filter(None, (release.entries.get(file.name) for file in place.files))
+            new = [entry for entry in sent if entry.wheel.name == package]
             if files:
                 yield [known[file] for file in files], new

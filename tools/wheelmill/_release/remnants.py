@@ -13,7 +13,8 @@ from packaging.utils import (
 )
 
 from wheelmill._base import http
-from wheelmill._release.model import Artifact, Survey
+from wheelmill._release.model import Survey
+from wheelmill._wheel.dist import DistFile
 
 _CHUNK = 2**20
 
@@ -30,7 +31,7 @@ def is_remnant(url: str, login: http.Login | None, whole: Path) -> bool:
 
 
 def plan_repair(
-    survey: Survey, remnants: Collection[str], ours: Iterable[Artifact], listed: Collection[str]
+    survey: Survey, remnants: Collection[str], ours: Iterable[DistFile], listed: Collection[str]
 ) -> Survey:
     """The upload protocol removes no single file, only all of one name and version.
 

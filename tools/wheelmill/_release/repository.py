@@ -26,9 +26,9 @@ from wheelmill._index.entry import Entry
 from wheelmill._project.release_schema import RepositorySection
 from wheelmill._release import remnants
 from wheelmill._release.contents import ATTESTATION_SUFFIX
-from wheelmill._release.model import Artifact, Release, Survey
-from wheelmill._release.remote_wheel import read_remote_wheel
+from wheelmill._release.model import Release, Survey, read_remote_wheel
 from wheelmill._release.simple import LoginNeededError, is_same_server, read_links
+from wheelmill._wheel.dist import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
 _SITES = {
@@ -54,24 +54,23 @@ class Repository:
         self._reader: http.Login | None = None
         self._links: dict[str, DistributionPackage] = {}
         self._remnants: list[str] = []
+        labelled = {name for name, variant in release.variants.items() if variant.kind == "cuda"}
         self.files = tuple(
-            artifact
-            for artifact in release.artifacts
-            if section.files == "all" or not artifact.variant or artifact.variant.kind != "cuda"
+            f for f in release.files if section.files == "all" or f.name not in labelled
         )
 
     def broken_rules(self) -> Iterator[str]:
         has_pypi_rules = self._is_pypi or self._section.rules == "pypi"
         limit = self._section.max_size or (_PYPI_MAX_SIZE if has_pypi_rules else None)
-        for artifact in self.files:
-            if limit and artifact.size > limit:
+        for file in self.files:
+            if limit and file.size > limit:
                 yield (
-                    f"{artifact.name} is {format_size(artifact.size)}, over the repository's limit "
+                    f"{file.name} is {format_size(file.size)}, over the repository's limit "
                     f"of {format_size(limit)}. Make a smaller variant the default, or get the "
                     "limit raised and set 'max-size'."
                 )
-            if has_pypi_rules:
-                yield from _broken_pypi_rules(artifact)
+            if has_pypi_rules and file.name in self._release.entries:
+                yield from _broken_pypi_rules(file)
 
     def survey(self) -> Survey:
         published = self._published()
@@ -103,16 +102,16 @@ class Repository:
                 remnants.remove(name, self.address, self._login)
                 if name in self._published():
                     raise StepError(remnants.by_hand(name))
-        for artifact in self.files:
-            if artifact.name not in survey.published:
-                with reporter.step(f"Uploading {artifact.name} to the repository"):
-                    self._send(artifact)
+        for file in self.files:
+            if file.name not in survey.published:
+                with reporter.step(f"Uploading {file.name} to the repository"):
+                    self._send(file)
         with reporter.step("Confirming the repository's hashes"):
             self._confirm()
 
-    def _send(self, artifact: Artifact) -> None:
-        artifact.require_unchanged()
-        attestation = Path(f"{artifact.path.absolute()}{ATTESTATION_SUFFIX}")
+    def _send(self, file: DistFile) -> None:
+        file.require_unchanged()
+        attestation = Path(f"{file.path.absolute()}{ATTESTATION_SUFFIX}")
         command: list[str | Path] = [sys.executable, "-m", "twine", "--no-color", "upload"]
         command += ["--non-interactive", "--disable-progress-bar", "--repository-url", self.address]
         command += ["--attestations", attestation] if attestation.is_file() else []
@@ -121,11 +120,11 @@ class Repository:
             "COLUMNS": "10000"
         }
         try:
-            run([*command, artifact.path.absolute()], what=f"Uploading {artifact.name}", env=env)
+            run([*command, file.path.absolute()], what=f"Uploading {file.name}", env=env)
         except StepError as error:
             # The answer may have been lost, or a killed run's twine may have got there first.
             with suppress(StepError):
-                if self._published().get(artifact.name) == artifact.sha256:
+                if self._published().get(file.name) == file.sha256:
                     return
             message = redacted(str(error), self._login[1])
             raise StepError(f"{message}\nRun the same command again to go on from here.") from None
@@ -136,29 +135,29 @@ class Repository:
             published = self._published()
             if len(published) == len(self.files):
                 break
-        for artifact in self.files:
-            if artifact.name not in published:
+        for file in self.files:
+            if file.name not in published:
                 raise StepError(
-                    f"{artifact.name} was accepted, but {self._simple} does not list it. "
+                    f"{file.name} was accepted, but {self._simple} does not list it. "
                     "Check 'simple' under 'repository', or wait and run again."
                 )
-            if published[artifact.name] != artifact.sha256:
+            if published[file.name] != file.sha256:
                 raise StepError(
-                    f"The repository holds other bytes than {artifact.path} under that name. "
+                    f"The repository holds other bytes than {file.path} under that name. "
                     "Remove the file there, or release a new version."
                 )
 
     def _published(self) -> dict[str, str]:
         self._links = self._read_project_pages()
-        names = {artifact.name for artifact in self.files}
+        names = {file.name for file in self.files}
         return {name: self._hash(self._links[name]) for name in names & self._links.keys()}
 
     def _find_remnants(self, published: Mapping[str, str]) -> Iterator[str]:
-        for artifact in self.files:
-            if published.get(artifact.name, artifact.sha256) != artifact.sha256:
-                url = self._links[artifact.name].url
-                if remnants.is_remnant(url, self._login_for(url), artifact.path):
-                    yield artifact.name
+        for file in self.files:
+            if published.get(file.name, file.sha256) != file.sha256:
+                url = self._links[file.name].url
+                if remnants.is_remnant(url, self._login_for(url), file.path):
+                    yield file.name
 
     def _read_project_pages(self) -> dict[str, DistributionPackage]:
         try:
@@ -217,21 +216,19 @@ class Repository:
         )
 
 
-def _broken_pypi_rules(artifact: Artifact) -> Iterator[str]:
-    distribution = artifact.facts and artifact.facts.distribution
-    if not distribution:
-        return
+def _broken_pypi_rules(file: DistFile) -> Iterator[str]:
+    distribution = file.distribution
     if distribution.version.local:
         yield (
-            f"{artifact.name} has a local version, which PyPI refuses. Remove `files: all`, "
+            f"{file.name} has a local version, which PyPI refuses. Remove `files: all`, "
             "or set `rules: none` if this repository takes them."
         )
     for platform in sorted({tag.platform for tag in distribution.tags}):
         if not _PYPI_PLATFORM.fullmatch(platform):
-            yield f"{artifact.name} has the tag {platform}, which PyPI refuses. Repair the wheel."
-    for requirement in distribution.requirements:
+            yield f"{file.name} has the tag {platform}, which PyPI refuses. Repair the wheel."
+    for requirement in distribution.requirements.all:
         if requirement.url:
             yield (
-                f"{artifact.name} requires {requirement.name} by its address, which PyPI refuses. "
+                f"{file.name} requires {requirement.name} by its address, which PyPI refuses. "
                 "Require it by name."
             )

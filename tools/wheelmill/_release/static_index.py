@@ -7,7 +7,7 @@ from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, read_catalog
+from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._index.site import gather_files, linked_to, write_site
 from wheelmill._project.release_schema import PAGES, IndexSection
@@ -24,7 +24,7 @@ class StaticIndex:
     ) -> None:
         self._section, self._release, self._find_pages = section, release, find_pages
         self.folder = root / section.folder
-        self.files = tuple(artifact for artifact in release.artifacts if artifact.entry)
+        self.files = release.wheels
         self.may_be_new = False
         self._url = None if section.url in (None, PAGES) else as_folder(str(section.url))
         self._previous = Catalog(wheels=())
@@ -57,8 +57,8 @@ class StaticIndex:
                 f"There is no previous index at {where}, so earlier releases would vanish. "
                 "Restore it or correct its address. If this is the first, add --new-index."
             )
-        self._previous = (served or self._previous).adding(local.wheels if local else ())
-        names = {artifact.name for artifact in self.files}
+        self._previous = merged(served, local)
+        names = {file.name for file in self.files}
         entries = self._previous.wheels
         return Survey(
             published={entry.file: entry.sha256 for entry in entries if entry.file in names},
@@ -72,7 +72,7 @@ class StaticIndex:
 
     def gather_earlier_files(self) -> None:
         """Before any upload, so that a lost file stops the release while it still can."""
-        names = {artifact.name for artifact in self.files}
+        names = {file.name for file in self.files}
         earlier = (entry for entry in self._previous.wheels if entry.file not in names)
         gather_files(self.folder, earlier, {}, self._url)
 
@@ -81,14 +81,13 @@ class StaticIndex:
         with reporter.step("Writing the index"):
             entries = [
                 linked_to(entry, addresses[entry.file], reporter) if addresses else entry
-                for entry in self._release.entries
+                for entry in self._release.entries.values()
             ]
             catalog = self._previous.adding(entries).model_copy(update={"url": self._url})
-            sources = {artifact.name: artifact.path for artifact in self.files}
-            write_site(self.folder, catalog, sources, self._url)
+            write_site(self.folder, catalog, self.files, self._url)
 
     def _size_problems(self) -> Iterator[str]:
-        added = [] if self.links_to_github else self._release.entries
+        added = [] if self.links_to_github else self._release.entries.values()
         sizes = {e.file: e.size for e in (*self._previous.wheels, *added) if not e.url}
         if self._section.url == PAGES and sum(sizes.values()) > _PAGES_SITE_LIMIT:
             yield (

@@ -1,175 +1,188 @@
-"""What users lose or gain between two wheels."""
+"""What users lose or gain when some wheels give way to others. `diff` and `publish` both ask."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from packaging.specifiers import SpecifierSet
-from packaging.tags import Tag
+from packaging.ranges import VersionRange
+from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._base.units import format_size
-from wheelmill._gate.finding import Change, ChangeKind
-from wheelmill._support.gpu_changes import gpu_changes
-from wheelmill._support.libraries import is_bundled, is_driver, without_hash
-from wheelmill._support.needs import Needs, needs_of
+from wheelmill._support.gpu_support import GpuSupport
 from wheelmill._support.policy import policy_for
-from wheelmill._targets.rules import dotted
-from wheelmill._wheel.facts import Distribution, Facts
-from wheelmill._wheel.requirements import machine_of, torch_ranges
+from wheelmill._support.profile import Profile
+from wheelmill._targets.gpus import FUTURE_GPU, MODEL_OF, Arch, describe_gpu
+from wheelmill._targets.platform import ANY_PLATFORM
+from wheelmill._targets.versions import PYTHONS, pythons_in, union
 
-_PYTHON_MINORS = range(6, 30)
+ChangeKind = Literal[
+    "gpu", "driver", "platform", "glibc", "cuda", "python", "torch", "module", "library", "size"
+]
 
-
-def compare(old: Facts, new: Facts) -> tuple[Change, ...]:
-    """Breaking changes first."""
-    changes = [*gpu_changes(old, new), *_floors(old, needs_of(old), new, needs_of(new))]
-    if old.distribution and new.distribution:
-        changes += _platforms(old.distribution, new.distribution)
-        changes += _pythons(old.distribution, new.distribution)
-        changes += _torches(old.distribution, new.distribution)
-    if "library" not in (old.kind, new.kind):
-        changes += _contents(old, new)
-    if old.kind == new.kind and old.size != new.size:
-        sizes = f"from {format_size(old.size)} to {format_size(new.size)}"
-        growth = f" ({new.size / old.size - 1:+.1%})" if old.size else ""
-        changes.append(Change("size", False, f"The size went {sizes}{growth}."))
-    return tuple(sorted(changes, key=lambda change: not change.breaking))
+_RANKS = {"none": 0, "partly": 1, "ptx": 2, "native": 2}
+_WORDS = {"none": "not at all", "partly": "partly", "ptx": "by PTX", "native": "natively"}
+# Wheels that a user chooses among. It is enough that one of them runs.
+_Choice = Sequence[Profile]
 
 
-def _floors(old: Facts, before: Needs, new: Facts, after: Needs) -> Iterator[Change]:
-    was, now = _glibc(old, before), _glibc(new, after)
+@dataclass(frozen=True)
+class Loss:
+    word: str  # what accepts it in a release, such as 8.6, linux-aarch64 or python-3.10
+    what: str
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: ChangeKind
+    message: str
+    losses: Sequence[Loss] = ()
+
+    @property
+    def breaking(self) -> bool:
+        return bool(self.losses)
+
+
+def compare(old: _Choice, new: _Choice) -> list[Change]:
+    if not new:
+        return list(_platforms(old, new))
+    aspects = (_gpus, _drivers, _system_libraries, _cuda, _platforms, _pythons, _torches)
+    return [change for aspect in aspects for change in aspect(old, new)]
+
+
+def gpus_to_compare(profiles: _Choice) -> dict[Arch, str]:
+    """With their names: those that are sold, and any other that some wheel has code for."""
+    gpus = {*MODEL_OF, *(target.arch.plain for profile in profiles for target in profile.code)}
+    return {gpu: describe_gpu(gpu) for gpu in sorted(gpus)} | {FUTURE_GPU: "future GPUs"}
+
+
+def is_lost(before: GpuSupport, after: GpuSupport) -> bool:
+    return _RANKS[after.level] < _RANKS[before.level]
+
+
+def _best_support(choice: _Choice, gpu: Arch) -> GpuSupport:
+    supports = (profile.support(gpu) for profile in choice)
+    return max(supports, key=lambda support: (_RANKS[support.level], -(support.driver or 0)))
+
+
+def _gpus(old: _Choice, new: _Choice) -> Iterator[Change]:
+    names = gpus_to_compare([*old, *new])
+    moves = defaultdict(list)
+    for gpu in names:
+        before, after = _best_support(old, gpu), _best_support(new, gpu)
+        if before.level != after.level:
+            moves[GpuSupport(before.level), GpuSupport(after.level)].append(gpu)
+    for (before, after), gpus in moves.items():
+        lost = gpus if is_lost(before, after) else []
+        verb = "Lost" if lost else "Gained" if is_lost(after, before) else "Changed"
+        how = f"served {_WORDS[before.level]} before, {_WORDS[after.level]} now"
+        message = f"{verb} {listing(map(names.get, gpus), 20)}: {how}."
+        yield Change("gpu", message, list(map(_gpu_loss, lost)))
+
+
+def _gpu_loss(gpu: Arch) -> Loss:
+    if gpu == FUTURE_GPU:
+        return Loss("later-gpus", "PTX for later GPUs")
+    return Loss(str(gpu), f"GPU {describe_gpu(gpu)}")
+
+
+def _drivers(old: _Choice, new: _Choice) -> Iterator[Change]:
+    moves = defaultdict(list)
+    for gpu, name in gpus_to_compare([*old, *new]).items():
+        was, now = _best_support(old, gpu).driver, _best_support(new, gpu).driver
+        if was and now and was != now:
+            moves[was, now].append(name)
+    for (was, now), names in moves.items():
+        message = f"The oldest driver went from {was} to {now} on {listing(names, 20)}."
+        loss = Loss(f"driver-{was}", f"support for driver {was} (now {now})")
+        yield Change("driver", message, [loss] if now > was else [])
+    if all(p.links_driver for p in new) and not all(p.links_driver for p in old):
+        loss = Loss("no-driver", "support for machines with no driver")
+        yield Change("driver", "It now links the driver, and cannot load without one.", [loss])
+
+
+def _system_libraries(old: _Choice, new: _Choice) -> Iterator[Change]:
+    was, now = (_lowest([profile.oldest_glibc for profile in side]) for side in (old, new))
     if now and was != now:
-        message = f"The oldest glibc went from {dotted(was) if was else 'any'} to {dotted(now)}."
-        yield Change("glibc", now > (was or ()), message)
-    if (before.glibcxx or ()) < (after.glibcxx or ()) and after.glibcxx:
-        policies = [policy_for(tag.platform) for tag in _tags(old)]
-        version = f"GLIBCXX_{dotted(after.glibcxx)}"
-        is_promised = bool(policies) and all(p and p.allows(version) for p in policies)
-        yield Change("glibc", not is_promised, f"It now needs libstdc++ with {version}.")
-    if before.linked_cuda != after.linked_cuda:
-        majors = [listing(needs.linked_cuda) or "none" for needs in (before, after)]
-        is_lost = bool(after.linked_cuda) and not set(before.linked_cuda) <= set(after.linked_cuda)
-        message = f"The CUDA libraries that it links went from {majors[0]} to {majors[1]}."
-        yield Change("cuda", is_lost, message)
-    if _links_driver(new) and not _links_driver(old):
-        yield Change("driver", True, "It now links the driver, and cannot load without one.")
-    if not (old.distribution and new.distribution) and set(before.machines) - set(after.machines):
-        lost = listing(sorted(set(before.machines) - set(after.machines)))
-        yield Change("platform", True, f"Lost the code for {lost}.")
-    if (after.stable_torch_since or ()) > (before.stable_torch_since or (99,)):
-        since = after.stable_torch_since or ()
-        ranges = torch_ranges(old.distribution) if old.distribution else []
-        is_lost = not ranges or any(r.series and r.series[0] < since for r in ranges)
-        yield Change("torch", is_lost, f"Its libraries now need torch {dotted(since)}.")
-    if before.torch_abi == "stable" and after.torch_abi == "unstable":
-        yield Change("torch", True, "It left torch's stable ABI, and now loads in one torch only.")
+        loss = Loss(f"glibc-{was or 'any'}", f"support for glibc {was or 'any'} (now {now})")
+        message = f"The oldest glibc went from {was or 'any'} to {now}."
+        yield Change("glibc", message, [] if was and now < was else [loss])
+    was, now = (_lowest([profile.glibcxx for profile in side]) for side in (old, new))
+    if now and (not was or was < now):
+        policies = [policy_for(tag.platform) for profile in old for tag in profile.tags]
+        is_promised = policies and all(p and p.allows(f"GLIBCXX_{now}") for p in policies)
+        loss = Loss(f"glibcxx-{now}", f"support for a libstdc++ without GLIBCXX_{now}")
+        message = f"It now needs libstdc++ with GLIBCXX_{now}."
+        yield Change("glibc", message, [] if is_promised else [loss])
 
 
-def _tags(facts: Facts) -> frozenset[Tag]:
-    return facts.distribution.tags if facts.distribution else frozenset()
+def _lowest(floors: Sequence[Version | None]) -> Version | None:
+    """A wheel with no floor is lower than any."""
+    return min(filter(None, floors)) if all(floors) else None
 
 
-def _glibc(facts: Facts, needs: Needs) -> tuple[int, ...] | None:
-    """pip goes by the tag and the loader by the symbols, so the higher one is the floor."""
-    policies = filter(None, (policy_for(tag.platform) for tag in _tags(facts)))
-    tagged = min((policy.glibc for policy in policies if policy.glibc), default=None)
-    return max(filter(None, (tagged, needs.glibc)), default=None)
-
-
-def _links_driver(facts: Facts) -> bool:
-    return any(is_driver(name) for library in facts.libraries for name in library.needed)
-
-
-def _platforms(old: Distribution, new: Distribution) -> Iterator[Change]:
-    before, after = ({_system(tag.platform) for tag in side.tags} for side in (old, new))
-    lost = set() if "any" in after else before - after
-    gained = set() if "any" in before else after - before
-    yield from _lost_and_gained("platform", "the platform", sorted(lost), sorted(gained))
-
-
-def _system(platform: str) -> str:
-    if not (machine := machine_of(platform)):
-        return platform
-    system = "Windows" if platform.startswith("win") else "musl" if "musl" in platform else "Linux"
-    return f"{system} {machine}"
-
-
-def _pythons(old: Distribution, new: Distribution) -> Iterator[Change]:
+def _cuda(old: _Choice, new: _Choice) -> Iterator[Change]:
     before, after = (
-        {minor for minor in _PYTHON_MINORS if _installs_on(side, minor)} for side in (old, new)
+        sorted({major for p in side for major in (*p.linked_cuda, *p.brought_cuda)})
+        for side in (old, new)
     )
-    lost, gained = (
-        _span([f"3.{minor}" for minor in sorted(minors)], _PYTHON_MINORS[-1] in minors)
-        for minors in (before - after, after - before)
+    if before != after:
+        lost = [major for major in before if after and major not in after]
+        majors = f"from {listing(before) or 'none'} to {listing(after) or 'none'}"
+        losses = [Loss(f"cuda-{major}", f"support for CUDA {major}'s libraries") for major in lost]
+        yield Change("cuda", f"The CUDA libraries that it links went {majors}.", losses)
+
+
+def _platforms(old: _Choice, new: _Choice) -> Iterator[Change]:
+    has_tags = all(profile.tags for profile in (*old, *new))
+    before, after = (
+        {str(name) for p in side for name in (p.platforms if has_tags else p.cpus)}
+        for side in (old, new)
     )
-    yield from _lost_and_gained("python", "Python", lost, gained)
+    anywhere = str(ANY_PLATFORM)
+    if anywhere not in after and (lost := sorted(before - after)):
+        losses = [Loss(n, "the pure wheel" if n == anywhere else f"the platform {n}") for n in lost]
+        yield Change("platform", f"Lost the platform {listing(lost, 10)}.", losses)
+    if anywhere not in before and (gained := sorted(after - before)):
+        yield Change("platform", f"Gained the platform {listing(gained, 10)}.")
 
 
-def _installs_on(distribution: Distribution, minor: int) -> bool:
-    def accepts(tag: Tag) -> bool:
-        digits = tag.interpreter[3:]
-        if tag.interpreter[2:3] != "3" or not digits.isdecimal():
-            return tag.interpreter == "py3"
-        is_floor = tag.abi.startswith("abi3") or tag.interpreter.startswith("py")
-        return minor >= int(digits) if is_floor else minor == int(digits)
-
-    allowed = distribution.requires_python or SpecifierSet()
-    is_allowed = f"3.{minor}.0" in allowed or f"3.{minor}.99" in allowed
-    return is_allowed and any(map(accepts, distribution.tags))
-
-
-def _span(versions: list[str], is_open: bool) -> list[str]:
-    """Ranges that run on for ever are cut to their first version."""
-    if not is_open:
-        return versions
-    minors = [int(version.partition(".")[2]) for version in versions]
-    start = len(minors) - 1
-    while start and minors[start - 1] == minors[start] - 1:
-        start -= 1
-    return [*versions[:start], f"{versions[start]} onward"]
-
-
-def _torches(old: Distribution, new: Distribution) -> Iterator[Change]:
-    before, after = torch_ranges(old), torch_ranges(new)
-    if set(map(str, before)) == set(map(str, after)):
+def _pythons(old: _Choice, new: _Choice) -> Iterator[Change]:
+    if not all(profile.tags for profile in (*old, *new)):
         return
+    before, after = (pythons_in(union(p.pythons for p in side)) for side in (old, new))
+    if lost := _spans([python for python in before if python not in after]):
+        losses = [Loss(f"python-{span.split()[0]}", f"support for Python {span}") for span in lost]
+        yield Change("python", f"Lost Python {listing(lost, 10)}.", losses)
+    if gained := _spans([python for python in after if python not in before]):
+        yield Change("python", f"Gained Python {listing(gained, 10)}.")
+
+
+def _spans(pythons: list[str]) -> list[str]:
+    """A run of versions that has no end is cut to its first."""
+    for start, python in enumerate(pythons):
+        if tuple(pythons[start:]) == PYTHONS[PYTHONS.index(python) :]:
+            return [*pythons[:start], f"{python} onward"]
+    return pythons
+
+
+def _torches(old: _Choice, new: _Choice) -> Iterator[Change]:
+    before, after = (sorted({t for p in side for t in p.torch}, key=str) for side in (old, new))
+    if before != after:
+        was, now = (listing(ranges) or "no torch" for ranges in (before, after))
+        lost = _torch_versions(old) - _torch_versions(new)
+        named = (version for torch in (*before, *after) for version in torch.named)
+        first = min((version for version in named if version in lost), default="any")
+        loss = Loss(f"torch-{first}", f"support for torch {first} (now {now})")
+        message = f"It required {was}, and now requires {now}."
+        yield Change("torch", message, [] if lost.is_empty else [loss])
+    if any(p.torch_abi == "stable" for p in old) and all(p.torch_abi == "unstable" for p in new):
+        message = "It left torch's stable ABI, and now loads in one torch only."
+        yield Change("torch", message, [Loss("stable-abi", "torch's stable ABI")])
+
+
+def _torch_versions(choice: _Choice) -> VersionRange:
     # A wheel that names no torch stands in nobody's way.
-    is_lost = bool(after) and (
-        any(
-            not any(version in allowed.specifier for allowed in after)
-            for was in before
-            for version in was.allowed
-        )
-        or (not before and all(allowed.specifier for allowed in after))
-    )
-    was, now = (listing(ranges) or "no torch" for ranges in (before, after))
-    yield Change("torch", is_lost, f"It required {was}, and now requires {now}.")
-
-
-def _contents(old: Facts, new: Facts) -> Iterator[Change]:
-    lost = sorted(old.modules.keys() - new.modules.keys())
-    private = [name for name in lost if any(part.startswith("_") for part in name.split("."))]
-    gained = sorted(new.modules.keys() - old.modules.keys())
-    public = sorted(set(lost) - set(private))
-    yield from _lost_and_gained("module", "the modules", public, gained)
-    if private:
-        yield Change("module", False, f"Lost the private modules {listing(private, 10)}.")
-
-    before, after = _library_names(old), _library_names(new)
-    if lost := sorted(before - after):
-        # A bundled library may be no longer needed, and one that makes way for another is renamed.
-        own = {without_hash(library.path) for library in old.libraries if not is_bundled(library)}
-        is_breaking = bool(own - after) and not after - before
-        yield Change("library", is_breaking, f"Lost the libraries {listing(lost, 10)}.")
-    yield from _lost_and_gained("library", "the libraries", [], sorted(after - before))
-
-
-def _library_names(facts: Facts) -> set[str]:
-    return {without_hash(library.path) for library in facts.libraries}
-
-
-def _lost_and_gained(
-    kind: ChangeKind, noun: str, lost: Iterable[str], gained: Iterable[str]
-) -> Iterator[Change]:
-    for verb, names in (("Lost", lost), ("Gained", gained)):
-        if text := listing(names, 10):
-            yield Change(kind, verb == "Lost", f"{verb} {noun} {text}.")
+    if not all(profile.torch for profile in choice):
+        return VersionRange.full()
+    return union(torch.versions for profile in choice for torch in profile.torch)

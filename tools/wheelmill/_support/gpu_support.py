@@ -6,18 +6,15 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from wheelmill._support.libraries import cuda_major_of, is_toolkit
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.label import without_cuda_version
-from wheelmill._targets.rules import (
-    GPU_MODELS,
+from wheelmill._targets.rules import best_code, runs_on
+from wheelmill._targets.toolkits import (
     ZSTD_DRIVER,
-    GpuModel,
-    best_code,
-    dotted,
     driver_for_cubins,
     driver_for_gpu,
     driver_for_ptx,
-    runs_on,
 )
 from wheelmill._wheel.facts import Facts, Fatbin, Library
 from wheelmill._wheel.record import GpuException
@@ -31,6 +28,9 @@ class GpuSupport:
 
     level: SupportLevel
     driver: int | None = None  # the oldest branch, such as 525; None where nothing runs
+
+    def to_json(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if value}
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,12 @@ def driver_needs(unit: Unit, gpu: Arch) -> Iterator[DriverNeed]:
     code = best_code(unit.fatbin.targets, gpu)
     for name in unit.library.needed:
         if major := cuda_major_of(name):
-            yield DriverNeed(driver_for_cubins((major,)), "toolkit", f"it links {name}")
+            yield DriverNeed(driver_for_cubins(Cuda(major)), "toolkit", f"it links {name}")
     for image in unit.fatbin.images:
         if image.compression == "zstd":
             yield DriverNeed(ZSTD_DRIVER, "compression", "its device code is compressed with zstd")
         if image.target == code and image.toolkit:
-            made_by = f"CUDA {dotted(image.toolkit)}"
+            made_by = f"CUDA {image.toolkit}"
             if image.target.kind == "ptx":
                 detail = f"the driver must compile its PTX, which is from {made_by}"
                 yield DriverNeed(driver_for_ptx(image.toolkit), "ptx", detail)
@@ -111,19 +111,8 @@ def driver_needs(unit: Unit, gpu: Arch) -> Iterator[DriverNeed]:
                 yield DriverNeed(driver_for_cubins(image.toolkit), "toolkit", f"{made_by} made it")
 
 
-def support_for(facts: Facts, gpu: Arch, exceptions: Iterable[GpuException] = ()) -> GpuSupport:
-    """The exceptions in the wheel's record always count."""
-    return support_of(declared_units(facts, exceptions), gpu)
-
-
-def support_grid(
-    facts: Facts, exceptions: Iterable[GpuException] = ()
-) -> dict[GpuModel, GpuSupport]:
-    units = declared_units(facts, exceptions)
-    return {gpu: support_of(units, gpu.arch) for gpu in GPU_MODELS}
-
-
 def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> list[Unit]:
+    """The exceptions in the wheel's record always count."""
     declared = [*exceptions, *(facts.record.gpu_exceptions if facts.record else ())]
     return [unit for library in facts.libraries for unit in units_of(library, declared)]
 

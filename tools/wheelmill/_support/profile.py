@@ -1,101 +1,176 @@
-"""What a wheel needs of a machine, in a form that an index can keep without the wheel."""
+"""What a wheel needs of a machine. An index keeps it, so that it can be had without the wheel."""
 
-from typing import Annotated, Self
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, get_args
 
+from packaging.ranges import VersionRange
 from packaging.specifiers import SpecifierSet
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from packaging.tags import Tag
+from packaging.version import Version
 
-from wheelmill._base.errors import InputError
-from wheelmill._support.gpu_support import GpuSupport, support_for
-from wheelmill._support.needs import needs_of
-from wheelmill._targets.gpus import Arch, Target, format_targets, parse_targets
-from wheelmill._targets.rules import KNOWN_ARCHES, best_code, dotted
-from wheelmill._wheel.facts import Facts
+from wheelmill._support.gpu_support import GpuSupport, SupportLevel, declared_units, support_of
+from wheelmill._support.libraries import cuda_major_of, is_driver
+from wheelmill._support.symbols import torch_use
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target
+from wheelmill._targets.platform import Platform, platforms_of, tagged_libc
+from wheelmill._targets.rules import best_code
+from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._targets.toolkits import KNOWN_GPUS
+from wheelmill._targets.versions import allowed_pythons
+from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.record import GpuException
+from wheelmill._wheel.requirements import TorchRange
 
-# Stands for every GPU that only PTX can reach.
-FUTURE_GPU = Arch(99, 0)
 _NO_SUPPORT = GpuSupport("none")
 
 
-def _checked_range(text: str) -> str:
-    return str(SpecifierSet(text))
-
-
-def _checked_code(text: str) -> str:
-    try:
-        return text and format_targets(parse_targets(text))
-    except InputError as error:
-        raise ValueError(str(error)) from None
-
-
-Range = Annotated[str, AfterValidator(_checked_range)]
-Dotted = Annotated[str, Field(pattern=r"^[0-9]{1,4}(\.[0-9]{1,4})*$")]
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Profile(Stored):
-    code: Annotated[str, AfterValidator(_checked_code)] = ""  # the cubins and PTX that it holds
-    gpus: dict[Dotted, GpuSupport] = Field(default_factory=dict)
-    cuda: Dotted | None = None
-    linked_cuda: tuple[int, ...] = ()  # majors of the CUDA libraries that it does not bring
-    glibc: Dotted | None = None  # by its symbols, whatever its tag says
-    python: Range | None = None
-    torch: Range | None = None  # None: it needs no torch
+@dataclass(frozen=True)
+class Profile:
+    tags: frozenset[Tag]
+    code: tuple[Target, ...] = ()  # the cubins and PTX that it holds
+    gpus: Mapping[Arch, GpuSupport] = field(default_factory=dict)
+    cuda: Cuda | None = None
+    linked_cuda: tuple[int, ...] = ()  # majors of CUDA libraries that torch or the system must have
+    brought_cuda: tuple[int, ...] = ()  # majors of those that its own dependencies bring
+    links_driver: bool = False
+    glibc: Version | None = None  # by its symbols, whatever its tags say
+    glibcxx: Version | None = None
+    python: SpecifierSet | None = None
+    torch: tuple[TorchRange, ...] = ()  # as declared, less what is too old for its symbols
+    torch_abi: str | None = None  # stable or unstable, where some library calls torch
+    # An index does not keep these two. Its entries have them in their tags and in `torch`.
+    cpus: tuple[str, ...] = ()
+    stable_torch_since: Version | None = None
 
     @classmethod
-    def of(cls, facts: Facts) -> Self:
-        needs = needs_of(facts)
-        code = {image.target for library in facts.libraries for image in library.images}
-        arches = sorted({*KNOWN_ARCHES, *(target.arch.plain for target in code), FUTURE_GPU})
-        cuda = facts.label.cuda or max(needs.toolkits, default=None)
-        torch = needs.requires_torch
-        if needs.stable_torch_since and needs.torch_abi == "stable":
-            since = dotted(needs.stable_torch_since)
-            if torch is None or not _starts_from(torch, needs.stable_torch_since):
-                torch = SpecifierSet(f">={since}") & (torch or "")
-        requirements = facts.distribution.requirements if facts.distribution else ()
-        brings_cuda = any(r.name.lower().startswith(("nvidia", "cuda")) for r in requirements)
+    def of(cls, facts: Facts, exceptions: Iterable[GpuException] = ()) -> Self:
+        libraries, distribution = facts.libraries, facts.distribution
+        code = sorted({image.target for library in libraries for image in library.images})
+        gpus = sorted({*KNOWN_GPUS, *(target.arch.plain for target in code), FUTURE_GPU})
+        units = declared_units(facts, exceptions)
+        toolkits = [toolkit for library in libraries for toolkit in library.toolkits]
+
+        needed = {name for library in libraries for name in library.needed}
+        outside = needed - {library.name for library in libraries}
+        majors = tuple(sorted({major for name in outside if (major := cuda_major_of(name))}))
+        dependencies = distribution.requirements.names(extras=True) if distribution else ()
+        brings_cuda = any(name.startswith(("nvidia", "cuda")) for name in dependencies)
+
+        uses = [torch_use(facts, library) for library in libraries]
+        since = max((use.stable_since for use in uses if use.stable_since), default=None)
+        is_unstable = any(use.unstable for use in uses)
         return cls(
-            code=format_targets(code),
-            gpus={str(arch): support_for(facts, arch) for arch in arches} if code else {},
-            cuda=dotted(cuda) if cuda else None,
-            linked_cuda=() if brings_cuda else needs.linked_cuda,
-            glibc=dotted(needs.glibc) if needs.glibc else None,
-            python=str(needs.requires_python) if needs.requires_python else None,
-            torch=None if torch is None else str(torch),
+            tags=distribution.tags if distribution else frozenset(),
+            code=tuple(code),
+            gpus={gpu: support_of(units, gpu) for gpu in gpus} if code else {},
+            cuda=facts.named_cuda or max(toolkits, default=None),
+            linked_cuda=() if brings_cuda else majors,
+            brought_cuda=majors if brings_cuda else (),
+            links_driver=any(map(is_driver, needed)),
+            glibc=_newest_symbol_version(libraries, "GLIBC"),
+            glibcxx=_newest_symbol_version(libraries, "GLIBCXX"),
+            python=distribution.requires_python if distribution else None,
+            torch=_usable_torch(facts.torch_ranges, None if is_unstable else since),
+            torch_abi="unstable" if is_unstable else "stable" if since else None,
+            cpus=tuple(sorted({library.machine for library in libraries})),
+            stable_torch_since=since,
         )
 
-    @property
-    def targets(self) -> tuple[Target, ...]:
-        return parse_targets(self.code) if self.code else ()
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any], tags: frozenset[Tag]) -> Self:
+        def optional(key: str, parse: Callable[[Any], Any]) -> Any:
+            return None if fields.get(key) is None else parse(fields[key])
+
+        torch = optional("torch", SpecifierSet)
+        return cls(
+            tags=tags,
+            code=parse_targets(fields["code"]) if fields.get("code") else (),
+            gpus=dict(map(_read_support, fields.get("gpus", {}).items())),
+            cuda=optional("cuda", Cuda.parse),
+            linked_cuda=tuple(map(int, fields.get("linked_cuda", ()))),
+            brought_cuda=tuple(map(int, fields.get("brought_cuda", ()))),
+            links_driver=bool(fields.get("links_driver")),
+            glibc=optional("glibc", Version),
+            glibcxx=optional("glibcxx", Version),
+            python=optional("python", SpecifierSet),
+            torch=() if torch is None else (TorchRange(torch),),
+            torch_abi=optional("torch_abi", str),
+        )
+
+    def to_json(self) -> dict[str, object]:
+        texts = {
+            "cuda": self.cuda,
+            "glibc": self.glibc,
+            "glibcxx": self.glibcxx,
+            "python": self.python or None,
+            "torch": self.torch[0].specifier if self.torch else None,
+            "torch_abi": self.torch_abi,
+        }
+        return {
+            "code": format_targets(self.code),
+            "gpus": {str(gpu): support.to_json() for gpu, support in self.gpus.items()},
+            "linked_cuda": self.linked_cuda,
+            "brought_cuda": self.brought_cuda,
+            "links_driver": self.links_driver,
+            **{key: str(value) for key, value in texts.items() if value is not None},
+        }
 
     @property
-    def reach(self) -> int:
-        """How many kinds of GPU it runs on with machine code, and whether on later ones too."""
-        native = sum(support.level == "native" for support in self.gpus.values())
-        return 2 * native + self.runs_on(FUTURE_GPU)
+    def platforms(self) -> tuple[Platform, ...]:
+        return platforms_of(self.tags)
+
+    @property
+    def pythons(self) -> VersionRange:
+        return allowed_pythons(self.tags, self.python)
+
+    @property
+    def oldest_glibc(self) -> Version | None:
+        """Installers go by the tag and the loader by the symbols, so the higher is the floor."""
+        on_linux = (tag.platform for tag in self.tags if Platform.of_tag(tag.platform).is_linux)
+        tagged = min(filter(None, map(tagged_libc, on_linux)), default=None)
+        return max(filter(None, (tagged, self.glibc)), default=None)
 
     @property
     def oldest_driver(self) -> int | None:
         return min(filter(None, (support.driver for support in self.gpus.values())), default=None)
 
+    @property
+    def reach(self) -> int:
+        """How many kinds of GPU it runs on with machine code, and whether on later ones too."""
+        native = sum(support.level == "native" for support in self.gpus.values())
+        return 2 * native + (self.support(FUTURE_GPU).level == "ptx")
+
     def support(self, gpu: Arch) -> GpuSupport:
-        if known := self.gpus.get(str(gpu.plain)):
+        if known := self.gpus.get(gpu.plain):
             return known
         # A GPU that was unknown when the wheel was read fares as the code that it would load.
-        code = best_code(self.targets, gpu)
+        code = best_code(self.code, gpu)
         if code is None:
             return _NO_SUPPORT
-        stand_in = code.arch.plain if code.kind == "cubin" else FUTURE_GPU
-        return self.gpus.get(str(stand_in), _NO_SUPPORT)
-
-    def runs_on(self, gpu: Arch) -> bool:
-        return self.support(gpu).level in ("native", "ptx")
+        return self.gpus.get(code.arch.plain if code.kind == "cubin" else FUTURE_GPU, _NO_SUPPORT)
 
 
-def _starts_from(declared: SpecifierSet, since: tuple[int, int]) -> bool:
-    major, minor = since
-    return not any(f"{major}.{earlier}.0" in declared for earlier in range(minor))
+def _usable_torch(declared: Sequence[TorchRange], since: Version | None) -> tuple[TorchRange, ...]:
+    if not since:
+        return tuple(declared)
+    return tuple(
+        TorchRange(torch.specifier & f">={since}") if torch.allows_older_than(since) else torch
+        for torch in declared or [TorchRange(SpecifierSet())]
+    )
+
+
+def _newest_symbol_version(libraries: Iterable[Library], family: str) -> Version | None:
+    pattern = re.compile(rf"{family}_([0-9]{{1,4}}(?:\.[0-9]{{1,4}})*)")
+    matches = (pattern.fullmatch(name) for lib in libraries for _, name in lib.symbol_versions)
+    return max((Version(match[1]) for match in matches if match), default=None)
+
+
+def _read_support(row: tuple[str, Mapping[str, Any]]) -> tuple[Arch, GpuSupport]:
+    gpu, fields = row
+    if fields["level"] not in get_args(SupportLevel):
+        raise ValueError(f"{fields['level']!r} is no level of support")
+    major, minor = map(int, gpu.split("."))
+    return Arch(major, minor), GpuSupport(fields["level"], int(fields.get("driver") or 0) or None)

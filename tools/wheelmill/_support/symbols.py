@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from wheelmill._wheel.facts import Facts, Library
 
 _MENTIONS_TORCH = re.compile(r"^(?:aoti_)?torch_|^_Z.*(?:2at|3c10|5torch)")
@@ -13,7 +15,7 @@ _OLD_STRING = re.compile(r"std::(?:basic_)?string\b")
 @dataclass(frozen=True)
 class TorchUse:
     unstable: tuple[str, ...] = ()  # demangled, shortest first
-    stable_since: tuple[int, int] | None = None
+    stable_since: Version | None = None
     newest_stable: tuple[str, ...] = ()  # the symbols that set `stable_since`
     unknown_stable: tuple[str, ...] = ()  # newer than the tables
     cxx11_abi: bool | None = None  # None where no torch symbol tells
@@ -30,8 +32,7 @@ def torch_use(facts: Facts, library: Library) -> TorchUse:
     verdict = classify_symbols([demangle(name) for name in candidates])
     since = None
     if verdict.min_torch_version and verdict.stable_shim_count:
-        major, minor, _ = map(int, verdict.min_torch_version.split("."))
-        since = (major, minor)
+        since = Version(verdict.min_torch_version.rpartition(".")[0])
     stable = (name for name in candidates if not name.startswith("_Z"))
     known = tuple(name for name in stable if name not in verdict.unknown_shim_symbols)
     return TorchUse(
@@ -62,7 +63,7 @@ def short_name(demangled: str) -> str:
     return (words[-1] if words else text)[:80]
 
 
-def python_imports(facts: Facts, library: Library) -> dict[str, tuple[int, int] | None]:
+def python_imports(facts: Facts, library: Library) -> dict[str, Version | None]:
     """Each CPython symbol, with the version that made it stable, or None if none has."""
     names = sorted(n for n in library.imports - facts.exports if n.startswith(("Py", "_Py")))
     if not names:
@@ -70,5 +71,5 @@ def python_imports(facts: Facts, library: Library) -> dict[str, tuple[int, int] 
     import abi3info
 
     rows = [*abi3info.FUNCTIONS.items(), *abi3info.DATAS.items()]
-    added = {symbol.name: (row.added.major, row.added.minor) for symbol, row in rows}
-    return {name: added.get(name) for name in names}
+    added = {symbol.name: f"{row.added.major}.{row.added.minor}" for symbol, row in rows}
+    return {name: Version(added[name]) if name in added else None for name in names}

@@ -1,11 +1,9 @@
-"""GPU targets: how people spell them, how build tools spell them, and what each toolkit offers."""
+"""GPUs: their compute capabilities, the products that have each, and the code made for them."""
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from wheelmill._base.errors import InputError
+from wheelmill._targets.cuda import Cuda
 
 
 @dataclass(frozen=True, order=True)
@@ -40,109 +38,45 @@ class Target:
     kind: Literal["cubin", "ptx"] = "cubin"
 
 
-def _arches(codes: str) -> frozenset[Arch]:
-    return frozenset(
-        Arch.from_number(int(code.rstrip("af")), code.lstrip("0123456789"))
-        for code in codes.split()
-    )
+@dataclass(frozen=True)
+class GpuModel:
+    """The products that share one compute capability."""
+
+    arch: Arch
+    first_cuda: Cuda
+    names: tuple[str, ...]
+    other_names: tuple[str, ...] = ()  # understood when typed, but not shown
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.names)
 
 
-_CUDA_12_6 = _arches("50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a")
-_CUDA_12_8 = _CUDA_12_6 | _arches("100 100a 101 101a 120 120a")
-_CUDA_12_9 = _CUDA_12_8 | _arches("100f 101f 103 103a 103f 120f 121 121a 121f")
-_CUDA_13_0 = _arches(
-    "75 80 86 87 88 89 90 90a 100 100a 100f 103 103a 103f 110 110a 110f 120 120a 120f 121 121a 121f"
+def _geforce(series: int) -> tuple[str, ...]:
+    return tuple(f"RTX {series}{tier}" for tier in (50, 60, 70, 80))
+
+
+GPU_MODELS = (
+    GpuModel(Arch(6, 0), Cuda(8, 0), ("P100",)),
+    GpuModel(Arch(6, 1), Cuda(8, 0), ("GTX 1080", "P40")),
+    GpuModel(Arch(7, 0), Cuda(9, 0), ("V100",)),
+    GpuModel(Arch(7, 5), Cuda(10, 0), ("T4", "RTX 2080"), ("RTX 2060", "RTX 2070")),
+    GpuModel(Arch(8, 0), Cuda(11, 0), ("A100", "A30"), ("A800",)),
+    GpuModel(Arch(8, 6), Cuda(11, 1), ("RTX 3090", "A10", "A40"), ("A10G", *_geforce(30))),
+    GpuModel(Arch(8, 7), Cuda(11, 4), ("Jetson Orin",)),
+    GpuModel(Arch(8, 9), Cuda(11, 8), ("RTX 4090", "L4", "L40S"), ("L40", *_geforce(40))),
+    GpuModel(Arch(9, 0), Cuda(11, 8), ("H100", "H200", "GH200"), ("H20", "H800")),
+    GpuModel(Arch(10, 0), Cuda(12, 8), ("B200", "GB200")),
+    GpuModel(Arch(10, 3), Cuda(12, 9), ("B300", "GB300")),
+    GpuModel(Arch(11, 0), Cuda(13, 0), ("Jetson Thor",)),
+    GpuModel(Arch(12, 0), Cuda(12, 8), ("RTX 5090", "RTX PRO 6000"), _geforce(50)),
+    GpuModel(Arch(12, 1), Cuda(12, 9), ("DGX Spark",)),
 )
-TOOLKIT_TARGETS = {
-    "12.6": _CUDA_12_6,
-    "12.8": _CUDA_12_8,
-    "12.9": _CUDA_12_9,
-    "13.0": _CUDA_13_0,
-    "13.4": _CUDA_13_0 | _arches("107 107a 107f"),
-}
-_RENAMED_IN_CUDA_13 = {Arch(10, 1): Arch(11, 0)}
-
-_SPELLING = re.compile(
-    r"(?P<prefix>sm_?|compute_?)?(?:(?P<major>\d{1,2})\.(?P<minor>\d)|(?P<number>\d{2,3}))"
-    r"(?P<suffix>[af])?(?P<mode>\+ptx|-real|-virtual)?",
-    re.ASCII,
-)
-_EXAMPLES = "8.0, 80, sm_80, 9.0a, 100f, 12.0+PTX, 120-real or 120-virtual"
-_OLDEST_MAJOR = 3
+MODEL_OF = {model.arch: model for model in GPU_MODELS}
+# Stands for every GPU that only PTX can reach.
+FUTURE_GPU = Arch(99, 0)
 
 
-def parse_targets(text: str) -> tuple[Target, ...]:
-    """Read a list parted by `;`, `,` or spaces into sorted, distinct targets."""
-    words = re.findall(r"[^;,\s]+", re.sub(r"\s*\+\s*", "+", text))
-    if not words:
-        raise InputError(f"The GPU list is empty. Name GPUs like {_EXAMPLES}.")
-    return tuple(sorted({target for word in words for target in _parse_word(word)}))
-
-
-def _parse_word(word: str) -> list[Target]:
-    if word.isascii() and word.isdigit() and 5 <= int(word[:3]) <= 12:
-        raise InputError(f"'{word}' is not a GPU. Did you mean '{word}.0'?")
-    match = _SPELLING.fullmatch(word.lower())
-    if match:
-        number = int(match["number"] or match["major"] + match["minor"])
-        arch = Arch.from_number(number, match["suffix"] or "")
-    if not match or arch.major < _OLDEST_MAJOR:
-        raise InputError(f"'{word}' is not a GPU. Write a compute capability like {_EXAMPLES}.")
-    if match["mode"] == "+ptx":
-        return [Target(arch), Target(arch, "ptx")]
-    is_virtual = match["mode"] == "-virtual" or (match["prefix"] or "").startswith("compute")
-    return [Target(arch, "ptx" if is_virtual else "cubin")]
-
-
-def format_targets(targets: Iterable[Target]) -> str:
-    """The spelling for people and stored files. `parse_targets` reads it back unchanged."""
-    return ";".join(
-        f"{arch.code}-virtual" if kinds == {"ptx"} else _torch_word(arch, kinds)
-        for arch, kinds in _kinds_by_arch(targets).items()
-    )
-
-
-def for_torch(targets: Iterable[Target]) -> str:
-    """TORCH_CUDA_ARCH_LIST. It has no way to ask for PTX alone, so that brings a cubin too."""
-    return ";".join(_torch_word(arch, kinds) for arch, kinds in _kinds_by_arch(targets).items())
-
-
-def for_cmake(targets: Iterable[Target]) -> str:
-    """CUDAARCHS and CMAKE_CUDA_ARCHITECTURES."""
-    return ";".join(
-        f"{target.arch.code}-{'virtual' if target.kind == 'ptx' else 'real'}" for target in targets
-    )
-
-
-def for_nvcc(targets: Iterable[Target]) -> list[str]:
-    return [
-        f"-gencode=arch=compute_{target.arch.code},"
-        f"code={'compute' if target.kind == 'ptx' else 'sm'}_{target.arch.code}"
-        for target in targets
-    ]
-
-
-def _kinds_by_arch(targets: Iterable[Target]) -> dict[Arch, set[str]]:
-    kinds: dict[Arch, set[str]] = {}
-    for target in sorted(targets):
-        kinds.setdefault(target.arch, set()).add(target.kind)
-    return kinds
-
-
-def _torch_word(arch: Arch, kinds: set[str]) -> str:
-    return f"{arch}+PTX" if "ptx" in kinds else str(arch)
-
-
-def why_toolkit_cannot_target(cuda: str, arch: Arch) -> str | None:
-    """None when it can. `cuda` is a key of TOOLKIT_TARGETS."""
-    if arch in TOOLKIT_TARGETS[cuda]:
-        return None
-    able = [version for version, arches in TOOLKIT_TARGETS.items() if arch in arches]
-    if not able:
-        return f"no known toolkit targets {arch}"
-    order = list(TOOLKIT_TARGETS)
-    if order.index(able[0]) > order.index(cuda):
-        return f"{arch} needs CUDA {able[0]} or later"
-    if renamed := _RENAMED_IN_CUDA_13.get(arch.plain):
-        return f"CUDA 13 renamed {arch} to {renamed}{arch.suffix}"
-    return f"{arch} was dropped after CUDA {able[-1]}"
+def describe_gpu(arch: Arch) -> str:
+    model = MODEL_OF.get(arch.plain)
+    return f"{arch.plain} ({model.names[0]})" if model else str(arch.plain)

@@ -1,10 +1,21 @@
-"""What names promise: `+cu128.sm90`, `+cu12torch2.8cxx11abiTRUE`, `cupy-cuda12x`."""
+"""A wheel's name, and what its label promises: `+cu128.sm90`, `+cu12torch2.8cxx11abiTRUE`."""
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Self
 
+from packaging.tags import Tag
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
-from wheelmill._targets.rules import CudaVersion
+from wheelmill._targets.platform import ANY_PLATFORM, Platform, platforms_of
+from wheelmill._targets.rules import best_code, gpus_named
+
+# What stands in place of a GPU group: all of them, an overridden list, or no GPU code.
+ALL, CUSTOM, PURE = "all", "custom", "pure"
 
 _CUDA = re.compile(
     r"(?<![a-z])cu(?:da)?_?(?P<major>1[0-9]|[89](?=[0-9]))(?:\.?(?P<minor>[0-9]))?(?![0-9])"
@@ -14,9 +25,9 @@ _TORCH = re.compile(r"torch([0-9])\.([0-9]{1,2})(?![0-9])")
 _CXX11_ABI = re.compile(r"cxx11\.?abi(true|false)")
 
 
-def cuda_in_name(name: str) -> CudaVersion | None:
+def cuda_in_name(name: str) -> Cuda | None:
     match = _CUDA.search(name.lower())
-    return tuple(int(part) for part in match.groups() if part) if match else None
+    return Cuda(*(int(part) for part in match.groups() if part)) if match else None
 
 
 def without_cuda_version(name: str) -> str:
@@ -26,20 +37,95 @@ def without_cuda_version(name: str) -> str:
 
 @dataclass(frozen=True)
 class Label:
-    cuda: CudaVersion | None = None
-    targets: tuple[Target, ...] = ()
-    torch: tuple[int, int] | None = None
-    cxx11_abi: bool | None = None
+    """A local version, ours or anyone's, without a nightly's commit. It may be empty."""
+
+    text: str
 
     @classmethod
-    def parse(cls, name: str, local_version: str | None) -> "Label":
-        local = (local_version or "").lower()
-        arches = (Arch.from_number(int(number), suffix) for number, suffix in _GPU.findall(local))
-        torch = _TORCH.search(local)
-        cxx11_abi = _CXX11_ABI.search(local)
-        return cls(
-            cuda=cuda_in_name(local) or cuda_in_name(name),
-            targets=tuple(sorted(set(map(Target, arches)))),
-            torch=(int(torch[1]), int(torch[2])) if torch else None,
-            cxx11_abi=cxx11_abi[1] == "true" if cxx11_abi else None,
-        )
+    def of(cls, cuda: Cuda, group: str, targets: Iterable[Target], torch: str | None) -> Self:
+        parts = [cuda.label]
+        if group != ALL:
+            parts.append(group)
+        if group == CUSTOM:
+            parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets]
+        if torch:
+            parts.append(f"torch{torch.rsplit('.', 1)[0]}")
+        return cls(".".join(parts))
+
+    @classmethod
+    def in_version(cls, version: Version) -> Self:
+        local = version.local or ""
+        return cls(re.sub(r"\.g[0-9a-f]{7,}$", "", local) if version.is_devrelease else local)
+
+    def added_to(self, version: str, nightly_commit: str | None) -> str:
+        return f"{version}+{self}" + (f".g{nightly_commit[:7]}" if nightly_commit else "")
+
+    @property
+    def cuda(self) -> Cuda | None:
+        return cuda_in_name(self.text)
+
+    @property
+    def group(self) -> str:
+        return re.sub(r"^cu\d+\.?|torch\d+\.\d+$", "", self.text).split(".")[0] or ALL
+
+    @property
+    def is_publishable(self) -> bool:
+        return self.group != CUSTOM
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        """Not always the full list: sm80 names only the first GPU of its group."""
+        found = _GPU.findall(self.text)
+        return tuple(sorted({Target(Arch.from_number(int(n), suffix)) for n, suffix in found}))
+
+    @property
+    def torch(self) -> Version | None:
+        match = _TORCH.search(self.text)
+        return Version(f"{match[1]}.{match[2]}") if match else None
+
+    @property
+    def cxx11_abi(self) -> bool | None:
+        match = _CXX11_ABI.search(self.text)
+        return match[1] == "true" if match else None
+
+    def gpus_left_out_of(self, code: Collection[Target]) -> list[Arch]:
+        """The GPUs that it names, and on which none of that code runs."""
+        return [gpu for gpu in gpus_named(self.targets) if not best_code(code, gpu)]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class WheelName:
+    name: str  # of the package, normalised
+    version: Version
+    tags: frozenset[Tag]
+
+    @staticmethod
+    def parse(file: str) -> "WheelName":
+        """Raises ValueError for any other file's name."""
+        name, version, _, tags = parse_wheel_filename(file)
+        return WheelName(name, version, tags)
+
+    @property
+    def release(self) -> Version:
+        return Version(self.version.public)
+
+    @property
+    def label(self) -> Label:
+        return Label.in_version(self.version)
+
+    @property
+    def platforms(self) -> tuple[Platform, ...]:
+        return platforms_of(self.tags)
+
+    @property
+    def index_name(self) -> str:
+        """The index that lists it: cu128-sm90 for +cu128.sm90."""
+        if self.version.local:
+            return re.sub(r"\.(?=[a-z])", "-", self.label.text)
+        return PURE if self.platforms == (ANY_PLATFORM,) else "default"
+
+    def is_another_version_of(self, other: "WheelName") -> bool:
+        return (self.name, self.label, self.tags) == (other.name, other.label, other.tags)

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from wheelmill._base.errors import InputError
+from wheelmill._support.machine import Torch
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.uv import python_platform, run_uv
 from wheelmill._toolchain.workshop import Workshop
@@ -42,7 +45,7 @@ def create_venv(folder: Path, python: Path, layers: Sequence[Path], log: Path) -
     return venv
 
 
-def write_excludes(folder: Path, layers: Sequence[Path], keep: str = "") -> list[str]:
+def write_excludes(folder: Path, layers: Sequence[Path], keep: str | None = None) -> list[str]:
     """uv's options for leaving out what the layers hold, other than the package `keep`."""
     found = distributions(path=list(map(str, layers)))
     names = {canonicalize_name(dist.name) for dist in found if dist.name} - {keep}
@@ -54,25 +57,36 @@ def write_excludes(folder: Path, layers: Sequence[Path], keep: str = "") -> list
     return ["--excludes", path.as_uri()]
 
 
-def target_options(python: str, platform: Platform | None) -> list[str]:
+def target_options(python: str, platform: Platform) -> list[str]:
     """uv's options for installing into a folder for an interpreter that it need not run."""
     options = ["--python", sys.executable, "--python-version", python]
-    if platform and platform.is_linux:
-        options += ["--python-platform", python_platform(platform.machine)]
+    if platform.is_linux:
+        options += ["--python-platform", python_platform(platform.cpu)]
     return options
 
 
-def torch_layer(workshop: Workshop, torch: str, python: str, platform: Platform | None) -> Path:
+def torch_layer(workshop: Workshop, torch: str, python: str, platform: Platform) -> Path:
     """A folder with the whole of that torch and its dependencies."""
-    where = platform.name if platform else sys.platform
 
     def install(folder: Path) -> None:
         options = target_options(python, platform)
-        with workshop.reporter.step(f"Install torch {torch} for Python {python} on {where}"):
+        with workshop.reporter.step(f"Install torch {torch} for Python {python} on {platform}"):
             run_uv(
                 *("pip", "install", "--target", str(folder), *options, f"torch=={torch}"),
                 what=f"Installing torch {torch} for Python {python}",
                 log=workshop.cache.new_log(folder.name),
             )
 
-    return workshop.cache.entry("envs", f"torch-{torch}-py{python}-{where}", install)
+    return workshop.cache.entry("envs", f"torch-{torch}-py{python}-{platform}", install)
+
+
+def check_torch_cuda(layer: Path, cuda: Cuda) -> None:
+    """An extension on torch's unstable ABI must share its CUDA major version."""
+    torch = Torch.installed([layer])
+    if torch and (not torch.cuda or torch.cuda.major != cuda.major):
+        built_for = f"CUDA {torch.cuda}" if torch.cuda else "the CPU only"
+        raise InputError(
+            f"The index's torch {torch.version} is built for {built_for}, and an extension on the "
+            f"unstable ABI must share its CUDA major version, which {cuda} does not. "
+            "Choose another CUDA or torch version, or exclude this pair in the matrix."
+        )

@@ -3,18 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from packaging.requirements import InvalidRequirement, Requirement
-
-from wheelmill._base.errors import InputError
 from wheelmill._base.files import digest
+from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import Variant
+from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._project.package import Package
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-
-# 13 is the newest that CUDA 12.6 accepts; 14 is the oldest cross compiler on conda-forge.
-_NATIVE_GCC, _CROSS_GCC = 13, 14
-OLDEST_CROSS_CUDA = 13
+from wheelmill._targets.toolkits import BUILD_TOOLKITS
 
 
 @dataclass(frozen=True)
@@ -30,28 +26,23 @@ class Need:
 
 
 def compilers(
-    cuda: str, target: Platform, host: Platform, glibc: str, extras: tuple[str, ...] = ()
+    cuda: Cuda, target: Platform, host: Platform, glibc: str, extras: tuple[str, ...] = ()
 ) -> Need:
+    toolkit = BUILD_TOOLKITS[cuda]
     specs = [
         f"cuda-version={cuda}",
         *("cuda-nvcc", "cuda-cudart-static", "cuda-cuobjdump", "cmake", "ninja", "sccache"),
-        f"gxx_{target.conda_subdir}={_NATIVE_GCC if target == host else _CROSS_GCC}",
+        f"gxx_{target.conda_subdir}={toolkit.gcc if target == host else toolkit.cross_gcc}",
         f"sysroot_{target.conda_subdir}={glibc}",
     ]
     name = f"cuda-{cuda}-{target.machine}" + (f"-{digest(extras)[:6]}" if extras else "")
     return Need("conda", name, host.conda_subdir, (*specs, *extras))
 
 
-def cross_runtime(cuda: str, target: Platform) -> Need:
-    """NVIDIA's own wheel holds the static runtime for the other CPU, from CUDA 13 on."""
-    if int(cuda.split(".")[0]) < OLDEST_CROSS_CUDA:
-        raise InputError(
-            f"CUDA {cuda} cannot be cross-built for {target.name}: NVIDIA's wheels hold a static "
-            f"runtime only from 13.0 on. Build on an {target.machine} machine, or limit the "
-            f"platform in the matrix, like `{target.name}: 13.0`."
-        )
+def cross_runtime(cuda: Cuda, target: Platform) -> Need:
+    """NVIDIA's own wheel holds the static runtime for the other CPU."""
     return Need(
-        "wheel", f"cuda-runtime-{cuda}", target.machine, (f"nvidia-cuda-runtime=={cuda}.*",)
+        "wheel", f"cuda-runtime-{cuda}", str(target.cpu), (f"nvidia-cuda-runtime=={cuda}.*",)
     )
 
 
@@ -69,20 +60,18 @@ def torch_headers(version: str) -> Need:
 
 
 def build_requirements(package: Package) -> Need:
-    """torch is left out: the matrix chooses it."""
-    try:
-        specs = tuple(text for text in package.build_requires if Requirement(text).name != "torch")
-    except InvalidRequirement as error:
-        raise InputError(f"{package.folder / 'pyproject.toml'}: {error}") from None
+    specs = package.build_requires
     return Need("requirements", f"build-requires-{digest(specs)[:6]}", "any", specs)
 
 
 def of_variant(variant: Variant, host: Platform) -> list[Need]:
     package, target = variant.package, variant.platform
     needs = [build_requirements(package), python(variant.python, host)]
-    if variant.cuda and variant.torch and package.torch_headers_only:
+    if not isinstance(variant, CudaVariant):
+        return needs
+    if variant.torch and package.torch_headers_only:
         needs.append(torch_headers(variant.torch))
-    if variant.cuda and target and host.can_build(target):
+    if not variant.why_not_buildable_on(host):
         needs.append(compilers(variant.cuda, target, host, variant.glibc, package.toolchain))
         if target != host:
             needs.append(cross_runtime(variant.cuda, target))
@@ -90,11 +79,15 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
 
 
 def of_plan(plan: Plan, host: Platform) -> list[Need]:
-    """Everything that `host` needs to build and test the plan's Linux wheels."""
-    pairs = plan.matrix.spec.tests
-    needs = [python(pair.python, host) for pair in pairs]
+    """Everything that `host` needs to make the sdists, and to build and test what it can."""
+    needs = []
     for variant in plan.variants:
+        package = variant.package
         needs += of_variant(variant, host)
-        if variant.platform and host.can_build(variant.platform):
-            needs += [python(pair.python, variant.platform) for pair in pairs[:1]]
+        if isinstance(variant, CudaVariant) and package.sdist_needs_toolkit:
+            needs.append(compilers(variant.cuda, host, host, variant.glibc, package.toolchain))
+        if not variant.why_not_buildable_on(host):
+            platform = variant.platform if isinstance(variant, CudaVariant) else host
+            pairs = pairs_for_variant(plan.matrix.spec, variant, host)
+            needs += [python(pair.python, platform) for pair in pairs]
     return list(dict.fromkeys(needs))

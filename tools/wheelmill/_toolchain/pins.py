@@ -13,24 +13,27 @@ from wheelmill._toolchain.needs import Need
 
 
 class Pins:
-    def __init__(self, lock: Path | None, cache: Cache, channel: str) -> None:
-        """With no lock, each need is solved at its first use and then kept in the cache."""
-        self._lock, self._cache, self._channel = lock, cache, channel
+    def __init__(self, lock: Path | None, cache: Cache, channel: str, strict: bool = True) -> None:
+        """What is not pinned is solved, and kept in the cache. `strict` refuses a stale lock."""
+        self._lock, self._cache, self._channel, self._strict = lock, cache, channel, strict
+        self._noted: set[Need] = set()
         self._locked = read_lock(lock) if lock and lock.exists() else {}
 
     def of(self, need: Need) -> tuple[Pin, ...]:
         if pins := self._locked_pins(need):
             return pins
-        if self._lock and self._should_hold(need):
+        if self._lock and self._strict and self._should_hold(need):
             state = "is out of date for" if need.key in self._locked else "does not pin"
             raise InputError(f"{self._lock} {state} {need.key}. Run `wheelmill lock`.")
 
+        if self._lock and need not in self._noted:
+            self._noted.add(need)
+            self._cache.reporter.note(
+                f"{self._lock.name} does not pin {need.key}, so it is solved for this machine. "
+                "`wheelmill lock`, run here, pins all that the matrix needs here."
+            )
+
         def solve(folder: Path) -> None:
-            if self._lock:
-                self._cache.reporter.note(
-                    f"{self._lock.name} does not pin {need.key}, so it is solved for this machine. "
-                    "Run `wheelmill lock` here to pin it for others."
-                )
             write_lock(folder / LOCK_FILE, {need.key: self._solve(need)})
 
         folder = self._cache.entry("solved", f"{need.name}-{digest(need)}", solve)

@@ -9,7 +9,8 @@ from dotenv import dotenv_values
 from platformdirs import user_cache_path
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._targets.gpus import Target, parse_targets
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.spelling import parse_targets
 
 _NAMES = (
     "WHEELMILL_GPUS",

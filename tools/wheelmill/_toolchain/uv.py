@@ -12,12 +12,12 @@ from uv import find_uv_bin
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
+from wheelmill._targets.versions import OLDEST_PYTHON
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
 
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
-_OLDEST_PYTHON = "3.10"
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ def run_uv(*arguments: str | Path, what: str, log: Path | None = None) -> str:
     return run([find_uv_bin(), "--no-progress", *arguments], what=what, log=log, env=env)
 
 
-def python_platform(machine: str) -> str:
+def python_platform(machine: str | None) -> str:
     return f"{machine}-manylinux_2_28"
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
-    packages = _compile(need.specs, "--universal", "--python-version", _OLDEST_PYTHON)
+    packages = _compile(need.specs, "--universal", "--python-version", OLDEST_PYTHON)
     pins = []
     for package in packages:
         files = package.get("wheels") or [package.get("sdist", {})]

@@ -9,7 +9,8 @@ from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, sha256_file
 from wheelmill._base.reporter import Reporter
-from wheelmill._targets.platform import Platform, host_platform
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._toolchain import needs, uv
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
@@ -20,13 +21,16 @@ from wheelmill._toolchain.settings import Settings
 @dataclass(frozen=True)
 class Toolchain:
     prefix: Path
-    cuda: str
     host: Platform
     target: Platform
     cross_runtime: Path | None  # the folder with the target's libcudart_static.a
 
+    @property
+    def triplet(self) -> str:
+        return f"{self.target.machine}-conda-linux-gnu"
+
     def tool(self, name: str) -> Path:
-        return self.prefix / "bin" / f"{self.target.triplet}-{name}"
+        return self.prefix / "bin" / f"{self.triplet}-{name}"
 
     @property
     def cc(self) -> Path:
@@ -54,19 +58,19 @@ class Toolchain:
     def library_folders(self) -> tuple[Path, ...]:
         """Where the target's shared libraries are."""
         system = (self.sysroot / "lib64", self.sysroot / "usr/lib64")
-        compiler = self.prefix / self.target.triplet / "lib"
+        compiler = self.prefix / self.triplet / "lib"
         if self.cross_runtime:
             return (compiler, *system)
         return (self.cuda_target_dir / "lib", compiler, self.prefix / "lib", *system)
 
     @property
     def sysroot(self) -> Path:
-        return self.prefix / self.target.triplet / "sysroot"
+        return self.prefix / self.triplet / "sysroot"
 
 
 def linux_host() -> Platform:
-    host = host_platform()
-    if not host or not host.is_linux:
+    host = Platform.host()
+    if host not in (LINUX_X86_64, LINUX_AARCH64):
         raise InputError(
             "Toolchains install on Linux only (x86-64 or aarch64). "
             "Elsewhere, build the pure wheel with `--variant pure`, or use `--engine cibuildwheel`."
@@ -75,25 +79,33 @@ def linux_host() -> Platform:
 
 
 class Workshop:
-    def __init__(self, settings: Settings, lock: Path | None, reporter: Reporter) -> None:
+    def __init__(
+        self, settings: Settings, lock: Path | None, reporter: Reporter, *, strict: bool = True
+    ) -> None:
         self.settings, self.reporter = settings, reporter
         self.cache = Cache(settings.cache, reporter)
-        self.pins = Pins(lock, self.cache, settings.channel)
+        self.pins = Pins(lock, self.cache, settings.channel, strict)
 
     def toolchain(
-        self, cuda: str, target: Platform, glibc: str, extras: tuple[str, ...] = ()
+        self, cuda: Cuda, target: Platform, glibc: str, extras: tuple[str, ...] = ()
     ) -> Toolchain:
         host = linux_host()
         runtime = None if target == host else self._runtime(needs.cross_runtime(cuda, target))
         prefix = self._conda(needs.compilers(cuda, target, host, glibc, extras))
-        return Toolchain(prefix, cuda, host, target, runtime)
+        return Toolchain(prefix, host, target, runtime)
 
     def python(self, version: str, platform: Platform | None = None) -> Path:
         """The pinned interpreter. Off Linux, where none is pinned, an installed one."""
-        platform = platform or host_platform()
-        if not platform or not platform.is_linux:
+        platform = platform or Platform.host()
+        if not platform.is_linux:
             return self._installed_python(version)
         return self._conda(needs.python(version, platform)) / "bin" / "python"
+
+    def sccache_store(self, folder: str) -> dict[str, str]:
+        store = dict(self.settings.sccache_env)
+        # A folder serves one server at a time, and only a package's own builds take turns.
+        root = Path(store.get("SCCACHE_DIR", self.cache.area("sccache")))
+        return store | {"SCCACHE_DIR": str(root / folder)}
 
     def torch_headers(self, version: str) -> Path:
         need = needs.torch_headers(version)

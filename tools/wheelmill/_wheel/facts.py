@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
-from packaging.version import Version
 
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
-from wheelmill._targets.label import Label
-from wheelmill._targets.rules import CudaVersion
+from wheelmill._targets.label import Label, WheelName, cuda_in_name
 from wheelmill._wheel.record import BuildRecord
+from wheelmill._wheel.requirements import Requirements, TorchRange
 
 Compression = Literal["lz4", "zstd"]
 _DATA_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
@@ -31,7 +30,7 @@ class Image:
 
     target: Target
     size: int  # as stored in the library
-    toolkit: CudaVersion | None
+    toolkit: Cuda | None
     compression: Compression | None = None
     kernels: frozenset[str] = frozenset()  # of PTX, only where the fatbin has no cubin
     empty_kernels: frozenset[str] = frozenset()
@@ -48,7 +47,7 @@ class Fatbin:
     images: tuple[Image, ...]
     source: str | None = None
     unknown_entries: tuple[str, ...] = ()
-    checksum: str = ""  # size and CRC-32 of the stored bytes
+    checksum: str | None = None  # size and CRC-32 of the stored bytes
 
     @cached_property
     def targets(self) -> frozenset[Target]:
@@ -86,7 +85,7 @@ class Library:
         return tuple(image for fatbin in self.fatbins for image in fatbin.images)
 
     @property
-    def toolkits(self) -> tuple[CudaVersion, ...]:
+    def toolkits(self) -> tuple[Cuda, ...]:
         """What made the device code. Several toolkits share a PTX version, so cubins come first."""
         by_fatbin = (
             [image for image in fatbin.images if image.target.kind == "cubin"] or fatbin.images
@@ -133,19 +132,17 @@ class File:
 
 
 @dataclass(frozen=True)
-class Distribution:
+class Distribution(WheelName):
     """What a distribution says of itself. Identity comes from the file name, where there is one."""
 
-    name: str  # normalised
-    version: Version
-    tags: frozenset[Tag]
+    requirements: Requirements
     dist_info: str | None
     dist_info_count: int = 1
     metadata_name: str | None = None
     metadata_version: str | None = None
+    summary: str | None = None
     wheel_tags: frozenset[Tag] = frozenset()
     requires_python: SpecifierSet | None = None
-    requirements: tuple[Requirement, ...] = ()
     invalid_fields: tuple[str, ...] = ()
     manifest: Mapping[str, tuple[str, str]] | None = None  # the file RECORD: path -> (hash, size)
 
@@ -163,7 +160,7 @@ class Facts:
     record: BuildRecord | None = None
 
     @property
-    def fatbin_hashes(self) -> dict[str, tuple[str, ...]]:
+    def fatbin_hashes(self) -> dict[str, tuple[str | None, ...]]:
         return {
             library.path: tuple(fatbin.checksum for fatbin in library.fatbins)
             for library in self.libraries
@@ -175,11 +172,20 @@ class Facts:
         """The symbols that its libraries can take from one another."""
         return frozenset().union(*(library.exports for library in self.libraries))
 
-    @cached_property
+    @property
     def label(self) -> Label:
-        if self.distribution is None:
-            return Label()
-        return Label.parse(self.distribution.name, self.distribution.version.local)
+        return self.distribution.label if self.distribution else Label("")
+
+    @property
+    def named_cuda(self) -> Cuda | None:
+        """By the label, or by the package's name, as in cupy-cuda12x."""
+        if not self.distribution:
+            return None
+        return self.label.cuda or cuda_in_name(self.distribution.name)
+
+    @property
+    def torch_ranges(self) -> tuple[TorchRange, ...]:
+        return self.distribution.requirements.torch if self.distribution else ()
 
     @cached_property
     def modules(self) -> Mapping[str, str]:

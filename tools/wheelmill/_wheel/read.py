@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,11 +19,31 @@ from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifes
 from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
+_DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
+_FILE_NAME = re.compile(r"\.(whl|zip|gz|dll|pyd|so)(\.\d+)*$")
 _DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE)
 _MAX_DIST_INFO_FILE_SIZE = 64 << 20
 _RECORD_ALGORITHMS = frozenset(
     name for name in hashlib.algorithms_guaranteed if not name.startswith(("shake", "md5", "sha1"))
 )
+
+
+def read_subject(text: str) -> Facts:
+    """Read whatever a user names. A path wins over the name of an installed distribution."""
+    path = Path(text)
+    if not path.exists() and _DISTRIBUTION_NAME.fullmatch(text) and not _FILE_NAME.search(text):
+        return read_installed(text)
+    if wheels := wheels_in(text):
+        raise InputError(f"{text} is a folder of wheels. Name one, such as {wheels[0]}.")
+    return read_facts(path)
+
+
+def wheels_in(text: str) -> list[str]:
+    """The wheels of a folder such as dist/. An unpacked package is not one, whatever it ships."""
+    folder = Path(text)
+    if not folder.is_dir() or any(folder.glob("*.dist-info")) or (folder / "__init__.py").exists():
+        return []
+    return sorted(map(str, folder.glob("*.whl")))
 
 
 def read_facts(path: Path) -> Facts:

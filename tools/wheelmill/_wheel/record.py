@@ -1,20 +1,21 @@
 """The record that a build leaves in each wheel's .dist-info: what was promised, and from what."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.stored import StoredFormat
-from wheelmill._targets.gpus import Target, format_targets, parse_targets
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.label import Label
+from wheelmill._targets.spelling import format_targets, parse_targets
 
 RECORD_FILE = "wheelmill.json"
 _FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")
 _OPTIONAL_EXCEPTION_KEYS = (*_EXCEPTION_SELECTORS, "cuda")
 _EXCEPTION_KEYS = (*_OPTIONAL_EXCEPTION_KEYS, "gpus", "reason")
-_CUDA = re.compile(r"[0-9]{1,2}(\.[0-9]{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class GpuException:
     library: str | None = None
     source: str | None = None
     kernel: str | None = None
-    cuda: str | None = None
+    cuda: Cuda | None = None
 
     @classmethod
     def from_table(cls, table: object) -> "GpuException":
@@ -47,20 +48,21 @@ class GpuException:
             raise InputError(
                 "A GPU exception needs gpus, a reason, and a library, a source or a kernel."
             )
-        if "cuda" in table and not ("library" in table and _CUDA.fullmatch(table["cuda"])):
-            raise InputError("'cuda' in a GPU exception needs a library and a value like \"12.8\".")
-        optional = {key: table[key] for key in _OPTIONAL_EXCEPTION_KEYS if key in table}
-        return cls(parse_targets(table["gpus"]), table["reason"], **optional)
+        if "cuda" in table and "library" not in table:
+            raise InputError("'cuda' in a GPU exception is about a whole library. Name one.")
+        selectors = {key: table[key] for key in _EXCEPTION_SELECTORS if key in table}
+        cuda = Cuda.parse(table["cuda"]) if "cuda" in table else None
+        return cls(parse_targets(table["gpus"]), table["reason"], **selectors, cuda=cuda)
 
     def to_table(self) -> dict[str, str]:
-        optional = {key: value for key in _OPTIONAL_EXCEPTION_KEYS if (value := getattr(self, key))}
+        optional = {k: str(value) for k in _OPTIONAL_EXCEPTION_KEYS if (value := getattr(self, k))}
         return {**optional, "gpus": format_targets(self.targets), "reason": self.reason}
 
 
 @dataclass(frozen=True)
 class BuildRecord:
-    label: str  # the plan's label, such as cu128.sm90, even where the version has none; or "pure"
-    cuda: str | None
+    label: Label  # the plan's, even where the version has none; or "pure"
+    cuda: Cuda | None
     targets: tuple[Target, ...]
     gpu_exceptions: tuple[GpuException, ...] = ()
     publishable: bool = True
@@ -70,8 +72,8 @@ class BuildRecord:
 
     def to_json(self) -> str:
         fields = {
-            "variant": self.label,
-            "cuda": self.cuda,
+            "variant": str(self.label),
+            "cuda": self.cuda and str(self.cuda),
             "gpus": format_targets(self.targets),
             "gpu_exceptions": [exception.to_table() for exception in self.gpu_exceptions],
             "publishable": self.publishable,
@@ -88,8 +90,8 @@ class BuildRecord:
     @classmethod
     def _from_fields(cls, fields: Mapping[str, Any]) -> Self:
         return cls(
-            label=str(fields["variant"]),
-            cuda=_checked_cuda(fields["cuda"]),
+            label=Label(str(fields["variant"])),
+            cuda=None if fields["cuda"] is None else Cuda.parse(fields["cuda"]),
             targets=parse_targets(fields["gpus"]) if fields["gpus"] else (),
             gpu_exceptions=tuple(map(GpuException.from_table, fields["gpu_exceptions"])),
             publishable=bool(fields["publishable"]),
@@ -97,9 +99,3 @@ class BuildRecord:
             dirty=bool(fields["dirty"]),
             toolchain={name: str(version) for name, version in fields["toolchain"].items()},
         )
-
-
-def _checked_cuda(cuda: str | None) -> str | None:
-    if cuda is not None and not _CUDA.fullmatch(cuda):
-        raise ValueError(f"{cuda!r} is not a CUDA version")
-    return cuda

@@ -1,101 +1,111 @@
-"""What a distribution's dependencies allow."""
+"""What a wheel or a project requires, and above all which torch."""
 
+import operator
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
-from operator import and_
+from functools import cached_property, reduce
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.ranges import VersionRange
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from wheelmill._wheel.facts import Distribution
+from wheelmill._targets.platform import Platform
+from wheelmill._targets.versions import pythons_in, series
 
-_EXTRA = re.compile(r"\bextra\b")
-_PYTHONS = [f"3.{minor}" for minor in range(8, 20)]
-_SYSTEMS = {"win": ("win32", "Windows", "nt"), "macosx": ("darwin", "Darwin", "posix")}
-_TORCH_VERSIONS = [
-    Version(f"{major}.{minor}.{patch}")
-    for major in (1, 2, 3)
-    for minor in range(40)
-    for patch in range(3)
-]
+_MARKERS = ("sys_platform", "platform_system", "os_name")
+_MARKERS_OF = {"windows": ("win32", "Windows", "nt"), "macos": ("darwin", "Darwin", "posix")}
 
 
 @dataclass(frozen=True)
 class TorchRange:
     specifier: SpecifierSet
-    allowed: tuple[Version, ...]  # a sample that includes both ends, oldest first
 
     def __str__(self) -> str:
         return f"torch{self.specifier}" if self.specifier else "any torch"
 
     @property
-    def series(self) -> tuple[tuple[int, int], ...]:
-        return tuple(sorted({(version.major, version.minor) for version in self.allowed}))
+    def versions(self) -> VersionRange:
+        return self.specifier.to_range()
 
     @property
-    def is_pinned(self) -> bool:
-        return len({version.base_version for version in self.allowed}) == 1
+    def named(self) -> list[Version]:
+        """The versions that its clauses mention."""
+        named = []
+        for clause in self.specifier:
+            with suppress(InvalidVersion):  # `===` takes any text
+                named.append(Version(clause.version.removesuffix(".*")))
+        return named
+
+    @property
+    def pin(self) -> str | None:
+        """The one release that it allows, such as 2.10.0."""
+        releases = (f"{version.major}.{version.minor}.{version.micro}" for version in self.named)
+        return next(filter(self._lies_within, releases), None)
+
+    @property
+    def is_one_series(self) -> bool:
+        return any(self._lies_within(f"{named.major}.{named.minor}") for named in self.named)
+
+    def allows_older_than(self, version: Version) -> bool:
+        return not self.versions.is_disjoint(SpecifierSet(f"<{version}").to_range())
+
+    def _lies_within(self, prefix: str) -> bool:
+        return not self.versions.is_empty and self.versions.is_subset(series(prefix))
 
 
-def is_extra(requirement: Requirement) -> bool:
-    return _EXTRA.search(str(requirement.marker or "")) is not None
+@dataclass(frozen=True)
+class Requirements:
+    """`platform` and `pythons` say where they are installed, which their markers may ask."""
 
+    all: tuple[Requirement, ...]
+    platform: Platform
+    pythons: VersionRange
 
-def dependency_names(distribution: Distribution | None, *, extras: bool) -> set[str]:
-    requirements = distribution.requirements if distribution else ()
-    return {canonicalize_name(r.name) for r in requirements if extras or not is_extra(r)}
+    def names(self, *, extras: bool) -> set[str]:
+        return {canonicalize_name(r.name) for r in self.all if extras or not _is_extra(r)}
 
+    @property
+    def needs_torch(self) -> bool:
+        return "torch" in self.names(extras=False)
 
-def torch_ranges(distribution: Distribution) -> list[TorchRange]:
-    """One range for each way that markers can fall on the wheel's platform."""
-    torches = [r for r in distribution.requirements if canonicalize_name(r.name) == "torch"]
-    required = [requirement for requirement in torches if not is_extra(requirement)]
-    choices = [
-        [r.specifier for r in required if _applies(r, environment)]
-        for environment in _environments(distribution)
-    ]
-    specifiers = [reduce(and_, choice) for choice in choices if choice]
-    if not required:
+    @cached_property
+    def torch(self) -> tuple[TorchRange, ...]:
+        """One range for each way that markers can fall. Extras count if only they name torch."""
+        torches = list(filter(names_torch, self.all))
         specifiers = [requirement.specifier for requirement in torches]
-    return [_sample(specifier) for specifier in dict.fromkeys(specifiers)]
+        if required := [requirement for requirement in torches if not _is_extra(requirement)]:
+            choices = (
+                [r.specifier for r in required if self._applies(r, python)]
+                for python in pythons_in(self.pythons)
+            )
+            specifiers = [reduce(operator.and_, choice) for choice in choices if choice]
+        return tuple(map(TorchRange, dict.fromkeys(specifiers)))
 
-
-def _sample(specifier: SpecifierSet) -> TorchRange:
-    versions = set(_TORCH_VERSIONS)
-    for clause in specifier:
+    def _applies(self, requirement: Requirement, python: str) -> bool:
+        system = _MARKERS_OF.get(self.platform.system, ("linux", "Linux", "posix"))
+        machine = self.platform.machine or "x86_64"
+        environment = dict(zip(_MARKERS, system, strict=True))
+        environment["platform_machine"] = machine.upper() if system[0] == "win32" else machine
+        environment |= {"python_version": python, "python_full_version": f"{python}.0"}
         try:
-            versions.add(Version(clause.version.removesuffix(".*")))
-        except InvalidVersion:
-            continue
-    allowed = sorted(specifier.filter(versions, prereleases=True))
-    return TorchRange(specifier, tuple(allowed))
+            return requirement.marker is None or requirement.marker.evaluate(environment)
+        except (UndefinedComparison, UndefinedEnvironmentName, InvalidVersion):
+            return True
 
 
-def _applies(requirement: Requirement, environment: dict[str, str]) -> bool:
-    try:
-        return requirement.marker is None or requirement.marker.evaluate(environment)
-    except (UndefinedComparison, UndefinedEnvironmentName, InvalidVersion):
-        return True
+def names_torch(requirement: Requirement) -> bool:
+    return canonicalize_name(requirement.name) == "torch"
 
 
-def _environments(distribution: Distribution) -> list[dict[str, str]]:
-    platform = min((tag.platform for tag in distribution.tags), default="any")
-    system = _SYSTEMS.get(platform.partition("_")[0], ("linux", "Linux", "posix"))
-    machine = "AMD64" if platform == "win_amd64" else machine_of(platform) or "x86_64"
-    exact = {f"3.{t.interpreter[3:]}" for t in distribution.tags if t.abi.startswith("cp3")}
-    return [
-        dict(zip(("sys_platform", "platform_system", "os_name"), system, strict=True))
-        | {"platform_machine": machine, "python_version": v, "python_full_version": f"{v}.0"}
-        for v in sorted(exact) or (distribution.requires_python or SpecifierSet()).filter(_PYTHONS)
-    ]
+def without_torch(texts: Iterable[str]) -> tuple[str, ...]:
+    """Build requirements as they were typed. The matrix chooses torch."""
+    return tuple(text for text in texts if not names_torch(Requirement(text)))
 
 
-def machine_of(platform: str) -> str | None:
-    """The CPU of a Linux or Windows platform tag, as Linux spells it."""
-    if match := re.fullmatch(r"(?:many|musl)?linux(?:_\d+_\d+|\d+)?_(.+)", platform):
-        return match[1]
-    return {"win_amd64": "x86_64", "win_arm64": "aarch64", "win32": "i686"}.get(platform)
+def _is_extra(requirement: Requirement) -> bool:
+    return re.search(r"\bextra\b", str(requirement.marker or "")) is not None

@@ -12,7 +12,7 @@ import pytest
 from helpers.image import import_image
 from helpers.projects import WHEELMILL, commit_all, replace_in, wheelmill, wheelmill_json
 from helpers.waiting import wait_until
-from wheelmill._targets.platform import host_platform
+from wheelmill._targets.platform import Platform
 
 pytestmark = pytest.mark.integration
 
@@ -43,7 +43,7 @@ def env(image, tmp_path):
     runtime = " --runtime=runc" if shutil.which("runc") else ""
     return {
         "CIBW_CONTAINER_ENGINE": PODMAN + runtime,
-        f"CIBW_MANYLINUX_{host_platform().machine.upper()}_IMAGE": image,
+        f"CIBW_MANYLINUX_{Platform.host().machine.upper()}_IMAGE": image,
         "SCCACHE_DIR": str(tmp_path / "sccache"),
     }
 

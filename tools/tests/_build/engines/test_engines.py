@@ -4,6 +4,7 @@ from helpers.projects import replace_in, wheelmill
 from wheelmill._build.engines.choose import choose_engines
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.platform import WINDOWS
 
 
 @pytest.fixture(scope="module")
@@ -13,22 +14,19 @@ def project(sample_project):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("name", "on_linux"), [("native", "NativeEngine"), ("cibuildwheel", "ContainerEngine")]
-)
-def test_only_linux_wheels_follow_the_choice(project, workshop, name, on_linux):
+@pytest.mark.parametrize("name", ["native", "cibuildwheel"])
+def test_only_compiled_wheels_follow_the_choice(project, workshop, name, tmp_path, monkeypatch):
+    (tmp_path / "podman").touch(0o755)  # found, and never run
+    monkeypatch.setenv("PATH", str(tmp_path))
     variants = make_plan(load_matrix(project / "matrix.yaml")).variants
+    variants = [variant for variant in variants if variant.platform != WINDOWS]
     engines = choose_engines(name, variants, workshop)
-    chosen = {(v.tag, type(engines[v.wheel]).__name__) for v in variants}
-    assert chosen == {
-        ("py3-none-manylinux_2_28_x86_64", on_linux),
-        ("py3-none-win_amd64", "WindowsEngine"),
-        ("py3-none-any", "NativeEngine"),
-    }
+    chosen = {(v.tag, engines[v.wheel].name.split()[0]) for v in variants}
+    assert chosen == {("py3-none-manylinux_2_28_x86_64", name), ("py3-none-any", "pure")}
 
 
 @pytest.mark.usefixtures("workshop")
 def test_windows_wheel_is_refused_on_linux_before_any_work(project):
     result = wheelmill(project, "build", "--platform", "windows-amd64", expect=2)
-    assert "can be built on Windows only" in result.stderr
+    assert "Build it on windows-amd64" in result.stderr
     assert "sdist" not in result.stderr

@@ -10,6 +10,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._build.engines import cibw, windows
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.cuda import Cuda
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +25,12 @@ def variant():
 
 @pytest.mark.parametrize("variable", ["CUDA_PATH", "CUDA_PATH_V12_8"])
 def test_toolkit_is_found(toolchain, variable):
-    assert windows.find_toolkit("12.8", {variable: str(toolchain.prefix)}) == toolchain.nvcc
+    assert windows.find_toolkit(Cuda(12, 8), {variable: str(toolchain.prefix)}) == toolchain.nvcc
 
 
 def test_toolkit_of_another_version_is_refused(toolchain):
     with pytest.raises(InputError, match=r"CUDA_PATH has CUDA 12\.8.*CUDA_PATH_V13_0"):
-        windows.find_toolkit("13.0", {"CUDA_PATH": str(toolchain.prefix)})
+        windows.find_toolkit(Cuda(13, 0), {"CUDA_PATH": str(toolchain.prefix)})
 
 
 def test_cibuildwheel_accepts_the_options(tmp_path):

@@ -1,21 +1,26 @@
-"""The native engine: a pinned toolchain from conda-forge, with no container."""
+"""Build a Linux wheel with a pinned toolchain from conda-forge."""
 
 import re
 import shutil
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.reporter import Progress
-from wheelmill._build import parallelism, sccache
+from wheelmill._base.reporter import Progress, Reporter
+from wheelmill._build import sccache
 from wheelmill._build.archives import unpack_sdist
 from wheelmill._build.backend import Backend, prepare_backend, work_folder
 from wheelmill._build.cmake_probes import shared_probes
 from wheelmill._build.compilers import compiler_env
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._plan.variant import Variant
-from wheelmill._targets.platform import host_platform
+from wheelmill._build.parallelism import jobs_env
+from wheelmill._build.sccache import CacheCounts
+from wheelmill._plan.variant import CudaVariant
+from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import needs
+from wheelmill._toolchain.envs import check_torch_cuda
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.workshop import Toolchain, Workshop, linux_host
 
@@ -23,44 +28,77 @@ from wheelmill._toolchain.workshop import Toolchain, Workshop, linux_host
 _TORCH_CUDA_HEADERS = ("cublas", "cusparse", "cusolver", "curand", "cufft", "cu13")
 
 
-class NativeEngine:
+@dataclass(frozen=True)
+class Compilation:
+    """A work folder that is ready, and all that it takes to run the backend in it."""
+
+    variant: CudaVariant
+    backend: Backend
+    work: Path
+    env: Mapping[str, str]
+    sccache: Path | None
+    log: Path
+    progress: Progress
+
+
+class Runner(Protocol):
+    """Where a compilation runs: on this machine, or in a container."""
+
+    name: str
+
+    def prepare(self, reporter: Reporter) -> None: ...
+
+    def run(self, job: Compilation) -> tuple[Path, CacheCounts | None]: ...
+
+
+class HostRunner:
     name = "native"
 
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
-        self._first_backends: dict[object, Backend] = {}
+    def prepare(self, reporter: Reporter) -> None:
+        pass
 
-    def inputs(self, variant: Variant) -> tuple[Pin, ...]:
-        wanted = [needs.build_requirements(variant.package)]
-        if variant.platform:
-            _check_platform(variant)
-            _check_cache_path(self._workshop.cache.root)
-            wanted = needs.of_variant(variant, linux_host())
-        return tuple(pin for need in wanted for pin in self._workshop.pins.of(need))
+    def run(self, job: Compilation) -> tuple[Path, CacheCounts | None]:
+        backend, workshop = job.backend, job.backend.workshop
+        if not job.sccache:
+            return backend.build("wheel", job.work, job.env, job.log, job.progress), None
+        store, base_env = workshop.sccache_store(job.variant.name), backend.base_env(job.work)
+        with sccache.serve(job.sccache, base_env, store, workshop.reporter) as server:
+            env = {**job.env, **server.client_env}
+            return backend.build("wheel", job.work, env, job.log, job.progress), server.counts()
 
-    def prepare(self, variant: Variant) -> None:
-        backend = prepare_backend(variant, self._workshop)
+
+@dataclass
+class LinuxEngine:
+    variant: CudaVariant
+    workshop: Workshop
+    runner: Runner
+    # Shared by the engines of one build, so that wheels of a cell ask their backend only once.
+    first_backends: dict[object, Backend]
+
+    def __post_init__(self) -> None:
+        self.name = self.runner.name
+        _check_cache_path(self.workshop.cache.root)
+
+    def inputs(self) -> tuple[Pin, ...]:
+        wanted = needs.of_variant(self.variant, linux_host())
+        return tuple(pin for need in wanted for pin in self.workshop.pins.of(need))
+
+    def prepare(self) -> None:
+        self.runner.prepare(self.workshop.reporter)
+        backend = prepare_backend(self.variant, self.workshop)
         backend.venv()
-        if variant.cuda:
-            self._torch_env(backend, self._toolchain(variant))
-            if reason := self._why_no_sccache(variant.cuda):
-                self._workshop.reporter.note(f"sccache is off: {reason}.")
+        self._torch_env(backend, self._toolchain())
+        if reason := self._why_no_sccache():
+            self.workshop.reporter.note(f"sccache is off: {reason}.")
 
-    def compile(
-        self, variant: Variant, sdist: Path, output: Path, log: Path, progress: Progress
-    ) -> Compiled:
-        workshop = self._workshop
-        backend = prepare_backend(variant, workshop)
-        with work_folder(workshop, variant.package.name) as work:
+    def compile(self, sdist: Path, output: Path, log: Path, progress: Progress) -> Compiled:
+        variant, workshop, toolchain = self.variant, self.workshop, self._toolchain()
+        cell = (sdist, toolchain, variant.python, variant.torch)
+        first = self.first_backends.setdefault(cell, prepare_backend(variant, workshop))
+        backend = replace(first, setup=variant)
+        cacher = None if self._why_no_sccache() else toolchain.prefix / "bin/sccache"
+        with work_folder(workshop, variant.name) as work:
             unpack_sdist(sdist, work / "src")
-            if not variant.cuda:
-                return Compiled(_move(backend.build("wheel", work, {}, log, progress), output))
-            toolchain = self._toolchain(variant)
-            cell = (sdist, toolchain, variant.python, variant.torch)
-            backend = replace(self._first_backends.setdefault(cell, backend), variant=variant)
-            cacher = (
-                None if self._why_no_sccache(variant.cuda) else toolchain.prefix / "bin/sccache"
-            )
             env = compiler_env(
                 toolchain,
                 variant.targets,
@@ -70,54 +108,31 @@ class NativeEngine:
                 sccache=cacher,
             )
             env |= jobs_env(workshop, variant, progress) | self._torch_env(backend, toolchain)
+            job = Compilation(variant, backend, work, env, cacher, log, progress)
             with shared_probes((sdist, toolchain, variant.python), work / "build"):
-                wheel, counts = self._run_backend(backend, work, env, cacher, log, progress)
-            return Compiled(_move(wheel, output), toolchain.library_folders, backend.torch, counts)
+                wheel, counts = self.runner.run(job)
+            moved = Path(shutil.move(wheel, output))
+        return Compiled(moved, toolchain.library_folders, backend.torch, counts)
 
-    def _run_backend(
-        self,
-        backend: Backend,
-        work: Path,
-        env: dict[str, str],
-        cacher: Path | None,
-        log: Path,
-        progress: Progress,
-    ) -> tuple[Path, sccache.CacheCounts | None]:
-        """The container engine does this step alone in another way."""
-        if not cacher:
-            return backend.build("wheel", work, env, log, progress), None
-        store = self._sccache_store(backend.variant.package.name)
-        with sccache.serve(
-            cacher, backend.base_env(work), store, self._workshop.reporter
-        ) as server:
-            wheel = backend.build("wheel", work, {**env, **server.client_env}, log, progress)
-            return wheel, server.counts()
+    def _toolchain(self) -> Toolchain:
+        variant, extras = self.variant, self.variant.package.toolchain
+        return self.workshop.toolchain(variant.cuda, variant.platform, variant.glibc, extras)
 
-    def _toolchain(self, variant: Variant) -> Toolchain:
-        assert variant.cuda and variant.platform
-        extras = variant.package.toolchain
-        return self._workshop.toolchain(variant.cuda, variant.platform, variant.glibc, extras)
-
-    def _why_no_sccache(self, cuda: str) -> str | None:
-        if not self._workshop.settings.use_sccache:
+    def _why_no_sccache(self) -> str | None:
+        if not self.workshop.settings.use_sccache:
             return "WHEELMILL_SCCACHE says so"
-        return sccache.why_unusable(cuda)
-
-    def _sccache_store(self, folder: str) -> dict[str, str]:
-        store = dict(self._workshop.settings.sccache_env)
-        # A folder serves one server at a time, and only a package's own builds take turns.
-        root = Path(store.get("SCCACHE_DIR", self._workshop.cache.area("sccache")))
-        store["SCCACHE_DIR"] = str(root / folder)
-        return store
+        if not BUILD_TOOLKITS[self.variant.cuda].suits_sccache:
+            return f"it is reported to break with CUDA {self.variant.cuda}"
+        return None
 
     def _torch_env(self, backend: Backend, toolchain: Toolchain) -> dict[str, str]:
-        variant = backend.variant
+        variant = self.variant
         if not variant.torch:
             return {}
         if not backend.torch:
-            return {"TORCH_INSTALL_PREFIX": str(self._workshop.torch_sdk(variant.torch, toolchain))}
+            return {"TORCH_INSTALL_PREFIX": str(self.workshop.torch_sdk(variant.torch, toolchain))}
         if variant.pinned_torch:
-            check_torch_cuda(variant, backend.torch)
+            check_torch_cuda(backend.torch, variant.cuda)
         folders = (backend.torch / "nvidia" / name / "include" for name in _TORCH_CUDA_HEADERS)
         headers = [toolchain.cuda_target_dir / "include", *filter(Path.is_dir, folders)]
         return {
@@ -126,47 +141,10 @@ class NativeEngine:
         }
 
 
-def jobs_env(workshop: Workshop, variant: Variant, progress: Progress) -> dict[str, str]:
-    count = workshop.settings.jobs or parallelism.budget_jobs(
-        parallelism.usable_cores(), parallelism.usable_memory(), variant.package.memory_per_job
-    )
-    progress(f"{count} at a time")
-    return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}
-
-
-def _move(wheel: Path, folder: Path) -> Path:
-    return Path(shutil.move(wheel, folder))
-
-
-def _check_platform(variant: Variant) -> None:
-    package, platform = variant.package, variant.platform
-    assert platform
-    if not linux_host().can_build(platform):
-        raise InputError(f"This machine cannot build for {platform.name}. Build on that platform.")
-    if platform != host_platform() and variant.needs_target_python:
-        raise InputError(
-            f"{package.name} cannot be cross-built for {platform.name}: it needs that CPU's own "
-            f"Python or torch to compile. Build it on an {platform.machine} machine."
-        )
-
-
 def _check_cache_path(cache: Path) -> None:
     if found := re.search(r"[^\w./+@~-]", str(cache), re.ASCII):
         raise InputError(
             f"The cache's path, {cache}, holds {found[0]!r}, and nvcc's and GCC's options cannot. "
             "Set WHEELMILL_CACHE_DIR to a path of letters, digits and ./_-. "
             "The project itself may be anywhere."
-        )
-
-
-def check_torch_cuda(variant: Variant, site_packages: Path) -> None:
-    text = (site_packages / "torch" / "version.py").read_text(encoding="utf-8")
-    found = re.search(r"^cuda\b.*= *['\"]([\d.]+)", text, re.MULTILINE)
-    assert variant.cuda
-    if not found or found[1].split(".")[0] != variant.cuda.split(".")[0]:
-        built_for = f"CUDA {found[1]}" if found else "the CPU only"
-        raise InputError(
-            f"The index's torch {variant.torch} is built for {built_for}, and an extension on the "
-            f"unstable ABI must share its CUDA major version, which {variant.cuda} does not. "
-            "Choose another CUDA or torch version, or exclude this pair in the matrix."
         )

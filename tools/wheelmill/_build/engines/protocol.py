@@ -6,7 +6,6 @@ from typing import Protocol
 
 from wheelmill._base.reporter import Progress
 from wheelmill._build.sccache import CacheCounts
-from wheelmill._plan.variant import Variant
 from wheelmill._toolchain.lockfile import Pin
 
 
@@ -19,15 +18,15 @@ class Compiled:
 
 
 class Engine(Protocol):
+    """It compiles one variant, and refuses one that it cannot as soon as it is made."""
+
     name: str  # compiled wheels are cached under it, so it holds whatever could change them
 
-    def inputs(self, variant: Variant) -> tuple[Pin, ...]:
-        """What the variant is built with. It installs nothing, and refuses what it cannot build."""
+    def inputs(self) -> tuple[Pin, ...]:
+        """What the variant is built with. This installs nothing."""
 
-    def prepare(self, variant: Variant) -> None:
+    def prepare(self) -> None:
         """Install what `compile` needs."""
 
-    def compile(
-        self, variant: Variant, sdist: Path, output: Path, log: Path, progress: Progress
-    ) -> Compiled:
+    def compile(self, sdist: Path, output: Path, log: Path, progress: Progress) -> Compiled:
         """Build the sdist into a wheel in `output`."""

@@ -14,12 +14,12 @@ from wheelmill._build.archives import EPOCH, unpack_sdist
 from wheelmill._build.backend import show_progress, work_folder
 from wheelmill._build.compilers import target_env
 from wheelmill._build.engines import cibw, name_source
-from wheelmill._build.engines.linux import check_torch_cuda, jobs_env
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._plan.variant import Variant
-from wheelmill._targets.platform import host_platform
+from wheelmill._build.parallelism import jobs_env
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._targets.cuda import Cuda
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import torch_layer
+from wheelmill._toolchain.envs import check_torch_cuda, torch_layer
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
@@ -31,14 +31,8 @@ _COMPILER_FLAGS = r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYTHONPATH"
 
 
 class WindowsEngine:
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
-        self.name = cibw.engine_name()
-
-    def inputs(self, variant: Variant) -> tuple[Pin, ...]:
-        assert variant.cuda
-        if host_platform() != variant.platform:
-            raise InputError(f"{variant.wheel} can be built on Windows only. Run this there.")
+    def __init__(self, variant: CudaVariant, workshop: Workshop) -> None:
+        self._variant, self._workshop, self.name = variant, workshop, cibw.engine_name()
         if not shutil.which("cl"):
             raise InputError(
                 "MSVC's cl.exe is not on PATH. Run this from Visual Studio's "
@@ -46,59 +40,55 @@ class WindowsEngine:
             )
         if variant.package.toolchain:
             raise InputError(
-                f"{variant.package.name} asks for toolchain packages, which install on Linux "
+                f"{variant.name} asks for toolchain packages, which install on Linux "
                 "only. Exclude its Windows wheels in the matrix."
             )
-        find_toolkit(variant.cuda, os.environ)
-        return self._requirements(variant)
+        self._nvcc = find_toolkit(variant.cuda, os.environ)
 
-    def prepare(self, variant: Variant) -> None:
+    def inputs(self) -> tuple[Pin, ...]:
+        return self._workshop.pins.of(needs.build_requirements(self._variant.package))
+
+    def prepare(self) -> None:
         cibw.note_ignored_variables(self._workshop.reporter)
         self._workshop.reporter.note("sccache is off: it comes with the Linux toolchains only.")
-        self._torch(variant)
+        self._torch()
 
-    def compile(
-        self, variant: Variant, sdist: Path, output: Path, log: Path, progress: Progress
-    ) -> Compiled:
-        assert variant.cuda
-        torch, toolkit = self._torch(variant), find_toolkit(variant.cuda, os.environ)
-        with work_folder(self._workshop, variant.package.name) as work:
+    def compile(self, sdist: Path, output: Path, log: Path, progress: Progress) -> Compiled:
+        variant, torch = self._variant, self._torch()
+        with work_folder(self._workshop, variant.name) as work:
             unpack_sdist(sdist, work / "src")
-            locked = requirements_text(self._requirements(variant))
-            (work / "locked.txt").write_text(locked, encoding="utf-8")
+            (work / "locked.txt").write_text(requirements_text(self.inputs()), encoding="utf-8")
             env = jobs_env(self._workshop, variant, progress)
             wheel = cibw.build_wheel(
                 work,
                 variant.python,
                 "win_amd64",
                 OPTIONS,
-                env=build_env(variant, work, toolkit, torch) | env,
+                env=build_env(variant, work, self._nvcc, torch) | env,
                 log=log,
                 on_line=lambda line: show_progress(line, progress),
             )
             return Compiled(Path(shutil.move(wheel, output)), torch=torch)
 
-    def _requirements(self, variant: Variant) -> tuple[Pin, ...]:
-        return self._workshop.pins.of(needs.build_requirements(variant.package))
-
-    def _torch(self, variant: Variant) -> Path | None:
+    def _torch(self) -> Path | None:
         """Even the stable ABI takes a whole torch here, for its import libraries."""
+        variant = self._variant
         if not variant.torch:
             return None
         layer = torch_layer(self._workshop, variant.torch, variant.python, variant.platform)
         if variant.pinned_torch:
-            check_torch_cuda(variant, layer)
+            check_torch_cuda(layer, variant.cuda)
         return layer
 
 
-def find_toolkit(cuda: str, env: Mapping[str, str]) -> Path:
+def find_toolkit(cuda: Cuda, env: Mapping[str, str]) -> Path:
     """The nvcc of that CUDA version. NVIDIA's installer sets a variable for each."""
-    own_variable = f"CUDA_PATH_V{cuda.replace('.', '_')}"
+    own_variable = f"CUDA_PATH_V{cuda.major}_{cuda.minor}"
     others = ""
     for name in (own_variable, "CUDA_PATH"):
         if env.get(name) and (nvcc := shutil.which("nvcc", path=Path(env[name], "bin"))):
             found = re.search(r"release ([\d.]+),", run([nvcc, "--version"], what="Asking nvcc"))
-            if found and found[1] == cuda:
+            if found and found[1] == str(cuda):
                 return Path(nvcc)
             others += f" {name} has CUDA {found[1] if found else 'of an unknown version'}."
     raise InputError(

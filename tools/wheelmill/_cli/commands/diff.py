@@ -4,8 +4,9 @@ import argparse
 
 from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
 from wheelmill._cli.output import add_json_flag, print_json
-from wheelmill._cli.subjects import SUBJECT_HELP, read_subject
-from wheelmill._support.changes import compare
+from wheelmill._cli.subjects import SUBJECT_HELP
+from wheelmill._support.diff import diff_wheels
+from wheelmill._wheel.read import read_subject
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,14 +17,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     old, new = read_subject(args.old), read_subject(args.new)
-    changes = compare(old, new)
+    changes = diff_wheels(old, new)
     is_ok = not any(change.breaking for change in changes)
     unread = [file for facts in (old, new) for file in facts.unread if file.is_library]
     if args.json:
         print_json(
             {
                 "ok": is_ok,
-                "changes": [change.to_json() for change in changes],
+                "changes": [
+                    {"kind": change.kind, "breaking": change.breaking, "message": change.message}
+                    for change in changes
+                ],
                 "unread": [{"path": file.path, "reason": file.reason} for file in unread],
             }
         )

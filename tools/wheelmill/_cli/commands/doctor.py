@@ -4,21 +4,24 @@ import argparse
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
-from wheelmill._base.addresses import as_folder
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError, StepError, suggest
+from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
 from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json
-from wheelmill._cli.subjects import read_subject
-from wheelmill._doctor.diagnosis import Remark, diagnose_facts, diagnose_torch, failures
-from wheelmill._doctor.machine import NONE, Machine, describe_machine
-from wheelmill._index.advice import Advice, advise
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, SiteLocation, locate, read_catalog
+from wheelmill._doctor.consult import consult_index, diagnose_facts
+from wheelmill._doctor.describe import NONE, describe_machine
+from wheelmill._index.advice import Advice
+from wheelmill._index.catalog import (
+    SiteLocation,
+    address_of,
+    locate,
+)
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
+from wheelmill._support.diagnosis import Remark, diagnose_torch, failures
+from wheelmill._support.machine import Machine
+from wheelmill._targets.spelling import format_targets
+from wheelmill._wheel.read import read_subject
 
 _VERDICTS = {
     "fails": "will not run",
@@ -53,11 +56,11 @@ def run(args: argparse.Namespace) -> int:
     if args.index:
         is_ok = _choose(locate(args.index), args.subjects, machine, args.json)
     else:
-        is_ok = _examine(args.subjects, machine, args.json)
+        is_ok = _diagnose(args.subjects, machine, args.json)
     return EXIT_OK if is_ok else EXIT_FAILED
 
 
-def _examine(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
+def _diagnose(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
     found = [(f.name, diagnose_facts(f, machine)) for f in map(read_subject, subjects)]
     on_torch = [] if subjects else diagnose_torch(machine)
     is_ok = not on_torch and not any(failures(remarks) for _, remarks in found)
@@ -79,38 +82,19 @@ def _examine(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
 
 
 def _choose(location: SiteLocation, names: Sequence[str], machine: Machine, as_json: bool) -> bool:
-    catalog = _open_index(location)
-    site = as_folder(location.resolve().as_uri()) if isinstance(location, Path) else location
-    for name in names:
-        if canonicalize_name(name) not in catalog.names:
-            raise InputError(f"The index has no package '{name}'. {suggest(name, catalog.names)}")
-    releases = {n: catalog.current(n) for n in map(canonicalize_name, names or catalog.names)}
-    advices = {name: advise(entries, machine) for name, entries in releases.items()}
+    advices, site = consult_index(location, names, machine), address_of(location)
     is_ok = all(advice.ok for advice in advices.values())
     if as_json:
         packages = [_advice_fields(name, advice, site) for name, advice in advices.items()]
         print_json({"ok": is_ok, "machine": _machine_fields(machine), "packages": packages})
         return is_ok
     _print_machine(machine)
-    for name, entries in releases.items():
-        if entries:
-            _print_advice(entries, advices[name], site)
+    for name, advice in advices.items():
+        if advice.entries:
+            _print_advice(advice, site)
         else:
             print(f"\nEvery release of {name} is yanked.")
     return is_ok
-
-
-def _open_index(location: SiteLocation) -> Catalog:
-    try:
-        catalog = read_catalog(location)
-    except StepError as error:
-        raise InputError(str(error)) from None
-    if not catalog:
-        raise InputError(
-            f"{location} has no {CATALOG_FILE}. Give the address of the index's front page, "
-            "not of one variant."
-        )
-    return catalog
 
 
 def _verdict(name: str, remarks: list[Remark]) -> dict[str, object]:
@@ -121,7 +105,11 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
     def offer(entry: Entry | None) -> dict[str, object] | None:
         if not entry:
             return None
-        return {"wheel": entry.file, "variant": entry.index_name, **install_commands(entry, site)}
+        return {
+            "wheel": entry.file,
+            "variant": entry.wheel.index_name,
+            **install_commands(entry, site),
+        }
 
     return {
         "name": name,
@@ -134,8 +122,9 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
 
 def _machine_fields(machine: Machine) -> dict[str, object]:
     fields = {name: value and str(value) for name, value in vars(machine).items()}
+    del fields["devices"]
     gpus = [{"name": gpu.name, "capability": str(gpu.arch)} for gpu in machine.devices]
-    return {**fields, "gpus": gpus}
+    return {"gpus": gpus, **fields}
 
 
 def _print_machine(machine: Machine) -> None:
@@ -156,10 +145,11 @@ def _print_remarks(remarks: Sequence[Remark]) -> None:
         print(f"  {remark.status:<8} {remark.message}")
 
 
-def _print_advice(entries: Sequence[Entry], advice: Advice, site: str) -> None:
-    release = f"{entries[0].name} {entries[0].release}"
+def _print_advice(advice: Advice, site: str) -> None:
+    entries = advice.entries
+    release = f"{entries[0].wheel.name} {entries[0].wheel.release}"
     if first := advice.recommended:
-        held = first.profile.code.replace(";", ", ")
+        held = format_targets(first.profile.code, ", ")
         title = f"for GPUs {held}" if held else "with no GPU code"
         _print_offer(f"Install {release}, {title}", first, advice, site)
         _print_remarks(advice.obstacles)
@@ -169,19 +159,19 @@ def _print_advice(entries: Sequence[Entry], advice: Advice, site: str) -> None:
         _print_offer("Or the smallest that fits", advice.smallest, advice, site)
     rest = (e for e in entries if e.profile.code and e not in (first, advice.smallest))
     if others := [entry for entry in rest if advice.fits(entry)]:
-        print(f"\nThese fit too: {_variants(others)}")
-    if by_reason := advice.unfit_variants(entries):
+        print(f"\nThese fit too: {_index_names(others)}")
+    if by_reason := advice.unfit_by_reason():
         print("\nThese will not run:")
     for reason, unfit in by_reason.items():
-        print(f"  {_variants(unfit)}\n    {reason}")
+        print(f"  {_index_names(unfit)}\n    {reason}")
 
 
 def _print_offer(title: str, entry: Entry, advice: Advice, site: str) -> None:
-    print(f"\n{title} ({entry.index_name}, {format_size(entry.size)}):")
+    print(f"\n{title} ({entry.wheel.index_name}, {format_size(entry.size)}):")
     for command in install_commands(entry, site).values():
         print(f"  {command}")
     _print_remarks([remark for remark in advice.remarks[entry.file] if remark.status != "ok"])
 
 
-def _variants(entries: Sequence[Entry]) -> str:
-    return ", ".join(sorted({entry.index_name for entry in entries}))
+def _index_names(entries: Sequence[Entry]) -> str:
+    return ", ".join(sorted({entry.wheel.index_name for entry in entries}))

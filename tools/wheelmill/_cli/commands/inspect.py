@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from wheelmill._base.errors import EXIT_OK
 from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json, print_table
-from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config, read_subject
-from wheelmill._support.gpu_support import GpuSupport, support_grid
-from wheelmill._support.needs import Needs, needs_of
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.rules import GpuModel, dotted
+from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config
+from wheelmill._support.gpu_support import GpuSupport
+from wheelmill._support.profile import Profile
+from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
 from wheelmill._wheel.facts import Facts, Image, Library
+from wheelmill._wheel.read import read_subject
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
 _KINDS = {"cubin": "cubin", "ptx": "PTX"}
@@ -27,11 +27,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     exceptions, _ = read_config(args.config)
     facts = read_subject(args.wheel)
-    grid, needs = support_grid(facts, exceptions), needs_of(facts)
+    profile = Profile.of(facts, exceptions)
+    grid = {model: profile.support(model.arch) for model in GPU_MODELS}
     if args.json:
-        print_json(_as_json(facts, grid, needs))
+        print_json(_as_json(facts, grid, profile))
     else:
-        _print_report(facts, grid, needs)
+        _print_report(facts, grid, profile)
     return EXIT_OK
 
 
@@ -49,7 +50,17 @@ def _unknown(library: Library) -> list[str]:
     return [entry for fatbin in library.fatbins for entry in fatbin.unknown_entries]
 
 
-def _as_json(facts: Facts, grid: Mapping[GpuModel, GpuSupport], needs: Needs) -> dict[str, object]:
+def _as_json(
+    facts: Facts, grid: Mapping[GpuModel, GpuSupport], profile: Profile
+) -> dict[str, object]:
+    needs = {
+        "glibc": profile.glibc,
+        "glibcxx": profile.glibcxx,
+        "python": profile.python,
+        "torch": facts.torch_ranges[0].specifier if facts.torch_ranges else None,
+        "torch_abi": profile.torch_abi,
+        "stable_torch_since": profile.stable_torch_since,
+    }
     return {
         "name": facts.name,
         "size": facts.size,
@@ -60,14 +71,7 @@ def _as_json(facts: Facts, grid: Mapping[GpuModel, GpuSupport], needs: Needs) ->
             {"gpu": str(gpu.arch), "names": gpu.names, "support": row.level, "driver": row.driver}
             for gpu, row in grid.items()
         ],
-        "needs": {
-            "glibc": needs.glibc and dotted(needs.glibc),
-            "glibcxx": needs.glibcxx and dotted(needs.glibcxx),
-            "python": None if needs.requires_python is None else str(needs.requires_python),
-            "torch": None if needs.requires_torch is None else str(needs.requires_torch),
-            "torch_abi": needs.torch_abi,
-            "stable_torch_since": needs.stable_torch_since and dotted(needs.stable_torch_since),
-        },
+        "needs": {key: None if value is None else str(value) for key, value in needs.items()},
     }
 
 
@@ -84,7 +88,7 @@ def _with_device_code(library: Library) -> dict[str, object]:
     totals = _totals(library.images)
     return {
         **_library(library),
-        "toolkits": [dotted(toolkit) for toolkit in library.toolkits],
+        "toolkits": list(map(str, library.toolkits)),
         "images": [
             {"kind": target.kind, "arch": f"sm_{target.arch.code}", "count": count}
             for target, count, _ in totals
@@ -94,11 +98,11 @@ def _with_device_code(library: Library) -> dict[str, object]:
     }
 
 
-def _print_report(facts: Facts, grid: Mapping[GpuModel, GpuSupport], needs: Needs) -> None:
+def _print_report(facts: Facts, grid: Mapping[GpuModel, GpuSupport], profile: Profile) -> None:
     print(f"{facts.name} ({format_size(facts.size)})")
     with_code = [library for library in facts.libraries if library.fatbins]
     for library in with_code:
-        made_by = ", ".join(map(dotted, library.toolkits)) or "unknown"
+        made_by = ", ".join(map(str, library.toolkits)) or "unknown"
         print(f"\n{library.path} ({library.machine}, {format_size(library.size)}, CUDA {made_by})")
         rows = (
             (_KINDS[target.kind], f"sm_{target.arch.code}", str(count), format_size(size))
@@ -117,27 +121,29 @@ def _print_report(facts: Facts, grid: Mapping[GpuModel, GpuSupport], needs: Need
         print()
     else:
         print("No library holds device code.")
-    for heading, text in _summary(facts, needs):
+    for heading, text in _summary(facts, profile):
         print(f"{heading + ':':<17}{text}")
 
 
-def _summary(facts: Facts, needs: Needs) -> Iterator[tuple[str, str]]:
-    if needs.machines:
-        yield "CPU", ", ".join(needs.machines)
-    if needs.glibc:
-        yield "glibc", f"{dotted(needs.glibc)} or later"
-    if needs.glibcxx:
-        yield "libstdc++", f"with GLIBCXX_{dotted(needs.glibcxx)}"
-    if needs.linked_cuda:
-        yield "CUDA libraries", ", ".join(map(str, needs.linked_cuda))
+def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
+    if profile.cpus:
+        yield "CPU", ", ".join(profile.cpus)
+    if profile.glibc:
+        yield "glibc", f"{profile.glibc} or later"
+    if profile.glibcxx:
+        yield "libstdc++", f"with GLIBCXX_{profile.glibcxx}"
+    if majors := profile.linked_cuda or profile.brought_cuda:
+        yield "CUDA libraries", ", ".join(map(str, majors))
     if facts.distribution:
         tags = sorted({f"{tag.interpreter}-{tag.abi}" for tag in facts.distribution.tags})
-        yield "Python", f"{needs.requires_python or 'any version'}, tagged {', '.join(tags)}"
-    if needs.requires_torch is not None or needs.torch_abi:
-        declared = "not declared" if needs.requires_torch is None else needs.requires_torch or "any"
-        abi = f", {needs.torch_abi} ABI" if needs.torch_abi else ""
-        if needs.torch_abi == "stable" and needs.stable_torch_since:
-            abi += f" of {dotted(needs.stable_torch_since)}"
+        yield "Python", f"{profile.python or 'any version'}, tagged {', '.join(tags)}"
+    if facts.torch_ranges or profile.torch_abi:
+        declared = (
+            (facts.torch_ranges[0].specifier or "any") if facts.torch_ranges else "not declared"
+        )
+        abi = f", {profile.torch_abi} ABI" if profile.torch_abi else ""
+        if profile.torch_abi == "stable" and profile.stable_torch_since:
+            abi += f" of {profile.stable_torch_since}"
         yield "torch", f"{declared}{abi}"
     if others := sum(not library.fatbins for library in facts.libraries):
         yield "Host libraries", f"{others} with no device code"

@@ -4,9 +4,7 @@ import argparse
 
 from wheelmill._base.errors import EXIT_OK
 from wheelmill._cli.output import add_json_flag, print_json, print_table
-from wheelmill._cli.project import add_matrix_flag, open_project
-from wheelmill._toolchain import needs
-from wheelmill._toolchain.workshop import linux_host
+from wheelmill._cli.project import add_matrix_flag, open_matrix
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    project, host = open_project(args.matrix), linux_host()
-    with project.workshop.cache.in_use():
-        wanted = needs.of_plan(project.plan(), host)
-        changes = project.workshop.pins.refresh(wanted, host.conda_subdir, args.upgrade)
+    # A version that only the backend knows takes a build, before the lock can pin its tools.
+    project = open_matrix(args.matrix, strict_lock=False)
+    changes = project.lock(project.workshop.pins, args.upgrade)
     if args.json:
         print_json({"changes": changes})
     else:

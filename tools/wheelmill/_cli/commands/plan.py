@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 from wheelmill._base.errors import EXIT_OK
 from wheelmill._cli.output import add_json_flag, print_json, print_table
-from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_project
-from wheelmill._plan.ci_jobs import plan_jobs
-from wheelmill._plan.variant import Variant, cuda_label
-from wheelmill._targets.gpus import for_cmake, for_nvcc, for_torch, format_targets
+from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_matrix
+from wheelmill._plan.ci_jobs import plan_ci_jobs, session_of
+from wheelmill._plan.variant import Variant
+from wheelmill._targets.spelling import for_cmake, for_nvcc, for_torch, format_targets
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,44 +18,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    project = open_project(args.matrix)
+    project = open_matrix(args.matrix)
     targets = project.workshop.settings.targets
     plan = project.plan(nightly=args.nightly, targets=targets)
     if targets:
         project.workshop.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
     if args.json:
         variants = [_describe(variant) for variant in plan.variants]
-        print_json({"variants": variants, "sdists": plan.sdists, **asdict(plan_jobs(plan))})
+        print_json({"variants": variants, "sdists": plan.sdists, **asdict(plan_ci_jobs(plan))})
     else:
-        rows = [(v.wheel, format_targets(v.targets) or "none", _session(v)) for v in plan.variants]
+        rows = [
+            (v.wheel, format_targets(v.targets) or "none", session_of(v)) for v in plan.variants
+        ]
         rows += [(sdist, "none", "build-pypi") for sdist in plan.sdists]
         print_table(("File", "GPUs", "Session"), rows)
     return EXIT_OK
 
 
-def _session(variant: Variant) -> str:
-    return (
-        f"build-{cuda_label(variant.cuda) if variant.kind == 'cuda' and variant.cuda else 'pypi'}"
-    )
-
-
 def _describe(variant: Variant) -> dict[str, object]:
+    label = variant.label
     return {
         "wheel": variant.wheel,
-        "package": variant.package.name,
+        "package": variant.name,
         "version": variant.full_version,
         "kind": variant.kind,
-        "label": variant.label,
-        "group": variant.group,
-        "cuda": variant.cuda,
-        "platform": variant.platform and variant.platform.name,
-        "python": variant.python if variant.cuda and not variant.package.python_tag else None,
+        "label": str(label),
+        "group": label.group,
+        "cuda": label.cuda and str(label.cuda),
+        "platform": str(variant.platform) if label.cuda else None,
+        "python": variant.own_python,
         "torch": variant.pinned_torch,
         "gpus": format_targets(variant.targets),
         "nvcc_flags": for_nvcc(variant.targets),
         "cmake_architectures": for_cmake(variant.targets),
         "torch_cuda_arch_list": for_torch(variant.targets),
         "size_budget": variant.size_budget,
-        "publishable": variant.publishable,
-        "session": _session(variant),
+        "publishable": label.is_publishable,
+        "session": session_of(variant),
     }

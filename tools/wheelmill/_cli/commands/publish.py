@@ -10,10 +10,10 @@ from pathlib import Path
 from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
 from wheelmill._base.units import format_size
 from wheelmill._cli.output import add_json_flag, print_json, print_table
-from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_project
+from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import Destinations, open_destinations
-from wheelmill._release.model import Artifact, Destination, Release
+from wheelmill._release.model import Destination, Release
 from wheelmill._release.preflight import Conditions, Preflight, preflight
 
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="WHAT",
-        help="a GPU or platform of the previous release that this one drops",
+        help="what this release drops, as the check `losses` names it",
     )
     add("--new-index", action="store_true", help="go on although there is no previous index")
     add_matrix_flag(parser)
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    project = open_project(args.matrix)
+    project = open_matrix(args.matrix)
     section, reporter = project.matrix.spec.release, project.workshop.reporter
     release = read_release(project.plan(nightly=args.nightly), args.dist or project.dist)
     accepted = (*section.accept_loss, *args.accept_loss)
@@ -55,31 +55,20 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_OK if report.ok else EXIT_FAILED
 
 
-def _action(
-    artifact: Artifact, place: Destination, destinations: Destinations, report: Preflight
-) -> str:
-    survey = report.surveys.get(place.name)
-    if survey and artifact.name in survey.published:
-        return "skip" if survey.published[artifact.name] == artifact.sha256 else "conflict"
-    if place is not destinations.index:
-        return "upload"
-    return "wait" if destinations.index_waits else "add"
-
-
 def _print_report(release: Release, destinations: Destinations, report: Preflight) -> None:
     print(f"\n{', '.join(release.packages)} {release.version} goes to")
     for place in destinations:
         is_draft = place is destinations.github and destinations.leave_draft
         print(f"  {place.name:<11} {place.address}{', left a draft' if is_draft else ''}")
-    sent = (artifact for place in destinations for artifact in place.files)
-    artifacts = {artifact.name: artifact for artifact in (*release.artifacts, *sent)}
+    sent = (file for place in destinations for file in place.files)
+    files = {file.name: file for file in (*release.files, *sent)}
     actions = [
-        {artifact.name: _action(artifact, place, destinations, report) for artifact in place.files}
+        {file.name: destinations.action(file, place, report.surveys) for file in place.files}
         for place in destinations
     ]
     rows = [
-        (name, format_size(artifact.size), *(column.get(name, "-") for column in actions))
-        for name, artifact in artifacts.items()
+        (name, format_size(file.size), *(column.get(name, "-") for column in actions))
+        for name, file in files.items()
     ]
     print()
     print_table(("File", "Size", *(place.name for place in destinations)), rows)
@@ -114,12 +103,12 @@ def _fields(release: Release, destinations: Destinations, report: Preflight) -> 
     def describe(place: Destination) -> dict[str, object]:
         files = [
             {
-                "file": artifact.name,
-                "sha256": artifact.sha256,
-                "size": artifact.size,
-                "action": _action(artifact, place, destinations, report),
+                "file": file.name,
+                "sha256": file.sha256,
+                "size": file.size,
+                "action": destinations.action(file, place, report.surveys),
             }
-            for artifact in place.files
+            for file in place.files
         ]
         return {"name": place.name, "address": place.address, "files": files}
 

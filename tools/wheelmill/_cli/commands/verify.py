@@ -6,24 +6,21 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError
 from wheelmill._base.units import parse_size
 from wheelmill._cli.output import add_json_flag, print_json
-from wheelmill._cli.subjects import (
-    SUBJECT_HELP,
-    add_config_flag,
-    read_config,
-    read_subject,
-    wheels_in,
-)
+from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._gate.judge import Verdict, judge
 from wheelmill._gate.promise import Promise
-from wheelmill._targets.gpus import parse_targets
-from wheelmill._wheel.facts import Facts
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.spelling import parse_targets
+from wheelmill._wheel.read import read_subject, wheels_in
+
+if TYPE_CHECKING:
+    from wheelmill._plan.plan import Plan
 
 _WIDEST_TEXT = 100
 _INDENT = "  "
@@ -47,11 +44,11 @@ def run(args: argparse.Namespace) -> int:
     if args.json and args.github:
         raise InputError("--json and --github both write to standard output. Choose one.")
     asked = _promise_from_flags(args)
-    complete = _completer_from_matrix(args.matrix) if args.matrix else lambda _, promise: promise
+    plan = _open_plan(args.matrix) if args.matrix else None
     verdicts = []
     for subject in (each for text in args.wheels for each in wheels_in(text) or [text]):
         facts = read_subject(subject)
-        promise = complete(facts, asked)
+        promise = asked.filled_from(Promise.of(plan.variant_like(facts))) if plan else asked
         verdict = judge(facts, promise)
         verdicts.append((facts.name, verdict))
         if not args.json:
@@ -73,8 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _promise_from_flags(args: argparse.Namespace) -> Promise:
-    if args.cuda is not None and not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,2}){0,2}", args.cuda):
-        raise InputError(f"'{args.cuda}' is not a CUDA version. Write one like 12.8.")
+
     if args.driver is not None and not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", args.driver):
         raise InputError(f"'{args.driver}' is not a driver version. Write one like 535.")
     config = args.config
@@ -86,7 +82,7 @@ def _promise_from_flags(args: argparse.Namespace) -> Promise:
     exceptions, stable_abi = read_config(config)
     return Promise(
         targets=None if args.gpus is None else parse_targets(args.gpus),
-        cuda=args.cuda,
+        cuda=None if args.cuda is None else Cuda.parse(args.cuda),
         gpu_exceptions=exceptions,
         size_budget=None if args.max_size is None else parse_size(args.max_size),
         source=args.source,
@@ -95,35 +91,10 @@ def _promise_from_flags(args: argparse.Namespace) -> Promise:
     )
 
 
-def _completer_from_matrix(path: Path) -> Callable[[Facts, Promise], Promise]:
-    from wheelmill._cli.project import open_project
+def _open_plan(matrix: Path) -> "Plan":
+    from wheelmill._cli.project import open_matrix
 
-    variants = open_project(path).plan().variants
-
-    def complete(facts: Facts, asked: Promise) -> Promise:
-        name = _without_version(facts.name)
-        variant = next((v for v in variants if _without_version(v.wheel) == name), None)
-        if variant is None:
-            raise InputError(
-                f"{path} plans no wheel like {facts.name}. `wheelmill plan` lists those it does."
-            )
-        package = variant.package
-        return replace(
-            asked,
-            targets=asked.targets or variant.targets,
-            cuda=asked.cuda or variant.cuda,
-            gpu_exceptions=(*asked.gpu_exceptions, *package.gpu_exceptions),
-            size_budget=asked.size_budget or variant.size_budget,
-            source=asked.source or package.folder,
-            stable_abi=package.stable_abi if asked.stable_abi is None else asked.stable_abi,
-        )
-
-    return complete
-
-
-def _without_version(wheel: str) -> str:
-    """A nightly, or an earlier release, has the same variant under another version."""
-    return re.sub(r"-[^-+]+", "-", re.sub(r"\.g[0-9a-f]{7,}(?=-)", "", wheel), count=1)
+    return open_matrix(matrix).plan()
 
 
 def _print_verdict(name: str, verdict: Verdict) -> None:

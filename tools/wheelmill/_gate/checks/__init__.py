@@ -1,1 +1,1 @@
-"""The checks. Each is a function from Facts and Terms to findings; docs/checks.md explains them."""
+"""The checks, each a function of the Facts and the Promise. docs/checks.md explains them."""

@@ -3,12 +3,13 @@
 from collections import defaultdict
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks.cuda_label import own_cuda
+from wheelmill._gate.checks.cuda_label import promised_cuda
 from wheelmill._gate.finding import Finding, Outcomes, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import DriverNeed, driver_needs, units_of
-from wheelmill._targets.gpus import Arch
-from wheelmill._targets.rules import describe_gpu, driver_for_cubins, driver_for_gpu, driver_for_ptx
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch, describe_gpu
+from wheelmill._targets.toolkits import driver_for_cubins, driver_for_gpu, driver_for_ptx
 from wheelmill._wheel.facts import Facts, Library
 
 _SYMPTOMS = {
@@ -23,22 +24,21 @@ _FIXES = {
 }
 
 
-def check(facts: Facts, terms: Terms) -> Outcomes:
+def check(facts: Facts, promise: Promise) -> Outcomes:
     for library in facts.libraries:
-        yield from _check_library(library, terms)
+        yield from _check_library(library, promised_cuda(facts, library, promise), promise)
 
 
-def _check_library(library: Library, terms: Terms) -> Outcomes:
+def _check_library(library: Library, cuda: Cuda | None, promise: Promise) -> Outcomes:
     # With no driver named, a label of cu124 still promises the driver that came with 12.4.
-    cuda = own_cuda(library, terms) or terms.cuda
-    labelled = driver_for_ptx(cuda) if cuda and len(cuda) > 1 else None
-    promised = terms.asked.driver or labelled
+    labelled = driver_for_ptx(cuda) if cuda and cuda.minor is not None else None
+    promised = promise.driver or labelled
 
     raised: dict[tuple[DriverNeed, int, bool], set[Arch]] = defaultdict(set)
-    for unit in units_of(library, terms.exceptions):
+    for unit in units_of(library, promise.gpu_exceptions):
         toolkits = [image.toolkit for image in unit.fatbin.images if image.toolkit]
         usual = driver_for_cubins(max(toolkits)) if toolkits else 0
-        for gpu in terms.gpus or {code.arch.plain for code in unit.fatbin.targets}:
+        for gpu in promise.gpus or {code.arch.plain for code in unit.fatbin.targets}:
             if not unit.is_meant_for(gpu) or not unit.serves(gpu):
                 continue
             need = max(driver_needs(unit, gpu), default=None)
@@ -46,7 +46,7 @@ def _check_library(library: Library, terms: Terms) -> Outcomes:
                 continue
             if promised and need.driver > promised:
                 raised[need, promised, True].add(gpu)
-            elif need.driver > usual and not terms.asked.driver:
+            elif need.driver > usual and not promise.driver:
                 raised[need, usual, False].add(gpu)
     for (need, expected, is_broken), gpus in raised.items():
         against = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import Unit
 from wheelmill._support.libraries import is_bundled
 from wheelmill._support.symbols import demangle, short_name
@@ -14,7 +14,7 @@ from wheelmill._targets.rules import best_code
 from wheelmill._wheel.facts import Image, Library
 
 
-def check(library: Library, units: Sequence[Unit], terms: Terms) -> Outcomes:
+def check(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
     hollow: dict[str, set[str]] = defaultdict(set)
     for unit in () if is_bundled(library) else units:
         cubins = [image for image in unit.fatbin.images if image.target.kind == "cubin"]
@@ -22,7 +22,7 @@ def check(library: Library, units: Sequence[Unit], terms: Terms) -> Outcomes:
         known = [image for image in cubins if image.target.arch >= Arch(7, 5)]
         real = frozenset().union(*(image.kernels - image.empty_kernels for image in known))
         for image in known:
-            if _is_used(image, unit, terms):
+            if _is_used(image, unit, promise):
                 hollow[image.arch_name] |= real & image.empty_kernels if image.kernels else real
     if arches := [arch for arch, kernels in hollow.items() if kernels]:
         kernels = sorted(set().union(*hollow.values()))
@@ -36,8 +36,8 @@ def check(library: Library, units: Sequence[Unit], terms: Terms) -> Outcomes:
         yield Finding("gpu-coverage", "warning", library.path, message)
 
 
-def _is_used(image: Image, unit: Unit, terms: Terms) -> bool:
-    gpus = terms.gpus or (image.target.arch.plain,)
+def _is_used(image: Image, unit: Unit, promise: Promise) -> bool:
+    gpus = promise.gpus or (image.target.arch.plain,)
     return any(
         unit.is_meant_for(gpu) and best_code(unit.fatbin.targets, gpu) == image.target
         for gpu in gpus

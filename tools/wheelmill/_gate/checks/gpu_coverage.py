@@ -7,11 +7,12 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.checks import empty_kernels, stale_exceptions
 from wheelmill._gate.declare import declaration, name_of
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import Unit, own_gpus, units_of
 from wheelmill._support.libraries import is_bundled, stem
-from wheelmill._targets.gpus import Arch, Target, format_targets
-from wheelmill._targets.rules import best_code, describe_gpu, gpus_named, runs_on
+from wheelmill._targets.gpus import Arch, Target, describe_gpu
+from wheelmill._targets.rules import best_code, gpus_named, runs_on
+from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.facts import Facts, Library
 
 _CHECK = "gpu-coverage"
@@ -22,22 +23,26 @@ _IGNORED_LIST = (
 )
 
 
-def check(facts: Facts, terms: Terms) -> Outcomes:
-    by_library = [(library, units_of(library, terms.exceptions)) for library in facts.libraries]
+def check(facts: Facts, promise: Promise) -> Outcomes:
+    by_library = [
+        (library, units_of(library, promise.gpu_exceptions)) for library in facts.libraries
+    ]
     units = [unit for _, library_units in by_library for unit in library_units]
+    if promise.is_full_list:
+        yield from _broken_label(facts, units)
     if not units:
-        yield from _no_device_code(facts, terms)
+        yield from _no_device_code(facts, promise)
         return
-    if terms.targets is None:
+    if promise.targets is None:
         yield Skipped(_CHECK, "no GPUs are promised, so files were only compared. Pass --gpus.")
-    absent = [gpu for gpu in terms.gpus if not any(unit.serves(gpu) for unit in units)]
+    absent = [gpu for gpu in promise.gpus if not any(unit.serves(gpu) for unit in units)]
     for library, library_units in by_library:
-        yield from _unknown_entries(library, library_units, terms)
-        yield from _gaps(library_units, terms, absent)
-        yield from _missing_forms(library, library_units, terms)
-        yield from empty_kernels.check(library, library_units, terms)
-        if terms.is_full_list and not is_bundled(library):
-            yield from _undeclared(library, library_units, terms)
+        yield from _unknown_entries(library, library_units, promise)
+        yield from _gaps(library_units, promise, absent)
+        yield from _missing_forms(library, library_units, promise)
+        yield from empty_kernels.check(library, library_units, promise)
+        if promise.is_full_list and not is_bundled(library):
+            yield from _undeclared(library, library_units, promise)
     excused = [gpu for gpu in absent if not any(unit.is_meant_for(gpu) for unit in units)]
     if excused:
         message = (
@@ -45,28 +50,41 @@ def check(facts: Facts, terms: Terms) -> Outcomes:
             f"{_LAUNCH_FAILS}. Compile for it, or take it out of the promise."
         )
         yield Finding(_CHECK, "error", facts.name, message)
-    yield from stale_exceptions.check(facts, units, terms)
+    yield from stale_exceptions.check(facts, units, promise)
 
 
-def _no_device_code(facts: Facts, terms: Terms) -> Outcomes:
-    version = facts.distribution.version if facts.distribution else None
-    is_labelled = terms.cuda and version and "cu" in (version.local or "")
-    if not terms.targets and (terms.targets == () or not (is_labelled or terms.asked.cuda)):
+def _broken_label(facts: Facts, units: Sequence[Unit]) -> Outcomes:
+    """Users choose by the name, whatever else the wheel was promised to hold."""
+    lacking = facts.label.gpus_left_out_of({code for u in units for code in u.fatbin.targets})
+    but = "it has no code for that"
+    if not lacking and facts.record:
+        lacking = facts.label.gpus_left_out_of(facts.record.targets)
+        but = f"its record says {format_targets(facts.record.targets) or 'no GPUs'}"
+    if lacking:
+        message = (
+            f"The label of {facts.name} names {_gpus(lacking)}, but {but}. Users pick a wheel by "
+            "its name. Build it for that GPU, or give its group another name."
+        )
+        yield Finding(_CHECK, "error", facts.name, message)
+
+
+def _no_device_code(facts: Facts, promise: Promise) -> Outcomes:
+    if not promise.targets and (promise.targets == () or not promise.cuda):
         return
     compiles_later = facts.unread or any(path.endswith(".cu") for path in facts.files)
     compiles_later = compiles_later or any(
         stem(name) == "nvrtc" for library in facts.libraries for name in library.needed
     )
-    promised = format_targets(terms.targets) if terms.targets else "CUDA"
+    promised = format_targets(promise.targets) if promise.targets else "CUDA"
     message = (
         f"{facts.name} promises {promised} but no library in it holds a kernel, so its GPU "
         "operators are missing. It was probably built for CPU only, as projects do when they see "
         "no GPU or no nvcc: look for a switch such as FORCE_CUDA=1, and set it."
     )
-    yield Finding(_CHECK, error_if(terms.targets or not compiles_later), facts.name, message)
+    yield Finding(_CHECK, error_if(promise.targets or not compiles_later), facts.name, message)
 
 
-def _unknown_entries(library: Library, units: Sequence[Unit], terms: Terms) -> Outcomes:
+def _unknown_entries(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
     unknown = [entry for unit in units for entry in unit.fatbin.unknown_entries]
     if unknown:
         message = (
@@ -77,13 +95,13 @@ def _unknown_entries(library: Library, units: Sequence[Unit], terms: Terms) -> O
         is_excused = is_bundled(library) or all(
             unit.exceptions for unit in units if unit.fatbin.unknown_entries
         )
-        yield Finding(_CHECK, error_if(terms.targets and not is_excused), library.path, message)
+        yield Finding(_CHECK, error_if(promise.targets and not is_excused), library.path, message)
         yield Skipped(_CHECK, f"{library.path} holds entries that could not be read.")
 
 
-def _gaps(units: Sequence[Unit], terms: Terms, absent: Sequence[Arch]) -> Outcomes:
+def _gaps(units: Sequence[Unit], promise: Promise, absent: Sequence[Arch]) -> Outcomes:
     """With no promise, each file is held to the GPUs that the library's other files have."""
-    gpus = terms.gpus if terms.targets is not None else own_gpus(units)
+    gpus = promise.gpus if promise.targets is not None else own_gpus(units)
     groups: dict[tuple[tuple[Arch, ...], frozenset[Target]], list[Unit]] = defaultdict(list)
     for unit in units:
         missing = tuple(gpu for gpu in gpus if unit.is_meant_for(gpu) and not unit.serves(gpu))
@@ -92,7 +110,7 @@ def _gaps(units: Sequence[Unit], terms: Terms, absent: Sequence[Arch]) -> Outcom
     for (missing, held), group in groups.items():
         if not set(missing) <= set(absent):
             advice = f"Compile it for {_plain(missing)} too. {declaration(group, units)}"
-        elif terms.asked.is_build:
+        elif promise.is_build:
             advice = _IGNORED_LIST
         else:
             advice = f"Compile it for {_plain(missing)} too, or promise less."
@@ -100,7 +118,7 @@ def _gaps(units: Sequence[Unit], terms: Terms, absent: Sequence[Arch]) -> Outcom
             f"{_where(group, units)} has no code for {_gpus(missing)}: it holds {_codes(held)}."
             f"{_near_miss(held, missing)} On such a GPU a launch {_LAUNCH_FAILS}. {advice}"
         )
-        yield Finding(_CHECK, error_if(terms.targets), group[0].library.path, message)
+        yield Finding(_CHECK, error_if(promise.targets), group[0].library.path, message)
 
 
 def _near_miss(held: Iterable[Target], missing: Sequence[Arch]) -> str:
@@ -113,9 +131,9 @@ def _near_miss(held: Iterable[Target], missing: Sequence[Arch]) -> str:
     return ""
 
 
-def _missing_forms(library: Library, units: Sequence[Unit], terms: Terms) -> Outcomes:
+def _missing_forms(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
     """A GPU that runs, but not by the promised kind of code."""
-    cubin_gpus = gpus_named(target for target in terms.targets or () if target.kind == "cubin")
+    cubin_gpus = gpus_named(target for target in promise.targets or () if target.kind == "cubin")
     by_ptx = [
         (gpu, unit)
         for gpu in cubin_gpus
@@ -128,8 +146,8 @@ def _missing_forms(library: Library, units: Sequence[Unit], terms: Terms) -> Out
             f"{_where(list(group), units)} reaches {_gpus(gpus)} only by PTX, so users wait while "
             f"the driver compiles it. Add a cubin for {_plain(gpus)}."
         )
-        yield Finding(_CHECK, error_if(terms.asked.is_build), library.path, message)
-    for promised in terms.targets or ():
+        yield Finding(_CHECK, error_if(promise.is_build), library.path, message)
+    for promised in promise.targets or ():
         if promised.kind != "ptx" or is_bundled(library):
             continue
         # A suffixed image reaches no later GPU, so it keeps only a suffixed promise.
@@ -153,26 +171,26 @@ def _missing_forms(library: Library, units: Sequence[Unit], terms: Terms) -> Out
             yield Finding(_CHECK, "error", library.path, message)
 
 
-def _undeclared(library: Library, units: Sequence[Unit], terms: Terms) -> Outcomes:
+def _undeclared(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
     extra: set[Target] = set()
     group = []
     for unit in units:
-        declared = [*(terms.targets or ()), *(t for e in unit.exceptions for t in e.targets)]
+        declared = [*(promise.targets or ()), *(t for e in unit.exceptions for t in e.targets)]
         plain = {Target(target.arch.plain, target.kind) for target in declared}
         unasked = {t for t in unit.fatbin.targets if Target(t.arch.plain, t.kind) not in plain}
-        if not terms.asked.is_build:
-            unasked -= {best_code(unit.fatbin.targets, gpu) for gpu in terms.gpus}
+        if not promise.is_build:
+            unasked -= {best_code(unit.fatbin.targets, gpu) for gpu in promise.gpus}
         if unasked:
             extra |= unasked
             group.append(unit)
     if extra:
-        advice = _IGNORED_LIST if terms.asked.is_build else "Promise those GPUs, or drop the code."
+        advice = _IGNORED_LIST if promise.is_build else "Promise those GPUs, or drop the code."
         message = (
             f"{_where(group, units)} holds {_codes(extra)}, which the promise "
-            f"({format_targets(terms.targets or ()) or 'no GPUs'}) does not name, so users "
+            f"({format_targets(promise.targets or ()) or 'no GPUs'}) does not name, so users "
             f"download code that nobody vouches for. {advice}"
         )
-        yield Finding(_CHECK, error_if(terms.asked.is_build), library.path, message)
+        yield Finding(_CHECK, error_if(promise.is_build), library.path, message)
 
 
 def _where(group: Sequence[Unit], units: Sequence[Unit]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import is_driver, is_torch
 from wheelmill._wheel.facts import Facts, Library
 
@@ -21,7 +21,7 @@ def unread_libraries(facts: Facts, check: str) -> Iterator[Skipped]:
         yield Skipped(check, f"not read: {listing(unread, 1)}.")
 
 
-def check_driver_link(facts: Facts, terms: Terms) -> Outcomes:
+def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
     yield from unread_libraries(facts, "driver-link")
     for library in facts.libraries:
         if is_driver(library.name):
@@ -43,7 +43,7 @@ def check_driver_link(facts: Facts, terms: Terms) -> Outcomes:
         yield Finding("driver-link", error_if(library.role == "shared"), library.path, message)
 
 
-def check_vendored_library(facts: Facts, terms: Terms) -> Outcomes:
+def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
     yield from unread_libraries(facts, "vendored-library")
     is_torch_itself = "torch" in facts.modules
     for library in facts.libraries if facts.kind != "library" else ():
@@ -72,14 +72,14 @@ def check_vendored_library(facts: Facts, terms: Terms) -> Outcomes:
         )
 
 
-def check_rpath(facts: Facts, terms: Terms) -> Outcomes:
+def check_rpath(facts: Facts, promise: Promise) -> Outcomes:
     yield from unread_libraries(facts, "rpath")
     for library in facts.libraries:
         if library.role == "shared":
             yield from _outside_folders([library], "error")
     # Programs in a wheel are mostly tests and tools, which importing it never runs.
     programs = [library for library in facts.libraries if library.role == "executable"]
-    yield from _outside_folders(programs, error_if(terms.asked.is_build))
+    yield from _outside_folders(programs, error_if(promise.is_build))
 
 
 def _outside_folders(libraries: Sequence[Library], severity: Severity) -> Outcomes:
@@ -99,7 +99,7 @@ def _outside_folders(libraries: Sequence[Library], severity: Severity) -> Outcom
         yield Finding("rpath", severity, entries[0][0], message)
 
 
-def check_exec_stack(facts: Facts, terms: Terms) -> Outcomes:
+def check_exec_stack(facts: Facts, promise: Promise) -> Outcomes:
     yield from unread_libraries(facts, "exec-stack")
     for library in facts.libraries:
         # Without the marker, glibc takes the stack to be executable on x86, but not on aarch64.

@@ -7,7 +7,8 @@ from packaging.utils import canonicalize_name, canonicalize_version
 from wheelmill._base.errors import listing
 from wheelmill._base.units import format_size
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
+from wheelmill._targets.versions import allowed_pythons, pythons_in
 from wheelmill._wheel.facts import Distribution, Facts
 
 _PYPI_DEFAULT_LIMIT = 100 << 20
@@ -15,7 +16,7 @@ _GITHUB_ASSET_LIMIT = 2 << 30
 _UNHASHED = ("RECORD", "RECORD.jws", "RECORD.p7s")
 
 
-def check_metadata(facts: Facts, terms: Terms) -> Outcomes:
+def check_metadata(facts: Facts, promise: Promise) -> Outcomes:
     distribution = facts.distribution
     if distribution is None:
         yield Skipped("metadata", "there is no single .dist-info folder.")
@@ -34,7 +35,7 @@ def check_metadata(facts: Facts, terms: Terms) -> Outcomes:
             f"The file name is tagged {outside}, but WHEEL says {inside}. Once it is installed, "
             "tools such as `pip check` judge it by the second. Retag it with `wheel tags`."
         )
-        severity = error_if(terms.asked.is_build)
+        severity = error_if(promise.is_build)
         yield Finding("metadata", severity, f"{distribution.dist_info}/WHEEL", message)
 
 
@@ -60,13 +61,13 @@ def _metadata_faults(facts: Facts, distribution: Distribution) -> Iterator[str]:
             break
     for field in distribution.invalid_fields:
         yield f"'{field}' in {folder} is not valid"
-    pythons = {f"3.{t.interpreter[3:]}" for t in distribution.tags if t.abi.startswith("cp3")}
-    allowed = distribution.requires_python
-    if pythons and allowed and not any(f"{v}.{p}" in allowed for v in pythons for p in range(30)):
-        yield f"The wheel is for Python {listing(sorted(pythons))}, but requires {allowed}"
+    tagged = pythons_in(allowed_pythons(distribution.tags))
+    if tagged and distribution.requirements.pythons.is_empty:
+        required = distribution.requires_python
+        yield f"The wheel is for Python {listing(tagged, 2)}, but requires {required}"
 
 
-def check_manifest(facts: Facts, terms: Terms) -> Outcomes:
+def check_manifest(facts: Facts, promise: Promise) -> Outcomes:
     distribution = facts.distribution
     if distribution is None or distribution.dist_info is None:
         yield Skipped("record", "there is no single .dist-info folder.")
@@ -100,8 +101,8 @@ def check_manifest(facts: Facts, terms: Terms) -> Outcomes:
             yield Finding("record", "error", wrong[0] if len(wrong) == 1 else record, message)
 
 
-def check_size(facts: Facts, terms: Terms) -> Outcomes:
-    budget = terms.asked.size_budget
+def check_size(facts: Facts, promise: Promise) -> Outcomes:
+    budget = promise.size_budget
     if facts.kind != "wheel" and budget is None:
         yield Skipped("size", "it is not a wheel file, and there is no budget.")
         return

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Sequence
 
+from packaging.version import Version
+
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
 from wheelmill._support.policy import Policy, policy_for
+from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library
-from wheelmill._wheel.requirements import dependency_names, machine_of
+from wheelmill._wheel.requirements import Requirements
 
 _CHECK = "platform-tag"
 _SYSTEM_NAMES = {"elf": "Linux", "pe": "Windows"}
@@ -19,11 +22,12 @@ _KNOWN_DEPENDENCY = re.compile(r"torch|triton|numpy|packaging|typing-extensions|
 _METAPACKAGES = ("cuda-toolkit", "tensorrt")
 
 
-def check(facts: Facts, terms: Terms) -> Outcomes:
+def check(facts: Facts, promise: Promise) -> Outcomes:
     if not facts.distribution or not facts.distribution.tags:
         yield Skipped(_CHECK, "there is no wheel tag to hold the libraries to.")
         return
     yield from unread_libraries(facts, _CHECK)
+    requirements = facts.distribution.requirements
     platforms = sorted({tag.platform for tag in facts.distribution.tags})
     libraries = [library for library in facts.libraries if library.role != "object"]
     for platform in platforms:
@@ -33,19 +37,21 @@ def check(facts: Facts, terms: Terms) -> Outcomes:
             f"The tag {bare[0]} says nothing of the glibc that the wheel needs, so pip installs it "
             "on systems where it cannot load, and PyPI refuses it. Run `auditwheel repair`."
         )
-        yield Finding(_CHECK, error_if(terms.asked.is_build), facts.name, message)
+        yield Finding(_CHECK, error_if(promise.is_build), facts.name, message)
         yield Skipped(_CHECK, f"{bare[0]} promises no glibc version.")
-    policies = sorted(filter(None, map(policy_for, platforms)), key=lambda p: p.glibc or (0, 0))
+    policies = sorted(
+        filter(None, map(policy_for, platforms)), key=lambda p: p.glibc or Version("0")
+    )
     for library in libraries:
         fitting = [policy for policy in policies if fits(library, policy.tag)]
         yield from _symbol_versions(library, fitting)
         if fitting:
-            yield from _outside_libraries(facts, library, fitting[0], terms)
+            yield from _outside_libraries(facts, requirements, library, fitting[0], promise)
 
 
-def fits(library: Library, platform: str) -> bool:
-    system = "pe" if platform.startswith("win") else "elf"
-    return (library.format, library.machine) == (system, machine_of(platform))
+def fits(library: Library, tag: str) -> bool:
+    platform = Platform.of_tag(tag)
+    return (library.format, library.machine) == (platform.library_format, platform.cpu)
 
 
 def _wrong_system(libraries: Sequence[Library], platform: str) -> Outcomes:
@@ -84,10 +90,12 @@ def _natural(version: str) -> list[str]:
     return [part.zfill(4) for part in re.split(r"[._]", version)]
 
 
-def _outside_libraries(facts: Facts, library: Library, policy: Policy, terms: Terms) -> Outcomes:
+def _outside_libraries(
+    facts: Facts, requirements: Requirements, library: Library, policy: Policy, promise: Promise
+) -> Outcomes:
     held = {path.rpartition("/")[2] for path in facts.files}
     held |= {other.soname for other in facts.libraries if other.soname}
-    dependencies = dependency_names(facts.distribution, extras=True)
+    dependencies = requirements.names(extras=True)
     has_torch = "torch" in dependencies or any(map(is_torch, library.needed))
     missing = [
         name
@@ -99,11 +107,11 @@ def _outside_libraries(facts: Facts, library: Library, policy: Policy, terms: Te
     if missing:
         # A system-wide toolkit or an unfamiliar dependency may supply it, and among several
         # libraries this one may be an optional plugin.
-        required = dependency_names(facts.distribution, extras=False)
+        required = requirements.names(extras=False)
         is_certain = (
             all(map(_KNOWN_DEPENDENCY.fullmatch, required))
             and not all(map(is_toolkit, missing))
-            and (terms.asked.is_build or len(facts.libraries) == 1)
+            and (promise.is_build or len(facts.libraries) == 1)
         )
         message = (
             f"{library.path} needs {listing(missing)}, which neither the wheel, {policy.tag} nor "

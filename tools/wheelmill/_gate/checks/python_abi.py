@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 
 from packaging.tags import Tag
+from packaging.version import Version
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.checks.platform_tag import fits
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.symbols import python_imports
-from wheelmill._targets.rules import dotted
 from wheelmill._wheel.facts import Facts, Library
 
 _CHECK = "python-abi"
@@ -20,7 +20,7 @@ _INTERPRETER_LIBRARY = re.compile(r"(?:lib)?python(3)\.?(\d{1,2})(t?)[dm]*\.(?:s
 _ONE_VERSION = re.compile(r"cp(3\d{1,2}t?)[dmu]*")
 
 
-def check(facts: Facts, terms: Terms) -> Outcomes:
+def check(facts: Facts, promise: Promise) -> Outcomes:
     if not facts.distribution or not facts.distribution.tags:
         yield Skipped(_CHECK, "there is no wheel tag to hold the libraries to.")
         return
@@ -67,12 +67,10 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
     elif unstable := [name for name, added in symbols.items() if added is None]:
         fault = f"uses {listing(unstable)}, outside the stable ABI that the tag {spelled} promises"
         fix = "Build with Py_LIMITED_API, or tag the wheel for one version"
-    elif floor and (late := _newer_than(symbols.items(), (3, int(floor[1][1:].rstrip("t"))))):
+    elif floor and (late := _newer_than(symbols.items(), Version(_version(floor[1].rstrip("t"))))):
         newest = max(filter(None, symbols.values()))
-        fault = (
-            f"uses {listing(late)}, stable since Python {dotted(newest)}, under the tag {spelled}"
-        )
-        fix = f"Set Py_LIMITED_API to the tagged version, or tag the wheel cp3{newest[1]}-abi3"
+        fault = f"uses {listing(late)}, stable since Python {newest}, under the tag {spelled}"
+        fix = f"Set Py_LIMITED_API to the tagged version, or tag the wheel cp3{newest.minor}-abi3"
     else:
         return
     message = (
@@ -94,7 +92,5 @@ def _version(digits: str) -> str:
     return f"3.{digits[1:]}"
 
 
-def _newer_than(
-    symbols: Iterable[tuple[str, tuple[int, int] | None]], floor: tuple[int, int]
-) -> list[str]:
+def _newer_than(symbols: Iterable[tuple[str, Version | None]], floor: Version) -> list[str]:
     return [name for name, added in symbols if added and added > floor]

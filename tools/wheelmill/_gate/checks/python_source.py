@@ -5,18 +5,21 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from packaging.specifiers import SpecifierSet
+
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.imports import STANDARD_MODULES, are_all_known, is_provided
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
+from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._wheel.facts import Facts, Import, PythonFile
-from wheelmill._wheel.requirements import dependency_names
+from wheelmill._wheel.requirements import Requirements
 
 _CHECK = "python-source"
 _NOT_FOR_IMPORT = re.compile(r"(^|/)(_?tests?|testdata|test_data|examples?|templates?|fixtures)/")
 
 
-def check(facts: Facts, terms: Terms) -> Outcomes:
+def check(facts: Facts, promise: Promise) -> Outcomes:
     if facts.kind == "library":
         yield Skipped(_CHECK, "a bare library has no Python files.")
         return
@@ -29,7 +32,7 @@ def check(facts: Facts, terms: Terms) -> Outcomes:
     if facts.distribution is None:
         yield Skipped(_CHECK, "there is no metadata to say what may be imported.")
         return
-    yield from _unprovided_imports(facts, files, eager)
+    yield from _unprovided_imports(facts, facts.distribution.requirements, files, eager)
     yield from _absent_modules(facts, files, eager)
 
 
@@ -57,7 +60,6 @@ def _parents(module: str) -> Iterator[str]:
 
 def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
     importable = set(facts.modules.values())
-    running = ".".join(map(str, sys.version_info[:2]))
     is_too_new = _is_for_later_python(facts)
     for file in facts.python_files:
         if not file.syntax_error:
@@ -68,7 +70,7 @@ def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
             file.looks_newer and file.path not in eager_paths
         )
         message = (
-            f"{file.path} does not parse under Python {running} ({file.syntax_error}), and "
+            f"{file.path} does not parse under Python {RUNNING_PYTHON} ({file.syntax_error}), and "
             "importing it raises that error. Correct the file"
             f"{', or verify with the later Python that it is for' * may_be_newer}."
         )
@@ -77,25 +79,22 @@ def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
 
 
 def _is_for_later_python(facts: Facts) -> bool:
-    if facts.distribution is None:
-        return False
-    minor, allowed = sys.version_info.minor, facts.distribution.requires_python
-    if allowed and not any(f"3.{older}.99" in allowed for older in range(minor + 1)):
-        return True
-    tagged = [re.fullmatch(r"[a-z]{2}3(\d+)", tag.interpreter) for tag in facts.distribution.tags]
-    return bool(tagged) and all(match and int(match[1]) > minor for match in tagged)
+    known = SpecifierSet(f"<3.{sys.version_info.minor + 1}").to_range()
+    return bool(facts.distribution and facts.distribution.requirements.pythons.is_disjoint(known))
 
 
-def _unprovided_imports(facts: Facts, files: Mapping[str, PythonFile], eager: set[str]) -> Outcomes:
+def _unprovided_imports(
+    facts: Facts, requirements: Requirements, files: Mapping[str, PythonFile], eager: set[str]
+) -> Outcomes:
     at_hand = set(STANDARD_MODULES) | {path.split("/")[0].partition(".")[0] for path in facts.files}
     at_hand |= {name.partition(".")[0] for name in facts.modules}
-    dependencies = dependency_names(facts.distribution, extras=True)
+    dependencies = requirements.names(extras=True)
     places: dict[str, list[tuple[str, Import]]] = defaultdict(list)
     for name, file in files.items():
         for line in file.imports if name in eager else ():
             if (top := line.module.partition(".")[0]) not in at_hand:
                 places[top].append((file.path, line))
-    is_certain = are_all_known(dependency_names(facts.distribution, extras=False))
+    is_certain = are_all_known(requirements.names(extras=False))
     for module, found in sorted(places.items()):
         if not is_provided(module, dependencies):
             path, line = min(found, key=lambda place: (place[0].count("/"), place[0]))

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import Unit, own_gpus, path_matches
 from wheelmill._targets.rules import runs_on
 from wheelmill._wheel.facts import Facts
 
 
-def check(facts: Facts, units: Sequence[Unit], terms: Terms) -> Outcomes:
-    for exception in terms.exceptions:
+def check(facts: Facts, units: Sequence[Unit], promise: Promise) -> Outcomes:
+    for exception in promise.gpu_exceptions:
         selected = [unit for unit in units if exception in unit.exceptions]
-        gpus = terms.gpus or own_gpus(units)
+        gpus = promise.gpus or own_gpus(units)
         excused = [gpu for gpu in gpus if not any(runs_on(code, gpu) for code in exception.targets)]
         if selected:
             is_unneeded = all(
@@ -22,7 +22,7 @@ def check(facts: Facts, units: Sequence[Unit], terms: Terms) -> Outcomes:
             if exception.cuda or not excused or not is_unneeded:
                 continue
             state = f"is not needed: that code also runs on {listing(excused)}"
-        elif terms.gpus and len(excused) == len(gpus):
+        elif promise.gpus and len(excused) == len(gpus):
             continue  # a wheel for other GPUs may leave that code out
         elif exception.cuda and any(
             path_matches(library.path, exception.library or "") for library in facts.libraries

@@ -1,30 +1,33 @@
 """torch-abi: each library loads in every torch that the metadata allows."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+
+from packaging.version import Version
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
-from wheelmill._gate.promise import Terms
+from wheelmill._gate.promise import Promise
 from wheelmill._project.torch_lines import SourceLine, find_unstable_torch_lines
 from wheelmill._support.libraries import is_torch
 from wheelmill._support.symbols import TorchUse, cxx11_abi_of, demangle, short_name, torch_use
-from wheelmill._targets.rules import dotted
+from wheelmill._targets.versions import series
 from wheelmill._wheel.facts import Facts, Library
-from wheelmill._wheel.requirements import TorchRange, torch_ranges
+from wheelmill._wheel.requirements import TorchRange
 
 _CHECK = "torch-abi"
-_FIRST_STABLE_TORCH = (2, 9)
+_FIRST_STABLE_TORCH = Version("2.9")
 # PyTorch's Linux wheels moved to the C++11 ABI during 2.6.
-_LAST_TORCH_WITH_OLD_ABI = (2, 6)
+_FIRST_TORCH_WITHOUT_OLD_ABI = Version("2.7")
 
 
-def check(facts: Facts, terms: Terms) -> Outcomes:
+def check(facts: Facts, promise: Promise) -> Outcomes:
     yield from unread_libraries(facts, _CHECK)
     uses = [(library, torch_use(facts, library)) for library in facts.libraries]
-    ranges = torch_ranges(facts.distribution) if facts.distribution else []
-    is_declared_stable = terms.asked.stable_abi is True
+    ranges = facts.torch_ranges
+    is_declared_stable = promise.stable_abi is True
     for library, use in uses:
         if use.unstable and is_declared_stable:
             yield _unstable(library, use, "the package is declared to use the stable ABI", "error")
@@ -38,21 +41,21 @@ def check(facts: Facts, terms: Terms) -> Outcomes:
         yield from _check_cxx_abi(facts, library, use, ranges)
     yield from _check_label(facts, ranges)
 
-    is_pinned = bool(ranges) and all(len(allowed.series) == 1 for allowed in ranges)
+    is_pinned = bool(ranges) and all(allowed.is_one_series for allowed in ranges)
     seems_stable = not is_pinned and any(use != TorchUse() for _, use in uses)
-    is_stable = seems_stable if terms.asked.stable_abi is None else is_declared_stable
-    if is_stable and terms.asked.source:
+    is_stable = seems_stable if promise.stable_abi is None else is_declared_stable
+    if is_stable and promise.source:
         is_certain = is_declared_stable or any(use.unstable for _, use in uses)
-        yield from _check_sources(terms.asked.source, error_if(is_certain))
+        yield from _check_sources(promise.source, error_if(is_certain))
 
 
-def _check_pin(library: Library, use: TorchUse, ranges: list[TorchRange]) -> Outcomes:
+def _check_pin(library: Library, use: TorchUse, ranges: Sequence[TorchRange]) -> Outcomes:
     if not ranges:
         yield _unstable(library, use, "the wheel does not depend on torch at all", "error")
     for allowed in ranges:
-        if not allowed.is_pinned:
+        if not allowed.pin:
             # Patch releases of torch usually keep the ABI, but do not promise to.
-            severity = error_if(len(allowed.series) != 1)
+            severity = error_if(not allowed.is_one_series)
             yield _unstable(library, use, f"the wheel allows {allowed}", severity)
 
 
@@ -66,7 +69,7 @@ def _unstable(library: Library, use: TorchUse, but: str, severity: Severity) -> 
     return Finding(_CHECK, severity, library.path, message)
 
 
-def _check_stable(library: Library, use: TorchUse, ranges: list[TorchRange]) -> Outcomes:
+def _check_stable(library: Library, use: TorchUse, ranges: Sequence[TorchRange]) -> Outcomes:
     if use.unknown_stable and (use.stable_since or any(map(is_torch, library.needed))):
         message = (
             f"{library.path} uses {listing(use.unknown_stable)}, unknown to torch-abi-audit, so "
@@ -78,33 +81,35 @@ def _check_stable(library: Library, use: TorchUse, ranges: list[TorchRange]) -> 
         return
     choices: list[TorchRange | None] = [*ranges] or [None]
     for allowed in choices:
-        if allowed and (not allowed.series or allowed.series[0] >= since):
+        if allowed and not allowed.allows_older_than(since):
             continue
         but = f"allows {allowed}" if allowed else "does not depend on torch"
         message = (
             f"{library.path} uses {listing(use.newest_stable, 3)}, stable since torch "
-            f"{dotted(since)}, but the wheel {but}. Under an older torch, loading it can fail with "
-            f"'undefined symbol'. Require torch>={dotted(since)}"
+            f"{since}, but the wheel {but}. Under an older torch, loading it can fail with "
+            f"'undefined symbol'. Require torch>={since}"
             f"{', or lower TORCH_TARGET_VERSION' * (since > _FIRST_STABLE_TORCH)}."
         )
         # Many of the first stable functions are older than the promise, so a pin may be sound.
-        may_work = not allowed or (allowed.is_pinned and since == _FIRST_STABLE_TORCH)
+        may_work = not allowed or (allowed.pin and since == _FIRST_STABLE_TORCH)
         yield Finding(_CHECK, error_if(not may_work), library.path, message)
 
 
 def _check_cxx_abi(
-    facts: Facts, library: Library, use: TorchUse, ranges: list[TorchRange]
+    facts: Facts, library: Library, use: TorchUse, ranges: Sequence[TorchRange]
 ) -> Outcomes:
     if library.format != "elf" or not use.unstable:
         return
     built, labelled = use.cxx11_abi, facts.label.cxx11_abi
     if built is None and labelled is not None:
         built = cxx11_abi_of(tuple(map(demangle, library.imports)))
-    oldest = min((allowed.series[0] for allowed in ranges if allowed.series), default=(0, 0))
+    may_be_old = not ranges or any(
+        r.allows_older_than(_FIRST_TORCH_WITHOUT_OLD_ABI) for r in ranges
+    )
     if built is not None and labelled not in (None, built):
         but = f"the wheel is labelled cxx11abi{str(labelled).upper()}"
-    elif use.cxx11_abi is False and oldest > _LAST_TORCH_WITH_OLD_ABI:
-        but = f"torch {dotted(oldest)} is built with 1"
+    elif use.cxx11_abi is False and not may_be_old:
+        but = f"{ranges[0]} is built with 1"
     else:
         return
     message = (
@@ -115,11 +120,11 @@ def _check_cxx_abi(
     yield Finding(_CHECK, "error", library.path, message)
 
 
-def _check_label(facts: Facts, ranges: list[TorchRange]) -> Outcomes:
+def _check_label(facts: Facts, ranges: Sequence[TorchRange]) -> Outcomes:
     labelled = facts.label.torch
-    if labelled and ranges and not any(labelled in allowed.series for allowed in ranges):
+    if labelled and ranges and all(r.versions.is_disjoint(series(labelled)) for r in ranges):
         message = (
-            f"{facts.name} is labelled for torch {dotted(labelled)} but requires {ranges[0]}, so "
+            f"{facts.name} is labelled for torch {labelled} but requires {ranges[0]}, so "
             "pip replaces the torch of the users who chose it. Make the label and the pin agree."
         )
         yield Finding(_CHECK, "error", facts.name, message)

@@ -9,7 +9,7 @@ import struct
 import sys
 from dataclasses import dataclass
 
-from wheelmill._targets.rules import CudaVersion
+from wheelmill._targets.cuda import Cuda
 from wheelmill._wheel.readers.bounded import CorruptError, string_at
 
 _HEADER = struct.Struct("<8xB11xI16xQ12xHH")  # ABI version, version, table offset, count, names
@@ -28,7 +28,7 @@ _LARGEST_EMPTY_KERNEL = 256
 
 @dataclass(frozen=True)
 class Cubin:
-    toolkit: CudaVersion | None
+    toolkit: Cuda | None
     kernels: frozenset[str]
     empty_kernels: frozenset[str]
 
@@ -52,9 +52,9 @@ def _read(data: bytes) -> Cubin:
     _, names_offset, names_size, _ = sections[names_index]
     names = data[names_offset : names_offset + names_size]
 
-    toolkit: CudaVersion | None = None
+    toolkit: Cuda | None = None
     if abi <= _LAST_ABI_WITH_TOOLKIT_IN_HEADER and version >= 10:
-        toolkit = divmod(version, 10)
+        toolkit = Cuda(*divmod(version, 10))
     kernels, empty = set(), set()
     wanted = (_CODE_PREFIX.encode(), b".note.nv.tkinfo\0")
     for name_offset, offset, size, _ in sections:
@@ -69,7 +69,7 @@ def _read(data: bytes) -> Cubin:
             if size <= _LARGEST_EMPTY_KERNEL and _is_empty(data[offset : offset + size]):
                 empty.add(kernel)
         elif release := _RELEASE.search(data, offset, offset + size):
-            toolkit = (int(release[1]), int(release[2]))
+            toolkit = Cuda(int(release[1]), int(release[2]))
     return Cubin(toolkit, frozenset(kernels), frozenset(empty))
 
 

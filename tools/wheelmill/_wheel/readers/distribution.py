@@ -3,19 +3,22 @@
 import csv
 import io
 from collections.abc import Callable, Iterable, Mapping
-from email.message import Message
-from email.parser import HeaderParser
 from typing import TypeVar
 
+from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from wheelmill._base.errors import InputError
+from wheelmill._targets.label import WheelName
+from wheelmill._targets.platform import ANY_PLATFORM
+from wheelmill._targets.versions import allowed_pythons
 from wheelmill._wheel.facts import Distribution
 from wheelmill._wheel.readers.bounded import CorruptError, printable
+from wheelmill._wheel.requirements import Requirements
 
 _Value = TypeVar("_Value")
 
@@ -29,43 +32,44 @@ def read_distribution(
     wheel_name: str | None, dist_infos: list[str], texts: Mapping[str, bytes]
 ) -> Distribution:
     """`texts` holds the first .dist-info's files by their names in it."""
-    metadata, wheel = (_headers(texts.get(name, b"")) for name in ("METADATA", "WHEEL"))
+    headers = read_headers(texts.get("METADATA", b""))
+    headers["tag"] = read_headers(texts.get("WHEEL", b"")).get("tag", [])
     invalid: list[str] = []
 
-    def parse_all(headers: Message, field: str, parse: Callable[[str], _Value]) -> list[_Value]:
+    def parse_all(field: str, parse: Callable[[str], _Value]) -> list[_Value]:
         values = []
-        for text in headers.get_all(field, []):
-            line = printable(" ".join(str(text).split()))
+        for text in headers.get(field.lower(), []):
+            line = printable(" ".join(text.split()))
             try:
                 values.append(parse(line))
             except (ValueError, RecursionError):
                 invalid.append(f"{field}: {line}")
         return values
 
-    wheel_tags = frozenset().union(*parse_all(wheel, "Tag", parse_tag))
-    requirements = tuple(parse_all(metadata, "Requires-Dist", Requirement))
-    requires_python = next(iter(parse_all(metadata, "Requires-Python", SpecifierSet)), None)
+    wheel_tags = frozenset().union(*parse_all("Tag", parse_tag))
+    required = tuple(parse_all("Requires-Dist", Requirement))
+    requires_python = next(iter(parse_all("Requires-Python", SpecifierSet)), None)
     try:
         if wheel_name:
-            name, version, _, tags = parse_wheel_filename(printable(wheel_name))
+            named = WheelName.parse(printable(wheel_name))
         else:
-            stem, _, version_text = dist_infos[0].removesuffix(".dist-info").rpartition("-")
-            name, version, tags = canonicalize_name(stem), Version(version_text), wheel_tags
+            stem, _, version = dist_infos[0].removesuffix(".dist-info").rpartition("-")
+            named = WheelName(canonicalize_name(stem), Version(version), wheel_tags)
     except InvalidVersion:
         raise InputError(f"'{dist_infos[0]}' is not named NAME-VERSION.dist-info.") from None
     except ValueError as error:
         raise InputError(f"{error}. Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl.") from None
+    platform = next(iter(named.platforms), ANY_PLATFORM)
     return Distribution(
-        name=name,
-        version=version,
-        tags=tags,
+        **vars(named),
+        requirements=Requirements(required, platform, allowed_pythons(named.tags, requires_python)),
         dist_info=next(iter(dist_infos), None),
         dist_info_count=len(dist_infos),
-        metadata_name=next(iter(parse_all(metadata, "Name", str)), None),
-        metadata_version=next(iter(parse_all(metadata, "Version", str)), None),
+        metadata_name=next(iter(parse_all("Name", str)), None),
+        metadata_version=next(iter(parse_all("Version", str)), None),
+        summary=next(iter(parse_all("Summary", str)), None),
         wheel_tags=wheel_tags,
         requires_python=requires_python,
-        requirements=requirements,
         invalid_fields=tuple(invalid),
         manifest=parse_manifest(texts["RECORD"]) if "RECORD" in texts else None,
     )
@@ -80,5 +84,10 @@ def parse_manifest(text: bytes) -> dict[str, tuple[str, str]]:
     return {row[0]: (row[1], row[2]) for row in padded}
 
 
-def _headers(text: bytes) -> Message:
-    return HeaderParser().parsestr(text.decode("utf-8", "replace"))
+def read_headers(text: bytes) -> dict[str, list[str]]:
+    """The values of each field of a METADATA, PKG-INFO or WHEEL file, by its name in lower case."""
+    known, others = parse_email(text.decode("utf-8", "replace"))
+    for key, value in known.items():
+        if isinstance(value, str | list):
+            others[key.replace("_", "-")] = [value] if isinstance(value, str) else value
+    return others

@@ -16,7 +16,7 @@ import zstandard
 from zlib_ng import zlib_ng
 
 from wheelmill._targets.gpus import Arch, Target
-from wheelmill._targets.rules import toolkit_of_ptx
+from wheelmill._targets.toolkits import toolkit_of_ptx
 from wheelmill._wheel.facts import Compression, Fatbin, Image
 from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly, size_of
 from wheelmill._wheel.readers.cubin import read_cubin

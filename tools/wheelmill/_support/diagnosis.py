@@ -4,29 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from packaging.specifiers import SpecifierSet
-from packaging.tags import Tag, compatible_tags, cpython_tags
+from packaging.tags import compatible_tags, cpython_tags
 
-from wheelmill._doctor.machine import Machine
-from wheelmill._gate.judge import judge
-from wheelmill._gate.promise import Promise
-from wheelmill._support.needs import needs_of
+from wheelmill._support.machine import Machine
 from wheelmill._support.profile import Profile
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import Device
-from wheelmill._targets.gpus import TOOLKIT_TARGETS, Arch, Target
-from wheelmill._targets.rules import (
-    GPU_MODELS,
-    CudaVersion,
-    cuda_version,
-    dotted,
-    driver_for_cubins,
-    runs_on,
-)
-from wheelmill._targets.tags import ANY_PLATFORM, glibc_floor, platforms_of
-from wheelmill._wheel.facts import Facts
+from wheelmill._targets.gpus import GPU_MODELS, Arch, Target
+from wheelmill._targets.rules import runs_on
+from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
 
 Status = Literal["ok", "warning", "unknown", "partly", "fails"]
-_GLIBC_WITHOUT_EXECUTABLE_STACKS = (2, 41)
 
 
 @dataclass(frozen=True)
@@ -40,43 +29,12 @@ def failures(remarks: list[Remark]) -> list[str]:
     return [remark.message for remark in remarks if remark.status in ("partly", "fails")]
 
 
-def diagnose(profile: Profile, tags: frozenset[Tag], machine: Machine) -> list[Remark]:
-    platforms = platforms_of(tags)
-    suitable = {ANY_PLATFORM, machine.platform}
-    if machine.platform.startswith("macos"):
-        suitable.add("macos-universal2")
-    if platforms and suitable.isdisjoint(platforms):
-        message = f"It is for {' or '.join(platforms)}, not {machine.platform}."
+def diagnose(profile: Profile, machine: Machine) -> list[Remark]:
+    if profile.platforms and not any(map(machine.platform.runs_wheels_for, profile.platforms)):
+        message = f"It is for {' or '.join(map(str, profile.platforms))}, not {machine.platform}."
         return [Remark("platform", "fails", message)]
-    return [
-        *_gpus(profile, machine),
-        *_glibc(profile, tags, machine),
-        *_python(profile, tags, machine),
-        *_torch(profile, machine),
-    ]
-
-
-def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
-    """With the bytes at hand, their own faults count too."""
-    profile = Profile.of(facts)
-    tags = facts.distribution.tags if facts.distribution else frozenset()
-    remarks = diagnose(profile, tags, machine)
-    if any(remark.topic == "platform" for remark in remarks):
-        return remarks
-    if profile.code and profile.torch is not None:
-        remarks += diagnose_torch(machine)
-    cpus = needs_of(facts).machines
-    cpu = machine.platform.partition("-")[2]
-    if cpus and {"amd64": "x86_64", "arm64": "aarch64"}.get(cpu, cpu) not in cpus:
-        message = f"Its libraries are for {' or '.join(cpus)}, not {cpu}."
-        remarks.append(Remark("platform", "fails", message))
-    glibc = machine.glibc.release if machine.glibc else ()
-    for finding in judge(facts, Promise()).findings:
-        if finding.severity == "error":
-            is_fatal = finding.check == "exec-stack" and glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS
-            message = f"{finding.path}: {finding.message.splitlines()[0]}"
-            remarks.append(Remark(finding.check, "fails" if is_fatal else "warning", message))
-    return remarks
+    aspects = (_gpus, _glibc, _python, _torch)
+    return [remark for aspect in aspects for remark in aspect(profile, machine)]
 
 
 def diagnose_torch(machine: Machine) -> list[Remark]:
@@ -104,15 +62,15 @@ def diagnose_torch(machine: Machine) -> list[Remark]:
     return remarks
 
 
-def _cuda_instead_of(cuda: CudaVersion, gpu: Arch) -> str | None:
+def _cuda_instead_of(cuda: Cuda, gpu: Arch) -> str | None:
     """None unless that toolkit is known to make no machine code that the GPU runs."""
-    relatives = (known for known in GPU_MODELS if runs_on(Target(known.arch), gpu))
-    first = min((known.first_cuda for known in relatives), default=())
-    if cuda < first[: len(cuda)]:
-        return f"CUDA {dotted(first)} or later"
-    for name, arches in TOOLKIT_TARGETS.items():
-        if cuda_version(name) <= cuda and gpu < min(arches):
-            return f"a CUDA before {name}"
+    relatives = (model for model in GPU_MODELS if runs_on(Target(model.arch), gpu))
+    first = min((model.first_cuda for model in relatives), default=cuda)
+    if cuda < first and not cuda.agrees_with(first):
+        return f"CUDA {first} or later"
+    for toolkit in BUILD_TOOLKITS.values():
+        if toolkit.cuda <= cuda and gpu < min(toolkit.arches):
+            return f"a CUDA before {toolkit.cuda}"
     return None
 
 
@@ -128,7 +86,7 @@ def _gpus(profile: Profile, machine: Machine) -> Iterator[Remark]:
 
 def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
     support, name = profile.support(gpu.arch), f"{gpu.name} ({gpu.arch})"
-    held = profile.code.replace(";", ", ")
+    held = format_targets(profile.code, ", ")
     match support.level:
         case "none":
             why = _why_no_code(profile, gpu)
@@ -155,7 +113,7 @@ def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
 
 
 def _why_no_code(profile: Profile, gpu: Device) -> str:
-    earlier = [target for target in profile.targets if target.arch.plain <= gpu.arch]
+    earlier = [target for target in profile.code if target.arch.plain <= gpu.arch]
     if not earlier:
         return "code never runs on an older GPU"
     if all(target.arch.major != gpu.arch.major for target in earlier):
@@ -163,8 +121,8 @@ def _why_no_code(profile: Profile, gpu: Device) -> str:
     return "its code for this generation is tied to other members of it"
 
 
-def _glibc(profile: Profile, tags: frozenset[Tag], machine: Machine) -> Iterator[Remark]:
-    if not (floor := glibc_floor(tags, profile.glibc)):
+def _glibc(profile: Profile, machine: Machine) -> Iterator[Remark]:
+    if not (floor := profile.oldest_glibc):
         return
     need = f"It needs glibc {floor} or later"
     if not machine.glibc:
@@ -175,7 +133,10 @@ def _glibc(profile: Profile, tags: frozenset[Tag], machine: Machine) -> Iterator
         yield Remark("glibc", "ok", f"{need}.")
 
 
-def _python(profile: Profile, tags: frozenset[Tag], machine: Machine) -> Iterator[Remark]:
+def _python(profile: Profile, machine: Machine) -> Iterator[Remark]:
+    if not machine.python:
+        return
+    tags = profile.tags
     version, platforms = machine.python.release[:2], [tag.platform for tag in tags]
     accepted = {
         *cpython_tags(version, platforms=platforms),
@@ -184,7 +145,7 @@ def _python(profile: Profile, tags: frozenset[Tag], machine: Machine) -> Iterato
     if tags and accepted.isdisjoint(tags):
         names = " or ".join(sorted({f"{tag.interpreter}-{tag.abi}" for tag in tags}))
         yield Remark("python", "fails", f"It is for {names}, not Python {machine.python}.")
-    elif profile.python and machine.python not in SpecifierSet(profile.python):
+    elif profile.python and machine.python not in profile.python:
         message = f"It needs Python {profile.python}, and this is {machine.python}."
         yield Remark("python", "fails", message)
     elif tags:
@@ -192,15 +153,16 @@ def _python(profile: Profile, tags: frozenset[Tag], machine: Machine) -> Iterato
 
 
 def _torch(profile: Profile, machine: Machine) -> Iterator[Remark]:
-    if profile.torch is None:
+    if not profile.torch:
         return
-    torch, need = machine.torch, f"It needs torch{profile.torch}"
+    torch, allowed = machine.torch, profile.torch[0].specifier
+    need = f"It needs torch{allowed}"
     if not torch:
         yield Remark("torch", "unknown", f"{need}. None was found or given with --torch.")
-    elif not SpecifierSet(profile.torch).contains(torch.version, prereleases=True):
+    elif not allowed.contains(torch.version, prereleases=True):
         message = f"{need}, and this is {torch.version}. Installing it would replace that torch."
         yield Remark("torch", "fails", message)
-    elif torch.cuda and profile.linked_cuda and torch.cuda[0] not in profile.linked_cuda:
+    elif torch.cuda and profile.linked_cuda and torch.cuda.major not in profile.linked_cuda:
         majors = " or ".join(map(str, profile.linked_cuda))
         message = f"It links the libraries of CUDA {majors}, which torch {torch} does not bring."
         yield Remark("torch", "fails", message)

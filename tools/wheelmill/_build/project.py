@@ -1,0 +1,100 @@
+"""Open a project: from its matrix, or from a source and the matrix that some flags stand for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelmill._base.cache import Cache
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import sha256_file
+from wheelmill._base.reporter import Reporter
+from wheelmill._build.archives import unpack_sdist
+from wheelmill._plan.plan import Plan, make_plan
+from wheelmill._plan.selection import Selection
+from wheelmill._plan.variant import CudaSetup
+from wheelmill._project.document import Document
+from wheelmill._project.identity import Identity
+from wheelmill._project.matrix import Matrix, load_matrix, parse_matrix
+from wheelmill._project.package import load_package
+from wheelmill._project.schema import DEFAULT_TORCH
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
+from wheelmill._targets.versions import RUNNING_PYTHON
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.lockfile import LOCK_FILE
+from wheelmill._toolchain.pins import Pins
+from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.workshop import Workshop, linux_host
+
+
+@dataclass(frozen=True)
+class Project:
+    matrix: Matrix
+    workshop: Workshop
+    is_adhoc: bool = False
+
+    @property
+    def dist(self) -> Path:
+        return self.matrix.document.path.parent / "dist"
+
+    def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
+        plan = make_plan(self.matrix, nightly=nightly, targets=targets, identify=self._identify)
+        for note in plan.notes:
+            self.workshop.reporter.note(note)
+        return plan
+
+    def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
+        """Pin all that the plan needs on this machine, and say what became of each entry."""
+        host = linux_host()
+        with self.workshop.cache.in_use():
+            plan = self.plan()
+            elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
+            for platform in filter(lambda platform: platform.is_linux, elsewhere):
+                self.workshop.reporter.note(
+                    f"Some wheels must be built on {platform}. Their toolchain is pinned by "
+                    "`wheelmill lock` on such a machine, and until then solved at each first use."
+                )
+            return pins.refresh(needs.of_plan(plan, host), host.conda_subdir, upgrade)
+
+    def _identify(self, setup: CudaSetup) -> Identity:
+        from wheelmill._build.sdist import identify
+
+        return identify(setup, self.workshop)
+
+
+def open_project(matrix_file: Path, reporter: Reporter, *, strict_lock: bool = True) -> Project:
+    matrix = load_matrix(matrix_file)
+    settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
+    return Project(matrix, Workshop(settings, lock, reporter, strict=strict_lock))
+
+
+def open_source(
+    source: Path, gpus: str, pythons: Sequence[str], axes: Selection, reporter: Reporter
+) -> Project:
+    workshop = Workshop(load_settings(Path.cwd()), None, reporter)
+    folder = _project_folder(source, workshop.cache)
+    package, torches = load_package(folder), list(axes.torches)
+    if package.torch_abi != "none" and not torches:
+        if not package.torch_headers_only:
+            raise InputError(f"{source} builds against torch. Say which, like `--torch 2.10.0`.")
+        torches = [DEFAULT_TORCH]
+    entry = {"path": str(folder), "torch": torches}
+    if pythons or package.python_tag != "py3-none":
+        entry["python"] = list(pythons) or [RUNNING_PYTHON]
+    host = Platform.host()
+    data = {
+        "packages": [entry],
+        "cuda": axes.cudas,
+        "gpus": gpus,
+        "platforms": axes.platforms or [str(host if host in BUILD_PLATFORMS else LINUX_X86_64)],
+    }
+    return Project(parse_matrix(Document(Path("command line"), data, {})), workshop, is_adhoc=True)
+
+
+def _project_folder(source: Path, cache: Cache) -> Path:
+    if source.is_dir():
+        return source.resolve()
+    if not source.is_file():
+        raise InputError(f"{source} does not exist. Name a project's folder or its sdist.")
+    name = f"given-{sha256_file(source)[:16]}"
+    return cache.entry("sdists", name, lambda folder: unpack_sdist(source, folder / "src")) / "src"

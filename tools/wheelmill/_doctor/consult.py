@@ -1,0 +1,57 @@
+"""Judge one wheel for a machine, or choose among the wheels of an index."""
+
+from collections.abc import Sequence
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from wheelmill._base.errors import InputError, StepError, suggest
+from wheelmill._gate.judge import judge
+from wheelmill._gate.promise import Promise
+from wheelmill._index.advice import Advice, advise
+from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
+from wheelmill._support.diagnosis import Remark, diagnose, diagnose_torch
+from wheelmill._support.machine import Machine
+from wheelmill._support.profile import Profile
+from wheelmill._wheel.facts import Facts
+
+_GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")
+
+
+def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
+    """With the bytes at hand, their own faults count too."""
+    profile = Profile.of(facts)
+    remarks = diagnose(profile, machine)
+    if any(remark.topic == "platform" for remark in remarks):
+        return remarks
+    if profile.code and profile.torch:
+        remarks += diagnose_torch(machine)
+    if profile.cpus and machine.platform.cpu not in profile.cpus:
+        message = (
+            f"Its libraries are for {' or '.join(profile.cpus)}, not {machine.platform.machine}."
+        )
+        remarks.append(Remark("platform", "fails", message))
+    refuses_stacks = machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS
+    for finding in judge(facts, Promise()).errors:
+        is_fatal = finding.check == "exec-stack" and refuses_stacks
+        message = f"{finding.path}: {finding.message.splitlines()[0]}"
+        remarks.append(Remark(finding.check, "fails" if is_fatal else "warning", message))
+    return remarks
+
+
+def consult_index(site: SiteLocation, names: Sequence[str], machine: Machine) -> dict[str, Advice]:
+    """Advice on the current release of each package that is named, or else of all."""
+    try:
+        catalog = read_catalog(site)
+    except StepError as error:
+        raise InputError(str(error)) from None
+    if not catalog:
+        raise InputError(
+            f"{site} has no {CATALOG_FILE}. Give the address of the index's front page, "
+            "not of one variant."
+        )
+    for name in names:
+        if canonicalize_name(name) not in catalog.names:
+            raise InputError(f"The index has no package '{name}'. {suggest(name, catalog.names)}")
+    wanted = map(canonicalize_name, names or catalog.names)
+    return {name: advise(catalog.current(name), machine) for name in wanted}

@@ -1,0 +1,74 @@
+"""Describe this machine, or another from words."""
+
+import re
+import sys
+from platform import python_version
+
+from packaging.version import InvalidVersion, Version
+
+from wheelmill._base.errors import InputError
+from wheelmill._support.machine import Machine, Torch
+from wheelmill._targets.driver import Device, detect_devices, driver_version
+from wheelmill._targets.gpus import MODEL_OF
+from wheelmill._targets.platform import BUILD_PLATFORMS, Platform, host_glibc, parse_platform
+from wheelmill._targets.spelling import gpu_words, parse_targets, product_name
+
+NONE = "none"
+_PLATFORMS = (
+    *BUILD_PLATFORMS,
+    *(Platform("macos", machine) for machine in ("arm64", "x86_64")),
+    *(Platform("musllinux", machine) for machine in ("x86_64", "aarch64")),
+)
+
+
+def describe_machine(
+    *,
+    gpus: str | None = None,
+    driver: str | None = None,
+    platform: str | None = None,
+    glibc: str | None = None,
+    python: str | None = None,
+    torch: str | None = None,
+) -> Machine:
+    """What is not given is found here, but another machine does not have our driver or torch."""
+    system = Platform.host() if platform is None else parse_platform(platform, _PLATFORMS)
+    is_here = gpus is None and system == Platform.host()
+    found_devices, found_driver = (detect_devices(), driver_version()) if is_here else ((), None)
+    found_torch = Torch.installed(sys.path) if is_here else None
+    glibc = glibc or (host_glibc() if system.is_linux else None)
+    driver = driver or found_driver
+    return Machine(
+        devices=found_devices if gpus is None else _parse_devices(gpus),
+        driver=_parse(driver, r"\d{3,}(\.\d+)*", "driver", "550.54") if driver else None,
+        platform=system,
+        glibc=_parse(glibc, r"\d+\.\d+(\.\d+)*", "glibc", "2.28") if glibc else None,
+        python=_parse(python or python_version(), r"3\.\d+(\.\d+)?", "Python", "3.12"),
+        torch=found_torch if torch is None else _parse_torch(torch),
+    )
+
+
+def _parse(text: str, pattern: str, what: str, example: str) -> Version:
+    if not re.fullmatch(pattern, text.strip(), re.ASCII):
+        raise InputError(f"'{text}' is not a {what} version. Write one like {example}.")
+    return Version(text)
+
+
+def _parse_torch(text: str) -> Torch | None:
+    if text.lower() == NONE:
+        return None
+    try:
+        return Torch.named(Version(text))
+    except InvalidVersion:
+        message = f"'{text}' is not a torch version. Write one like 2.10.0+cu128, or {NONE}."
+        raise InputError(message) from None
+
+
+def _parse_devices(text: str) -> tuple[Device, ...]:
+    if text.strip().lower() == NONE:
+        return ()
+    devices = []
+    for word in gpu_words(text) or [text]:
+        arch = parse_targets(word)[0].arch.plain
+        usual_name = MODEL_OF[arch].names[0] if arch in MODEL_OF else "GPU"
+        devices.append(Device(product_name(word) or usual_name, arch))
+    return tuple(dict.fromkeys(devices))

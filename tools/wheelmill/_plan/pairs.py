@@ -1,0 +1,69 @@
+"""With which Pythons and torches a wheel is tested, whether it is planned or built already."""
+
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+from packaging.tags import Tag, parse_tag
+
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._project.schema import Spec
+from wheelmill._targets.platform import Platform
+from wheelmill._targets.versions import (
+    OLDEST_PYTHON,
+    RUNNING_PYTHON,
+    allowed_pythons,
+    choose_python,
+    pythons_in,
+)
+from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.requirements import Requirements
+
+
+@dataclass(frozen=True)
+class Pair:
+    python: str
+    torch: str | None = None
+
+    def __str__(self) -> str:
+        return f"Python {self.python}" + (f", torch {self.torch}" if self.torch else "")
+
+
+def pairs_for_variant(spec: Spec, variant: Variant, host: Platform) -> list[Pair]:
+    package, tags = variant.package, parse_tag(variant.tag)
+    pythons = allowed_pythons(tags, package.requires_python)
+    requirements = replace(package.requirements, platform=variant.platform, pythons=pythons)
+    if variant.pinned_torch:
+        requirements = replace(requirements, all=(Requirement(f"torch=={variant.pinned_torch}"),))
+    built_with = variant.torch if isinstance(variant, CudaVariant) else None
+    return _pairs(spec, tags, requirements, built_with, host)
+
+
+def pairs_for_wheel(spec: Spec | None, wheel: DistFile, host: Platform) -> list[Pair]:
+    distribution, built_with = wheel.distribution, wheel.record.toolchain.get("torch")
+    return _pairs(spec, distribution.tags, distribution.requirements, built_with, host)
+
+
+def _pairs(
+    spec: Spec | None,
+    tags: frozenset[Tag],
+    requirements: Requirements,
+    built_with: str | None,
+    host: Platform,
+) -> list[Pair]:
+    """The matrix's pairs, narrowed to what the wheel's tag and torch pin allow."""
+    listed = [Pair(entry.python, entry.torch) for entry in spec.tests] if spec else []
+    tagged = pythons_in(allowed_pythons(tags))
+    pairs = [pair for pair in listed if pair.python in tagged]
+    if not pairs:
+        preferred = OLDEST_PYTHON if listed else RUNNING_PYTHON
+        pairs = [Pair(choose_python(requirements.pythons, preferred) or preferred)]
+
+    if built_with or requirements.needs_torch:
+        pins = {allowed.pin for allowed in requirements.torch}
+        pin = pins.pop() if len(pins) == 1 else None
+        usual = built_with or (spec.torch.build if spec else None)
+        pairs = [Pair(pair.python, pin or pair.torch or usual) for pair in pairs]
+    else:
+        pairs = [Pair(pair.python) for pair in pairs]
+    # Emulation is slow, so it gets the first pair alone.
+    return list(dict.fromkeys(pairs)) if host.runs_wheels_for(requirements.platform) else pairs[:1]

@@ -1,0 +1,78 @@
+"""One run of `test`: each wheel with each of its pairs, and the evidence saved beside it."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from wheelmill._base.errors import InputError, suggest
+from wheelmill._plan.pairs import Pair, pairs_for_wheel
+from wheelmill._plan.plan import Plan
+from wheelmill._project.package import Package
+from wheelmill._project.schema import DEFAULT_GLIBC
+from wheelmill._targets.driver import detect_devices
+from wheelmill._targets.platform import Platform
+from wheelmill._targets.toolkits import why_no_cross_toolchain
+from wheelmill._testing.sandbox import Base, current_base, prepare_base
+from wheelmill._testing.trial import Trial, run_trial, skip_trial
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import save_result
+
+CURRENT_INTERPRETER = "the current interpreter"
+_NOT_EMULATED = "it is for another platform; qemu-user can import one that could be cross-built"
+
+
+@dataclass(frozen=True)
+class Tester:
+    __test__ = False
+
+    workshop: Workshop
+    plan: Plan | None
+    cpu_suite: bool
+
+    def with_current_torch(self, wheels: Sequence[DistFile]) -> list[Trial]:
+        return [self._try(wheel, None) for wheel in wheels]
+
+    def with_pairs(self, wheels: Sequence[DistFile], torch: str | None) -> list[Trial]:
+        """`torch` keeps only the pairs that have it."""
+        spec, host = self.plan.matrix.spec if self.plan else None, Platform.host()
+        cases = [(wheel, pair) for wheel in wheels for pair in pairs_for_wheel(spec, wheel, host)]
+        if torch:
+            offered = dict.fromkeys(pair.torch for _, pair in cases if pair.torch)
+            if torch not in offered:
+                hint = suggest(torch, offered) if offered else "None of them needs a torch."
+                raise InputError(f"No wheel is tested with torch {torch}. {hint}")
+            cases = [(wheel, pair) for wheel, pair in cases if pair.torch == torch]
+        return [self._try(*case) for case in sorted(cases, key=lambda case: str(case[1]))]
+
+    def _try(self, wheel: DistFile, pair: Pair | None) -> Trial:
+        package = self.plan.packages.get(wheel.distribution.name) if self.plan else None
+        with self.workshop.cache.in_use():
+            if base := self._base(wheel, package, pair):
+                name = f"{pair.python}-{pair.torch}" if pair else "current"
+                log = self.workshop.cache.new_log(f"test-{wheel.path.stem}-{name}")
+                title = f"Test {wheel.name} with {pair or CURRENT_INTERPRETER}"
+                with self.workshop.reporter.step(title) as progress:
+                    devices = detect_devices()
+                    trial = run_trial(wheel, package, base, devices, log, progress, self.cpu_suite)
+            else:
+                trial = skip_trial(wheel, pair, _NOT_EMULATED)
+        for result in (trial.imported, trial.gpu):
+            save_result(wheel.path.parent, result)
+        return trial
+
+    def _base(self, wheel: DistFile, package: Package | None, pair: Pair | None) -> Base | None:
+        """None for a wheel that this machine can neither run nor emulate."""
+        host, platform, cuda = Platform.host(), wheel.platform, wheel.record.cuda
+        if host.runs_wheels_for(platform):
+            return prepare_base(pair, host, self.workshop) if pair else current_base()
+        programs = (f"qemu-{platform.cpu}-static", f"qemu-{platform.cpu}")
+        emulator = next(filter(None, map(shutil.which, programs)), None)
+        if not (pair and emulator and cuda) or why_no_cross_toolchain(cuda, host, platform):
+            return None
+        # The cross toolchain holds the target's glibc and C++ runtime.
+        glibc = self.plan.matrix.spec.glibc if self.plan else DEFAULT_GLIBC
+        tools = self.workshop.toolchain(cuda, platform, glibc, package.toolchain if package else ())
+        libraries = f"LD_LIBRARY_PATH={tools.library_folders[0]}"
+        command = (emulator, "-L", str(tools.sysroot), "-E", libraries)
+        return replace(prepare_base(pair, platform, self.workshop), emulator=command)
