@@ -179,3 +179,14 @@ def test_nvidias_libraries_are_judged_as_a_whole(wheel, compiler):
     path = wheel({"demo.libs/libcublas-1a2b3c4d.so.12": split})
     assert_sound(path, "8.0;9.0")
     only("error", CHECK, path, "7.5")
+
+
+def test_the_label_is_held_to_whatever_else_was_promised(built_for):
+    def labelled(code, recorded):
+        record = BuildRecord(Label("cu128.sm90"), Cuda(12, 8), parse_targets(recorded))
+        return built_for(code, version="1.0+cu128.sm90", record=record)
+
+    assert_sound(labelled("9.0", "9.0"), is_build=True)
+    assert "names 9.0 (H100), but it has no code" in only("error", CHECK, labelled("8.0", "8.0"))
+    assert "its record says 8.0" in only("error", CHECK, labelled("8.0;9.0", "8.0"))
+    only("error", CHECK, built_for("8.0", version="1.0+cu128.sm90"), "8.0")

@@ -3,9 +3,10 @@ import sys
 import pytest
 
 from wheelmill._base.errors import InputError
-from wheelmill._init.first_files import parse_unwritten
 from wheelmill._init.first_matrix import Wishes, matching_cuda, render_matrix
 from wheelmill._plan.plan import make_plan
+from wheelmill._project.document import parse_document
+from wheelmill._project.matrix import parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.spelling import parse_targets
@@ -24,7 +25,7 @@ def plan_for(tmp_path, workshop):
         (folder / "pyproject.toml").write_text(f'[project]\nname = "a"\nversion = "1"\n{pyproject}')
         (folder / "setup.py").write_text(setup)
         text = render_matrix(load_package(folder), path, Wishes(**wishes))
-        return make_plan(parse_unwritten(text, tmp_path / "matrix.yaml"))
+        return make_plan(parse_matrix(parse_document(text.encode(), tmp_path / "matrix.yaml")))
 
     return plan
 

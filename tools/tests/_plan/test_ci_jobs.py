@@ -7,6 +7,7 @@ from helpers.workflow import read_workflow
 from wheelmill._plan.ci_jobs import plan_ci_jobs
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.versions import RUNNING_PYTHON
 
 PAIRS = "tests: [{python: 3.10, torch: 2.9.0}, {python: 3.14, torch: 2.10.0}]"
 STABLE = 'torch-abi = "stable"\ntorch-headers-only = true\npython-tag = "py3-none"\npure-env = {}'
@@ -71,3 +72,22 @@ def test_workflow_reads_only_what_the_plan_gives(job, key):
     for entry in entries:
         assert used <= entry.keys()
         assert f'"{entry["system"]}":' in jobs["plan"]["outputs"]["runners"]
+
+
+@pytest.mark.parametrize(
+    ("declared", "tests", "python"),
+    [
+        ('python-tag = "cp310-abi3"', "", RUNNING_PYTHON),
+        ('python-tag = "cp328-abi3"', "", "3.28"),
+        ('python-tag = "cp313-abi3"', "tests: {python: 3.10}", "3.13"),
+        ('python-tag = "py3-none"', "", RUNNING_PYTHON),
+    ],
+)
+def test_a_wheel_that_no_listed_pair_fits_gets_one_that_does(jobs_of, declared, tests, python):
+    (job,) = jobs_of(declared, f"packages: .\ncuda: 12.8\n{tests}", dependencies="[]").tests
+    assert job.pythons == (python,)
+
+
+def test_what_cannot_be_cross_built_goes_to_an_arm_runner(jobs_of):
+    jobs = jobs_of(STABLE, "packages: .\ncuda: [12.8, 13.0]\nplatforms: linux-aarch64")
+    assert [cell.system for cell in jobs.cells] == ["linux-aarch64", "linux-x86_64"]

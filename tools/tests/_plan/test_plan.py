@@ -109,6 +109,8 @@ def test_a_nightly_has_a_dev_version_and_the_commit(tmp_path):
         ("b", "", r":1: This package builds against torch"),
         ("[a, a]", "", "Two wheels would be named"),
         ("a", "exclude: {package: my-kernel}", r":4: .*Did you mean 'my-kernels'"),
+        ("a", "exclude: {python: 3.12}", r":4: No wheel of my-kernels is for one python version"),
+        ("a", "exclude: {torch: 2.10}", r":4: No wheel of my-kernels is for one torch version"),
         ("a", "exclude: {cuda: 12.8}", r":4: Every wheel is excluded"),
     ],
 )
@@ -119,7 +121,9 @@ def test_what_cannot_be_planned(tmp_path, packages, extra, complaint):
 
 def test_a_wrong_declaration_names_its_file(tmp_path):
     (tmp_path / "pyproject.toml").write_text(f"{PORTABLE}[tool.wheelmill.test]\nsmok = 'x'\n")
-    with pytest.raises(InputError, match=r"pyproject.toml: tool.wheelmill.test: .*mean 'smoke'"):
+    with pytest.raises(
+        InputError, match=r"pyproject.toml: tool.wheelmill.test.smok: .*mean 'smoke'"
+    ):
         plan(tmp_path, "packages: .\ncuda: 12.8\ngpus: 9.0\n")
 
 
@@ -128,3 +132,16 @@ def test_a_bad_matrix_ends_with_exit_2_and_one_json_object(tmp_path):
     assert "wheelmill init" in result.stderr
     assert "Traceback" not in result.stderr
     assert wheelmill_json(tmp_path, "plan", expect=2)["ok"] is False
+
+
+def test_an_exclusion_by_python_spares_a_wheel_that_serves_every_python(tmp_path):
+    matrix = "packages: [a, {path: b, python: [3.11, 3.12], torch: 2.10}]\ncuda: 12.8\ngpus: 9.0\n"
+    variants = plan(tmp_path, f"{matrix}exclude: {{python: 3.12}}").variants
+    assert [(v.name, v.own_python) for v in variants] == [("my-kernels", None), ("ops", "3.11")]
+
+
+def test_an_exclusion_that_matches_nothing_is_named(tmp_path):
+    matrix = "packages: a\ncuda: [12.8, 13.0]\ngpus: 9.0\nexclude:\n- {cuda: 13.0}\n"
+    assert plan(tmp_path, matrix).notes == ()
+    plan(tmp_path, f"{matrix}- {{platform: aarch64}}\n")
+    assert "matrix.yaml:6: This exclusion matches no wheel" in wheelmill(tmp_path, "plan").stderr

@@ -34,6 +34,9 @@ def load(tmp_path, content):
         f"---\n{SOUND}...\n",
         SOUND.replace("[8.0, 8.6]", "8.0;8.6").replace("[12.8, 13.0]", "12.8 13.0"),
         SOUND.replace("[8.0, 8.6]", '\n    - sm_80\n    - "86"').replace("[.]", "."),
+        SOUND.replace("[12.8, 13.0]", "[cu128, 13.0.1]").replace("3.10,", "3.10.4,"),
+        SOUND.replace("[8.0, 8.6]", "A100, RTX 3090") + "schema: 1.0\n",
+        SOUND + "platforms: [x86_64, linux-x86_64]\n",
         SOUND + "exclude:\n  # - {cuda: 13.0}\n",
     ],
 )
@@ -55,6 +58,16 @@ def test_values_mean_what_was_typed(tmp_path, content):
         ("sm90: 9.0", "sm80: 9.0", r":5: 'sm80' is also on line 4"),
         ("sm90: 9.0", "sm_90: 9.0", r":5: 'sm_90' is not a group name"),
         ("sm90: 9.0", "all: 9.0", r":5: 'all' names the wheel that holds every group"),
+        ("sm90: 9.0", "sm90: 8.0", r":5: The name sm90 promises GPU 9.0"),
+        ("sm90: 9.0", "sm100f: 10.0a", r":5: The name sm100f promises GPU 10.3"),
+        ("sm90: 9.0", "custom: 9.0", r":5: 'custom' names .* never published"),
+        ("sm90: 9.0", "pure: 9.0", r":5: 'pure' names the wheel with no GPU code"),
+        ("sm90: 9.0", "sm90: compute_90-real", r":5: 'compute_90-real' asks for PTX"),
+        ("size: {all: 25 MB}", "exclude: [{cuda: 13.0, gpus: []}]", r":6: 'gpus' is empty"),
+        ("size: {all: 25 MB}", "exclude:\n- cuda: 13.0\n  gpus:", r":8: 'gpus' is empty"),
+        ("size: {all: 25 MB}", "platforms:\n  linux-aarch64: []", r":7: .* has no CUDA version"),
+        ("size: {all: 25 MB}", "platforms:\n  x86_64: 12.8\n  linux-x86_64: 13.0", r":8: .*twice"),
+        ("size: {all: 25 MB}", "[a]: b", r":6: .*as a key"),
         ("sm90: 9.0", "sm90:", r":5: The GPU list is empty"),
         ("13.0]", "11.8]", r":2: wheelmill has no table of GPU targets for CUDA '11.8'.* 12.9"),
         ("13.0]", "12.8]", r":2: CUDA 12.8 is listed twice"),
@@ -84,3 +97,11 @@ def test_a_mistake_gets_its_line_and_a_fix(tmp_path, old, new, complaint):
 def test_a_file_that_is_no_matrix(tmp_path, content):
     with pytest.raises(InputError, match=r"matrix\.yaml"):
         load(tmp_path, content)
+
+
+def test_size_has_a_stated_limit_with_aliases_written_out(tmp_path):
+    lines = ["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(9))]
+    for content in ("\n".join(lines), SOUND + "# a comment\n" * 2_000_000):
+        with pytest.raises(InputError, match="limit of 1 MB"):
+            load(tmp_path, content)
+    assert load(tmp_path, SOUND.replace("cuda: [", "cuda: &all [") + "platforms: {x86_64: *all}")

@@ -199,3 +199,22 @@ def test_a_nightly_passes_the_repository_by(project, tmp_path):
     places = open_destinations(project.plan.matrix, read(project), tmp_path, Reporter())
     assert [place.name for place in places] == ["index"]
     assert not problems(project)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "word"),
+    [
+        ({"requires": ["torch>=2.9"]}, {"requires": ["torch>=2.10"]}, "torch-2.9"),
+        ({}, {"python": ">=3.11"}, "python-3.10"),
+        ({}, {"flags": ("-Xfatbin=-compress-all", "--compress-mode=size")}, "driver-525"),
+    ],
+)
+def test_publish_sees_the_raised_floors_that_diff_sees(project, publish, cli, before, after, word):
+    project.prepare().rebuild(SM90, **before)
+    assert publish("--upload")[0] == 0
+    project.prepare(version="1.1")
+    new = project.rebuild(SM90.replace("1.0", "1.1"), **after)
+    assert cli("diff", project.folder / "site/cu128-sm90/demo" / SM90, new)[0] == 1
+    code, text = publish("--upload")
+    assert (code, f"--accept-loss {word}," in text) == (1, True)
+    assert publish("--upload", "--accept-loss", word)[0] == 0

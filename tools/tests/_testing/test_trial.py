@@ -1,5 +1,7 @@
 """`wheelmill test` on real wheels of the tiny sample."""
 
+import json
+
 import pytest
 
 from helpers.projects import replace_in, wheelmill, wheelmill_json
@@ -7,8 +9,12 @@ from wheelmill._base.files import sha256_file
 from wheelmill._project.package import load_package
 from wheelmill._targets.driver import Device, detect_devices
 from wheelmill._targets.gpus import Arch
+from wheelmill._targets.platform import Platform
+from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._testing.sandbox import current_base
 from wheelmill._testing.trial import run_trial
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import load_results, outcome_at
 
@@ -120,3 +126,15 @@ def test_the_suite_runs_on_the_cpu_when_asked(project):
     assert "test_scale" in wheelmill(project, "test", "--cpu-suite", expect=1).stderr
     (project / "tests/test_scale.py").write_text("def test_it():\n    import tiny\n")
     assert "on the CPU, 1 passed" in wheelmill(project, "test", "--cpu-suite").stdout
+
+
+def test_with_no_pairs_the_running_python_tests_though_the_lock_lacks_it(project):
+    replace_in(project / "matrix.yaml", "tests:\n  - python: 3.10\n", "")
+    build(project, "pure")
+    lock = read_lock(project / LOCK_FILE)
+    lock.pop(needs.python(RUNNING_PYTHON, Platform.host()).key, None)
+    write_lock(project / LOCK_FILE, lock)
+    result = wheelmill(project, "test", "--json")
+    imported, _ = json.loads(result.stdout)["results"]
+    assert (imported["outcome"], imported["environment"]) == ("passed", {"python": RUNNING_PYTHON})
+    assert f"does not pin python-{RUNNING_PYTHON}" in result.stderr

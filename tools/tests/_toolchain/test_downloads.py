@@ -7,7 +7,6 @@ import random
 import tarfile
 import threading
 import zipfile
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -90,7 +89,9 @@ def install(server, tmp_path, workshop):
     pin = Pin("python", "3.12.0", sha256, "0", LINUX_X86_64.conda_subdir, "tar.bz2")
     need = needs.python("3.12", LINUX_X86_64)
     write_lock(tmp_path / LOCK_FILE, {need.key: Solution(need.specs, (pin,))})
-    settings = replace(workshop.settings, cache=tmp_path / "cache", channel=server.url)
+    settings = workshop.settings.model_copy(
+        update={"cache": tmp_path / "cache", "channel": server.url}
+    )
     return lambda: Workshop(settings, tmp_path / LOCK_FILE, Reporter()).python("3.12", LINUX_X86_64)
 
 

@@ -9,7 +9,7 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.platform import LINUX_X86_64
+from wheelmill._targets.platform import LINUX_X86_64, parse_platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._toolchain.pins import Pins
@@ -88,3 +88,22 @@ def test_a_refresh_drops_only_this_hosts_unused_entries(tmp_path, host, removed)
     pins = Pins(tmp_path / LOCK_FILE, Cache(tmp_path, Reporter()), "conda-forge")
     pins.refresh(wanted, host, upgrade=False)
     assert set(read_lock(LOCK)) - set(read_lock(tmp_path / LOCK_FILE)) == removed
+
+
+def test_a_cell_that_needs_an_arm_machine_is_locked_without_and_skipped(sample_project):
+    project = sample_project()
+    replace_in(project / "matrix.yaml", "gpus:", "platforms: [x86_64, aarch64]\ngpus:")
+    assert "must be built on linux-aarch64" in wheelmill(project, "lock").stderr
+    assert not any("aarch64" in key for key in read_lock(project / LOCK_FILE))
+    refusal = wheelmill(project, "build", "--platform", "aarch64", expect=2).stderr
+    assert "CUDA 12.8 cannot be cross-built" in refusal
+
+
+@pytest.mark.parametrize("platform", ["x86_64", "aarch64"])
+def test_the_lock_holds_each_python_that_a_test_will_ask_for(tmp_path, platform):
+    pyproject = '[project]\nname = "a"\nversion = "1"\n[tool.wheelmill]\npython-tag = "cp313-abi3"'
+    (tmp_path / "pyproject.toml").write_text(pyproject)
+    matrix = f"packages: .\ncuda: 13.0\ngpus: 9.0\nplatforms: {platform}\ntests: {{python: 3.10}}"
+    (tmp_path / "matrix.yaml").write_text(matrix)
+    wanted = needs.of_plan(make_plan(load_matrix(tmp_path / "matrix.yaml")), LINUX_X86_64)
+    assert needs.python("3.13", parse_platform(platform)) in wanted

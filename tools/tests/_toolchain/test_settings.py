@@ -41,6 +41,8 @@ def test_the_environment_wins_and_paths_start_at_the_file(tmp_path, monkeypatch)
         ("WHEELMILL_JOBS=0", "whole number"),
         ("WHEELMILL_GPUS=9", "Did you mean '9.0'"),
         ("WHEELMILL_SCCACHE=maybe", "on or off"),
+        ("WHEELMILL_CACHE_DIR=~no-such-user", "full path"),
+        ("wheelmill_job=2", "Did you mean 'WHEELMILL_JOBS'"),
         ("WHEELMILL_GPU=9.0", "Did you mean 'WHEELMILL_GPUS'"),
     ],
 )
@@ -48,3 +50,12 @@ def test_a_wrong_setting_names_the_file(tmp_path, line, complaint):
     (tmp_path / ".env").write_text(line)
     with pytest.raises(InputError, match=rf"\.env.*{complaint}"):
         load_settings(tmp_path)
+
+
+def test_case_does_not_matter_and_a_blank_variable_unsets(tmp_path, monkeypatch):
+    (tmp_path / ".env").write_text("wheelmill_gpus=H100\nsccache_dir=store\nWHEELMILL_JOBS\n")
+    settings = load_settings(tmp_path)
+    assert settings.targets == parse_targets("9.0")
+    assert settings.sccache_env["SCCACHE_DIR"] == str(tmp_path / "store")
+    monkeypatch.setenv("WHEELMILL_GPUS", "")
+    assert load_settings(tmp_path).targets is None

@@ -1,6 +1,5 @@
 """The fatbin reader, against cuobjdump and against damage."""
 
-import contextlib
 import io
 import struct
 from collections import Counter
@@ -137,13 +136,64 @@ def test_a_fatbin_that_is_cut_short_is_corrupt(sections, data):
         parse(section[: data.draw(st.integers(1, len(section) - 1))])
 
 
+def entry_spans(section):
+    """Where each entry's header and payload lie, worked out apart from the reader."""
+    offset = 16
+    while offset < len(section):
+        header_size, payload_size = struct.unpack_from("<4xIQ", section, offset)
+        yield offset, offset + header_size, offset + header_size + payload_size
+        offset += header_size + payload_size
+
+
 @seeded
 @given(st.data())
-def test_damage_is_refused_or_shows_in_the_facts(sections, data):
+def test_damage_to_one_entry_is_refused_or_leaves_the_others_as_they_were(sections, data):
     section = data.draw(st.sampled_from(sections))
+    (sound,), spans = parse(section), list(entry_spans(section))
+    number = data.draw(st.integers(0, len(spans) - 1))
+    start, payload, end = spans[number]
+    # The header's first 16 bytes say where the next entry is, and have a test of their own.
+    index = data.draw(st.integers(start + 16, payload - 1) | st.integers(payload, end - 1))
     damaged = bytearray(section)
-    in_headers = st.integers(0, 200)
-    index = data.draw(in_headers | st.integers(0, len(section) - 1))
     damaged[index] ^= data.draw(st.integers(1, 255))
-    with contextlib.suppress(CorruptError):
-        assert parse(damaged) != parse(section)
+    try:
+        (fatbin,) = parse(damaged)
+    except CorruptError:
+        return
+    assert fatbin.checksum != sound.checksum
+    others = list(fatbin.images)
+    if not fatbin.unknown_entries:
+        hit = others.pop(number)
+        assert (hit.size, hit.target.kind) == (end - start, sound.images[number].target.kind)
+        assert index < payload or hit.target == sound.images[number].target
+    assert others == [image for n, image in enumerate(sound.images) if n != number]
+
+
+@pytest.mark.parametrize("compression", range(3), ids=["plain", "lz4", "zstd"])
+@pytest.mark.parametrize("change", [-8, 8, 2**20])
+@pytest.mark.parametrize("field", [4, 8], ids=["header", "payload"])
+def test_a_wrong_size_of_an_entry_is_refused(sections, compression, field, change):
+    for start, _, _ in entry_spans(sections[compression]):
+        damaged = bytearray(sections[compression])
+        (size,) = struct.unpack_from("<I", damaged, start + field)
+        struct.pack_into("<I", damaged, start + field, size + change)
+        with pytest.raises(CorruptError):
+            parse(damaged)
+
+
+@pytest.mark.parametrize("compression", range(3), ids=["plain", "lz4", "zstd"])
+def test_a_payload_that_is_not_what_its_header_says_is_refused(sections, compression):
+    for _, payload, end in entry_spans(sections[compression]):
+        damaged = bytearray(sections[compression])
+        damaged[payload:end] = b"?" * (end - payload)
+        with pytest.raises(CorruptError):
+            parse(damaged)
+
+
+@pytest.mark.parametrize("compression", [1, 2], ids=["lz4", "zstd"])
+@pytest.mark.parametrize("change", [-1, 1])
+def test_a_wrong_unpacked_size_is_refused(sections, compression, change):
+    damaged, field = bytearray(sections[compression]), 16 + 56
+    struct.pack_into("<Q", damaged, field, struct.unpack_from("<Q", damaged, field)[0] + change)
+    with pytest.raises(CorruptError):
+        parse(damaged)

@@ -39,10 +39,10 @@ release: {release}
 _INHERITED = ("GITHUB_REF", "GITHUB_REPOSITORY", "GH_HOST", "TWINE_USERNAME", "TWINE_PASSWORD")
 
 
-def metadata(version, requires=(), summary="A demo", description="Words."):
+def metadata(version, requires=(), summary="A demo", description="Words.", python=">=3.10"):
     head = [
         *("Metadata-Version: 2.1", "Name: demo", f"Version: {version}", f"Summary: {summary}"),
-        *("Requires-Python: >=3.10", "Description-Content-Type: text/plain"),
+        *(f"Requires-Python: {python}", "Description-Content-Type: text/plain"),
         *(f"Requires-Dist: {requirement}" for requirement in requires),
     ]
     return "\n".join([*head, "", description])
@@ -59,10 +59,12 @@ class Wheels:
     def __init__(self, compiler):
         self._compiler = compiler
 
-    def make(self, folder, version, gpus, *, tag=LINUX, record=None, extra=None, **fields):
+    def make(
+        self, folder, version, gpus, *, tag=LINUX, record=None, extra=None, flags=(), **fields
+    ):
         files = {f"demo-{version}.dist-info/METADATA": metadata(version, **fields), **(extra or {})}
         if gpus:
-            files[LIBRARY] = self._compiler.library(self._compiler.cuda("scale", gpus))
+            files[LIBRARY] = self._compiler.library(self._compiler.cuda("scale", gpus, *flags))
         tag = tag if gpus else "py3-none-any"
         return make_wheel(folder, files, version=version, tag=tag, record=record)
 

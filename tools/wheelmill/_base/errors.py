@@ -3,22 +3,17 @@
 import difflib
 from collections.abc import Iterable
 
-EXIT_OK = 0
-EXIT_FAILED = 1
-EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 130
-
 
 class WheelmillError(Exception):
     """An expected end, shown without a traceback. The message names the cause and the fix."""
 
-    exit_code = EXIT_FAILED
+    exit_code = 1
 
 
 class InputError(WheelmillError):
     """Bad usage, or input that cannot be read."""
 
-    exit_code = EXIT_BAD_INPUT
+    exit_code = 2
 
 
 class StepError(WheelmillError):

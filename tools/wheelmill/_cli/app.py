@@ -1,7 +1,6 @@
-"""The command line: the only layer that prints and exits.
+"""Parse the command line, run the command, and turn its end into an exit code.
 
-Each command is the module of its name, with `configure(parser)` and `run(args) -> exit code`.
-Only the chosen one is imported, so that light commands start fast.
+Only the chosen command is imported, so that light ones start fast.
 """
 
 import argparse
@@ -12,8 +11,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_INTERRUPTED, WheelmillError
+from wheelmill._base.errors import InputError, StepError, WheelmillError
+from wheelmill._cli.output import print_json
 
+_EXIT_INTERRUPTED = 130
 _COMMANDS = {
     "init": "write a first matrix, lock, noxfile and workflow for a project",
     "plan": "show every wheel that the matrix implies",
@@ -39,7 +40,23 @@ class _PrintVersion(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    if sys.stdout is None:
+        print("error: Standard output is closed. To discard it, use >/dev/null.", file=sys.stderr)
+        return InputError.exit_code
+    try:
+        try:
+            return _run(_parse(list(sys.argv[1:] if argv is None else argv)))
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        # Spare the interpreter a second failure at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # the reader left, as `head` does
+            print(f"error: Cannot write to standard output: {error.strerror}.", file=sys.stderr)
+        return StepError.exit_code
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="wheelmill", description="A factory for CUDA wheels.")
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -48,37 +65,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:
             module = importlib.import_module(f"wheelmill._cli.commands.{name}")
             module.configure(command)
+            command.add_argument(
+                "--json", action="store_true", help="print one JSON object instead"
+            )
             command.set_defaults(run=module.run)
-    return _run(parser.parse_args(words))
+    return parser.parse_args(words)
 
 
 def _run(args: argparse.Namespace) -> int:
     # A cancelled CI job must clean up as Ctrl-C does.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        exit_code: int = args.run(args)
-        sys.stdout.flush()
-        return exit_code
+        return 0 if args.run(args) else StepError.exit_code
     except WheelmillError as error:
-        return _fail(args, str(error), error.exit_code)
+        message, exit_code = str(error), error.exit_code
     except BrokenPipeError:
-        # The reader left, as `head` does. Spare the interpreter a second failure at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return EXIT_FAILED
+        raise
     except OSError as error:
+        sys.stdout.flush()  # fails again if the fault lies there
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        advice = " Free some space (`wheelmill cache prune`) and run again." if is_full else ""
-        return _fail(args, f"{error}.{advice}", EXIT_FAILED)
+        advice = " Free some space for the output or the cache (`wheelmill cache prune`)."
+        message, exit_code = f"{error}.{advice if is_full else ''}", StepError.exit_code
     except KeyboardInterrupt:
-        return _fail(args, "Interrupted. Run the command again to continue.", EXIT_INTERRUPTED)
+        message, exit_code = "Interrupted. Run the command again to continue.", _EXIT_INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
-
-
-def _fail(args: argparse.Namespace, message: str, exit_code: int) -> int:
-    from wheelmill._cli.output import print_json
-
     print(f"error: {message}", file=sys.stderr)
-    if getattr(args, "json", False):
+    if args.json:
         print_json({"ok": False, "error": message})
     return exit_code

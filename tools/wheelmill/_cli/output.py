@@ -1,16 +1,11 @@
 """Results, on standard output."""
 
-import argparse
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 JSON_SCHEMA = 1
 _PIPED_WIDTH = 1000
-
-
-def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
 def print_json(fields: Mapping[str, object]) -> None:

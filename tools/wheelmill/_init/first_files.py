@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
@@ -15,7 +15,7 @@ from wheelmill._build.project import Project
 from wheelmill._init import automation, origin
 from wheelmill._init.automation import NOXFILE
 from wheelmill._init.first_matrix import Wishes, render_matrix
-from wheelmill._project.document import read_document
+from wheelmill._project.document import parse_document
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._toolchain.lockfile import LOCK_FILE
@@ -50,7 +50,8 @@ def initialise(
             )
     if _is_missing(root / MATRIX_FILE, cuda=wishes.cuda, gpus=wishes.targets, torch=wishes.torch):
         text = render_matrix(load_package(folder), folder.relative_to(root).as_posix(), wishes)
-        files[MATRIX_FILE.name], matrix = text, parse_unwritten(text, root / MATRIX_FILE)
+        files[MATRIX_FILE.name] = text
+        matrix = parse_matrix(parse_document(text.encode(), root / MATRIX_FILE))
     else:
         matrix = load_matrix(root / MATRIX_FILE)
     if _is_missing(root / LOCK_FILE):
@@ -78,13 +79,6 @@ def _find_root(folder: Path) -> Path:
     """GitHub reads workflows at the top of a repository only, so a tracked project starts there."""
     top = git_output(folder, "rev-parse", "--show-toplevel")
     return Path(top) if top and git_output(folder, "ls-files") else folder
-
-
-def parse_unwritten(text: str, path: Path) -> Matrix:
-    """Read the text as if it were at `path`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        write_text(Path(scratch, path.name), text)
-        return parse_matrix(replace(read_document(Path(scratch, path.name)), path=path))
 
 
 def _render_lock(matrix: Matrix, reporter: Reporter) -> str:

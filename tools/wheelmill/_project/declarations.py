@@ -2,14 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.fields import Section, Size, Words, as_list, problem
+from wheelmill._project.fields import OneOrMore, Section, Size, Words, problem
 from wheelmill._wheel.record import GpuException
 
 TorchAbi = Literal["stable", "unstable", "none"]
-_OneOrMore = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
 def _gpu_exception(table: object) -> GpuException:
@@ -19,12 +18,10 @@ def _gpu_exception(table: object) -> GpuException:
         raise problem(str(error)) from None
 
 
-class TestDeclarations(Section):
-    __test__ = False
-
+class SuiteDeclarations(Section):
     smoke: str | None = None
     gpu_tests: str | None = None
-    requires: _OneOrMore = ()
+    requires: OneOrMore[str] = ()
     skip_imports: Words[str] = ()
 
 
@@ -34,10 +31,10 @@ class Declarations(Section):
     python_tag: str | None = Field(default=None, pattern=r"^(py3-none|cp3\d+-abi3)$")
     env: dict[str, str] = Field(default_factory=dict)
     pure_env: dict[str, str] | None = None
-    toolchain: _OneOrMore = ()
+    toolchain: OneOrMore[str] = ()
     memory_per_job: Size = 3 * 10**9
     gpu_exceptions: tuple[Annotated[GpuException, PlainValidator(_gpu_exception)], ...] = ()
-    test: TestDeclarations = TestDeclarations()
+    test: SuiteDeclarations = SuiteDeclarations()
 
     @model_validator(mode="after")
     def _check_torch(self) -> Self:

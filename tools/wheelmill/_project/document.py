@@ -1,10 +1,10 @@
 """YAML read as it was typed: every scalar stays text, and every value remembers its line."""
 
-import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -14,6 +14,8 @@ from wheelmill._base.errors import InputError
 
 KeyPath = tuple[str | int, ...]
 _MAX_DEPTH = 12
+_MAX_SIZE = 10**6  # of the file, and of its values once every alias is written out
+_SIZE_OF_A_VALUE = 10  # besides its text
 
 
 @dataclass(frozen=True)
@@ -33,49 +35,44 @@ class Document:
         return InputError(f"{self.where(location)}: {message}")
 
 
-def split_words(value: object) -> object:
+def split_words(value: object) -> Any:
     """Let `a; b`, `a, b`, `a b` and a YAML list all mean the same list."""
-    if isinstance(value, str):
-        return re.findall(r"[^;,\s]+", value)
-    return value
+    return re.findall(r"[^;,\s]+", value) if isinstance(value, str) else value
 
 
 def read_document(path: Path) -> Document:
-    text = _read_text(path)
     try:
-        roots = [root for root in YAML(pure=True).compose_all(text) if not _is_null(root)]
-    except MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
-    except (YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not YAML text: {str(error).splitlines()[0]}") from None
-    if len(roots) > 1:
-        line = roots[1].start_mark.line + 1
-        raise InputError(f"{path}:{line}: a second document starts here. Remove the `---`.")
-    lines: dict[KeyPath, int] = {(): 1}
-    data = _convert(roots[0], (), lines, path) if roots else None
-    if not isinstance(data, dict):
-        raise InputError(f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start.")
-    return Document(path, data, lines)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            return parse_document(file.read(_MAX_SIZE + 1), path)
     except OSError as error:
         raise InputError(
             f"Cannot read {path}: {error.strerror}. "
             "Name the file with --matrix, or write one with `wheelmill init`."
         ) from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def parse_document(content: bytes, path: Path) -> Document:
+    if len(content) > _MAX_SIZE:
+        raise InputError(f"{path} is past the limit of 1 MB. Check that it is the matrix.")
     try:
-        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+        roots = [root for root in YAML(pure=True).compose_all(content) if not _is_null(root)]
+    except MarkedYAMLError as error:
+        raise _syntax_error(path, error) from None
+    except (YAMLError, RecursionError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{path} is not YAML text in UTF-8 ({cause}). Save it so.") from None
+    converter = _Converter(path)
+    if len(roots) > 1:
+        raise converter.error(roots[1], "a second document starts here. Remove the `---`.")
+    data = converter.convert(roots[0], ()) if roots else None
+    if not isinstance(data, dict):
+        raise InputError(f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start.")
+    return Document(path, data, converter.lines)
 
 
-def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> InputError:
-    line = (error.problem_mark or error.context_mark).line
+def _syntax_error(path: Path, error: MarkedYAMLError) -> InputError:
+    mark = error.problem_mark or error.context_mark
+    line, text = mark.line, mark.buffer
     typed = "".join(text.splitlines()[line : line + 1])
     if "\t" in typed:
         hint = "Use spaces, not tabs."
@@ -95,33 +92,42 @@ def _is_null(node: Node) -> bool:
     return str(node.tag).endswith(":null")
 
 
-def _convert(node: Node, location: KeyPath, lines: dict[KeyPath, int], path: Path) -> object:
-    if len(location) > _MAX_DEPTH:
-        raise InputError(f"{path}:{node.start_mark.line + 1}: nested too deeply. Flatten it.")
-    if isinstance(node, MappingNode):
-        return _convert_mapping(node, location, lines, path)
-    if isinstance(node, SequenceNode):
-        items = []
-        for index, item in enumerate(node.value):
-            lines[(*location, index)] = item.start_mark.line + 1
-            items.append(_convert(item, (*location, index), lines, path))
-        return items
-    return "" if _is_null(node) else node.value.strip()
+class _Converter:
+    """Turns nodes into text, lists and tables, and notes the line of each."""
 
+    def __init__(self, path: Path) -> None:
+        self._path, self._size = path, 0
+        self.lines: dict[KeyPath, int] = {(): 1}
 
-def _convert_mapping(
-    node: MappingNode, location: KeyPath, lines: dict[KeyPath, int], path: Path
-) -> dict[str, object]:
-    mapping: dict[str, object] = {}
-    for key_node, value_node in node.value:
-        key, line = str(key_node.value), key_node.start_mark.line + 1
-        if key in mapping:
-            first = lines[(*location, key)]
-            raise InputError(f"{path}:{line}: '{key}' is also on line {first}. Keep one of them.")
-        lines[(*location, key)] = line
-        mapping[key] = _convert(value_node, (*location, key), lines, path)
-    merged = mapping.get("<<")
-    if isinstance(merged, dict):
-        del mapping["<<"]
-        return merged | mapping
-    return mapping
+    def error(self, node: Node, message: str) -> InputError:
+        return InputError(f"{self._path}:{node.start_mark.line + 1}: {message}")
+
+    def convert(self, node: Node, location: KeyPath) -> object:
+        self._size += _SIZE_OF_A_VALUE + len(node.value)
+        if self._size > _MAX_SIZE:
+            raise self.error(node, "written out, the aliases pass the limit of 1 MB. Use fewer.")
+        if len(location) > _MAX_DEPTH:
+            raise self.error(node, "nested too deeply. Flatten it.")
+        if isinstance(node, MappingNode):
+            return self._convert_mapping(node, location)
+        if isinstance(node, SequenceNode):
+            return [self._entry(item, item, (*location, n)) for n, item in enumerate(node.value)]
+        return "" if _is_null(node) else node.value.strip()
+
+    def _entry(self, start: Node, value: Node, location: KeyPath) -> object:
+        self.lines[location] = start.start_mark.line + 1
+        return self.convert(value, location)
+
+    def _convert_mapping(self, node: MappingNode, location: KeyPath) -> dict[str, object]:
+        mapping: dict[str, object] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key := key_node.value, str):
+                raise self.error(key_node, "a list or table stands here as a key. Write a word.")
+            if key in mapping:
+                first = self.lines[(*location, key)]
+                raise self.error(key_node, f"'{key}' is also on line {first}. Keep one of them.")
+            mapping[key] = self._entry(key_node, value_node, (*location, key))
+        if isinstance(merged := mapping.get("<<"), dict):
+            del mapping["<<"]
+            return merged | mapping
+        return mapping

@@ -1,4 +1,4 @@
-"""The kinds of value that matrix.yaml holds. Each arrives as the text that was typed."""
+"""The kinds of value in a matrix or a pyproject.toml, and how a wrong one is explained."""
 
 import re
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from typing import Annotated, Any, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import parse_size
-from wheelmill._project.document import split_words
+from wheelmill._project.document import KeyPath, split_words
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.platform import Platform, parse_platform
@@ -19,7 +19,6 @@ from wheelmill._targets.toolkits import parse_build_cuda
 from wheelmill._targets.versions import parse_python, parse_torch
 
 T = TypeVar("T")
-IN_QUOTES = "Put this value in quotes."
 
 
 def problem(message: str, *inside: str | int) -> PydanticCustomError:
@@ -27,10 +26,30 @@ def problem(message: str, *inside: str | int) -> PydanticCustomError:
     return PydanticCustomError("problem", "{message}", {"message": message, "inside": inside})
 
 
-class Section(BaseModel):
-    """A table whose keys are spelled with hyphens, and that refuses keys it does not know."""
+def explain(details: ErrorDetails) -> tuple[KeyPath, str]:
+    """Where a validation error is, and what to write instead."""
+    location = (*details["loc"], *details.get("ctx", {}).get("inside", ()))
+    key = next((part for part in reversed(location) if isinstance(part, str)), "")
+    takes_entries = f"'{key}' takes `key: value` entries, not {details['input']!r}."
+    messages = {
+        "problem": details["msg"],
+        "missing": f"The key '{key}' is missing. Add it.",
+        "model_type": takes_entries,
+        "dict_type": takes_entries,
+        "tuple_type": f"'{key}' takes a list, like [a, b].",
+        "string_type": f"'{key}' takes one value, in quotes.",
+    }
+    return location, messages.get(details["type"], f"'{key}': {details['msg']}.")
+
+
+class Table(BaseModel):
+    """Its keys are spelled with hyphens."""
 
     model_config = ConfigDict(frozen=True, alias_generator=lambda name: name.replace("_", "-"))
+
+
+class Section(Table):
+    """A table of wheelmill's own, which refuses keys that it does not know."""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,8 +67,7 @@ class Section(BaseModel):
 def from_text(parse: Callable[[str], object]) -> PlainValidator:
     def validate(value: object) -> object:
         if not isinstance(value, str):
-            is_single = not isinstance(value, list | dict)  # a number, which only TOML has
-            raise problem(IN_QUOTES if is_single else "Expected one value, not a list or table.")
+            raise problem("Expected one value here, in quotes.")
         try:
             return parse(value)
         except InputError as error:
@@ -58,20 +76,30 @@ def from_text(parse: Callable[[str], object]) -> PlainValidator:
     return PlainValidator(validate)
 
 
-def as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+def matching(pattern: str, complaint: str) -> PlainValidator:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise InputError(f"'{text}' is not {expected}.")
+            raise InputError(complaint.replace("{text}", text))
         return text
 
-    return parse
+    return from_text(parse)
 
 
-def parse_range(text: str) -> SpecifierSet:
+def one_of(*choices: str) -> PlainValidator:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise InputError(f"Unknown value '{text}'. {suggest(text, choices)}")
+        return text
+
+    return from_text(parse)
+
+
+def short_for(key: str) -> BeforeValidator:
+    """Lets a table with only that key be written as its value."""
+    return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
+
+
+def _parse_range(text: str) -> SpecifierSet:
     try:
         return SpecifierSet(text)
     except InvalidSpecifier:
@@ -90,16 +118,11 @@ def _target_list(value: object) -> tuple[Target, ...]:
 
 
 Words = Annotated[tuple[T, ...], BeforeValidator(split_words)]
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 BuildCuda = Annotated[Cuda, from_text(parse_build_cuda)]
 Python = Annotated[str, from_text(parse_python)]
 TorchVersion = Annotated[str, from_text(parse_torch)]
-Specifiers = Annotated[SpecifierSet, from_text(parse_range)]
+Specifiers = Annotated[SpecifierSet, from_text(_parse_range)]
 PlatformName = Annotated[Platform, from_text(parse_platform)]
 Size = Annotated[int, from_text(parse_size)]
 TargetList = Annotated[tuple[Target, ...], PlainValidator(_target_list)]
-Glibc = Annotated[
-    str, from_text(_matching(r"2\.(17|28|34|39)", "a glibc floor. Use 2.17, 2.28, 2.34 or 2.39"))
-]
-GroupName = Annotated[
-    str, from_text(_matching(r"[a-z][a-z0-9]*", "a group name. Use a-z and digits, like sm90"))
-]

@@ -1,14 +1,16 @@
 """Read matrix.yaml. Every complaint gives the file, the line and what to write instead."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.document import Document, read_document
-from wheelmill._project.schema import SCHEMA, Spec
+from wheelmill._project.fields import explain
+from wheelmill._project.schema import Spec
+from wheelmill._targets.label import ALL
 
 MATRIX_FILE = Path("matrix.yaml")
 
@@ -28,30 +30,15 @@ def load_matrix(path: Path) -> Matrix:
 
 
 def parse_matrix(document: Document) -> Matrix:
-    if (schema := document.data.get("schema", SCHEMA)) != SCHEMA:
-        message = f"This wheelmill reads schema {SCHEMA}, not '{schema}'. Upgrade wheelmill."
+    if not re.fullmatch(r"1(\.0)*", schema := str(document.data.get("schema", 1))):
+        message = f"This wheelmill reads schema 1, not '{schema}'. Upgrade wheelmill, or write 1."
         raise document.error(("schema",), message)
     try:
         return Matrix(Spec.model_validate(document.data), document)
     except ValidationError as error:
-        complaints = (_describe(document, details) for details in error.errors())
+        complaints = []
+        for location, message in map(explain, error.errors()):
+            if location[:2] == ("gpus", ALL) and location[:2] not in document.lines:
+                location = ("gpus", *location[2:])  # a plain list, which stands for that group
+            complaints.append(f"{document.where(location)}: {message}")
         raise InputError("\n".join(dict.fromkeys(complaints))) from None
-
-
-def _describe(document: Document, details: ErrorDetails) -> str:
-    location = (*details["loc"], *details.get("ctx", {}).get("inside", ()))
-    key = next((part for part in reversed(location) if isinstance(part, str)), "")
-    match details["type"]:
-        case "problem":
-            message = details["msg"]
-        case "missing":
-            message = f"The key '{key}' is missing. Add it."
-        case "model_type" | "dict_type":
-            message = f"'{key}' takes `key: value` entries, not {details['input']!r}."
-        case "tuple_type":
-            message = f"'{key}' takes a list, like [a, b]."
-        case _:
-            message = f"'{key}': {details['msg']}."
-    if location[:2] == ("gpus", "all") and location[:2] not in document.lines:
-        location = ("gpus", *location[2:])
-    return f"{document.where(location)}: {message}"

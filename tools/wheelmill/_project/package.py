@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.declarations import TestDeclarations, TorchAbi
+from wheelmill._project.declarations import SuiteDeclarations, TorchAbi
 from wheelmill._project.identity import Identity, read_identity
 from wheelmill._project.pyproject import Pyproject, read_toml
 from wheelmill._project.schema import PackageEntry
@@ -36,7 +36,7 @@ class Package:
     toolchain: tuple[str, ...]
     memory_per_job: int
     gpu_exceptions: tuple[GpuException, ...]
-    test: TestDeclarations
+    test: SuiteDeclarations
 
     @property
     def stable_abi(self) -> bool:

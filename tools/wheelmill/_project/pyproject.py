@@ -1,4 +1,4 @@
-"""The parts of a pyproject.toml that wheelmill reads."""
+"""The parts of a pyproject.toml that wheelmill reads. The rest is for other tools to judge."""
 
 import difflib
 import tomllib
@@ -8,18 +8,13 @@ from typing import Annotated, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasPath, Field, ValidationError
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.declarations import Declarations
-from wheelmill._project.fields import IN_QUOTES, Section, Specifiers, from_text
+from wheelmill._project.fields import Specifiers, Table, explain, from_text
 
-_Model = TypeVar("_Model", bound=BaseModel)
-_ADVICE = {
-    "string_type": IN_QUOTES,
-    "tuple_type": 'Write a list, like ["a", "b"].',
-    "model_type": "Write a table.",
-}
+_Model = TypeVar("_Model", bound=Table)
 
 
 def _checked_requirement(text: str) -> str:
@@ -30,28 +25,22 @@ def _checked_requirement(text: str) -> str:
     return text
 
 
-class _Table(BaseModel):
-    """Keys that wheelmill has no use for are other tools' to judge."""
-
-    model_config = ConfigDict(frozen=True, alias_generator=Section.model_config["alias_generator"])
-
-
 _Requirements = tuple[Annotated[str, from_text(_checked_requirement)], ...]
 
 
-class _Project(_Table):
+class _Project(Table):
     name: str | None = None
     version: str | None = None
     dependencies: _Requirements = ()
     requires_python: Specifiers = SpecifierSet()
 
 
-class _BuildSystem(_Table):
+class _BuildSystem(Table):
     # What the setup.py of a project that declares no build system takes for granted.
     requires: _Requirements = ("setuptools", "wheel", "packaging")
 
 
-class Config(_Table):
+class Config(Table):
     """Any TOML file with a [tool.wheelmill] table."""
 
     declared: Declarations = Field(
@@ -78,9 +67,8 @@ def read_toml(path: Path, model: type[_Model]) -> _Model:
     try:
         return model.model_validate(tables)
     except ValidationError as error:
-        details = error.errors()[0]
-        key = ".".join(map(str, details["loc"]))
-        raise InputError(f"{path}: {key}: {_ADVICE.get(details['type'], details['msg'])}") from None
+        location, message = explain(error.errors()[0])
+        raise InputError(f"{path}: {'.'.join(map(str, location))}: {message}") from None
 
 
 def _check_table_names(path: Path, tables: Mapping[str, object]) -> None:

@@ -1,60 +1,38 @@
 """The `release:` section of matrix.yaml: where files go, and what must be shown of them first."""
 
-import re
-from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from wheelmill._base.addresses import check_address
-from wheelmill._base.errors import InputError, suggest
-from wheelmill._project.document import split_words
+from wheelmill._base.errors import InputError
 from wheelmill._project.fields import (
     BuildCuda,
+    OneOrMore,
     PlatformName,
     Section,
     Size,
     Words,
     from_text,
+    matching,
+    one_of,
     problem,
+    short_for,
 )
 from wheelmill._targets.gpus import Arch
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.spelling import gpu_words, parse_targets
 
 PYPI_NAMES = ("pypi", "testpypi")
 PAGES = "pages"
+_SLUG = matching(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", "Write the GitHub repository as OWNER/NAME.")
+_TAG = matching(r"(\w[\w.-]*)?\{version\}[\w.-]*", 'Write a tag pattern like "v{version}".')
+_BY_GPU = BeforeValidator(lambda value: gpu_words(value) if isinstance(value, str) else value)
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise InputError(f"Unknown value '{text}'. {suggest(text, choices)}")
-        return text
-
-    return parse
-
-
-def _address_or(*names: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        return text.lower() if text.lower() in names else check_address(text, alternatives=names)
-
-    return parse
-
-
-def _short_for(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
-
-
-def _parse_slug(text: str) -> str:
-    if not re.fullmatch(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", text, re.ASCII):
-        raise InputError("Write the GitHub repository as OWNER/NAME.")
-    return text
-
-
-def _parse_tag(text: str) -> str:
-    if not re.fullmatch(r"(\w[\w.-]*)?\{version\}[\w.-]*", text, re.ASCII):
-        raise InputError(f"'{text}' is not a tag pattern. Write one like \"v{{version}}\".")
-    return text
+def _address_or(*names: str) -> PlainValidator:
+    return from_text(
+        lambda text: text.lower() if text.lower() in names else check_address(text, names)
+    )
 
 
 def _parse_gpu(text: str) -> Arch:
@@ -64,15 +42,11 @@ def _parse_gpu(text: str) -> Arch:
     return first
 
 
-def _entries(value: Any) -> Any:
-    return [value] if isinstance(value, dict) else split_words(value)
-
-
 class RepositorySection(Section):
-    url: Annotated[str, from_text(_address_or(*PYPI_NAMES))]
-    simple: Annotated[str, from_text(_address_or())] | None = None
-    files: Annotated[str, from_text(_one_of("default", "all"))] = "default"
-    rules: Annotated[str, from_text(_one_of("pypi", "none"))] = "pypi"
+    url: Annotated[str, _address_or(*PYPI_NAMES)]
+    simple: Annotated[str, _address_or()] | None = None
+    files: Annotated[str, one_of("default", "all")] = "default"
+    rules: Annotated[str, one_of("pypi", "none")] = "pypi"
     max_size: Size | None = None
     nightly: bool = False
 
@@ -84,14 +58,14 @@ class RepositorySection(Section):
 
 
 class GithubSection(Section):
-    state: Annotated[str, from_text(_one_of("public", "draft"))] = "public"
-    repository: Annotated[str, from_text(_parse_slug)] | None = None
+    state: Annotated[str, one_of("public", "draft")] = "public"
+    repository: Annotated[str, _SLUG] | None = None
 
 
 class IndexSection(Section):
     folder: str = Field("site", min_length=1)
-    url: Annotated[str, from_text(_address_or(PAGES))] | None = None
-    files: Annotated[str, from_text(_one_of("beside", "github"))] = "beside"
+    url: Annotated[str, _address_or(PAGES)] | None = None
+    files: Annotated[str, one_of("beside", "github")] = "beside"
 
 
 class GpuDemand(Section):
@@ -103,14 +77,12 @@ class GpuDemand(Section):
 
 
 class ReleaseSection(Section):
-    tag: Annotated[str, from_text(_parse_tag)] = "v{version}"
-    repository: Annotated[RepositorySection | None, _short_for("url")] = None
-    github: Annotated[GithubSection | None, _short_for("state")] = None
-    index: Annotated[IndexSection | None, _short_for("folder")] = None
-    gpu_evidence: Annotated[
-        tuple[Annotated[GpuDemand, _short_for("gpu")], ...], BeforeValidator(_entries)
-    ] = ()
-    accept_loss: Words[str] = ()
+    tag: Annotated[str, _TAG] = "v{version}"
+    repository: Annotated[RepositorySection | None, short_for("url")] = None
+    github: Annotated[GithubSection | None, short_for("state")] = None
+    index: Annotated[IndexSection | None, short_for("folder")] = None
+    gpu_evidence: Annotated[OneOrMore[Annotated[GpuDemand, short_for("gpu")]], _BY_GPU] = ()
+    accept_loss: Annotated[tuple[str, ...], _BY_GPU] = ()
 
     @model_validator(mode="after")
     def _check_index(self) -> Self:

@@ -1,15 +1,15 @@
 """The keys of matrix.yaml."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from wheelmill._base.errors import suggest
+from wheelmill._base.errors import InputError, suggest
 from wheelmill._project.document import split_words
 from wheelmill._project.fields import (
     BuildCuda,
-    Glibc,
-    GroupName,
+    OneOrMore,
     PlatformName,
     Python,
     Section,
@@ -18,33 +18,42 @@ from wheelmill._project.fields import (
     TargetList,
     TorchVersion,
     Words,
-    as_list,
+    matching,
     problem,
+    short_for,
 )
 from wheelmill._project.release_schema import ReleaseSection
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.label import ALL
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.label import ALL, CUSTOM, PURE, Label
+from wheelmill._targets.platform import Platform, parse_platform
 
-SCHEMA = "1"
 DEFAULT_GLIBC = "2.28"
 # The oldest release whose headers can target an older torch.
 DEFAULT_TORCH = "2.10.0"
+_RESERVED = {
+    ALL: "the wheel that holds every group",
+    CUSTOM: "a wheel for an overridden GPU list, which is never published",
+    PURE: "the wheel with no GPU code",
+}
+_Glibc = Annotated[str, matching(r"2\.(17|28|34|39)", "Use glibc 2.17, 2.28, 2.34 or 2.39.")]
+_GroupName = Annotated[
+    str, matching("[a-z][a-z0-9]*", "'{text}' is not a group name. Use a-z and 0-9.")
+]
 
 
-def _path_alone(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) else value
-
-
-def _ungrouped(value: Any) -> Any:
-    return value if isinstance(value, dict) else {ALL: value}
-
-
-def _every_cuda_by_default(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: "" if str(cuda).lower() == ALL else cuda for name, cuda in value.items()}
-    names = split_words(value)
-    assert isinstance(names, list)
-    return {str(name): "" for name in names}
+def _cudas_by_platform(value: Any) -> Any:
+    """An empty list comes out for a platform that has every CUDA version."""
+    if not isinstance(value, dict):
+        return {str(name): [] for name in split_words(value)}
+    seen: dict[Platform, object] = {}
+    for name, cudas in value.items():
+        if cudas == []:
+            raise problem(f"{name} has no CUDA version. List some, write all, or remove it.", name)
+        with suppress(InputError):  # an unknown name gets its error later
+            if seen.setdefault(parse_platform(name), cudas) != cudas:
+                raise problem(f"{parse_platform(name)} is listed twice. Keep one of them.", name)
+    return {name: [] if str(cudas).lower() == ALL else cudas for name, cudas in value.items()}
 
 
 class PackageEntry(Section):
@@ -52,7 +61,7 @@ class PackageEntry(Section):
     python: Words[Python] = ()
     torch: Words[TorchVersion] = ()
     env: dict[str, str] = Field(default_factory=dict)
-    toolchain: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    toolchain: OneOrMore[str] = ()
 
 
 class Exclusion(Section):
@@ -64,6 +73,14 @@ class Exclusion(Section):
     platform: Words[PlatformName] = ()
     python: Words[Python] = ()
     torch: Words[TorchVersion] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_lists(cls, table: Any) -> Any:
+        for key, value in table.items() if isinstance(table, dict) else ():
+            if not split_words(value):
+                raise problem(f"'{key}' is empty. List what to exclude, or remove the key.", key)
+        return table
 
 
 class TorchSection(Section):
@@ -81,34 +98,26 @@ class DefaultVariant(Section):
     group: str = Field(ALL, alias="gpus")
 
 
-class TestEntry(Section):
-    __test__ = False
-
+class PairEntry(Section):
     python: Python
     torch: TorchVersion | None = None
 
 
 class Spec(Section):
-    schema_version: str = Field(SCHEMA, alias="schema")
-    packages: Annotated[
-        tuple[Annotated[PackageEntry, BeforeValidator(_path_alone)], ...],
-        BeforeValidator(as_list),
-    ]
+    schema_version: str = Field("1", alias="schema")
+    packages: OneOrMore[Annotated[PackageEntry, short_for("path")]]
     cuda: Words[BuildCuda]
-    groups: Annotated[dict[GroupName, TargetList], BeforeValidator(_ungrouped)] = Field(
-        alias="gpus"
-    )
-    exclude: Annotated[tuple[Exclusion, ...], BeforeValidator(as_list)] = ()
-    # An empty tuple of versions stands for all of them.
+    groups: Annotated[dict[_GroupName, TargetList], short_for(ALL)] = Field(alias="gpus")
+    exclude: OneOrMore[Exclusion] = ()
     platforms: Annotated[
-        dict[PlatformName, Words[BuildCuda]], BeforeValidator(_every_cuda_by_default)
+        dict[PlatformName, Words[BuildCuda]], BeforeValidator(_cudas_by_platform)
     ] = Field("linux-x86_64", validate_default=True)
-    glibc: Glibc = DEFAULT_GLIBC
+    glibc: _Glibc = DEFAULT_GLIBC
     engine: Literal["native", "cibuildwheel"] = "native"
     torch: TorchSection = TorchSection()
     size: SizeSection = SizeSection()
     default: DefaultVariant | None = None
-    tests: Annotated[tuple[TestEntry, ...], BeforeValidator(as_list)] = ()
+    tests: OneOrMore[PairEntry] = ()
     release: ReleaseSection = ReleaseSection()
 
     @model_validator(mode="after")
@@ -120,9 +129,8 @@ class Spec(Section):
         for index, cuda in enumerate(self.cuda):
             if cuda in self.cuda[:index]:
                 raise problem(f"CUDA {cuda} is listed twice. Remove one.", "cuda", index)
-        if ALL in self.groups and len(self.groups) > 1:
-            message = f"'{ALL}' names the wheel that holds every group. Rename this group."
-            raise problem(message, "gpus", ALL)
+        for name, targets in self.groups.items():
+            self._check_group(name, targets)
         for platform, versions in self.platforms.items():
             self._check_names(versions, (), "platforms", str(platform))
         for index, exclusion in enumerate(self.exclude):
@@ -148,3 +156,12 @@ class Spec(Section):
             if group not in (known := {**self.groups, ALL: ()}):
                 message = f"There is no GPU group '{group}'. {suggest(group, known)}"
                 raise problem(message, *location, "gpus")
+
+    def _check_group(self, name: str, targets: tuple[Target, ...]) -> None:
+        """Users choose a wheel by its label, so the name that goes there must be true."""
+        label = Label.of(self.cuda[0], name, targets, None)
+        if name in (CUSTOM, PURE) or (name == ALL and len(self.groups) > 1):
+            raise problem(f"'{name}' names {_RESERVED[name]}. Rename this group.", "gpus", name)
+        if lacking := label.gpus_left_out_of(targets):
+            message = f"The name {name} promises GPU {lacking[0]}, on which this list does not run."
+            raise problem(f"{message} Add that GPU, or rename the group.", "gpus", name)

@@ -13,7 +13,7 @@ from typing import Any
 from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
-from wheelmill._project.declarations import TestDeclarations
+from wheelmill._project.declarations import SuiteDeclarations
 from wheelmill._project.package import Package
 from wheelmill._targets.driver import Device
 from wheelmill._targets.platform import Platform
@@ -110,7 +110,7 @@ def _visible(ordinals: list[int]) -> str:
 def _import(
     sandbox: Sandbox, wheel: DistFile, package: Package | None, env: dict[str, str]
 ) -> tuple[dict[str, Any], str]:
-    declared = package.test if package else TestDeclarations()
+    declared = package.test if package else SuiteDeclarations()
     modules = [
         name
         for name in sorted(wheel.facts.modules)

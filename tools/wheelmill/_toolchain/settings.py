@@ -1,80 +1,81 @@
 """Local settings: the environment first, then a .env file beside the matrix."""
 
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from dotenv import dotenv_values
 from platformdirs import user_cache_path
+from pydantic import Field, PositiveInt, ValidationError, model_validator
+from pydantic_settings import BaseSettings, DotEnvSettingsSource, SettingsConfigDict
 
+from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._project.fields import TargetList
 
-_NAMES = (
-    "WHEELMILL_GPUS",
-    "WHEELMILL_CACHE_DIR",
-    "WHEELMILL_CHANNEL",
-    "WHEELMILL_JOBS",
-    "WHEELMILL_SCCACHE",
-)
-_SWITCH = {"1": True, "on": True, "true": True, "0": False, "off": False, "false": False}
 # What sccache reads to find its store: a folder, Redis, S3 or GitHub's cache.
-_SCCACHE_PREFIXES = ("SCCACHE_", "AWS_", "ACTIONS_")
+_FOR_SCCACHE = "(SCCACHE|AWS|ACTIONS)_.*"
+_ADVICE = {
+    "WHEELMILL_JOBS": "Give a whole number from 1 up, or leave it empty.",
+    "WHEELMILL_SCCACHE": "Write on or off.",
+}
 
 
-@dataclass(frozen=True)
-class Settings:
-    cache: Path
-    channel: str
-    targets: tuple[Target, ...] | None
-    jobs: int | None
-    use_sccache: bool
-    sccache_env: Mapping[str, str]
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        frozen=True, extra="ignore", enable_decoding=False, env_file_encoding="utf-8-sig"
+    )
+
+    cache: Path = Field(user_cache_path("wheelmill"), alias="WHEELMILL_CACHE_DIR")
+    channel: str = Field("conda-forge", alias="WHEELMILL_CHANNEL")
+    targets: TargetList | None = Field(None, alias="WHEELMILL_GPUS")
+    jobs: PositiveInt | None = Field(None, alias="WHEELMILL_JOBS")
+    use_sccache: bool = Field(True, alias="WHEELMILL_SCCACHE")
+    sccache_env: Mapping[str, str] = Field(default_factory=dict, alias="-")  # no one variable
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, values: dict[str, str]) -> dict[str, str]:
+        """Only now, so that a blank variable takes back what the file sets."""
+        return {name: text.strip() for name, text in values.items() if text.strip()}
 
 
 def load_settings(root: Path) -> Settings:
-    from_file = _read_dotenv(root / ".env")
-    values = {name: text for name, text in (from_file | dict(os.environ)).items() if text.strip()}
+    file = root / ".env"
+    values = _read_dotenv(file) | inherited_env()
 
     def bad(name: str, advice: str) -> InputError:
-        origin = "the environment" if name in os.environ else root / ".env"
-        return InputError(f"{name}={values[name]} (from {origin}): {advice}")
+        origin = "the environment" if name in os.environ else file
+        return InputError(f"{name}={values.get(name)} (from {origin}): {advice}")
 
-    def path(name: str) -> Path:
-        base = Path.cwd() if name in os.environ else root
-        return (base / Path(values[name]).expanduser()).resolve()
+    def resolved(name: str, path: Path) -> Path:
+        try:
+            return ((Path.cwd() if name in os.environ else root) / path.expanduser()).resolve()
+        except RuntimeError as error:
+            raise bad(name, f"{error} Write the folder's full path, or start it with ~/.") from None
 
     try:
-        gpus = parse_targets(values["WHEELMILL_GPUS"]) if "WHEELMILL_GPUS" in values else None
-    except InputError as error:
-        raise bad("WHEELMILL_GPUS", str(error)) from None
-    jobs = values.get("WHEELMILL_JOBS", "").strip()
-    if jobs and not (jobs.isdecimal() and int(jobs)):
-        raise bad("WHEELMILL_JOBS", "Give a whole number from 1 up, or leave it empty.")
-    use_sccache = _SWITCH.get(values.get("WHEELMILL_SCCACHE", "on").strip().lower())
-    if use_sccache is None:
-        raise bad("WHEELMILL_SCCACHE", "Write on or off.")
-    sccache_env = {
-        name: text for name, text in values.items() if name.startswith(_SCCACHE_PREFIXES)
+        settings = Settings(_env_file=file)  # type: ignore[call-arg]
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise bad(name, _ADVICE.get(name, error.errors()[0]["msg"])) from None
+    store = {
+        n: text for n, text in values.items() if re.fullmatch(_FOR_SCCACHE, n) and text.strip()
     }
-    if "SCCACHE_DIR" in values:
-        sccache_env["SCCACHE_DIR"] = str(path("SCCACHE_DIR"))
-    has_cache = "WHEELMILL_CACHE_DIR" in values
-    cache = path("WHEELMILL_CACHE_DIR") if has_cache else user_cache_path("wheelmill").resolve()
-    channel = values.get("WHEELMILL_CHANNEL", "conda-forge")
-    return Settings(cache, channel, gpus, int(jobs) if jobs else None, use_sccache, sccache_env)
+    if "SCCACHE_DIR" in store:
+        store["SCCACHE_DIR"] = str(resolved("SCCACHE_DIR", Path(store["SCCACHE_DIR"])))
+    cache = resolved("WHEELMILL_CACHE_DIR", settings.cache)
+    return settings.model_copy(update={"cache": cache, "sccache_env": store})
 
 
-def _read_dotenv(path: Path) -> dict[str, str]:
-    if not path.is_file():
-        return {}
+def _read_dotenv(file: Path) -> dict[str, str]:
     try:
-        values = dotenv_values(path, encoding="utf-8-sig")
+        found = DotEnvSettingsSource(Settings, env_file=file).env_vars
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+        raise InputError(f"{file} is not UTF-8. Save it as UTF-8.") from None
+    values = {name.upper(): text or "" for name, text in found.items()}
+    known = [str(field.alias) for field in Settings.model_fields.values() if field.alias != "-"]
     for name in values:
-        if name.startswith("WHEELMILL_") and name not in _NAMES:
-            raise InputError(f"{path}: unknown setting {name}. {suggest(name, _NAMES)}")
-    return {name: text or "" for name, text in values.items()}
+        if name.startswith("WHEELMILL") and name not in known:
+            raise InputError(f"{file}: unknown setting {name}. {suggest(name, known)}")
+    return values

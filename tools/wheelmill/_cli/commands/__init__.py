@@ -1,1 +1,1 @@
-"""One module for each command, with `configure(parser)` and `run(args) -> exit code`."""
+"""Each command has `configure(parser)`, and `run(args)`, which says whether all was well."""

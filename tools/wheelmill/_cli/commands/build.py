@@ -4,13 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError
+from wheelmill._base.errors import InputError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.units import format_duration, format_size
 from wheelmill._build.pipeline import Built
 from wheelmill._build.project import open_source
 from wheelmill._build.run import BuildOptions, build_project
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._cli.project import add_list_flag, add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._plan.selection import Scope, Selection
@@ -38,10 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--engine", choices=("native", "cibuildwheel"), help="default: the matrix's"
     )
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: dist")
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     scope: Scope = "all" if args.all else "pypi" if args.pypi else "labelled"
     selection = Selection(args.package, args.cuda, args.variant, args.platform, args.torch, scope)
     if args.source:
@@ -56,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     options = BuildOptions(selection, targets, args.nightly, args.engine, args.output)
     results, sdists = build_project(project, options)
     _report(results, sdists, args)
-    return EXIT_FAILED if any(result.error for result in results) else EXIT_OK
+    return not any(result.error for result in results)
 
 
 def _check_source_flags(args: argparse.Namespace) -> None:

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from wheelmill._base.cache import AREAS, Cache
-from wheelmill._base.errors import EXIT_OK, InputError, suggest
+from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import format_size
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._toolchain.settings import load_settings
 
@@ -20,10 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--older-than", type=float, default=0, metavar="DAYS", help="prune only what lay unused"
     )
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     for area in args.areas:
         if area not in AREAS:
             raise InputError(f"The cache has no area '{area}'. {suggest(area, AREAS)}")
@@ -36,9 +35,9 @@ def run(args: argparse.Namespace) -> int:
         freed = sum(before.values()) - sum(sizes.values())
     if args.json:
         print_json({"path": str(cache.root), "areas": {a: sizes[a] for a in areas}, "freed": freed})
-        return EXIT_OK
+        return True
     print_table(("Area", "Size", "Holds"), [(a, format_size(sizes[a]), AREAS[a]) for a in areas])
     print(f"\n{format_size(sum(sizes.values()))} in {cache.root}")
     if args.action == "prune":
         print(f"Freed {format_size(freed)}. uv keeps its own downloads: see `uv cache clean`.")
-    return EXIT_OK
+    return True

@@ -2,8 +2,7 @@
 
 import argparse
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
-from wheelmill._cli.output import add_json_flag, print_json
+from wheelmill._cli.output import print_json
 from wheelmill._cli.subjects import SUBJECT_HELP
 from wheelmill._support.diff import diff_wheels
 from wheelmill._wheel.read import read_subject
@@ -12,10 +11,9 @@ from wheelmill._wheel.read import read_subject
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help=SUBJECT_HELP)
     parser.add_argument("new", metavar="NEW", help="what would replace it")
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     old, new = read_subject(args.old), read_subject(args.new)
     changes = diff_wheels(old, new)
     is_ok = not any(change.breaking for change in changes)
@@ -42,4 +40,4 @@ def run(args: argparse.Namespace) -> int:
             if is_ok
             else "FAILED: some users of OLD cannot run NEW."
         )
-    return EXIT_OK if is_ok else EXIT_FAILED
+    return is_ok

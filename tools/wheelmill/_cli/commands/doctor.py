@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
 from wheelmill._base.units import format_size
-from wheelmill._cli.output import add_json_flag, print_json
+from wheelmill._cli.output import print_json
 from wheelmill._doctor.consult import consult_index, diagnose_facts
 from wheelmill._doctor.describe import NONE, describe_machine
 from wheelmill._index.advice import Advice
@@ -48,16 +47,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("another machine")
     for name, example in _MACHINE_FLAGS.items():
         group.add_argument(f"--{name}", help=example)
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     machine = describe_machine(**{name: getattr(args, name) for name in _MACHINE_FLAGS})
     if args.index:
         is_ok = _choose(locate(args.index), args.subjects, machine, args.json)
     else:
         is_ok = _diagnose(args.subjects, machine, args.json)
-    return EXIT_OK if is_ok else EXIT_FAILED
+    return is_ok
 
 
 def _diagnose(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:

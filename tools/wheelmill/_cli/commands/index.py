@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from wheelmill._base.addresses import as_folder, check_address
-from wheelmill._base.errors import EXIT_OK, InputError
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._base.errors import InputError
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._index.catalog import (
     Catalog,
@@ -25,10 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--yank", action="append", default=[], metavar="VERSION", help="or one wheel's file name")
     add("--reason", help="why, for installers to show")
     add("--unyank", action="append", default=[], metavar="VERSION", help="take a yank back")
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     if args.reason is not None and not args.yank:
         raise InputError("--reason explains a yank. Add --yank VERSION.")
     yanks = [(what, args.reason or "") for what in args.yank]
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         yanks=[*yanks, *((what, None) for what in args.unyank)],
     )
     _print(update_site(args.output, update, TerminalReporter()), args)
-    return EXIT_OK
+    return True
 
 
 def _print(catalog: Catalog, args: argparse.Namespace) -> None:

@@ -4,8 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from wheelmill._base.errors import EXIT_OK
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._init.first_files import initialise
 from wheelmill._init.first_matrix import Wishes
@@ -25,10 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--wheelmill", metavar="URL", help="where nox gets wheelmill; default: as this one was got"
     )
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     wishes = Wishes(
         None if args.cuda is None else parse_build_cuda(args.cuda),
         None if args.gpus is None else parse_targets(args.gpus),
@@ -38,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
     root = done.matrix.root
     if args.json:
         print_json({"root": str(root), "written": done.written, "kept": done.kept})
-        return EXIT_OK
+        return True
     results = dict.fromkeys(done.written, "written") | dict.fromkeys(done.kept, "kept as it was")
     rows = sorted((os.path.relpath(root / name), result) for name, result in results.items())
     print_table(("File", "Result"), rows)
     print(f"\nNext, in {root}: nox -s build-{done.matrix.spec.cuda[0].label} test-wheels")
-    return EXIT_OK
+    return True

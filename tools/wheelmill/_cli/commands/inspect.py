@@ -4,9 +4,8 @@ import argparse
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from wheelmill._base.errors import EXIT_OK
 from wheelmill._base.units import format_size
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._support.gpu_support import GpuSupport
 from wheelmill._support.profile import Profile
@@ -21,10 +20,9 @@ _KINDS = {"cubin": "cubin", "ptx": "PTX"}
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("wheel", metavar="WHEEL", help=SUBJECT_HELP)
     add_config_flag(parser)
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     exceptions, _ = read_config(args.config)
     facts = read_subject(args.wheel)
     profile = Profile.of(facts, exceptions)
@@ -33,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(_as_json(facts, grid, profile))
     else:
         _print_report(facts, grid, profile)
-    return EXIT_OK
+    return True
 
 
 def _totals(images: Iterable[Image]) -> list[tuple[Target, int, int]]:

@@ -2,8 +2,7 @@
 
 import argparse
 
-from wheelmill._base.errors import EXIT_OK
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.project import add_matrix_flag, open_matrix
 
 
@@ -12,10 +11,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--upgrade", action="store_true", help="solve everything afresh, not only what is missing"
     )
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     # A version that only the backend knows takes a build, before the lock can pin its tools.
     project = open_matrix(args.matrix, strict_lock=False)
     changes = project.lock(project.workshop.pins, args.upgrade)
@@ -23,4 +21,4 @@ def run(args: argparse.Namespace) -> int:
         print_json({"changes": changes})
     else:
         print_table(("Entry", "Change"), sorted(changes.items()))
-    return EXIT_OK
+    return True

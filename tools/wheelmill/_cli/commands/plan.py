@@ -3,8 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from wheelmill._base.errors import EXIT_OK
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._plan.ci_jobs import plan_ci_jobs, session_of
 from wheelmill._plan.variant import Variant
@@ -14,10 +13,9 @@ from wheelmill._targets.spelling import for_cmake, for_nvcc, for_torch, format_t
 def configure(parser: argparse.ArgumentParser) -> None:
     add_matrix_flag(parser)
     add_nightly_flag(parser)
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     project = open_matrix(args.matrix)
     targets = project.workshop.settings.targets
     plan = project.plan(nightly=args.nightly, targets=targets)
@@ -32,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         ]
         rows += [(sdist, "none", "build-pypi") for sdist in plan.sdists]
         print_table(("File", "GPUs", "Session"), rows)
-    return EXIT_OK
+    return True
 
 
 def _describe(variant: Variant) -> dict[str, object]:

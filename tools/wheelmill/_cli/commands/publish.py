@@ -7,9 +7,8 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
 from wheelmill._base.units import format_size
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import Destinations, open_destinations
@@ -31,10 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--new-index", action="store_true", help="go on although there is no previous index")
     add_matrix_flag(parser)
     add_nightly_flag(parser)
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     project = open_matrix(args.matrix)
     section, reporter = project.matrix.spec.release, project.workshop.reporter
     release = read_release(project.plan(nightly=args.nightly), args.dist or project.dist)
@@ -52,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(_fields(release, destinations, report) | {"uploaded": is_sent})
     else:
         print(f"\n{_conclusion(release, destinations, report, is_sent)}")
-    return EXIT_OK if report.ok else EXIT_FAILED
+    return report.ok
 
 
 def _print_report(release: Release, destinations: Destinations, report: Preflight) -> None:

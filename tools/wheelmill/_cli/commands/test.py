@@ -5,8 +5,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK
-from wheelmill._cli.output import add_json_flag, print_json, print_table
+from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._cli.project import add_list_flag, add_matrix_flag, open_matrix
 from wheelmill._plan.selection import Selection
@@ -38,10 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--cpu-suite", action="store_true", help="also run the package's tests with no GPU visible"
     )
     parser.add_argument("--require-gpu", action="store_true", help="fail if nothing ran on a GPU")
-    add_json_flag(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     if args.matrix or MATRIX_FILE.exists():
         # The Python to test with may be the running one, which no lock can foresee.
         project = open_matrix(args.matrix, strict_lock=False)
@@ -60,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         print("error: --require-gpu was given, but no wheel ran on a GPU.", file=sys.stderr)
         ok = False
     _report(trials, ok, args)
-    return EXIT_OK if ok else EXIT_FAILED
+    return ok
 
 
 def _report(trials: list[Trial], ok: bool, args: argparse.Namespace) -> None:

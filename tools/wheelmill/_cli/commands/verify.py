@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from wheelmill._base.errors import EXIT_FAILED, EXIT_OK, InputError
+from wheelmill._base.errors import InputError
 from wheelmill._base.units import parse_size
-from wheelmill._cli.output import add_json_flag, print_json
+from wheelmill._cli.output import print_json
 from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._gate.judge import Verdict, judge
 from wheelmill._gate.promise import Promise
@@ -36,11 +36,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--matrix", type=Path, metavar="FILE", help="take each wheel's promise from this matrix")
     add("--source", type=Path, metavar="DIR", help="scan this project, and read its pyproject.toml")
     add_config_flag(parser)
-    add_json_flag(parser)
     add("--github", action="store_true", help="write annotations and a job summary too")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> bool:
     if args.json and args.github:
         raise InputError("--json and --github both write to standard output. Choose one.")
     asked = _promise_from_flags(args)
@@ -66,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             for skip in verdict.skipped
         ]
         print_json({"ok": is_ok, "findings": findings, "skipped": skipped})
-    return EXIT_OK if is_ok else EXIT_FAILED
+    return is_ok
 
 
 def _promise_from_flags(args: argparse.Namespace) -> Promise:
