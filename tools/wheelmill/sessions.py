@@ -14,7 +14,8 @@ from pathlib import Path
 import nox
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.document import read_document, split_words
+from wheelmill._base.units import split_words
+from wheelmill._project.document import read_document
 from wheelmill._targets.cuda import Cuda
 
 __all__ = ["add_sessions"]

@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import GPU_MODELS, Target
-from wheelmill._targets.rules import TEGRA, best_code, gpus_named, runs_on
+from wheelmill._targets.gpus import GPU_MODELS, TEGRA, Target, best_code, runs_on
 from wheelmill._targets.spelling import parse_targets
 from wheelmill._targets.toolkits import (
     BUILD_TOOLKITS,
@@ -12,6 +11,7 @@ from wheelmill._targets.toolkits import (
     driver_for_cubins,
     driver_for_gpu,
     driver_for_ptx,
+    gpus_named,
     toolkit_of_ptx,
 )
 

@@ -11,8 +11,8 @@ from wheelmill._targets.driver import Device, detect_devices
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._testing.sandbox import current_base
-from wheelmill._testing.trial import run_trial
+from wheelmill._testing.sandbox import Sandbox, current_base
+from wheelmill._testing.trial import Trial
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._wheel.dist import DistFile
@@ -102,17 +102,14 @@ def test_the_checkout_cannot_stand_in_for_the_wheel(project):
         (Arch(9, 0), "assert 1 == 2", "failed", "assert 1 == 2"),
     ],
 )
-def test_a_suite_counts_only_if_it_used_a_fitting_gpu(project, gpu, suite, outcome, detail):
+def test_a_suite_counts_only_if_it_used_a_fitting_gpu(
+    project, tmp_path, gpu, suite, outcome, detail
+):
     wheel = build(project, "sm90")
     (project / "tests/test_scale.py").write_text(f"def test_it():\n    {suite}\n")
-    trial = run_trial(
-        DistFile.read(wheel),
-        load_package(project),
-        current_base(),
-        [Device("Fake", gpu)],
-        project / "log",
-        print,
-    )
+    trial = Trial(DistFile.read(wheel), load_package(project), pair=None)
+    sandbox = Sandbox(tmp_path, current_base(), trial.wheel, project / "log", print)
+    trial.run(sandbox, [Device("Fake", gpu)], cpu_suite=False)
     assert trial.gpu.outcome == outcome
     assert detail in trial.gpu.detail
 

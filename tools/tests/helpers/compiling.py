@@ -81,7 +81,7 @@ class Compiler:
 
     def cuobjdump(self, path):
         """How many of each image NVIDIA's own tool finds."""
-        listing = run(self.toolchain.cuobjdump, "-lelf", "-lptx", path)
+        listing = run(self.toolchain.prefix / "bin/cuobjdump", "-lelf", "-lptx", path)
         found = re.findall(r"\.(sm_\d+[af]?)\.(cubin|ptx)$", listing, re.MULTILINE)
         return Counter(f"{kind} {arch}" for arch, kind in found)
 

@@ -62,14 +62,12 @@ class Cache:
     def exclusive(self, name: str) -> Iterator[None]:
         lock = FileLock(self._lock_path(name))
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             with self.reporter.step(f"Wait for another wheelmill, which is using {name}"):
-                lock.acquire()
-        try:
+                held = lock.acquire()
+        with held:
             yield
-        finally:
-            lock.release()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -92,7 +90,11 @@ class Cache:
         return sizes
 
     def prune(self, areas: Sequence[str], unused_since: float) -> None:
-        with self._unused():
+        try:
+            held = ReadWriteLock(self._lock_path("in-use")).acquire_write(blocking=False)
+        except Timeout:
+            raise StepError(f"A build or test is using {self.root}. Prune after it.") from None
+        with held:
             for entry in (entry for area in areas for entry in self.area(area).glob("*")):
                 if _last_used(entry) > unused_since:
                     continue
@@ -102,19 +104,6 @@ class Cache:
                     shutil.rmtree(entry)
                 else:
                     entry.unlink()
-
-    @contextmanager
-    def _unused(self) -> Iterator[None]:
-        lock = ReadWriteLock(self._lock_path("in-use"))
-        try:
-            lock.acquire_write(blocking=False)
-        except Timeout:
-            message = f"A build or test is using {self.root}. Prune when it has finished."
-            raise StepError(message) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _lock_path(self, name: str) -> Path:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
-"""Sizes and times, as people type and read them."""
+"""Sizes, times and lists, as people type and read them."""
 
 import re
+from typing import Any
 
 from wheelmill._base.errors import InputError
 
@@ -27,3 +28,8 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02} s"
+
+
+def split_words(value: object) -> Any:
+    """Let `a; b`, `a, b`, `a b` and a YAML list all mean the same list."""
+    return re.findall(r"[^;,\s]+", value) if isinstance(value, str) else value

@@ -18,6 +18,7 @@ else:  # such as Debian 12's Python, whose tarfile has no safe extraction
 
 # 1980-01-01, the earliest time that a zip can hold. Every file that we pack has it.
 EPOCH = 315532800
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error)
 
 
 def normal_mode(mode: int) -> int:
@@ -34,13 +35,7 @@ def unpack_sdist(archive: Path, folder: Path) -> None:
             else:
                 with tarfile.open(archive) as tar:
                     tar.extractall(scratch, filter="data")
-        except (
-            tarfile.TarError,
-            zipfile.BadZipFile,
-            gzip.BadGzipFile,
-            EOFError,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             cause = str(error).splitlines()[0].rstrip(":")
             message = f"{archive} is not a readable sdist ({cause}). Give a .tar.gz or a folder."
             raise InputError(message) from None

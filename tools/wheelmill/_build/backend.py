@@ -4,14 +4,13 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import build
-from build import ProjectBuilder
+from build import BuildBackendException, BuildException, ProjectBuilder
 
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
@@ -31,22 +30,26 @@ from wheelmill._wheel.requirements import without_torch
 _INHERITED = r"(?i)(https?|no|all)_proxy|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|SYSTEMROOT"
 _NINJA_PROGRESS = re.compile(r"\[\d+/\d+\]")
 _Kind = Literal["sdist", "wheel"]
+Answers = dict[_Kind, list[str]]  # the further requirements that a backend has asked for
 
 
-@dataclass(frozen=True)
+@dataclass
 class Backend:
+    """It builds `work`/src."""
+
     workshop: Workshop
     setup: Setup
-    python: Path
-    torch: Path | None  # the site-packages folder that holds a whole torch, if the build needs one
-    # What the backend asked for. Wheels that differ only in their GPUs may share one answer.
-    answers: dict[_Kind, list[str]] = field(default_factory=dict)
+    work: Path
+    log: Path
+    progress: Progress
+    answers: Answers = field(default_factory=dict)
+    extra_env: dict[str, str] = field(default_factory=dict)  # a PATH here goes before the base one
 
-    def base_env(self, work: Path) -> dict[str, str]:
+    def base_env(self) -> dict[str, str]:
         return inherited_env(only=_INHERITED) | {
             "PATH": os.environ["PATH"] if sys.platform == "win32" else os.defpath,
-            "HOME": str(work / "home"),
-            "TMPDIR": str(work / "tmp"),
+            "HOME": str(self.work / "home"),
+            "TMPDIR": str(self.work / "tmp"),
             "LC_ALL": "C.UTF-8",
             "TZ": "UTC",
             "SOURCE_DATE_EPOCH": str(EPOCH),
@@ -54,108 +57,75 @@ class Backend:
             "PYTHONNOUSERSITE": "1",
             "PYTHONUNBUFFERED": "1",
             "GIT_OPTIONAL_LOCKS": "0",
-            "SKBUILD_BUILD_DIR": str(work / "build"),
+            "SKBUILD_BUILD_DIR": str(self.work / "build"),
         }
 
-    def build(
-        self,
-        kind: _Kind,
-        work: Path,
-        extra_env: Mapping[str, str],
-        log: Path,
-        progress: Progress,
-    ) -> Path:
-        """Build `work`/src."""
-        venv = self.venv_for(kind, work, extra_env, log)
-        with self._builder(kind, work, venv, extra_env, log, progress) as builder:
-            return Path(builder.build(kind, work / "out"))
+    def env(self, venv: Venv) -> dict[str, str]:
+        """All that a build sees."""
+        package, base = self.setup.package, self.base_env()
+        pure_env = {} if isinstance(self.setup, CudaSetup) else package.declared.pure_env or {}
+        path = filter(None, (self.extra_env.get("PATH"), str(venv.python.parent), base["PATH"]))
+        return {**base, **self.extra_env, "PATH": os.pathsep.join(path), **package.env, **pure_env}
 
-    def venv_for(self, kind: _Kind, work: Path, extra_env: Mapping[str, str], log: Path) -> Venv:
-        """The locked build requirements, and those that the backend asks for on top."""
+    def build(self, kind: _Kind) -> Path:
+        with self._builder(kind, self.venv_for(kind)) as builder:
+            return Path(builder.build(kind, self.work / "out"))
+
+    def venv_for(self, kind: _Kind) -> Venv:
         if kind not in self.answers:
-            with self._builder(kind, work, self.venv(), extra_env, log, lambda _: None) as builder:
+            with self._builder(kind, build_venv(self.setup, self.workshop)) as builder:
                 self.answers[kind] = sorted(builder.get_requires_for_build(kind))
-        return self.venv(self.answers[kind])
+        return build_venv(self.setup, self.workshop, without_torch(self.answers[kind]))
 
-    def env(self, work: Path, venv: Venv, extra_env: Mapping[str, str]) -> dict[str, str]:
-        """All that a build sees. A PATH in `extra_env` goes before the base one."""
-        package, base = self.setup.package, self.base_env(work)
-        pure_env = {} if isinstance(self.setup, CudaSetup) else package.pure_env or {}
-        path = (extra_env.get("PATH"), str(venv.python.parent), base["PATH"])
-        env = {**base, **extra_env, "PATH": os.pathsep.join(filter(None, path))}
-        return env | {**package.env, **pure_env}
+    def show_progress(self, line: str) -> None:
+        if match := _NINJA_PROGRESS.match(line):
+            self.progress(match[0])
 
     @contextmanager
-    def _builder(
-        self,
-        kind: _Kind,
-        work: Path,
-        venv: Venv,
-        extra_env: Mapping[str, str],
-        log: Path,
-        progress: Progress,
-    ) -> Iterator[ProjectBuilder]:
-        package = self.setup.package
+    def _builder(self, kind: _Kind, venv: Venv) -> Iterator[ProjectBuilder]:
+        package, source = self.setup.package, self.work / "src"
 
-        def runner(
-            cmd: Sequence[str],
-            cwd: str | None = None,
-            extra_environ: Mapping[str, str] | None = None,
-        ) -> None:
-            run(
-                cmd,
-                what=f"Building the {kind} of {package.title}",
-                log=log,
-                env={**self.env(work, venv, extra_env), **(extra_environ or {})},
-                cwd=work / "src",
-                on_line=lambda line: show_progress(line, progress),
-            )
+        def runner(cmd: Sequence[str], cwd: object = None, extra_environ: Any = None) -> None:
+            what, env = f"Building the {kind} of {package.title}", self.env(venv)
+            env.update(extra_environ or {})
+            run(cmd, what=what, log=self.log, env=env, cwd=source, on_line=self.show_progress)
 
         try:
             # The backend's warnings are relayed as ours, and would break up the progress lines.
             with warnings.catch_warnings(action="ignore"):
-                yield ProjectBuilder(work / "src", str(venv.python), runner)
-        except build.BuildBackendException as error:
+                yield ProjectBuilder(source, str(venv.python), runner)
+        except BuildBackendException as error:
             if isinstance(error.exception, StepError):
                 raise error.exception from None
-            raise StepError(f"{package.folder}: {error}\nFull log: {log}") from None
-        except build.BuildException as error:
+            raise StepError(f"{package.folder}: {error}\nFull log: {self.log}") from None
+        except BuildException as error:
             raise InputError(f"{package.folder}: {error}") from None
 
-    def venv(self, more: Sequence[str] = ()) -> Venv:
-        """The locked build requirements, and `more` that the backend asked for as it ran."""
-        cache = self.workshop.cache
-        pins = self.workshop.pins.of(needs.build_requirements(self.setup.package))
-        layers = (self.torch,) if self.torch else ()
-        more = without_torch(more)
 
-        def fill(folder: Path) -> None:
-            log = cache.new_log(folder.name)
-            venv = create_venv(folder, self.python, layers, log)
-            locked = folder / "locked.txt"
-            locked.write_text(requirements_text(pins), encoding="utf-8")
-            what = "Installing the build requirements"
-            # Not Venv.install: a locked version must win over the one that came with torch.
-            Venv(folder, ()).install(
-                "--require-hashes", "--no-deps", "-r", locked, what=what, log=log
-            )
-            if more:
-                venv.install(*more, what=what, log=log)
-
-        name = f"build-{digest(self.python, pins, layers, more)}"
-        return Venv(cache.entry("envs", name, fill), layers)
+def whole_torch(setup: Setup, workshop: Workshop) -> Path | None:
+    """The folder that it is installed in, if the build needs more than its headers."""
+    if not setup.torch or setup.package.declared.torch_headers_only:
+        return None
+    return torch_layer(workshop, setup.torch, setup.python, Platform.host())
 
 
-def show_progress(line: str, progress: Progress) -> None:
-    if match := _NINJA_PROGRESS.match(line):
-        progress(match[0])
+def build_venv(setup: Setup, workshop: Workshop, more: Sequence[str] = ()) -> Venv:
+    """The locked build requirements, and `more` that the backend asked for as it ran."""
+    pins = workshop.pins.of(needs.build_requirements(setup.package))
+    python, torch = workshop.python(setup.python), whole_torch(setup, workshop)
+    layers, what = (torch,) if torch else (), "Installing the build requirements"
 
+    def fill(folder: Path) -> None:
+        log, locked = workshop.cache.new_log(folder.name), folder / "locked.txt"
+        venv = create_venv(folder, python, layers, log)
+        locked.write_text(requirements_text(pins), encoding="utf-8")
+        # With no layers: a locked version must win over the one that came with torch.
+        Venv(folder, ()).install("--require-hashes", "--no-deps", "-r", locked, what=what, log=log)
+        if more:
+            venv.install(*more, what=what, log=log)
 
-def prepare_backend(setup: Setup, workshop: Workshop) -> Backend:
-    torch = None
-    if setup.torch and not setup.package.torch_headers_only:
-        torch = torch_layer(workshop, setup.torch, setup.python, Platform.host())
-    return Backend(workshop, setup, workshop.python(setup.python), torch)
+    name = f"build-{digest(python, pins, layers, list(more))}"
+    return Venv(workshop.cache.entry("envs", name, fill), layers)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wheelmill._base.process import run
 from wheelmill._build import launcher
+from wheelmill._build.backend import Backend
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import for_cmake, for_torch
 from wheelmill._toolchain.workshop import Toolchain
@@ -19,17 +20,11 @@ _LINK_FLAGS = ("-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections
 
 
 def compiler_env(
-    toolchain: Toolchain,
-    targets: tuple[Target, ...],
-    *,
-    work: Path,
-    cache: Path,
-    python: Path,
-    sccache: Path | None,
+    toolchain: Toolchain, targets: tuple[Target, ...], backend: Backend, sccache: Path | None
 ) -> dict[str, str]:
-    """Lay out `work`/cuda, and return the variables that lead a build to it."""
-    home = work / "cuda"
-    tools = home / "bin"
+    """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
+    home, tools = backend.work / "cuda", backend.work / "cuda/bin"
+    python = backend.workshop.python(backend.setup.python)
     tools.mkdir(parents=True)
     config = {
         "gcc": toolchain.cc,
@@ -38,8 +33,8 @@ def compiler_env(
         "sccache": sccache or "",
         "cross_runtime": toolchain.cross_runtime or "",
         "cuda_target": toolchain.cuda_target_dir.name,
-        "work": work,
-        "cache": cache,
+        "work": backend.work,
+        "cache": backend.workshop.cache.root,
     }
     (tools / "launcher.json").write_text(json.dumps(config, default=str), encoding="utf-8")
     script = f"#!{python} -IS\n{Path(launcher.__file__).read_text(encoding='utf-8')}"

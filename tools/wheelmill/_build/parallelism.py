@@ -8,9 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from wheelmill._base.reporter import Progress
-from wheelmill._plan.variant import Variant
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._build.backend import Backend
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -40,9 +38,8 @@ def _container_limits(name: str) -> Iterator[tuple[int, ...]]:
             yield tuple(map(int, (_CGROUPS / group / name).read_text().split()))
 
 
-def jobs_env(workshop: Workshop, variant: Variant, progress: Progress) -> dict[str, str]:
-    count = workshop.settings.jobs or budget_jobs(
-        usable_cores(), usable_memory(), variant.package.memory_per_job
-    )
-    progress(f"{count} at a time")
+def jobs_env(backend: Backend) -> dict[str, str]:
+    each = backend.setup.package.declared.memory_per_job
+    count = backend.workshop.settings.jobs or budget_jobs(usable_cores(), usable_memory(), each)
+    backend.progress(f"{count} at a time")
     return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}

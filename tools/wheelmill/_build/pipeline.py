@@ -6,13 +6,15 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
 from wheelmill._base.git import read_commit
+from wheelmill._build.archives import unpack_sdist
+from wheelmill._build.backend import Answers, Backend, work_folder
 from wheelmill._build.engines.protocol import Engine
 from wheelmill._build.hints import with_hints
 from wheelmill._build.repair import repair
@@ -24,7 +26,6 @@ from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
 from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
-from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.lockfile import Pin
@@ -55,6 +56,9 @@ class Pipeline:
     dist: Path
     # With no matrix to keep to, a wheel takes the Python tag that its backend gave it.
     adopt_python_tag: bool = False
+    # The wheels of a cell differ only in their GPUs, so what one finds out holds for the rest.
+    _unprepared: dict[object, StepError] = field(default_factory=dict)
+    _answers: dict[object, Answers] = field(default_factory=dict)
 
     def build(self, variants: Sequence[Variant]) -> list[Built]:
         """The results, in the order of `variants`."""
@@ -67,11 +71,10 @@ class Pipeline:
             except StepError as error:
                 results |= {v.wheel: Built(v, "failed", error=str(error)) for v in ordered}
                 continue
-            unprepared: dict[object, StepError] = {}
             for variant in ordered:
                 started = time.monotonic()
                 try:
-                    built = self._build(variant, sdist, inputs[variant.wheel], unprepared)
+                    built = self._build(variant, sdist, inputs[variant.wheel])
                 except StepError as error:
                     message = with_hints(str(error), sdist, self.workshop.cache.area("work"))
                     built = Built(variant, "failed", error=message)
@@ -86,45 +89,41 @@ class Pipeline:
         save_result(self.dist, Result(sdist.path.name, sdist.sha256, "built", "passed", origin))
         return self.dist / sdist.path.name
 
-    def _build(
-        self,
-        variant: Variant,
-        sdist: Sdist,
-        pins: tuple[Pin, ...],
-        unprepared: dict[object, StepError],
-    ) -> Built:
-        cache, engine = self.workshop.cache, self.engine_for[variant.wheel]
-        cell = (engine.name, pins, variant.tag, variant.python, variant.torch)
-        key = digest(
-            sdist.sha256, cell, variant.targets, variant.package.env, code_digest("_build")
-        )
+    def _build(self, variant: Variant, sdist: Sdist, pins: tuple[Pin, ...]) -> Built:
+        workshop, engine = self.workshop, self.engine_for[variant.wheel]
+        cell = (sdist.sha256, engine.name, pins, variant.tag, variant.python, variant.torch)
+        key = digest(cell, variant.targets, variant.package.env, code_digest("_build"))
         counts = None
 
         def compile_into(folder: Path) -> None:
             nonlocal counts
-            if cell in unprepared:
-                raise unprepared[cell]
-            try:
-                engine.prepare()
-            except StepError as error:
-                unprepared[cell] = error
-                raise
-            log = cache.new_log(variant.wheel.removesuffix(".whl"))
-            raw, repaired = folder / "raw", folder / "repaired"
-            raw.mkdir()
-            with self.workshop.reporter.step(f"Compile {variant.wheel}") as progress:
-                compiled = engine.compile(sdist.path, raw, log, progress)
+            self._prepare(engine, cell)
+            log = workshop.cache.new_log(variant.wheel.removesuffix(".whl"))
+            with (
+                work_folder(workshop, variant.name) as work,
+                workshop.reporter.step(f"Compile {variant.wheel}") as progress,
+            ):
+                unpack_sdist(sdist.path, work / "src")
+                answers = self._answers.setdefault(cell, {})
+                compiled = engine.compile(Backend(workshop, variant, work, log, progress, answers))
                 progress("repairing")
-                shutil.move(repair(compiled, variant, repaired, log), folder)
+                shutil.move(repair(compiled, variant, work / "repaired", log), folder)
             counts = compiled.counts
-            for scratch in (raw, repaired):
-                shutil.rmtree(scratch, ignore_errors=True)
 
-        folder = cache.entry("wheels", f"{variant.name}-{key}", compile_into)
-        (wheel,) = folder.glob("*.whl")
-        return replace(
-            self._finish(self._with_tag_of(wheel, variant), wheel, sdist, pins), counts=counts
+        (wheel,) = workshop.cache.entry("wheels", f"{variant.name}-{key}", compile_into).glob(
+            "*.whl"
         )
+        built = self._finish(self._with_tag_of(wheel, variant), wheel, sdist, pins)
+        return replace(built, counts=counts)
+
+    def _prepare(self, engine: Engine, cell: object) -> None:
+        if cell in self._unprepared:
+            raise self._unprepared[cell]
+        try:
+            engine.prepare()
+        except StepError as error:
+            self._unprepared[cell] = error
+            raise
 
     def _with_tag_of(self, wheel: Path, variant: Variant) -> Variant:
         made = {f"{tag.interpreter}-{tag.abi}" for tag in WheelName.parse(wheel.name).tags}
@@ -147,13 +146,9 @@ class Pipeline:
         extra_files = {RECORD_FILE: _record(variant, pins), SBOM_FILE: render_sbom(variant, pins)}
         key = digest(variant.wheel, extra_files, variant.size_budget, code_digest(""))
         receipt = wheel.with_name(f"passed-{key}")
-        if receipt.exists() and destination.exists():
-            earlier = DistFile.read(destination)
-            if (
-                earlier.outcome_at("inspected") == "passed"
-                and earlier.sha256 == receipt.read_text()
-            ):
-                return Built(variant, "up to date", destination)
+        old = DistFile.read(destination) if receipt.exists() and destination.exists() else None
+        if old and old.outcome_at("inspected") == "passed" and old.sha256 == receipt.read_text():
+            return Built(variant, "up to date", destination)
         promise = replace(Promise.of(variant), source=sdist.folder, is_build=True)
         with (
             tempfile.TemporaryDirectory(dir=wheel.parent) as scratch,
@@ -176,14 +171,8 @@ class Pipeline:
 
 def _build_order(variant: Variant) -> tuple[object, ...]:
     """Cell by cell, with the widest wheel first: the rest then find their code in the cache."""
-    is_cross = variant.platform != Platform.host()
-    return (
-        is_cross,
-        variant.label.cuda or Cuda(0),
-        variant.tag,
-        variant.torch or "",
-        -len(variant.targets),
-    )
+    cell = (str(variant.label.cuda), variant.tag, str(variant.torch))
+    return (variant.platform != Platform.host(), cell, -len(variant.targets))
 
 
 def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
@@ -196,7 +185,7 @@ def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
         label=variant.label,
         cuda=variant.label.cuda,
         targets=variant.targets,
-        gpu_exceptions=variant.package.gpu_exceptions if is_cuda else (),
+        gpu_exceptions=variant.package.declared.gpu_exceptions if is_cuda else (),
         publishable=variant.label.is_publishable,
         commit=commit.sha if commit else None,
         dirty=bool(commit and commit.dirty),

@@ -14,7 +14,7 @@ from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._project.document import Document
 from wheelmill._project.identity import Identity
-from wheelmill._project.matrix import Matrix, load_matrix, parse_matrix
+from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets.gpus import Target
@@ -62,8 +62,8 @@ class Project:
         return identify(setup, self.workshop)
 
 
-def open_project(matrix_file: Path, reporter: Reporter, *, strict_lock: bool = True) -> Project:
-    matrix = load_matrix(matrix_file)
+def open_project(path: Path | None, reporter: Reporter, *, strict_lock: bool = True) -> Project:
+    matrix = load_matrix(path or MATRIX_FILE)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
     return Project(matrix, Workshop(settings, lock, reporter, strict=strict_lock))
 
@@ -75,7 +75,7 @@ def open_source(
     folder = _project_folder(source, workshop.cache)
     package, torches = load_package(folder), list(axes.torches)
     if package.torch_abi != "none" and not torches:
-        if not package.torch_headers_only:
+        if not package.declared.torch_headers_only:
             raise InputError(f"{source} builds against torch. Say which, like `--torch 2.10.0`.")
         torches = [DEFAULT_TORCH]
     entry = {"path": str(folder), "torch": torches}

@@ -10,7 +10,7 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import code_digest, digest, sha256_file
 from wheelmill._base.git import git_output
 from wheelmill._build.archives import pack_sdist, unpack_sdist
-from wheelmill._build.backend import prepare_backend, work_folder
+from wheelmill._build.backend import Backend, build_venv, work_folder
 from wheelmill._build.compilers import compiler_env
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
 from wheelmill._project.identity import Identity, read_identity
@@ -79,28 +79,23 @@ def _identity_of(sdist: Path, setup: Setup) -> Identity:
 
 
 def _build(setup: Setup, source: Source, workshop: Workshop, nightly: _Nightly, to: Path) -> None:
-    package, host, cache = setup.package, Platform.host(), workshop.cache
-    backend = prepare_backend(setup, workshop)
-    backend.venv()
-    with work_folder(workshop, f"sdist-{digest(package.title)}") as work:
-        env = {}
-        if isinstance(setup, CudaSetup) and host.is_linux and package.sdist_needs_toolkit:
-            tools = workshop.toolchain(setup.cuda, host, setup.glibc, package.toolchain)
-            env = compiler_env(
-                tools,
-                setup.targets,
-                work=work,
-                cache=cache.root,
-                python=backend.python,
-                sccache=None,
-            )
-        with workshop.reporter.step(f"Make the sdist of {package.title}") as progress:
-            source.copy_to(work / "src")
-            if nightly:
-                _set_version(work / "src", *nightly)
-                env["SETUPTOOLS_SCM_PRETEND_VERSION"] = nightly[1]
-            log = cache.new_log(f"{package.title}-sdist")
-            unpack_sdist(backend.build("sdist", work, env, log, progress), to)
+    package, host, toolchain = setup.package, Platform.host(), None
+    build_venv(setup, workshop)
+    if isinstance(setup, CudaSetup) and host.is_linux and package.sdist_needs_toolkit:
+        toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, package.toolchain)
+    with (
+        work_folder(workshop, f"sdist-{digest(package.title)}") as work,
+        workshop.reporter.step(f"Make the sdist of {package.title}") as progress,
+    ):
+        source.copy_to(work / "src")
+        log = workshop.cache.new_log(f"{package.title}-sdist")
+        backend = Backend(workshop, setup, work, log, progress)
+        if isinstance(setup, CudaSetup) and toolchain:
+            backend.extra_env |= compiler_env(toolchain, setup.targets, backend, sccache=None)
+        if nightly:
+            _set_version(work / "src", *nightly)
+            backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = nightly[1]
+        unpack_sdist(backend.build("sdist"), to)
 
 
 def _set_version(folder: Path, old: str, new: str) -> None:

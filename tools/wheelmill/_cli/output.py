@@ -9,7 +9,8 @@ _PIPED_WIDTH = 1000
 
 
 def print_json(fields: Mapping[str, object]) -> None:
-    print(json.dumps({"schema": JSON_SCHEMA, **fields}, indent=2))
+    """Versions, paths and the like come out as text."""
+    print(json.dumps({"schema": JSON_SCHEMA, **fields}, indent=2, default=str))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -18,12 +18,7 @@ class Finding:
     source_line: int | None = None  # set only when `path` is in the source folder
 
     def to_json(self) -> dict[str, str]:
-        return {
-            "check": self.check,
-            "severity": self.severity,
-            "path": self.path,
-            "message": self.message,
-        }
+        return {key: getattr(self, key) for key in ("check", "severity", "path", "message")}
 
 
 @dataclass(frozen=True)

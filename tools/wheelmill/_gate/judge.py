@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from wheelmill._base.errors import listing
 from wheelmill._gate.checks import (
     cuda_label,
     driver_floor,
@@ -34,6 +35,8 @@ CHECKS: dict[str, Callable[[Facts, Promise], Outcomes]] = {
     "python-source": python_source.check,
     "size": packaging.check_size,
 }
+_ON_EVERY_LIBRARY = {"driver-link", "vendored-library", "rpath", "exec-stack", "platform-tag"}
+_ON_EVERY_LIBRARY |= {"python-abi", "torch-abi"}
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,12 @@ class Verdict:
 
 def judge(facts: Facts, promise: Promise) -> Verdict:
     promise = promise.completed_by(facts)
-    outcomes = dict.fromkeys(
-        outcome for check in CHECKS.values() for outcome in check(facts, promise)
-    )
+    unread = [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]
+    outcomes: list[Finding | Skipped] = []
+    for name, check in CHECKS.items():
+        if unread and name in _ON_EVERY_LIBRARY:
+            outcomes.append(Skipped(name, f"not read: {listing(unread, 1)}."))
+        outcomes += dict.fromkeys(check(facts, promise))
     findings = (outcome for outcome in outcomes if isinstance(outcome, Finding))
     return Verdict(
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
-from wheelmill._targets.rules import gpus_named
+from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.record import GpuException
 
@@ -33,7 +33,7 @@ class Promise:
         return cls(
             targets=variant.targets,
             cuda=variant.label.cuda,
-            gpu_exceptions=variant.package.gpu_exceptions,
+            gpu_exceptions=variant.package.declared.gpu_exceptions,
             size_budget=variant.size_budget,
             source=variant.package.folder,
             stable_abi=variant.package.stable_abi,

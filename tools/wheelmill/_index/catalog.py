@@ -7,13 +7,13 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from packaging.version import Version
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._base.stored import StoredFormat
-from wheelmill._index.entry import Entry, Stored
+from wheelmill._index.entry import Entry
 
 CATALOG_FILE = "wheelmill-index.json"
 _FORMAT = StoredFormat(1, "Restore it from the last deployed site.")
@@ -22,7 +22,7 @@ _FORMAT = StoredFormat(1, "Restore it from the last deployed site.")
 SiteLocation = Path | str
 
 
-class Catalog(Stored):
+class Catalog(BaseModel, frozen=True):
     url: Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+/$")] | None = None
     wheels: tuple[Entry, ...]
 
@@ -77,6 +77,13 @@ class Catalog(Stored):
             for entry in self.wheels
         )
         return self.model_copy(update={"wheels": wheels})
+
+
+def by_index(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    indexes: dict[str, list[Entry]] = {}
+    for entry in entries:
+        indexes.setdefault(entry.wheel.index_name, []).append(entry)
+    return indexes
 
 
 def locate(text: str) -> SiteLocation:

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
-    ConfigDict,
     Field,
     PlainSerializer,
     PlainValidator,
@@ -43,18 +42,12 @@ def _read_profile(value: Any, entry: ValidationInfo) -> Profile:
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class PassedTest(Stored):
-    """A test that the wheel passed."""
-
+class PassedTest(BaseModel, frozen=True):
     level: Level
     on: str = ""
 
 
-class Entry(Stored):
+class Entry(BaseModel, frozen=True):
     file: Annotated[str, AfterValidator(_checked_name)]
     sha256: Sha256
     size: int

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from typing import NamedTuple
 from urllib.parse import quote
 
+from packaging.version import Version
+
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import Catalog
+from wheelmill._index.catalog import Catalog, by_index
 from wheelmill._index.chooser import answers, torch_choice
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
@@ -17,7 +20,7 @@ from wheelmill._targets.platform import ANY_PLATFORM, LINUX_AARCH64, LINUX_X86_6
 # Where the site's address is not known, the page's script puts its own in place of this.
 _UNKNOWN_SITE = "ADDRESS_OF_THIS_PAGE/"
 _TESTED = {"gpu": "Run on a GPU", "imported": "Imported", "inspected": "Inspected"}
-_PLATFORM_TITLES = {
+_TITLES = {
     LINUX_X86_64: "Linux x86-64",
     LINUX_AARCH64: "Linux Arm64",
     WINDOWS: "Windows x86-64",
@@ -25,18 +28,15 @@ _PLATFORM_TITLES = {
 }
 
 
-@dataclass(frozen=True)
-class _Column:
+class _Column(NamedTuple):
     gpu: Arch
-    capability: str
+    capability: Arch | None
     short_name: str
     name: str
 
 
-_COLUMNS = (
-    *(_Column(gpu.arch, str(gpu.arch), gpu.names[0], gpu.name) for gpu in GPU_MODELS),
-    _Column(FUTURE_GPU, "", "Later GPUs", "A later GPU"),
-)
+_COLUMNS = [_Column(model.arch, model.arch, model.names[0], model.name) for model in GPU_MODELS]
+_COLUMNS.append(_Column(FUTURE_GPU, None, "Later GPUs", "A later GPU"))
 
 
 def front_page_context(catalog: Catalog) -> dict[str, object]:
@@ -53,7 +53,7 @@ def front_page_context(catalog: Catalog) -> dict[str, object]:
         "gpus": _COLUMNS,
         "first_gpu": max(_COLUMNS, key=lambda column: _popularity(column, current)).gpu,
         "cudas": cudas,
-        "platforms": {platform: _platform_title(platform) for platform in platforms},
+        "platforms": {platform: _TITLES.get(platform, platform) for platform in platforms},
         "torches": torches,
         "answers": answers(current, cudas, platforms, torches),
         "has_default": any(entry.wheel.index_name == "default" for entry in current),
@@ -62,37 +62,29 @@ def front_page_context(catalog: Catalog) -> dict[str, object]:
 
 def _package(catalog: Catalog, name: str, current: Sequence[Entry], site: str) -> dict[str, object]:
     entries = [entry for entry in current if entry.wheel.name == name]
-    wheels = [_wheel(entry, site) for entry in entries]
     return {
         "name": name,
         "version": entries[0].wheel.release if entries else None,
         "summary": entries[0].summary if entries else "",
-        "wheels": wheels,
+        "wheels": [_wheel(entry, site) for entry in entries],
         "columns": [column for column in _COLUMNS if _popularity(column, entries)],
-        "releases": [
-            {
-                "version": version,
-                "variants": _variants(of_release),
-                "yanked": sorted({e.yanked for e in of_release if e.yanked is not None}),
-            }
-            for version, of_release in catalog.releases(name).items()
-        ],
+        "releases": [_release(*release) for release in catalog.releases(name).items()],
     }
 
 
-def _variants(entries: Sequence[Entry]) -> dict[str, bool]:
-    """Whether each is yanked in full."""
-    names = dict.fromkeys(entry.wheel.index_name for entry in sorted(entries, key=_order))
-    return {n: all(e.yanked is not None for e in entries if e.wheel.index_name == n) for n in names}
+def _release(version: Version, entries: Sequence[Entry]) -> dict[str, object]:
+    indexes = by_index(sorted(entries, key=_order))
+    is_yanked = {name: all(e.yanked is not None for e in indexes[name]) for name in indexes}
+    reasons = sorted({entry.yanked for entry in entries if entry.yanked is not None})
+    return {"version": version, "variants": is_yanked, "yanked": reasons}
 
 
 def _wheel(entry: Entry, site: str) -> dict[str, object]:
     profile, passed = entry.profile, entry.trials
     level = next((level for level in _TESTED if any(t.level == level for t in passed)), None)
     tags = (tag for tag in entry.wheel.tags if tag.interpreter not in ("py2", "py3"))
-    pythons = sorted(
-        {f"{tag.interpreter}+" if tag.abi == "abi3" else tag.interpreter for tag in tags}
-    )
+    pythons = {f"{tag.interpreter}+" if tag.abi == "abi3" else tag.interpreter for tag in tags}
+    titles = [_TITLES.get(platform, str(platform)) for platform in entry.wheel.platforms]
     needs = (
         profile.python and f"Python {profile.python}",
         profile.torch and f"torch {profile.torch[0].specifier}".strip(),
@@ -101,7 +93,7 @@ def _wheel(entry: Entry, site: str) -> dict[str, object]:
     return {
         "entry": entry,
         "href": entry.url or quote(f"{entry.folder}/{entry.file}"),
-        "platform": ", ".join([*map(_platform_title, entry.wheel.platforms), *pythons]),
+        "platform": ", ".join([*titles, *sorted(pythons)]),
         "size": format_size(entry.size),
         "driver": profile.oldest_driver,
         "gpus": _served(entry),
@@ -123,24 +115,12 @@ def _popularity(column: _Column, entries: Sequence[Entry]) -> int:
     return sum(str(column.gpu) in _served(entry) for entry in entries)
 
 
-def _platform_title(platform: Platform) -> str:
-    return _PLATFORM_TITLES.get(platform, str(platform))
-
-
 def _rank(platform: Platform) -> tuple[int, str]:
-    return ([*_PLATFORM_TITLES, platform].index(platform), str(platform))
+    return ([*_TITLES, platform].index(platform), str(platform))
 
 
 def _order(entry: Entry) -> tuple[object, ...]:
-    profile = entry.profile
-    return (
-        not entry.wheel.version.local,
-        _rank(entry.wheel.platforms[0]),
-        profile.cuda or Cuda(0),
-        # The all-GPU wheel, then the groups from the oldest GPU on.
-        [
-            int(part) if part.isdigit() else part
-            for part in re.split(r"(\d+)", entry.wheel.index_name)
-        ],
-        entry.file,
-    )
+    wheel, cuda = entry.wheel, entry.profile.cuda or Cuda(0)
+    # The all-GPU wheel, then the groups from the oldest GPU on.
+    index = [part.zfill(9) for part in re.split(r"(\d+)", wheel.index_name)]
+    return (not wheel.version.local, _rank(wheel.platforms[0]), cuda, index, entry.file)

@@ -1,6 +1,6 @@
 """Write the site. Files go first and pages last, so that no page ever links to nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -37,13 +37,12 @@ def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
 def gather_files(
     folder: Path,
     entries: Iterable[Entry],
-    sources: Mapping[str, Path],
+    wheels: Iterable[DistFile],
     previous: SiteLocation | None,
 ) -> None:
-    """Put in place each wheel that the site serves itself: from `sources`, or the previous site."""
-    for entry in entries:
-        if entry.url:
-            continue
+    """Put in place each wheel that the site serves itself: from `wheels`, or the previous site."""
+    sources = {wheel.name: wheel.path for wheel in wheels}
+    for entry in (entry for entry in entries if not entry.url):
         wheel = folder / entry.folder / entry.file
         if not wheel.is_file() or sha256_file(wheel) != entry.sha256:
             _fetch(entry, wheel, sources.get(entry.file), previous)
@@ -55,7 +54,7 @@ def write_site(
     folder: Path, catalog: Catalog, wheels: Iterable[DistFile], previous: SiteLocation | None
 ) -> None:
     pages = render_pages(catalog)
-    gather_files(folder, catalog.wheels, {wheel.name: wheel.path for wheel in wheels}, previous)
+    gather_files(folder, catalog.wheels, wheels, previous)
     write_text(folder / CATALOG_FILE, catalog.to_json())
     for path, text in pages.items():
         write_text(folder / path, text)

@@ -2,9 +2,7 @@
 
 import json
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
@@ -24,7 +22,7 @@ from wheelmill._targets.versions import (
     choose_python,
     series,
 )
-from wheelmill._toolchain.uv import python_platform, run_uv
+from wheelmill._toolchain.uv import platform_options, resolve
 from wheelmill._toolchain.workshop import linux_host
 from wheelmill._wheel.requirements import Requirements
 
@@ -45,7 +43,7 @@ def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
     if package.torch_abi != "none" or allowed is not None:
         requirement = _torch_requirement(package, allowed or SpecifierSet(), wishes.torch)
         torch, torch_cuda = _resolve_torch(requirement, python)
-        if package.torch_abi != "none" and not package.torch_headers_only:
+        if package.torch_abi != "none" and not package.declared.torch_headers_only:
             cuda = matching_cuda(torch, torch_cuda, cuda)
     elif wishes.torch:
         raise InputError(f"{package.folder} does not use torch. Drop --torch.")
@@ -115,14 +113,8 @@ def _torch_requirement(package: Package, allowed: SpecifierSet, wished: str | No
 
 def _resolve_torch(requirement: str, python: str) -> tuple[str, Cuda | None]:
     """The version that the index has, and its CUDA version, from its metadata alone."""
-    with tempfile.TemporaryDirectory() as folder:
-        wanted = Path(folder, "wanted.in")
-        wanted.write_text(requirement, encoding="utf-8")
-        options = ["--no-annotate", "--no-header", "--python-version", python]
-        options += ["--python-platform", python_platform(linux_host().machine)]
-        what = f"Finding {requirement} for Python {python}"
-        listing = run_uv("pip", "compile", wanted, *options, what=what)
-    pins = dict(re.findall(r"^([\w.-]+)==(\S+)", listing, re.MULTILINE))
+    found = resolve([requirement], *platform_options(linux_host().cpu, python))
+    pins = {package["name"]: package["version"] for package in found}
     runtime = next((pins[name] for name in pins if name.startswith("nvidia-cuda-runtime")), None)
     return Version(pins["torch"]).public, Cuda.parse(runtime) if runtime else None
 

@@ -73,7 +73,7 @@ def make_plan(
         else:
             labelled = [variant for cell in cells for variant in _groups(matrix, cell)]
             variants += [*labelled, *_defaults(matrix, labelled)]
-        if pure.package.pure_env is not None:
+        if pure.package.declared.pure_env is not None:
             variants.append(pure)
     notes = tuple(check_exclusions(matrix, every_cell))
     _check_whole(matrix, variants)

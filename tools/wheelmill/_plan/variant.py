@@ -122,7 +122,7 @@ class CudaVariant(_Planned, CudaSetup):
             return None
         if reason := why_no_cross_toolchain(self.cuda, host, self.platform):
             return reason
-        if self.own_python or (self.torch and not self.package.torch_headers_only):
+        if self.own_python or (self.torch and not self.package.declared.torch_headers_only):
             return "it cannot be cross-built, as it needs that CPU's own Python or torch to compile"
         return None
 

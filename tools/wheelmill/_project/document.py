@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -33,11 +32,6 @@ class Document:
 
     def error(self, location: KeyPath, message: str) -> InputError:
         return InputError(f"{self.where(location)}: {message}")
-
-
-def split_words(value: object) -> Any:
-    """Let `a; b`, `a, b`, `a b` and a YAML list all mean the same list."""
-    return re.findall(r"[^;,\s]+", value) if isinstance(value, str) else value
 
 
 def read_document(path: Path) -> Document:

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, mod
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._base.units import parse_size
-from wheelmill._project.document import KeyPath, split_words
+from wheelmill._base.units import parse_size, split_words
+from wheelmill._project.document import KeyPath
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.platform import Platform, parse_platform

@@ -9,12 +9,15 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.declarations import SuiteDeclarations, TorchAbi
 from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.pyproject import Pyproject, read_toml
+from wheelmill._project.pyproject import (
+    Declarations,
+    Pyproject,
+    TorchAbi,
+    read_toml,
+)
 from wheelmill._project.schema import PackageEntry
 from wheelmill._targets.platform import ANY_PLATFORM
-from wheelmill._wheel.record import GpuException
 from wheelmill._wheel.requirements import Requirements, without_torch
 
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt")
@@ -28,15 +31,11 @@ class Package:
     build_requirements: Requirements
     requirements: Requirements
     requires_python: SpecifierSet
+    declared: Declarations  # the fields below settle what these leave open, or the matrix adds to
     torch_abi: TorchAbi
-    torch_headers_only: bool
     python_tag: str | None  # None: one wheel per Python version
     env: Mapping[str, str]
-    pure_env: Mapping[str, str] | None  # None: the package has no pure wheel
     toolchain: tuple[str, ...]
-    memory_per_job: int
-    gpu_exceptions: tuple[GpuException, ...]
-    test: SuiteDeclarations
 
     @property
     def stable_abi(self) -> bool:
@@ -72,15 +71,11 @@ def load_package(folder: Path, entry: PackageEntry | None = None) -> Package:
         build_requirements=parsed(build_requires),
         requirements=parsed(project.dependencies),
         requires_python=project.requires_python,
+        declared=declared,
         torch_abi=declared.torch_abi or _guess_torch_abi(folder),
-        torch_headers_only=declared.torch_headers_only,
         python_tag=declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder),
         env=declared.env | (entry.env if entry else {}),
-        pure_env=declared.pure_env,
         toolchain=(*declared.toolchain, *(entry.toolchain if entry else ())),
-        memory_per_job=declared.memory_per_job,
-        gpu_exceptions=declared.gpu_exceptions,
-        test=declared.test,
     )
 
 

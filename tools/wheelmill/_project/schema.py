@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._project.document import split_words
+from wheelmill._base.units import split_words
 from wheelmill._project.fields import (
     BuildCuda,
     OneOrMore,

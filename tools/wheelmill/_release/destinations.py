@@ -1,7 +1,7 @@
 """Where a release goes, and in which order."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.reporter import Reporter
@@ -21,6 +21,7 @@ class Destinations:
     repository: Repository | None
     index: StaticIndex | None
     leave_draft: bool
+    surveys: dict[str, Survey] = field(default_factory=dict)  # of each that could be read
 
     def __iter__(self) -> Iterator[Destination]:
         return (place for place in (self.github, self.repository, self.index) if place)
@@ -31,24 +32,24 @@ class Destinations:
         is_draft = self.github and self.leave_draft and not self.github.is_public
         return bool(is_draft and self.index and self.index.links_to_github)
 
-    def action(self, file: DistFile, place: Destination, surveys: Mapping[str, Survey]) -> str:
+    def action(self, file: DistFile, place: Destination) -> str:
         """What an upload does about that file there."""
-        survey = surveys.get(place.name)
+        survey = self.surveys.get(place.name)
         if survey and file.name in survey.published:
             return "skip" if survey.published[file.name] == file.sha256 else "conflict"
         if place is not self.index:
             return "upload"
         return "wait" if self.index_waits else "add"
 
-    def upload(self, surveys: Mapping[str, Survey], reporter: Reporter) -> None:
+    def upload(self, reporter: Reporter) -> None:
         """A draft can be undone, so it goes first. The index sends users to the rest: last."""
         github, repository, index = self.github, self.repository, self.index
         if index and not self.index_waits:
             index.gather_earlier_files()
         if github:
-            github.upload(surveys[github.name], reporter)
+            github.upload(self.surveys[github.name], reporter)
         if repository:
-            repository.upload(surveys[repository.name], reporter)
+            repository.upload(self.surveys[repository.name], reporter)
         if github and not self.leave_draft:
             github.make_public()
         if index and not self.index_waits:
@@ -70,15 +71,11 @@ def open_destinations(
     slug = (section.github and section.github.repository) or find_repository(matrix.root)
     github = GithubRelease(slug, release, files, feeds_index)
     root = matrix.document.path.parent
-    index = (
-        StaticIndex(section.index, release, root, github.pages_address) if section.index else None
-    )
-    destinations = Destinations(
-        github=github if section.github else None,
-        repository=repository,
-        index=index,
-        leave_draft=bool(section.github and section.github.state == "draft"),
-    )
+    index = None
+    if section.index:
+        index = StaticIndex(section.index, release, root, github.pages_address)
+    leave_draft = bool(section.github and section.github.state == "draft")
+    destinations = Destinations(github if section.github else None, repository, index, leave_draft)
     if not any(destinations):
         raise matrix.document.error(
             ("release",),

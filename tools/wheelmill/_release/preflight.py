@@ -1,152 +1,127 @@
 """Every check, for every destination, before the first byte leaves."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from wheelmill._base.errors import WheelmillError
 from wheelmill._base.http import UnreachableError
 from wheelmill._base.reporter import Reporter
 from wheelmill._index.entry import Entry
-from wheelmill._project.release_schema import GpuDemand
+from wheelmill._project.release_schema import ReleaseSection
 from wheelmill._release.contents import check_tag, check_with_twine, commit_problems, file_problems
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.evidence import evidence_problems
 from wheelmill._release.losses import find_losses, is_accepted, previous_release
-from wheelmill._release.model import Check, Destination, Release, Survey
+from wheelmill._release.model import Check, Destination, Release
+from wheelmill._release.repository import Repository
+from wheelmill._release.static_index import StaticIndex
 
 
-@dataclass(frozen=True)
-class Conditions:
-    gpu_demands: Sequence[GpuDemand]
-    accepted_losses: Sequence[str]
-    new_index: bool
-    upload: bool
-
-
-@dataclass(frozen=True)
+@dataclass
 class Preflight:
-    checks: tuple[Check, ...]
-    surveys: Mapping[str, Survey]  # of each destination that could be read
+    release: Release
+    destinations: Destinations
+    section: ReleaseSection
+    checks: list[Check] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
         return all(check.outcome != "failed" for check in self.checks)
 
-
-def preflight(
-    release: Release, destinations: Destinations, conditions: Conditions, reporter: Reporter
-) -> Preflight:
-    """A dry run may skip a check, and says so. For an upload, a skipped check has failed."""
-    checks = [
-        Check.of("files", file_problems(release)),
-        Check.of("commit", commit_problems(release)),
-        check_tag(release),
-        Check.of("evidence", evidence_problems(release, conditions.gpu_demands)),
-        check_with_twine(release),
-    ]
-    surveys: dict[str, Survey] = {}
-    for destination in destinations:
-        if destinations.index and destination is destinations.index:
-            is_first = _is_first_release(destinations, surveys)
-            destinations.index.may_be_new = conditions.new_index or is_first
-        checks.append(Check.of(f"{destination.name} rules", destination.broken_rules()))
-        with reporter.step(f"Reading {destination.address}"):
-            survey = partial(_check_contents, destination, surveys)
-            checks.append(_attempt(f"{destination.name} contents", survey))
-    with reporter.step("Comparing with the previous release"):
-        compare = partial(_check_losses, release, destinations, surveys, conditions.accepted_losses)
-        checks.append(_attempt("losses", compare))
-    if conditions.upload:
-        checks = [_insisted_on(check) for check in checks]
-    if destinations.repository:
-        if conditions.upload and all(check.outcome == "passed" for check in checks):
-            login = destinations.repository.check_login
-            checks.append(_insisted_on(_attempt("repository login", partial(_passes, login))))
-        else:
+    def run(
+        self, reporter: Reporter, accepted: Sequence[str], new_index: bool, upload: bool
+    ) -> None:
+        """A dry run may skip a check, and says so. For an upload, a skipped check has failed."""
+        release, index = self.release, self.destinations.index
+        checks = [
+            Check.of("files", file_problems(release)),
+            Check.of("commit", commit_problems(release)),
+            check_tag(release),
+            Check.of("evidence", evidence_problems(release, self.section.gpu_evidence)),
+            check_with_twine(release),
+        ]
+        for place in self.destinations:
+            if index and place is index:
+                index.may_be_new = new_index or self._is_first_release(index)
+            checks.append(Check.of(f"{place.name} rules", place.broken_rules()))
+            with reporter.step(f"Reading {place.address}"):
+                checks.append(_attempt(f"{place.name} contents", self._check_contents, place))
+        with reporter.step("Comparing with the previous release"):
+            checks.append(_attempt("losses", self._check_losses, accepted))
+        self.checks = list(map(_insisted_on, checks)) if upload else checks
+        if repository := self.destinations.repository:
             reason = "It is tried with --upload, once all else has passed."
-            checks.append(Check("repository login", "skipped", (reason,)))
-    return Preflight(tuple(checks), surveys)
+            login = Check("repository login", "skipped", (reason,))
+            if upload and self.ok:
+                login = _insisted_on(_attempt(login.name, _check_login, repository))
+            self.checks.append(login)
+
+    def _is_first_release(self, index: StaticIndex) -> bool:
+        """As far as the other destinations show. With no other, only a local index can show it."""
+        if list(self.destinations) == [index]:
+            return not index.is_served
+        surveys = self.destinations.surveys.values()
+        return not any(file.endswith(".whl") for survey in surveys for file in survey.other_files)
+
+    def _check_contents(self, name: str, place: Destination) -> Check:
+        survey = self.destinations.surveys[place.name] = place.survey()
+        conflicts = (
+            f"{file.name} is published there with other bytes. A published name never "
+            "changes: use the dist/ that was published, or release a new version."
+            for file in place.files
+            if self.destinations.action(file, place) == "conflict"
+        )
+        problems = [*survey.problems, *conflicts]
+        if survey.pending and not problems:
+            return Check(name, "skipped", survey.pending)
+        return Check.of(name, problems, survey.remarks)
+
+    def _check_losses(self, name: str, accepted: Sequence[str]) -> Check:
+        problems, remarks = [], []
+        for old, new in self._release_pairs():
+            since = f"{old[0].wheel.name} {old[0].wheel.release}"
+            remarks.append(f"Compared with {since}.")
+            for loss, where in find_losses(old, new).items():
+                if is_accepted(loss, [*self.section.accept_loss, *accepted]):
+                    remarks.append(f"Accepted: {loss.what} is gone from {where}.")
+                else:
+                    problems.append(
+                        f"{since} had {loss.what}, which is gone from {where}. Bring it back, or "
+                        f"accept that with --accept-loss {loss.word}, or in the matrix."
+                    )
+        unread = [p.name for p in self.destinations if p.name not in self.destinations.surveys]
+        if unread and not problems:
+            return Check(name, "skipped", (f"These could not be read: {', '.join(unread)}.",))
+        return Check.of(name, problems, dict.fromkeys(remarks) or ["This is the first release."])
+
+    def _release_pairs(self) -> Iterator[tuple[list[Entry], list[Entry]]]:
+        """The previous wheels and the new ones, as the users of each destination see them."""
+        release, surveys = self.release, self.destinations.surveys
+        known: dict[str, Entry] = {}
+        # The index first: its catalog saves the others from downloading.
+        for place in reversed([place for place in self.destinations if place.name in surveys]):
+            sent = [release.entries[file.name] for file in place.files if file in release.wheels]
+            for package in release.packages:
+                files = previous_release(surveys[place.name].other_files, package, release.version)
+                known |= {file: place.read_wheel(file) for file in files if file not in known}
+                if old := [known[file] for file in files]:
+                    yield old, [entry for entry in sent if entry.wheel.name == package]
 
 
-def _attempt(name: str, check: Callable[[str], Check]) -> Check:
+def _attempt(name: str, check: Callable[[str, Any], Check], subject: object) -> Check:
     try:
-        return check(name)
+        return check(name, subject)
     except UnreachableError as error:
         return Check(name, "skipped", (str(error),))
     except WheelmillError as error:
         return Check.of(name, [str(error)])
 
 
-def _passes(action: Callable[[], None], name: str) -> Check:
-    action()
+def _check_login(name: str, repository: Repository) -> Check:
+    repository.check_login()
     return Check(name, "passed")
 
 
 def _insisted_on(check: Check) -> Check:
     return replace(check, outcome="failed") if check.outcome == "skipped" else check
-
-
-def _is_first_release(destinations: Destinations, surveys: Mapping[str, Survey]) -> bool:
-    """As far as the other destinations show. With no other, a local folder is its own witness."""
-    others = [place.name for place in destinations if place is not destinations.index]
-    if not others:
-        return bool(destinations.index and not destinations.index.is_served)
-    files = [file for name in others if name in surveys for file in surveys[name].other_files]
-    return not any(file.endswith(".whl") for file in files)
-
-
-def _check_contents(destination: Destination, surveys: dict[str, Survey], name: str) -> Check:
-    survey = surveys[destination.name] = destination.survey()
-    conflicts = (
-        f"{file.name} is published there with other bytes. A published name never "
-        "changes: use the dist/ that was published, or release a new version."
-        for file in destination.files
-        if survey.published.get(file.name, file.sha256) != file.sha256
-    )
-    problems = [*survey.problems, *conflicts]
-    if survey.pending and not problems:
-        return Check(name, "skipped", survey.pending)
-    return Check.of(name, problems, survey.remarks)
-
-
-def _check_losses(
-    release: Release,
-    destinations: Destinations,
-    surveys: Mapping[str, Survey],
-    accepted: Sequence[str],
-    name: str,
-) -> Check:
-    problems, remarks = [], []
-    for old, new in _release_pairs(release, destinations, surveys):
-        since = f"{old[0].wheel.name} {old[0].wheel.release}"
-        remarks.append(f"Compared with {since}.")
-        for loss, where in find_losses(old, new).items():
-            if is_accepted(loss, accepted):
-                remarks.append(f"Accepted: {loss.what} is gone from {where}.")
-            else:
-                problems.append(
-                    f"{since} had {loss.what}, which is gone from {where}. Bring it back, or "
-                    f"accept that with --accept-loss {loss.word}, or 'accept-loss' in the matrix."
-                )
-    if problems:
-        return Check.of(name, problems)
-    if unread := [place.name for place in destinations if place.name not in surveys]:
-        return Check(name, "skipped", (f"These could not be read: {', '.join(unread)}.",))
-    return Check(name, "passed", tuple(dict.fromkeys(remarks)) or ("This is the first release.",))
-
-
-def _release_pairs(
-    release: Release, destinations: Destinations, surveys: Mapping[str, Survey]
-) -> Iterator[tuple[list[Entry], list[Entry]]]:
-    """The previous wheels and the new ones, as the users of each destination see them."""
-    known: dict[str, Entry] = {}
-    # The index first: its catalog saves the others from downloading.
-    for place in reversed([place for place in destinations if place.name in surveys]):
-        for package in release.packages:
-            files = previous_release(surveys[place.name].other_files, package, release.version)
-            known |= {file: place.read_wheel(file) for file in files if file not in known}
-            sent = filter(None, (release.entries.get(file.name) for file in place.files))
-            new = [entry for entry in sent if entry.wheel.name == package]
-            if files:
-                yield [known[file] for file in files], new

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import (
-    InvalidSdistFilename,
-    InvalidWheelFilename,
-    parse_sdist_filename,
-    parse_wheel_filename,
+    canonicalize_name,
 )
+from pypi_simple import DistributionPackage
 
 from wheelmill._base import http
 from wheelmill._release.model import Survey
+from wheelmill._release.simple import Links
 from wheelmill._wheel.dist import DistFile
 
 _CHUNK = 2**20
@@ -31,7 +30,7 @@ def is_remnant(url: str, login: http.Login | None, whole: Path) -> bool:
 
 
 def plan_repair(
-    survey: Survey, remnants: Collection[str], ours: Iterable[DistFile], listed: Collection[str]
+    survey: Survey, remnants: Collection[str], ours: Iterable[DistFile], listed: Links
 ) -> Survey:
     """The upload protocol removes no single file, only all of one name and version.
 
@@ -40,7 +39,9 @@ def plan_repair(
     intact = {a.name for a in ours if survey.published.get(a.name) == a.sha256}
     gone, problems, remarks = set(remnants), [], []
     for remnant in remnants:
-        siblings = {file for file in listed if _identity(file) == _identity(remnant)}
+        siblings = {
+            file for file in listed if _identity(listed[file]) == _identity(listed[remnant])
+        }
         if siblings <= {*intact, *remnants}:
             gone |= siblings
             remarks.append(
@@ -60,19 +61,13 @@ def by_hand(remnant: str) -> str:
     )
 
 
-def remove(remnant: str, address: str, login: http.Login) -> None:
+def remove(remnant: DistributionPackage, address: str, login: http.Login) -> None:
     """Servers differ in how they refuse this, so the caller looks at what is left."""
-    if identity := _identity(remnant):
-        fields = {":action": "remove_pkg", "name": identity[0], "version": identity[1]}
-        form = {key: (None, value) for key, value in fields.items()}
-        with http.request("POST", address, login=login, allow_redirects=False, files=form):
-            pass
+    name, version = _identity(remnant)
+    form = {":action": (None, "remove_pkg"), "name": (None, name), "version": (None, version)}
+    with http.request("POST", address, login=login, allow_redirects=False, files=form):
+        pass
 
 
-def _identity(file: str) -> tuple[str, str] | None:
-    parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
-    try:
-        name, version = parse(file)[:2]
-    except (InvalidWheelFilename, InvalidSdistFilename):
-        return None
-    return name, str(version)
+def _identity(file: DistributionPackage) -> tuple[str, str]:
+    return canonicalize_name(file.project or ""), file.version or ""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pypi_simple import DistributionPackage
 from twine import repository as twine_addresses
@@ -27,7 +28,7 @@ from wheelmill._project.release_schema import RepositorySection
 from wheelmill._release import remnants
 from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Release, Survey, read_remote_wheel
-from wheelmill._release.simple import LoginNeededError, is_same_server, read_links
+from wheelmill._release.simple import Links, LoginNeededError, is_same_server, read_links
 from wheelmill._wheel.dist import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
@@ -52,8 +53,8 @@ class Repository:
         self._is_pypi = bool(pypi_site)
         self._simple = as_folder(section.simple or f"{pypi_site or as_folder(self.address)}simple")
         self._reader: http.Login | None = None
-        self._links: dict[str, DistributionPackage] = {}
-        self._remnants: list[str] = []
+        self._links: Links = {}
+        self._remnants: Links = {}
         labelled = {name for name, variant in release.variants.items() if variant.kind == "cuda"}
         self.files = tuple(
             f for f in release.files if section.files == "all" or f.name not in labelled
@@ -77,7 +78,7 @@ class Repository:
         others = (n for n, link in self._links.items() if n not in published and not link.is_yanked)
         survey = Survey(published, tuple(others))
         # PyPI checks each upload's hash, and never gives a name out twice.
-        self._remnants = [] if self._is_pypi else list(self._find_remnants(published))
+        self._remnants = {} if self._is_pypi else dict(self._find_remnants(published))
         return remnants.plan_repair(survey, self._remnants, self.files, self._links)
 
     def read_wheel(self, name: str) -> Entry:
@@ -97,9 +98,9 @@ class Repository:
             raise StepError(f"{self.address} takes no uploads (HTTP {status}). Correct its 'url'.")
 
     def upload(self, survey: Survey, reporter: Reporter) -> None:
-        for name in self._remnants:
+        for name, link in self._remnants.items():
             with reporter.step(f"Removing the cut upload of {name}"):
-                remnants.remove(name, self.address, self._login)
+                remnants.remove(link, self.address, self._login)
                 if name in self._published():
                     raise StepError(remnants.by_hand(name))
         for file in self.files:
@@ -152,14 +153,14 @@ class Repository:
         names = {file.name for file in self.files}
         return {name: self._hash(self._links[name]) for name in names & self._links.keys()}
 
-    def _find_remnants(self, published: Mapping[str, str]) -> Iterator[str]:
+    def _find_remnants(self, published: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
         for file in self.files:
             if published.get(file.name, file.sha256) != file.sha256:
-                url = self._links[file.name].url
-                if remnants.is_remnant(url, self._login_for(url), file.path):
-                    yield file.name
+                link = self._links[file.name]
+                if remnants.is_remnant(link.url, self._login_for(link.url), file.path):
+                    yield file.name, link
 
-    def _read_project_pages(self) -> dict[str, DistributionPackage]:
+    def _read_project_pages(self) -> Links:
         try:
             pages = [
                 read_links(f"{self._simple}{n}/", self._reader) for n in self._release.packages

@@ -7,6 +7,7 @@ from pypi_simple import DistributionPackage, ProjectPage, UnsupportedRepoVersion
 from wheelmill._base import http
 from wheelmill._base.errors import StepError
 
+Links = dict[str, DistributionPackage]  # by file name
 _MAX_REDIRECTS = 5
 _FIX = "Correct 'simple' under 'repository'."
 
@@ -19,8 +20,8 @@ def is_same_server(first: str, second: str) -> bool:
     return urlsplit(first)[:2] == urlsplit(second)[:2]
 
 
-def read_links(page: str, login: http.Login | None) -> dict[str, DistributionPackage] | None:
-    """By file name. None where there is no such page."""
+def read_links(page: str, login: http.Login | None) -> Links | None:
+    """None where there is no such page."""
     for _ in range(_MAX_REDIRECTS):
         with http.request("GET", page, login=login, allow_redirects=False) as response:
             if response.is_redirect:

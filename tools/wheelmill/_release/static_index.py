@@ -74,7 +74,7 @@ class StaticIndex:
         """Before any upload, so that a lost file stops the release while it still can."""
         names = {file.name for file in self.files}
         earlier = (entry for entry in self._previous.wheels if entry.file not in names)
-        gather_files(self.folder, earlier, {}, self._url)
+        gather_files(self.folder, earlier, (), self._url)
 
     def write(self, addresses: Mapping[str, str], reporter: Reporter) -> None:
         """`addresses` has each wheel that lies elsewhere."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packaging.tags import compatible_tags, cpython_tags
+from packaging.version import Version
 
 from wheelmill._support.machine import Machine
 from wheelmill._support.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import Device
-from wheelmill._targets.gpus import GPU_MODELS, Arch, Target
-from wheelmill._targets.rules import runs_on
+from wheelmill._targets.gpus import GPU_MODELS, Arch, Target, runs_on
 from wheelmill._targets.spelling import format_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
 
@@ -100,16 +100,10 @@ def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
             yield Remark("gpu", "warning", message)
         case "native":
             yield Remark("gpu", "ok", f"It has machine code for the {name}.")
-    if not support.driver:
-        return
-    purpose = " to compile its PTX" if support.level == "ptx" else ""
-    need = f"On the {name} it needs driver {support.driver} or later{purpose}"
-    if not machine.driver:
-        yield Remark("driver", "unknown", f"{need}. Give yours with --driver.")
-    elif machine.driver.major < support.driver:
-        yield Remark("driver", "fails", f"{need}, and this is {machine.driver}.")
-    else:
-        yield Remark("driver", "ok", f"{need}.")
+    if support.driver:
+        purpose = " to compile its PTX" if support.level == "ptx" else ""
+        need = f"On the {name} it needs driver {support.driver} or later{purpose}"
+        yield _floor("driver", need, Version(str(support.driver)), machine.driver)
 
 
 def _why_no_code(profile: Profile, gpu: Device) -> str:
@@ -122,15 +116,16 @@ def _why_no_code(profile: Profile, gpu: Device) -> str:
 
 
 def _glibc(profile: Profile, machine: Machine) -> Iterator[Remark]:
-    if not (floor := profile.oldest_glibc):
-        return
-    need = f"It needs glibc {floor} or later"
-    if not machine.glibc:
-        yield Remark("glibc", "unknown", f"{need}. Give yours with --glibc.")
-    elif machine.glibc < floor:
-        yield Remark("glibc", "fails", f"{need}, and this is {machine.glibc}. Use a newer system.")
-    else:
-        yield Remark("glibc", "ok", f"{need}.")
+    if floor := profile.oldest_glibc:
+        yield _floor("glibc", f"It needs glibc {floor} or later", floor, machine.glibc)
+
+
+def _floor(topic: str, need: str, floor: Version, found: Version | None) -> Remark:
+    if not found:
+        return Remark(topic, "unknown", f"{need}. Give yours with --{topic}.")
+    if found < floor:
+        return Remark(topic, "fails", f"{need}, and this is {found}.")
+    return Remark(topic, "ok", f"{need}.")
 
 
 def _python(profile: Profile, machine: Machine) -> Iterator[Remark]:

@@ -7,9 +7,8 @@ from typing import Literal
 
 from wheelmill._support.libraries import cuda_major_of, is_toolkit
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch
+from wheelmill._targets.gpus import Arch, best_code, runs_on
 from wheelmill._targets.label import without_cuda_version
-from wheelmill._targets.rules import best_code, runs_on
 from wheelmill._targets.toolkits import (
     ZSTD_DRIVER,
     driver_for_cubins,

@@ -14,9 +14,8 @@ from wheelmill._support.gpu_support import GpuSupport, SupportLevel, declared_un
 from wheelmill._support.libraries import cuda_major_of, is_driver
 from wheelmill._support.symbols import torch_use
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target
+from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code
 from wheelmill._targets.platform import Platform, platforms_of, tagged_libc
-from wheelmill._targets.rules import best_code
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS
 from wheelmill._targets.versions import allowed_pythons
@@ -81,41 +80,19 @@ class Profile:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any], tags: frozenset[Tag]) -> Self:
-        def optional(key: str, parse: Callable[[Any], Any]) -> Any:
-            return None if fields.get(key) is None else parse(fields[key])
-
-        torch = optional("torch", SpecifierSet)
-        return cls(
-            tags=tags,
-            code=parse_targets(fields["code"]) if fields.get("code") else (),
-            gpus=dict(map(_read_support, fields.get("gpus", {}).items())),
-            cuda=optional("cuda", Cuda.parse),
-            linked_cuda=tuple(map(int, fields.get("linked_cuda", ()))),
-            brought_cuda=tuple(map(int, fields.get("brought_cuda", ()))),
-            links_driver=bool(fields.get("links_driver")),
-            glibc=optional("glibc", Version),
-            glibcxx=optional("glibcxx", Version),
-            python=optional("python", SpecifierSet),
-            torch=() if torch is None else (TorchRange(torch),),
-            torch_abi=optional("torch_abi", str),
-        )
+        stored = [key for key in _READERS if fields.get(key) is not None]
+        return cls(tags, **{key: _READERS[key](fields[key]) for key in stored})
 
     def to_json(self) -> dict[str, object]:
-        texts = {
-            "cuda": self.cuda,
-            "glibc": self.glibc,
-            "glibcxx": self.glibcxx,
-            "python": self.python or None,
-            "torch": self.torch[0].specifier if self.torch else None,
-            "torch_abi": self.torch_abi,
-        }
+        texts = ("cuda", "glibc", "glibcxx", "python", "torch_abi")
         return {
             "code": format_targets(self.code),
             "gpus": {str(gpu): support.to_json() for gpu, support in self.gpus.items()},
             "linked_cuda": self.linked_cuda,
             "brought_cuda": self.brought_cuda,
             "links_driver": self.links_driver,
-            **{key: str(value) for key, value in texts.items() if value is not None},
+            **{key: str(value) for key in texts if (value := getattr(self, key))},
+            **({"torch": str(self.torch[0].specifier)} if self.torch else {}),
         }
 
     @property
@@ -174,3 +151,16 @@ def _read_support(row: tuple[str, Mapping[str, Any]]) -> tuple[Arch, GpuSupport]
         raise ValueError(f"{fields['level']!r} is no level of support")
     major, minor = map(int, gpu.split("."))
     return Arch(major, minor), GpuSupport(fields["level"], int(fields.get("driver") or 0) or None)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "code": lambda text: parse_targets(text) if text else (),
+    "gpus": lambda table: dict(map(_read_support, table.items())),
+    "cuda": Cuda.parse,
+    "torch": lambda text: (TorchRange(SpecifierSet(text)),),
+    "python": SpecifierSet,
+    "torch_abi": str,
+    "links_driver": bool,
+    **dict.fromkeys(("linked_cuda", "brought_cuda"), lambda majors: tuple(map(int, majors))),
+    **dict.fromkeys(("glibc", "glibcxx"), Version),
+}

@@ -1,5 +1,6 @@
-"""GPUs: their compute capabilities, the products that have each, and the code made for them."""
+"""GPUs: their compute capabilities, the products that have each, and what code runs on them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,3 +81,24 @@ FUTURE_GPU = Arch(99, 0)
 def describe_gpu(arch: Arch) -> str:
     model = MODEL_OF.get(arch.plain)
     return f"{arch.plain} ({model.names[0]})" if model else str(arch.plain)
+
+
+# NVIDIA promises no binary compatibility to or from these parts.
+TEGRA = frozenset(map(Arch.from_number, (32, 53, 62, 72, 87, 88, 101, 110)))
+
+
+def runs_on(code: Target, gpu: Arch) -> bool:
+    arch, gpu = code.arch.plain, gpu.plain
+    if arch == gpu:
+        return True
+    if code.arch.suffix == "a" or arch > gpu:
+        return False
+    if code.kind == "ptx" and not code.arch.suffix:
+        return True
+    return arch.major == gpu.major and arch not in TEGRA and gpu not in TEGRA
+
+
+def best_code(choices: Iterable[Target], gpu: Arch) -> Target | None:
+    """What the driver would load: the newest cubin that runs, or else the newest such PTX."""
+    usable = (code for code in choices if runs_on(code, gpu))
+    return max(usable, key=lambda code: (code.kind == "cubin", code.arch), default=None)

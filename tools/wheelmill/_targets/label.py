@@ -10,9 +10,9 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch, Target
+from wheelmill._targets.gpus import Arch, Target, best_code
 from wheelmill._targets.platform import ANY_PLATFORM, Platform, platforms_of
-from wheelmill._targets.rules import best_code, gpus_named
+from wheelmill._targets.toolkits import gpus_named
 
 # What stands in place of a GPU group: all of them, an overridden list, or no GPU code.
 ALL, CUSTOM, PURE = "all", "custom", "pure"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from wheelmill._base.errors import InputError
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import MODEL_OF, Arch, Target
+from wheelmill._targets.gpus import MODEL_OF, Arch, Target, runs_on
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._targets.spelling import parse_targets
 
@@ -140,3 +140,13 @@ def driver_for_gpu(arch: Arch) -> int:
     able = _able_to_target(arch.plain)
     # What the oldest toolkit with known targets has may be far older than it.
     return driver_for_ptx(able[0]) if able and able[0] != min(BUILD_TOOLKITS) else 0
+
+
+def gpus_named(targets: Iterable[Target]) -> tuple[Arch, ...]:
+    """The GPUs that a list promises. `9.0a` names 9.0, and `10.0f` its whole family."""
+    gpus = set()
+    for target in targets:
+        gpus.add(target.arch.plain)
+        if target.arch.suffix == "f":
+            gpus.update(gpu for gpu in KNOWN_GPUS if runs_on(target, gpu))
+    return tuple(sorted(gpus))

@@ -1,8 +1,10 @@
 """One run of `test`: each wheel with each of its pairs, and the evidence saved beside it."""
 
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._plan.pairs import Pair, pairs_for_wheel
@@ -12,26 +14,18 @@ from wheelmill._project.schema import DEFAULT_GLIBC
 from wheelmill._targets.driver import detect_devices
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import why_no_cross_toolchain
-from wheelmill._testing.sandbox import Base, current_base, prepare_base
-from wheelmill._testing.trial import Trial, run_trial, skip_trial
+from wheelmill._testing.sandbox import Base, Sandbox, current_base, prepare_base
+from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import save_result
 
-CURRENT_INTERPRETER = "the current interpreter"
-_NOT_EMULATED = "it is for another platform; qemu-user can import one that could be cross-built"
-
 
 @dataclass(frozen=True)
 class Tester:
-    __test__ = False
-
     workshop: Workshop
     plan: Plan | None
     cpu_suite: bool
-
-    def with_current_torch(self, wheels: Sequence[DistFile]) -> list[Trial]:
-        return [self._try(wheel, None) for wheel in wheels]
 
     def with_pairs(self, wheels: Sequence[DistFile], torch: str | None) -> list[Trial]:
         """`torch` keeps only the pairs that have it."""
@@ -43,20 +37,18 @@ class Tester:
                 hint = suggest(torch, offered) if offered else "None of them needs a torch."
                 raise InputError(f"No wheel is tested with torch {torch}. {hint}")
             cases = [(wheel, pair) for wheel, pair in cases if pair.torch == torch]
-        return [self._try(*case) for case in sorted(cases, key=lambda case: str(case[1]))]
+        return [self.trial(*case) for case in sorted(cases, key=lambda case: str(case[1]))]
 
-    def _try(self, wheel: DistFile, pair: Pair | None) -> Trial:
+    def trial(self, wheel: DistFile, pair: Pair | None) -> Trial:
         package = self.plan.packages.get(wheel.distribution.name) if self.plan else None
-        with self.workshop.cache.in_use():
+        trial, cache = Trial(wheel, package, pair), self.workshop.cache
+        with cache.in_use(), tempfile.TemporaryDirectory(prefix="wheelmill-test-") as folder:
             if base := self._base(wheel, package, pair):
                 name = f"{pair.python}-{pair.torch}" if pair else "current"
-                log = self.workshop.cache.new_log(f"test-{wheel.path.stem}-{name}")
-                title = f"Test {wheel.name} with {pair or CURRENT_INTERPRETER}"
-                with self.workshop.reporter.step(title) as progress:
-                    devices = detect_devices()
-                    trial = run_trial(wheel, package, base, devices, log, progress, self.cpu_suite)
-            else:
-                trial = skip_trial(wheel, pair, _NOT_EMULATED)
+                log = cache.new_log(f"test-{wheel.path.stem}-{name}")
+                with self.workshop.reporter.step(f"Test {trial}") as progress:
+                    sandbox = Sandbox(Path(folder), base, wheel, log, progress)
+                    trial.run(sandbox, detect_devices(), self.cpu_suite)
         for result in (trial.imported, trial.gpu):
             save_result(wheel.path.parent, result)
         return trial

@@ -10,6 +10,7 @@ from pathlib import Path
 from wheelmill._base.environment import CREDENTIALS, inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run
+from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
 from wheelmill._support.machine import Torch
 from wheelmill._targets.platform import Platform
@@ -26,7 +27,7 @@ _WITHHELD = f"(PYTHON|PYTEST_|VIRTUAL_ENV|CONDA_|TWINE_|GH_|ACTIONS_ID_TOKEN).*|
 class Base:
     """What wheels tested with one pair share."""
 
-    pair: Pair | None  # None: the running interpreter, with whatever torch it has
+    pair: Pair | None
     python: Path
     layers: tuple[Path, ...]
     emulator: tuple[str, ...] = ()
@@ -44,8 +45,9 @@ def prepare_base(pair: Pair, platform: Platform, workshop: Workshop) -> Base:
 
 
 class Sandbox:
-    def __init__(self, folder: Path, base: Base, wheel: DistFile, log: Path) -> None:
-        self.folder, self._base, self._wheel, self._log = folder, base, wheel, log
+    def __init__(self, folder: Path, base: Base, wheel: DistFile, log: Path, progress: Progress):
+        self.folder, self.base = folder, base
+        self._wheel, self._log, self._progress = wheel, log, progress
         self._env = inherited_env(without=_WITHHELD)
         self._env |= {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         if base.emulator and base.pair:
@@ -56,13 +58,16 @@ class Sandbox:
             self._install_options = ["--target", str(self.site), *options]
         else:
             venv = create_venv(folder / "env", base.python, base.layers, log)
-            self.site = venv.site_packages
-            self._python = [str(venv.python)]
+            self.site, self._python = venv.site_packages, [str(venv.python)]
             self._install_options = ["--python", str(venv.python)]
         self._install_options += write_excludes(folder, base.layers, wheel.distribution.name)
 
     def install_wheel(self) -> None:
-        self._check_torch_allowed()
+        # The installer never sees the torch below, so it cannot object to its version.
+        torch, required = Torch.installed(self.base.layers), self._wheel.distribution.requirements
+        ranges = required.torch if required.needs_torch else ()
+        if torch and ranges and not any(torch.version in allowed.versions for allowed in ranges):
+            raise StepError(f"The wheel requires '{ranges[0]}', not torch {torch.version}.")
         self.install([str(self._wheel.path.absolute())], "Installing the wheel")
 
     def install(self, requirements: Sequence[str], what: str) -> None:
@@ -71,17 +76,11 @@ class Sandbox:
         try:
             run_uv(*command, "--offline", what=what, log=self._log)
         except StepError:
-            if not self._base.pair:
+            if not self.base.pair:
                 raise
             run_uv(*command, what=what, log=self._log)
 
     def run(self, *arguments: str | Path, what: str, env: Mapping[str, str]) -> None:
+        self._progress(what)
         command = [*self._python, *arguments]
         run(command, what=what, log=self._log, env={**self._env, **env}, cwd=self.folder)
-
-    def _check_torch_allowed(self) -> None:
-        """The installer never sees the torch below, so it cannot object to its version."""
-        torch, required = Torch.installed(self._base.layers), self._wheel.distribution.requirements
-        ranges = required.torch if required.needs_torch else ()
-        if torch and ranges and not any(torch.version in allowed.versions for allowed in ranges):
-            raise StepError(f"The wheel requires '{ranges[0]}', not torch {torch.version}.")

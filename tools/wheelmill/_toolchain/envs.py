@@ -12,7 +12,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._support.machine import Torch
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-from wheelmill._toolchain.uv import python_platform, run_uv
+from wheelmill._toolchain.uv import platform_options, run_uv
 from wheelmill._toolchain.workshop import Workshop
 
 
@@ -59,10 +59,8 @@ def write_excludes(folder: Path, layers: Sequence[Path], keep: str | None = None
 
 def target_options(python: str, platform: Platform) -> list[str]:
     """uv's options for installing into a folder for an interpreter that it need not run."""
-    options = ["--python", sys.executable, "--python-version", python]
-    if platform.is_linux:
-        options += ["--python-platform", python_platform(platform.cpu)]
-    return options
+    options = platform_options(platform.cpu, python) if platform.is_linux else []
+    return ["--python", sys.executable, *(options or ["--python-version", python])]
 
 
 def torch_layer(workshop: Workshop, torch: str, python: str, platform: Platform) -> Path:

@@ -69,7 +69,7 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
     needs = [build_requirements(package), python(variant.python, host)]
     if not isinstance(variant, CudaVariant):
         return needs
-    if variant.torch and package.torch_headers_only:
+    if variant.torch and package.declared.torch_headers_only:
         needs.append(torch_headers(variant.torch))
     if not variant.why_not_buildable_on(host):
         needs.append(compilers(variant.cuda, target, host, variant.glibc, package.toolchain))

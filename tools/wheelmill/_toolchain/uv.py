@@ -34,12 +34,12 @@ def run_uv(*arguments: str | Path, what: str, log: Path | None = None) -> str:
     return run([find_uv_bin(), "--no-progress", *arguments], what=what, log=log, env=env)
 
 
-def python_platform(machine: str | None) -> str:
-    return f"{machine}-manylinux_2_28"
+def platform_options(cpu: str | None, python: str) -> list[str]:
+    return ["--python-platform", f"{cpu}-manylinux_2_28", "--python-version", python]
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
-    packages = _compile(need.specs, "--universal", "--python-version", OLDEST_PYTHON)
+    packages = resolve(need.specs, "--universal", "--python-version", OLDEST_PYTHON)
     pins = []
     for package in packages:
         files = package.get("wheels") or [package.get("sdist", {})]
@@ -61,12 +61,8 @@ def requirements_text(pins: Iterable[Pin]) -> str:
 
 
 def find_wheels(requirement: str, machine: str) -> list[RemoteWheel]:
-    (package,) = _compile(
-        [requirement],
-        *("--no-deps", "--only-binary", ":all:"),
-        *("--python-platform", python_platform(machine)),
-        *("--python-version", _PYTHON_OF_FETCHED_WHEELS),
-    )
+    options = platform_options(machine, _PYTHON_OF_FETCHED_WHEELS)
+    (package,) = resolve([requirement], "--no-deps", "--only-binary", ":all:", *options)
     wheels = [
         RemoteWheel(package["version"], wheel["url"], wheel["hashes"]["sha256"])
         for wheel in package["wheels"]
@@ -77,7 +73,7 @@ def find_wheels(requirement: str, machine: str) -> list[RemoteWheel]:
     return wheels
 
 
-def _compile(requirements: Sequence[str], *options: str) -> list[dict[str, Any]]:
+def resolve(requirements: Sequence[str], *options: str) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         wanted, resolved = Path(folder, "wanted.in"), Path(folder, "pylock.toml")
         wanted.write_text("\n".join(requirements), encoding="utf-8")

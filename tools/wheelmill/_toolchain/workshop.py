@@ -45,10 +45,6 @@ class Toolchain:
         return self.prefix / "bin" / "nvcc"
 
     @property
-    def cuobjdump(self) -> Path:
-        return self.prefix / "bin" / "cuobjdump"
-
-    @property
     def cuda_target_dir(self) -> Path:
         """CUDA's headers serve every CPU type, so a cross build uses the host's."""
         name = "sbsa" if self.host.machine == "aarch64" else self.host.machine

@@ -23,10 +23,6 @@ Level = Literal["built", "inspected", "imported", "gpu"]
 Outcome = Literal["passed", "failed", "skipped"]
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
 @dataclass(frozen=True)
 class Result:
     file: str
@@ -36,7 +32,7 @@ class Result:
     # What it ran on: python, torch, gpu, capability, emulator. For an sdist: commit, dirty.
     environment: Mapping[str, str] = field(default_factory=dict)
     detail: str = ""
-    time: str = field(default_factory=_now)
+    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
 
 _RESULT = TypeAdapter(Result)

@@ -10,6 +10,7 @@ import tomlkit
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
+from wheelmill._build.backend import Backend
 
 # The rest of cibuildwheel's variables would change what the plan decides.
 _HONOURED = r"CIBW_(CONTAINER_ENGINE|MANYLINUX_\w+_IMAGE|CACHE_PATH)"
@@ -47,19 +48,16 @@ def write_config(work: Path, options: Mapping[str, object]) -> Path:
 
 
 def build_wheel(
-    work: Path,
-    python: str,
+    backend: Backend,
     system: str,
     options: Mapping[str, object],
-    *,
     env: Mapping[str, str],
-    log: Path,
     on_line: Callable[[str], None],
 ) -> Path:
-    """Build `work`/src into `work`/out. `system` is like manylinux_x86_64 or win_amd64."""
-    identifier = f"cp{python.replace('.', '')}-{system}"
+    """`system` is like manylinux_x86_64 or win_amd64."""
+    work, identifier = backend.work, f"cp{backend.setup.python.replace('.', '')}-{system}"
     command: list[str | Path] = [sys.executable, "-P", "-m", "cibuildwheel", "--only", identifier]
     command += ["--config-file", write_config(work, options), "--output-dir", "out", "src"]
-    run(command, what="cibuildwheel", log=log, env=env, cwd=work, on_line=on_line)
+    run(command, what="cibuildwheel", log=backend.log, env=env, cwd=work, on_line=on_line)
     (wheel,) = (work / "out").glob("*.whl")
     return wheel

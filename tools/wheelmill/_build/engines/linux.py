@@ -1,22 +1,18 @@
 """Build a Linux wheel with a pinned toolchain from conda-forge."""
 
 import re
-import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.reporter import Progress, Reporter
+from wheelmill._base.reporter import Reporter
 from wheelmill._build import sccache
-from wheelmill._build.archives import unpack_sdist
-from wheelmill._build.backend import Backend, prepare_backend, work_folder
+from wheelmill._build.backend import Backend, build_venv, whole_torch
 from wheelmill._build.cmake_probes import shared_probes
 from wheelmill._build.compilers import compiler_env
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._build.parallelism import jobs_env
-from wheelmill._build.sccache import CacheCounts
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import needs
@@ -28,27 +24,14 @@ from wheelmill._toolchain.workshop import Toolchain, Workshop, linux_host
 _TORCH_CUDA_HEADERS = ("cublas", "cusparse", "cusolver", "curand", "cufft", "cu13")
 
 
-@dataclass(frozen=True)
-class Compilation:
-    """A work folder that is ready, and all that it takes to run the backend in it."""
-
-    variant: CudaVariant
-    backend: Backend
-    work: Path
-    env: Mapping[str, str]
-    sccache: Path | None
-    log: Path
-    progress: Progress
-
-
 class Runner(Protocol):
-    """Where a compilation runs: on this machine, or in a container."""
+    """Where the backend runs: on this machine, or in a container."""
 
     name: str
 
     def prepare(self, reporter: Reporter) -> None: ...
 
-    def run(self, job: Compilation) -> tuple[Path, CacheCounts | None]: ...
+    def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled: ...
 
 
 class HostRunner:
@@ -57,14 +40,13 @@ class HostRunner:
     def prepare(self, reporter: Reporter) -> None:
         pass
 
-    def run(self, job: Compilation) -> tuple[Path, CacheCounts | None]:
-        backend, workshop = job.backend, job.backend.workshop
-        if not job.sccache:
-            return backend.build("wheel", job.work, job.env, job.log, job.progress), None
-        store, base_env = workshop.sccache_store(job.variant.name), backend.base_env(job.work)
-        with sccache.serve(job.sccache, base_env, store, workshop.reporter) as server:
-            env = {**job.env, **server.client_env}
-            return backend.build("wheel", job.work, env, job.log, job.progress), server.counts()
+    def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled:
+        if not cacher:
+            return Compiled(backend.build("wheel"))
+        store, reporter = backend.workshop.sccache_store(variant.name), backend.workshop.reporter
+        with sccache.serve(cacher, backend.base_env(), store, reporter) as server:
+            backend.extra_env |= server.client_env
+            return Compiled(backend.build("wheel"), server.counts())
 
 
 @dataclass
@@ -72,8 +54,6 @@ class LinuxEngine:
     variant: CudaVariant
     workshop: Workshop
     runner: Runner
-    # Shared by the engines of one build, so that wheels of a cell ask their backend only once.
-    first_backends: dict[object, Backend]
 
     def __post_init__(self) -> None:
         self.name = self.runner.name
@@ -85,34 +65,20 @@ class LinuxEngine:
 
     def prepare(self) -> None:
         self.runner.prepare(self.workshop.reporter)
-        backend = prepare_backend(self.variant, self.workshop)
-        backend.venv()
-        self._torch_env(backend, self._toolchain())
+        build_venv(self.variant, self.workshop)
+        self._torch_env(self._toolchain())
         if reason := self._why_no_sccache():
             self.workshop.reporter.note(f"sccache is off: {reason}.")
 
-    def compile(self, sdist: Path, output: Path, log: Path, progress: Progress) -> Compiled:
-        variant, workshop, toolchain = self.variant, self.workshop, self._toolchain()
-        cell = (sdist, toolchain, variant.python, variant.torch)
-        first = self.first_backends.setdefault(cell, prepare_backend(variant, workshop))
-        backend = replace(first, setup=variant)
+    def compile(self, backend: Backend) -> Compiled:
+        variant, toolchain = self.variant, self._toolchain()
         cacher = None if self._why_no_sccache() else toolchain.prefix / "bin/sccache"
-        with work_folder(workshop, variant.name) as work:
-            unpack_sdist(sdist, work / "src")
-            env = compiler_env(
-                toolchain,
-                variant.targets,
-                work=work,
-                cache=workshop.cache.root,
-                python=backend.python,
-                sccache=cacher,
-            )
-            env |= jobs_env(workshop, variant, progress) | self._torch_env(backend, toolchain)
-            job = Compilation(variant, backend, work, env, cacher, log, progress)
-            with shared_probes((sdist, toolchain, variant.python), work / "build"):
-                wheel, counts = self.runner.run(job)
-            moved = Path(shutil.move(wheel, output))
-        return Compiled(moved, toolchain.library_folders, backend.torch, counts)
+        backend.extra_env |= compiler_env(toolchain, variant.targets, backend, cacher)
+        backend.extra_env |= jobs_env(backend) | self._torch_env(toolchain)
+        with shared_probes((variant.name, toolchain, variant.python), backend.work / "build"):
+            compiled = self.runner.run(variant, backend, cacher)
+        torch = whole_torch(variant, self.workshop)
+        return replace(compiled, library_folders=toolchain.library_folders, torch=torch)
 
     def _toolchain(self) -> Toolchain:
         variant, extras = self.variant, self.variant.package.toolchain
@@ -125,18 +91,18 @@ class LinuxEngine:
             return f"it is reported to break with CUDA {self.variant.cuda}"
         return None
 
-    def _torch_env(self, backend: Backend, toolchain: Toolchain) -> dict[str, str]:
-        variant = self.variant
+    def _torch_env(self, toolchain: Toolchain) -> dict[str, str]:
+        variant, torch = self.variant, whole_torch(self.variant, self.workshop)
         if not variant.torch:
             return {}
-        if not backend.torch:
+        if not torch:
             return {"TORCH_INSTALL_PREFIX": str(self.workshop.torch_sdk(variant.torch, toolchain))}
         if variant.pinned_torch:
-            check_torch_cuda(backend.torch, variant.cuda)
-        folders = (backend.torch / "nvidia" / name / "include" for name in _TORCH_CUDA_HEADERS)
+            check_torch_cuda(torch, variant.cuda)
+        folders = (torch / "nvidia" / name / "include" for name in _TORCH_CUDA_HEADERS)
         headers = [toolchain.cuda_target_dir / "include", *filter(Path.is_dir, folders)]
         return {
-            "TORCH_INSTALL_PREFIX": str(backend.torch / "torch"),
+            "TORCH_INSTALL_PREFIX": str(torch / "torch"),
             "CPLUS_INCLUDE_PATH": ":".join(map(str, headers)),
         }
 

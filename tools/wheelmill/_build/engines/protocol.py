@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from wheelmill._base.reporter import Progress
+from wheelmill._build.backend import Backend
 from wheelmill._build.sccache import CacheCounts
 from wheelmill._toolchain.lockfile import Pin
 
@@ -12,9 +12,9 @@ from wheelmill._toolchain.lockfile import Pin
 @dataclass(frozen=True)
 class Compiled:
     wheel: Path  # as the backend made it
+    counts: CacheCounts | None = None  # None: sccache was off
     library_folders: tuple[Path, ...] = ()  # where repair may take libraries from
     torch: Path | None = None  # the site-packages folder of the torch that it was built with
-    counts: CacheCounts | None = None  # None: sccache was off
 
 
 class Engine(Protocol):
@@ -28,5 +28,4 @@ class Engine(Protocol):
     def prepare(self) -> None:
         """Install what `compile` needs."""
 
-    def compile(self, sdist: Path, output: Path, log: Path, progress: Progress) -> Compiled:
-        """Build the sdist into a wheel in `output`."""
+    def compile(self, backend: Backend) -> Compiled: ...

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Progress
-from wheelmill._build.archives import EPOCH, unpack_sdist
-from wheelmill._build.backend import show_progress, work_folder
+from wheelmill._build.archives import EPOCH
+from wheelmill._build.backend import Backend
 from wheelmill._build.compilers import target_env
 from wheelmill._build.engines import cibw, name_source
 from wheelmill._build.engines.protocol import Compiled
@@ -24,9 +23,7 @@ from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
 
-OPTIONS = {
-    "before-build": "python -m pip install --require-hashes --no-deps -r locked.txt",
-}
+OPTIONS = {"before-build": "python -m pip install --require-hashes --no-deps -r locked.txt"}
 _COMPILER_FLAGS = r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYTHONPATH"
 
 
@@ -53,22 +50,12 @@ class WindowsEngine:
         self._workshop.reporter.note("sccache is off: it comes with the Linux toolchains only.")
         self._torch()
 
-    def compile(self, sdist: Path, output: Path, log: Path, progress: Progress) -> Compiled:
-        variant, torch = self._variant, self._torch()
-        with work_folder(self._workshop, variant.name) as work:
-            unpack_sdist(sdist, work / "src")
-            (work / "locked.txt").write_text(requirements_text(self.inputs()), encoding="utf-8")
-            env = jobs_env(self._workshop, variant, progress)
-            wheel = cibw.build_wheel(
-                work,
-                variant.python,
-                "win_amd64",
-                OPTIONS,
-                env=build_env(variant, work, self._nvcc, torch) | env,
-                log=log,
-                on_line=lambda line: show_progress(line, progress),
-            )
-            return Compiled(Path(shutil.move(wheel, output)), torch=torch)
+    def compile(self, backend: Backend) -> Compiled:
+        torch, work = self._torch(), backend.work
+        (work / "locked.txt").write_text(requirements_text(self.inputs()), encoding="utf-8")
+        env = build_env(self._variant, work, self._nvcc, torch) | jobs_env(backend)
+        wheel = cibw.build_wheel(backend, "win_amd64", OPTIONS, env, backend.show_progress)
+        return Compiled(wheel, torch=torch)
 
     def _torch(self) -> Path | None:
         """Even the stable ABI takes a whole torch here, for its import libraries."""

@@ -10,9 +10,9 @@ from wheelmill._base.units import format_duration, format_size
 from wheelmill._build.pipeline import Built
 from wheelmill._build.project import open_source
 from wheelmill._build.run import BuildOptions, build_project
+from wheelmill._cli.flags import add_list_flag, add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
-from wheelmill._cli.project import add_list_flag, add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._plan.selection import Scope, Selection
 from wheelmill._targets.label import ALL
 from wheelmill._targets.spelling import format_targets, parse_targets
@@ -76,9 +76,7 @@ def _report(results: list[Built], sdists: list[Path], args: argparse.Namespace) 
     _print_errors(results)
     if args.json:
         ok = not any(result.error for result in results)
-        print_json(
-            {"ok": ok, "wheels": list(map(_describe, results)), "sdists": list(map(str, sdists))}
-        )
+        print_json({"ok": ok, "wheels": list(map(_describe, results)), "sdists": sdists})
         return
     rows = list(map(_row, results))
     rows += [(path.name, "", format_size(path.stat().st_size), "", "", "built") for path in sdists]
@@ -113,7 +111,7 @@ def _describe(result: Built) -> dict[str, object]:
     return {
         "wheel": result.variant.wheel,
         "status": result.status,
-        "path": str(result.path) if result.path else None,
+        "path": result.path,
         "sha256": sha256_file(result.path) if result.path else None,
         "size": result.path.stat().st_size if result.path else None,
         "gpus": format_targets(result.variant.targets),

@@ -2,8 +2,8 @@
 
 import argparse
 
+from wheelmill._cli.flags import SUBJECT_HELP
 from wheelmill._cli.output import print_json
-from wheelmill._cli.subjects import SUBJECT_HELP
 from wheelmill._support.diff import diff_wheels
 from wheelmill._wheel.read import read_subject
 
@@ -19,25 +19,15 @@ def run(args: argparse.Namespace) -> bool:
     is_ok = not any(change.breaking for change in changes)
     unread = [file for facts in (old, new) for file in facts.unread if file.is_library]
     if args.json:
-        print_json(
-            {
-                "ok": is_ok,
-                "changes": [
-                    {"kind": change.kind, "breaking": change.breaking, "message": change.message}
-                    for change in changes
-                ],
-                "unread": [{"path": file.path, "reason": file.reason} for file in unread],
-            }
-        )
-    else:
-        print(f"old: {old.name}\nnew: {new.name}\n")
-        for change in changes:
-            print(f"{'breaks' if change.breaking else 'note':<8}{change.message}")
-        for file in dict.fromkeys(unread):
-            print(f"{'unread':<8}{file.path}: {file.reason}.")
-        print(
-            "ok: nothing was found that stops a user of OLD from running NEW."
-            if is_ok
-            else "FAILED: some users of OLD cannot run NEW."
-        )
+        listed = [{"kind": c.kind, "breaking": c.breaking, "message": c.message} for c in changes]
+        reasons = [{"path": file.path, "reason": file.reason} for file in unread]
+        print_json({"ok": is_ok, "changes": listed, "unread": reasons})
+        return is_ok
+    print(f"old: {old.name}\nnew: {new.name}\n")
+    for change in changes:
+        print(f"{'breaks' if change.breaking else 'note':<8}{change.message}")
+    for file in dict.fromkeys(unread):
+        print(f"{'unread':<8}{file.path}: {file.reason}.")
+    passed = "ok: nothing was found that stops a user of OLD from running NEW."
+    print(passed if is_ok else "FAILED: some users of OLD cannot run NEW.")
     return is_ok

@@ -10,11 +10,7 @@ from wheelmill._cli.output import print_json
 from wheelmill._doctor.consult import consult_index, diagnose_facts
 from wheelmill._doctor.describe import NONE, describe_machine
 from wheelmill._index.advice import Advice
-from wheelmill._index.catalog import (
-    SiteLocation,
-    address_of,
-    locate,
-)
+from wheelmill._index.catalog import SiteLocation, address_of, locate
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
 from wheelmill._support.diagnosis import Remark, diagnose_torch, failures
@@ -38,12 +34,9 @@ _MACHINE_FLAGS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "subjects", nargs="*", metavar="WHEEL|NAME", help="a wheel, or an installed package"
-    )
-    parser.add_argument(
-        "--index", metavar="URL|DIR", help="choose a wheel from the site of `wheelmill index`"
-    )
+    add = parser.add_argument
+    add("subjects", nargs="*", metavar="WHEEL|NAME", help="a wheel, or an installed package")
+    add("--index", metavar="URL|DIR", help="choose a wheel from the site of `wheelmill index`")
     group = parser.add_argument_group("another machine")
     for name, example in _MACHINE_FLAGS.items():
         group.add_argument(f"--{name}", help=example)
@@ -52,10 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> bool:
     machine = describe_machine(**{name: getattr(args, name) for name in _MACHINE_FLAGS})
     if args.index:
-        is_ok = _choose(locate(args.index), args.subjects, machine, args.json)
-    else:
-        is_ok = _diagnose(args.subjects, machine, args.json)
-    return is_ok
+        return _choose(locate(args.index), args.subjects, machine, args.json)
+    return _diagnose(args.subjects, machine, args.json)
 
 
 def _diagnose(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
@@ -103,11 +94,8 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
     def offer(entry: Entry | None) -> dict[str, object] | None:
         if not entry:
             return None
-        return {
-            "wheel": entry.file,
-            "variant": entry.wheel.index_name,
-            **install_commands(entry, site),
-        }
+        commands = install_commands(entry, site)
+        return {"wheel": entry.file, "variant": entry.wheel.index_name, **commands}
 
     return {
         "name": name,
@@ -119,8 +107,7 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
 
 
 def _machine_fields(machine: Machine) -> dict[str, object]:
-    fields = {name: value and str(value) for name, value in vars(machine).items()}
-    del fields["devices"]
+    fields = {name: value for name, value in vars(machine).items() if name != "devices"}
     gpus = [{"name": gpu.name, "capability": str(gpu.arch)} for gpu in machine.devices]
     return {"gpus": gpus, **fields}
 

@@ -7,11 +7,7 @@ from wheelmill._base.addresses import as_folder, check_address
 from wheelmill._base.errors import InputError
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
-from wheelmill._index.catalog import (
-    Catalog,
-    address_of,
-    locate,
-)
+from wheelmill._index.catalog import Catalog, address_of, by_index, locate
 from wheelmill._index.update import SiteUpdate, update_site
 
 
@@ -43,26 +39,14 @@ def run(args: argparse.Namespace) -> bool:
 
 
 def _print(catalog: Catalog, args: argparse.Namespace) -> None:
-    site = catalog.url or address_of(args.output)
-    indexes = {
-        index_name: [entry for entry in catalog.wheels if entry.wheel.index_name == index_name]
-        for index_name in sorted({entry.wheel.index_name for entry in catalog.wheels})
-    }
+    site, listed, rows = catalog.url or address_of(args.output), [], []
+    for name, entries in sorted(by_index(catalog.wheels).items()):
+        files = [entry.file for entry in entries]
+        yanked = [entry.file for entry in entries if entry.yanked is not None]
+        listed.append({"variant": name, "url": f"{site}{name}/", "files": files, "yanked": yanked})
+        rows.append((f"{site}{name}/", str(len(files)), str(len(yanked))))
     if args.json:
-        listed = [
-            {
-                "variant": index_name,
-                "url": f"{site}{index_name}/",
-                "files": [entry.file for entry in entries],
-                "yanked": [entry.file for entry in entries if entry.yanked is not None],
-            }
-            for index_name, entries in indexes.items()
-        ]
         print_json({"ok": True, "indexes": listed})
-        return
-    rows = [
-        (f"{site}{index_name}/", str(len(entries)), str(sum(e.yanked is not None for e in entries)))
-        for index_name, entries in indexes.items()
-    ]
-    print_table(("Index", "Wheels", "Yanked"), rows)
-    print(f"Front page: {args.output / 'index.html'}")
+    else:
+        print_table(("Index", "Wheels", "Yanked"), rows)
+        print(f"Front page: {args.output / 'index.html'}")

@@ -2,11 +2,11 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from wheelmill._base.units import format_size
+from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._support.gpu_support import GpuSupport
 from wheelmill._support.profile import Profile
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
@@ -26,11 +26,10 @@ def run(args: argparse.Namespace) -> bool:
     exceptions, _ = read_config(args.config)
     facts = read_subject(args.wheel)
     profile = Profile.of(facts, exceptions)
-    grid = {model: profile.support(model.arch) for model in GPU_MODELS}
     if args.json:
-        print_json(_as_json(facts, grid, profile))
+        print_json(_as_json(facts, profile))
     else:
-        _print_report(facts, grid, profile)
+        _print_report(facts, profile)
     return True
 
 
@@ -48,17 +47,9 @@ def _unknown(library: Library) -> list[str]:
     return [entry for fatbin in library.fatbins for entry in fatbin.unknown_entries]
 
 
-def _as_json(
-    facts: Facts, grid: Mapping[GpuModel, GpuSupport], profile: Profile
-) -> dict[str, object]:
-    needs = {
-        "glibc": profile.glibc,
-        "glibcxx": profile.glibcxx,
-        "python": profile.python,
-        "torch": facts.torch_ranges[0].specifier if facts.torch_ranges else None,
-        "torch_abi": profile.torch_abi,
-        "stable_torch_since": profile.stable_torch_since,
-    }
+def _as_json(facts: Facts, profile: Profile) -> dict[str, object]:
+    measured = ("glibc", "glibcxx", "python", "torch_abi", "stable_torch_since")
+    torch = facts.torch_ranges[0].specifier if facts.torch_ranges else None
     return {
         "name": facts.name,
         "size": facts.size,
@@ -66,27 +57,26 @@ def _as_json(
         "host_libraries": [_library(lib) for lib in facts.libraries if not lib.fatbins],
         "unread": [{"path": file.path, "reason": file.reason} for file in facts.unread],
         "gpus": [
-            {"gpu": str(gpu.arch), "names": gpu.names, "support": row.level, "driver": row.driver}
-            for gpu, row in grid.items()
+            {"gpu": model.arch, "names": model.names, "support": row.level, "driver": row.driver}
+            for model, row in _grid(profile).items()
         ],
-        "needs": {key: None if value is None else str(value) for key, value in needs.items()},
+        "needs": {**{key: getattr(profile, key) for key in measured}, "torch": torch},
     }
+
+
+def _grid(profile: Profile) -> dict[GpuModel, GpuSupport]:
+    return {model: profile.support(model.arch) for model in GPU_MODELS}
 
 
 def _library(library: Library) -> dict[str, object]:
-    return {
-        "path": library.path,
-        "machine": library.machine,
-        "size": library.size,
-        "needed": library.needed,
-    }
+    return {key: getattr(library, key) for key in ("path", "machine", "size", "needed")}
 
 
 def _with_device_code(library: Library) -> dict[str, object]:
     totals = _totals(library.images)
     return {
         **_library(library),
-        "toolkits": list(map(str, library.toolkits)),
+        "toolkits": library.toolkits,
         "images": [
             {"kind": target.kind, "arch": f"sm_{target.arch.code}", "count": count}
             for target, count, _ in totals
@@ -96,7 +86,7 @@ def _with_device_code(library: Library) -> dict[str, object]:
     }
 
 
-def _print_report(facts: Facts, grid: Mapping[GpuModel, GpuSupport], profile: Profile) -> None:
+def _print_report(facts: Facts, profile: Profile) -> None:
     print(f"{facts.name} ({format_size(facts.size)})")
     with_code = [library for library in facts.libraries if library.fatbins]
     for library in with_code:
@@ -113,7 +103,7 @@ def _print_report(facts: Facts, grid: Mapping[GpuModel, GpuSupport], profile: Pr
     if with_code:
         grid_rows = (
             (str(gpu.arch), gpu.name, _LEVELS[row.level], str(row.driver or ""))
-            for gpu, row in grid.items()
+            for gpu, row in _grid(profile).items()
         )
         print_table(("GPU", "Such as", "Runs", "Oldest driver"), grid_rows)
         print()
@@ -136,9 +126,7 @@ def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
         tags = sorted({f"{tag.interpreter}-{tag.abi}" for tag in facts.distribution.tags})
         yield "Python", f"{profile.python or 'any version'}, tagged {', '.join(tags)}"
     if facts.torch_ranges or profile.torch_abi:
-        declared = (
-            (facts.torch_ranges[0].specifier or "any") if facts.torch_ranges else "not declared"
-        )
+        declared = next((torch.specifier or "any" for torch in facts.torch_ranges), "not declared")
         abi = f", {profile.torch_abi} ABI" if profile.torch_abi else ""
         if profile.torch_abi == "stable" and profile.stable_torch_since:
             abi += f" of {profile.stable_torch_since}"

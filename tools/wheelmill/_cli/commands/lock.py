@@ -2,8 +2,8 @@
 
 import argparse
 
+from wheelmill._cli.flags import add_matrix_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._cli.project import add_matrix_flag, open_matrix
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from dataclasses import asdict
 
+from wheelmill._cli.flags import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._plan.ci_jobs import plan_ci_jobs, session_of
 from wheelmill._plan.variant import Variant
 from wheelmill._targets.spelling import for_cmake, for_nvcc, for_torch, format_targets
@@ -40,10 +40,10 @@ def _describe(variant: Variant) -> dict[str, object]:
         "package": variant.name,
         "version": variant.full_version,
         "kind": variant.kind,
-        "label": str(label),
+        "label": label,
         "group": label.group,
-        "cuda": label.cuda and str(label.cuda),
-        "platform": str(variant.platform) if label.cuda else None,
+        "cuda": label.cuda,
+        "platform": variant.platform if label.cuda else None,
         "python": variant.own_python,
         "torch": variant.pinned_torch,
         "gpus": format_targets(variant.targets),

@@ -8,25 +8,19 @@ from dataclasses import asdict
 from pathlib import Path
 
 from wheelmill._base.units import format_size
+from wheelmill._cli.flags import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._cli.project import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import Destinations, open_destinations
-from wheelmill._release.model import Destination, Release
-from wheelmill._release.preflight import Conditions, Preflight, preflight
+from wheelmill._release.model import Destination
+from wheelmill._release.preflight import Preflight
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--upload", action="store_true", help="send the files; without it, this is a dry run")
     add("--dist", type=Path, metavar="DIR", help="default: dist/ beside the matrix")
-    add(
-        "--accept-loss",
-        action="append",
-        default=[],
-        metavar="WHAT",
-        help="what this release drops, as the check `losses` names it",
-    )
+    add("--accept-loss", action="append", default=[], metavar="WHAT", help="as `losses` names it")
     add("--new-index", action="store_true", help="go on although there is no previous index")
     add_matrix_flag(parser)
     add_nightly_flag(parser)
@@ -34,26 +28,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     project = open_matrix(args.matrix)
-    section, reporter = project.matrix.spec.release, project.workshop.reporter
+    reporter = project.workshop.reporter
     release = read_release(project.plan(nightly=args.nightly), args.dist or project.dist)
-    accepted = (*section.accept_loss, *args.accept_loss)
-    conditions = Conditions(section.gpu_evidence, accepted, args.new_index, args.upload)
     with tempfile.TemporaryDirectory() as scratch:
         destinations = open_destinations(project.matrix, release, Path(scratch), reporter)
-        report = preflight(release, destinations, conditions, reporter)
+        report = Preflight(release, destinations, project.matrix.spec.release)
+        report.run(reporter, args.accept_loss, args.new_index, args.upload)
         if not args.json:
-            _print_report(release, destinations, report)
-        is_sent = args.upload and report.ok
-        if is_sent:
-            destinations.upload(report.surveys, reporter)
+            _print_report(report)
+        if is_sent := args.upload and report.ok:
+            destinations.upload(reporter)
     if args.json:
-        print_json(_fields(release, destinations, report) | {"uploaded": is_sent})
+        checks = list(map(asdict, report.checks))
+        places = [_describe(place, destinations) for place in destinations]
+        fields = {"version": release.version, "commit": release.commit, "uploaded": is_sent}
+        print_json({"ok": report.ok, **fields, "checks": checks, "destinations": places})
     else:
-        print(f"\n{_conclusion(release, destinations, report, is_sent)}")
+        print(f"\n{_conclusion(report, is_sent)}")
     return report.ok
 
 
-def _print_report(release: Release, destinations: Destinations, report: Preflight) -> None:
+def _print_report(report: Preflight) -> None:
+    release, destinations = report.release, report.destinations
     print(f"\n{', '.join(release.packages)} {release.version} goes to")
     for place in destinations:
         is_draft = place is destinations.github and destinations.leave_draft
@@ -61,7 +57,7 @@ def _print_report(release: Release, destinations: Destinations, report: Prefligh
     sent = (file for place in destinations for file in place.files)
     files = {file.name: file for file in (*release.files, *sent)}
     actions = [
-        {file.name: destinations.action(file, place, report.surveys) for file in place.files}
+        {file.name: destinations.action(file, place) for file in place.files}
         for place in destinations
     ]
     rows = [
@@ -78,9 +74,8 @@ def _print_report(release: Release, destinations: Destinations, report: Prefligh
     sys.stdout.flush()
 
 
-def _conclusion(
-    release: Release, destinations: Destinations, report: Preflight, is_sent: bool
-) -> str:
+def _conclusion(report: Preflight, is_sent: bool) -> str:
+    release, destinations = report.release, report.destinations
     if not report.ok:
         return "The release is stopped. Nothing was uploaded."
     if not is_sent:
@@ -97,23 +92,14 @@ def _conclusion(
     return "\n".join(lines)
 
 
-def _fields(release: Release, destinations: Destinations, report: Preflight) -> dict[str, object]:
-    def describe(place: Destination) -> dict[str, object]:
-        files = [
-            {
-                "file": file.name,
-                "sha256": file.sha256,
-                "size": file.size,
-                "action": destinations.action(file, place, report.surveys),
-            }
-            for file in place.files
-        ]
-        return {"name": place.name, "address": place.address, "files": files}
-
-    return {
-        "ok": report.ok,
-        "version": str(release.version),
-        "commit": release.commit,
-        "checks": [asdict(check) for check in report.checks],
-        "destinations": [describe(place) for place in destinations],
-    }
+def _describe(place: Destination, destinations: Destinations) -> dict[str, object]:
+    files = [
+        {
+            "file": f.name,
+            "sha256": f.sha256,
+            "size": f.size,
+            "action": destinations.action(f, place),
+        }
+        for f in place.files
+    ]
+    return {"name": place.name, "address": place.address, "files": files}

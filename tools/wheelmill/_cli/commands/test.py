@@ -5,13 +5,13 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from wheelmill._cli.flags import add_list_flag, add_matrix_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
-from wheelmill._cli.project import add_list_flag, add_matrix_flag, open_matrix
 from wheelmill._plan.selection import Selection
 from wheelmill._project.matrix import MATRIX_FILE
 from wheelmill._targets.versions import parse_torch
-from wheelmill._testing.run import CURRENT_INTERPRETER, Tester
+from wheelmill._testing.run import Tester
 from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> bool:
     wheels = list(map(DistFile.read, args.wheels)) or read_wheels(args.dist or dist)
     wheels = Selection(cudas=args.cuda, groups=args.variant, platforms=args.platform).wheels(wheels)
     if args.current_torch:
-        trials = tester.with_current_torch(wheels)
+        trials = [tester.trial(wheel, None) for wheel in wheels]
     else:
         trials = tester.with_pairs(wheels, args.torch and parse_torch(args.torch))
     ok = not any("failed" in (trial.imported.outcome, trial.gpu.outcome) for trial in trials)
@@ -65,10 +65,7 @@ def _report(trials: list[Trial], ok: bool, args: argparse.Namespace) -> None:
     for trial in trials:
         for result in (trial.imported, trial.gpu):
             if result.outcome == "failed":
-                print(
-                    f"\nerror: {result.file}, {trial.pair or CURRENT_INTERPRETER}", file=sys.stderr
-                )
-                print(f"{result.detail}\n", file=sys.stderr)
+                print(f"\nerror: {trial}\n{result.detail}\n", file=sys.stderr)
     if args.json:
         results = [asdict(result) for trial in trials for result in (trial.imported, trial.gpu)]
         print_json({"ok": ok, "results": results})

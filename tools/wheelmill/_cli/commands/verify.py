@@ -7,20 +7,16 @@ import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.units import parse_size
+from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, open_matrix, read_config
 from wheelmill._cli.output import print_json
-from wheelmill._cli.subjects import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._gate.judge import Verdict, judge
 from wheelmill._gate.promise import Promise
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_subject, wheels_in
-
-if TYPE_CHECKING:
-    from wheelmill._plan.plan import Plan
 
 _WIDEST_TEXT = 100
 _INDENT = "  "
@@ -43,7 +39,7 @@ def run(args: argparse.Namespace) -> bool:
     if args.json and args.github:
         raise InputError("--json and --github both write to standard output. Choose one.")
     asked = _promise_from_flags(args)
-    plan = _open_plan(args.matrix) if args.matrix else None
+    plan = open_matrix(args.matrix).plan() if args.matrix else None
     verdicts = []
     for subject in (each for text in args.wheels for each in wheels_in(text) or [text]):
         facts = read_subject(subject)
@@ -59,17 +55,12 @@ def run(args: argparse.Namespace) -> bool:
     is_ok = all(verdict.ok for _, verdict in verdicts)
     if args.json:
         findings = [{**f.to_json(), "wheel": name} for name, v in verdicts for f in v.findings]
-        skipped = [
-            {"check": skip.check, "reason": skip.reason, "wheel": name}
-            for name, verdict in verdicts
-            for skip in verdict.skipped
-        ]
+        skipped = [{**vars(skip), "wheel": name} for name, v in verdicts for skip in v.skipped]
         print_json({"ok": is_ok, "findings": findings, "skipped": skipped})
     return is_ok
 
 
 def _promise_from_flags(args: argparse.Namespace) -> Promise:
-
     if args.driver is not None and not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", args.driver):
         raise InputError(f"'{args.driver}' is not a driver version. Write one like 535.")
     config = args.config
@@ -88,12 +79,6 @@ def _promise_from_flags(args: argparse.Namespace) -> Promise:
         stable_abi=stable_abi,
         driver=None if args.driver is None else int(args.driver[:3]),
     )
-
-
-def _open_plan(matrix: Path) -> "Plan":
-    from wheelmill._cli.project import open_matrix
-
-    return open_matrix(matrix).plan()
 
 
 def _print_verdict(name: str, verdict: Verdict) -> None:

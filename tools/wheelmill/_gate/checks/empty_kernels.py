@@ -9,8 +9,7 @@ from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import Unit
 from wheelmill._support.libraries import is_bundled
 from wheelmill._support.symbols import demangle, short_name
-from wheelmill._targets.gpus import Arch
-from wheelmill._targets.rules import best_code
+from wheelmill._targets.gpus import Arch, best_code
 from wheelmill._wheel.facts import Image, Library
 
 

@@ -10,9 +10,9 @@ from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import Unit, own_gpus, units_of
 from wheelmill._support.libraries import is_bundled, stem
-from wheelmill._targets.gpus import Arch, Target, describe_gpu
-from wheelmill._targets.rules import best_code, gpus_named, runs_on
+from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
 from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts, Library
 
 _CHECK = "gpu-coverage"

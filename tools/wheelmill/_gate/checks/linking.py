@@ -1,10 +1,10 @@
 """driver-link, vendored-library, rpath and exec-stack: what the dynamic loader will do."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
+from wheelmill._gate.finding import Finding, Outcomes, Severity, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import is_driver, is_torch
 from wheelmill._wheel.facts import Facts, Library
@@ -16,13 +16,7 @@ _DRIVER_FUNCTION = re.compile(
 _RELATIVE_TO_LIBRARY = re.compile(r"\$(?:ORIGIN|\{ORIGIN\})(?:/|$)")
 
 
-def unread_libraries(facts: Facts, check: str) -> Iterator[Skipped]:
-    if unread := [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]:
-        yield Skipped(check, f"not read: {listing(unread, 1)}.")
-
-
 def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
-    yield from unread_libraries(facts, "driver-link")
     for library in facts.libraries:
         if is_driver(library.name):
             continue
@@ -44,7 +38,6 @@ def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
 
 
 def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
-    yield from unread_libraries(facts, "vendored-library")
     is_torch_itself = "torch" in facts.modules
     for library in facts.libraries if facts.kind != "library" else ():
         if library.role != "shared" or library.is_extension_module:
@@ -73,7 +66,6 @@ def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
 
 
 def check_rpath(facts: Facts, promise: Promise) -> Outcomes:
-    yield from unread_libraries(facts, "rpath")
     for library in facts.libraries:
         if library.role == "shared":
             yield from _outside_folders([library], "error")
@@ -100,7 +92,6 @@ def _outside_folders(libraries: Sequence[Library], severity: Severity) -> Outcom
 
 
 def check_exec_stack(facts: Facts, promise: Promise) -> Outcomes:
-    yield from unread_libraries(facts, "exec-stack")
     for library in facts.libraries:
         # Without the marker, glibc takes the stack to be executable on x86, but not on aarch64.
         by_default = library.stack == "unmarked" and library.machine in ("x86_64", "i686")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
@@ -26,7 +25,6 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
     if not facts.distribution or not facts.distribution.tags:
         yield Skipped(_CHECK, "there is no wheel tag to hold the libraries to.")
         return
-    yield from unread_libraries(facts, _CHECK)
     requirements = facts.distribution.requirements
     platforms = sorted({tag.platform for tag in facts.distribution.tags})
     libraries = [library for library in facts.libraries if library.role != "object"]

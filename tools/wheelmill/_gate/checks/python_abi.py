@@ -7,7 +7,6 @@ from packaging.tags import Tag
 from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.checks.platform_tag import fits
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
@@ -24,7 +23,6 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
     if not facts.distribution or not facts.distribution.tags:
         yield Skipped(_CHECK, "there is no wheel tag to hold the libraries to.")
         return
-    yield from unread_libraries(facts, _CHECK)
     tags = sorted(
         {Tag(tag.interpreter, tag.abi, "any") for tag in facts.distribution.tags}, key=str
     )

@@ -7,7 +7,6 @@ from pathlib import Path
 from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks.linking import unread_libraries
 from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._project.torch_lines import SourceLine, find_unstable_torch_lines
@@ -24,7 +23,6 @@ _FIRST_TORCH_WITHOUT_OLD_ABI = Version("2.7")
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:
-    yield from unread_libraries(facts, _CHECK)
     uses = [(library, torch_use(facts, library)) for library in facts.libraries]
     ranges = facts.torch_ranges
     is_declared_stable = promise.stable_abi is True

@@ -1,0 +1,56 @@
+"""The flags that several commands share, and what they open.
+
+The matrix's modules are imported late, since `inspect` and `verify` seldom need them.
+"""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from wheelmill._base.units import split_words
+from wheelmill._wheel.record import GpuException
+
+if TYPE_CHECKING:
+    from wheelmill._build.project import Project
+
+SUBJECT_HELP = "a wheel, a library, a folder, or an installed name or .dist-info"
+
+
+def add_config_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="a TOML file with a [tool.wheelmill] table"
+    )
+
+
+def read_config(path: Path | None) -> tuple[tuple[GpuException, ...], bool | None]:
+    """The GPU exceptions, and whether the package keeps to torch's stable ABI."""
+    if path is None:
+        return (), None
+    from wheelmill._project.pyproject import Config, read_toml
+
+    declared = read_toml(path, Config).declared
+    return declared.gpu_exceptions, declared.torch_abi and declared.torch_abi == "stable"
+
+
+def add_matrix_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--matrix", type=Path, metavar="FILE", help="default: ./matrix.yaml")
+
+
+def add_list_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    """A flag that may be repeated, or given several values parted by commas."""
+    parser.add_argument(
+        flag, action="extend", type=split_words, default=[], metavar=metavar, help=help
+    )
+
+
+def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nightly", action="store_true", help="add a dev version, and the commit to the label"
+    )
+
+
+def open_matrix(path: Path | None, *, strict_lock: bool = True) -> "Project":
+    from wheelmill._build.project import open_project
+    from wheelmill._cli.progress import TerminalReporter
+
+    return open_project(path, TerminalReporter(), strict_lock=strict_lock)
