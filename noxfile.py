@@ -1,5 +1,5 @@
 # /// script
-# dependencies = ["nox>=2025.10", "ruamel.yaml>=0.18", "uv>=0.9"]
+# dependencies = ["nox>=2025.10", "ruamel.yaml>=0.18", "uv>=0.9.8"]
 # ///
 """`nox -l` lists the sessions. Those that build, test and release come from matrix.yaml."""
 
@@ -21,19 +21,32 @@ WHEELMILL = ("--editable", ".")
 
 def _install(session: nox.Session, *groups: str) -> None:
     """wheelmill, tile-attn without its CUDA kernels, and the dependency groups."""
-    packages = (*WHEELMILL, "--editable", "packages/tile-attn")
+    packages = (*WHEELMILL, "--editable", "packages/tile-attn[triton]")
     session.install(*packages, *(f"--group={g}" for g in groups), env={"TILE_ATTN_CUDA": "0"})
+
+
+def _cuda_sources() -> list[Path]:
+    return sorted(path for path in Path("packages").glob("*/csrc/**/*") if path.is_file())
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, types and workflows."""
+    """Check style, layers, types and workflows."""
     _install(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("clang-format", "--dry-run", "--Werror", *_cuda_sources())
+    session.run("lint-imports", "--no-cache")
     session.run("mypy")
     session.run("python", "tools/run_actionlint.py")
     session.run("zizmor", "--offline", "--strict-collection", "--quiet", ".github")
+
+
+@nox.session(default=False)
+def quick(session: nox.Session) -> None:
+    """Run those of wheelmill's tests that need no toolchain, torch or network."""
+    session.install(*WHEELMILL, "--group=quick")
+    session.run("pytest", "-m", "not (toolchain or integration)", "tools/tests", *session.posargs)
 
 
 @nox.session

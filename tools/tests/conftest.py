@@ -2,13 +2,36 @@ import shutil
 
 import pytest
 
+from helpers.compiling import compiler, compiler_for
 from helpers.projects import REPOSITORY, SAMPLES, commit_all, git
+from helpers.releases import wheels
+from helpers.servers import serve
+from helpers.wheelcraft import cli, wheel
 from wheelmill._base.reporter import Reporter
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
+
+__all__ = ["cli", "compiler", "compiler_for", "serve", "wheel", "wheels"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "workshop" in item.fixturenames:
+            item.add_marker("toolchain")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_to_install(request, tmp_path_factory, monkeypatch):
+    """A quick test that reaches for a toolchain fails, even where the user's cache holds one."""
+    if not any(map(request.node.get_closest_marker, ("toolchain", "integration"))):
+        empty = tmp_path_factory.getbasetemp() / "quick-cache"
+        monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(empty))
+        monkeypatch.setenv("WHEELMILL_CHANNEL", (empty / "no-channel").as_uri())
+        monkeypatch.setenv("UV_OFFLINE", "1")
 
 
 @pytest.fixture(scope="session")

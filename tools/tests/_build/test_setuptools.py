@@ -11,6 +11,7 @@ PAIR = load_matrix(REPOSITORY / "matrix.yaml").spec.tests[0]
 AXES = ("--gpus", "9.0", "--python", PAIR.python, "--torch", PAIR.torch)
 
 
+@pytest.mark.toolchain
 def test_it_gets_a_label_a_pin_and_imports(sample_project):
     project = sample_project("legacy")
     (built,) = wheelmill_json(project, "build", ".", "--cuda", "12.8", *AXES)["wheels"]

@@ -1,22 +1,10 @@
 import pytest
 
-from helpers.compiling import compiler, compiler_for
 from helpers.github import github
-from helpers.releases import isolated, project, wheels
-from helpers.servers import PASSWORD, USER, pypiserver, serve
-from helpers.wheelcraft import cli
+from helpers.releases import isolated, project
+from helpers.servers import PASSWORD, USER, pypiserver
 
-__all__ = [
-    "cli",
-    "compiler",
-    "compiler_for",
-    "github",
-    "isolated",
-    "project",
-    "pypiserver",
-    "serve",
-    "wheels",
-]
+__all__ = ["github", "isolated", "project", "pypiserver"]
 
 
 @pytest.fixture

@@ -53,3 +53,7 @@ def empty_folder(path: Path) -> Path:
         shutil.rmtree(path)
     path.mkdir(parents=True)
     return path
+
+
+def normal_mode(mode: int) -> int:
+    return 0o755 if mode & 0o100 else 0o644

@@ -110,13 +110,8 @@ def excerpt(lines: Sequence[str]) -> str:
     shown = [line for line in shown if len(line) <= _LONGEST_SHOWN_LINE or _ERROR_LINE.search(line)]
     first = next((i for i, line in enumerate(shown) if _ERROR_LINE.search(line)), None)
     is_traceback = first is not None and re.match(r"[\w.]+Error\b", shown[first])
-    if first is None or is_traceback:
-        return _indent(shown[-_EXCERPT_LINES:])
-    return _indent(shown[max(0, first - 2) :][:_EXCERPT_LINES])
-
-
-def _indent(lines: Sequence[str]) -> str:
-    return "\n".join(f"  {line[:_LONGEST_SHOWN_LINE]}" for line in lines)
+    start = -_EXCERPT_LINES if first is None or is_traceback else max(0, first - 2)
+    return "\n".join(f"  {line[:_LONGEST_SHOWN_LINE]}" for line in shown[start:][:_EXCERPT_LINES])
 
 
 def _signal_name(number: int) -> str:

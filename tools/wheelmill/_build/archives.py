@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.files import normal_mode
 
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
     import tarfile
@@ -19,10 +20,6 @@ else:  # such as Debian 12's Python, whose tarfile has no safe extraction
 # 1980-01-01, the earliest time that a zip can hold. Every file that we pack has it.
 EPOCH = 315532800
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error)
-
-
-def normal_mode(mode: int) -> int:
-    return 0o755 if mode & 0o100 else 0o644
 
 
 def unpack_sdist(archive: Path, folder: Path) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
 from wheelmill._base.git import read_commit
 from wheelmill._build.archives import unpack_sdist
@@ -62,6 +62,11 @@ class Pipeline:
 
     def build(self, variants: Sequence[Variant]) -> list[Built]:
         """The results, in the order of `variants`."""
+        try:
+            self.dist.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            message = f"Cannot write to {self.dist}: {error.strerror}. Give another --output."
+            raise InputError(message) from None
         inputs = {v.wheel: self.engine_for[v.wheel].inputs() for v in variants}
         results: dict[str, Built] = {}
         for _, of_package in itertools.groupby(variants, lambda variant: variant.name):
@@ -110,9 +115,8 @@ class Pipeline:
                 shutil.move(repair(compiled, variant, work / "repaired", log), folder)
             counts = compiled.counts
 
-        (wheel,) = workshop.cache.entry("wheels", f"{variant.name}-{key}", compile_into).glob(
-            "*.whl"
-        )
+        cached = workshop.cache.entry("wheels", f"{variant.name}-{key}", compile_into)
+        (wheel,) = cached.glob("*.whl")
         built = self._finish(self._with_tag_of(wheel, variant), wheel, sdist, pins)
         return replace(built, counts=counts)
 

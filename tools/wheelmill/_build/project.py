@@ -1,7 +1,8 @@
-"""Open a project: from its matrix, or from a source and the matrix that some flags stand for."""
+"""A project to plan, lock or build: from its matrix, or from the one that some flags stand for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
@@ -9,16 +10,21 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.reporter import Reporter
 from wheelmill._build.archives import unpack_sdist
+from wheelmill._build.engines.choose import choose_engines
+from wheelmill._build.pipeline import Built, Pipeline
+from wheelmill._build.sdist import identify
 from wheelmill._plan.plan import Plan, make_plan
 from wheelmill._plan.selection import Selection
-from wheelmill._plan.variant import CudaSetup
+from wheelmill._plan.variant import Variant
 from wheelmill._project.document import Document
-from wheelmill._project.identity import Identity
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets.gpus import Target
+from wheelmill._targets.label import CUSTOM
 from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
+from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.toolkits import why_toolkit_cannot_target
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE
@@ -38,10 +44,34 @@ class Project:
         return self.matrix.document.path.parent / "dist"
 
     def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
-        plan = make_plan(self.matrix, nightly=nightly, targets=targets, identify=self._identify)
+        ask_backend = partial(identify, workshop=self.workshop)
+        plan = make_plan(self.matrix, nightly=nightly, targets=targets, identify=ask_backend)
         for note in plan.notes:
             self.workshop.reporter.note(note)
         return plan
+
+    def build(
+        self,
+        selection: Selection,
+        targets: tuple[Target, ...] | None,
+        nightly: bool,
+        engine: str | None,
+        dist: Path,
+    ) -> tuple[list[Built], list[Path]]:
+        """The chosen wheels, and their sdists. `targets` take the place of the matrix's groups."""
+        workshop = self.workshop
+        targets = None if self.is_adhoc else targets or workshop.settings.targets
+        if targets:
+            _check_override(targets, selection, workshop.reporter)
+        with workshop.cache.in_use():
+            plan = self.plan(nightly=nightly, targets=targets)
+            variants = selection.variants(plan, Platform.host(), workshop.reporter)
+            for variant in variants:
+                _check_targets(variant)
+            engines = choose_engines(engine or self.matrix.spec.engine, variants, workshop)
+            pipeline = Pipeline(workshop, engines, dist, adopt_python_tag=self.is_adhoc)
+            wheels = pipeline.build(variants)
+            return wheels, list(map(pipeline.deliver_sdist, selection.sdists(plan)))
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on this machine, and say what became of each entry."""
@@ -55,11 +85,6 @@ class Project:
                     "`wheelmill lock` on such a machine, and until then solved at each first use."
                 )
             return pins.refresh(needs.of_plan(plan, host), host.conda_subdir, upgrade)
-
-    def _identify(self, setup: CudaSetup) -> Identity:
-        from wheelmill._build.sdist import identify
-
-        return identify(setup, self.workshop)
 
 
 def open_project(path: Path | None, reporter: Reporter, *, strict_lock: bool = True) -> Project:
@@ -98,3 +123,24 @@ def _project_folder(source: Path, cache: Cache) -> Path:
         raise InputError(f"{source} does not exist. Name a project's folder or its sdist.")
     name = f"given-{sha256_file(source)[:16]}"
     return cache.entry("sdists", name, lambda folder: unpack_sdist(source, folder / "src")) / "src"
+
+
+def _check_override(targets: tuple[Target, ...], selection: Selection, reporter: Reporter) -> None:
+    if selection.scope != "labelled" or set(selection.groups) - {CUSTOM}:
+        raise InputError(
+            "An overridden GPU list (--gpus or WHEELMILL_GPUS) replaces the matrix's variants. "
+            "Unset it, or drop --variant, --pypi and --all."
+        )
+    reporter.note(
+        f"Building for {format_targets(targets)}, not for the matrix's groups. "
+        "Such a wheel has its own label, and is never published."
+    )
+
+
+def _check_targets(variant: Variant) -> None:
+    cuda = variant.label.cuda
+    if cuda and (reason := why_toolkit_cannot_target(cuda, variant.targets)):
+        raise InputError(
+            f"CUDA {cuda} cannot build this GPU list: {reason}. "
+            "Change the list (--gpus or WHEELMILL_GPUS), or choose another CUDA version."
+        )

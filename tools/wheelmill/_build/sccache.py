@@ -27,39 +27,27 @@ class CacheCounts:
         return cls(*(sum(stats[key]["counts"].values()) for key in ("cache_hits", "cache_misses")))
 
 
-@dataclass(frozen=True)
-class Server:
-    program: Path
-    client_env: Mapping[str, str]
-
-    def counts(self) -> CacheCounts:
-        return CacheCounts.from_stats(self.ask("--show-stats", "--stats-format=json"))
-
-    def ask(self, *arguments: str) -> str:
-        return run([self.program, *arguments], what="Asking sccache", env=self.client_env)
-
-
 @contextlib.contextmanager
 def serve(
     program: Path, env: Mapping[str, str], store: Mapping[str, str], reporter: Reporter
-) -> Iterator[Server]:
-    """`store` says where results go. It may hold credentials, so only the server sees it."""
+) -> Iterator[Mapping[str, str]]:
+    """Yields its clients' settings. `store` may hold credentials, so only the server sees it."""
     with contextlib.ExitStack() as stack:
         try:
-            server = stack.enter_context(_started(program, {**env, **store}))
+            client_env = stack.enter_context(_started(program, {**env, **store}))
         except StepError as error:
             local = {name: store[name] for name in _LOCAL_SETTINGS if name in store}
             if local == store:
                 raise
             reporter.note(f"The shared compile cache is off, and the local one is used. {error}")
-            server = stack.enter_context(_started(program, {**env, **local}))
-        yield server
+            client_env = stack.enter_context(_started(program, {**env, **local}))
+        yield client_env
         # A graceful stop waits for the last results to reach the store.
-        server.ask("--stop-server")
+        run([program, "--stop-server"], what="Stopping sccache", env=client_env)
 
 
 @contextlib.contextmanager
-def _started(program: Path, env: Mapping[str, str]) -> Iterator[Server]:
+def _started(program: Path, env: Mapping[str, str]) -> Iterator[Mapping[str, str]]:
     # A socket's path must be short, so it cannot live in the cache.
     with tempfile.TemporaryDirectory(prefix="sccache-", dir="/tmp") as folder:
         socket, output = Path(folder, "socket"), Path(folder, "output")
@@ -78,4 +66,4 @@ def _started(program: Path, env: Mapping[str, str]) -> Iterator[Server]:
                     said = output.read_text(errors="replace").strip().split("\n")[0]
                     raise StepError(f"sccache did not start: {said or 'its store did not answer'}")
                 time.sleep(0.01)
-            yield Server(program, client_env)
+            yield client_env

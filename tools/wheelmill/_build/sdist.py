@@ -55,9 +55,8 @@ def make_sdist(variant: Variant, workshop: Workshop, dist: Path) -> Sdist:
 def _entry(setup: Setup, source: Source, workshop: Workshop, nightly: _Nightly) -> Path:
     package = setup.package
     # A version that the backend computes may come from tags, which no file shows.
-    tags = (
-        None if package.identity else git_output(package.folder, "describe", "--tags", "--always")
-    )
+    describe = ("describe", "--tags", "--always")
+    tags = None if package.identity else git_output(package.folder, *describe)
     requirements = workshop.pins.of(needs.build_requirements(package))
     key = digest(source.digest, nightly, tags, package.env, requirements, code_digest("_build"))
 

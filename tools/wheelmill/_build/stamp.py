@@ -16,7 +16,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from wheelmill._base.errors import StepError
-from wheelmill._build.archives import EPOCH, normal_mode
+from wheelmill._base.files import normal_mode
+from wheelmill._build.archives import EPOCH
 from wheelmill._plan.variant import Variant
 from wheelmill._targets.label import WheelName
 from wheelmill._wheel.requirements import names_torch

@@ -65,9 +65,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         if words[:1] == [name]:
             module = importlib.import_module(f"wheelmill._cli.commands.{name}")
             module.configure(command)
-            command.add_argument(
-                "--json", action="store_true", help="print one JSON object instead"
-            )
+            command.add_argument("--json", action="store_true", help="print one JSON object")
             command.set_defaults(run=module.run)
     return parser.parse_args(words)
 

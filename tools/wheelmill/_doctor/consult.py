@@ -27,9 +27,8 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
     if profile.code and profile.torch:
         remarks += diagnose_torch(machine)
     if profile.cpus and machine.platform.cpu not in profile.cpus:
-        message = (
-            f"Its libraries are for {' or '.join(profile.cpus)}, not {machine.platform.machine}."
-        )
+        cpus = " or ".join(profile.cpus)
+        message = f"Its libraries are for {cpus}, not {machine.platform.machine}."
         remarks.append(Remark("platform", "fails", message))
     refuses_stacks = machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS
     for finding in judge(facts, Promise()).errors:

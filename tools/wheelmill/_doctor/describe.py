@@ -22,7 +22,6 @@ _PLATFORMS = (
 
 
 def describe_machine(
-    *,
     gpus: str | None = None,
     driver: str | None = None,
     platform: str | None = None,

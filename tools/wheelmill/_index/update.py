@@ -1,7 +1,6 @@
 """Add a folder of wheels to a site, and yank or unyank, keeping all that the site had."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,35 +12,34 @@ from wheelmill._index.site import linked_to, write_site
 from wheelmill._wheel.dist import DistFile, read_wheels
 
 
-@dataclass(frozen=True)
-class SiteUpdate:
-    dist: Path | None
-    previous: SiteLocation | None  # another site whose releases are kept too
-    url: str | None
-    files_url: str | None
-    yanks: Sequence[tuple[str, str | None]]  # each with its reason, or with None to take it back
-
-
-def update_site(folder: Path, update: SiteUpdate, reporter: Reporter) -> Catalog:
-    earlier = read_catalog(update.previous) if update.previous else None
-    if update.previous and not earlier:
+def update_site(
+    folder: Path,
+    dist: Path | None,
+    previous: SiteLocation | None,  # another site whose releases are kept too
+    url: str | None,
+    files_url: str | None,
+    yanks: Sequence[tuple[str, str | None]],  # each with its reason, or None to take it back
+    reporter: Reporter,
+) -> Catalog:
+    earlier = read_catalog(previous) if previous else None
+    if previous and not earlier:
         raise InputError(
-            f"{update.previous} has no {CATALOG_FILE}, so its releases would be lost. "
+            f"{previous} has no {CATALOG_FILE}, so its releases would be lost. "
             "Correct --previous, or leave it out to start a new index."
         )
     catalog = merged(earlier, read_catalog(folder))
-    if not update.dist and not catalog.wheels:
+    if not dist and not catalog.wheels:
         raise InputError(f"{folder} holds no index yet. Name a folder of wheels to add.")
 
-    wheels = _fit_to_list(update.dist, reporter) if update.dist else []
+    wheels = _fit_to_list(dist, reporter) if dist else []
     entries = list(map(Entry.of, wheels))
-    if update.files_url:
+    if files_url:
         with reporter.step("Checking that the linked files are public"):
-            entries = [linked_to(e, update.files_url + quote(e.file), reporter) for e in entries]
-    catalog = catalog.adding(entries).model_copy(update={"url": update.url or catalog.url})
-    for what, reason in update.yanks:
+            entries = [linked_to(e, files_url + quote(e.file), reporter) for e in entries]
+    catalog = catalog.adding(entries).model_copy(update={"url": url or catalog.url})
+    for what, reason in yanks:
         catalog = catalog.yanking(what, reason)
-    write_site(folder, catalog, wheels, update.previous)
+    write_site(folder, catalog, wheels, previous)
     if not catalog.url:
         reporter.note("With no --url, the front page needs JavaScript to know its own address.")
     return catalog

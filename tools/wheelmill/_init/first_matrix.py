@@ -11,17 +11,11 @@ from packaging.version import Version
 from wheelmill._base.errors import InputError
 from wheelmill._project.package import Package
 from wheelmill._project.schema import DEFAULT_TORCH
+from wheelmill._targets import versions
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
-from wheelmill._targets.versions import (
-    OLDEST_PYTHON,
-    RUNNING_PYTHON,
-    allowed_pythons,
-    choose_python,
-    series,
-)
 from wheelmill._toolchain.uv import platform_options, resolve
 from wheelmill._toolchain.workshop import linux_host
 from wheelmill._wheel.requirements import Requirements
@@ -89,18 +83,20 @@ def _gpu_lines(cuda: Cuda, targets: tuple[Target, ...] | None) -> list[str]:
 
 def _choose_python(package: Package) -> str:
     tags = parse_tag(f"{package.python_tag or 'py3-none'}-any")
-    if python := choose_python(allowed_pythons(tags, package.requires_python), RUNNING_PYTHON):
+    if python := versions.choose_python(
+        versions.allowed_pythons(tags, package.requires_python), versions.RUNNING_PYTHON
+    ):
         return python
     raise InputError(
         f"{package.folder} requires Python '{package.requires_python}', which rules out every "
-        f"version from {OLDEST_PYTHON} on. Widen requires-python."
+        f"version from {versions.OLDEST_PYTHON} on. Widen requires-python."
     )
 
 
 def _allowed_torches(package: Package, python: str) -> SpecifierSet | None:
     """None if the package does not require torch."""
     both = (*package.requirements.all, *package.build_requirements.all)
-    ranges = Requirements(both, linux_host(), series(python)).torch
+    ranges = Requirements(both, linux_host(), versions.series(python)).torch
     return ranges[0].specifier if ranges else None
 
 

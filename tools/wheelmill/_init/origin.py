@@ -18,9 +18,8 @@ def given_origin(text: str) -> str:
     if "://" in text:
         return _checked(text)
     path = Path(text).expanduser()
-    if not (path / "pyproject.toml").is_file() and not (
-        path.is_file() and "wheelmill" in path.name
-    ):
+    is_its_file = path.is_file() and "wheelmill" in path.name
+    if not is_its_file and not (path / "pyproject.toml").is_file():
         raise InputError(f"'{text}' is neither an address nor wheelmill's folder or file. {_ASK}")
     return path.resolve().as_uri()
 

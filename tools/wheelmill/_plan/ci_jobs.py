@@ -33,8 +33,6 @@ class BuildJob:
 
 @dataclass(frozen=True)
 class TestJob:
-    __test__ = False
-
     name: str
     cell: str  # the job that built its wheels
     torch: str

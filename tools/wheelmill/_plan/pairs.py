@@ -7,14 +7,8 @@ from packaging.tags import Tag, parse_tag
 
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._project.schema import Spec
+from wheelmill._targets import versions
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.versions import (
-    OLDEST_PYTHON,
-    RUNNING_PYTHON,
-    allowed_pythons,
-    choose_python,
-    pythons_in,
-)
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.requirements import Requirements
 
@@ -30,7 +24,7 @@ class Pair:
 
 def pairs_for_variant(spec: Spec, variant: Variant, host: Platform) -> list[Pair]:
     package, tags = variant.package, parse_tag(variant.tag)
-    pythons = allowed_pythons(tags, package.requires_python)
+    pythons = versions.allowed_pythons(tags, package.requires_python)
     requirements = replace(package.requirements, platform=variant.platform, pythons=pythons)
     if variant.pinned_torch:
         requirements = replace(requirements, all=(Requirement(f"torch=={variant.pinned_torch}"),))
@@ -52,11 +46,11 @@ def _pairs(
 ) -> list[Pair]:
     """The matrix's pairs, narrowed to what the wheel's tag and torch pin allow."""
     listed = [Pair(entry.python, entry.torch) for entry in spec.tests] if spec else []
-    tagged = pythons_in(allowed_pythons(tags))
+    tagged = versions.pythons_in(versions.allowed_pythons(tags))
     pairs = [pair for pair in listed if pair.python in tagged]
     if not pairs:
-        preferred = OLDEST_PYTHON if listed else RUNNING_PYTHON
-        pairs = [Pair(choose_python(requirements.pythons, preferred) or preferred)]
+        preferred = versions.OLDEST_PYTHON if listed else versions.RUNNING_PYTHON
+        pairs = [Pair(versions.choose_python(requirements.pythons, preferred) or preferred)]
 
     if built_with or requirements.needs_torch:
         pins = {allowed.pin for allowed in requirements.torch}

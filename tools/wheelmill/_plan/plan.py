@@ -1,9 +1,9 @@
 """Expand a matrix into every wheel that it implies, refusing what could not be built."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from packaging.version import Version
 
@@ -101,10 +101,8 @@ def _pure_variant(
 
     identity = package.identity
     if not identity and identify:
-        targets = next(iter(spec.groups.values()))
-        identity = identify(
-            CudaSetup(**vars(setup), cuda=spec.cuda[0], targets=targets, glibc=spec.glibc)
-        )
+        cuda, targets = spec.cuda[0], next(iter(spec.groups.values()))
+        identity = identify(CudaSetup(**vars(setup), cuda=cuda, targets=targets, glibc=spec.glibc))
     if not identity:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
         raise matrix.document.error(("packages", index), message)
@@ -132,18 +130,10 @@ def _cells(spec: Spec, entry: PackageEntry, pure: PureVariant) -> Iterator[CudaV
         pythons = list(entry.python or dict.fromkeys(pair.python for pair in spec.tests)) or pythons
     if pure.package.torch_abi == "unstable":
         torches = list(entry.torch) or torches
-    for cuda, platform, python, torch in itertools.product(
-        spec.cuda, spec.platforms, pythons, torches
-    ):
+    for cuda, platform, python, torch in product(spec.cuda, spec.platforms, pythons, torches):
         if cuda in (spec.platforms[platform] or spec.cuda):
-            yield CudaVariant(
-                **vars(replace(pure, python=python, torch=torch)),
-                cuda=cuda,
-                glibc=spec.glibc,
-                platform=platform,
-                group=ALL,
-                targets=(),
-            )
+            shared = vars(replace(pure, python=python, torch=torch))
+            yield CudaVariant(**shared, cuda=cuda, glibc=spec.glibc, platform=platform, targets=())
 
 
 def _groups(matrix: Matrix, cell: CudaVariant) -> list[CudaVariant]:

@@ -10,7 +10,7 @@ from wheelmill._project.identity import Identity
 from wheelmill._project.package import Package
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
-from wheelmill._targets.label import PURE, Label
+from wheelmill._targets.label import ALL, PURE, Label
 from wheelmill._targets.platform import ANY_PLATFORM, Platform
 from wheelmill._targets.toolkits import why_no_cross_toolchain
 
@@ -86,7 +86,7 @@ class PureVariant(_Planned):
 
 @dataclass(frozen=True, kw_only=True)
 class CudaVariant(_Planned, CudaSetup):
-    group: str
+    group: str = ALL
     platform: Platform
     size_budget: int | None = None
     # The default is the twin of a labelled wheel that goes to PyPI, with no local version.

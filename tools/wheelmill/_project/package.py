@@ -10,12 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 from wheelmill._base.errors import InputError
 from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.pyproject import (
-    Declarations,
-    Pyproject,
-    TorchAbi,
-    read_toml,
-)
+from wheelmill._project.pyproject import Declarations, Pyproject, TorchAbi, read_toml
 from wheelmill._project.schema import PackageEntry
 from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._wheel.requirements import Requirements, without_torch

@@ -11,22 +11,11 @@ from packaging.specifiers import SpecifierSet
 from pydantic import AliasPath, Field, PlainValidator, ValidationError, model_validator
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.fields import (
-    OneOrMore,
-    Section,
-    Size,
-    Specifiers,
-    Table,
-    Words,
-    explain,
-    from_text,
-    problem,
-)
+from wheelmill._project import fields
+from wheelmill._project.fields import OneOrMore, Section, Size, Specifiers, Table, Words
 from wheelmill._wheel.record import GpuException
 
 _Model = TypeVar("_Model", bound=Table)
-
-
 TorchAbi = Literal["stable", "unstable", "none"]
 
 
@@ -34,7 +23,7 @@ def _gpu_exception(table: object) -> GpuException:
     try:
         return GpuException.from_table(table)
     except InputError as error:
-        raise problem(str(error)) from None
+        raise fields.problem(str(error)) from None
 
 
 class SuiteDeclarations(Section):
@@ -58,7 +47,7 @@ class Declarations(Section):
     @model_validator(mode="after")
     def _check_torch(self) -> Self:
         if self.torch_headers_only and self.torch_abi != "stable":
-            raise problem('torch-headers-only needs torch-abi = "stable". Set or drop it.')
+            raise fields.problem('torch-headers-only needs torch-abi = "stable". Set or drop it.')
         return self
 
 
@@ -70,7 +59,7 @@ def _checked_requirement(text: str) -> str:
     return text
 
 
-_Requirements = tuple[Annotated[str, from_text(_checked_requirement)], ...]
+_Requirements = tuple[Annotated[str, fields.from_text(_checked_requirement)], ...]
 
 
 class _Project(Table):
@@ -112,7 +101,7 @@ def read_toml(path: Path, model: type[_Model]) -> _Model:
     try:
         return model.model_validate(tables)
     except ValidationError as error:
-        location, message = explain(error.errors()[0])
+        location, message = fields.explain(error.errors()[0])
         raise InputError(f"{path}: {'.'.join(map(str, location))}: {message}") from None
 
 

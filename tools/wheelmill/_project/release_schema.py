@@ -6,31 +6,20 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError
-from wheelmill._project.fields import (
-    BuildCuda,
-    OneOrMore,
-    PlatformName,
-    Section,
-    Size,
-    Words,
-    from_text,
-    matching,
-    one_of,
-    problem,
-    short_for,
-)
+from wheelmill._project import fields
+from wheelmill._project.fields import BuildCuda, OneOrMore, PlatformName, Section, Size, Words
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.spelling import gpu_words, parse_targets
 
 PYPI_NAMES = ("pypi", "testpypi")
 PAGES = "pages"
-_SLUG = matching(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", "Write the GitHub repository as OWNER/NAME.")
-_TAG = matching(r"(\w[\w.-]*)?\{version\}[\w.-]*", 'Write a tag pattern like "v{version}".')
+_SLUG = fields.matching(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", "Write the GitHub repository as OWNER/NAME.")
+_TAG = fields.matching(r"(\w[\w.-]*)?\{version\}[\w.-]*", 'Write a tag pattern like "v{version}".')
 _BY_GPU = BeforeValidator(lambda value: gpu_words(value) if isinstance(value, str) else value)
 
 
 def _address_or(*names: str) -> PlainValidator:
-    return from_text(
+    return fields.from_text(
         lambda text: text.lower() if text.lower() in names else check_address(text, names)
     )
 
@@ -45,48 +34,48 @@ def _parse_gpu(text: str) -> Arch:
 class RepositorySection(Section):
     url: Annotated[str, _address_or(*PYPI_NAMES)]
     simple: Annotated[str, _address_or()] | None = None
-    files: Annotated[str, one_of("default", "all")] = "default"
-    rules: Annotated[str, one_of("pypi", "none")] = "pypi"
+    files: Annotated[str, fields.one_of("default", "all")] = "default"
+    rules: Annotated[str, fields.one_of("pypi", "none")] = "pypi"
     max_size: Size | None = None
     nightly: bool = False
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         if self.url in PYPI_NAMES and self.rules != "pypi":
-            raise problem("PyPI enforces its own rules. Remove this key.", "rules")
+            raise fields.problem("PyPI enforces its own rules. Remove this key.", "rules")
         return self
 
 
 class GithubSection(Section):
-    state: Annotated[str, one_of("public", "draft")] = "public"
+    state: Annotated[str, fields.one_of("public", "draft")] = "public"
     repository: Annotated[str, _SLUG] | None = None
 
 
 class IndexSection(Section):
     folder: str = Field("site", min_length=1)
     url: Annotated[str, _address_or(PAGES)] | None = None
-    files: Annotated[str, one_of("beside", "github")] = "beside"
+    files: Annotated[str, fields.one_of("beside", "github")] = "beside"
 
 
 class GpuDemand(Section):
     """Each wheel with machine code for `gpu` must have run on one. The other keys narrow that."""
 
-    gpu: Annotated[Arch, from_text(_parse_gpu)]
+    gpu: Annotated[Arch, fields.from_text(_parse_gpu)]
     cuda: Words[BuildCuda] = ()
     platform: Words[PlatformName] = ()
 
 
 class ReleaseSection(Section):
     tag: Annotated[str, _TAG] = "v{version}"
-    repository: Annotated[RepositorySection | None, short_for("url")] = None
-    github: Annotated[GithubSection | None, short_for("state")] = None
-    index: Annotated[IndexSection | None, short_for("folder")] = None
-    gpu_evidence: Annotated[OneOrMore[Annotated[GpuDemand, short_for("gpu")]], _BY_GPU] = ()
+    repository: Annotated[RepositorySection | None, fields.short_for("url")] = None
+    github: Annotated[GithubSection | None, fields.short_for("state")] = None
+    index: Annotated[IndexSection | None, fields.short_for("folder")] = None
+    gpu_evidence: Annotated[OneOrMore[Annotated[GpuDemand, fields.short_for("gpu")]], _BY_GPU] = ()
     accept_loss: Annotated[tuple[str, ...], _BY_GPU] = ()
 
     @model_validator(mode="after")
     def _check_index(self) -> Self:
         if self.index and self.index.files == "github" and not self.github:
             message = "The index links to a GitHub release. Add `github: public` under 'release'."
-            raise problem(message, "index", "files")
+            raise fields.problem(message, "index", "files")
         return self

@@ -7,21 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import split_words
-from wheelmill._project.fields import (
-    BuildCuda,
-    OneOrMore,
-    PlatformName,
-    Python,
-    Section,
-    Size,
-    Specifiers,
-    TargetList,
-    TorchVersion,
-    Words,
-    matching,
-    problem,
-    short_for,
-)
+from wheelmill._project import fields
+from wheelmill._project.fields import BuildCuda, OneOrMore, Python, Section, Words, problem
 from wheelmill._project.release_schema import ReleaseSection
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
@@ -36,9 +23,9 @@ _RESERVED = {
     CUSTOM: "a wheel for an overridden GPU list, which is never published",
     PURE: "the wheel with no GPU code",
 }
-_Glibc = Annotated[str, matching(r"2\.(17|28|34|39)", "Use glibc 2.17, 2.28, 2.34 or 2.39.")]
+_Glibc = Annotated[str, fields.matching(r"2\.(17|28|34|39)", "Use glibc 2.17, 2.28, 2.34 or 2.39.")]
 _GroupName = Annotated[
-    str, matching("[a-z][a-z0-9]*", "'{text}' is not a group name. Use a-z and 0-9.")
+    str, fields.matching("[a-z][a-z0-9]*", "'{text}' is not a group name. Use a-z and 0-9.")
 ]
 
 
@@ -59,7 +46,7 @@ def _cudas_by_platform(value: Any) -> Any:
 class PackageEntry(Section):
     path: str = Field(min_length=1)
     python: Words[Python] = ()
-    torch: Words[TorchVersion] = ()
+    torch: Words[fields.TorchVersion] = ()
     env: dict[str, str] = Field(default_factory=dict)
     toolchain: OneOrMore[str] = ()
 
@@ -70,9 +57,9 @@ class Exclusion(Section):
     package: Words[str] = ()
     cuda: Words[BuildCuda] = ()
     groups: Words[str] = Field((), alias="gpus")
-    platform: Words[PlatformName] = ()
+    platform: Words[fields.PlatformName] = ()
     python: Words[Python] = ()
-    torch: Words[TorchVersion] = ()
+    torch: Words[fields.TorchVersion] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -84,13 +71,13 @@ class Exclusion(Section):
 
 
 class TorchSection(Section):
-    supported: Specifiers | None = None
-    build: TorchVersion | None = None
+    supported: fields.Specifiers | None = None
+    build: fields.TorchVersion | None = None
 
 
 class SizeSection(Section):
-    group: Size | None = None
-    all: Size | None = None
+    group: fields.Size | None = None
+    all: fields.Size | None = None
 
 
 class DefaultVariant(Section):
@@ -100,17 +87,19 @@ class DefaultVariant(Section):
 
 class PairEntry(Section):
     python: Python
-    torch: TorchVersion | None = None
+    torch: fields.TorchVersion | None = None
 
 
 class Spec(Section):
     schema_version: str = Field("1", alias="schema")
-    packages: OneOrMore[Annotated[PackageEntry, short_for("path")]]
+    packages: OneOrMore[Annotated[PackageEntry, fields.short_for("path")]]
     cuda: Words[BuildCuda]
-    groups: Annotated[dict[_GroupName, TargetList], short_for(ALL)] = Field(alias="gpus")
+    groups: Annotated[dict[_GroupName, fields.TargetList], fields.short_for(ALL)] = Field(
+        alias="gpus"
+    )
     exclude: OneOrMore[Exclusion] = ()
     platforms: Annotated[
-        dict[PlatformName, Words[BuildCuda]], BeforeValidator(_cudas_by_platform)
+        dict[fields.PlatformName, Words[BuildCuda]], BeforeValidator(_cudas_by_platform)
     ] = Field("linux-x86_64", validate_default=True)
     glibc: _Glibc = DEFAULT_GLIBC
     engine: Literal["native", "cibuildwheel"] = "native"

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import digest, sha256_file
+from wheelmill._base.files import digest, normal_mode, sha256_file
 from wheelmill._base.git import git_output, list_files
-from wheelmill._build.archives import normal_mode
 
 _NEVER_SOURCE = {".git", ".nox", ".tox", ".venv", ".mypy_cache", ".pytest_cache", "__pycache__"}
 _OUTPUT_AT_TOP = {"build", "dist", ".env"}

@@ -4,11 +4,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pypi_simple import DistributionPackage
 from twine import repository as twine_addresses
@@ -78,7 +77,11 @@ class Repository:
         others = (n for n, link in self._links.items() if n not in published and not link.is_yanked)
         survey = Survey(published, tuple(others))
         # PyPI checks each upload's hash, and never gives a name out twice.
-        self._remnants = {} if self._is_pypi else dict(self._find_remnants(published))
+        for file in () if self._is_pypi else self.files:
+            if published.get(file.name, file.sha256) != file.sha256:
+                link = self._links[file.name]
+                if remnants.is_remnant(link.url, self._login_for(link.url), file.path):
+                    self._remnants[file.name] = link
         return remnants.plan_repair(survey, self._remnants, self.files, self._links)
 
     def read_wheel(self, name: str) -> Entry:
@@ -117,9 +120,8 @@ class Repository:
         command += ["--non-interactive", "--disable-progress-bar", "--repository-url", self.address]
         command += ["--attestations", attestation] if attestation.is_file() else []
         # twine would take an empty TWINE_PASSWORD, as an unset CI secret gives, for a password.
-        env = {name: value for name, value in inherited_env().items() if value} | {
-            "COLUMNS": "10000"
-        }
+        env = {name: value for name, value in inherited_env().items() if value}
+        env["COLUMNS"] = "10000"
         try:
             run([*command, file.path.absolute()], what=f"Uploading {file.name}", env=env)
         except StepError as error:
@@ -153,13 +155,6 @@ class Repository:
         names = {file.name for file in self.files}
         return {name: self._hash(self._links[name]) for name in names & self._links.keys()}
 
-    def _find_remnants(self, published: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-        for file in self.files:
-            if published.get(file.name, file.sha256) != file.sha256:
-                link = self._links[file.name]
-                if remnants.is_remnant(link.url, self._login_for(link.url), file.path):
-                    yield file.name, link
-
     def _read_project_pages(self) -> Links:
         try:
             pages = [
@@ -184,9 +179,8 @@ class Repository:
         return {name: link for page in pages for name, link in (page or {}).items()}
 
     def _hash(self, link: DistributionPackage) -> str:
-        return link.digests.get("sha256", "").lower() or http.hash_of(
-            link.url, self._login_for(link.url)
-        )
+        listed = link.digests.get("sha256", "").lower()
+        return listed or http.hash_of(link.url, self._login_for(link.url))
 
     def _login_for(self, url: str) -> http.Login | None:
         return self._reader if is_same_server(url, self.address) else None

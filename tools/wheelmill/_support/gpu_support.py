@@ -6,15 +6,10 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from wheelmill._support.libraries import cuda_major_of, is_toolkit
+from wheelmill._targets import toolkits
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, best_code, runs_on
 from wheelmill._targets.label import without_cuda_version
-from wheelmill._targets.toolkits import (
-    ZSTD_DRIVER,
-    driver_for_cubins,
-    driver_for_gpu,
-    driver_for_ptx,
-)
 from wheelmill._wheel.facts import Facts, Fatbin, Library
 from wheelmill._wheel.record import GpuException
 
@@ -97,17 +92,21 @@ def driver_needs(unit: Unit, gpu: Arch) -> Iterator[DriverNeed]:
     code = best_code(unit.fatbin.targets, gpu)
     for name in unit.library.needed:
         if major := cuda_major_of(name):
-            yield DriverNeed(driver_for_cubins(Cuda(major)), "toolkit", f"it links {name}")
+            yield DriverNeed(toolkits.driver_for_cubins(Cuda(major)), "toolkit", f"it links {name}")
     for image in unit.fatbin.images:
         if image.compression == "zstd":
-            yield DriverNeed(ZSTD_DRIVER, "compression", "its device code is compressed with zstd")
+            yield DriverNeed(
+                toolkits.ZSTD_DRIVER, "compression", "its device code is compressed with zstd"
+            )
         if image.target == code and image.toolkit:
             made_by = f"CUDA {image.toolkit}"
             if image.target.kind == "ptx":
                 detail = f"the driver must compile its PTX, which is from {made_by}"
-                yield DriverNeed(driver_for_ptx(image.toolkit), "ptx", detail)
+                yield DriverNeed(toolkits.driver_for_ptx(image.toolkit), "ptx", detail)
             else:
-                yield DriverNeed(driver_for_cubins(image.toolkit), "toolkit", f"{made_by} made it")
+                yield DriverNeed(
+                    toolkits.driver_for_cubins(image.toolkit), "toolkit", f"{made_by} made it"
+                )
 
 
 def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> list[Unit]:
@@ -122,7 +121,7 @@ def support_of(units: Sequence[Unit], gpu: Arch) -> GpuSupport:
     if not serving:
         return GpuSupport("none")
     level: SupportLevel = "native" if all(unit.is_native_on(gpu) for unit in serving) else "ptx"
-    driver = max(driver_for_gpu(gpu), _oldest_driver(serving, gpu))
+    driver = max(toolkits.driver_for_gpu(gpu), _oldest_driver(serving, gpu))
     return GpuSupport(level if len(serving) == len(wanted) else "partly", driver or None)
 
 

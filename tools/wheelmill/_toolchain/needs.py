@@ -41,17 +41,15 @@ def compilers(
 
 def cross_runtime(cuda: Cuda, target: Platform) -> Need:
     """NVIDIA's own wheel holds the static runtime for the other CPU."""
-    return Need(
-        "wheel", f"cuda-runtime-{cuda}", str(target.cpu), (f"nvidia-cuda-runtime=={cuda}.*",)
-    )
+    spec = f"nvidia-cuda-runtime=={cuda}.*"
+    return Need("wheel", f"cuda-runtime-{cuda}", str(target.cpu), (spec,))
 
 
 def python(version: str, platform: Platform) -> Need:
     # The build string tells the usual interpreter from the free-threaded one.
     builds = "*_cpython" if int(version.split(".")[1]) < 13 else f"*_cp{version.replace('.', '')}"
-    return Need(
-        "conda", f"python-{version}", platform.conda_subdir, (f"python {version}.* {builds}",)
-    )
+    spec = f"python {version}.* {builds}"
+    return Need("conda", f"python-{version}", platform.conda_subdir, (spec,))
 
 
 def torch_headers(version: str) -> Need:

@@ -63,9 +63,8 @@ class Pins:
 
     def _should_hold(self, need: Need) -> bool:
         """A lock that was written on another kind of machine cannot be expected to."""
-        return (
-            self._has_compilers_for(need.platform) if need.kind == "conda" else bool(self._locked)
-        )
+        is_portable = need.kind != "conda"
+        return bool(self._locked) if is_portable else self._has_compilers_for(need.platform)
 
     def _owner(self, key: str) -> str:
         """The kind of host that uses an entry. What serves a cross build belongs to x86-64."""
@@ -86,12 +85,11 @@ class Pins:
             if need.kind == "requirements":
                 return Solution(need.specs, uv.solve_requirements(need))
             (requirement,) = need.specs
+            name = requirement.split("==")[0]
             wheel = uv.find_wheels(requirement, need.platform)[0]
             headers = ""
             if need.kind == "headers":
                 with tempfile.TemporaryDirectory() as folder:
                     headers = torch_sdk.fetch_headers(wheel.url, Path(folder), self._cache.reporter)
-            pin = Pin(
-                requirement.split("==")[0], wheel.version, wheel.sha256, headers_sha256=headers
-            )
+            pin = Pin(name, wheel.version, wheel.sha256, headers_sha256=headers)
             return Solution(need.specs, (pin,))

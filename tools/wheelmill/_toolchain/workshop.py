@@ -1,4 +1,4 @@
-"""Install what the lock pins, on demand, and say where it is."""
+"""Install what the lock pins, on demand. What downloads is imported late, since that is rare."""
 
 import sys
 import zipfile

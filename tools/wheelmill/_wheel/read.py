@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -69,8 +70,6 @@ def read_facts(path: Path) -> Facts:
 
 def read_installed(name: str) -> Facts:
     """Read a distribution that is installed in this interpreter's environment."""
-    from importlib import metadata
-
     try:
         distribution = metadata.distribution(name)
     except (metadata.PackageNotFoundError, ValueError):
@@ -87,12 +86,9 @@ def read_installed(name: str) -> Facts:
 
 
 def _read_listed(name: str, site_packages: Path, record: bytes) -> Facts:
-    paths = filter(_is_in_site_packages, parse_manifest(record))
+    # Scripts and data lie outside site-packages.
+    paths = (p for p in parse_manifest(record) if not Path(p).anchor and ".." not in Path(p).parts)
     return _read_members(name, "installed", disk_members(site_packages, paths))
-
-
-def _is_in_site_packages(path: str) -> bool:
-    return ".." not in Path(path).parts and not Path(path).is_absolute()
 
 
 def _walk(folder: Path) -> Iterator[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
 from wheelmill._build import sccache
 from wheelmill._build.backend import Backend, build_venv, whole_torch
@@ -44,9 +45,12 @@ class HostRunner:
         if not cacher:
             return Compiled(backend.build("wheel"))
         store, reporter = backend.workshop.sccache_store(variant.name), backend.workshop.reporter
-        with sccache.serve(cacher, backend.base_env(), store, reporter) as server:
-            backend.extra_env |= server.client_env
-            return Compiled(backend.build("wheel"), server.counts())
+        with sccache.serve(cacher, backend.base_env(), store, reporter) as client_env:
+            backend.extra_env |= client_env
+            wheel = backend.build("wheel")
+            ask: list[str | Path] = [cacher, "--show-stats", "--stats-format=json"]
+            stats = run(ask, what="Asking sccache", env=client_env)
+            return Compiled(wheel, sccache.CacheCounts.from_stats(stats))
 
 
 @dataclass

@@ -9,7 +9,6 @@ from wheelmill._base.files import sha256_file
 from wheelmill._base.units import format_duration, format_size
 from wheelmill._build.pipeline import Built
 from wheelmill._build.project import open_source
-from wheelmill._build.run import BuildOptions, build_project
 from wheelmill._cli.flags import add_list_flag, add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
@@ -19,25 +18,22 @@ from wheelmill._targets.spelling import format_targets, parse_targets
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", nargs="?", type=Path, metavar="SOURCE", help="a folder or sdist, with no matrix"
-    )
+    add = parser.add_argument
+    add("source", nargs="?", type=Path, metavar="SOURCE", help="a folder or sdist, with no matrix")
     add_matrix_flag(parser)
     add_list_flag(parser, "--cuda", "VERSION", "default: every one in the matrix")
     add_list_flag(parser, "--variant", "GROUP", "a GPU group, all (the all-GPU wheel) or pure")
     add_list_flag(parser, "--platform", "NAME", "like linux-aarch64, or all; default: this machine")
     add_list_flag(parser, "--package", "NAME", "default: every one in the matrix")
-    parser.add_argument("--gpus", metavar="LIST", help='like "8.0;9.0"; overrides the matrix')
+    add("--gpus", metavar="LIST", help='like "8.0;9.0"; overrides the matrix')
     add_list_flag(parser, "--torch", "VERSION", "one of the matrix's, or the one for SOURCE")
     add_list_flag(parser, "--python", "VERSION", "with SOURCE; default: the one running wheelmill")
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--pypi", action="store_true", help="the sdist, pure and default wheels")
     scope.add_argument("--all", action="store_true", help="every file in the plan")
     add_nightly_flag(parser)
-    parser.add_argument(
-        "--engine", choices=("native", "cibuildwheel"), help="default: the matrix's"
-    )
-    parser.add_argument("--output", type=Path, metavar="DIR", help="default: dist")
+    add("--engine", choices=("native", "cibuildwheel"), help="default: the matrix's")
+    add("--output", type=Path, metavar="DIR", help="default: dist")
 
 
 def run(args: argparse.Namespace) -> bool:
@@ -52,8 +48,8 @@ def run(args: argparse.Namespace) -> bool:
     else:
         project = open_matrix(args.matrix)
     targets = None if args.gpus is None else parse_targets(args.gpus)
-    options = BuildOptions(selection, targets, args.nightly, args.engine, args.output)
-    results, sdists = build_project(project, options)
+    dist = args.output or project.dist
+    results, sdists = project.build(selection, targets, args.nightly, args.engine, dist)
     _report(results, sdists, args)
     return not any(result.error for result in results)
 

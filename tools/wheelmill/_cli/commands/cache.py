@@ -15,11 +15,10 @@ _SECONDS_PER_DAY = 86400
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=("show", "prune"), default="show")
-    parser.add_argument("areas", nargs="*", metavar="AREA", help=f"default: {', '.join(AREAS)}")
-    parser.add_argument(
-        "--older-than", type=float, default=0, metavar="DAYS", help="prune only what lay unused"
-    )
+    add = parser.add_argument
+    add("action", nargs="?", choices=("show", "prune"), default="show")
+    add("areas", nargs="*", metavar="AREA", help=f"default: {', '.join(AREAS)}")
+    add("--older-than", type=float, default=0, metavar="DAYS", help="prune only what lay unused")
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -8,7 +8,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._index.catalog import Catalog, address_of, by_index, locate
-from wheelmill._index.update import SiteUpdate, update_site
+from wheelmill._index.update import update_site
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> bool:
     if args.reason is not None and not args.yank:
         raise InputError("--reason explains a yank. Add --yank VERSION.")
-    yanks = [(what, args.reason or "") for what in args.yank]
-    update = SiteUpdate(
-        dist=args.dist,
-        previous=locate(args.previous) if args.previous else None,
-        url=args.url and as_folder(check_address(args.url)),
-        files_url=args.files_url and as_folder(check_address(args.files_url)),
-        yanks=[*yanks, *((what, None) for what in args.unyank)],
-    )
-    _print(update_site(args.output, update, TerminalReporter()), args)
+    yanks: list[tuple[str, str | None]] = [(what, args.reason or "") for what in args.yank]
+    yanks += [(what, None) for what in args.unyank]
+    previous = locate(args.previous) if args.previous else None
+    url, files_url = (u and as_folder(check_address(u)) for u in (args.url, args.files_url))
+    site = update_site(args.output, args.dist, previous, url, files_url, yanks, TerminalReporter())
+    _print(site, args)
     return True
 
 

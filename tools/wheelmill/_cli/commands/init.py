@@ -15,15 +15,12 @@ from wheelmill._targets.versions import parse_torch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", nargs="?", type=Path, default=Path(), metavar="FOLDER", help="default: this one"
-    )
-    parser.add_argument("--cuda", metavar="VERSION", help="default: torch's own, or else 12.8")
-    parser.add_argument("--gpus", metavar="LIST", help='like "8.0;9.0"; default: four groups')
-    parser.add_argument("--torch", metavar="VERSION", help=f"default: {DEFAULT_TORCH}, if allowed")
-    parser.add_argument(
-        "--wheelmill", metavar="URL", help="where nox gets wheelmill; default: as this one was got"
-    )
+    add = parser.add_argument
+    add("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER", help="default: this one")
+    add("--cuda", metavar="VERSION", help="default: torch's own, or else 12.8")
+    add("--gpus", metavar="LIST", help='like "8.0;9.0"; default: four groups')
+    add("--torch", metavar="VERSION", help=f"default: {DEFAULT_TORCH}, if allowed")
+    add("--wheelmill", metavar="URL", help="where nox gets wheelmill; default: as this one was got")
 
 
 def run(args: argparse.Namespace) -> bool:

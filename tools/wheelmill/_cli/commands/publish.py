@@ -93,13 +93,8 @@ def _conclusion(report: Preflight, is_sent: bool) -> str:
 
 
 def _describe(place: Destination, destinations: Destinations) -> dict[str, object]:
-    files = [
-        {
-            "file": f.name,
-            "sha256": f.sha256,
-            "size": f.size,
-            "action": destinations.action(f, place),
-        }
-        for f in place.files
-    ]
+    files = []
+    for f in place.files:
+        action = destinations.action(f, place)
+        files.append({"file": f.name, "sha256": f.sha256, "size": f.size, "action": action})
     return {"name": place.name, "address": place.address, "files": files}

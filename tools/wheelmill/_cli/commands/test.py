@@ -20,11 +20,10 @@ from wheelmill._wheel.evidence import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "wheels", nargs="*", type=Path, metavar="WHEEL", help="default: all in dist"
-    )
+    add = parser.add_argument
+    add("wheels", nargs="*", type=Path, metavar="WHEEL", help="default: all in dist")
     add_matrix_flag(parser)
-    parser.add_argument("--dist", type=Path, metavar="DIR", help="default: dist")
+    add("--dist", type=Path, metavar="DIR", help="default: dist")
     add_list_flag(parser, "--cuda", "VERSION", "only the wheels of this CUDA version")
     add_list_flag(parser, "--variant", "GROUP", "only a GPU group, all (the all-GPU wheel) or pure")
     add_list_flag(parser, "--platform", "NAME", "only the wheels of this platform")
@@ -33,10 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     torch.add_argument(
         "--current-torch", action="store_true", help="use this interpreter's torch, and no network"
     )
-    parser.add_argument(
-        "--cpu-suite", action="store_true", help="also run the package's tests with no GPU visible"
-    )
-    parser.add_argument("--require-gpu", action="store_true", help="fail if nothing ran on a GPU")
+    add("--cpu-suite", action="store_true", help="also run the package's tests with no GPU visible")
+    add("--require-gpu", action="store_true", help="fail if nothing ran on a GPU")
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -24,9 +24,7 @@ _IGNORED_LIST = (
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:
-    by_library = [
-        (library, units_of(library, promise.gpu_exceptions)) for library in facts.libraries
-    ]
+    by_library = [(lib, units_of(lib, promise.gpu_exceptions)) for lib in facts.libraries]
     units = [unit for _, library_units in by_library for unit in library_units]
     if promise.is_full_list:
         yield from _broken_label(facts, units)
@@ -109,11 +107,11 @@ def _gaps(units: Sequence[Unit], promise: Promise, absent: Sequence[Arch]) -> Ou
             groups[missing, unit.fatbin.targets].append(unit)
     for (missing, held), group in groups.items():
         if not set(missing) <= set(absent):
-            advice = f"Compile it for {_plain(missing)} too. {declaration(group, units)}"
+            advice = f"Compile it for {listing(missing, 12)} too. {declaration(group, units)}"
         elif promise.is_build:
             advice = _IGNORED_LIST
         else:
-            advice = f"Compile it for {_plain(missing)} too, or promise less."
+            advice = f"Compile it for {listing(missing, 12)} too, or promise less."
         message = (
             f"{_where(group, units)} has no code for {_gpus(missing)}: it holds {_codes(held)}."
             f"{_near_miss(held, missing)} On such a GPU a launch {_LAUNCH_FAILS}. {advice}"
@@ -144,7 +142,7 @@ def _missing_forms(library: Library, units: Sequence[Unit], promise: Promise) ->
         gpus, group = sorted({gpu for gpu, _ in by_ptx}), {id(u): u for _, u in by_ptx}.values()
         message = (
             f"{_where(list(group), units)} reaches {_gpus(gpus)} only by PTX, so users wait while "
-            f"the driver compiles it. Add a cubin for {_plain(gpus)}."
+            f"the driver compiles it. Add a cubin for {listing(gpus, 12)}."
         )
         yield Finding(_CHECK, error_if(promise.is_build), library.path, message)
     for promised in promise.targets or ():
@@ -203,10 +201,6 @@ def _where(group: Sequence[Unit], units: Sequence[Unit]) -> str:
 
 def _gpus(gpus: Iterable[Arch]) -> str:
     return listing(map(describe_gpu, gpus), 12)
-
-
-def _plain(gpus: Iterable[Arch]) -> str:
-    return listing(gpus, 12)
 
 
 def _codes(targets: Iterable[Target]) -> str:

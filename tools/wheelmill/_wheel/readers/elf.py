@@ -11,13 +11,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
 from wheelmill._wheel.facts import Library, Unread
-from wheelmill._wheel.readers.bounded import (
-    CorruptError,
-    printable,
-    read_exactly,
-    size_of,
-    string_at,
-)
+from wheelmill._wheel.readers import bounded
 from wheelmill._wheel.readers.fatbin import read_fatbins
 
 _MACHINES = {
@@ -50,22 +44,24 @@ def read_elf(path: str, file: IO[bytes]) -> Library | Unread:
     try:
         return _read(path, file)
     except _PARSE_ERRORS as error:
-        raise CorruptError(f"its ELF tables are damaged: {printable(str(error))}") from None
+        raise bounded.CorruptError(
+            f"its ELF tables are damaged: {bounded.printable(str(error))}"
+        ) from None
 
 
 def _read(path: str, file: IO[bytes]) -> Library | Unread:
     elf = ELFFile(file)
-    size, machine = size_of(file), str(elf["e_machine"])
+    size, machine = bounded.size_of(file), str(elf["e_machine"])
     if machine in _DEVICE_MACHINES:
         return Unread(path, _DEVICE_MACHINES[machine])
     if not elf["e_shoff"]:
         return Unread(path, "an ELF file with no section table", is_library=True)
     if elf["e_shoff"] + elf.num_sections() * elf["e_shentsize"] > size:
-        raise CorruptError("it is cut short: its section table lies past the end")
+        raise bounded.CorruptError("it is cut short: its section table lies past the end")
     segments = {}
     for segment in elf.iter_segments():
         if segment["p_filesz"] and segment["p_offset"] + segment["p_filesz"] > size:
-            raise CorruptError("it is cut short: a segment lies past the end")
+            raise bounded.CorruptError("it is cut short: a segment lies past the end")
         segments[segment["p_type"]] = segment
     sections = [section for section in elf.iter_sections() if section["sh_type"] != "SHT_NOBITS"]
     by_type: dict[object, Any] = {section["sh_type"]: section for section in sections}
@@ -74,7 +70,7 @@ def _read(path: str, file: IO[bytes]) -> Library | Unread:
     if dynamic := by_type.get("SHT_DYNAMIC"):
         for tag in islice(dynamic.iter_tags(), _MAX_TABLE_ROWS):
             if (key := str(tag["d_tag"]).removeprefix("DT_").lower()) in tags:
-                tags[key].append(printable(getattr(tag, key)))
+                tags[key].append(bounded.printable(getattr(tag, key)))
     imports, exports = _symbols(elf, file, by_type.get("SHT_DYNSYM"))
 
     role: Literal["shared", "executable", "object"] = "shared"
@@ -117,7 +113,7 @@ def _is_program(path: str, segments: dict[str, Any], needed: list[str]) -> bool:
 
 def _versions(section: GNUVerNeedSection | None) -> Iterator[tuple[str, str]]:
     rows = (
-        (printable(str(library.name)), printable(version.name))
+        (bounded.printable(str(library.name)), bounded.printable(version.name))
         for library, versions in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS)
         for version in versions
     )
@@ -129,14 +125,14 @@ def _symbols(elf: ELFFile, file: IO[bytes], table: Any) -> tuple[frozenset[str],
     if table is None:
         return frozenset(), frozenset()
     strings = table.stringtable
-    names = read_exactly(file, strings["sh_offset"], strings["sh_size"], "the symbol names")
-    rows = read_exactly(file, table["sh_offset"], table["sh_size"], "the symbol table")
+    names = bounded.read_exactly(file, strings["sh_offset"], strings["sh_size"], "the symbol names")
+    rows = bounded.read_exactly(file, table["sh_offset"], table["sh_size"], "the symbol table")
     layout = ("<" if elf.little_endian else ">") + _SYMBOL_LAYOUTS[elf.elfclass]
     imports, exports = set(), set()
     for name, info, section in struct.iter_unpack(layout, rows):
         binding = info >> 4
         if section and binding != _LOCAL:
-            exports.add(string_at(names, name))
+            exports.add(bounded.string_at(names, name))
         elif not section and binding == _GLOBAL:
-            imports.add(string_at(names, name))
+            imports.add(bounded.string_at(names, name))
     return frozenset(imports), frozenset(exports)

@@ -1,5 +1,0 @@
-from helpers.compiling import compiler, compiler_for
-from helpers.releases import wheels
-from helpers.wheelcraft import cli, wheel
-
-__all__ = ["cli", "compiler", "compiler_for", "wheel", "wheels"]
