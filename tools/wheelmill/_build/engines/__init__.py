@@ -1,1 +1,1 @@
-"""The cibuildwheel engine: a manylinux container on Linux, an installed toolkit on Windows."""
+"""What runs one compile: this machine, a manylinux container, or Windows with its own toolkit."""
