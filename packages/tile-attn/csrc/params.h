@@ -35,18 +35,35 @@ struct Problem {
   float scale;
 };
 
+// What the backward pass needs of a row's softmax. Their sum, the log-sum-exp, would not do: beside
+// a huge peak, float32 has no digits left for the rest.
+struct alignas(8) RowStatistic {
+  float peak;      // The highest raw score or sink; minus infinity for a row that has neither.
+  float log2_sum;  // Of the weights relative to the peak.
+};
+
 struct ForwardParams {
   Problem problem;
   View q, k, v, out;
-  float* lse;  // [batch, heads, q_len]
+  float* lse;                // [batch, heads, q_len]; null if it is not wanted.
+  const float* sinks;        // [heads], or null.
+  RowStatistic* statistics;  // Beside lse, and laid out like it; null if no backward pass follows.
 };
 
 struct BackwardParams {
   Problem problem;
   View q, k, v, out, out_grad, q_grad, k_grad, v_grad;
-  const float* lse;
+  const RowStatistic* statistics;
   const float* lse_grad;  // Null if the log-sum-exp was not used.
+  float* row_dots;        // If not null, gets each row's product of out and its gradient.
   bool deterministic;
+};
+
+// ALiBi's slope for each row of the batch and each head.
+struct Slopes {
+  const float* data;  // Null for none.
+  int64_t batch_stride;
+  int64_t head_stride;
 };
 
 // Here k and v are [pages, page_size, kv_heads, dim], and the problem's k_len is the most keys that
@@ -54,9 +71,12 @@ struct BackwardParams {
 struct DecodeParams {
   ForwardParams forward;
   const int* lengths;     // [batch]
+  const int* starts;      // [batch]: the slots to skip at the start of each row. May be null.
   const int* page_table;  // [batch, k_len / page_size]
   int pages;
   int page_size;
+  float softcap;  // Zero for none.
+  Slopes slopes;
 };
 
 // Where a launch runs. `scratch` lends device memory that stays valid for work on that stream.

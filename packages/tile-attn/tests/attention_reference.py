@@ -61,7 +61,9 @@ class Target:
                 torch.autograd.grad(peer, leaves, upstream),
                 torch.autograd.grad(exact, precise, upstream.double()),
             )
-            for name, *triple in zip(("dq", "dk", "dv"), *gradients, strict=True):
+            for name, *triple in zip(
+                ("dq", "dk", "dv", "dsinks")[: len(inputs)], *gradients, strict=True
+            ):
                 assert_as_accurate(name, *triple)
 
     def poison_allocator(self):
@@ -114,29 +116,64 @@ def heads_first(q, k, v):
     return [t.transpose(1, 2).clone(memory_format=torch.contiguous_format) for t in expanded]
 
 
-def reference(q, k, v, *, scale=None, softcap=None, **masks):
+def with_sinks(columns, sinks):
+    """Scores or biases with one more column, which holds each head's sink."""
+    batch, _, queries, _ = columns.shape
+    sinks = sinks.to(columns.dtype)[:, None, None].expand(batch, -1, queries, 1)
+    return torch.cat([columns.expand(-1, sinks.shape[1], -1, -1), sinks], dim=-1)
+
+
+def with_zero_row(tensor):
+    return torch.nn.functional.pad(tensor, (0, 0, 0, 1))
+
+
+def reference(q, k, v, *, scale=None, softcap=None, sinks=None, **masks):
     """Attention by its definition, in the precision of the inputs."""
     bias = bias_of(q, k, **masks).to(q.dtype)
     q, k, v = heads_first(q, k, v)
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if sinks is not None:
+        scores, bias, v = with_zero_row(scores.mT).mT, with_sinks(bias, sinks), with_zero_row(v)
     blind = (bias == -math.inf).all(-1, keepdim=True)
     scores = scores + bias.masked_fill(blind, 0)
     out = scores.softmax(-1).masked_fill(blind, 0) @ v
     return out.transpose(1, 2), scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
 
 
-def pytorch_attention(q, k, v, *, scale=None, softcap=None, **masks):
+def pytorch_attention(q, k, v, *, scale=None, softcap=None, sinks=None, **masks):
     """PyTorch's own attention, wherever it can express the call. It has no log-sum-exp."""
     lse = q.new_zeros(q.shape[0], q.shape[2], q.shape[1])
     if softcap is not None or 0 in (q.numel(), k.numel()) or max(q.shape[0], q.shape[2]) > 65535:
-        return reference(q, k, v, scale=scale, softcap=softcap, **masks)[0], lse
+        return reference(q, k, v, scale=scale, softcap=softcap, sinks=sinks, **masks)[0], lse
     bias = bias_of(q, k, **masks).to(q.dtype)
+    q, k, v = heads_first(q, k, v)
+    if sinks is not None:
+        k, v, bias = with_zero_row(k), with_zero_row(v), with_sinks(bias, sinks)
     blind = (bias == -math.inf).all(-1, keepdim=True)
     # cuDNN is left out only because it compiles a kernel for every shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         out = scaled_dot_product_attention(
-            *heads_first(q, k, v), attn_mask=bias.masked_fill(blind, 0), scale=scale
+            q, k, v, attn_mask=bias.masked_fill(blind, 0), scale=scale
         )
     return out.masked_fill(blind, 0).transpose(1, 2), lse
+
+
+def assert_near(actual, expected):
+    """For results that differ by a few roundings, where a fault would change them wholly."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours.double() - theirs).norm() <= 0.01 * theirs.double().norm()
+
+
+def leaves(inputs):
+    return [t.requires_grad_() for t in inputs]
+
+
+def paginate(k, v, page_size):
+    """Scatter a contiguous cache over shuffled pages."""
+    batch, capacity = k.shape[:2]
+    table = torch.randperm(batch * capacity // page_size, device=k.device)
+    pages = (t.reshape(-1, page_size, *t.shape[2:])[table.argsort()] for t in (k, v))
+    return *pages, table.view(batch, -1)

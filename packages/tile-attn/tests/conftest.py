@@ -1,6 +1,7 @@
 """Runs each test over the back ends and kernel families that this machine and install have."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import importlib.util
 import os
@@ -116,6 +117,12 @@ def general(request, any_target):
 def every(request, any_target):
     """`target` and Triton, which compiles anew for most shapes and is slow to interpret."""
     return any_target(request.param)
+
+
+@pytest.fixture(params=["cpu", "torch-gpu", "mma", "triton"])
+def decoder(request, any_target):
+    """Each implementation of `decode`. One kernel serves all GPUs, and it has no gradients."""
+    return dataclasses.replace(any_target(request.param), gradients=False)
 
 
 @pytest.fixture(params=["cpu", "torch-gpu"])

@@ -19,7 +19,7 @@ def check_library() -> None:
     # A library linked with its own unwinder aborts the process here.
     q = torch.zeros(1, 1, 1, 8)
     try:
-        torch.ops.tile_attn.forward(q, q, q, None, None, 1.0, -1, -1, False)
+        torch.ops.tile_attn.forward(q, q, q, None, None, 1.0, -1, -1, False, None, None, None)
     except RuntimeError as error:
         if "q must be a CUDA tensor" not in str(error):
             raise

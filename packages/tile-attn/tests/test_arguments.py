@@ -1,12 +1,15 @@
 """Bad input raises an error that names the argument, and the choice of back end is explained."""
 
+import inspect
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import tile_attn
 from tile_attn import _backends, _library, _triton
+from tile_attn._call import Options
 
 GOOD = torch.zeros(2, 5, 4, 8)
 
@@ -32,6 +35,10 @@ GOOD = torch.zeros(2, 5, 4, 8)
         ({"dropout_p": 1.0}, ValueError, "dropout_p must be"),
         ({"alibi_slopes": torch.ones(3)}, ValueError, r"alibi_slopes must have the shape \[4\]"),
         ({"alibi_slopes": [1.0]}, TypeError, "alibi_slopes must be a floating-point tensor"),
+        ({"scale": torch.ones((), requires_grad=True)}, TypeError, "multiply q by it"),
+        ({"sinks": torch.ones(2, 4)}, ValueError, r"sinks must have the shape \[4\]"),
+        ({"sinks": torch.ones(4).long()}, TypeError, "sinks must be a floating-point tensor"),
+        ({"sinks": torch.ones(4, device="meta")}, ValueError, "sinks is on meta"),
         ({"mask": torch.ones(5, 4)}, ValueError, "mask must broadcast"),
         ({"mask": torch.ones(5, 5).long()}, TypeError, "mask must be a boolean tensor"),
         ({"backend": "flash"}, ValueError, "backend must be None"),
@@ -60,6 +67,49 @@ def test_bad_packed_arguments(change, error, message):
     good = {"q": GOOD[0], "k": GOOD[0], "v": GOOD[0], "q_offsets": torch.tensor([0, 5])}
     with pytest.raises(error, match=message):
         tile_attn.attention_varlen(**{**good, **change})
+
+
+@pytest.mark.parametrize(("real", "whole"), [(np.float32, np.int64), (torch.tensor, torch.tensor)])
+def test_scalars_of_numpy_and_torch(every, real, whole):
+    q, k, v = every.inputs(9, 12, batch=1)
+    out = every.attention(q, k, v, scale=real(0.25), window=(whole(5), 0), dropout_p=real(0.0))
+    assert torch.equal(out, every.attention(q, k, v, scale=0.25, window=(5, 0)))
+
+
+@pytest.mark.parametrize("function", ["attention", "attention_varlen", "decode"])
+def test_each_option_changes_the_result_or_is_refused(every, function):
+    q, k, v = every.inputs(6, 6, batch=1)
+    bounds = torch.tensor([0, 6], device=every.device)
+    inputs = {
+        "attention": (q, k, v),
+        "attention_varlen": (q[0], k[0], v[0], bounds),
+        "decode": (q, k, v, bounds[1:]),
+    }[function]
+    attend = getattr(tile_attn, function)
+    parameters = inspect.signature(attend).parameters
+    changes = {
+        "causal": not parameters["causal"].default,
+        "scale": 0.5,
+        "window": (1, 0),
+        "softcap": 0.5,
+        "alibi_slopes": torch.ones(4, device=every.device),
+        "sinks": torch.ones(4, device=every.device),
+        "mask": torch.eye(6, device=every.device),
+        "dropout_p": 0.5,
+    }
+    assert {*changes, "deterministic", "return_lse"} == set(Options._fields)
+    keywords = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    assert keywords - set(Options._fields) <= {"backend", "page_table"}
+
+    plain = attend(*inputs, backend=every.backend)
+    left_to_triton = {"softcap", "alibi_slopes", "mask", "dropout_p"}
+    for name in sorted(keywords & set(changes)):
+        options = {name: changes[name], "backend": every.backend}
+        if every.backend == "cuda" and function != "decode" and name in left_to_triton:
+            with pytest.raises(RuntimeError, match=name):
+                attend(*inputs, **options)
+        else:
+            assert (attend(*inputs, **options) - plain).abs().max() > 0.05, name
 
 
 def test_explain_on_the_cpu():
@@ -144,4 +194,4 @@ def test_the_op_checks_its_own_arguments(kernel, index, spoil, message):
     inputs = list(kernel.inputs(5, 5))
     inputs[index] = spoil(inputs[index])
     with pytest.raises(RuntimeError, match=message):
-        torch.ops.tile_attn.forward(*inputs, None, None, 1.0, -1, -1, False)
+        torch.ops.tile_attn.forward(*inputs, None, None, 1.0, -1, -1, False, None, None, None)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from attention_reference import assert_near, leaves, paginate
 
 import tile_attn
 
@@ -15,19 +16,22 @@ def target(request, any_target):
     return dataclasses.replace(any_target(request.param), gradients=False)
 
 
-def paginate(k, v, page_size):
-    """Scatter a contiguous cache over shuffled pages."""
-    batch, capacity = k.shape[:2]
-    table = torch.randperm(batch * capacity // page_size, device=k.device)
-    pages = (t.reshape(-1, page_size, *t.shape[2:])[table.argsort()] for t in (k, v))
-    return *pages, table.view(batch, -1)
-
-
 def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, shape=(), **options):
     inputs = target.inputs(tokens, capacity, batch=len(lengths), **dict(shape))
-    for row, length in enumerate(lengths):
-        inputs[1][row, length:] = inputs[2][row, length:] = math.nan
     options = {"causal": True, **options}
+    left = options.get("window", (capacity, 0))[0]
+    spans = [slice(max(length - tokens - left, 0), length) for length in lengths]
+    for row, span in enumerate(spans):
+        for cache in inputs[1:]:
+            cache[row, : span.start] = cache[row, span.stop :] = math.nan
+
+    def options_of(row):
+        slopes = options.get("alibi_slopes")
+        return (
+            options
+            if slopes is None or slopes.ndim == 1
+            else options | {"alibi_slopes": slopes[row]}
+        )
 
     def ours(q, k, v):
         k, v, table = paginate(k, v, page_size) if page_size else (k, v, None)
@@ -38,8 +42,8 @@ def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, sha
 
     def row_by_row(attend, q, k, v):
         results = [
-            attend(q[row, None], k[row, None, :length], v[row, None, :length], **options)
-            for row, length in enumerate(lengths)
+            attend(q[row, None], k[row, None, span], v[row, None, span], **options_of(row))
+            for row, span in enumerate(spans)
         ]
         return map(torch.cat, zip(*results, strict=True))
 
@@ -78,6 +82,52 @@ def test_short_rows_are_not_split(target, page_size):
     check_decode(target, [0, 1, 33, 112], capacity=112, tokens=3, page_size=page_size)
 
 
+@pytest.mark.parametrize("page_size", [None, 16])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_slots_before_the_window_are_never_read(decoder, tokens, page_size):
+    check_decode(decoder, [0, 30, 480], tokens=tokens, page_size=page_size, window=(70, 0))
+
+
+def score_options(target, names, rows):
+    options = {
+        "softcap": 1.5,
+        "alibi_slopes": torch.rand(rows, 4, device=target.device) / 8,
+        "sinks": 3 + target.randn(4),
+    }
+    return {name: options[name] for name in names.split()}
+
+
+@pytest.mark.parametrize(
+    "names", ["softcap", "alibi_slopes", "sinks", "softcap alibi_slopes sinks"]
+)
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+def test_score_options(decoder, names, causal):
+    options = score_options(decoder, names, 3)
+    check_decode(decoder, [0, 2, 112], capacity=112, tokens=3, causal=causal, **options)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    "names", ["softcap", "alibi_slopes", "sinks", "softcap alibi_slopes sinks"]
+)
+def test_score_options_in_split_rows(target, dim, names):
+    options = score_options(target, names, 3) | {"window": (2500, 0), "shape": {"dim": dim}}
+    check_decode(target, [0, 3000, 700], capacity=3008, tokens=5, page_size=16, **options)
+
+
+def test_one_slope_for_each_head(decoder):
+    slopes = torch.rand(8, device=decoder.device)[::2]
+    check_decode(decoder, [9, 40], capacity=48, alibi_slopes=slopes)
+
+
+def test_gradients_through_a_cache(general):
+    q, k, v = inputs = leaves(general.inputs(2, 48, batch=1))
+    lengths = torch.tensor([30], device=general.device)
+    out = tile_attn.decode(q, k, v, lengths, window=(9, 0), backend=general.backend)
+    dense = general.attention(q, k[:, :30], v[:, :30], window=(9, 0))
+    assert_near(torch.autograd.grad(out, inputs, q), torch.autograd.grad(dense, inputs, q))
+
+
 def test_float32_cache(general):
     target = dataclasses.replace(general, gradients=False)
     check_decode(
@@ -85,18 +135,21 @@ def test_float32_cache(general):
     )
 
 
-def test_empty_cache(target):
-    check_decode(target, [0, 0], capacity=0)
+@pytest.mark.parametrize("sinks", ["", "sinks"])
+def test_empty_cache(decoder, sinks):
+    check_decode(decoder, [0, 0], capacity=0, **score_options(decoder, sinks, 2))
 
 
-def test_indices_out_of_range_are_clamped(target):
-    q, k, v = target.inputs(1, 16)
+@pytest.mark.parametrize("far", [99, 2**31, 2**32, 2**32 + 1, 2**63 - 1])
+def test_indices_out_of_range_are_clamped(decoder, far):
+    q, k, v = decoder.inputs(1, 16)
 
     def attend(lengths, table):
         lengths, table = (torch.tensor(values, device=q.device) for values in (lengths, table))
-        return tile_attn.decode(q, k, v, lengths, page_table=table, backend=target.backend)
+        return tile_attn.decode(q, k, v, lengths, page_table=table, backend=decoder.backend)
 
-    assert torch.equal(attend([99, -1], [[-5, 9], [0, 1]]), attend([32, 0], [[0, 1], [0, 1]]))
+    wild = attend([far, 2 - far], [[2 - far, far], [0, 1]])
+    assert torch.equal(wild, attend([32, 0], [[0, 1], [0, 1]]))
 
 
 def test_graph_replays_as_the_cache_grows(any_target):
@@ -109,9 +162,6 @@ def test_graph_replays_as_the_cache_grows(any_target):
         lengths += 1200
         graph.replay()
         assert torch.equal(out, tile_attn.decode(q, k, v, lengths, backend="cuda"))
-    arguments = (q, k, v, lengths, None, 0.1, -1, 0)
-    results = torch.library.opcheck(torch.ops.tile_attn.decode.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import tile_attn
-from tile_attn import _backends
+from tile_attn import _backends, _checks
+from tile_attn._call import Options
 
 
 def test_runs_on_the_current_stream(kernel):
@@ -107,18 +108,6 @@ def test_compiles_with_inductor(any_target):
     )
 
 
-def test_opcheck_of_the_triton_ops(any_target):
-    q, k, v = any_target("triton").inputs(17, 21)
-    arguments = (q, k, v, None, None, None, None, None, 0.1, -1, 0, 0.0, 0.0)
-    out, lse, residual = torch.ops.tile_attn_triton.forward(*arguments)
-    for op, inputs in (
-        ("forward", arguments),
-        ("backward", (out, lse, residual, out, lse, *arguments)),
-    ):
-        results = torch.library.opcheck(getattr(torch.ops.tile_attn_triton, op).default, inputs)
-        assert set(results.values()) == {"SUCCESS"}
-
-
 def run_self_test(capsys, monkeypatch):
     """The exit code of `python -m tile_attn`, and what it says of each back end."""
     monkeypatch.setattr("sys.argv", ["tile_attn"])
@@ -157,13 +146,32 @@ def test_self_test_fails_on_wrong_numbers(capsys, monkeypatch, name, factor):
     assert [backend for backend in outcomes if outcomes[backend].startswith("FAILED")] == [name]
 
 
-def test_opcheck(kernel):
-    q, k, v = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in kernel.inputs(37, 91))
-    arguments = (q, k, v, None, None, 0.1, -1, 0, False)
-    results = torch.library.opcheck(torch.ops.tile_attn.forward.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
-    if kernel.gradients:
-        out, lse = torch.ops.tile_attn.forward(*arguments)
-        arguments = (q, k, v, out, lse, torch.randn_like(q), None, None, None, 0.1, -1, 0, True)
-        results = torch.library.opcheck(torch.ops.tile_attn.backward.default, arguments)
+@pytest.mark.parametrize("name", ["mma", "wgmma", "triton"])
+def test_opcheck(any_target, name):
+    target = any_target(name)
+    q, k, v = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in target.inputs(17, 21))
+    options = Options(causal=True, sinks=target.randn(4, dtype=torch.float32), deterministic=True)
+    call = _checks.dense_call(q, k, v, options)
+    ops = torch.ops.tile_attn_kernels
+    checks = [(ops.forward.default, call)]
+    if target.gradients:
+        out, lse, statistics = ops.forward(target.backend, *call)
+        checks.append((ops.backward.default, (*call, out, statistics, torch.randn_like(q), lse)))
+    if target.backend == "cuda":
+        lengths = torch.tensor([5, 21], device="cuda")
+        checks.append((ops.forward.default, _checks.cache_call(q, k, v, lengths, None, options)))
+    for op, arguments in checks:
+        results = torch.library.opcheck(op, (target.backend, *arguments))
         assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_running_out_of_memory_raises_torchs_own_error(kernel, requires_grad):
+    q, k, v = kernel.inputs(1, 1, batch=1, heads=16)
+    q.requires_grad_(requires_grad and kernel.gradients)
+    terabyte = [t.expand(2**10, length, -1, -1) for t, length in ((q, 2**19), (k, 1), (v, 1))]
+    with pytest.raises(torch.OutOfMemoryError):
+        kernel.attention(*terabyte)
+    with pytest.raises(torch.OutOfMemoryError), torch.no_grad():
+        tile_attn.decode(*terabyte, q.new_ones(2**10, dtype=torch.int32), backend="cuda")
+    kernel.check(q, k, v)

@@ -2,18 +2,10 @@
 
 import pytest
 import torch
+from attention_reference import assert_near, leaves
 from torch.utils.checkpoint import checkpoint
 
 import tile_attn
-
-
-def leaves(inputs):
-    return [t.requires_grad_() for t in inputs]
-
-
-def assert_near(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours.double() - theirs).norm() <= 0.01 * theirs.norm()
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

@@ -76,6 +76,10 @@ def test_empty_sequences_and_padding_together(every):
     check_packed(every, [0, 70, 5, 9], [3, 130, 0, 9], padding=(70, 3), window=(80, 2))
 
 
+def test_sinks_leave_the_padding_alone(every):
+    check_packed(every, [0, 70, 5, 9], [3, 130, 0, 9], padding=(70, 3), sinks=every.randn(4))
+
+
 def test_slopes_for_each_sequence(general):
     q, k, v = general.inputs(20, 20, dtype=torch.float32)
     slopes = torch.rand(2, 4, device=general.device)
@@ -90,6 +94,6 @@ def test_slopes_for_each_sequence(general):
 
 def test_offsets_out_of_range_touch_no_other_memory(kernel):
     q, k, v = (t[0] for t in kernel.inputs(100, 100, batch=1))
-    wild, tame = (torch.tensor(b, device="cuda") for b in ([-7, 30, 10**9], [0, 30, 100]))
+    wild, tame = (torch.tensor(b, device="cuda") for b in ([-7, 30, 2**32 + 40], [0, 30, 100]))
     outs = [tile_attn.attention_varlen(q, k, v, b, backend="cuda") for b in (wild, tame)]
     assert torch.equal(*outs)

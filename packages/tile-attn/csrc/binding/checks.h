@@ -2,11 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <initializer_list>
 #include <optional>
 
 #include "binding/tensors.h"
 
 namespace tile_attn {
+
+using OptionalTensor = std::optional<Tensor>;
 
 inline bool is_bf16(const Tensor& tensor) {
   return dtype_code(tensor) == aoti_torch_dtype_bfloat16();
@@ -28,12 +31,43 @@ inline void check_output(const Tensor& tensor, const char* name, const Tensor& q
   STD_TORCH_CHECK(shape_of(tensor) == shape_of(q), name, " must have the shape of q");
 }
 
-inline void check_lse(const Tensor& tensor, const char* name, const Tensor& q) {
+inline float* checked_floats(const Tensor& tensor, const char* name,
+                             std::initializer_list<int64_t> shape, const Tensor& q) {
   check_beside(tensor, name, q);
-  STD_TORCH_CHECK(dtype_code(tensor) == aoti_torch_dtype_float32() && tensor.is_contiguous() &&
-                      tensor.dim() == 3 && tensor.size(0) == q.size(0) &&
-                      tensor.size(1) == q.size(2) && tensor.size(2) == q.size(1),
-                  name, " must be a contiguous float32 tensor of shape [batch, heads, queries]");
+  const auto sizes = tensor.sizes();
+  STD_TORCH_CHECK(dtype_code(tensor) == aoti_torch_dtype_float32() &&
+                      std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()),
+                  name, " must be a float32 tensor of a shape that fits q");
+  return static_cast<float*>(tensor.data_ptr());
+}
+
+// The same for a contiguous tensor that may be absent.
+inline float* checked_array(const OptionalTensor& tensor, const char* name,
+                            std::initializer_list<int64_t> shape, const Tensor& q) {
+  if (!tensor) return nullptr;
+  STD_TORCH_CHECK(tensor->is_contiguous(), name, " must be contiguous");
+  return checked_floats(*tensor, name, shape, q);
+}
+
+inline float* checked_rows(const OptionalTensor& tensor, const char* name, const Problem& problem,
+                           const Tensor& q) {
+  return checked_array(tensor, name, {problem.batch, problem.heads, problem.q_len}, q);
+}
+
+inline RowStatistic* checked_statistics(const OptionalTensor& tensor, const Problem& problem,
+                                        const Tensor& q) {
+  float* data =
+      checked_array(tensor, "statistics", {problem.batch, problem.heads, problem.q_len, 2}, q);
+  STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(data) % alignof(RowStatistic) == 0,
+                  "statistics must start on an 8-byte boundary");
+  return reinterpret_cast<RowStatistic*>(data);
+}
+
+inline Slopes checked_slopes(const OptionalTensor& slopes, const Problem& problem,
+                             const Tensor& q) {
+  if (!slopes) return {};
+  return {checked_floats(*slopes, "alibi_slopes", {problem.batch, problem.heads}, q),
+          slopes->stride(0), slopes->stride(1)};
 }
 
 inline const int* checked_integers(const Tensor& tensor, const char* name, int rank,
@@ -84,8 +118,7 @@ inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v
 
 // Checks that q and k hold the same batch: dense, or packed at the given offsets.
 inline void add_batch(Problem& problem, const Tensor& q, const Tensor& k,
-                      const std::optional<Tensor>& q_offsets,
-                      const std::optional<Tensor>& k_offsets) {
+                      const OptionalTensor& q_offsets, const OptionalTensor& k_offsets) {
   STD_TORCH_CHECK(k.size(0) == problem.batch, "k must have the batch size of q");
   if (!q_offsets && !k_offsets) return;
   STD_TORCH_CHECK(q_offsets && k_offsets && problem.batch == 1,
@@ -97,10 +130,11 @@ inline void add_batch(Problem& problem, const Tensor& q, const Tensor& k,
   problem.sequences = static_cast<int>(q_offsets->numel() - 1);
 }
 
-// Everything but the views.
+// The problem, and where each row's keys lie.
 inline DecodeParams checked_cache(const Tensor& q, const Tensor& k, const Tensor& v,
-                                  const Tensor& lengths, const std::optional<Tensor>& page_table,
-                                  double scale, int64_t window_left, int64_t window_right) {
+                                  const Tensor& lengths, const OptionalTensor& starts,
+                                  const OptionalTensor& page_table, double scale,
+                                  int64_t window_left, int64_t window_right) {
   DecodeParams params{};
   Problem& problem = params.forward.problem =
       checked_problem(q, k, v, scale, window_left, window_right);
@@ -108,6 +142,10 @@ inline DecodeParams checked_cache(const Tensor& q, const Tensor& k, const Tensor
   params.page_size = problem.k_len;
   params.lengths = checked_integers(lengths, "lengths", 1, q);
   STD_TORCH_CHECK(lengths.size(0) == problem.batch, "lengths must have the batch size of q");
+  if (starts) {
+    params.starts = checked_integers(*starts, "starts", 1, q);
+    STD_TORCH_CHECK(starts->size(0) == problem.batch, "starts must have the batch size of q");
+  }
   if (!page_table) {
     add_batch(problem, q, k, std::nullopt, std::nullopt);
     return params;

@@ -11,8 +11,6 @@
 namespace tile_attn {
 namespace {
 
-using Offsets = std::optional<Tensor>;
-
 // The device must be current.
 bool runs_hopper_kernels(int device) {
   if (!has_hopper_kernels()) return false;
@@ -29,44 +27,44 @@ bool probe(int64_t device) {
   return runs_hopper_kernels(static_cast<int>(device));
 }
 
-// The output and its log-sum-exp.
-std::tuple<Tensor, Tensor> allocate_results(const Tensor& q) {
-  const auto [batch, queries, heads, dim] = shape_of(q);
-  return {allocate_like(q),
-          allocate<3>({batch, heads, queries}, aoti_torch_dtype_float32(), q.get_device_index())};
-}
-
-std::tuple<Tensor, Tensor> forward(Tensor q, Tensor k, Tensor v, Offsets q_offsets,
-                                   Offsets k_offsets, double scale, int64_t window_left,
-                                   int64_t window_right, bool portable) {
+// Results that only some callers want are passed in, and are filled if they are.
+Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalTensor k_offsets,
+               double scale, int64_t window_left, int64_t window_right, bool portable,
+               OptionalTensor sinks, OptionalTensor lse, OptionalTensor statistics) {
+  STD_TORCH_CHECK(lse || !statistics, "statistics need lse");
   Problem problem = checked_problem(q, k, v, scale, window_left, window_right);
   add_batch(problem, q, k, q_offsets, k_offsets);
   TorchQueue queue(q.get_device_index());
-  const auto [out, lse] = allocate_results(q);
-  if (q.numel() == 0) return {out, lse};
+  const Tensor out = allocate_like(q);
+  if (q.numel() == 0) return out;
 
   auto kernel = is_bf16(q) ? portable_forward_bf16 : portable_forward_fp16;
   // TMA cannot describe a tensor with no rows.
   if (!portable && problem.k_len > 0 && runs_hopper_kernels(queue.device)) {
     kernel = is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16;
   }
-  kernel({problem, queue.readable(q), queue.readable(k), queue.readable(v), view_of(out),
-          static_cast<float*>(lse.data_ptr())},
+  kernel({.problem = problem,
+          .q = queue.readable(q),
+          .k = queue.readable(k),
+          .v = queue.readable(v),
+          .out = view_of(out),
+          .lse = checked_rows(lse, "lse", problem, q),
+          .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
+          .statistics = checked_statistics(statistics, problem, q)},
          queue);
-  return {out, lse};
+  return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor> backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
-                                            Tensor out_grad, std::optional<Tensor> lse_grad,
-                                            Offsets q_offsets, Offsets k_offsets, double scale,
+std::tuple<Tensor, Tensor, Tensor> backward(Tensor q, Tensor k, Tensor v, Tensor out,
+                                            Tensor statistics, Tensor out_grad,
+                                            OptionalTensor lse_grad, OptionalTensor q_offsets,
+                                            OptionalTensor k_offsets, double scale,
                                             int64_t window_left, int64_t window_right,
-                                            bool deterministic) {
+                                            bool deterministic, OptionalTensor row_dots) {
   Problem problem = checked_problem(q, k, v, scale, window_left, window_right);
   add_batch(problem, q, k, q_offsets, k_offsets);
   check_output(out, "out", q);
   check_output(out_grad, "out_grad", q);
-  check_lse(lse, "lse", q);
-  if (lse_grad) check_lse(*lse_grad, "lse_grad", q);
   TorchQueue queue(q.get_device_index());
   STD_TORCH_CHECK(runs_hopper_kernels(queue.device),
                   "the backward kernel needs a Hopper GPU and a build for it");
@@ -78,28 +76,46 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor q, Tensor k, Tensor v, Tensor
     return {q_grad, k_grad, v_grad};
   }
   const auto kernel = is_bf16(q) ? hopper_backward_bf16 : hopper_backward_fp16;
-  kernel({problem, queue.readable(q), queue.readable(k), queue.readable(v), queue.readable(out),
-          queue.readable(out_grad), view_of(q_grad), view_of(k_grad), view_of(v_grad),
-          static_cast<const float*>(lse.data_ptr()),
-          lse_grad ? static_cast<const float*>(lse_grad->data_ptr()) : nullptr, deterministic},
+  kernel({.problem = problem,
+          .q = queue.readable(q),
+          .k = queue.readable(k),
+          .v = queue.readable(v),
+          .out = queue.readable(out),
+          .out_grad = queue.readable(out_grad),
+          .q_grad = view_of(q_grad),
+          .k_grad = view_of(k_grad),
+          .v_grad = view_of(v_grad),
+          .statistics = checked_statistics(statistics, problem, q),
+          .lse_grad = checked_rows(lse_grad, "lse_grad", problem, q),
+          .row_dots = checked_rows(row_dots, "row_dots", problem, q),
+          .deterministic = deterministic},
          queue);
   return {q_grad, k_grad, v_grad};
 }
 
-std::tuple<Tensor, Tensor> decode(Tensor q, Tensor k, Tensor v, Tensor lengths,
-                                  std::optional<Tensor> page_table, double scale,
-                                  int64_t window_left, int64_t window_right) {
+Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_table, double scale,
+              int64_t window_left, int64_t window_right, OptionalTensor starts, double softcap,
+              OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse) {
   DecodeParams params =
-      checked_cache(q, k, v, lengths, page_table, scale, window_left, window_right);
+      checked_cache(q, k, v, lengths, starts, page_table, scale, window_left, window_right);
   const Problem problem = params.forward.problem;
+  STD_TORCH_CHECK(softcap >= 0, "softcap must be positive, or zero for none");
+  params.softcap = static_cast<float>(softcap);
+  params.slopes = checked_slopes(alibi_slopes, problem, q);
   TorchQueue queue(q.get_device_index());
-  const auto [out, lse] = allocate_results(q);
-  if (q.numel() == 0) return {out, lse};
+  const Tensor out = allocate_like(q);
+  if (q.numel() == 0) return out;
 
-  params.forward = {problem,           queue.readable(q), queue.readable(k),
-                    queue.readable(v), view_of(out),      static_cast<float*>(lse.data_ptr())};
+  params.forward = {.problem = problem,
+                    .q = queue.readable(q),
+                    .k = queue.readable(k),
+                    .v = queue.readable(v),
+                    .out = view_of(out),
+                    .lse = checked_rows(lse, "lse", problem, q),
+                    .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
+                    .statistics = nullptr};
   (is_bf16(q) ? portable_decode_bf16 : portable_decode_fp16)(params, queue);
-  return {out, lse};
+  return out;
 }
 
 }  // namespace
@@ -112,14 +128,16 @@ STABLE_TORCH_LIBRARY(tile_attn, library) {
   library.def("probe(int device) -> bool");
   library.def(
       "forward(Tensor q, Tensor k, Tensor v, Tensor? q_offsets, Tensor? k_offsets, float scale, "
-      "int window_left, int window_right, bool portable) -> (Tensor, Tensor)");
+      "int window_left, int window_right, bool portable, Tensor? sinks, "
+      "Tensor(a!)? lse, Tensor(b!)? statistics) -> Tensor");
   library.def(
-      "backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor out_grad, "
+      "backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics, Tensor out_grad, "
       "Tensor? lse_grad, Tensor? q_offsets, Tensor? k_offsets, float scale, int window_left, "
-      "int window_right, bool deterministic) -> (Tensor, Tensor, Tensor)");
+      "int window_right, bool deterministic, Tensor(a!)? row_dots) -> (Tensor, Tensor, Tensor)");
   library.def(
       "decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? page_table, float scale, "
-      "int window_left, int window_right) -> (Tensor, Tensor)");
+      "int window_left, int window_right, Tensor? starts, float softcap, Tensor? alibi_slopes, "
+      "Tensor? sinks, Tensor(a!)? lse) -> Tensor");
 }
 
 // Registered for every device, so that a tensor on the wrong one gets an error that names it.

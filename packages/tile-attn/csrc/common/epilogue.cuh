@@ -49,26 +49,32 @@ TILE_DEVICE void store_rows(const Operand<kColumns>& tile, uint16_t* origin, int
   }
 }
 
-TILE_DEVICE void store_lse(const ForwardParams& params, const Tile& tile, int row,
-                           const RowValues& lse) {
+// Stores the log-sum-exp of a warp's 16 rows, from `row` on, and what the backward pass needs.
+TILE_DEVICE void store_statistics(const ForwardParams& params, const Tile& tile, int row,
+                                  const SoftmaxResult& softmax) {
   const int half = lane_index() % 4;
   const int own_row = row + row_of_half(half);
-  if (half < 2 && within(own_row, tile.queries.length)) {
+  if (params.lse && half < 2 && within(own_row, tile.queries.length)) {
     const int64_t head = tile.batch * params.problem.heads + tile.head;
-    params.lse[head * params.problem.q_len + tile.queries.start + own_row] =
-        half == 0 ? lse.of[0] : lse.of[1];
+    const int64_t index = head * params.problem.q_len + tile.queries.start + own_row;
+    const RowResult first = softmax.of[0], second = softmax.of[1];
+    params.lse[index] = half == 0 ? first.lse : second.lse;
+    if (params.statistics) {
+      params.statistics[index] = {half == 0 ? first.statistic.peak : second.statistic.peak,
+                                  half == 0 ? first.statistic.log2_sum : second.statistic.log2_sum};
+    }
   }
 }
 
-// Normalises and stores a warp's 16 output rows, from `row` on, and their log-sum-exp.
+// Normalises and stores a warp's 16 output rows, from `row` on, and their statistics.
 template <class Element, int kDim>
 TILE_DEVICE void store_output(const ForwardParams& params, const Tile& tile, int row,
                               Accumulator<kDim>& out, const SoftmaxResult& softmax) {
-  out.scale_rows(softmax.normaliser);
+  out.scale_rows(softmax.normaliser());
   store_rows(narrow<Element>(out),
              row_pointer(params.out, tile.batch, tile.queries.start, tile.head),
              params.out.row_stride, row, tile.queries.length, params.problem.dim);
-  store_lse(params, tile, row, softmax.lse);
+  store_statistics(params, tile, row, softmax);
 }
 
 }  // namespace tile_attn

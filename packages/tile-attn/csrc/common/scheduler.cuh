@@ -37,6 +37,10 @@ TILE_DEVICE int segment_start(const int* offsets, int sequences, int total, int 
   return segment > sequences + 1 ? total : clamp(__ldg(offsets + segment - 1), 0, total);
 }
 
+TILE_DEVICE bool is_padding(const Problem& problem, int segment) {
+  return problem.q_offsets && (segment == 0 || segment > problem.sequences);
+}
+
 TILE_DEVICE Span segment_span(const int* offsets, int sequences, int total, int segment) {
   const int start = segment_start(offsets, sequences, total, segment);
   return {start, max(segment_start(offsets, sequences, total, segment + 1) - start, 0)};
@@ -150,8 +154,7 @@ class TileOrder {
     tile.segment = segment;
     tile.queries = segment_span(problem.q_offsets, problem.sequences, problem.q_len, segment);
     tile.keys = segment_span(problem.k_offsets, problem.sequences, problem.k_len, segment);
-    const bool padding = segment == 0 || segment > problem.sequences;
-    if (padding) (kOverKeys ? tile.queries : tile.keys).length = 0;
+    if (is_padding(problem, segment)) (kOverKeys ? tile.queries : tile.keys).length = 0;
     return index - first_index(segment);
   }
 

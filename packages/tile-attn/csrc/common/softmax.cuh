@@ -2,18 +2,71 @@
 #pragma once
 
 #include "common/fragment.cuh"
+#include "common/scheduler.cuh"
 
 namespace tile_attn {
 
-struct SoftmaxResult {
-  RowValues normaliser;  // Zero for a row that saw no key, so that its output is zero.
-  RowValues lse;
+// A weight is exp2((score - peak) * scale_log2). One fused multiply-add does that if the product
+// peak * scale_log2 is rounded first. Up to this size the rounding is too small to show in a 16-bit
+// weight. Past it the peak must be subtracted apart, or the weights drift and then overflow.
+constexpr float kLargestFusedLogit = 1024.f;
+
+TILE_DEVICE bool too_large_to_fuse(float peak, float scale_log2) {
+  return fabsf(peak) * scale_log2 > kLargestFusedLogit;
+}
+
+// A row that has seen no key must not compute infinity minus infinity.
+TILE_DEVICE float finite_peak(float peak) { return peak == minus_infinity() ? 0.f : peak; }
+
+// A row's highest raw score, and the sum of its weights relative to that score.
+struct alignas(8) RowSum {
+  float peak;
+  float sum;
 };
 
+struct RowResult {
+  float normaliser;  // Zero for a row that saw no key, so that its output is zero.
+  float lse;
+  RowStatistic statistic;
+};
+
+TILE_DEVICE RowResult conclude(RowSum row, float scale_log2) {
+  const float log2_sum = __log2f(row.sum);
+  return {row.sum == 0.f ? 0.f : __fdividef(1.f, row.sum),
+          fmaf(row.peak, scale_log2, log2_sum) * kLn2,
+          {row.peak, log2_sum}};
+}
+
+struct SoftmaxResult {
+  RowResult of[2];
+
+  TILE_DEVICE RowValues normaliser() const { return {{of[0].normaliser, of[1].normaliser}}; }
+};
+
+// A head's sink as a raw score, which `scale` brings back to the logit that it is.
+TILE_DEVICE float raw_sink(const ForwardParams& params, int head, float scale) {
+  return params.sinks ? __fdividef(__ldg(params.sinks + head), scale) : minus_infinity();
+}
+
+TILE_DEVICE float raw_sink(const ForwardParams& params, const Tile& tile) {
+  if (is_padding(params.problem, tile.segment)) return minus_infinity();
+  return raw_sink(params, tile.head, params.problem.scale);
+}
+
+// In all of these, `scale_log2` is the positive softmax scale times log2(e).
 class OnlineSoftmax {
  public:
+  OnlineSoftmax() = default;
+
+  // Starts each row with a sink: one more raw score, which has no value. Minus infinity is none.
+  TILE_DEVICE explicit OnlineSoftmax(RowValues sinks) : max_(sinks) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      sum_.of[half] = sinks.of[half] == minus_infinity() ? 0.f : 0.25f;
+  }
+
   // Turns raw scores into unnormalised weights, in place. Returns the factor that brings earlier
-  // sums to the new row maxima. `scale_log2` is the positive softmax scale times log2(e).
+  // sums to the new row maxima.
   template <int kColumns>
   TILE_DEVICE RowValues absorb(Accumulator<kColumns>& scores, float scale_log2) {
     // Two chains for each row halve the time spent waiting on the previous instruction.
@@ -22,16 +75,25 @@ class OnlineSoftmax {
     for (int i = 0; i < scores.kSize; ++i) {
       peak[i % 4] = i == 1 || i == 3 ? scores.values[i] : fmaxf(peak[i % 4], scores.values[i]);
     }
+    const RowValues lane_peak{{fmaxf(peak[0], peak[1]), fmaxf(peak[2], peak[3])}};
+    // Voting on each lane's own peaks need not wait for the shuffles below.
+    const float extreme = fmaxf(fabsf(lane_peak.of[0]), fabsf(lane_peak.of[1]));
+    const bool subtracts = __any_sync(kWholeWarp, too_large_to_fuse(extreme, scale_log2));
+
+    const RowValues highest{{quad_max(lane_peak.of[0]), quad_max(lane_peak.of[1])}};
+    if (subtracts) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i)
+        scores.values[i] -= finite_peak(highest.of[half_of(i)]);
+    }
 
     RowValues shift, correction;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float highest = quad_max(fmaxf(peak[2 * half], peak[2 * half + 1]));
-      // A row masked so far must not compute infinity minus infinity.
-      const float finite = highest == minus_infinity() ? 0.f : highest;
+      const float finite = finite_peak(highest.of[half]);
       correction.of[half] = fast_exp2((max_.of[half] - finite) * scale_log2);
-      shift.of[half] = finite * scale_log2;
-      max_.of[half] = highest;
+      shift.of[half] = finite * (subtracts ? 0.f : scale_log2);
+      max_.of[half] = highest.of[half];
       sum_.of[half] *= correction.of[half];
     }
 
@@ -43,15 +105,11 @@ class OnlineSoftmax {
     return correction;
   }
 
+  // The whole warp must call these two.
+  TILE_DEVICE RowSum row_sum(int half) const { return {max_.of[half], quad_sum(sum_.of[half])}; }
+
   TILE_DEVICE SoftmaxResult finish(float scale_log2) const {
-    SoftmaxResult result;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = quad_sum(sum_.of[half]);
-      result.normaliser.of[half] = sum == 0.f ? 0.f : __fdividef(1.f, sum);
-      result.lse.of[half] = fmaf(max_.of[half], scale_log2, __log2f(sum)) * kLn2;
-    }
-    return result;
+    return {{conclude(row_sum(0), scale_log2), conclude(row_sum(1), scale_log2)}};
   }
 
  private:

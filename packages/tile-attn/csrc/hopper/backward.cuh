@@ -35,7 +35,7 @@ struct BackwardStorage {
   uint8_t v_bytes[KeyTile::kBytes];
   uint8_t q_bytes[Shape::kStages][2][QueryTile::kBytes];
   uint8_t score_bytes[2][ScoreTile::kBytes];
-  RowStatistics<Shape::kQueries> statistics[Shape::kStages];
+  BlockStatistics<Shape::kQueries> statistics[Shape::kStages];
   uint8_t k_barriers[KeyRing::kBytes];
   uint8_t v_barriers[Ring<1>::kBytes];
   uint8_t q_barriers[QueryRing::kBytes];
@@ -65,13 +65,14 @@ struct BackwardStorage {
 template <class Shape>
 TILE_DEVICE void schedule(const BackwardArguments<Shape>& args, BackwardStorage<Shape>& shared) {
   const Problem& problem = args.params.problem;
-  shared.jobs.serve(problem, args.order, args.claimed, [&](const Tile& tile) {
+  shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
+    const Tile tile = job.tile;
     prefetch_tile<typename Shape::KeyTile>(args.k, key_origin(problem, tile), tile.row);
     prefetch_tile<typename Shape::KeyTile>(args.v, key_origin(problem, tile), tile.row);
     // Without queries there are no statistics to read, not even for a fully masked block.
-    if (tile.queries.length == 0) return BlockRange{1, 1};
-    return Band::queries_of_keys(problem, tile.queries.length, tile.keys.length)
-        .blocks<Shape::kQueries>(tile.row, Shape::kKeys);
+    const Band band = Band::queries_of_keys(problem, tile.queries.length, tile.keys.length);
+    job.blocks = tile.queries.length == 0 ? BlockRange{1, 1}
+                                          : band.blocks<Shape::kQueries>(tile.row, Shape::kKeys);
   });
 }
 
@@ -113,7 +114,9 @@ TILE_DEVICE void order_additions(const BackwardArguments<Shape>& args,
                                  BackwardStorage<Shape>& shared) {
   const Problem& problem = args.params.problem;
   for (uint32_t jobs = 0, use = 0;; ++jobs) {
-    const auto [tile, blocks] = shared.jobs.await(jobs);
+    const Job& job = shared.jobs.await(jobs);
+    const Tile tile = job.tile;
+    const BlockRange blocks = job.blocks;
     if (blocks.end == 0) return;
     shared.jobs.request_next();
     const int slot = (tile.batch * problem.kv_heads + tile.kv_head) *
@@ -208,8 +211,9 @@ class BackwardConsumer {
                                              over_columns(shared_.q(use_)));
     start_product<Element, Into::kOverwrite>(score_grad, over_columns(shared_.v(), group_row()),
                                              over_columns(shared_.out_grad(use_)));
+    const bool subtracts_peaks = warp_uniform(shared_.rows(use_).subtracts_peaks);
     await_product<1>(weights);
-    recompute_weights(weights, place.block);
+    recompute_weights(weights, place.block, subtracts_peaks);
     pin(weights);
     await_product<0>(score_grad);
     // Using rounded weights here would free registers, but costs q's gradient its accuracy.
@@ -269,12 +273,16 @@ class BackwardConsumer {
     }
   }
 
-  TILE_DEVICE void recompute_weights(Scores& scores, int block) {
+  TILE_DEVICE void recompute_weights(Scores& scores, int block, bool subtracts_peaks) {
     band_.apply(scores, row_, block * Shape::kQueries);
     hide_rows(scores, row_, keys_);
+    if (subtracts_peaks) {
+      for_each_column(shared_.rows(use_).peak,
+                      [&](int i, float peak) { scores.values[i] -= peak; });
+    }
     const float scale_log2 = args_.params.problem.scale * kLog2E;
-    for_each_column(shared_.rows(use_).lse_log2, [&](int i, float lse_log2) {
-      scores.values[i] = fast_exp2(fmaf(scores.values[i], scale_log2, -lse_log2));
+    for_each_column(shared_.rows(use_).shift, [&](int i, float shift) {
+      scores.values[i] = fast_exp2(fmaf(scores.values[i], scale_log2, -shift));
     });
   }
 

@@ -60,13 +60,15 @@ TILE_DEVICE int checked_row(const Tile& tile, int offset) {
 template <class Shape>
 TILE_DEVICE void schedule(const ForwardArguments<Shape>& args, ForwardStorage<Shape>& shared) {
   const Problem& problem = args.params.problem;
-  shared.jobs.serve(problem, args.order, args.claimed, [&](const Tile& tile) {
+  shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
+    const Tile tile = job.tile;
     for (int row = 0; row < Shape::kRows; row += kWarpgroupRows) {
       prefetch_tile<typename Shape::QueryTile>(args.q, query_origin(problem, tile),
                                                checked_row(tile, row));
     }
-    return Band::keys_of_queries(problem, tile.queries.length, tile.keys.length)
-        .blocks<Shape::kKeys>(tile.row, Shape::kRows);
+    job.sink = raw_sink(args.params, tile);
+    job.blocks = Band::keys_of_queries(problem, tile.queries.length, tile.keys.length)
+                     .blocks<Shape::kKeys>(tile.row, Shape::kRows);
   });
 }
 
@@ -180,7 +182,7 @@ class ForwardConsumer {
       skips_first_ = own.first != first_block_;
       first_block_ = own.first;
     }
-    softmax_ = OnlineSoftmax();
+    softmax_ = OnlineSoftmax({{job.sink, job.sink}});
     if constexpr (Shape::kQueriesInRegisters) {
       queries_ = shared_.q(group()).load_rows(16 * (warp_ % 4));
     }
@@ -234,9 +236,6 @@ class ForwardConsumer {
   }
 
   TILE_DEVICE void await_values(uint32_t use) {
-    // This barrier is long open, but its branch stops ptxas from hoisting the wait below above the
-    // row maxima. Three groups overlap enough among themselves, and run faster without it.
-    if constexpr (Shape::kGroups == 2) shared_.v_ring().await_full(use);
     await_product<0>(out_);
     shared_.v_ring().release(use);
   }
@@ -247,12 +246,12 @@ class ForwardConsumer {
     const SoftmaxResult result = softmax.finish(scale_log2());
     const int row = tile.row + 16 * warp_;
     if constexpr (Shape::kStagesOutput) {
-      out_.scale_rows(result.normaliser);
+      out_.scale_rows(result.normaliser());
       await_stores();
       share_rows(shared_.out(warp_), 0, narrow<Element>(out_));
       store_tile(args_.out, query_origin(args_.params.problem, tile), checked_row(tile, 16 * warp_),
                  shared_.out(warp_));
-      store_lse(args_.params, tile, row, result.lse);
+      store_statistics(args_.params, tile, row, result);
     } else {
       store_output<Element>(args_.params, tile, row, out_, result);
     }

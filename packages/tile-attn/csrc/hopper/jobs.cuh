@@ -12,6 +12,7 @@ namespace tile_attn::hopper {
 struct Job {
   Tile tile;
   BlockRange blocks;
+  float sink;  // As a raw score. The backward pass needs none.
 
   TILE_DEVICE bool is_stop() const { return blocks.end == 0; }
 };
@@ -23,16 +24,20 @@ class JobQueue {
 
   TILE_DEVICE const Job& operator[](uint32_t count) const { return jobs_[count % kJobs]; }
 
-  // The scheduler's whole life. `blocks_of(tile)` completes a job.
-  template <class Order, class BlocksOf>
+  // The scheduler's whole life. `complete(job)` fills in all but the tile.
+  template <class Order, class Complete>
   TILE_DEVICE void serve(const Problem& problem, const Order& order, int* claimed,
-                         BlocksOf blocks_of) {
+                         Complete complete) {
     Claims claims(claimed);
     for (uint32_t count = 0;; ++count) {
       ring().await_empty(count);
       Job& job = jobs_[count % kJobs];
       const bool found = claims.next(problem, order, job.tile);
-      job.blocks = found ? blocks_of(job.tile) : BlockRange{0, 0};
+      if (found) {
+        complete(job);
+      } else {
+        job.blocks = {0, 0};
+      }
       ring().full(count).arrive();
       if (!found) return;
     }

@@ -44,16 +44,18 @@ struct WarpSums {
 };
 
 template <int kQueries>
-struct alignas(16) RowStatistics {
-  float lse_log2[kQueries];  // Infinite for a row that has no weights.
-  float delta[kQueries];     // The weighted mean of the gradients of the row's weights.
+struct alignas(128) BlockStatistics {
+  float shift[kQueries];  // A weight is exp2(score * scale_log2 - shift). Infinite for no weights.
+  float delta[kQueries];  // The weighted mean of the gradients of the row's weights.
+  float peak[kQueries];
+  bool subtracts_peaks;  // From the scores, first. The shifts then leave them out.
 };
 
 // What the backward pass keeps for each block of queries of each head.
 template <class Shape>
 struct QueryBlock {
-  RowStatistics<Shape::kQueries> statistics;
-  WarpSums sums[Shape::kPieces][4];
+  BlockStatistics<Shape::kQueries> statistics;
+  alignas(128) WarpSums sums[Shape::kPieces][4];
 };
 
 // The index of the first QueryBlock of a tile's sequence and head.
@@ -115,7 +117,8 @@ __global__ void __launch_bounds__(Shape::kPieces* kWarpgroupThreads)
     }
   }
   const int64_t index = int64_t{tile.batch * problem.heads + tile.head} * problem.q_len + row;
-  const float lse = present ? params.lse[index] : minus_infinity();
+  const RowStatistic statistic =
+      present ? params.statistics[index] : RowStatistic{minus_infinity(), 0.f};
   const float lse_grad = present && params.lse_grad ? params.lse_grad[index] : 0.f;
   block->sums[threadIdx.x / kWarpgroupThreads][threadIdx.x / 32 % 4].clear();
 
@@ -124,11 +127,18 @@ __global__ void __launch_bounds__(Shape::kPieces* kWarpgroupThreads)
   for (int i = 0; i < 4; ++i) delta += dot<Element>(a[i], b[i]);
 #pragma unroll
   for (int bit = 1; bit < kLanes; bit *= 2) delta += __shfl_xor_sync(kWholeWarp, delta, bit);
-  if (lane == 0) {
-    const bool blind = lse == minus_infinity();
-    block->statistics.lse_log2[own_row] = blind ? -lse : lse * kLog2E;
-    block->statistics.delta[own_row] = blind ? 0.f : delta - lse_grad;
-  }
+
+  const float scale_log2 = problem.scale * kLog2E;
+  const bool blind = statistic.peak == minus_infinity();
+  const float peak = finite_peak(statistic.peak);
+  const bool subtracts_peaks = __syncthreads_or(too_large_to_fuse(peak, scale_log2));
+  if (lane != 0) return;
+  const float shift = fmaf(subtracts_peaks ? 0.f : peak, scale_log2, statistic.log2_sum);
+  block->statistics.shift[own_row] = blind ? -minus_infinity() : shift;
+  block->statistics.delta[own_row] = blind ? 0.f : delta - lse_grad;
+  block->statistics.peak[own_row] = peak;
+  if (own_row == 0) block->statistics.subtracts_peaks = subtracts_peaks;
+  if (present && params.row_dots) params.row_dots[index] = delta;
 }
 
 template <class Element, class Shape>

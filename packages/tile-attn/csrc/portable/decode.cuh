@@ -14,9 +14,19 @@ struct DecodeArguments {
   int group;      // Query heads for each key head.
   int row_tiles;  // For each key head.
   int splits;
-  float* partial_out;  // [batch, heads, q_len, splits, dim]; null for one split.
-  float* partial_lse;  // [batch, heads, q_len, splits]; for one split, the result itself.
+  // Both are null for one split.
+  float* partial_out;    // [batch, heads, q_len, splits, dim], not normalised.
+  RowSum* partial_sums;  // [batch, heads, q_len, splits]
 };
+
+// A cap or a bias works on scaled scores, which leaves the softmax nothing to scale.
+TILE_HOST_DEVICE bool adjusts_scores(const DecodeParams& params) {
+  return params.softcap > 0.f || params.slopes.data;
+}
+
+TILE_DEVICE float softmax_scale(const DecodeParams& params) {
+  return adjusts_scores(params) ? 1.f : params.forward.problem.scale;
+}
 
 // How one row of the batch is shared out. Lengths live on the GPU, so short rows leave splits idle.
 struct Splitting {
@@ -28,10 +38,11 @@ struct Splitting {
   TILE_DEVICE Splitting(const DecodeArguments& args, int batch) {
     const Problem& problem = args.params.forward.problem;
     length = clamp(__ldg(args.params.lengths + batch), 0, problem.k_len);
-    first_key = max(length - problem.q_len - problem.window_left, 0);
+    const int start = args.params.starts ? clamp(__ldg(args.params.starts + batch), 0, length) : 0;
+    first_key = max(length - problem.q_len - problem.window_left, start);
     keys_each = ceil_div(length - first_key, args.splits * kGranule) * kGranule;
     if (keys_each < kFewestKeys) keys_each = kFewestKeys;
-    used = ceil_div(length - first_key, keys_each);
+    used = max(ceil_div(length - first_key, keys_each), 1);  // The first holds the sink.
   }
 };
 
@@ -100,7 +111,18 @@ class CacheReader {
   int entry_ = 0;  // Of the page table.
 };
 
-template <class Element, class Shape>
+template <int kColumns>
+TILE_DEVICE void scale_and_cap(Accumulator<kColumns>& scores, float scale, float softcap) {
+  if (softcap == 0.f) return scores.scale_rows({{scale, scale}});
+  const float inner_scale = scale / softcap;
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i)
+    scores.values[i] = softcap * tanhf(scores.values[i] * inner_scale);
+}
+
+// Even a branch around the cap and the bias slows down a single warp, so they have their own
+// kernel.
+template <class Element, class Shape, bool kAdjustsScores>
 __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) {
   constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
@@ -118,7 +140,7 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
   const int first_row = take(args.row_tiles) * Shape::kRows;
   const int kv_head = take(problem.kv_heads), split = take(args.splits), batch = index;
   const Splitting splitting(args, batch);
-  if (split > 0 && split >= splitting.used) return;
+  if (split >= splitting.used) return;
   const int first_key = splitting.first_key + split * splitting.keys_each;
   const int end = min(first_key + splitting.keys_each, splitting.length);
 
@@ -138,16 +160,25 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
 #pragma unroll 1
   for (int block = 0; block < kStages; ++block) load_block(block);
 
-  int lowest[2], highest[2];
+  int diagonal[2], lowest[2], highest[2];
+  RowValues slope{}, sink;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int diagonal = splitting.length - problem.q_len + token_of(row_of_half(half));
-    lowest[half] = diagonal - problem.window_left;
-    highest[half] = min(diagonal + problem.window_right, end - 1);
+    diagonal[half] = splitting.length - problem.q_len + token_of(row_of_half(half));
+    lowest[half] = diagonal[half] - problem.window_left;
+    highest[half] = min(diagonal[half] + problem.window_right, end - 1);
+    sink.of[half] =
+        split == 0 && row_of_half(half) < rows
+            ? raw_sink(args.params.forward, head_of(row_of_half(half)), softmax_scale(args.params))
+            : minus_infinity();
+    if (const Slopes& slopes = args.params.slopes; kAdjustsScores && slopes.data) {
+      slope.of[half] = __ldg(slopes.data + batch * slopes.batch_stride +
+                             head_of(row_of_half(half)) * slopes.head_stride);
+    }
   }
 
-  const float scale_log2 = problem.scale * kLog2E;
-  OnlineSoftmax softmax;
+  const float scale_log2 = softmax_scale(args.params) * kLog2E;
+  OnlineSoftmax softmax(sink);
   Accumulator<Shape::kDim> out[1];
   out[0].clear();
 #pragma unroll 1
@@ -156,9 +187,18 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
     await_warp_copies<kStages - 1>();
     Accumulator<kKeys> scores[1];
     multiply_keys<Element>(scores, q_tile, 0, k_tile);
+    const int lane_key = first_key + block * kKeys + lane_column();
+    if constexpr (kAdjustsScores) {
+      scale_and_cap(scores[0], problem.scale, args.params.softcap);
+#pragma unroll
+      for (int i = 0; i < scores[0].kSize; ++i) {
+        const int distance = abs(lane_key + column_of(i) - diagonal[half_of(i)]);
+        scores[0].values[i] -= slope.of[half_of(i)] * distance;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < scores[0].kSize; ++i) {
-      const int key = first_key + block * kKeys + lane_column() + column_of(i);
+      const int key = lane_key + column_of(i);
       if (key < lowest[half_of(i)] || key > highest[half_of(i)])
         scores[0].values[i] = minus_infinity();
     }
@@ -171,50 +211,60 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
   }
 
   allow_next_kernel();
-  const SoftmaxResult result = softmax.finish(scale_log2);
-  out[0].scale_rows(result.normaliser);
+  const ForwardParams& tensors = args.params.forward;
+  const RowSum sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_of_half(half);
     if (row >= rows) continue;
     const int64_t query =
         int64_t{batch * problem.heads + head_of(row)} * problem.q_len + token_of(row);
-    const int64_t partial = query * args.splits + split;
-    if (lane_column() == 0) args.partial_lse[partial] = result.lse.of[half];
-    uint16_t* rounded = row_pointer(args.params.forward.out, batch, token_of(row), head_of(row));
+    const auto for_each_pair = [&](auto store) {
 #pragma unroll
-    for (int i = 2 * half; i < out[0].kSize; i += 4) {
-      if (column_of(i) >= problem.dim) continue;
-      const int column = lane_column() + column_of(i);
-      const float2 pair{out[0].values[i], out[0].values[i + 1]};
-      if (args.splits == 1) {
-        *reinterpret_cast<uint32_t*>(rounded + column) = Element::pack(pair.x, pair.y);
-      } else {
-        *reinterpret_cast<float2*>(args.partial_out + partial * problem.dim + column) = pair;
+      for (int i = 2 * half; i < out[0].kSize; i += 4) {
+        if (column_of(i) < problem.dim)
+          store(lane_column() + column_of(i), out[0].values[i], out[0].values[i + 1]);
       }
+    };
+    if (args.splits == 1) {
+      const RowResult result = conclude(sums[half], scale_log2);
+      if (tensors.lse && lane_column() == 0) tensors.lse[query] = result.lse;
+      uint16_t* target = row_pointer(tensors.out, batch, token_of(row), head_of(row));
+      for_each_pair([&](int column, float low, float high) {
+        *reinterpret_cast<uint32_t*>(target + column) =
+            Element::pack(low * result.normaliser, high * result.normaliser);
+      });
+    } else {
+      const int64_t partial = query * args.splits + split;
+      if (lane_column() == 0) args.partial_sums[partial] = sums[half];
+      float* target = args.partial_out + partial * problem.dim;
+      for_each_pair([&](int column, float low, float high) {
+        *reinterpret_cast<float2*>(target + column) = {low, high};
+      });
     }
   }
 }
 
-// A weighted mean of four columns, over partial results whose weights are exp(lse).
+// Four columns of a row's weighted values, and the sum of its weights, over some of the splits.
 struct Blend {
-  float4 sum{};
-  float peak = minus_infinity();
-  float weight = 0.f;
+  float4 values{};
+  RowSum weights{minus_infinity(), 0.f};
 
-  TILE_DEVICE void absorb(const Blend& other) {
-    const float highest = fmaxf(peak, other.peak);
-    const float finite = highest == minus_infinity() ? 0.f : highest;
-    const float mine = __expf(peak - finite), theirs = __expf(other.peak - finite);
-    sum = {sum.x * mine + other.sum.x * theirs, sum.y * mine + other.sum.y * theirs,
-           sum.z * mine + other.sum.z * theirs, sum.w * mine + other.sum.w * theirs};
-    weight = weight * mine + other.weight * theirs;
-    peak = highest;
+  TILE_DEVICE void absorb(const Blend& other, float scale_log2) {
+    const float highest = fmaxf(weights.peak, other.weights.peak);
+    const float finite = finite_peak(highest);
+    const float mine = fast_exp2((weights.peak - finite) * scale_log2);
+    const float theirs = fast_exp2((other.weights.peak - finite) * scale_log2);
+    const auto mix = [&](float a, float b) { return a * mine + b * theirs; };
+    values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
+              mix(values.z, other.values.z), mix(values.w, other.values.w)};
+    weights = {highest, mix(weights.sum, other.weights.sum)};
   }
 
   TILE_DEVICE Blend of_lane(int bit) const {
     const auto fetch = [&](float value) { return __shfl_xor_sync(kWholeWarp, value, bit); };
-    return {{fetch(sum.x), fetch(sum.y), fetch(sum.z), fetch(sum.w)}, fetch(peak), fetch(weight)};
+    return {{fetch(values.x), fetch(values.y), fetch(values.z), fetch(values.w)},
+            {fetch(weights.peak), fetch(weights.sum)}};
   }
 };
 
@@ -231,6 +281,7 @@ __global__ void __launch_bounds__(kMergeThreads)
             query = thread / lanes / (problem.dim / 4);
   const int batch = query / problem.q_len / problem.heads;
   const int used = batch < problem.batch ? Splitting(args, batch).used : 0;
+  const float scale_log2 = softmax_scale(args.params) * kLog2E;
 
   await_previous_kernel();
   Blend blend;
@@ -239,18 +290,20 @@ __global__ void __launch_bounds__(kMergeThreads)
     const int64_t partial = int64_t{query} * args.splits + split;
     blend.absorb(
         {*reinterpret_cast<const float4*>(args.partial_out + partial * problem.dim + column),
-         args.partial_lse[partial], 1.f});
+         args.partial_sums[partial]},
+        scale_log2);
   }
-  for (int bit = 1; bit < lanes; bit *= 2) blend.absorb(blend.of_lane(bit));
+  for (int bit = 1; bit < lanes; bit *= 2) blend.absorb(blend.of_lane(bit), scale_log2);
   if (batch >= problem.batch || thread % lanes != 0) return;
 
-  const float factor = blend.weight == 0.f ? 0.f : __fdividef(1.f, blend.weight);
-  uint16_t* row =
-      row_pointer(tensors.out, batch, query % problem.q_len, query / problem.q_len % problem.heads);
+  const int head = query / problem.q_len % problem.heads;
+  const RowResult result = conclude(blend.weights, scale_log2);
+  const float factor = result.normaliser;
+  uint16_t* row = row_pointer(tensors.out, batch, query % problem.q_len, head);
   *reinterpret_cast<uint2*>(row + column) = {
-      Element::pack(blend.sum.x * factor, blend.sum.y * factor),
-      Element::pack(blend.sum.z * factor, blend.sum.w * factor)};
-  if (column == 0) tensors.lse[query] = blend.peak + __logf(blend.weight);
+      Element::pack(blend.values.x * factor, blend.values.y * factor),
+      Element::pack(blend.values.z * factor, blend.values.w * factor)};
+  if (tensors.lse && column == 0) tensors.lse[query] = result.lse;
 }
 
 // A contiguous cache is read fastest by the fewest streams that keep memory busy. Otherwise splits
@@ -283,12 +336,18 @@ void launch_decode(const DecodeParams& params, Queue& queue) {
   const int row_tiles = ceil_div(problem.q_len * group, Shape::kRows);
   const int tiles = problem.batch * problem.kv_heads * row_tiles;
   const int splits = choose_splits<Shape>(params, tiles, queue.device);
-  DecodeArguments args{params, group, row_tiles, splits, nullptr, params.forward.lse};
+  DecodeArguments args{params, group, row_tiles, splits, nullptr, nullptr};
   if (splits > 1) {
-    args.partial_out = scratch<float>(queue, queries * splits * (problem.dim + 1));
-    args.partial_lse = args.partial_out + queries * splits * problem.dim;
+    args.partial_out = scratch<float>(queue, queries * splits * (problem.dim + 2));
+    args.partial_sums =
+        reinterpret_cast<RowSum*>(args.partial_out + queries * splits * problem.dim);
   }
-  launch<decode_kernel<Element, Shape>>({tiles * splits, 32, Shape::kSharedBytes}, queue, args);
+  const Grid grid{tiles * splits, 32, Shape::kSharedBytes};
+  if (adjusts_scores(params)) {
+    launch<decode_kernel<Element, Shape, true>>(grid, queue, args);
+  } else {
+    launch<decode_kernel<Element, Shape, false>>(grid, queue, args);
+  }
   if (splits == 1) return;
 
   int lanes = 1;

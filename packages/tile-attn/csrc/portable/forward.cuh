@@ -33,10 +33,14 @@ __global__ void __launch_bounds__(Shape::kThreads)
   load_tile<kThreads>(q_tile, matrix(params.q, tile.queries, tile.head), tile.row);
   load_tile<kThreads>(k_tile, k, (blocks.end - 1) * kKeys);
 
+  const float sink = raw_sink(params, tile);
   OnlineSoftmax softmax[kSlabs];
   Accumulator<Shape::kDim> out[kSlabs];
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) out[slab].clear();
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    softmax[slab] = OnlineSoftmax({{sink, sink}});
+    out[slab].clear();
+  }
 
 #pragma unroll 1
   for (int block = blocks.end - 1; block >= blocks.first; --block) {

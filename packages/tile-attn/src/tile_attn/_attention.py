@@ -4,13 +4,10 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from tile_attn import _backends, _call
-from tile_attn._call import Call, Window
+from tile_attn import _backends, _checks
+from tile_attn._call import Options, Window
 
 BackendName = Literal["cuda", "triton", "torch"]
-
-_DENSE_AXES = "batch, length, heads, dim"
-_PACKED_AXES = "tokens, heads, dim"
 
 
 @overload
@@ -24,6 +21,7 @@ def attention(
     window: Window | None = ...,
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
     mask: Tensor | None = ...,
     dropout_p: float = ...,
     deterministic: bool = ...,
@@ -41,6 +39,7 @@ def attention(
     window: Window | None = ...,
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
     mask: Tensor | None = ...,
     dropout_p: float = ...,
     deterministic: bool = ...,
@@ -57,6 +56,7 @@ def attention(
     window: Window | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
@@ -66,7 +66,7 @@ def attention(
     """Compute softmax(scale * q k^T) v, in memory linear in the length.
 
     The diagonal runs through the last query and the last key. A query that sees no key gets a
-    zero output, and a log-sum-exp of minus infinity.
+    zero output, and a log-sum-exp of minus infinity, or of its sink.
 
     Args:
         q: [batch, queries, heads, dim].
@@ -77,6 +77,8 @@ def attention(
         window: How many keys to see (before, after) the diagonal. None or -1 means no limit.
         softcap: Replace each score s by softcap * tanh(s / softcap), before any bias.
         alibi_slopes: [heads] or [batch, heads]. Subtracts slope * distance from the diagonal.
+        sinks: [heads]. One more logit in each row's softmax, which has no value. It is not scaled
+            or capped, and the log-sum-exp includes it.
         mask: Broadcasts to [batch, heads, queries, keys]. Boolean (True attends) or additive.
         dropout_p: The probability of dropping a weight. It follows torch's seed.
         deterministic: Give the same gradient bits on every run. The output always does.
@@ -86,42 +88,20 @@ def attention(
     Returns:
         A contiguous [batch, queries, heads, value dim] tensor, and the log-sum-exp if asked for.
     """
-    call = dense_call(
-        q, k, v, causal, scale, window, softcap, alibi_slopes, mask, dropout_p, deterministic
+    options = Options(
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        mask=mask,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        return_lse=return_lse,
     )
-    result = _backends.run(call, backend)
+    result = _backends.run(_checks.dense_call(q, k, v, options), backend)
     return result if return_lse else result[0]
-
-
-def dense_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool = False,
-) -> Call:
-    _call.check_tensor("q", q, _DENSE_AXES)
-    _call.check_tensor("k", k, _DENSE_AXES)
-    _call.check_tensor("v", v, _DENSE_AXES)
-    q, k, v = _call.check_inputs(q, k, v)
-    batch = q.shape[0]
-    if k.shape[0] != batch:
-        raise ValueError(f"k must have the batch size of q, {batch}, not {k.shape[0]}")
-    _call.check_softcap(softcap)
-    _call.check_dropout(dropout_p)
-    if alibi_slopes is not None:
-        alibi_slopes = _call.check_slopes(alibi_slopes, batch, q)
-    if mask is not None:
-        mask = _call.check_mask(mask, q, k)
-    scale = _call.check_scale(scale, q)
-    left, right = _call.check_window(window, causal)
-    return Call(q, k, v, scale, left, right, softcap, alibi_slopes, mask, dropout_p, deterministic)
 
 
 @overload
@@ -137,6 +117,7 @@ def attention_varlen(
     window: Window | None = ...,
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
     dropout_p: float = ...,
     deterministic: bool = ...,
     return_lse: Literal[False] = ...,
@@ -155,6 +136,7 @@ def attention_varlen(
     window: Window | None = ...,
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
     dropout_p: float = ...,
     deterministic: bool = ...,
     return_lse: Literal[True],
@@ -172,6 +154,7 @@ def attention_varlen(
     window: Window | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -193,47 +176,16 @@ def attention_varlen(
     Returns:
         [query tokens, heads, value dim], and the [heads, query tokens] log-sum-exp if asked for.
     """
-    options = (causal, scale, window, softcap, alibi_slopes, dropout_p, deterministic)
-    out, lse = _backends.run(packed_call(q, k, v, q_offsets, k_offsets, *options), backend)
-    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
-
-
-def packed_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_offsets: Tensor,
-    k_offsets: Tensor | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool = False,
-) -> Call:
-    _call.check_tensor("q", q, _PACKED_AXES)
-    _call.check_tensor("k", k, _PACKED_AXES)
-    _call.check_tensor("v", v, _PACKED_AXES)
-    call = dense_call(
-        q[None], k[None], v[None], causal, scale, window, softcap, None, None, dropout_p
-    )
-    q_offsets = _call.check_integers("q_offsets", q_offsets, "sequences + 1", q)
-    if k_offsets is None:
-        if k.shape[0] != q.shape[0]:
-            raise ValueError("k_offsets is needed when q and k hold different numbers of tokens")
-        k_offsets = q_offsets
-    k_offsets = _call.check_integers("k_offsets", k_offsets, "sequences + 1", q)
-    if q_offsets.shape != k_offsets.shape or q_offsets.shape[0] == 0:
-        raise ValueError(
-            "q_offsets and k_offsets must each hold one more entry than there are sequences, "
-            f"not {q_offsets.shape[0]} and {k_offsets.shape[0]}"
-        )
-    if alibi_slopes is not None:
-        alibi_slopes = _call.check_slopes(alibi_slopes, q_offsets.shape[0] - 1, call.q)
-    return call._replace(
-        q_offsets=q_offsets,
-        k_offsets=k_offsets,
+    options = Options(
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
         alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
         deterministic=deterministic,
+        return_lse=return_lse,
     )
+    out, lse = _backends.run(_checks.packed_call(q, k, v, q_offsets, k_offsets, options), backend)
+    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)

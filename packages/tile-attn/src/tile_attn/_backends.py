@@ -7,12 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tile_attn import _cuda, _library, _torch, _triton
-from tile_attn._call import Call
+from tile_attn._call import Call, Results
 
 
 class Backend(NamedTuple):
     refusal: Callable[[Call], str | None]
-    run: Callable[[Call], tuple[Tensor, Tensor]]
+    run: Callable[[Call], Results]
 
 
 # The first that does not refuse serves the call.
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 _warned: set[str] = set()
 
 
-def choose(call: Call, wanted: str | None) -> Choice:
+def choose(call: Call, wanted: str | None) -> tuple[str, dict[str, str]]:
     if wanted is None:
         refusals = {}
         for name, backend in BACKENDS.items():
@@ -41,17 +41,21 @@ def choose(call: Call, wanted: str | None) -> Choice:
             if reason is None:
                 break
             refusals[name] = reason
-        return Choice(name, refusals)
+        return name, refusals
 
     if wanted not in BACKENDS:
         raise ValueError(f"backend must be None, 'cuda', 'triton' or 'torch', not {wanted!r}")
     reason = BACKENDS[wanted].refusal(call)
     if reason is not None:
         raise RuntimeError(f"backend={wanted!r} cannot serve this call: {reason}")
-    return Choice(wanted, {})
+    return wanted, {}
 
 
-def run(call: Call, wanted: str | None) -> tuple[Tensor, Tensor]:
+def run(call: Call, wanted: str | None) -> Results:
+    if type(call.q) is not Tensor and hasattr(call.q, "device_mesh"):
+        from tile_attn import _dtensor  # Slow to import, and absent from some builds of torch.
+
+        return _dtensor.run(call, lambda local: run(local, wanted))
     name, refusals = choose(call, wanted)
     if refusals and call.q.is_cuda:
         # Triton is the intended home of the rarer options, but not of a wrong install.

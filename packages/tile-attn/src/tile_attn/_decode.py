@@ -4,9 +4,9 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from tile_attn import _backends, _call
+from tile_attn import _backends, _checks
 from tile_attn._attention import BackendName
-from tile_attn._call import Call, Window
+from tile_attn._call import Options, Window
 
 
 @overload
@@ -20,6 +20,9 @@ def decode(
     causal: bool = ...,
     scale: float | None = ...,
     window: Window | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
     return_lse: Literal[False] = ...,
     backend: BackendName | None = ...,
 ) -> Tensor: ...
@@ -34,6 +37,9 @@ def decode(
     causal: bool = ...,
     scale: float | None = ...,
     window: Window | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
     return_lse: Literal[True],
     backend: BackendName | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
@@ -47,6 +53,9 @@ def decode(
     causal: bool = True,
     scale: float | None = None,
     window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: BackendName | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -54,7 +63,8 @@ def decode(
 
     Nothing is read on the host, so a CUDA graph can replay the call as the cache grows. For the
     same reason, lengths and page numbers that are out of range are clamped, not reported. Slots
-    past a row's length may hold anything. The other options are those of `attention`.
+    past a row's length or before its window may hold anything. The other options are those of
+    `attention`.
 
     Args:
         q: [batch, new tokens, heads, dim].
@@ -67,43 +77,15 @@ def decode(
     Returns:
         [batch, new tokens, heads, value dim], and the log-sum-exp if asked for.
     """
-    call = cache_call(q, k_cache, v_cache, lengths, page_table, causal, scale, window)
+    options = Options(
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+    )
+    call = _checks.cache_call(q, k_cache, v_cache, lengths, page_table, options)
     result = _backends.run(call, backend)
     return result if return_lse else result[0]
-
-
-def cache_call(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor,
-    page_table: Tensor | None = None,
-    causal: bool = True,
-    scale: float | None = None,
-    window: Window | None = None,
-) -> Call:
-    cache_axes = "batch, capacity" if page_table is None else "pages, page size"
-    _call.check_tensor("q", q, "batch, new tokens, heads, dim")
-    _call.check_tensor("k_cache", k_cache, cache_axes + ", heads, dim")
-    _call.check_tensor("v_cache", v_cache, cache_axes + ", heads, dim")
-    q, k, v = _call.check_inputs(q, k_cache, v_cache)
-    lengths = _call.check_integers("lengths", lengths, "batch", q)
-    _check_batch("lengths", lengths, q)
-    if page_table is None:
-        _check_batch("k_cache", k, q)
-    else:
-        page_table = _call.check_integers("page_table", page_table, "batch, pages", q)
-        _check_batch("page_table", page_table, q)
-        if k.shape[0] == 0:
-            raise ValueError("k_cache must hold at least one page")
-
-    scale = _call.check_scale(scale, q)
-    left, right = _call.check_window(window, causal)
-    return Call(q, k, v, scale, left, right, lengths=lengths, page_table=page_table)
-
-
-def _check_batch(name: str, tensor: Tensor, q: Tensor) -> None:
-    if tensor.shape[0] != q.shape[0]:
-        raise ValueError(
-            f"{name} must have the batch size of q, {q.shape[0]}, not {tensor.shape[0]}"
-        )

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tile_attn import _attention, _backends, _decode
-from tile_attn._call import Call
+from tile_attn import _backends, _checks
+from tile_attn._attention import attention, attention_varlen
+from tile_attn._call import Options
+from tile_attn._decode import decode
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _backends.Choice:
@@ -19,12 +21,20 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _backends.Choice
     Returns:
         `backend`, its name, and `refusals`, which maps each faster back end to its reason.
     """
-    options.pop("return_lse", None)
-    backend = options.pop("backend", None)
-    describe: Callable[..., Call] = _attention.dense_call
+    function: Callable[..., object] = attention
     if "q_offsets" in options:
-        describe = _attention.packed_call
+        function = attention_varlen
     elif "lengths" in options:
-        describe = _decode.cache_call
-    inspect.signature(describe).bind(q, k, v, **options)  # Its error names no private function.
-    return _backends.choose(describe(q, k, v, **options), backend)
+        function = decode
+    bound = inspect.signature(function).bind(q, k, v, **options)
+    bound.apply_defaults()
+    given = bound.arguments
+    shared = Options(**{name: given[name] for name in Options._fields if name in given})
+
+    if function is attention_varlen:
+        call = _checks.packed_call(q, k, v, given["q_offsets"], given["k_offsets"], shared)
+    elif function is decode:
+        call = _checks.cache_call(q, k, v, given["lengths"], given["page_table"], shared)
+    else:
+        call = _checks.dense_call(q, k, v, shared)
+    return _backends.Choice(*_backends.choose(call, given["backend"]))

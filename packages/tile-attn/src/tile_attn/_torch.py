@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tile_attn._call import UNLIMITED, Call
+from tile_attn import _cache
+from tile_attn._call import UNLIMITED, Call, needs_gradient
 
 _SCORES_PER_CHUNK = 2**25
 _MIN_CHUNK_ROWS = 16
@@ -25,10 +26,8 @@ def refusal(call: Call) -> None:
 def run(call: Call) -> tuple[Tensor, Tensor]:
     kind = call.q.device.type
     with contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
-        if call.lengths is not None:
-            return _dense(masked_cache(call, call.lengths))
         if call.q_offsets is None or call.k_offsets is None:
-            return _dense(call)
+            return _dense(_cache.as_dense(call))
         return _packed(call, call.q_offsets, call.k_offsets)
 
 
@@ -43,8 +42,10 @@ def _dense(call: Call) -> tuple[Tensor, Tensor]:
     if queries <= rows:
         return _chunk(call, 0, queries)
 
-    inputs = (call.q, call.k, call.v, call.mask, call.alibi_slopes)
-    recompute = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    # torch.func forbids the hooks that recomputing needs.
+    transformed = torch._C._are_functorch_transforms_active()
+    tensors = [value for value in call if isinstance(value, Tensor)]
+    recompute = not transformed and needs_gradient(*tensors)
     outs, lses = [], []
     for start in range(0, queries, rows):
         stop = min(start + rows, queries)
@@ -77,8 +78,13 @@ def _chunk(call: Call, start: int, stop: int) -> tuple[Tensor, Tensor]:
     scores = q.reshape(batch, kv_heads, grouped_rows, dim) @ call.k[:, :, first:end].mT
     scores = _adjust(call, scores.view(batch, heads, rows, columns), start, first, diagonal)
 
-    weights, lse = softmax_with_lse(scores)
-    if call.dropout_p:
+    if call.sinks is None:
+        weights, lse = softmax_with_lse(scores)
+    else:
+        sinks = call.sinks.to(scores.dtype)[:, None, None].expand(batch, heads, rows, 1)
+        weights, lse = softmax_with_lse(torch.cat([scores, sinks], dim=-1))
+        weights = weights[..., :-1]
+    if call.dropout_p is not None:
         weights = torch.dropout(weights, call.dropout_p, train=True)
     out = weights.reshape(batch, kv_heads, grouped_rows, columns) @ call.v[:, :, first:end]
     return out.view(batch, heads, rows, v_dim).transpose(1, 2).to(call.q.dtype).contiguous(), lse
@@ -120,26 +126,6 @@ def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     return weights / total, (peak + total.log()).squeeze(-1)
 
 
-def masked_cache(call: Call, lengths: Tensor) -> Call:
-    """Express a call on a cache as a dense one with a mask, without reading lengths on the host."""
-    k, v = call.k, call.v
-    if call.page_table is not None:
-        pages = call.page_table.clamp(0, k.shape[0] - 1)
-        k, v = k[pages].flatten(1, 2), v[pages].flatten(1, 2)
-    queries, capacity = call.q.shape[1], k.shape[1]
-    key = torch.arange(capacity, device=k.device)
-    lengths = lengths.clamp(0, capacity)[:, None, None]
-    distance = key - (lengths - queries + torch.arange(queries, device=k.device)[:, None])
-    mask = used = key < lengths
-    if call.left != UNLIMITED:
-        mask = mask & (distance >= -min(call.left, capacity))
-    if call.right != UNLIMITED:
-        mask = mask & (distance <= min(call.right, queries))
-    # Unused slots may hold NaN, which a zero weight would not cancel.
-    k, v = (t.masked_fill(~used[:, 0, :, None, None], 0) for t in (k, v))
-    return Call(call.q, k, v, call.scale, UNLIMITED, UNLIMITED, mask=mask[:, None])
-
-
 def _packed(call: Call, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Tensor, Tensor]:
     # One split, as the gradient of each slice would be as large as the whole.
     qs = call.q.split_with_sizes(_segments("q_offsets", q_offsets, call.q.shape[1]), dim=1)
@@ -152,7 +138,7 @@ def _packed(call: Call, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Tensor, T
             own_slopes = None if slopes is None else slopes[segment - 1, None]
             sequence = call._replace(q=q, k=k, v=v, alibi_slopes=own_slopes)
         else:  # Queries before the first sequence and after the last see no keys.
-            sequence = call._replace(q=q, k=k[:, :0], v=v[:, :0], alibi_slopes=None)
+            sequence = call._replace(q=q, k=k[:, :0], v=v[:, :0], alibi_slopes=None, sinks=None)
         out, lse = _dense(sequence)
         outs.append(out)
         lses.append(lse)

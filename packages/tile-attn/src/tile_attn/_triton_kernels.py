@@ -111,18 +111,18 @@ def _drop(values, dropout, rows, columns, sequence, head):
 
 
 @triton.jit
-def _statistics(lse, delta, batch, head, heads, queries, q_span, rows):
+def _statistics(statistics, delta, batch, head, heads, queries, q_span, rows):
+    """Each row's highest score, the logarithm of its sum of weights, and its delta."""
     index = (batch.to(tl.int64) * heads + head) * queries + q_span[0] + rows
-    row_lse = tl.load(lse[0] + index, mask=rows < q_span[1], other=0.0)
-    residual = tl.load(lse[1] + index, mask=rows < q_span[1], other=0.0)
-    row_delta = tl.load(delta + index, mask=rows < q_span[1], other=0.0)
-    return tl.where(row_lse == float("-inf"), 0.0, row_lse), residual, row_delta
+    peak = tl.load(statistics + 2 * index, mask=rows < q_span[1], other=0.0)
+    log_total = tl.load(statistics + 2 * index + 1, mask=rows < q_span[1], other=0.0)
+    return peak, log_total, tl.load(delta + index, mask=rows < q_span[1], other=0.0)
 
 
 # fmt: off
 @_kernel
 def forward(
-    q, k, v, out, lse,
+    q, k, v, out, lse, statistics, sinks,
     packing, mask, slopes, softcap, dropout, scale, heads, group, slots, queries, keys, left, right,
     DIM: tl.constexpr, V_DIM: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -135,6 +135,9 @@ def forward(
 
     peak = tl.full([BLOCK], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
+    if sinks is not None:
+        peak = total + tl.load(sinks + head)
+        total = tl.where(peak == float("-inf"), 0.0, 1.0)
     sums = tl.zeros([BLOCK, V_WIDTH], tl.float32)
     first, end = _visible(row, q_span[1], k_span[1], left, right, BLOCK)
     for column in range(first, end, BLOCK):
@@ -156,16 +159,16 @@ def forward(
     total = tl.where(total == 0, 1.0, total)
     _store(out, batch, q_span, rows, head, sums / total[:, None], V_DIM, V_WIDTH)
     index = (batch.to(tl.int64) * heads + head) * queries + q_span[0] + rows
-    tl.store(lse[0] + index, peak + tl.log(total), mask=rows < q_span[1])
-    # Under a mask of -1e9 the sum above drops the logarithm, which the gradients need.
+    tl.store(lse + index, peak + tl.log(total), mask=rows < q_span[1])
+    # Beside a huge peak, as under a mask of -1e9, that sum drops what the gradients need.
     finite = tl.where(peak == float("-inf"), 0.0, peak)
-    residual = tl.log(total) - ((finite + tl.log(total)) - finite)
-    tl.store(lse[1] + index, residual, mask=rows < q_span[1])
+    tl.store(statistics + 2 * index, finite, mask=rows < q_span[1])
+    tl.store(statistics + 2 * index + 1, tl.log(total), mask=rows < q_span[1])
 
 
 @_kernel
 def query_gradient(
-    q, k, v, out_grad, lse, delta, q_grad,
+    q, k, v, out_grad, statistics, delta, q_grad,
     packing, mask, slopes, softcap, dropout, scale, heads, group, slots, queries, keys, left, right,
     DIM: tl.constexpr, V_DIM: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -176,8 +179,8 @@ def query_gradient(
     rows = row + tl.arange(0, BLOCK)
     q_tile = _load(q, batch, q_span, rows, head, DIM, WIDTH)
     upstream = _load(out_grad, batch, q_span, rows, head, V_DIM, V_WIDTH)
-    row_lse, residual, row_delta = _statistics(
-        lse, delta, batch, head, heads, queries, q_span, rows)
+    peak, log_total, row_delta = _statistics(
+        statistics, delta, batch, head, heads, queries, q_span, rows)
 
     sums = tl.zeros([BLOCK, WIDTH], tl.float32)
     first, end = _visible(row, q_span[1], k_span[1], left, right, BLOCK)
@@ -191,7 +194,7 @@ def query_gradient(
         weight_grad = _drop(
             _dot(upstream, tl.trans(v_tile)), dropout, rows[:, None], columns[None, :], sequence,
             head)
-        weights = tl.exp(scores - row_lse[:, None] - residual[:, None])
+        weights = tl.exp(scores - peak[:, None] - log_total[:, None])
         score_grad = weights * (weight_grad - row_delta[:, None])
         sums += _dot(score_grad * derivative, k_tile)
     _store(q_grad, batch, q_span, rows, head, sums * scale, DIM, WIDTH)
@@ -199,7 +202,7 @@ def query_gradient(
 
 @_kernel
 def key_gradients(
-    q, k, v, out_grad, lse, delta, k_grad, v_grad,
+    q, k, v, out_grad, statistics, delta, k_grad, v_grad,
     packing, mask, slopes, softcap, dropout, scale, heads, group, slots, queries, keys, left, right,
     DIM: tl.constexpr, V_DIM: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -221,12 +224,18 @@ def key_gradients(
             rows = row + tl.arange(0, BLOCK)
             q_tile = _load(q, batch, q_span, rows, head, DIM, WIDTH)
             upstream = _load(out_grad, batch, q_span, rows, head, V_DIM, V_WIDTH)
-            row_lse, residual, row_delta = _statistics(
-                lse, delta, batch, head, heads, queries, q_span, rows)
+            peak, log_total, row_delta = _statistics(
+                statistics, delta, batch, head, heads, queries, q_span, rows)
+            if k_tile.dtype == tl.float32:
+                # Its three partial products must add up in the forward kernel's order: in a huge
+                # score, one bit of difference would overflow the weight.
+                products = tl.trans(_dot(q_tile, tl.trans(k_tile)))
+            else:
+                products = _dot(k_tile, tl.trans(q_tile))
             scores, derivative = _scores(
-                _dot(k_tile, tl.trans(q_tile)), rows[None, :], columns[:, None], sequence, head,
-                limits, mask, slopes, softcap, scale)
-            weights = tl.exp(scores - row_lse[None, :] - residual[None, :])
+                products, rows[None, :], columns[:, None], sequence, head, limits, mask, slopes,
+                softcap, scale)
+            weights = tl.exp(scores - peak[None, :] - log_total[None, :])
             kept = _drop(
                 tl.full([BLOCK, BLOCK], 1.0, tl.float32), dropout, rows[None, :], columns[:, None],
                 sequence, head)

@@ -2,58 +2,35 @@
 
 import contextlib
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tile_attn import _triton_kernels
-from tile_attn._call import UNLIMITED
+from tile_attn import _ops, _triton_kernels
+from tile_attn._call import UNLIMITED, Call, Upstream
 
 
-class Arguments(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-    slopes: Tensor | None
-    seed: Tensor | None
-    q_offsets: Tensor | None
-    k_offsets: Tensor | None
-    scale: float
-    left: int
-    right: int
-    softcap: float  # Zero for none.
-    dropout_p: float
-
-
-def forward(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exp, and what float32 rounded off the latter."""
-    q, v = arguments.q, arguments.v
-    batch, queries, heads, _ = q.shape
+def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    batch, queries, heads, _ = call.q.shape
     # The kernels do not visit the padding of a packed batch.
-    out = q.new_zeros((batch, queries, heads, v.shape[3]))
-    lse = q.new_full((batch, heads, queries), -math.inf, dtype=torch.float32)
-    residual = torch.zeros_like(lse)
-    _launch(_triton_kernels.forward, arguments, _view(out), (lse, residual))
-    return out, lse, residual
+    out = call.q.new_zeros((batch, queries, heads, call.v.shape[3]))
+    lse = _ops.empty_lse(call).fill_(-math.inf)
+    statistics = _ops.empty_statistics(call).zero_()
+    sinks = None if call.sinks is None else call.sinks.contiguous()
+    _launch(_triton_kernels.forward, call, _view(out), lse, statistics, sinks)
+    return out, lse, statistics
 
 
-def backward(
-    arguments: Arguments,
-    out: Tensor,
-    lse: Tensor,
-    residual: Tensor,
-    out_grad: Tensor,
-    lse_grad: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    q_grad, k_grad, v_grad = (tensor.new_zeros(tensor.shape) for tensor in arguments[:3])
-    delta = ((out.float() * out_grad).sum(-1).mT - lse_grad).contiguous()
-    shared = (_view(out_grad), (lse, residual), delta)
-    _launch(_triton_kernels.query_gradient, arguments, *shared, _view(q_grad))
+def backward(call: Call, upstream: Upstream) -> _ops.Gradients:
+    q_grad, k_grad, v_grad = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
+    row_dots = (upstream.out.float() * upstream.out_grad).sum(-1).mT.contiguous()
+    delta = row_dots if upstream.lse_grad is None else (row_dots - upstream.lse_grad).contiguous()
+    shared = (_view(upstream.out_grad), upstream.statistics.contiguous(), delta)
+    _launch(_triton_kernels.query_gradient, call, *shared, _view(q_grad))
     gradients = (_view(k_grad), _view(v_grad))
-    _launch(_triton_kernels.key_gradients, arguments, *shared, *gradients, over_keys=True)
-    return q_grad, k_grad, v_grad
+    _launch(_triton_kernels.key_gradients, call, *shared, *gradients, over_keys=True)
+    return q_grad, k_grad, v_grad, None if call.sinks is None else row_dots
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:
@@ -71,11 +48,12 @@ def _owners(offsets: Tensor, block: int, slots: int) -> Tensor:
     return (torch.searchsorted(first_slots, slot, right=True) - 1).clamp(min=0).int()
 
 
-def _launch(kernel: Any, arguments: Arguments, *rest: object, over_keys: bool = False) -> None:
-    q, k, v, mask, slopes, seed, q_offsets, k_offsets = arguments[:8]
+def _launch(kernel: Any, call: Call, *rest: object, over_keys: bool = False) -> None:
+    q, k, v, q_offsets, k_offsets = call.q, call.k, call.v, call.q_offsets, call.k_offsets
     batch, queries, heads, dim = q.shape
     _, keys, kv_heads, v_dim = v.shape
-    if q.numel() == 0 or k.numel() == 0 or (q_offsets is not None and len(q_offsets) < 2):
+    no_sequences = q_offsets is not None and len(q_offsets) < 2
+    if q.numel() == 0 or no_sequences or (keys == 0 and (over_keys or call.sinks is None)):
         return
 
     # Tiles of at most 16 KiB, so that every kernel fits the smallest GPU's shared memory.
@@ -89,8 +67,8 @@ def _launch(kernel: Any, arguments: Arguments, *rest: object, over_keys: bool = 
         owners = _owners(k_offsets if over_keys else q_offsets, block, slots)
         packing = (owners, q_offsets, k_offsets)
 
-    left = keys if arguments.left == UNLIMITED else min(arguments.left, keys)
-    right = queries if arguments.right == UNLIMITED else min(arguments.right, queries)
+    left = keys if call.left == UNLIMITED else min(call.left, keys)
+    right = queries if call.right == UNLIMITED else min(call.right, queries)
     with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
         kernel[(batch * (kv_heads if over_keys else heads) * slots,)](
             _view(q),
@@ -98,11 +76,11 @@ def _launch(kernel: Any, arguments: Arguments, *rest: object, over_keys: bool = 
             _view(v),
             *rest,
             packing,
-            None if mask is None else _view(mask.expand(batch, heads, queries, keys)),
-            None if slopes is None else _view(slopes),
-            arguments.softcap or None,
-            None if seed is None else (seed, arguments.dropout_p),
-            arguments.scale,
+            None if call.mask is None else _view(call.mask.expand(batch, heads, queries, keys)),
+            None if call.alibi_slopes is None else _view(call.alibi_slopes),
+            call.softcap,
+            None if call.seed is None else (call.seed, call.dropout_p),
+            call.scale,
             *(heads, heads // kv_heads, slots, queries, keys, left, right),
             DIM=dim,
             V_DIM=v_dim,

@@ -1,0 +1,47 @@
+"""Key-value caches, for the code that cannot read one in place."""
+
+import torch
+from torch import Tensor
+
+from tile_attn._call import UNLIMITED, Call
+
+
+def locate(
+    cache: Tensor, page_table: Tensor | None, rows: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The indices into a cache's first two axes of the given slots of the given rows."""
+    if page_table is None:
+        return rows, slots
+    page_size = max(cache.shape[1], 1)
+    return page_table[rows, slots // page_size], slots % page_size
+
+
+def capacity(cache: Tensor, page_table: Tensor | None) -> int:
+    """The slots of each row."""
+    return cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+
+
+def as_dense(call: Call) -> Call:
+    """Express a call on a cache as a dense one with a mask, without reading lengths on the host.
+
+    Each row's keys are copied so that they end at the last column. The diagonal is then the same
+    in every row, and all other options keep their meaning.
+    """
+    if call.lengths is None:
+        return call
+    batch, queries = call.q.shape[:2]
+    device = call.q.device
+    room = capacity(call.k, call.page_table)
+    visible = room if call.left == UNLIMITED else min(room, call.left + queries)
+    ends = call.lengths.clamp(0, room)[:, None]
+    slots = ends - visible + torch.arange(visible, device=device)
+    used = slots >= (0 if call.starts is None else call.starts.clamp(min=0)[:, None])
+
+    # Columns with no key read the row's last slot again. In an empty row even that may hold NaN,
+    # which a zero weight would not cancel.
+    slots = torch.where(used, slots, (ends - 1).clamp(min=0))
+    table = None if call.page_table is None else call.page_table.clamp(0, call.k.shape[0] - 1)
+    index = locate(call.k, table, torch.arange(batch, device=device)[:, None], slots)
+    k, v = (cache[index].masked_fill(~used[:, :, None, None], 0) for cache in (call.k, call.v))
+    mask = used[:, None, None]
+    return call._replace(k=k, v=v, mask=mask, lengths=None, starts=None, page_table=None)

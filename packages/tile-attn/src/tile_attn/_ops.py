@@ -1,0 +1,256 @@
+"""Makes a back end's kernels an op that autograd, the compiler, export and torch.func understand.
+
+Each field of `Call` is an argument of the op, so a new one reaches the kernels by itself.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import compress, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tile_attn import _vmap
+from tile_attn._call import Call, Upstream, needs_gradient
+
+# Of q, k and v and, if there are sinks, each row's product of the output and its gradient.
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+class Kernels(NamedTuple):
+    forward: Callable[[Call], tuple[Tensor, Tensor, Tensor]]  # out, lse and statistics.
+    backward: Callable[[Call, Upstream], Gradients]
+
+
+KERNELS: dict[str, Kernels] = {}
+
+_DIFFERENTIABLE = ("q", "k", "v", "sinks")
+_FORWARD_RESULTS = ("out", "lse", "statistics")
+_BACKWARD_RESULTS = ("q", "k", "v", "row_dots")
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    float | None: "float?",
+    int: "SymInt",
+    bool: "bool",
+}
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, float, int, bool, type(None)))
+_FORWARD_ARGUMENTS = Call.__annotations__
+_BACKWARD_ARGUMENTS = Call.__annotations__ | Upstream.__annotations__
+_HOLDS_TENSOR = [_SCHEMA_TYPES[kind].startswith("Tensor") for kind in _FORWARD_ARGUMENTS.values()]
+_HOLDS_NUMBER = [not tensor for tensor in _HOLDS_TENSOR]
+
+
+def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
+    if call.sinks is not None:
+        call = call._replace(sinks=call.sinks.float())
+    # The op costs the host several times what its kernel does, so eager calls go round it.
+    if is_watched(call.q) or not _is_plain(call):
+        results = _forward_op(backend, *call)
+    elif needs_gradient(call.q, call.k, call.v, call.sinks):
+        results = _EagerForward.apply(backend, call, call.q, call.k, call.v, call.sinks)
+    else:
+        results = KERNELS[backend].forward(call)
+    return results[0], results[1]
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether something records or transforms ops, and so must see ours and not what it calls."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def _is_plain(values: tuple[object, ...]) -> bool:
+    return _PLAIN_TYPES.issuperset(map(type, values))
+
+
+def empty_lse(call: Call) -> Tensor:
+    batch, queries, heads, _ = call.q.shape
+    return call.q.new_empty((batch, heads, queries), dtype=torch.float32)
+
+
+def empty_statistics(call: Call) -> Tensor:
+    """No backward pass follows a call on a cache, so that has none."""
+    batch, queries, heads, _ = call.q.shape
+    rows = queries if call.lengths is None else 0
+    return call.q.new_empty((batch, heads, rows, 2), dtype=torch.float32)
+
+
+def _no_row_dots(call: Call) -> Tensor:
+    """An op must return a tensor, and vmap wants it to have the heads."""
+    return call.q.new_empty((call.q.shape[0], call.q.shape[2], 0), dtype=torch.float32)
+
+
+def _split(arguments: tuple[Any, ...]) -> tuple[Call, Upstream]:
+    fields = len(Call._fields)
+    return Call(*arguments[:fields]), Upstream(*arguments[fields:])
+
+
+def _forward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    return KERNELS[backend].forward(Call(*arguments))
+
+
+def _backward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    call, upstream = _split(arguments)
+    q_grad, k_grad, v_grad, row_dots = KERNELS[backend].backward(call, upstream)
+    return q_grad, k_grad, v_grad, _no_row_dots(call) if row_dots is None else row_dots
+
+
+def _forward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    call = Call(*arguments)
+    batch, queries, heads, _ = call.q.shape
+    out = call.q.new_empty((batch, queries, heads, call.v.shape[3]))
+    return out, empty_lse(call), empty_statistics(call)
+
+
+def _backward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    call, _ = _split(arguments)
+    row_dots = _no_row_dots(call) if call.sinks is None else empty_lse(call)
+    return *(t.new_empty(t.shape) for t in (call.q, call.k, call.v)), row_dots
+
+
+class _Pass(torch.autograd.Function):
+    """Left undefined, these derivatives would count as zero or fail without naming the fix."""
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError("tile_attn's kernels have no second derivative: pass backend='torch'")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(
+            "tile_attn's kernels have no forward-mode derivative: pass backend='torch'"
+        )
+
+
+class _Backward(_Pass):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return _backward_op(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        names = ("backend", *_BACKWARD_ARGUMENTS)
+        batch = _vmap.Batch(info.batch_size, names, arguments, in_dims)
+        return _vmap.apply(_backward_op, batch, _BACKWARD_RESULTS)
+
+
+class _Forward(_Pass):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return _forward_op(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _save(ctx, inputs[0], Call(*inputs[1:]), output)
+        ctx.mark_non_differentiable(output[2])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        found = dict(zip(_DIFFERENTIABLE, _gradients(ctx, *gradients[:2]), strict=True))
+        # An exported call, for one, picks its back end before it is known what needs a gradient.
+        for name in compress(Call._fields, ctx.needs_input_grad[1:]):
+            if name not in found:
+                raise RuntimeError(
+                    f"tile_attn's kernels compute no gradient for {name}: pass backend='torch'"
+                )
+        return None, *map(found.get, Call._fields)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        names = ("backend", *_FORWARD_ARGUMENTS)
+        batch = _vmap.Batch(info.batch_size, names, arguments, in_dims)
+        return _vmap.apply(_forward_op, batch, _FORWARD_RESULTS)
+
+
+class _EagerForward(torch.autograd.Function):
+    """`_Forward` without what tracing and torch.func need, which is slow on the host."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: str, call: Call, *differentiable: Tensor | None) -> Any:
+        results = KERNELS[backend].forward(call)
+        _save(ctx, backend, call, results)
+        return results[:2]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return None, None, *_gradients(ctx, *gradients)
+
+
+def _save(ctx: Any, backend: str, call: Call, results: tuple[Tensor, ...]) -> None:
+    ctx.backend = backend
+    ctx.numbers = list(compress(call, _HOLDS_NUMBER))
+    ctx.save_for_backward(*results, *compress(call, _HOLDS_TENSOR))
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Any, ...]:
+    """Those of the differentiable arguments."""
+    tensors, numbers = iter(ctx.saved_tensors), iter(ctx.numbers)
+    out, lse, statistics = islice(tensors, len(_FORWARD_RESULTS))
+    call = Call._make([next(tensors if is_tensor else numbers) for is_tensor in _HOLDS_TENSOR])
+    out_grad = torch.zeros_like(out) if out_grad is None else out_grad
+    upstream = Upstream(out, statistics, out_grad, lse_grad)
+    if torch.is_grad_enabled() or is_watched(out) or not _is_plain(upstream):
+        *gradients, row_dots = _backward_op(ctx.backend, *call, *upstream)
+    else:
+        *gradients, row_dots = KERNELS[ctx.backend].backward(call, upstream)
+    if call.sinks is None:
+        return *gradients, None
+    return *gradients, _sinks_gradient(call.sinks, lse, lse_grad, row_dots)
+
+
+def _sinks_gradient(
+    sinks: Tensor, lse: Tensor, lse_grad: Tensor | None, row_dots: Tensor
+) -> Tensor:
+    """A sink is a score like any other, whose value is zero."""
+    weights = torch.exp(sinks[:, None] - lse)
+    terms = weights * (-row_dots if lse_grad is None else lse_grad - row_dots)
+    return terms.masked_fill(lse == -math.inf, 0).sum((0, 2))
+
+
+_LIBRARY = torch.library.Library("tile_attn_kernels", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _define(
+    name: str,
+    arguments: dict[str, Any],
+    results: tuple[str, ...],
+    implementation: Callable[..., Any],
+    shapes: Callable[..., Any],
+    derivatives: type[_Pass],
+) -> Any:
+    inputs = ", ".join(f"{_SCHEMA_TYPES[kind]} {argument}" for argument, kind in arguments.items())
+    outputs = ", ".join("Tensor" for _ in results)
+    qualified = f"{_LIBRARY.ns}::{name}"
+    torch.library.define(qualified, f"(str backend, {inputs}) -> ({outputs})", lib=_LIBRARY)
+    torch.library.impl(qualified, "CompositeExplicitAutograd", implementation, lib=_LIBRARY)
+    torch.library.register_fake(qualified, shapes, lib=_LIBRARY)
+    # Dynamo mishandles an autograd.Function that gets one tensor twice, and export drops it, so
+    # it stays behind the op. register_autograd would fail under torch.func, and lose tangents.
+    for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+        torch.library.impl(qualified, key, derivatives.apply, lib=_LIBRARY)
+    return getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+
+
+_forward_op = _define(
+    "forward", _FORWARD_ARGUMENTS, _FORWARD_RESULTS, _forward, _forward_shapes, _Forward
+)
+_backward_op = _define(
+    "backward", _BACKWARD_ARGUMENTS, _BACKWARD_RESULTS, _backward, _backward_shapes, _Backward
+)
