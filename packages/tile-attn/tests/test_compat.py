@@ -1,11 +1,10 @@
-"""The adapters behave as the functions that they stand in for."""
+"""`compat.scaled_dot_product_attention` behaves as PyTorch's own."""
 
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention
 
-import tile_attn
 from tile_attn import compat
 
 
@@ -53,23 +52,3 @@ def test_sdpa_names_a_bad_argument(change, message):
     good = dict.fromkeys(("query", "key", "value"), torch.zeros(2, 4, 3, 8))
     with pytest.raises((TypeError, ValueError), match=message):
         compat.scaled_dot_product_attention(**{**good, **change})
-
-
-def test_flash_attn_positional_arguments():
-    q, (k, v), slopes = torch.randn(1, 5, 4, 8), torch.randn(2, 1, 9, 2, 8), torch.rand(4)
-    expected = tile_attn.attention(
-        q, k, v, scale=0.3, causal=True, window=(2, None), softcap=1.5, alibi_slopes=slopes
-    )
-    options = (0.0, 0.3, True, (2, -1), 1.5, slopes)
-    assert torch.equal(compat.flash_attn_func(q, k, v, *options), expected)
-    offsets = torch.tensor([0, 5]), torch.tensor([0, 9])
-    packed = compat.flash_attn_varlen_func(q[0], k[0], v[0], *offsets, 5, 9, *options)
-    assert torch.equal(packed, expected[0])
-    assert torch.equal(compat.flash_attn_func(q, k, v), tile_attn.attention(q, k, v))
-
-
-@pytest.mark.parametrize("option", [{"return_attn_probs": True}, {"block_table": torch.zeros(1)}])
-def test_flash_attn_arguments_that_cannot_be_honoured(option):
-    q, offsets = torch.zeros(5, 2, 8), torch.tensor([0, 5])
-    with pytest.raises(NotImplementedError, match=next(iter(option))):
-        compat.flash_attn_varlen_func(q, q, q, offsets, offsets, 5, 5, **option)

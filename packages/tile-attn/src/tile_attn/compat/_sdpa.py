@@ -1,13 +1,11 @@
-"""Drop-in replacements for other libraries' attention functions, with their mask alignment."""
+"""PyTorch's `scaled_dot_product_attention`."""
 
 import math
 
 from torch import Tensor
 
-from tile_attn._attention import attention, attention_varlen
-from tile_attn._call import top_left_causal as _top_left_causal
-
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "scaled_dot_product_attention"]
+from tile_attn._attention import attention
+from tile_attn._call import top_left_causal
 
 
 def scaled_dot_product_attention(
@@ -59,7 +57,7 @@ def scaled_dot_product_attention(
         attn_mask = one_batch_axis("attn_mask", attn_mask, attn_mask.shape[-3])
     window = None
     if is_causal:
-        k, v, attn_mask, window = _top_left_causal(q, k, v, attn_mask)
+        k, v, attn_mask, window = top_left_causal(q, k, v, attn_mask)
     out = attention(
         q,
         k,
@@ -72,78 +70,3 @@ def scaled_dot_product_attention(
     )
     shape = (*batch, heads, q.shape[1], v.shape[3])
     return out.transpose(1, 2).reshape(shape[-rank:])
-
-
-def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Tensor:
-    """flash-attn 2's function of this name."""
-    _refuse_probabilities(return_attn_probs)
-    return attention(
-        q,
-        k,
-        v,
-        causal=causal,
-        scale=softmax_scale,
-        window=window_size,
-        softcap=softcap or None,
-        alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-    )
-
-
-def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    block_table: Tensor | None = None,
-) -> Tensor:
-    """flash-attn 2's function of this name. The longest lengths are not needed."""
-    _refuse_probabilities(return_attn_probs)
-    if block_table is not None:
-        raise NotImplementedError("block_table is not supported: use tile_attn.decode")
-    return attention_varlen(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        causal=causal,
-        scale=softmax_scale,
-        window=window_size,
-        softcap=softcap or None,
-        alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-    )
-
-
-def _refuse_probabilities(wanted: bool) -> None:
-    if wanted:
-        raise NotImplementedError(
-            "return_attn_probs is not supported: tile_attn.attention(return_lse=True) "
-            "gives the log-sum-exp"
-        )
