@@ -55,6 +55,25 @@ def test_pretrained_model_with_a_left_padded_batch(transformers):
     assert torch.equal(text, sdpa_text)
 
 
+def test_pretrained_t5_with_its_position_bias(transformers):
+    name = "google-t5/t5-small"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        models = [
+            transformers.AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation=each)
+            for each in (tile_attn.register_transformers(), "eager")
+        ]
+    except OSError as error:
+        pytest.skip(f"could not fetch {name}: {error}")
+    prompts = [
+        "translate English to German: Hello.",
+        "translate English to French: It is late now.",
+    ]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
+    ours, theirs = (model.to(DEVICE).generate(**batch, max_new_tokens=12) for model in models)
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", [0, 5])
 def test_generation_with_each_cache(transformers, cache, padding):

@@ -1,0 +1,173 @@
+"""The function that transformers' attention layers call."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tile_attn._attention import attention, attention_varlen
+from tile_attn._call import Window, top_left_causal
+from tile_attn._transformers import models, packing
+
+# Models hand all their keyword arguments on to attention. These have no bearing on it.
+IGNORED = {
+    # What to return, and how to compute the loss.
+    "labels",
+    "logits_to_keep",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+    "return_loss",
+    "shift_labels",
+    "skip_logits",
+    "use_cache",
+    # Already in the inputs, the keys or the mask by the time that attention runs.
+    "cache_params",
+    "cache_position",
+    "decoder_attention_mask",
+    "decoder_input_ids",
+    "decoder_inputs_embeds",
+    "decoder_position_ids",
+    "encoder_attention_mask",
+    "encoder_hidden_states",
+    "encoder_outputs",
+    "grid_thw",
+    "image_grid_thw",
+    "image_sizes",
+    "input_ids",
+    "inputs_embeds",
+    "interpolate_pos_encoding",
+    "mm_token_type_ids",
+    "past_key_values",
+    "position_embeddings",
+    "second_per_grid_ts",
+    "special_tokens_mask",
+    "token_type_ids",
+    "video_grid_thw",
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+    # What flash-attn and state-space layers need to know beside the offsets of a packed batch.
+    "max_length_k",
+    "max_length_q",
+    "seq_idx",
+}
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    *,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Attend with [batch, heads, length, dim] inputs, and return [batch, length, heads, dim]."""
+    _refuse_unknown(others)
+    if output_attentions:
+        warnings.warn(
+            "tile_attn forms no attention weights: for them, use attn_implementation='eager'",
+            stacklevel=2,
+        )
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if q.shape[0] == 1:  # Learned queries are shared by the batch.
+        q = q.expand(k.shape[0], -1, -1, -1)
+
+    # A mask holds the causal order and the window. Without one, the layer's flags do.
+    mask = attention_mask
+    window: Window | None = None
+    has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if mask is None:
+        causal = _is_causal(module) if is_causal is None else is_causal
+        reach = None if sliding_window is None else sliding_window - 1
+        window = (reach, 0 if causal else reach)
+        if causal and q.shape[1] > 1 and not has_offsets:
+            # A causal mask is left out where SDPA's flag, which aligns top-left, can replace it.
+            k, v, _, (_, right) = top_left_causal(q, k, v, None)
+            window = (reach, right)
+    keys = k.shape[1]
+    mask = None if mask is None else mask[..., :keys]
+
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "window": window,
+        "softcap": softcap or None,
+        "sinks": s_aux,
+        "dropout_p": dropout if getattr(module, "training", True) else 0.0,
+        "deterministic": bool(deterministic),
+    }
+    documents: packing.Offsets | Tensor | None
+    if has_offsets:
+        documents = packing.from_offsets(cu_seq_lens_q, cu_seq_lens_k, q, k, mask)
+    else:
+        documents = packing.from_positions(module, position_ids, q, k, mask)
+
+    if isinstance(documents, packing.Offsets):
+        if mask is None and position_bias is None and indices is None:
+            tokens = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+            out = attention_varlen(*tokens, documents.queries, documents.keys, **options)
+            return out.view(*q.shape[:3], v.shape[3]), None
+        documents = documents.as_mask(q, k)
+    if documents is not None:
+        mask = _restrict(mask, documents)
+    if indices is not None:
+        mask = _restrict(mask, _selected_keys(indices, q, keys))
+    if position_bias is not None:
+        mask = _add_bias(mask, position_bias[..., :keys])
+    return attention(q, k, v, mask=mask, **options), None
+
+
+def _refuse_unknown(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is not None and name not in IGNORED:
+            raise NotImplementedError(
+                f"tile_attn cannot honour this model's {name}: use attn_implementation='eager' or, "
+                f"if it has no bearing on attention, register_transformers(ignore=[{name!r}])"
+            )
+
+
+def _is_causal(module: Any) -> bool:
+    if hasattr(module, "is_causal"):
+        return bool(module.is_causal)
+    # SDPA takes a layer that does not say for causal, and eager attention for the opposite.
+    return not hasattr(module, "config") or models.takes_lean_masks(type(module.config))
+
+
+def _selected_keys(indices: Tensor, q: Tensor, keys: int) -> Tensor:
+    """The mask of a sparse model, which lists each query's keys and marks spare entries with -1."""
+    if indices.is_floating_point() or indices.ndim != 3 or indices.shape[:2] != q.shape[:2]:
+        raise NotImplementedError(
+            "tile_attn honours indices only as integers of shape [batch, queries, chosen keys], "
+            f"not {list(indices.shape)}: use attn_implementation='eager'"
+        )
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    selected = q.new_zeros((*q.shape[:2], keys + 1), dtype=torch.bool).scatter(2, columns, True)
+    return selected[:, None, :, :keys]
+
+
+def _restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
+    if mask is None:
+        return allowed
+    return mask & allowed if mask.dtype == torch.bool else torch.where(allowed, mask, -math.inf)
+
+
+def _add_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return _restrict(bias, mask) if mask.dtype == torch.bool else bias + mask

@@ -1,0 +1,89 @@
+"""What a model's code says of its attention. No model is known by name."""
+
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from tile_attn import _library
+
+_ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
+
+_lean_masks: dict[type, bool] = {}
+
+
+def refusal(model: Any) -> str | None:
+    """Say why a model's attention would not go through tile-attn, or return None."""
+    names = _names_in_code(type(model))
+    if any(name.endswith("_ATTENTION_CLASSES") for name in names):
+        return "it picks its attention from a table of its own"
+    if _uses_interface(type(model)):
+        return None
+    if any(_is_attention_layer(name, value) for name, value in names.items()):
+        return "it computes attention itself, and not through transformers' AttentionInterface"
+    # Each part of a larger model is checked by itself, and one with no attention may be needed.
+    if model.config.sub_configs or model._supports_sdpa:
+        return None
+    return "it has no layer that uses transformers' AttentionInterface"
+
+
+@_library.constant_when_compiled
+def takes_lean_masks(config_class: type) -> bool:
+    """Whether the models of a config take boolean masks, and none where `is_causal` says it all.
+
+    The others add to their masks or read them in layers of their own. They get eager's masks.
+    """
+    if config_class not in _lean_masks:
+        base = importlib.import_module("transformers").PreTrainedModel
+        owners = [model for model in _subclasses(base) if model.config_class is config_class]
+        _lean_masks[config_class] = bool(owners) and all(map(_vouches_for_lean_masks, owners))
+    return _lean_masks[config_class]
+
+
+def _vouches_for_lean_masks(model: Any) -> bool:
+    # Flash attention gets no causal mask either, and SDPA gets boolean ones. A model with sinks or
+    # a cap cannot declare SDPA, but may declare that it passes any mask on untouched.
+    passes_masks_on = model._supports_flex_attn and model._supports_attention_backend
+    declared = model._supports_flash_attn and (model._supports_sdpa or passes_masks_on)
+    return bool(declared) and _uses_interface(model) and not _singles_out_sdpa(model)
+
+
+def _singles_out_sdpa(model: type) -> bool:
+    """Code that asks for SDPA by name takes any other name to come with eager's masks."""
+    try:
+        return any(_ASKS_FOR_SDPA.search(inspect.getsource(file)) for file in _files(model))
+    except (OSError, TypeError):
+        return True
+
+
+def _uses_interface(model: type) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in_code(model)
+
+
+def _names_in_code(model: type) -> dict[str, object]:
+    return {name: value for file in _files(model) for name, value in vars(file).items()}
+
+
+def _files(model: type) -> list[ModuleType]:
+    """Those that define a model and the models that it derives from."""
+    base = importlib.import_module("transformers").PreTrainedModel
+    ancestors = [each for each in model.__mro__ if issubclass(each, base) and each is not base]
+    names = dict.fromkeys(ancestor.__module__ for ancestor in ancestors)
+    # A script that derives from one of transformers' models may import anything beside it.
+    theirs = [name for name in names if name.startswith("transformers.")]
+    return [sys.modules[name] for name in theirs or names if name in sys.modules]
+
+
+def _is_attention_layer(name: str, value: object) -> bool:
+    return "Attention" in name and isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def _subclasses(parent: Any) -> Iterator[Any]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _subclasses(child)
