@@ -132,8 +132,12 @@ def test_fatbins_read_the_same_in_any_order_and_padding(sections, layout):
 @given(st.data())
 def test_a_fatbin_that_is_cut_short_is_corrupt(sections, data):
     section = data.draw(st.sampled_from(sections))
+    size = data.draw(st.integers(1, len(section) - 1))
     with pytest.raises(CorruptError):
-        parse(section[: data.draw(st.integers(1, len(section) - 1))])
+        parse(section[:size])
+    # The file may go on, with bytes that are not the section's.
+    with pytest.raises(CorruptError):
+        list(read_fatbins(io.BytesIO(section), 0, size))
 
 
 def entry_spans(section):
