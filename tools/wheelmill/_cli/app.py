@@ -4,7 +4,9 @@ Only the chosen command is imported, so that light ones start fast.
 """
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -15,6 +17,7 @@ from wheelmill._base.errors import InputError, StepError, WheelmillError
 from wheelmill._cli.output import print_json
 
 _EXIT_INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _COMMANDS = {
     "init": "write a first matrix, lock, noxfile and workflow for a project",
     "plan": "show every wheel that the matrix implies",
@@ -40,6 +43,10 @@ class _PrintVersion(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Imports and parsed sources make many objects and few cycles, so collect seldom, and
+    # not at all on the way out.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     if sys.stdout is None:
         print("error: Standard output is closed. To discard it, use >/dev/null.", file=sys.stderr)
         return InputError.exit_code

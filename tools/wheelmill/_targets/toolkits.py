@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from wheelmill._base.errors import InputError
 from wheelmill._targets.cuda import Cuda
@@ -121,6 +122,7 @@ def write_the_same_ptx(first: Cuda, second: Cuda) -> bool:
     return len(versions) == 2 and versions[0] == versions[1]
 
 
+@cache  # it is asked for every image and GPU
 def driver_for_ptx(cuda: Cuda) -> int:
     """The toolkit's own driver. For a toolkit that is newer than the table, a lower bound."""
     release = Cuda(cuda.major, cuda.minor or 0)

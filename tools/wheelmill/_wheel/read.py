@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -70,6 +69,8 @@ def read_facts(path: Path) -> Facts:
 
 def read_installed(name: str) -> Facts:
     """Read a distribution that is installed in this interpreter's environment."""
+    from importlib import metadata
+
     try:
         distribution = metadata.distribution(name)
     except (metadata.PackageNotFoundError, ValueError):

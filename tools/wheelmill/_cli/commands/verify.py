@@ -10,7 +10,6 @@ from pathlib import Path
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.units import parse_size
-from wheelmill._cli.annotations import report_verdict
 from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, open_matrix, read_config
 from wheelmill._cli.output import print_json
 from wheelmill._gate.judge import Verdict, judge
@@ -50,6 +49,8 @@ def run(args: argparse.Namespace) -> bool:
         if not args.json:
             _print_verdict(facts.name, verdict)
         if args.github:
+            from wheelmill._cli.annotations import report_verdict
+
             report_verdict(facts.name, verdict, promise.source)
     is_ok = all(verdict.ok for _, verdict in verdicts)
     if args.json:
