@@ -53,6 +53,10 @@ TILE_DEVICE float raw_sink(const ForwardParams& params, const Tile& tile) {
   return raw_sink(params, tile.head, params.problem.scale);
 }
 
+// Where absorb() has its branch for huge peaks. The result is the same, but a branch keeps the
+// compiler from interleaving what lies on its two sides, so each kernel takes its faster place.
+enum class Subtraction { kBeforeCorrection, kAfterCorrection };
+
 // In all of these, `scale_log2` is the positive softmax scale times log2(e).
 class OnlineSoftmax {
  public:
@@ -61,13 +65,15 @@ class OnlineSoftmax {
   // Starts each row with a sink: one more raw score, which has no value. Minus infinity is none.
   TILE_DEVICE explicit OnlineSoftmax(RowValues sinks) : max_(sinks) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
+      // Its weight is one, shared among the quad.
       sum_.of[half] = sinks.of[half] == minus_infinity() ? 0.f : 0.25f;
+    }
   }
 
   // Turns raw scores into unnormalised weights, in place. Returns the factor that brings earlier
   // sums to the new row maxima.
-  template <int kColumns>
+  template <Subtraction kPlace = Subtraction::kBeforeCorrection, int kColumns>
   TILE_DEVICE RowValues absorb(Accumulator<kColumns>& scores, float scale_log2) {
     // Two chains for each row halve the time spent waiting on the previous instruction.
     float peak[4] = {max_.of[0], minus_infinity(), max_.of[1], minus_infinity()};
@@ -81,20 +87,26 @@ class OnlineSoftmax {
     const bool subtracts = __any_sync(kWholeWarp, too_large_to_fuse(extreme, scale_log2));
 
     const RowValues highest{{quad_max(lane_peak.of[0]), quad_max(lane_peak.of[1])}};
-    if (subtracts) {
+    const auto subtract_peaks = [&] {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i)
         scores.values[i] -= finite_peak(highest.of[half_of(i)]);
-    }
+    };
+    constexpr bool kEarly = kPlace == Subtraction::kBeforeCorrection;
+    if (kEarly && subtracts) subtract_peaks();
 
     RowValues shift, correction;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float finite = finite_peak(highest.of[half]);
       correction.of[half] = fast_exp2((max_.of[half] - finite) * scale_log2);
-      shift.of[half] = finite * (subtracts ? 0.f : scale_log2);
+      shift.of[half] = finite * (kEarly && subtracts ? 0.f : scale_log2);
       max_.of[half] = highest.of[half];
       sum_.of[half] *= correction.of[half];
+    }
+    if (!kEarly && __builtin_expect(subtracts, false)) {
+      subtract_peaks();
+      shift = {};
     }
 
 #pragma unroll

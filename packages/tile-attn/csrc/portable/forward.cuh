@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(Shape::kThreads)
     Operand<kKeys> weights[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      out[slab].scale_rows(softmax[slab].absorb(scores[slab], scale_log2));
+      out[slab].scale_rows(
+          softmax[slab].absorb<Subtraction::kAfterCorrection>(scores[slab], scale_log2));
       weights[slab] = narrow<Element>(scores[slab]);
     }
     multiply_values<Element>(out, weights, v_tile);
