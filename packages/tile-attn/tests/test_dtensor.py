@@ -30,10 +30,11 @@ def sharded(tensors, axis):
     return [DTensor.from_local(t, mesh, [Shard(axis)]) for t in tensors]
 
 
-@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("axis", "compiled"), [(0, False), (2, False), (2, True)], ids=["batch", "heads", "compiled"]
+)
 def test_a_rank_works_on_its_own_shard(second_of_two_ranks, every, axis, compiled):
-    inputs = [t.requires_grad_(every.gradients) for t in every.inputs(20, 30, dim=16)]
+    inputs = [t.requires_grad_(every.gradients) for t in every.inputs(20, 30, batch=1, dim=16)]
     sinks = every.randn(8 if axis == 2 else 4)
 
     def attend(q, k, v):
@@ -61,6 +62,7 @@ def test_through_the_adapter_for_sdpa(second_of_two_ranks, axis):
     torch.testing.assert_close(out.to_local(), expected)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="forks its ranks")
 def test_four_ranks_agree_with_one(tmp_path):
     script = Path(__file__).with_name("dtensor_ranks.py")

@@ -85,13 +85,21 @@ def test_packed_rows_need_no_mask_and_one_wait_for_the_host(device, calls, monke
     assert_same_logits(ours(tokens, position_ids=positions).logits, eager(tokens).logits)
 
 
-def test_packed_documents_when_compiled():
-    ours, eager = pair("causal:llama")
+def test_a_compiled_model_parts_documents_or_raises():
+    ours, eager = pair("causal:llama", num_hidden_layers=1)
     documents, batch = flattened("cpu")
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
-    actual = compiled(batch["input_ids"], position_ids=batch["position_ids"], use_cache=True).logits
-    assert_same_logits(actual, one_by_one(eager, documents))
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids")}
+    expected = one_by_one(eager, documents)
+    assert_same_logits(compiled(**inputs, use_cache=False).logits, expected)
+
+    layer = torch.compile(attend.attend, fullgraph=True, backend="aot_eager")
+    arguments = (torch.nn.Module(), *torch.randn(3, 1, 2, sum(LENGTHS), 8), None)
+    in_order = torch.arange(sum(LENGTHS))[None]
+    assert_same_logits(layer(*arguments, position_ids=in_order)[0], attend.attend(*arguments)[0])
+    with pytest.raises(RuntimeError, match="pass use_cache=False"):
+        layer(*arguments, position_ids=batch["position_ids"])
 
 
 SHARED_TAIL = torch.ones(6, 6).tril().bool()

@@ -40,7 +40,15 @@ def c_compiler():
         pytest.skip("needs a C compiler")
 
 
-@pytest.mark.parametrize("capability", [(9, 0), (10, 3), (12, 1), (19, 0)], ids=str)
+@pytest.mark.parametrize(
+    "capability",
+    [
+        (10, 3),
+        (19, 0),
+        *(pytest.param(each, marks=pytest.mark.integration) for each in [(9, 0), (11, 0), (12, 1)]),
+    ],
+    ids=str,
+)
 def test_a_gpu_is_refused_just_if_triton_cannot_compile_for_it(triton, tmp_path, capability):
     script = tmp_path / "compile.py"
     script.write_text(COMPILE_FOR_A_GPU)

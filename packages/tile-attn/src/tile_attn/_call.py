@@ -117,5 +117,6 @@ def top_left_causal(
 ) -> tuple[Tensor, Tensor, Tensor | None, tuple[None, int]]:
     """Express a top-left causal mask as a window, without the keys that no query sees."""
     queries = q.shape[1]
-    k, v = k[:, :queries], v[:, :queries]
-    return k, v, None if mask is None else mask[..., :queries], (None, queries - k.shape[1])
+    keys = min(queries, k.shape[1])
+    k, v = k.narrow(1, 0, keys), v.narrow(1, 0, keys)  # torch 2.9 cannot slice a DTensor whole.
+    return k, v, None if mask is None else mask[..., :queries], (None, queries - keys)

@@ -147,7 +147,10 @@ def _packed(call: Call, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Tensor, T
 
 def _segments(name: str, offsets: Tensor, total: int) -> list[int]:
     """The lengths of the leading padding, of each sequence, and of the trailing padding."""
-    sizes = [high - low for low, high in pairwise([0, *offsets.tolist(), total])]
+    # torch 2.9 cannot list a tensor under torch.func.
+    transformed = torch._C._are_functorch_transforms_active()
+    bounds = [int(bound) for bound in offsets] if transformed else offsets.tolist()
+    sizes = [high - low for low, high in pairwise([0, *bounds, total])]
     if min(sizes) < 0:
         raise ValueError(f"{name} must not decrease, and must lie between 0 and {total}")
     return sizes

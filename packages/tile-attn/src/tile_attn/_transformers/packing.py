@@ -9,6 +9,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tile_attn import _ops
 
+_PACKED_WHILE_TRACING = (
+    "tile_attn cannot split a packed batch by position_ids in a compiled or captured model that "
+    "fills a cache: pass use_cache=False, or cu_seq_lens_q and cu_seq_lens_k"
+)
+
 
 class Offsets(NamedTuple):
     """Where the documents start and end, among the tokens of all rows laid end to end."""
@@ -52,8 +57,7 @@ def from_positions(
     if positions.ndim != 2 or positions.shape[1] != length or positions.shape[0] not in (1, batch):
         return None  # These are the coordinates of image patches, or the like.
 
-    capturing = q.is_cuda and not torch.compiler.is_compiling() and _is_capturing()
-    if not (capturing or _ops.is_watched(positions)):
+    if _can_wait_for(positions):
         offsets = _read_once(layer, positions, batch)
         if offsets is None:
             return None
@@ -61,14 +65,18 @@ def from_positions(
             return Offsets(offsets.to(q.device), offsets.to(q.device))
 
     restarts = _restarts(positions).to(q.device)
-    if mask is not None:
-        restarts = restarts & _knows_no_documents(mask, restarts)
-    documents = pad(restarts, (1, 0)).cumsum(1)
+    if mask is None:
+        # A mask for what may never happen would keep every compiled layer off the CUDA kernels.
+        torch._assert_async(~restarts.any(), _PACKED_WHILE_TRACING)
+        return None
+    documents = pad(restarts & _knows_no_documents(mask, restarts), (1, 0)).cumsum(1)
     return _same_document(documents, documents)
 
 
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_current_stream_capturing())
+def _can_wait_for(tensor: Tensor) -> bool:
+    if _ops.is_watched(tensor) or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _restarts(positions: Tensor) -> Tensor:

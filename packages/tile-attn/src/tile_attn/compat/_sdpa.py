@@ -34,7 +34,7 @@ def scaled_dot_product_attention(
     rank = max(query.ndim, key.ndim, value.ndim)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value must have the shape [..., length, dim]")
-    q, k, v = (t[(None,) * (max(rank, 4) - t.ndim)] for t in (query, key, value))
+    q, k, v = (t.reshape(*[1] * (max(rank, 4) - t.ndim), *t.shape) for t in (query, key, value))
     heads, kv_heads = max(q.shape[-3], k.shape[-3]), max(k.shape[-3], v.shape[-3])
     if not enable_gqa and kv_heads not in (1, heads):
         raise ValueError(f"key has {kv_heads} heads and query {heads}: pass enable_gqa=True")
