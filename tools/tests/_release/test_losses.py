@@ -49,6 +49,23 @@ ARM = entry("cu128", "9.0", platform="manylinux_2_28_aarch64")
             [entry(f"cu128.torch2.{minor}", torch=f"==2.{minor}.0") for minor in (10, 11)],
             [("torch-2.9.0", "the release")],
         ),
+        (
+            [entry("cu128", links_driver=False)],
+            [entry("cu128", links_driver=True, glibcxx="3.4.30")],
+            [("no-driver", "the release"), ("glibcxx-3.4.30", "the release")],
+        ),
+        # The first catalogs lack these keys, and knew no driver after 595.
+        ([entry("cu128")], [entry("cu128", links_driver=True, glibcxx="3.4.30")], []),
+        (
+            [entry("cu134", "9.0", cuda="13.4", driver=595)],
+            [entry("cu134", "9.0", cuda="13.4", driver=615, links_driver=False)],
+            [],
+        ),
+        (
+            [entry("cu132", "9.0", cuda="13.2", driver=595)],
+            [entry("cu134", "9.0", cuda="13.4", driver=615, links_driver=False)],
+            [("driver-595", "the release")],
+        ),
         (BEFORE, BEFORE[:1], [("later-gpus", "the release")]),
         (BEFORE, [entry("cu126", "9.0"), BEFORE[1]], [("8.0", "cu126")]),
         (

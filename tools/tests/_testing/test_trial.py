@@ -135,3 +135,9 @@ def test_with_no_pairs_the_running_python_tests_though_the_lock_lacks_it(project
     imported, _ = json.loads(result.stdout)["results"]
     assert (imported["outcome"], imported["environment"]) == ("passed", {"python": RUNNING_PYTHON})
     assert f"does not pin python-{RUNNING_PYTHON}" in result.stderr
+
+
+def test_a_listed_python_that_the_lock_lacks_is_refused(project):
+    build(project, "pure")
+    replace_in(project / "matrix.yaml", "python: 3.10", "python: 3.13")
+    assert "Run `wheelmill lock`" in wheelmill(project, "test", expect=2).stderr

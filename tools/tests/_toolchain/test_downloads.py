@@ -34,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         content, asked = self.server.content, self.headers["Range"]
         if asked and self.server.honours_ranges:
             first, last = asked.removeprefix("bytes=").split("-")
+            if not first:
+                first, last = len(content) - int(last), ""
             first, last = int(first), int(last or len(content) - 1)
             self.send_response(206)
             self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
@@ -44,10 +46,11 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.server.sent += len(content)
         self.server.requests += 1
-        self.wfile.write(content[: len(content) // 2] if self.server.cuts else content)
+        is_cut = self.server.cuts or self.server.requests == self.server.cut_request
+        self.wfile.write(content[: len(content) // 2] if is_cut else content)
 
     def do_HEAD(self):
-        self.send_response(200)
+        self.send_response(self.server.head_status)
         self.send_header("Content-Length", str(len(self.server.content)))
         self.end_headers()
 
@@ -63,6 +66,7 @@ class Notes(Reporter, list):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.cuts, server.honours_ranges, server.sent, server.requests = False, True, 0, 0
+        server.cut_request, server.head_status = None, 200
         server.url = f"http://127.0.0.1:{server.server_port}/channel"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -139,6 +143,16 @@ def test_headers_come_without_the_rest_of_the_wheel(server, tmp_path):
     assert "the whole wheel is fetched" in notes[0]
     server.content = torch_wheel(f"{SHIM} ")
     assert fetch_headers(server.url, tmp_path / "c", notes) != checksum
+
+
+@pytest.mark.parametrize("fault", [{"cut_request": 1}, {"cut_request": 2}, {"head_status": 403}])
+def test_one_fault_does_not_cost_the_whole_wheel(server, tmp_path, fault):
+    server.content = torch_wheel(SHIM)
+    vars(server).update(fault)
+    checksum = fetch_headers(server.url, tmp_path / "a", Reporter())
+    assert server.sent < len(server.content) / 2
+    server.honours_ranges = False
+    assert fetch_headers(server.url, tmp_path / "b", Reporter()) == checksum
 
 
 def test_cut_headers_are_an_error_that_hides_the_password(server, tmp_path):

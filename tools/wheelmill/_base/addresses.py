@@ -18,10 +18,8 @@ def check_address(text: str, alternatives: tuple[str, ...] = ()) -> str:
     except ValueError:
         is_sound = False
     if not is_sound or not re.fullmatch(r"[!-~]+", text):
-        choices = "".join(f"{name}, or " for name in alternatives)
-        raise InputError(
-            f"This is not a web address. Write {choices}one that starts with https://."
-        )
+        choices = ", or ".join([*alternatives, "one that starts with https://"])
+        raise InputError(f"This is not a web address. Write {choices}.")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InputError(
             "This address holds a login or a query, which logs and pages would show. "

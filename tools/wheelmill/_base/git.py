@@ -42,8 +42,9 @@ def list_files(folder: Path) -> list[str] | None:
     staged = git_output(folder, "ls-files", "-z", "--stage")
     if not staged:
         return None
-    names = _split(git_output(folder, "ls-files", "-z", "--others", "--exclude-standard"))
-    for entry in _split(staged):
+    untracked = git_output(folder, "ls-files", "-z", "--others", "--exclude-standard") or ""
+    names = untracked.split("\0")[:-1]
+    for entry in staged.split("\0")[:-1]:
         mode, name = entry.split(" ", 1)[0], entry.split("\t", 1)[1]
         if mode != _SUBMODULE_MODE:
             names.append(name)
@@ -55,7 +56,3 @@ def list_files(folder: Path) -> list[str] | None:
                 "missing. Run `git submodule update --init --recursive`."
             )
     return sorted(set(names))
-
-
-def _split(output: str | None) -> list[str]:
-    return [name for name in (output or "").split("\0") if name]

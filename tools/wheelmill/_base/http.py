@@ -15,7 +15,8 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path
 
 Login = tuple[str, str]
-TIMEOUT_SECONDS = 120
+_TIMEOUT = 60  # seconds
+_RETRIES = urllib3.Retry(2, read=False, respect_retry_after_header=False)
 _CHUNK = 2**20
 
 
@@ -23,13 +24,27 @@ class UnreachableError(StepError):
     """Nothing was learnt: the server did not answer, or there was no way to ask it."""
 
 
+class _Session(requests.Session):
+    def request(self, *arguments: Any, **options: Any) -> requests.Response:
+        certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+        options.update(verify=certificates or True, timeout=_TIMEOUT)
+        try:
+            return super().request(*arguments, **options)
+        except ValueError as error:  # such as a redirect to a malformed address
+            raise requests.RequestException from error
+
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        """After a redirect, requests' own would send a login from ~/.netrc."""
+        if self.should_strip_auth(response.request.url, prepared_request.url):
+            prepared_request.headers.pop("Authorization", None)
+
+
 @contextmanager
 def session_for(url: str, login: Login | None = None) -> Iterator[requests.Session]:
-    with requests.Session() as session:
-        session.headers["Cache-Control"] = "no-cache"
-        session.verify = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or True
+    with _Session() as session:
+        session.headers.update({"Cache-Control": "no-cache", "Accept": "text/html, */*;q=0.1"})
         for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=2))
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=_RETRIES))
         # With no `auth`, requests takes the login in the address, or else one from ~/.netrc.
         if login:
             session.auth = requests.auth.HTTPBasicAuth(login[0].encode(), login[1].encode())
@@ -38,10 +53,10 @@ def session_for(url: str, login: Login | None = None) -> Iterator[requests.Sessi
         try:
             yield session
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise unreachable(url, error) from None
+            raise _unreachable(url, error) from None
 
 
-def unreachable(url: str, error: BaseException) -> UnreachableError:
+def _unreachable(url: str, error: BaseException) -> UnreachableError:
     while deeper := error.__cause__ or error.__context__:
         error = deeper
     cause = str(error).replace(url, _shown(url)).rstrip(".") or type(error).__name__
@@ -55,7 +70,7 @@ def request(
     """Yield the response with its body unread."""
     with (
         session_for(url, login) as session,
-        session.request(method, url, stream=True, timeout=TIMEOUT_SECONDS, **options) as response,
+        session.request(method, url, stream=True, **options) as response,
     ):
         yield response
 

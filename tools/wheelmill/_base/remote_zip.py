@@ -2,35 +2,43 @@
 
 import tempfile
 import zipfile
-from collections.abc import Iterator
+import zlib
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
 from remotezip import RemoteZip, RemoteZipError
 
 from wheelmill._base import http
+from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Reporter
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 
-def read_remote_folder(url: str, folder: str, reporter: Reporter) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each file under `folder` in the zip."""
-    with http.session_for(url) as session, tempfile.TemporaryDirectory() as scratch:
-        # Some indexes refuse a range that counts from the end.
-        options = {"support_suffix_range": False, "allow_redirects": True}
+
+def read_remote_folder(url: str, folder: str, reporter: Reporter) -> dict[str, bytes]:
+    """The content of each file under `folder` in the zip, by its name there."""
+    # Some servers refuse a range that counts from the end, and others the HEAD that spares it.
+    for from_end in (False, True, False):
+        with suppress(RemoteZipError, StepError, *_DAMAGE), http.session_for(url) as session:
+            options = {"support_suffix_range": from_end, "allow_redirects": True}
+            archive = RemoteZip(url, session=session, **options)
+            archive.fp.set_position_to_size(_spans(archive, folder))
+            return _read_folder(archive, folder)
+    reporter.note("Range requests failed, so the whole wheel is fetched.")
+    with tempfile.TemporaryDirectory() as scratch:
+        http.download(url, whole := Path(scratch, "whole.zip"))
         try:
-            try:
-                archive = RemoteZip(url, session=session, timeout=http.TIMEOUT_SECONDS, **options)
-                archive.fp.set_position_to_size(_spans(archive, folder))
-            except RemoteZipError:
-                reporter.note("A range request failed, so the whole wheel is fetched.")
-                http.download(url, Path(scratch, "whole.zip"))
-                archive = zipfile.ZipFile(Path(scratch, "whole.zip"))
-            with archive:
-                for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
-                    if member.filename.startswith(folder) and not member.is_dir():
-                        yield member.filename.removeprefix(folder), archive.read(member)
-        except (RemoteZipError, zipfile.BadZipFile, EOFError) as error:
-            raise http.unreachable(url, error) from None
+            with zipfile.ZipFile(whole) as archive:
+                return _read_folder(archive, folder)
+        except _DAMAGE as error:
+            raise StepError(f"The index sent a damaged wheel: {error}. Try again.") from None
+
+
+def _read_folder(archive: zipfile.ZipFile, folder: str) -> dict[str, bytes]:
+    members = sorted(archive.infolist(), key=lambda member: member.header_offset)
+    files = (m for m in members if m.filename.startswith(folder) and not m.is_dir())
+    return {file.filename.removeprefix(folder): archive.read(file) for file in files}
 
 
 def _spans(archive: zipfile.ZipFile, folder: str) -> dict[int, int]:

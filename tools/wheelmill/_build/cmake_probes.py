@@ -26,8 +26,6 @@ def shared_probes(key: object, build: Path) -> Iterator[None]:
     yield
     cache = build / "CMakeCache.txt"
     if key not in _saved and cache.is_file():
-        findings = {
-            path.relative_to(build): path.read_text("utf-8") for path in build.glob(_FINDINGS)
-        }
+        findings = {p.relative_to(build): p.read_text("utf-8") for p in build.glob(_FINDINGS)}
         entries = "".join(_TOOL_ENTRIES.findall(cache.read_text("utf-8")))
         _saved[key] = {**findings, Path(cache.name): entries}

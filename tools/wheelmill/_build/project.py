@@ -76,6 +76,8 @@ class Project:
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on this machine, and say what became of each entry."""
         host = linux_host()
+        # A version that only the backend knows takes a build, before the lock can pin its tools.
+        self.workshop.pins.is_strict = False
         with self.workshop.cache.in_use():
             plan = self.plan()
             elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
@@ -87,10 +89,10 @@ class Project:
             return pins.refresh(needs.of_plan(plan, host), host.conda_subdir, upgrade)
 
 
-def open_project(path: Path | None, reporter: Reporter, *, strict_lock: bool = True) -> Project:
+def open_project(path: Path | None, reporter: Reporter) -> Project:
     matrix = load_matrix(path or MATRIX_FILE)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
-    return Project(matrix, Workshop(settings, lock, reporter, strict=strict_lock))
+    return Project(matrix, Workshop(settings, lock, reporter))
 
 
 def open_source(

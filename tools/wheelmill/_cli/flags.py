@@ -49,8 +49,8 @@ def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_matrix(path: Path | None, *, strict_lock: bool = True) -> "Project":
+def open_matrix(path: Path | None) -> "Project":
     from wheelmill._build.project import open_project
     from wheelmill._cli.progress import TerminalReporter
 
-    return open_project(path, TerminalReporter(), strict_lock=strict_lock)
+    return open_project(path, TerminalReporter())

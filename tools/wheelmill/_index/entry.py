@@ -5,14 +5,8 @@ import re
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    ValidationInfo,
-)
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator
+from pydantic_core.core_schema import ValidationInfo
 
 from wheelmill._base.errors import InputError
 from wheelmill._support.profile import Profile

@@ -32,10 +32,10 @@ def read_identity(
     else:
         literals = _setup_literals(folder / "setup.py")
         name, version = name or literals.get("name"), version or literals.get("version")
+    if not name or not version:
+        return None
     try:
-        return (
-            Identity(canonicalize_name(name), Version(version).public) if name and version else None
-        )
+        return Identity(canonicalize_name(name), Version(version).public)
     except InvalidVersion:
         raise InputError(f"{folder}: '{version}' is not a version. Write one like 1.0.0.") from None
 

@@ -112,6 +112,6 @@ def _check_table_names(path: Path, tables: Mapping[str, object]) -> None:
         if outer.lower() in ("tool", "tools") and isinstance(inner, dict):
             names += [f"{outer}.{key}" for key in inner]
     for name in names:
-        is_near = difflib.get_close_matches(name.split(".")[-1].lower(), ["wheelmill"], cutoff=0.85)
+        is_near = difflib.get_close_matches(name.split(".")[-1].lower(), ["wheelmill"], cutoff=0.88)
         if is_near and name != "tool.wheelmill":
             raise InputError(f"{path}: nothing reads [{name}]. Did you mean [tool.wheelmill]?")

@@ -23,9 +23,8 @@ class Source:
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(self.folder / name, destination / name)
         # Lets setuptools-scm and its kin read the version from tags.
-        if (self.folder / ".git").exists() and (
-            git_dir := git_output(self.folder, "rev-parse", "--absolute-git-dir")
-        ):
+        git_dir = git_output(self.folder, "rev-parse", "--absolute-git-dir")
+        if git_dir and (self.folder / ".git").exists():
             (destination / ".git").write_text(f"gitdir: {git_dir}\n", encoding="utf-8")
 
 
@@ -34,10 +33,11 @@ def read_source(folder: Path, outputs: tuple[Path, ...]) -> Source:
     listed = list_files(folder)
     if listed is None:
         _check_submodules_outside_git(folder)
+        listed = sorted(path.name for path in folder.iterdir() if path.name not in _OUTPUT_AT_TOP)
     skipped = [folder / "dist", *(path for path in outputs if not folder.is_relative_to(path))]
     files = tuple(
         name
-        for name in _expand(folder, _top_names(folder) if listed is None else listed)
+        for name in _expand(folder, listed)
         if name != ".env" and not any((folder / name).is_relative_to(path) for path in skipped)
     )
     contents = [
@@ -45,10 +45,6 @@ def read_source(folder: Path, outputs: tuple[Path, ...]) -> Source:
         for name in files
     ]
     return Source(folder, files, digest(contents))
-
-
-def _top_names(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if path.name not in _OUTPUT_AT_TOP)
 
 
 def _expand(folder: Path, names: list[str]) -> list[str]:

@@ -44,11 +44,8 @@ def _lost(old: Sequence[Entry], new: Sequence[Entry]) -> Iterator[Loss]:
         where = "in the pure wheel" if platform == ANY_PLATFORM else f"on {platform}"
         for change in compare(before, after):
             for loss in change.losses:
-                yield (
-                    loss
-                    if change.kind == "platform"
-                    else replace(loss, what=f"{loss.what} {where}")
-                )
+                placed = replace(loss, what=f"{loss.what} {where}")
+                yield loss if change.kind == "platform" else placed
 
 
 def is_accepted(loss: Loss, words: Collection[str]) -> bool:

@@ -37,9 +37,8 @@ def plan_repair(
     intact = {a.name for a in ours if survey.published.get(a.name) == a.sha256}
     gone, problems, remarks = set(remnants), [], []
     for remnant in remnants:
-        siblings = {
-            file for file in listed if _identity(listed[file]) == _identity(listed[remnant])
-        }
+        identity = _identity(listed[remnant])
+        siblings = {file for file in listed if _identity(listed[file]) == identity}
         if siblings <= {*intact, *remnants}:
             gone |= siblings
             remarks.append(

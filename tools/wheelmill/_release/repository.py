@@ -157,9 +157,8 @@ class Repository:
 
     def _read_project_pages(self) -> Links:
         try:
-            pages = [
-                read_links(f"{self._simple}{n}/", self._reader) for n in self._release.packages
-            ]
+            addresses = (f"{self._simple}{name}/" for name in self._release.packages)
+            pages = [read_links(address, self._reader) for address in addresses]
             is_new = all(page is None for page in pages)
             if is_new and not self._is_pypi and read_links(self._simple, self._reader) is None:
                 raise StepError(

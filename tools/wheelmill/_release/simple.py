@@ -1,8 +1,9 @@
-"""Read a project's page in a repository's simple index (PEP 503 and 691)."""
+"""Read a project's page in a repository's simple index (PEP 503)."""
 
-from urllib.parse import urljoin, urlsplit
+from dataclasses import replace
+from urllib.parse import unquote, urljoin, urlsplit
 
-from pypi_simple import DistributionPackage, ProjectPage, UnsupportedRepoVersionError
+from pypi_simple import DistributionPackage, RepositoryPage, UnsupportedRepoVersionError
 
 from wheelmill._base import http
 from wheelmill._base.errors import StepError
@@ -37,8 +38,10 @@ def read_links(page: str, login: http.Login | None) -> Links | None:
                 raise LoginNeededError(f"HTTP {response.status_code}")
             http.require_success(page, response)
             try:
-                files = ProjectPage.from_response(response, page.split("/")[-2]).packages
-            except (ValueError, UnsupportedRepoVersionError) as error:
+                links = RepositoryPage.from_html(response.content, page).links
+            except UnsupportedRepoVersionError as error:
                 raise StepError(f"{page} is no simple index ({error}). {_FIX}") from None
-            return {file.filename: file for file in files}
+            # A web server's own listing may shorten or escape a link's text.
+            names = {unquote(urlsplit(link.url).path.rpartition("/")[2]): link for link in links}
+            return {n: DistributionPackage.from_link(replace(names[n], text=n)) for n in names}
     raise StepError(f"{page} redirects without end. {_FIX}")

@@ -96,7 +96,7 @@ def _drivers(old: _Choice, new: _Choice) -> Iterator[Change]:
         message = f"The oldest driver went from {was} to {now} on {listing(names, 20)}."
         loss = Loss(f"driver-{was}", f"support for driver {was} (now {now})")
         yield Change("driver", message, [loss] if now > was else [])
-    if all(p.links_driver for p in new) and not all(p.links_driver for p in old):
+    if all(p.links_driver for p in new) and any(p.links_driver is False for p in old):
         loss = Loss("no-driver", "support for machines with no driver")
         yield Change("driver", "It now links the driver, and cannot load without one.", [loss])
 
@@ -108,7 +108,8 @@ def _system_libraries(old: _Choice, new: _Choice) -> Iterator[Change]:
         message = f"The oldest glibc went from {was or 'any'} to {now}."
         yield Change("glibc", message, [] if was and now < was else [loss])
     was, now = (_lowest([profile.glibcxx for profile in side]) for side in (old, new))
-    if now and (not was or was < now):
+    is_known = all(profile.links_driver is not None for profile in old)
+    if is_known and now and (not was or was < now):
         policies = [policy_for(tag.platform) for profile in old for tag in profile.tags]
         is_promised = policies and all(p and p.allows(f"GLIBCXX_{now}") for p in policies)
         loss = Loss(f"glibcxx-{now}", f"support for a libstdc++ without GLIBCXX_{now}")

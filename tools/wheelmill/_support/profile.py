@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, get_args
 
 from packaging.ranges import VersionRange
@@ -17,13 +17,14 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code
 from wheelmill._targets.platform import Platform, platforms_of, tagged_libc
 from wheelmill._targets.spelling import format_targets, parse_targets
-from wheelmill._targets.toolkits import KNOWN_GPUS
+from wheelmill._targets.toolkits import KNOWN_GPUS, driver_for_ptx
 from wheelmill._targets.versions import allowed_pythons
 from wheelmill._wheel.facts import Facts, Library
 from wheelmill._wheel.record import GpuException
 from wheelmill._wheel.requirements import TorchRange
 
 _NO_SUPPORT = GpuSupport("none")
+_LAST_DRIVER_AT_FIRST = 595
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Profile:
     cuda: Cuda | None = None
     linked_cuda: tuple[int, ...] = ()  # majors of CUDA libraries that torch or the system must have
     brought_cuda: tuple[int, ...] = ()  # majors of those that its own dependencies bring
-    links_driver: bool = False
+    links_driver: bool | None = None  # None: the first catalogs kept neither this nor `glibcxx`
     glibc: Version | None = None  # by its symbols, whatever its tags say
     glibcxx: Version | None = None
     python: SpecifierSet | None = None
@@ -52,6 +53,7 @@ class Profile:
         units = declared_units(facts, exceptions)
         toolkits = [toolkit for library in libraries for toolkit in library.toolkits]
 
+        loaded = (name for lib in libraries if lib.role == "shared" for name in lib.needed)
         needed = {name for library in libraries for name in library.needed}
         outside = needed - {library.name for library in libraries}
         majors = tuple(sorted({major for name in outside if (major := cuda_major_of(name))}))
@@ -68,7 +70,7 @@ class Profile:
             cuda=facts.named_cuda or max(toolkits, default=None),
             linked_cuda=() if brings_cuda else majors,
             brought_cuda=majors if brings_cuda else (),
-            links_driver=any(map(is_driver, needed)),
+            links_driver=any(map(is_driver, loaded)),
             glibc=_newest_symbol_version(libraries, "GLIBC"),
             glibcxx=_newest_symbol_version(libraries, "GLIBCXX"),
             python=distribution.requires_python if distribution else None,
@@ -81,7 +83,14 @@ class Profile:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any], tags: frozenset[Tag]) -> Self:
         stored = [key for key in _READERS if fields.get(key) is not None]
-        return cls(tags, **{key: _READERS[key](fields[key]) for key in stored})
+        profile = cls(tags, **{key: _READERS[key](fields[key]) for key in stored})
+        if profile.links_driver is not None or not profile.cuda:
+            return profile
+        # The first catalogs gave the last driver in their table for every later toolkit.
+        driver = max(_LAST_DRIVER_AT_FIRST, driver_for_ptx(profile.cuda))
+        stale = {gpu: s for gpu, s in profile.gpus.items() if s.driver == _LAST_DRIVER_AT_FIRST}
+        mended = {gpu: replace(support, driver=driver) for gpu, support in stale.items()}
+        return replace(profile, gpus={**profile.gpus, **mended})
 
     def to_json(self) -> dict[str, object]:
         texts = ("cuda", "glibc", "glibcxx", "python", "torch_abi")

@@ -30,6 +30,8 @@ class Tester:
     def with_pairs(self, wheels: Sequence[DistFile], torch: str | None) -> list[Trial]:
         """`torch` keeps only the pairs that have it."""
         spec, host = self.plan.matrix.spec if self.plan else None, Platform.host()
+        # With no pairs listed, the running Python tests, which no lock can foresee.
+        self.workshop.pins.is_strict = bool(spec and spec.tests)
         cases = [(wheel, pair) for wheel in wheels for pair in pairs_for_wheel(spec, wheel, host)]
         if torch:
             offered = dict.fromkeys(pair.torch for _, pair in cases if pair.torch)

@@ -54,16 +54,14 @@ class Trial:
             if not self.pair:
                 self._environment |= {k: answer[k] for k in ("python", "torch") if answer[k]}
             self.imported = self._result("imported", "passed", detail)
-            why_not = self._why_no_gpu_run(devices, bool(fitting), answer)
+            excuse = self._why_no_gpu_run(devices, bool(fitting), answer)
         except StepError as error:
             self.imported = self._result("imported", "failed", str(error))
-            why_not = "the import failed"
+            excuse = "the import failed"
         if fitting:
             device = devices[fitting[0]]
             self._environment |= {"gpu": device.name, "capability": str(device.arch)}
-        self.gpu = (
-            self._result("gpu", "skipped", why_not) if why_not else self._on_gpu(sandbox, env)
-        )
+        self.gpu = self._result("gpu", "skipped", excuse) if excuse else self._on_gpu(sandbox, env)
 
     def __str__(self) -> str:
         return f"{self.wheel.name} with {self.pair or 'the current interpreter'}"

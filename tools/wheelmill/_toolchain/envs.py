@@ -67,13 +67,10 @@ def torch_layer(workshop: Workshop, torch: str, python: str, platform: Platform)
     """A folder with the whole of that torch and its dependencies."""
 
     def install(folder: Path) -> None:
-        options = target_options(python, platform)
-        with workshop.reporter.step(f"Install torch {torch} for Python {python} on {platform}"):
-            run_uv(
-                *("pip", "install", "--target", str(folder), *options, f"torch=={torch}"),
-                what=f"Installing torch {torch} for Python {python}",
-                log=workshop.cache.new_log(folder.name),
-            )
+        arguments = ("--target", str(folder), *target_options(python, platform), f"torch=={torch}")
+        what, log = f"torch {torch} for Python {python}", workshop.cache.new_log(folder.name)
+        with workshop.reporter.step(f"Install {what} on {platform}"):
+            run_uv("pip", "install", *arguments, what=f"Installing {what}", log=log)
 
     return workshop.cache.entry("envs", f"torch-{torch}-py{python}-{platform}", install)
 

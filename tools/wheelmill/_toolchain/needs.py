@@ -84,7 +84,7 @@ def of_plan(plan: Plan, host: Platform) -> list[Need]:
         needs += of_variant(variant, host)
         if isinstance(variant, CudaVariant) and package.sdist_needs_toolkit:
             needs.append(compilers(variant.cuda, host, host, variant.glibc, package.toolchain))
-        if not variant.why_not_buildable_on(host):
+        if plan.matrix.spec.tests and not variant.why_not_buildable_on(host):
             platform = variant.platform if isinstance(variant, CudaVariant) else host
             pairs = pairs_for_variant(plan.matrix.spec, variant, host)
             needs += [python(pair.python, platform) for pair in pairs]

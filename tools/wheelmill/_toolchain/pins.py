@@ -13,16 +13,17 @@ from wheelmill._toolchain.needs import Need
 
 
 class Pins:
-    def __init__(self, lock: Path | None, cache: Cache, channel: str, strict: bool = True) -> None:
-        """What is not pinned is solved, and kept in the cache. `strict` refuses a stale lock."""
-        self._lock, self._cache, self._channel, self._strict = lock, cache, channel, strict
+    def __init__(self, lock: Path | None, cache: Cache, channel: str) -> None:
+        """What is not pinned is solved, and kept in the cache."""
+        self._lock, self._cache, self._channel = lock, cache, channel
+        self.is_strict = True  # it refuses a stale lock
         self._noted: set[Need] = set()
         self._locked = read_lock(lock) if lock and lock.exists() else {}
 
     def of(self, need: Need) -> tuple[Pin, ...]:
         if pins := self._locked_pins(need):
             return pins
-        if self._lock and self._strict and self._should_hold(need):
+        if self._lock and self.is_strict and self._should_hold(need):
             state = "is out of date for" if need.key in self._locked else "does not pin"
             raise InputError(f"{self._lock} {state} {need.key}. Run `wheelmill lock`.")
 

@@ -1,7 +1,5 @@
 """Local settings: the environment first, then a .env file beside the matrix."""
 
-import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from wheelmill._base.errors import InputError, suggest
 from wheelmill._project.fields import TargetList
 
 # What sccache reads to find its store: a folder, Redis, S3 or GitHub's cache.
-_FOR_SCCACHE = "(SCCACHE|AWS|ACTIONS)_.*"
+_FOR_SCCACHE = ("SCCACHE_", "AWS_", "ACTIONS_")
 _ADVICE = {
     "WHEELMILL_JOBS": "Give a whole number from 1 up, or leave it empty.",
     "WHEELMILL_SCCACHE": "Write on or off.",
@@ -31,7 +29,7 @@ class Settings(BaseSettings):
     targets: TargetList | None = Field(None, alias="WHEELMILL_GPUS")
     jobs: PositiveInt | None = Field(None, alias="WHEELMILL_JOBS")
     use_sccache: bool = Field(True, alias="WHEELMILL_SCCACHE")
-    sccache_env: Mapping[str, str] = Field(default_factory=dict, alias="-")  # no one variable
+    sccache_env: Mapping[str, str] = Field(default_factory=dict, alias="=")  # no variable's name
 
     @model_validator(mode="before")
     @classmethod
@@ -42,15 +40,16 @@ class Settings(BaseSettings):
 
 def load_settings(root: Path) -> Settings:
     file = root / ".env"
-    values = _read_dotenv(file) | inherited_env()
+    environment = {name.upper(): text for name, text in inherited_env().items()}
+    values = _read_dotenv(file) | environment
 
     def bad(name: str, advice: str) -> InputError:
-        origin = "the environment" if name in os.environ else file
+        origin = "the environment" if name in environment else file
         return InputError(f"{name}={values.get(name)} (from {origin}): {advice}")
 
     def resolved(name: str, path: Path) -> Path:
         try:
-            return ((Path.cwd() if name in os.environ else root) / path.expanduser()).resolve()
+            return ((Path.cwd() if name in environment else root) / path.expanduser()).resolve()
         except RuntimeError as error:
             raise bad(name, f"{error} Write the folder's full path, or start it with ~/.") from None
 
@@ -59,9 +58,7 @@ def load_settings(root: Path) -> Settings:
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         raise bad(name, _ADVICE.get(name, error.errors()[0]["msg"])) from None
-    store = {
-        n: text for n, text in values.items() if re.fullmatch(_FOR_SCCACHE, n) and text.strip()
-    }
+    store = {n: text for n, text in values.items() if n.startswith(_FOR_SCCACHE) and text.strip()}
     if "SCCACHE_DIR" in store:
         store["SCCACHE_DIR"] = str(resolved("SCCACHE_DIR", Path(store["SCCACHE_DIR"])))
     cache = resolved("WHEELMILL_CACHE_DIR", settings.cache)
@@ -74,8 +71,8 @@ def _read_dotenv(file: Path) -> dict[str, str]:
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8. Save it as UTF-8.") from None
     values = {name.upper(): text or "" for name, text in found.items()}
-    known = [str(field.alias) for field in Settings.model_fields.values() if field.alias != "-"]
+    known = [str(field.alias) for field in Settings.model_fields.values() if field.alias != "="]
     for name in values:
-        if name.startswith("WHEELMILL") and name not in known:
+        if name.startswith("WHEELMILL_") and name not in known:
             raise InputError(f"{file}: unknown setting {name}. {suggest(name, known)}")
     return values

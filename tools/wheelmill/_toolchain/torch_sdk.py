@@ -21,7 +21,7 @@ _CUDA_ONLY = re.compile(r"cuda(?<!device_type_cuda)")
 def fetch_headers(url: str, include: Path, reporter: Reporter) -> str:
     """Unpack the headers, and return one hash of their names and contents."""
     hashes = []
-    for name, content in read_remote_folder(url, "torch/include/", reporter):
+    for name, content in read_remote_folder(url, "torch/include/", reporter).items():
         if not (include / name).resolve().is_relative_to(include.resolve()):
             raise StepError(f"torch's wheel has an unsafe path, {name}. Check the index.")
         (include / name).parent.mkdir(parents=True, exist_ok=True)
@@ -48,8 +48,5 @@ def write_link_stubs(include: Path, lib: Path, cc: Path) -> None:
         source, soname = lib / f"{library}.c", f"lib{library}.so"
         source.write_text("".join(f"void {name}(void) {{}}\n" for name in names))
         flags = ("-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{soname}")
-        run(
-            [cc, *flags, source, "-o", lib / soname],
-            what=f"Making a link stub of {soname}",
-            env={"PATH": str(cc.parent)},
-        )
+        what, env = f"Making a link stub of {soname}", {"PATH": str(cc.parent)}
+        run([cc, *flags, source, "-o", lib / soname], what=what, env=env)

@@ -75,12 +75,10 @@ def linux_host() -> Platform:
 
 
 class Workshop:
-    def __init__(
-        self, settings: Settings, lock: Path | None, reporter: Reporter, *, strict: bool = True
-    ) -> None:
+    def __init__(self, settings: Settings, lock: Path | None, reporter: Reporter) -> None:
         self.settings, self.reporter = settings, reporter
         self.cache = Cache(settings.cache, reporter)
-        self.pins = Pins(lock, self.cache, settings.channel, strict)
+        self.pins = Pins(lock, self.cache, settings.channel)
 
     def toolchain(
         self, cuda: Cuda, target: Platform, glibc: str, extras: tuple[str, ...] = ()

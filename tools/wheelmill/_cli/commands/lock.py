@@ -14,8 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    # A version that only the backend knows takes a build, before the lock can pin its tools.
-    project = open_matrix(args.matrix, strict_lock=False)
+    project = open_matrix(args.matrix)
     changes = project.lock(project.workshop.pins, args.upgrade)
     if args.json:
         print_json({"changes": changes})

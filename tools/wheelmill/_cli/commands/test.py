@@ -38,8 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     if args.matrix or MATRIX_FILE.exists():
-        # The Python to test with may be the running one, which no lock can foresee.
-        project = open_matrix(args.matrix, strict_lock=False)
+        project = open_matrix(args.matrix)
         tester, dist = Tester(project.workshop, project.plan(), args.cpu_suite), project.dist
     else:
         workshop = Workshop(load_settings(Path.cwd()), None, TerminalReporter())

@@ -9,6 +9,7 @@ from typing import IO
 
 from wheelmill._wheel.facts import Library, PythonFile, Unread
 from wheelmill._wheel.readers.bounded import CorruptError
+from wheelmill._wheel.readers.elf import read_elf
 from wheelmill._wheel.readers.members import Member
 from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, read_python
 
@@ -66,6 +67,4 @@ def _read_binary(path: str, file: IO[bytes], *, is_pe: bool) -> Library | Unread
         from wheelmill._wheel.readers.pe import read_pe
 
         return read_pe(path, file)
-    from wheelmill._wheel.readers.elf import read_elf
-
     return read_elf(path, file)

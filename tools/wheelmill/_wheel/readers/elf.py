@@ -44,9 +44,8 @@ def read_elf(path: str, file: IO[bytes]) -> Library | Unread:
     try:
         return _read(path, file)
     except _PARSE_ERRORS as error:
-        raise bounded.CorruptError(
-            f"its ELF tables are damaged: {bounded.printable(str(error))}"
-        ) from None
+        cause = bounded.printable(str(error))
+        raise bounded.CorruptError(f"its ELF tables are damaged: {cause}") from None
 
 
 def _read(path: str, file: IO[bytes]) -> Library | Unread:
