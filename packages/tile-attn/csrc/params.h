@@ -8,6 +8,9 @@ namespace tile_attn {
 // Lengths stay below this, so that a position plus a window fits in 32 bits.
 constexpr int kMaxLength = 1 << 29;
 
+// The decode kernel numbers the threads that merge its splits in 32 bits.
+constexpr int kMaxDecodeQueries = INT32_MAX / 512;
+
 // A [batch, length, heads, dim] tensor of 16-bit elements whose rows are contiguous and start on
 // 16-byte boundaries. Strides count elements.
 struct View {
@@ -52,7 +55,8 @@ struct ForwardParams {
 
 struct BackwardParams {
   Problem problem;
-  View q, k, v, out, out_grad, q_grad, k_grad, v_grad;
+  View q, k, v, out, out_grad;
+  View q_grad, k_grad, v_grad;  // Contiguous.
   const RowStatistic* statistics;
   const float* lse_grad;  // Null if the log-sum-exp was not used.
   float* row_dots;        // If not null, gets each row's product of out and its gradient.
@@ -70,7 +74,7 @@ struct Slopes {
 // a row of the batch can have. Without a page table, row i has page i alone.
 struct DecodeParams {
   ForwardParams forward;
-  const int* lengths;     // [batch]
+  const int* lengths;     // [batch], or null if every row is full.
   const int* starts;      // [batch]: the slots to skip at the start of each row. May be null.
   const int* page_table;  // [batch, k_len / page_size]
   int pages;

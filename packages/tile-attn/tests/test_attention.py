@@ -1,9 +1,12 @@
 """`attention` against the float64 reference, on every back end."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
+
+import tile_attn
 
 TILE_DIMS = [64, 96, 128, 192, 256]
 
@@ -57,6 +60,22 @@ def test_window(target, window, queries, keys, dim):
 @pytest.mark.parametrize("window", [(63, 0), (255, 0), (300, 84), (0, 127)])
 def test_window_over_many_tiles_for_each_block(kernel, window):
     kernel.check(*kernel.inputs(1500, 1530, batch=4, heads=16, dim=64), window=window)
+
+
+@pytest.mark.parametrize("queries", [1, 8, 9])
+@pytest.mark.parametrize("keys", [0, 5, 3000])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True}, {"window": (700, 2)}], ids=["full", "causal", "window"]
+)
+def test_a_few_queries_without_gradients(any_target, queries, keys, options):
+    """Up to eight take the decode kernel, and so give its very bits."""
+    kernel = dataclasses.replace(any_target("wgmma"), gradients=False)
+    q, k, v = map(LAYOUTS["heads first"], kernel.inputs(queries, keys, heads=12))
+    options = {"causal": False, "sinks": kernel.randn(12), **options}
+    kernel.check(q, k, v, **options)
+    if queries <= 8:
+        decoded = tile_attn.decode(q, k, v, torch.full((2,), keys, device="cuda"), **options)
+        assert torch.equal(kernel.attention(q, k, v, **options), decoded)
 
 
 def test_causal_closes_the_right_of_a_window(every):

@@ -27,6 +27,18 @@ def test_deterministic_gradients_have_equal_bits(any_target, dim, options):
         assert all(map(torch.equal, first, gradients(True)))
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(16, 4, 256), (24, 2, 128), (48, 1, 64), (32, 8, 250)]
+)
+def test_few_key_heads_are_shared_out(any_target, heads, kv_heads, dim):
+    kernel = any_target("wgmma")
+    inputs = kernel.inputs(1100, 530, heads=heads, kv_heads=kv_heads, dim=dim)
+    kernel.check(*inputs, causal=True, sinks=kernel.randn(heads))
+    out = kernel.attention(*leaves(inputs), deterministic=True)
+    first, second = (torch.autograd.grad(out, inputs, out, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
 def test_deterministic_packed_sequences(any_target):
     trainable = any_target("wgmma")
     inputs = leaves(t[0] for t in trainable.inputs(1000, 1000, batch=1))

@@ -80,6 +80,10 @@ def test_sinks_leave_the_padding_alone(every):
     check_packed(every, [0, 70, 5, 9], [3, 130, 0, 9], padding=(70, 3), sinks=every.randn(4))
 
 
+def test_few_key_heads(kernel):
+    check_packed(kernel, [500, 0, 130], [400, 7, 300], padding=(5, 20), heads=32, causal=True)
+
+
 def test_slopes_for_each_sequence(general):
     q, k, v = general.inputs(20, 20, dtype=torch.float32)
     slopes = torch.rand(2, 4, device=general.device)

@@ -27,6 +27,16 @@ bool probe(int64_t device) {
   return runs_hopper_kernels(static_cast<int>(device));
 }
 
+// The forward kernels read the keys once for each query head, and never split a row's keys. With so
+// few queries the decode kernel, which stacks heads in tiles of 16 rows, reads them no more often.
+bool decodes_faster(const ForwardParams& params) {
+  constexpr int kFewQueries = 8;
+  const Problem& problem = params.problem;
+  const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
+  const bool decodable = !problem.q_offsets && !params.statistics && queries <= kMaxDecodeQueries;
+  return decodable && problem.q_len <= kFewQueries;
+}
+
 // Results that only some callers want are passed in, and are filled if they are.
 Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalTensor k_offsets,
                double scale, int64_t window_left, int64_t window_right, bool portable,
@@ -38,20 +48,27 @@ Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalT
   const Tensor out = allocate_like(q);
   if (q.numel() == 0) return out;
 
+  const ForwardParams params{.problem = problem,
+                             .q = queue.readable(q),
+                             .k = queue.readable(k),
+                             .v = queue.readable(v),
+                             .out = view_of(out),
+                             .lse = checked_rows(lse, "lse", problem, q),
+                             .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
+                             .statistics = checked_statistics(statistics, problem, q)};
+  if (!portable && decodes_faster(params)) {
+    const DecodeParams full_cache{
+        .forward = params, .pages = problem.batch, .page_size = problem.k_len};
+    (is_bf16(q) ? portable_decode_bf16 : portable_decode_fp16)(full_cache, queue);
+    return out;
+  }
+
   auto kernel = is_bf16(q) ? portable_forward_bf16 : portable_forward_fp16;
   // TMA cannot describe a tensor with no rows.
   if (!portable && problem.k_len > 0 && runs_hopper_kernels(queue.device)) {
     kernel = is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16;
   }
-  kernel({.problem = problem,
-          .q = queue.readable(q),
-          .k = queue.readable(k),
-          .v = queue.readable(v),
-          .out = view_of(out),
-          .lse = checked_rows(lse, "lse", problem, q),
-          .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
-          .statistics = checked_statistics(statistics, problem, q)},
-         queue);
+  kernel(params, queue);
   return out;
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "hopper/jobs.cuh"
+#include "hopper/key_copies.cuh"
 #include "hopper/query_gradient.cuh"
 #include "hopper/tile_sizes.cuh"
 #include "hopper/tma.cuh"
@@ -21,6 +22,7 @@ struct BackwardArguments {
   int* progress;  // One counter for each job, if the order of additions matters.
   int group;      // Query heads for each key head.
   int slots;      // QueryBlocks for each head.
+  int copies;     // The problem's key heads for each one in k and v.
 };
 
 template <class Shape>
@@ -63,12 +65,19 @@ struct BackwardStorage {
 };
 
 template <class Shape>
+TILE_DEVICE Origin stored_keys(const BackwardArguments<Shape>& args, const Tile& tile) {
+  Origin origin = key_origin(args.params.problem, tile);
+  origin.head /= args.copies;
+  return origin;
+}
+
+template <class Shape>
 TILE_DEVICE void schedule(const BackwardArguments<Shape>& args, BackwardStorage<Shape>& shared) {
   const Problem& problem = args.params.problem;
   shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
     const Tile tile = job.tile;
-    prefetch_tile<typename Shape::KeyTile>(args.k, key_origin(problem, tile), tile.row);
-    prefetch_tile<typename Shape::KeyTile>(args.v, key_origin(problem, tile), tile.row);
+    prefetch_tile<typename Shape::KeyTile>(args.k, stored_keys(args, tile), tile.row);
+    prefetch_tile<typename Shape::KeyTile>(args.v, stored_keys(args, tile), tile.row);
     // Without queries there are no statistics to read, not even for a fully masked block.
     const Band band = Band::queries_of_keys(problem, tile.queries.length, tile.keys.length);
     job.blocks = tile.queries.length == 0 ? BlockRange{1, 1}
@@ -85,7 +94,7 @@ TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shap
       shared.k_ring().await_empty(jobs);
       return shared.k_ring().full(jobs).arrive();
     }
-    const Origin keys = key_origin(problem, job.tile);
+    const Origin keys = stored_keys(args, job.tile);
     load_tile(shared.k(jobs), args.k, keys, job.tile.row, shared.k_ring(), jobs, Reuse::kNone);
     load_tile(shared.v(), args.v, keys, job.tile.row, shared.v_ring(), jobs, Reuse::kNone);
 
@@ -372,9 +381,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 }
 
 template <class Element, class Shape>
-void launch_backward(const BackwardParams& params, Queue& queue) {
+void launch_backward(const BackwardParams& whole, Queue& queue) {
   constexpr int kSharedBytes = sizeof(BackwardStorage<Shape>);
   static_assert(kSharedBytes <= kSharedLimit);
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, queue.device);
+  const int copies = key_head_copies<Shape>(whole.problem, multiprocessors);
+  const BackwardParams params = copies > 1 ? with_copies(whole, copies, queue) : whole;
   const Problem& problem = params.problem;
   const TileOrder<Shape::kQueries> query_order(problem, queue.device);
   const TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
@@ -383,8 +395,8 @@ void launch_backward(const BackwardParams& params, Queue& queue) {
 
   const BackwardArguments<Shape> args{
       describe(params.q, problem, problem.q_len, problem.heads, Shape::kQueries),
-      describe(params.k, problem, problem.k_len, problem.kv_heads, Shape::kKeys),
-      describe(params.v, problem, problem.k_len, problem.kv_heads, Shape::kKeys),
+      describe(params.k, problem, problem.k_len, whole.problem.kv_heads, Shape::kKeys),
+      describe(params.v, problem, problem.k_len, whole.problem.kv_heads, Shape::kKeys),
       describe(params.out_grad, problem, problem.q_len, problem.heads, Shape::kQueries),
       params,
       order,
@@ -392,13 +404,14 @@ void launch_backward(const BackwardParams& params, Queue& queue) {
       counters,
       params.deterministic ? counters + 1 : nullptr,
       problem.heads / problem.kv_heads,
-      slot_count<Shape::kQueries>(problem, problem.q_len)};
+      slot_count<Shape::kQueries>(problem, problem.q_len),
+      copies};
   const Grid over_queries{query_order.count(), Shape::kPieces * kWarpgroupThreads};
-  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, queue.device);
   launch<prepare_kernel<Element, Shape>>(over_queries, queue, params, query_order, blocks);
   launch<backward_kernel<Element, Shape>>(
       {min(order.count(), multiprocessors), Shape::kThreads, kSharedBytes}, queue, args);
   launch<round_kernel<Element, Shape>>(over_queries, queue, params, query_order, blocks);
+  if (copies > 1) sum_copies<Element>(params, whole, queue);
 }
 
 template <class Element>

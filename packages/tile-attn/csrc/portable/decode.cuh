@@ -37,7 +37,8 @@ struct Splitting {
 
   TILE_DEVICE Splitting(const DecodeArguments& args, int batch) {
     const Problem& problem = args.params.forward.problem;
-    length = clamp(__ldg(args.params.lengths + batch), 0, problem.k_len);
+    const int* lengths = args.params.lengths;
+    length = lengths ? clamp(__ldg(lengths + batch), 0, problem.k_len) : problem.k_len;
     const int start = args.params.starts ? clamp(__ldg(args.params.starts + batch), 0, length) : 0;
     first_key = max(length - problem.q_len - problem.window_left, start);
     keys_each = ceil_div(length - first_key, args.splits * kGranule) * kGranule;
@@ -331,7 +332,7 @@ template <class Element, class Shape>
 void launch_decode(const DecodeParams& params, Queue& queue) {
   const Problem& problem = params.forward.problem;
   const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
-  if (queries > INT_MAX / 512) fail("decode so many queries", "use attention");
+  if (queries > kMaxDecodeQueries) fail("decode so many queries", "use attention");
   const int group = problem.heads / problem.kv_heads;
   const int row_tiles = ceil_div(problem.q_len * group, Shape::kRows);
   const int tiles = problem.batch * problem.kv_heads * row_tiles;
