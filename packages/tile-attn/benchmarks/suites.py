@@ -69,6 +69,14 @@ OFF_GRID = [
     Case(128, False, 3000),
     Case(128, True, 3000),
 ]
+# Batch, length, query heads, key heads and dim.
+FEW_KEY_HEADS = [
+    (1, 8192, 8, 1, 128),
+    (2, 2048, 12, 2, 128),
+    (1, 4096, 4, 1, 256),
+    (1, 2048, 32, 8, 128),
+    (4, 1024, 16, 2, 64),
+]
 DECODE_SHAPES = [(1, 32768), (32, 4096), (8, 32768)]
 
 
@@ -172,6 +180,29 @@ def paged() -> Table:
     return Table("Decode from shuffled 16-token pages", "TB/s", ["Paged", "Contiguous"], rows, 2)
 
 
+def few_queries() -> Table:
+    rows = {}
+    for batch, keys in DECODE_SHAPES:
+        inputs, _, terabytes = decode_case(batch, keys)
+        rivals = [partial(attention, *inputs), *(partial(sdpa, peer, *inputs) for peer in PEERS)]
+        ours, *peers = (terabytes / seconds for seconds in device_seconds(rivals))
+        rows[f"{batch} x {keys} keys"] = [ours, max(peers)]
+    return Table("One query through attention", "TB/s", ["tile-attn", "Best SDPA"], rows, 2)
+
+
+def few_key_heads() -> Table:
+    rows = {}
+    for batch, length, heads, kv_heads, dim in FEW_KEY_HEADS:
+        q = torch.randn(batch, length, heads, dim, device="cuda", dtype=torch.bfloat16)
+        inputs = [q, *(torch.randn_like(q[:, :, :kv_heads].contiguous()) for _ in "kv")]
+        functions = (attention, *(partial(sdpa, peer) for peer in PEERS))
+        rivals = [backward_pass(partial(each, causal=True), inputs) for each in functions]
+        teraflop = 2.5 * 4e-12 * q.numel() * length / 2
+        name = f"{batch} x {length}, {heads}/{kv_heads} heads, dim {dim}"
+        rows[name] = [teraflop / seconds for seconds in device_seconds(rivals)]
+    return Table("Backward, causal, with few key heads", "TFLOP/s", ["tile-attn", *PEERS], rows)
+
+
 def host() -> Table:
     q, k, v = torch.randn(3, 1, 16, 2, 64, device="cuda", dtype=torch.bfloat16)
     rivals = [
@@ -209,11 +240,13 @@ SUITES = {
     "off-grid-backward": partial(
         rates, "Backward, off the grid", OFF_GRID, list(PEERS), backward=True
     ),
+    "few-key-heads": few_key_heads,
     "portable": partial(portable, "Forward, mma.sync kernel", GRID),
     "off-grid-portable": partial(portable, "Forward, mma.sync kernel, off the grid", OFF_GRID),
     "sparse": sparse,
     "decode": decode,
     "paged": paged,
+    "few-queries": few_queries,
     "host": host,
     "memory": memory,
 }

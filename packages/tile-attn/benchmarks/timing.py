@@ -11,11 +11,16 @@ Work = Callable[[], object]
 ROUNDS = 3
 SECONDS_PER_ROUND = 0.015
 REST_SECONDS = 0.02
+CYCLES_PER_SECOND = 2e9
+LEAST_HEAD_START = 2e-4  # Seconds for each call.
 
 
-def _device_seconds(work: Work, repeats: int, flush: torch.Tensor) -> list[float]:
+def _device_seconds(
+    work: Work, repeats: int, flush: torch.Tensor, head_start: float
+) -> list[float]:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    torch.cuda._sleep(repeats * 400_000)  # Lets the host run ahead, so that its time is left out.
+    # Lets the host run ahead, so that its time is left out.
+    torch.cuda._sleep(int(repeats * head_start * CYCLES_PER_SECOND))
     for start, end in events:
         flush.zero_()
         start.record()
@@ -31,24 +36,26 @@ def device_seconds(rivals: Sequence[Work]) -> list[float]:
     A GPU slows down as it draws power, so the rivals take turns, each after the same rest.
     """
     flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
-    estimates = [min(_device_seconds(work, 2, flush)) for work in rivals]
+    estimates = [min(_device_seconds(work, 2, flush, LEAST_HEAD_START)) for work in rivals]
+    # A backward pass can take the host longer than the GPU.
+    slowest_host = max(host_seconds(work, calls=1, runs=3) for work in rivals)
+    head_start = LEAST_HEAD_START + 2 * slowest_host
     samples: list[list[float]] = [[] for _ in rivals]
     for _ in range(ROUNDS):
         for work, estimate, times in zip(rivals, estimates, samples, strict=True):
             time.sleep(REST_SECONDS)
-            times += _device_seconds(
-                work, min(max(int(SECONDS_PER_ROUND / estimate), 2), 30), flush
-            )
+            repeats = min(max(int(SECONDS_PER_ROUND / estimate), 2), 30)
+            times += _device_seconds(work, repeats, flush, head_start)
     return [statistics.median(times) for times in samples]
 
 
-def host_seconds(work: Work, calls: int = 200) -> float:
+def host_seconds(work: Work, calls: int = 200, runs: int = 15) -> float:
     """The median host time of a call, in runs short enough not to fill the launch queue."""
-    runs = []
-    for _ in range(15):
+    times = []
+    for _ in range(runs):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             work()
-        runs.append((time.perf_counter() - start) / calls)
-    return statistics.median(runs)
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
