@@ -124,7 +124,8 @@ def with_sinks(columns, sinks):
 
 
 def with_zero_row(tensor):
-    return torch.nn.functional.pad(tensor, (0, 0, 0, 1))
+    batch, heads, _, columns = tensor.shape
+    return torch.cat([tensor, tensor.new_zeros(batch, heads, 1, columns)], dim=2)
 
 
 def reference(q, k, v, *, scale=None, softcap=None, sinks=None, **masks):

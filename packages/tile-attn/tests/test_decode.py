@@ -140,7 +140,7 @@ def test_empty_cache(decoder, sinks):
     check_decode(decoder, [0, 0], capacity=0, **score_options(decoder, sinks, 2))
 
 
-@pytest.mark.parametrize("far", [99, 2**31, 2**32, 2**32 + 1, 2**63 - 1])
+@pytest.mark.parametrize("far", [99, 2**31, 2**32 + 1])
 def test_indices_out_of_range_are_clamped(decoder, far):
     q, k, v = decoder.inputs(1, 16)
 

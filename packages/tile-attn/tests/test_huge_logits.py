@@ -36,8 +36,8 @@ def check_exact(target, inputs, **options):
 
 @pytest.mark.parametrize(("dtype", "size"), SIZES)
 @pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
-def test_each_row_takes_the_value_of_its_best_key(target, dtype, size, dim):
-    check_exact(target, huge_inputs(target, dtype, size, 200, 330, batch=1, dim=dim), causal=True)
+def test_each_row_takes_the_value_of_its_best_key(kernel, dtype, size, dim):
+    check_exact(kernel, huge_inputs(kernel, dtype, size, 200, 330, batch=1, dim=dim), causal=True)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float32], ids=["16-bit", "fp32"])

@@ -7,6 +7,7 @@ import torch
 from attention_reference import assert_near, leaves, reference
 
 import tile_attn
+from tile_attn import _torch
 
 
 def check_sinks(target, queries, keys, *, dim=64, **options):
@@ -24,8 +25,13 @@ def check_sinks(target, queries, keys, *, dim=64, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (40, 0)}], ids=["full", "causal", "window"]
 )
-def test_matches_reference(target, dim, options):
-    check_sinks(target, 210, 150, dim=dim, **options)
+def test_matches_reference(kernel, dim, options):
+    check_sinks(kernel, 210, 150, dim=dim, **options)
+
+
+def test_the_pytorch_back_end_in_chunks(plain, monkeypatch):
+    monkeypatch.setattr(_torch, "_SCORES_PER_CHUNK", 1)
+    check_sinks(plain, 70, 50, window=(20, 0))
 
 
 def test_rows_that_see_only_their_sink(every):

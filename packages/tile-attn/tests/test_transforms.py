@@ -50,9 +50,11 @@ def squared(attend):
     return lambda *inputs: attend(*inputs).float().square().sum()
 
 
-@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("roles", [(0, 1, 1), (0, 0, 1), (0, 0, 0)], ids=["kv", "qk", "qkv"])
 def test_compiled_with_one_tensor_in_several_roles(trainable, compiler, roles):
+    if compiler == "inductor" and trainable.device == "cpu":
+        pytest.skip("Inductor is tried on a GPU only, as it is slow to compile for a CPU")
     inputs = [trainable.randn(1, 20, 2, 16) for _ in set(roles)]
 
     def attend(*inputs):
@@ -73,7 +75,9 @@ class Layer(torch.nn.Module):
         return tile_attn.attention(q, k, v, causal=True, sinks=sinks, backend=self.backend)
 
 
-@pytest.mark.parametrize("strict", [False, True], ids=["traced", "strict"])
+@pytest.mark.parametrize(
+    "strict", [False, pytest.param(True, marks=pytest.mark.integration)], ids=["traced", "strict"]
+)
 def test_backward_after_export(trainable, strict):
     """The example needs no gradient, and has other lengths."""
     queries, keys = ({1: torch.export.Dim.DYNAMIC} for _ in range(2))

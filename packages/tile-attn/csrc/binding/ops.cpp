@@ -27,6 +27,18 @@ bool probe(int64_t device) {
   return runs_hopper_kernels(static_cast<int>(device));
 }
 
+ForwardParams forward_params(const Problem& problem, const Tensor& q, const Tensor& k,
+                             const Tensor& v, const OptionalTensor& sinks, const Tensor& out,
+                             const OptionalTensor& lse, TorchQueue& queue) {
+  return {.problem = problem,
+          .q = queue.readable(q),
+          .k = queue.readable(k),
+          .v = queue.readable(v),
+          .out = view_of(out),
+          .lse = checked_rows(lse, "lse", problem, q),
+          .sinks = checked_array(sinks, "sinks", {problem.heads}, q)};
+}
+
 // The forward kernels read the keys once for each query head, and never split a row's keys. With so
 // few queries the decode kernel, which stacks heads in tiles of 16 rows, reads them no more often.
 bool decodes_faster(const ForwardParams& params) {
@@ -48,14 +60,8 @@ Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalT
   const Tensor out = allocate_like(q);
   if (q.numel() == 0) return out;
 
-  const ForwardParams params{.problem = problem,
-                             .q = queue.readable(q),
-                             .k = queue.readable(k),
-                             .v = queue.readable(v),
-                             .out = view_of(out),
-                             .lse = checked_rows(lse, "lse", problem, q),
-                             .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
-                             .statistics = checked_statistics(statistics, problem, q)};
+  ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, queue);
+  params.statistics = checked_statistics(statistics, problem, q);
   if (!portable && decodes_faster(params)) {
     const DecodeParams full_cache{
         .forward = params, .pages = problem.batch, .page_size = problem.k_len};
@@ -123,14 +129,7 @@ Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_
   const Tensor out = allocate_like(q);
   if (q.numel() == 0) return out;
 
-  params.forward = {.problem = problem,
-                    .q = queue.readable(q),
-                    .k = queue.readable(k),
-                    .v = queue.readable(v),
-                    .out = view_of(out),
-                    .lse = checked_rows(lse, "lse", problem, q),
-                    .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
-                    .statistics = nullptr};
+  params.forward = forward_params(problem, q, k, v, sinks, out, lse, queue);
   (is_bf16(q) ? portable_decode_bf16 : portable_decode_fp16)(params, queue);
   return out;
 }

@@ -41,12 +41,12 @@ def compiler_failure() -> str | None:
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler is None:
         return "Triton needs a C compiler: install gcc, or set CC"
+    if Path(compiler).stem.lower() in ("cl", "clang-cl", "tcc"):  # These take other flags.
+        return None
     # Debian's default scheme points into /usr/local, which has no headers.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     headers = Path(sysconfig.get_paths(scheme)["include"])
     command = [compiler, "-fsyntax-only", f"-I{headers}", "-x", "c", "-"]
-    if Path(compiler).stem.lower() in ("cl", "clang-cl", "tcc"):  # These take other flags.
-        return None
     try:
         trial = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True)
     except OSError as error:
