@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tile_attn
-from tile_attn import _torch
+from tile_attn import _library, _torch
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +94,19 @@ def test_backward_after_export(trainable, strict):
     q = q if trainable.backend == "torch" else q[:, :11]
     for each in (program, torch.export.load(file)):
         assert_same_function(each.module(), by_definition, (q, k, v, sinks))
+
+
+@pytest.mark.parametrize("tracer", ["export", "jit"])
+def test_the_first_call_of_a_process_may_be_traced(any_target, monkeypatch, tracer):
+    target = any_target("wgmma")
+    monkeypatch.setattr(_library, "_probed", {})
+    inputs = tuple(small_inputs(target))
+    if tracer == "export":
+        traced = torch.export.export(Layer(target), inputs).module()
+        assert "probe" not in traced.code
+    else:
+        traced = torch.jit.trace(Layer(target), inputs)
+    assert_same_function(traced, by_definition, inputs)
 
 
 def test_backward_after_make_fx(trainable):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
@@ -64,7 +65,9 @@ def _probe(device: int) -> tuple[str | None, bool]:
     failure = LOAD_FAILURE
     if failure is None:
         try:
-            return None, bool(torch.ops.tile_attn.probe(device))
+            # A tracer or a fake mode of this thread would take the question for part of a model.
+            with ThreadPoolExecutor(1) as untraced:
+                return None, bool(untraced.submit(torch.ops.tile_attn.probe, device).result())
         except RuntimeError as error:
             failure = f"{str(error).splitlines()[0]} (version {VERSION})"
             if "driver" in failure:
