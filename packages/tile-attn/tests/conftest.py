@@ -27,6 +27,20 @@ def _version(distribution):
     return tuple(map(int, importlib.metadata.version(distribution).split(".")[:2]))
 
 
+def _multiply_alike_everywhere(monkeypatch):
+    """Tensor cores give equal rows equal products, wherever they lie in a tile.
+
+    The interpreter calls BLAS, which on some CPUs does not. Rounding once from float64 does.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(builder, a, b, sums, *_):
+        products = (a.data.astype("float64") @ b.data.astype("float64")).astype(sums.data.dtype)
+        return TensorHandle(products + sums.data, sums.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "integration: slow, or needs more than the test packages")
 
@@ -70,6 +84,8 @@ def any_target(request, monkeypatch):
             if not on_gpu and _version("triton") < (3, 7) and _version("numpy") >= (2, 4):
                 pytest.skip("this Triton's interpreter needs numpy below 2.4")
             monkeypatch.setattr(_triton, "INTERPRETED", not on_gpu)
+            if not on_gpu:
+                _multiply_alike_everywhere(monkeypatch)
             # The interpreter cannot multiply bfloat16.
             dtype = torch.bfloat16 if on_gpu else torch.float16
             return Target("triton", "cuda" if on_gpu else "cpu", gradients=True, dtype=dtype)
