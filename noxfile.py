@@ -63,4 +63,11 @@ def integration(session: nox.Session) -> None:
     session.run("pytest", "-m", "integration", *session.posargs)
 
 
+@nox.session(default=False)
+def published(session: nox.Session) -> None:
+    """Build and test other people's CUDA projects, and print a table. It takes an hour."""
+    session.install(*WHEELMILL)
+    session.run("python", "tools/published_projects.py", *session.posargs)
+
+
 add_sessions("matrix.yaml", install=WHEELMILL)

@@ -28,6 +28,10 @@ def images(wheel):
     return sorted(f"{image['kind']} {image['arch']}" for image in library["images"])
 
 
+def turn_off(project, adjustment):
+    replace_in(project / "pyproject.toml", "pure-env", f'no-adjust = "{adjustment}"\npure-env')
+
+
 def by_name(output):
     return {wheel["wheel"]: wheel for wheel in output["wheels"]}
 
@@ -133,6 +137,7 @@ def test_a_build_that_ignores_the_gpu_list_never_reaches_dist(build, copy):
     replace_in(
         copy / "CMakeLists.txt", "project(", "set(CMAKE_CUDA_ARCHITECTURES 80-real)\nproject("
     )
+    turn_off(copy, "gpu-list")
     error = build(copy, "--variant", "sm90", expect=1)[SM90]["error"]
     assert "gpu-coverage" in error
     assert "ignored the GPU list" in error
@@ -152,8 +157,9 @@ def test_a_wheel_over_its_budget_fails_the_gate(build, copy):
 
 def test_a_source_missing_from_the_sdist_is_named(build, copy):
     replace_in(copy / "pyproject.toml", "wheel.py-api", 'sdist.exclude = ["*.cpp"]\nwheel.py-api')
+    turn_off(copy, "from-tree")
     error = build(copy, "--variant", "sm90", expect=1)[SM90]["error"]
-    assert "csrc/check.cpp is in the project but not in its sdist" in error
+    assert "unfit to publish: it lacks csrc/check.cpp" in error
 
 
 def test_an_overridden_gpu_list(build, copy):

@@ -2,12 +2,10 @@
 
 import pytest
 
-from helpers.projects import REPOSITORY, wheelmill, wheelmill_json
-from wheelmill._project.matrix import load_matrix
+from helpers.building import PAIR
+from helpers.projects import replace_in, wheelmill, wheelmill_json
 from wheelmill._wheel.read import read_facts
 
-# The matrix's first test pair, so that this torch is installed once for both.
-PAIR = load_matrix(REPOSITORY / "matrix.yaml").spec.tests[0]
 AXES = ("--gpus", "9.0", "--python", PAIR.python, "--torch", PAIR.torch)
 
 
@@ -35,3 +33,14 @@ def test_it_must_be_told_which_torch(sample_project):
 def test_a_torch_of_another_cuda_major_is_refused(sample_project):
     result = wheelmill(sample_project("legacy"), "build", ".", "--cuda", "13.0", *AXES, expect=2)
     assert "is built for CUDA 12.8" in result.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("torch", ["2.13.0", "2.16.0"])
+def test_newer_torches_build_a_project_that_asks_for_an_older_standard(sample_project, torch):
+    project = sample_project("legacy")
+    replace_in(project / "setup.py", 'twice.cu"]', 'twice.cu"], extra_compile_args=["-std=c++17"]')
+    axes = ("--cuda", "13.0", "--gpus", "9.0", "--python", "3.14", "--torch", torch)
+    (built,) = wheelmill_json(project, "build", ".", *axes)["wheels"]
+    assert "C++20" in read_facts(project / built["path"]).record.adjustments["cxx-standard"]
+    assert wheelmill_json(project, "test")["ok"]

@@ -6,33 +6,16 @@ import pytest
 
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._build.archives import pack_sdist, unpack_sdist
-from wheelmill._build.launcher import command_for
 from wheelmill._build.parallelism import budget_jobs
 from wheelmill._build.repair import check_device_code_kept
 from wheelmill._project.source import read_source
 
 GB = 10**9
-CONFIG = {"work": "/c/w", "cache": "/c", "sccache": "sccache", "cross_runtime": ""}
-CONFIG |= {"nvcc": "real-nvcc", "g++": "real-g++"}
 
 
 @pytest.mark.parametrize(("cores", "memory", "jobs"), [(64, 16, 5), (2, 64, 2), (8, 1, 1)])
 def test_jobs_are_bounded_by_cores_and_by_memory(cores, memory, jobs):
     assert budget_jobs(cores, memory * GB, 3 * GB) == jobs
-
-
-def test_the_launcher_names_a_source_and_sets_the_host_compiler():
-    command = command_for("nvcc", ["-ccbin", "theirs", "-c", "/c/w/src/a b,c.cu"], CONFIG)
-    assert command[:3] == ["sccache", "real-nvcc", "-ccbin=real-g++"]
-    assert "-Xfatbin=--ident=a%20b%2Cc.cu" in command
-    assert "theirs" not in command
-
-
-@pytest.mark.parametrize(
-    "arguments", [["--version"], ["a.o", "-o", "a.so"], ["-c", "/c/w/build/CMakeScratch/x/a.cpp"]]
-)
-def test_the_launcher_passes_other_calls_through(arguments):
-    assert command_for("g++", arguments, CONFIG) == ["real-g++", *arguments]
 
 
 def test_a_repair_that_changes_device_code_fails():

@@ -13,7 +13,8 @@ def load(tmp_path, text):
 
 def test_one_value_stands_for_a_list(tmp_path):
     package = load(tmp_path, '[tool.wheelmill]\ntoolchain = "a >=1"\ntest.requires = "pytest"')
-    assert (package.toolchain, package.declared.test.requires) == (("a >=1",), ("pytest",))
+    assert package.declared.toolchain == ("a >=1",)
+    assert package.declared.test.requires == ("pytest",)
 
 
 def test_torch_is_picked_out_however_it_is_spelled(tmp_path):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.process import capture
+from wheelmill._base.files import EPOCH
+from wheelmill._base.process import capture, run
 
 _SUBMODULE_MODE = "160000"
 
@@ -35,6 +36,16 @@ def read_commit(folder: Path) -> Commit | None:
     changed = git_output(folder, "status", "--porcelain", "--untracked-files=no")
     untracked = git_output(folder, "ls-files", "--others", "--exclude-standard")
     return Commit(sha, int(timestamp), bool(changed or untracked))
+
+
+def commit_everything(folder: Path) -> None:
+    """Make a scratch copy of a project into a repository of its own, with one commit."""
+    (folder / ".git").unlink(missing_ok=True)
+    env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
+    env |= dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"{EPOCH} +0000")
+    author = ("-c", "user.name=wheelmill", "-c", "user.email=")
+    for arguments in (["init"], ["add", "--all", "--force"], ["commit", "--message=Sources"]):
+        run(["git", *author, *arguments], what="Committing the sources", env=env, cwd=folder)
 
 
 def list_files(folder: Path) -> list[str] | None:

@@ -20,6 +20,10 @@ _ERROR_LINE = re.compile(
     r"(?<![-\w/.])(error|fatal|killed)(?![-\w/.])|Error:|undefined reference|No space left",
     re.IGNORECASE,
 )
+_COMPILER_ERROR = re.compile(
+    r"(\d\)?|\w): (fatal |catastrophic )?error( #[\w-]+)?:|^CMake Error|undefined reference"
+    r"|: cannot find -l|^(nvcc|ptxas|nvlink) .*(fatal|error)"
+)
 _EXCERPT_LINES = 30
 _LONGEST_SHOWN_LINE = 400
 
@@ -55,6 +59,17 @@ def run(
         where = f"\nFull log: {log}" if log else ""
         raise StepError(f"{what} failed ({ending}):\n{excerpt(lines)}{where}")
     return "".join(lines)
+
+
+def run_attached(command: Sequence[str | Path], *, env: Mapping[str, str], cwd: Path) -> int:
+    """For a program that the user talks to. Ctrl-C is its to answer."""
+    previous = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        return subprocess.call(command, env=env, cwd=cwd)
+    except OSError as error:
+        raise StepError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def capture(
@@ -108,10 +123,21 @@ def excerpt(lines: Sequence[str]) -> str:
     """The first error with the lines after it, or else the end of the output."""
     shown = [line.rstrip() for line in lines if line.strip()]
     shown = [line for line in shown if len(line) <= _LONGEST_SHOWN_LINE or _ERROR_LINE.search(line)]
-    first = next((i for i, line in enumerate(shown) if _ERROR_LINE.search(line)), None)
+    first = _first_match(_COMPILER_ERROR, shown)
+    if first is None:
+        first = _first_match(_ERROR_LINE, shown)
+    else:
+        # A traceback after a compiler's error says only that the compiler failed.
+        shown = shown[
+            : first + (_first_match(re.compile("^Traceback"), shown[first:]) or len(shown))
+        ]
     is_traceback = first is not None and re.match(r"[\w.]+Error\b", shown[first])
     start = -_EXCERPT_LINES if first is None or is_traceback else max(0, first - 2)
     return "\n".join(f"  {line[:_LONGEST_SHOWN_LINE]}" for line in shown[start:][:_EXCERPT_LINES])
+
+
+def _first_match(pattern: re.Pattern[str], lines: Sequence[str]) -> int | None:
+    return next((number for number, line in enumerate(lines) if pattern.search(line)), None)
 
 
 def _signal_name(number: int) -> str:

@@ -10,45 +10,49 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import normal_mode
+from wheelmill._base.files import EPOCH, atomic_path, empty_folder, normal_mode
 
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
     import tarfile
 else:  # such as Debian 12's Python, whose tarfile has no safe extraction
     from backports import tarfile
 
-# 1980-01-01, the earliest time that a zip can hold. Every file that we pack has it.
-EPOCH = 315532800
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error)
 
 
 def unpack_sdist(archive: Path, folder: Path) -> None:
-    """Put the contents of the archive's one top folder at `folder`, which must not exist."""
+    unpack_archive(archive, folder)
+    if not (folder / "PKG-INFO").is_file():
+        raise InputError(
+            f"{archive} is not an sdist: it must hold one folder, with a PKG-INFO in it. "
+            "Unpack it, and name the project's folder."
+        )
+
+
+def unpack_archive(archive: Path, folder: Path) -> None:
+    """Put its contents at `folder`, which must not exist. A lone top folder is left out."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        contents = empty_folder(Path(scratch, "contents"))
         try:
             if zipfile.is_zipfile(archive):
-                shutil.unpack_archive(archive, scratch, "zip")
+                shutil.unpack_archive(archive, contents, "zip")
             else:
                 with tarfile.open(archive) as tar:
-                    tar.extractall(scratch, filter="data")
+                    tar.extractall(contents, filter="data")
         except _DAMAGE as error:
             cause = str(error).splitlines()[0].rstrip(":")
             message = f"{archive} is not a readable sdist ({cause}). Give a .tar.gz or a folder."
             raise InputError(message) from None
-        tops = list(Path(scratch).iterdir())
-        if len(tops) != 1 or not (tops[0] / "PKG-INFO").is_file():
-            raise InputError(
-                f"{archive} is not an sdist: it must hold one folder, with a PKG-INFO in it. "
-                "Unpack it, and name the project's folder."
-            )
-        tops[0].rename(folder)
+        tops = list(contents.iterdir())
+        (tops[0] if len(tops) == 1 and tops[0].is_dir() else contents).rename(folder)
 
 
 def pack_sdist(folder: Path, archive: Path) -> None:
     top = archive.name.removesuffix(".tar.gz")
     with (
-        archive.open("wb") as file,
+        atomic_path(archive) as partial,
+        partial.open("wb") as file,
         gzip.GzipFile("", "wb", fileobj=file, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as tar,
     ):

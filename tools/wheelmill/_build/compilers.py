@@ -1,48 +1,33 @@
 """Present a toolchain to a build backend as an ordinary CUDA install and compiler."""
 
-import json
 from pathlib import Path
 
 from wheelmill._base.process import run
-from wheelmill._build import launcher
 from wheelmill._build.backend import Backend
+from wheelmill._build.stand_ins import install_stand_ins
+from wheelmill._plan.variant import CudaSetup
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import for_cmake, for_torch
 from wheelmill._toolchain.workshop import Toolchain
 
-_LAUNCHED = ("gcc", "g++", "cc", "c++", "nvcc")
 _BINUTILS = (
     *("addr2line", "ar", "as", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip"),
     *("gcc-ar", "gcc-nm", "gcc-ranlib"),
 )
 # libgcc stays shared: with a static one, the first C++ exception aborts the process.
-_LINK_FLAGS = ("-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections", "-s")
+_LINK_FLAGS = ("-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections")
 
 
 def compiler_env(
-    toolchain: Toolchain, targets: tuple[Target, ...], backend: Backend, sccache: Path | None
+    toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
 ) -> dict[str, str]:
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
-    home, tools = backend.work / "cuda", backend.work / "cuda/bin"
-    python = backend.workshop.python(backend.setup.python)
+    home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
     tools.mkdir(parents=True)
-    config = {
-        "gcc": toolchain.cc,
-        "g++": toolchain.cxx,
-        "nvcc": toolchain.nvcc,
-        "sccache": sccache or "",
-        "cross_runtime": toolchain.cross_runtime or "",
-        "cuda_target": toolchain.cuda_target_dir.name,
-        "work": backend.work,
-        "cache": backend.workshop.cache.root,
-    }
-    (tools / "launcher.json").write_text(json.dumps(config, default=str), encoding="utf-8")
-    script = f"#!{python} -IS\n{Path(launcher.__file__).read_text(encoding='utf-8')}"
-    for name in _LAUNCHED:
-        (tools / name).write_text(script, encoding="utf-8")
-        (tools / name).chmod(0o755)
+    hooks = install_stand_ins(tools, toolchain, setup, backend, sccache)
     for name in _BINUTILS:
-        (tools / name).symlink_to(toolchain.tool(name))
+        is_idle = name == "strip" and declared.debug_symbols
+        (tools / name).symlink_to("/bin/true" if is_idle else toolchain.tool(name))
     libraries = toolchain.cross_runtime or toolchain.cuda_target_dir / "lib"
     (home / "include").symlink_to(toolchain.cuda_target_dir / "include")
     (home / "lib64").symlink_to(libraries)
@@ -50,28 +35,33 @@ def compiler_env(
     link_flags = [f"-specs={_write_specs(toolchain, home)}", f"-L{libraries}", *_LINK_FLAGS]
     env = {
         "PATH": f"{tools}:{toolchain.prefix / 'bin'}",
+        "PYTHONPATH": str(hooks),
         "CC": str(tools / "gcc"),
         "CXX": str(tools / "g++"),
         "CUDACXX": str(tools / "nvcc"),
         "CUDAHOSTCXX": str(toolchain.cxx),
         "CUDA_HOME": str(home),
         "CUDA_PATH": str(home),
-        "LDFLAGS": " ".join(link_flags),
         # These replace the flags that conda's Python was built with, its RPATH among them.
         "LDSHARED": f"{tools / 'gcc'} -shared",
         "LDCXXSHARED": f"{tools / 'g++'} -shared",
-        **target_env(targets),
+        "CMAKE_TOOLCHAIN_FILE": str(_write_cmake_toolchain(toolchain, home)),
+        # Or else torch puts the toolchain's sccache in front of the launcher.
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+        **target_env(setup.targets),
     }
-    if toolchain.cross_runtime:
-        system = home / "cross.cmake"
-        machine = toolchain.target.machine
-        system.write_text(f"set(CMAKE_SYSTEM_NAME Linux)\nset(CMAKE_SYSTEM_PROCESSOR {machine})\n")
-        env |= {"CMAKE_TOOLCHAIN_FILE": str(system), "_PYTHON_HOST_PLATFORM": f"linux-{machine}"}
+    if declared.debug_symbols:
+        env["SKBUILD_INSTALL_STRIP"] = "false"
     else:
-        # Where the package's extra toolchain packages put their files.
-        env["CMAKE_PREFIX_PATH"] = f"{toolchain.cuda_target_dir}:{toolchain.prefix}"
-        env["CPATH"] = f"{home / 'include'}:{toolchain.prefix / 'include'}"
-    return env
+        link_flags.append("-s")
+    if toolchain.cross_runtime:
+        env["_PYTHON_HOST_PLATFORM"] = f"linux-{toolchain.target.machine}"
+    else:
+        extras = [toolchain.extras] if toolchain.extras else []
+        env["CMAKE_PREFIX_PATH"] = ":".join(map(str, [toolchain.cuda_target_dir, *extras]))
+        env["CPATH"] = ":".join(str(prefix / "include") for prefix in [home, *extras])
+        link_flags += [f"-L{prefix / 'lib'}" for prefix in extras]
+    return env | {"LDFLAGS": " ".join(link_flags)}
 
 
 def target_env(targets: tuple[Target, ...]) -> dict[str, str]:
@@ -83,6 +73,17 @@ def target_env(targets: tuple[Target, ...]) -> dict[str, str]:
         "FORCE_CUDA": "1",
         "CMAKE_GENERATOR": "Ninja",
     }
+
+
+def _write_cmake_toolchain(toolchain: Toolchain, home: Path) -> Path:
+    # CMake would search its own prefix, and find the OpenSSL and zlib that it runs on.
+    lines = [f'list(APPEND CMAKE_SYSTEM_IGNORE_PREFIX_PATH "{toolchain.prefix}")']
+    if toolchain.cross_runtime:
+        machine = toolchain.target.machine
+        lines += ["set(CMAKE_SYSTEM_NAME Linux)", f"set(CMAKE_SYSTEM_PROCESSOR {machine})"]
+    path = home / "toolchain.cmake"
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
 
 
 def _write_specs(toolchain: Toolchain, home: Path) -> Path:

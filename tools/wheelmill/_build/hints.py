@@ -1,32 +1,114 @@
-"""Likely causes of a failed compile that the compiler cannot know."""
+"""Likely causes of a failed build that the compiler cannot know, each with its cure."""
 
 import re
 import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from wheelmill._build.sdist import Sdist
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Finding
+from wheelmill._project.build_files import BuildFiles
+from wheelmill._project.package import Package
+from wheelmill._support.libraries import stem
+from wheelmill._targets.cuda_libraries import cuda_library_named
+from wheelmill._wheel.facts import Facts
 
 _LITTLE_SPACE = 100 * 10**6
+_SWITCHES_SHOWN = 4
 _KILLED = re.compile(r"Killed|SIGKILL|signal 9|died due to signal|out of memory|bad_alloc")
-_MISSING = re.compile(r".*(?:No such file|cannot open|Cannot find.*\n|missing and no known).*")
+_MISSING_FILE = re.compile(
+    r"(?i)No such file|cannot open|cannot find|could not find|missing and no known"
+    r"|not (exist|found)|No module named|not an existing directory"
+)
+_MISSING_LIBRARY = (
+    r"error: ([\w.+-]+?)(?:/[\w/.+-]+)?\.(?:h|hpp|cuh): No such file",
+    r"cannot open source file \"([\w.+-]+?)(?:/[\w/.+-]+)?\.(?:h|hpp|cuh)\"",
+    r"cannot find -l:?([\w.+-]+)",
+    r"links to(?::| target)\s+\"?CUDA::(\w+?)(?:_static)?\b",
+    r"CUDA_(\w+?)_LIBRARY[ -](?:NOTFOUND|\(ADVANCED)",
+    r"Could NOT find (\w+)",
+)
+_MISSING_MODULE = re.compile(r"No module named '(\w+)")
+# Where the name to import is not the name to install.
+_PACKAGE_OF_MODULE = {
+    "pkg_resources": "'setuptools<81'",
+    "skbuild": "scikit-build",
+    "yaml": "pyyaml",
+    "git": "gitpython",
+}
+_LEVERS = "In a matrix or under [tool.wheelmill], each flag is a key of the same name."
 
 
-def with_hints(error: str, sdist: Sdist, work: Path) -> str:
-    hints = []
-    if _KILLED.search(error):
-        hints.append(
+def with_hints(error: str, log: str, package: Package, work: Path) -> str:
+    """`log` is all that the failed command printed."""
+    cures = list(dict.fromkeys(_missing_parts(log, package)))
+    hints = [*_machine_faults(log, work), *cures, *([_LEVERS] if cures else [])]
+    return "\n".join([error, *(f"hint: {hint}" for hint in hints)])
+
+
+def gate_hints(errors: Sequence[Finding], facts: Facts, package: Package) -> str:
+    """The flags for what the gate, which knows no flags of a build, can only describe."""
+    checks, hints = {error.check for error in errors}, ""
+    if "driver-link" in checks:
+        hints += "\nhint: If it needs the driver, say why: --set links-driver='it calls its API'"
+    if "gpu-coverage" in checks and not any(library.images for library in facts.libraries):
+        hints += f"\n{cpu_only_message(package)}"
+    return hints
+
+
+def cpu_only_message(package: Package) -> str:
+    switches = BuildFiles(package.folder).cuda_switches()[:_SWITCHES_SHOWN]
+    lines = [f"{package.title} is configured for the CPU only: it compiles no CUDA source."]
+    if switches:
+        lines.append("hint: Its build files have these switches. Try the first:")
+        lines += [f"  {switch}" for switch in switches]
+    else:
+        lines.append("hint: Its build files show no switch for CUDA. Look in its README for one.")
+    lines.append("hint: If it has no kernels of its own, say so with --set kernels=false.")
+    return "\n".join(lines)
+
+
+def named_as_missing(names: Iterable[str], log: str) -> str | None:
+    """Those of the files that the log complains of, in words."""
+    lines = [line for line in log.splitlines() if line.strip()]
+    complaints = []
+    for number, line in enumerate(lines):
+        if _MISSING_FILE.search(line):
+            # CMake names the file on the next line.
+            complaints += lines[number : number + (2 if line.endswith(":") else 1)]
+    words = set(re.findall(r"[\w+-][\w.+-]*[\w+-]", "\n".join(complaints)))
+    paths = {name: PurePosixPath(name) for name in names}
+    files = [name for name, path in paths.items() if path.name in words]
+    modules = [name for name, path in paths.items() if path.suffix == ".py" and path.stem in words]
+    folders = [f"{path.parent}/" for path in paths.values() if path.parent.name in words]
+    return listing(dict.fromkeys(files or modules or folders), 3) or None
+
+
+def _machine_faults(log: str, work: Path) -> Iterator[str]:
+    if _KILLED.search(log):
+        yield (
             "A compiler was killed, most often for want of memory. "
             "Lower WHEELMILL_JOBS, or raise memory-per-job under [tool.wheelmill]."
         )
     # A compiler may not say why it could not write, and frees a little as it cleans up.
     is_nearly_full = work.exists() and shutil.disk_usage(work).free < _LITTLE_SPACE
-    if is_nearly_full or "No space left" in error:
-        hints.append("The disk is full. Free some space (`wheelmill cache prune`) and run again.")
-    complaints = "\n".join(_MISSING.findall(error))
-    for name in sdist.left_out:
-        if re.search(rf"(?<![\w.]){re.escape(PurePosixPath(name).name)}(?![\w.])", complaints):
-            hints.append(
-                f"{name} is in the project but not in its sdist, which wheels are built from. "
-                "Add it to MANIFEST.in, or to the backend's list of sdist files."
-            )
-    return "\n".join([error, *(f"hint: {hint}" for hint in hints)])
+    if is_nearly_full or "No space left" in log:
+        yield "The disk is full. Free some space (`wheelmill cache prune`) and run again."
+
+
+def _missing_parts(log: str, package: Package) -> Iterator[str]:
+    for pattern in _MISSING_LIBRARY:
+        for name in re.findall(pattern, log):
+            library = cuda_library_named(name) or cuda_library_named(stem(name))
+            if library and library.conda not in package.declared.toolchain:
+                yield f"The toolchain lacks {name}. Add it with --toolchain {library.conda}"
+            elif not library and re.search(rf"Could NOT find {name}\b.*\nCall Stack", log):
+                yield f"If conda-forge has {name}, add it with --toolchain {name.lower()}"
+    for module in _MISSING_MODULE.findall(log)[-1:]:
+        if module == "torch":
+            yield "The build imports torch. Say so with --set torch-abi=unstable --torch VERSION"
+        elif module != package.title.replace("-", "_"):
+            requirement = _PACKAGE_OF_MODULE.get(module, module)
+            yield f"The build imports {module}, undeclared. Add it: --build-requires {requirement}"
+    if re.search(r"unsupported GNU version|must be less than|maximum required version", log):
+        yield "The host compiler is too new. Choose an older one, as with --gcc 12"

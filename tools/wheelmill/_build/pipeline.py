@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -12,12 +11,12 @@ from typing import Literal
 
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
-from wheelmill._base.git import read_commit
-from wheelmill._build.archives import unpack_sdist
-from wheelmill._build.backend import Answers, Backend, work_folder
+from wheelmill._build.archives import pack_sdist
+from wheelmill._build.compiling import Cell, Repaired
 from wheelmill._build.engines.protocol import Engine
-from wheelmill._build.hints import with_hints
-from wheelmill._build.repair import repair
+from wheelmill._build.hints import gate_hints
+from wheelmill._build.journal import Journal
+from wheelmill._build.libraries import bundling_notes
 from wheelmill._build.sbom import SBOM_FILE, render_sbom
 from wheelmill._build.sccache import CacheCounts
 from wheelmill._build.sdist import Sdist, make_sdist
@@ -54,11 +53,9 @@ class Pipeline:
     workshop: Workshop
     engine_for: Mapping[str, Engine]  # by planned file name
     dist: Path
-    # With no matrix to keep to, a wheel takes the Python tag that its backend gave it.
-    adopt_python_tag: bool = False
-    # The wheels of a cell differ only in their GPUs, so what one finds out holds for the rest.
-    _unprepared: dict[object, StepError] = field(default_factory=dict)
-    _answers: dict[object, Answers] = field(default_factory=dict)
+    # With no matrix to keep to, a wheel is named for the Pythons and torches that it serves.
+    is_adhoc: bool = False
+    _cells: dict[object, Cell] = field(default_factory=dict)
 
     def build(self, variants: Sequence[Variant]) -> list[Built]:
         """The results, in the order of `variants`."""
@@ -71,6 +68,7 @@ class Pipeline:
         results: dict[str, Built] = {}
         for _, of_package in itertools.groupby(variants, lambda variant: variant.name):
             ordered = sorted(of_package, key=_build_order)
+            self._note_overruled_torch(ordered)
             try:
                 sdist = make_sdist(ordered[0], self.workshop, self.dist)
             except StepError as error:
@@ -81,53 +79,43 @@ class Pipeline:
                 try:
                     built = self._build(variant, sdist, inputs[variant.wheel])
                 except StepError as error:
-                    message = with_hints(str(error), sdist, self.workshop.cache.area("work"))
-                    built = Built(variant, "failed", error=message)
+                    built = Built(variant, "failed", error=str(error))
                 results[variant.wheel] = replace(built, seconds=time.monotonic() - started)
         return [results[variant.wheel] for variant in variants]
 
     def deliver_sdist(self, variant: Variant) -> Path:
         sdist = make_sdist(variant, self.workshop, self.dist)
-        commit = read_commit(variant.package.folder)
+        packed, commit = sdist.entry / variant.sdist, variant.package.commit()
+        if not packed.exists():
+            with self.workshop.reporter.step(f"Pack {variant.sdist}"):
+                pack_sdist(sdist.contents.project, packed)
+        if sdist.why_unfit:
+            self.workshop.reporter.note(f"{packed.name} is unfit to publish: {sdist.why_unfit}.")
         origin = {"commit": commit.sha, "dirty": str(commit.dirty).lower()} if commit else {}
-        copy_file(sdist.path, self.dist / sdist.path.name)
-        save_result(self.dist, Result(sdist.path.name, sdist.sha256, "built", "passed", origin))
-        return self.dist / sdist.path.name
+        copy_file(packed, self.dist / packed.name)
+        save_result(self.dist, Result(packed.name, sha256_file(packed), "built", "passed", origin))
+        return self.dist / packed.name
+
+    def _note_overruled_torch(self, variants: Sequence[Variant]) -> None:
+        for variant in variants:
+            for wanted in variant.package.build_requirements.torch:
+                if variant.torch and variant.torch not in wanted.specifier:
+                    self.workshop.reporter.note_once(
+                        (variant.name, variant.torch),
+                        f"{variant.name} asks to be built with {wanted}, and gets torch "
+                        f"{variant.torch}. If it does not compile, choose a torch that it allows.",
+                    )
 
     def _build(self, variant: Variant, sdist: Sdist, pins: tuple[Pin, ...]) -> Built:
-        workshop, engine = self.workshop, self.engine_for[variant.wheel]
-        cell = (sdist.sha256, engine.name, pins, variant.tag, variant.python, variant.torch)
-        key = digest(cell, variant.targets, variant.package.env, code_digest("_build"))
-        counts = None
-
-        def compile_into(folder: Path) -> None:
-            nonlocal counts
-            self._prepare(engine, cell)
-            log = workshop.cache.new_log(variant.wheel.removesuffix(".whl"))
-            with (
-                work_folder(workshop, variant.name) as work,
-                workshop.reporter.step(f"Compile {variant.wheel}") as progress,
-            ):
-                unpack_sdist(sdist.path, work / "src")
-                answers = self._answers.setdefault(cell, {})
-                compiled = engine.compile(Backend(workshop, variant, work, log, progress, answers))
-                progress("repairing")
-                shutil.move(repair(compiled, variant, work / "repaired", log), folder)
-            counts = compiled.counts
-
-        cached = workshop.cache.entry("wheels", f"{variant.name}-{key}", compile_into)
-        (wheel,) = cached.glob("*.whl")
-        built = self._finish(self._with_tag_of(wheel, variant), wheel, sdist, pins)
-        return replace(built, counts=counts)
-
-    def _prepare(self, engine: Engine, cell: object) -> None:
-        if cell in self._unprepared:
-            raise self._unprepared[cell]
-        try:
-            engine.prepare()
-        except StepError as error:
-            self._unprepared[cell] = error
-            raise
+        engine = self.engine_for[variant.wheel]
+        key = (sdist.entry, engine.name, pins, variant.tag, variant.python, variant.torch)
+        cell = self._cells.setdefault(key, Cell(sdist, pins, self.workshop))
+        repaired = cell.compile(variant, engine)
+        if "torch-pin" in repaired.journal.adjustments and self.is_adhoc:
+            package = replace(variant.package, torch_abi="none")
+            variant = replace(variant, package=package, torch=None)
+        built = self._finish(self._with_tag_of(repaired.wheel, variant), repaired, pins)
+        return replace(built, counts=repaired.counts)
 
     def _with_tag_of(self, wheel: Path, variant: Variant) -> Variant:
         made = {f"{tag.interpreter}-{tag.abi}" for tag in WheelName.parse(wheel.name).tags}
@@ -137,35 +125,41 @@ class Pipeline:
         # A CUDA variant with nothing compiled is left to the gate, which explains it.
         if not is_compiled or variant.tag.rsplit("-", 1)[0] in made:
             return variant
-        if self.adopt_python_tag:
+        if self.is_adhoc:
             return replace(variant, package=replace(variant.package, python_tag=min(made)))
         raise StepError(
             f"The plan has {variant.wheel}, but the backend made {wheel.name}. "
             f'Set python-tag = "{min(made)}" under [tool.wheelmill], or drop a wrong one.'
         )
 
-    def _finish(self, variant: Variant, wheel: Path, sdist: Sdist, pins: tuple[Pin, ...]) -> Built:
+    def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> Built:
         """Stamp the wheel and put it through the gate, unless dist/ has just that result."""
-        destination = self.dist / variant.wheel
-        extra_files = {RECORD_FILE: _record(variant, pins), SBOM_FILE: render_sbom(variant, pins)}
+        destination, wheel, journal = self.dist / variant.wheel, repaired.wheel, repaired.journal
+        record = _record(variant, pins, journal).to_json()
+        extra_files = {RECORD_FILE: record, SBOM_FILE: render_sbom(variant, pins)}
         key = digest(variant.wheel, extra_files, variant.size_budget, code_digest(""))
         receipt = wheel.with_name(f"passed-{key}")
         old = DistFile.read(destination) if receipt.exists() and destination.exists() else None
         if old and old.outcome_at("inspected") == "passed" and old.sha256 == receipt.read_text():
             return Built(variant, "up to date", destination)
-        promise = replace(Promise.of(variant), source=sdist.folder, is_build=True)
+        promise = replace(Promise.of(variant), source=repaired.files.project, is_build=True)
         with (
             tempfile.TemporaryDirectory(dir=wheel.parent) as scratch,
             self.workshop.reporter.step(f"Verify {variant.wheel}"),
         ):
             candidate = Path(scratch, variant.wheel)
-            stamp(wheel, variant, extra_files, candidate)
-            verdict = judge(read_facts(candidate), promise)
+            torch = None if "torch-pin" in journal.adjustments else variant.pinned_torch
+            stamp(wheel, variant, torch, extra_files, candidate)
+            facts = read_facts(candidate)
+            verdict = judge(facts, promise)
             if errors := verdict.errors:
                 kept = self.workshop.cache.area("logs") / variant.wheel
                 copy_file(candidate, kept)
                 lines = "".join(f"  [{f.check}] {f.path}: {f.message}\n" for f in errors)
-                raise StepError(f"The gate refused the wheel:\n{lines}It is kept at {kept}")
+                hints = gate_hints(errors, facts, variant.package)
+                raise StepError(f"The gate refused the wheel:\n{lines}It is kept at {kept}{hints}")
+            for note in bundling_notes(facts):
+                self.workshop.reporter.note_once(note, f"{variant.name}: {note}")
             sha256 = sha256_file(candidate)
             copy_file(candidate, destination)
         save_result(self.dist, Result(variant.wheel, sha256, "inspected", "passed"))
@@ -179,8 +173,10 @@ def _build_order(variant: Variant) -> tuple[object, ...]:
     return (variant.platform != Platform.host(), cell, -len(variant.targets))
 
 
-def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
-    commit = read_commit(variant.package.folder)
+def _record(variant: Variant, pins: tuple[Pin, ...], journal: Journal) -> BuildRecord:
+    tree, declared = variant.package.tree, variant.package.declared
+    # Upstream and recipe say it all. A farm's commit would change wheels that nothing else does.
+    commit = None if tree.upstream else variant.package.commit()
     tools = {pin.name: pin.version for pin in pins if _RECORDED_TOOLS.match(pin.name)}
     is_cuda = isinstance(variant, CudaVariant)
     if is_cuda and variant.torch:
@@ -189,9 +185,14 @@ def _record(variant: Variant, pins: tuple[Pin, ...]) -> str:
         label=variant.label,
         cuda=variant.label.cuda,
         targets=variant.targets,
-        gpu_exceptions=variant.package.declared.gpu_exceptions if is_cuda else (),
+        gpu_exceptions=(*declared.gpu_exceptions, *journal.gpu_exceptions) if is_cuda else (),
         publishable=variant.label.is_publishable,
         commit=commit.sha if commit else None,
         dirty=bool(commit and commit.dirty),
         toolchain=tools,
-    ).to_json()
+        adjustments=journal.adjustments,
+        upstream=tree.upstream,
+        recipe=tree.recipe,
+        driver_waiver=declared.links_driver,
+        has_kernels=declared.kernels,
+    )

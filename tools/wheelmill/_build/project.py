@@ -1,24 +1,23 @@
 """A project to plan, lock or build: from its matrix, or from the one that some flags stand for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import sha256_file
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.archives import unpack_sdist
 from wheelmill._build.engines.choose import choose_engines
+from wheelmill._build.fetch import fetch, source_needs
 from wheelmill._build.pipeline import Built, Pipeline
 from wheelmill._build.sdist import identify
+from wheelmill._build.shell import open_shell
 from wheelmill._plan.plan import Plan, make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import Variant
 from wheelmill._project.document import Document
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
-from wheelmill._project.package import load_package
+from wheelmill._project.package import Package, load_package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import CUSTOM
@@ -45,7 +44,13 @@ class Project:
 
     def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
         ask_backend = partial(identify, workshop=self.workshop)
-        plan = make_plan(self.matrix, nightly=nightly, targets=targets, identify=ask_backend)
+        plan = make_plan(
+            self.matrix,
+            nightly=nightly,
+            targets=targets,
+            identify=ask_backend,
+            fetch=partial(fetch, root=self.matrix.root, workshop=self.workshop),
+        )
         for note in plan.notes:
             self.workshop.reporter.note(note)
         return plan
@@ -69,9 +74,22 @@ class Project:
             for variant in variants:
                 _check_targets(variant)
             engines = choose_engines(engine or self.matrix.spec.engine, variants, workshop)
-            pipeline = Pipeline(workshop, engines, dist, adopt_python_tag=self.is_adhoc)
+            pipeline = Pipeline(workshop, engines, dist, is_adhoc=self.is_adhoc)
             wheels = pipeline.build(variants)
             return wheels, list(map(pipeline.deliver_sdist, selection.sdists(plan)))
+
+    def shell(self, selection: Selection, targets: tuple[Target, ...] | None) -> int:
+        """For the widest of the chosen wheels."""
+        workshop = self.workshop
+        targets = None if self.is_adhoc else targets or workshop.settings.targets
+        with workshop.cache.in_use():
+            plan = self.plan(targets=targets)
+            variants = selection.variants(plan, Platform.host(), workshop.reporter)
+            if len(names := dict.fromkeys(variant.name for variant in variants)) > 1:
+                raise InputError(f"Choose a package with --package: {', '.join(names)}.")
+            variant = max(variants, key=lambda variant: len(variant.targets))
+            _check_targets(variant)
+            return open_shell(variant, workshop, self.dist)
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on this machine, and say what became of each entry."""
@@ -79,6 +97,10 @@ class Project:
         # A version that only the backend knows takes a build, before the lock can pin its tools.
         self.workshop.pins.is_strict = False
         with self.workshop.cache.in_use():
+            # The sources first, since what else is needed is read from them.
+            entries, root = self.matrix.spec.packages, self.matrix.root
+            sources = [need for entry in entries for need in source_needs(entry, root)]
+            self.workshop.pins.settle(sources, upgrade)
             plan = self.plan()
             elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
             for platform in filter(lambda platform: platform.is_linux, elsewhere):
@@ -86,7 +108,7 @@ class Project:
                     f"Some wheels must be built on {platform}. Their toolchain is pinned by "
                     "`wheelmill lock` on such a machine, and until then solved at each first use."
                 )
-            return pins.refresh(needs.of_plan(plan, host), host.conda_subdir, upgrade)
+            return pins.refresh([*sources, *needs.of_plan(plan, host)], host.conda_subdir, upgrade)
 
 
 def open_project(path: Path | None, reporter: Reporter) -> Project:
@@ -96,35 +118,43 @@ def open_project(path: Path | None, reporter: Reporter) -> Project:
 
 
 def open_source(
-    source: Path, gpus: str, pythons: Sequence[str], axes: Selection, reporter: Reporter
+    entry: Mapping[str, object], gpus: str, axes: Selection, reporter: Reporter
 ) -> Project:
+    """`entry` is the package as a matrix would list it, but for its torch."""
     workshop = Workshop(load_settings(Path.cwd()), None, reporter)
-    folder = _project_folder(source, workshop.cache)
-    package, torches = load_package(folder), list(axes.torches)
-    if package.torch_abi != "none" and not torches:
-        if not package.declared.torch_headers_only:
-            raise InputError(f"{source} builds against torch. Say which, like `--torch 2.10.0`.")
-        torches = [DEFAULT_TORCH]
-    entry = {"path": str(folder), "torch": torches}
-    if pythons or package.python_tag != "py3-none":
-        entry["python"] = list(pythons) or [RUNNING_PYTHON]
     host = Platform.host()
     data = {
-        "packages": [entry],
         "cuda": axes.cudas,
         "gpus": gpus,
         "platforms": axes.platforms or [str(host if host in BUILD_PLATFORMS else LINUX_X86_64)],
     }
-    return Project(parse_matrix(Document(Path("command line"), data, {})), workshop, is_adhoc=True)
+
+    def matrix_of(entry: Mapping[str, object]) -> Matrix:
+        return parse_matrix(Document(Path("command line"), {**data, "packages": [entry]}, {}))
+
+    (parsed,) = matrix_of({**entry, "torch": list(axes.torches)}).spec.packages
+    with workshop.cache.in_use():
+        package = load_package(fetch(parsed, Path.cwd(), workshop), parsed)
+    settled = {**entry, "torch": _torches(package, axes.torches, reporter)}
+    if not parsed.python and package.python_tag != "py3-none":
+        settled["python"] = [RUNNING_PYTHON]
+    return Project(matrix_of(settled), workshop, is_adhoc=True)
 
 
-def _project_folder(source: Path, cache: Cache) -> Path:
-    if source.is_dir():
-        return source.resolve()
-    if not source.is_file():
-        raise InputError(f"{source} does not exist. Name a project's folder or its sdist.")
-    name = f"given-{sha256_file(source)[:16]}"
-    return cache.entry("sdists", name, lambda folder: unpack_sdist(source, folder / "src")) / "src"
+def _torches(package: Package, given: Sequence[str], reporter: Reporter) -> list[str]:
+    if package.torch_abi == "none":
+        if given:
+            reporter.note(
+                f"{package.title} does not build against torch, so --torch has no effect."
+            )
+    elif not given:
+        if package.declared.torch_headers_only:
+            return [DEFAULT_TORCH]
+        raise InputError(
+            f"{package.title} builds against torch, since {package.why_torch}. "
+            "Say which, like `--torch 2.10.0`. Or, if it needs none, `--set torch-abi=none`."
+        )
+    return list(given)
 
 
 def _check_override(targets: tuple[Target, ...], selection: Selection, reporter: Reporter) -> None:

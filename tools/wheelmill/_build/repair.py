@@ -1,42 +1,52 @@
 """Make a compiled wheel manylinux with auditwheel, and prove that its device code is untouched."""
 
 import os
+import posixpath
+import shutil
 import sys
 import sysconfig
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from wheelmill._base.environment import inherited_env
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import StepError, listing
+from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
-from wheelmill._build.archives import EPOCH
+from wheelmill._build.backend import Backend
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._plan.variant import PureVariant, Variant
+from wheelmill._build.libraries import provided_libraries
+from wheelmill._plan.variant import CudaVariant
+from wheelmill._support.libraries import is_relative_rpath, is_toolkit
 from wheelmill._targets.platform import Platform
+from wheelmill._wheel.facts import Facts, Library, installed_path
 from wheelmill._wheel.read import read_facts
 
 # The driver must be the machine's own, and torch's libraries the ones that it has loaded.
 _NEVER_COPIED = ("libcuda.so*", "libnvidia-*", "libtorch*", "libc10*", "libshm.so", "libcaffe2*")
 
 
-def repair(compiled: Compiled, variant: Variant, output: Path, log: Path) -> Path:
-    before = read_facts(compiled.wheel)
-    # A wheel with nothing compiled has nothing to repair. The gate says what that means.
-    if isinstance(variant, PureVariant) or not variant.platform.is_linux or not before.libraries:
-        return compiled.wheel
+def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Backend) -> Path:
+    """`compiled.torch` is set only if the wheel will require just that torch."""
+    output, provided = (
+        backend.work / "repaired",
+        provided_libraries(before, variant, compiled.torch),
+    )
     command: list[str | Path] = [sys.executable, "-m", "auditwheel", "repair", "-w", output]
     # auditwheel takes --plat only for the CPU that it runs on. The gate checks the tag either way.
     if variant.platform == Platform.host():
         command += ["--only-plat", "--plat", variant.platform.wheel_tag(variant.glibc)]
     command += ["--ldpaths", os.pathsep.join(map(str, compiled.library_folders))]
-    command += [f"--exclude={name}" for name in (*_NEVER_COPIED, *_from_torch(compiled, variant))]
+    command += [f"--exclude={name}" for name in (*_NEVER_COPIED, *sorted(provided))]
     # The final wheel is packed again, so compressing this one would be wasted.
     command += ["--zip-compression-level", "0", compiled.wheel]
-    env = inherited_env(without=".*LD_LIBRARY_PATH.*")
-    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    run(command, what="Repair", log=log, env=env | {"SOURCE_DATE_EPOCH": str(EPOCH)})
+    run(command, what="Repair", log=backend.log, env=_tool_env())
     (repaired,) = output.glob("*.whl")
-    check_device_code_kept(before.fatbin_hashes, read_facts(repaired).fatbin_hashes)
+    after = read_facts(repaired)
+    if rpaths := _new_rpaths(after, provided, backend):
+        repaired = _with_rpaths(repaired, rpaths, backend)
+        after = read_facts(repaired)
+    check_device_code_kept(before.fatbin_hashes, after.fatbin_hashes)
     return repaired
 
 
@@ -49,9 +59,47 @@ def check_device_code_kept(before: Mapping[str, object], after: Mapping[str, obj
             )
 
 
-def _from_torch(compiled: Compiled, variant: Variant) -> list[str]:
-    """With torch pinned, whatever that torch brings is certain to be there."""
-    if not compiled.torch or not variant.pinned_torch:
-        return []
-    patterns = ("torch/lib/*.so*", "nvidia/*/lib/*.so*")
-    return sorted({path.name for pattern in patterns for path in compiled.torch.glob(pattern)})
+def _tool_env() -> dict[str, str]:
+    env = inherited_env(without=".*LD_LIBRARY_PATH.*")
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return env | {"SOURCE_DATE_EPOCH": str(EPOCH)}
+
+
+def _new_rpaths(facts: Facts, provided: Mapping[str, str], backend: Backend) -> dict[str, str]:
+    """By each library whose search path must change."""
+    declared, journal, changed = backend.setup.package.declared, backend.journal, {}
+    for library in facts.libraries:
+        folders = list(library.rpaths)
+        if declared.adjusts("rpath") and not all(map(is_relative_rpath, folders)):
+            folders = list(filter(is_relative_rpath, folders))
+            journal.adjusted("rpath", "Removed the build machine's folders from RPATH.")
+        left_out = [name for name in library.needed if name in provided and is_toolkit(name)]
+        if left_out and declared.adjusts("nvidia-libraries"):
+            folders += (_from_library(library, provided[name]) for name in left_out)
+            text = f"Left out {listing(left_out)}, to be loaded from a dependency."
+            journal.adjusted("nvidia-libraries", text)
+        if tuple(folders) != library.rpaths:
+            changed[library.path] = ":".join(dict.fromkeys(folders))
+    return changed
+
+
+def _from_library(library: Library, folder: str) -> str:
+    own = posixpath.dirname(installed_path(library.path))
+    return f"$ORIGIN/{posixpath.relpath(f'/{folder}', f'/{own}')}"
+
+
+def _with_rpaths(wheel: Path, rpaths: Mapping[str, str], backend: Backend) -> Path:
+    """Its RECORD is left stale, since stamping writes a new one."""
+    output, scratch = backend.work / wheel.name, backend.work / "library"
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(output, "w") as packed:
+        for member in source.infolist():
+            with source.open(member) as content, scratch.open("wb") as file:
+                shutil.copyfileobj(content, file)
+            if (rpath := rpaths.get(member.filename)) is not None:
+                changes = [["--remove-rpath"], ["--force-rpath", "--set-rpath", rpath]]
+                for change in changes if rpath else changes[:1]:
+                    command: list[str | Path] = ["patchelf", *change, scratch]
+                    run(command, what="Setting RPATH", log=backend.log, env=_tool_env())
+            with scratch.open("rb") as content, packed.open(member, "w") as file:
+                shutil.copyfileobj(content, file)
+    return output

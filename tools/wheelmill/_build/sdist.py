@@ -1,5 +1,6 @@
-"""Make the sdist that every wheel is built from."""
+"""Make the sdist that every wheel is built from, unless it turns out to lack something."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,16 @@ from pathlib import Path
 import tomlkit
 
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import code_digest, digest, sha256_file
-from wheelmill._base.git import git_output
-from wheelmill._build.archives import pack_sdist, unpack_sdist
+from wheelmill._base.files import code_digest, digest, write_text
+from wheelmill._base.git import commit_everything, git_output
+from wheelmill._build.archives import unpack_sdist
 from wheelmill._build.backend import Backend, build_venv, work_folder
 from wheelmill._build.compilers import compiler_env
+from wheelmill._build.journal import Journal
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
 from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.source import Source, read_source
+from wheelmill._project.package import Package
+from wheelmill._project.source import Source, read_tree, read_whole
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.workshop import Workshop
@@ -24,49 +27,95 @@ _Nightly = tuple[str, str] | None
 
 
 @dataclass(frozen=True)
+class Files:
+    """What a backend is given to build."""
+
+    source: Source
+    subfolder: Path = Path()  # the project's, within it
+    nightly: _Nightly = None
+
+    @property
+    def key(self) -> str:
+        return digest(self.source.digest, self.subfolder.as_posix(), self.nightly)
+
+    @property
+    def project(self) -> Path:
+        return self.source.folder / self.subfolder
+
+    def lay_out(self, backend: Backend) -> None:
+        self.source.copy_to(backend.work / "src")
+        backend.subfolder = self.subfolder
+        if self.nightly:
+            _set_version(backend.project, *self.nightly)
+            backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = self.nightly[1]
+
+
+@dataclass(frozen=True)
 class Sdist:
-    path: Path
-    sha256: str
-    folder: Path  # its contents, unpacked
-    left_out: tuple[str, ...]  # files of the project that it does not hold
+    entry: Path
+    contents: Files
+    tree: Files  # what it was made from
+
+    @property
+    def left_out(self) -> list[str]:
+        """The tree's files that it does not hold, named from the project's folder."""
+        held = set(self.contents.source.files)
+        names = (os.path.relpath(name, self.tree.subfolder) for name in self.tree.source.files)
+        return [name for name in names if Path(name).as_posix() not in held]
+
+    @property
+    def why_unfit(self) -> str | None:
+        """Known once a wheel has failed from it, and been built from the tree."""
+        path = self.entry / "unfit"
+        return path.read_text(encoding="utf-8") if path.exists() else None
+
+    def mark_unfit(self, reason: str) -> None:
+        write_text(self.entry / "unfit", reason)
 
 
 def identify(setup: CudaSetup, workshop: Workshop) -> Identity:
     """Learn a name and version that only the build backend knows."""
-    source = read_source(setup.package.folder, (workshop.cache.root,))
-    return _identity_of(_entry(setup, source, workshop, nightly=None) / "src", setup)
+    tree = _tree_of(setup.package, (workshop.cache.root,), nightly=None)
+    return _identity_of(_entry(setup, tree, workshop) / "src", setup)
+
+
+def project_files(variant: Variant, workshop: Workshop, dist: Path) -> Files:
+    nightly = (variant.identity.version, variant.version) if variant.nightly else None
+    return _tree_of(variant.package, (workshop.cache.root, dist.resolve()), nightly)
 
 
 def make_sdist(variant: Variant, workshop: Workshop, dist: Path) -> Sdist:
-    package = variant.package
-    source = read_source(package.folder, (workshop.cache.root, dist.resolve()))
-    nightly = (variant.identity.version, variant.version) if variant.nightly else None
-    folder = _entry(variant, source, workshop, nightly)
-    (path,) = folder.glob("*.tar.gz")
-    if path.name != variant.sdist:
+    tree = project_files(variant, workshop, dist)
+    entry = _entry(variant, tree, workshop)
+    made = _identity_of(entry / "src", variant)
+    if (name := f"{made.file_stem}-{made.version}.tar.gz") != variant.sdist:
         advice = "Make the project's version the same however it is read."
-        if nightly:
+        if variant.nightly:
             advice = "--nightly needs a version that is written out, or comes from setuptools-scm."
-        raise StepError(f"The plan has {variant.sdist}, but the backend made {path.name}. {advice}")
-    left_out = tuple(name for name in source.files if not (folder / "src" / name).exists())
-    return Sdist(path, sha256_file(path), folder / "src", left_out)
+        raise StepError(f"The plan has {variant.sdist}, but the backend made {name}. {advice}")
+    return Sdist(entry, Files(read_whole(entry / "src")), tree)
 
 
-def _entry(setup: Setup, source: Source, workshop: Workshop, nightly: _Nightly) -> Path:
-    package = setup.package
+def _tree_of(package: Package, outputs: tuple[Path, ...], nightly: _Nightly) -> Files:
+    source = read_tree(package.tree, outputs)
+    return Files(source, package.folder.relative_to(source.folder), nightly)
+
+
+def _entry(setup: Setup, tree: Files, workshop: Workshop) -> Path:
+    package, declared = setup.package, setup.package.declared
     # A version that the backend computes may come from tags, which no file shows.
     describe = ("describe", "--tags", "--always")
     tags = None if package.identity else git_output(package.folder, *describe)
     requirements = workshop.pins.of(needs.build_requirements(package))
-    key = digest(source.digest, nightly, tags, package.env, requirements, code_digest("_build"))
+    settings = (declared.env, declared.config_settings, declared.no_adjust)
+    key = digest(tree.key, tags, settings, requirements, code_digest("_build"))
 
     def fill(folder: Path) -> None:
-        if (source.folder / "PKG-INFO").is_file() and not nightly:
-            source.copy_to(folder / "src")  # an unpacked sdist already
+        if (tree.source.folder / "PKG-INFO").is_file() and not tree.nightly:
+            tree.source.copy_to(folder / "src", with_git=False)  # an unpacked sdist already
         else:
-            _build(setup, source, workshop, nightly, folder / "src")
-        made = _identity_of(folder / "src", setup)
-        pack_sdist(folder / "src", folder / f"{made.file_stem}-{made.version}.tar.gz")
+            _build(setup, tree, workshop, folder / "src")
+        _identity_of(folder / "src", setup)
 
     return workshop.cache.entry("sdists", key, fill)
 
@@ -77,24 +126,28 @@ def _identity_of(sdist: Path, setup: Setup) -> Identity:
     return identity
 
 
-def _build(setup: Setup, source: Source, workshop: Workshop, nightly: _Nightly, to: Path) -> None:
+def _build(setup: Setup, tree: Files, workshop: Workshop, to: Path) -> None:
     package, host, toolchain = setup.package, Platform.host(), None
     build_venv(setup, workshop)
     if isinstance(setup, CudaSetup) and host.is_linux and package.sdist_needs_toolkit:
-        toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, package.toolchain)
+        toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, package.declared)
     with (
         work_folder(workshop, f"sdist-{digest(package.title)}") as work,
         workshop.reporter.step(f"Make the sdist of {package.title}") as progress,
     ):
-        source.copy_to(work / "src")
         log = workshop.cache.new_log(f"{package.title}-sdist")
-        backend = Backend(workshop, setup, work, log, progress)
+        journal = Journal(package.title, workshop.reporter)
+        backend = Backend(workshop, setup, work, log, progress, journal)
+        tree.lay_out(backend)
+        # Meson packs the last commit, and not the files that lie there.
+        if package.build_backend == "mesonpy":
+            commit_everything(work / "src")
         if isinstance(setup, CudaSetup) and toolchain:
-            backend.extra_env |= compiler_env(toolchain, setup.targets, backend, sccache=None)
-        if nightly:
-            _set_version(work / "src", *nightly)
-            backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = nightly[1]
-        unpack_sdist(backend.build("sdist"), to)
+            backend.extra_env |= compiler_env(toolchain, setup, backend, sccache=None)
+        try:
+            unpack_sdist(backend.build("sdist"), to)
+        except StepError as error:
+            raise StepError(backend.explained(error)) from None
 
 
 def _set_version(folder: Path, old: str, new: str) -> None:

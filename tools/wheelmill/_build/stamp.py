@@ -16,8 +16,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from wheelmill._base.errors import StepError
-from wheelmill._base.files import normal_mode
-from wheelmill._build.archives import EPOCH
+from wheelmill._base.files import EPOCH, normal_mode
 from wheelmill._plan.variant import Variant
 from wheelmill._targets.label import WheelName
 from wheelmill._wheel.requirements import names_torch
@@ -27,8 +26,10 @@ _UNIX = 3
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
-def stamp(wheel: Path, variant: Variant, extra_files: Mapping[str, str], output: Path) -> None:
-    """`extra_files` go into .dist-info."""
+def stamp(
+    wheel: Path, variant: Variant, torch: str | None, extra_files: Mapping[str, str], output: Path
+) -> None:
+    """`torch` is the one to pin, and `extra_files` go into .dist-info."""
     _check_version(wheel, variant)
     stem = f"{variant.identity.file_stem}-{variant.full_version}"
     info = f"{stem}.dist-info"
@@ -40,7 +41,7 @@ def stamp(wheel: Path, variant: Variant, extra_files: Mapping[str, str], output:
         }
         metadata, tags = (source.read(members[f"{info}/{name}"]) for name in ("METADATA", "WHEEL"))
         written = {
-            f"{info}/METADATA": _with_version_and_pin(metadata.decode(), variant),
+            f"{info}/METADATA": _with_version_and_pin(metadata.decode(), variant, torch),
             f"{info}/WHEEL": _with_tag(tags.decode(), variant.tag),
             **{f"{info}/{name}": text for name, text in extra_files.items()},
         }
@@ -84,28 +85,28 @@ def _add(
     return name, f"sha256={encoded}", str(entry.file_size)
 
 
-def _with_version_and_pin(metadata: str, variant: Variant) -> str:
+def _with_version_and_pin(metadata: str, variant: Variant, torch: str | None) -> str:
     head, _, body = metadata.replace("\r\n", "\n").partition("\n\n")
     lines = []
     for line in head.rstrip("\n").split("\n"):
         field, _, value = line.partition(":")
         if field == "Version":
             line = f"Version: {variant.full_version}"
-        elif field == "Requires-Dist" and _is_replaced_by_pin(Requirement(value), variant):
+        elif field == "Requires-Dist" and _is_replaced_by_pin(Requirement(value), variant, torch):
             continue
         lines.append(line)
-    if variant.pinned_torch:
-        lines.append(f"Requires-Dist: torch=={variant.pinned_torch}")
+    added = [*variant.package.declared.dependencies, *([f"torch=={torch}"] if torch else [])]
+    lines += [f"Requires-Dist: {Requirement(text)}" for text in added]
     return "\n".join(lines) + "\n" + (f"\n{body}" if body else "")
 
 
-def _is_replaced_by_pin(requirement: Requirement, variant: Variant) -> bool:
-    if not names_torch(requirement) or requirement.marker or not variant.pinned_torch:
+def _is_replaced_by_pin(requirement: Requirement, variant: Variant, torch: str | None) -> bool:
+    if not names_torch(requirement) or requirement.marker or not torch:
         return False
-    if variant.pinned_torch not in requirement.specifier:
+    if torch not in requirement.specifier:
         raise StepError(
             f"{variant.name} requires '{requirement}', which rules out the torch "
-            f"{variant.pinned_torch} that it was built with. Build with a torch that it allows."
+            f"{torch} that it was built with. Build with a torch that it allows."
         )
     return True
 

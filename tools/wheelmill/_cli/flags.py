@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wheelmill._base.units import split_words
-from wheelmill._wheel.record import GpuException
+from wheelmill._gate.promise import Promise
 
 if TYPE_CHECKING:
     from wheelmill._build.project import Project
@@ -22,14 +22,19 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_config(path: Path | None) -> tuple[tuple[GpuException, ...], bool | None]:
-    """The GPU exceptions, and whether the package keeps to torch's stable ABI."""
+def read_config(path: Path | None) -> Promise:
+    """What the file's [tool.wheelmill] table promises."""
     if path is None:
-        return (), None
+        return Promise()
     from wheelmill._project.pyproject import Config, read_toml
 
     declared = read_toml(path, Config).declared
-    return declared.gpu_exceptions, declared.torch_abi and declared.torch_abi == "stable"
+    return Promise(
+        gpu_exceptions=declared.gpu_exceptions,
+        stable_abi=declared.torch_abi and declared.torch_abi == "stable",
+        driver_waiver=declared.links_driver,
+        has_kernels=None if declared.kernels else False,
+    )
 
 
 def add_matrix_flag(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +54,8 @@ def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_matrix(path: Path | None) -> "Project":
+def open_matrix(path: Path | None, is_verbose: bool = False) -> "Project":
     from wheelmill._build.project import open_project
     from wheelmill._cli.progress import TerminalReporter
 
-    return open_project(path, TerminalReporter())
+    return open_project(path, TerminalReporter(is_verbose))

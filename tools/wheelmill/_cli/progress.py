@@ -15,13 +15,19 @@ _SECONDS_BETWEEN_LOG_LINES = 20
 
 
 class TerminalReporter(Reporter):
-    def __init__(self) -> None:
+    def __init__(self, is_verbose: bool = False) -> None:
+        super().__init__()
+        self._is_verbose = is_verbose
         self._console = Console(
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
 
     def note(self, message: str) -> None:
         self._console.print(f"note: {message}", style="yellow")
+
+    def output(self, line: str) -> None:
+        if self._is_verbose:
+            self._console.print(line)
 
     @contextmanager
     def step(self, title: str) -> Iterator[Progress]:
@@ -54,6 +60,9 @@ class TerminalReporter(Reporter):
                 ticker.start()
                 yield progress
             outcome, style = "done", "green"
+        except KeyboardInterrupt:
+            outcome, style = "halted", "yellow"
+            raise
         finally:
             finished.set()
             ticker.join()

@@ -25,6 +25,8 @@ class Promise:
     source: Path | None = None
     stable_abi: bool | None = None
     driver: int | None = None  # the oldest branch that must work
+    driver_waiver: str | None = None  # why it may link the driver
+    has_kernels: bool | None = None
     is_build: bool = False
     is_full_list: bool = True  # False where `targets` come from a label such as sm80
 
@@ -37,6 +39,8 @@ class Promise:
             size_budget=variant.size_budget,
             source=variant.package.folder,
             stable_abi=variant.package.stable_abi,
+            driver_waiver=variant.package.declared.links_driver,
+            has_kernels=variant.package.declared.kernels,
         )
 
     @property
@@ -52,6 +56,8 @@ class Promise:
         """What the caller knows comes first, then the wheel's record, then its label."""
         promise, label = self, facts.label
         if record := facts.record:
-            promise = self.filled_from(Promise(record.targets, record.cuda, record.gpu_exceptions))
+            recorded = Promise(record.targets, record.cuda, record.gpu_exceptions)
+            waivers = Promise(driver_waiver=record.driver_waiver, has_kernels=record.has_kernels)
+            promise = self.filled_from(recorded).filled_from(waivers)
         promise = replace(promise, is_full_list=promise.targets is not None)
         return promise.filled_from(Promise(label.targets or None, label.cuda))

@@ -8,12 +8,11 @@ from itertools import product
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.git import read_commit
 from wheelmill._plan.exclusions import check_exclusions, is_excluded
 from wheelmill._plan.variant import CudaSetup, CudaVariant, PureVariant, Setup, Variant
 from wheelmill._project.identity import Identity
 from wheelmill._project.matrix import Matrix
-from wheelmill._project.package import Package, load_package
+from wheelmill._project.package import Package, Tree, load_package
 from wheelmill._project.schema import PackageEntry, Spec
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
@@ -24,6 +23,8 @@ from wheelmill._wheel.facts import Facts
 _DEFAULT_PYTHON = "3.12"
 # Asks the build backend for a name and version.
 Identify = Callable[[CudaSetup], Identity]
+# Fetches and patches a package's files.
+Fetch = Callable[[PackageEntry], Tree]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Plan:
 
     @property
     def sdists(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(variant.sdist for variant in self.variants))
+        """Those of other people's projects are theirs to publish."""
+        own = (variant for variant in self.variants if not variant.package.tree.upstream)
+        return tuple(dict.fromkeys(variant.sdist for variant in own))
 
     def variant_like(self, facts: Facts) -> Variant:
         """A nightly, or an earlier release, has the same variant under another version."""
@@ -58,12 +61,13 @@ def make_plan(
     nightly: bool = False,
     targets: tuple[Target, ...] | None = None,
     identify: Identify | None = None,
+    fetch: Fetch | None = None,
 ) -> Plan:
     """`targets` replaces the matrix's groups with one unpublishable wheel per cell."""
     variants: list[Variant] = []
     every_cell: list[CudaVariant] = []
     for index, entry in enumerate(matrix.spec.packages):
-        pure = _pure_variant(matrix, index, identify, nightly)
+        pure = _pure_variant(matrix, index, _package(matrix, index, fetch), identify, nightly)
         cells = list(_cells(matrix.spec, entry, pure))
         every_cell += cells
         if targets:
@@ -80,20 +84,30 @@ def make_plan(
     return Plan(matrix, tuple(variants), notes)
 
 
+def _package(matrix: Matrix, index: int, fetch: Fetch | None) -> Package:
+    entry = matrix.spec.packages[index]
+    try:
+        if fetch:
+            return load_package(fetch(entry), entry)
+        assert entry.path, "only a folder needs no fetching"
+        return load_package((matrix.root / entry.path).resolve(), entry)
+    except InputError as error:
+        raise matrix.document.error(("packages", index), str(error)) from None
+
+
 def _pure_variant(
-    matrix: Matrix, index: int, identify: Identify | None, nightly: bool
+    matrix: Matrix, index: int, package: Package, identify: Identify | None, nightly: bool
 ) -> PureVariant:
     """The package's other variants are derived from it, whether it is shipped or not."""
     spec, entry = matrix.spec, matrix.spec.packages[index]
-    try:
-        package = load_package((matrix.root / entry.path).resolve(), entry)
-    except InputError as error:
-        raise matrix.document.error(("packages", index), str(error)) from None
     torch = None
     if package.torch_abi != "none":
         torch = entry.torch[0] if entry.torch else spec.torch.build
         if not torch:
-            message = "This package builds against torch. Say which: `torch: {build: 2.10.0}`."
+            message = (
+                f"This package builds against torch, since {package.why_torch}. "
+                "Say which: `torch: {build: 2.10.0}`. Or, if it needs none, `torch-abi: none`."
+            )
             raise matrix.document.error(("packages", index), message)
     if package.stable_abi:
         _check_torch_range(matrix, package)
@@ -106,7 +120,7 @@ def _pure_variant(
     if not identity:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
         raise matrix.document.error(("packages", index), message)
-    commit = read_commit(package.folder) if nightly else None
+    commit = package.commit() if nightly else None
     if nightly and not commit:
         raise InputError(f"--nightly names a commit, and {package.folder} has none. Commit it.")
     return PureVariant(**vars(setup), identity=identity, nightly=commit)

@@ -50,6 +50,7 @@ class Selection:
     def sdists(self, plan: Plan) -> list[Variant]:
         """The first variant of each package whose sdist is wanted."""
         chosen = self._of_packages(list(plan.variants)) if self.scope != "labelled" else []
+        chosen = [variant for variant in chosen if variant.sdist in plan.sdists]
         return list({variant.name: variant for variant in reversed(chosen)}.values())
 
     def wheels(self, wheels: Sequence[DistFile]) -> list[DistFile]:

@@ -1,36 +1,53 @@
 """What a project says about itself, read from its files."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.git import Commit, read_commit
+from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.pyproject import Declarations, Pyproject, TorchAbi, read_toml
+from wheelmill._project.pyproject import Declarations, Pyproject, TorchAbi, overlaid, read_toml
 from wheelmill._project.schema import PackageEntry
 from wheelmill._targets.platform import ANY_PLATFORM
+from wheelmill._wheel.record import Recipe, Upstream
 from wheelmill._wheel.requirements import Requirements, without_torch
 
-_BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt")
+
+@dataclass(frozen=True)
+class Tree:
+    """A project's files on this machine, fetched and patched."""
+
+    folder: Path
+    root: Path | None = None  # the checkout that `folder` lies in, where wheelmill made that
+    upstream: Upstream | None = None  # None: it is the user's own project
+    recipe: Recipe | None = None  # what was laid over it
+    origin: Path | None = None  # the user's own folder, where `folder` is a patched copy of it
 
 
 @dataclass(frozen=True)
 class Package:
-    folder: Path
+    tree: Tree
     identity: Identity | None  # None: only the build backend can tell
+    build_backend: str | None
     build_requires: tuple[str, ...]  # as typed, but for torch
     build_requirements: Requirements
     requirements: Requirements
     requires_python: SpecifierSet
-    declared: Declarations  # the fields below settle what these leave open, or the matrix adds to
+    declared: Declarations  # its own and the matrix's. The fields below settle what they leave open
     torch_abi: TorchAbi
+    why_torch: str | None
     python_tag: str | None  # None: one wheel per Python version
-    env: Mapping[str, str]
-    toolchain: tuple[str, ...]
+
+    @property
+    def folder(self) -> Path:
+        return self.tree.folder
 
     @property
     def stable_abi(self) -> bool:
@@ -42,36 +59,68 @@ class Package:
 
     @property
     def sdist_needs_toolkit(self) -> bool:
-        """A setup.py lists its CUDA sources only when it finds one."""
-        return (self.folder / "setup.py").is_file()
+        """A setup.py lists its CUDA sources only when it finds one, and Meson configures first."""
+        return (self.folder / "setup.py").is_file() or self.build_backend == "mesonpy"
+
+    def commit(self) -> Commit | None:
+        """Of the user's own checkout, or of upstream's."""
+        return read_commit(self.tree.origin or self.folder)
 
 
-def load_package(folder: Path, entry: PackageEntry | None = None) -> Package:
+def load_package(place: Path | Tree, entry: PackageEntry | None = None) -> Package:
     """`entry` is what a matrix adds to the package's own declarations."""
+    tree = place if isinstance(place, Tree) else Tree(place)
+    folder = tree.folder
     if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
-        raise InputError(f"{folder} has no pyproject.toml or setup.py. Name the project's folder.")
+        where = tree.upstream.source if tree.upstream else folder
+        raise InputError(f"{where} has no pyproject.toml or setup.py. Name the project's folder.")
     path = folder / "pyproject.toml"
     pyproject = read_toml(path, Pyproject) if path.is_file() else Pyproject()
-    declared, project = pyproject.declared, pyproject.project
-    build_requires = pyproject.build_system.requires
+    declared = overlaid(pyproject.declared, entry) if entry else pyproject.declared
+    if declared.torch_headers_only and declared.torch_abi != "stable":
+        raise InputError(f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.')
+    project, build_requires = pyproject.project, pyproject.build_system.requires
 
     def parsed(texts: Iterable[str]) -> Requirements:
         pythons = project.requires_python.to_range()
         return Requirements(tuple(map(Requirement, texts)), ANY_PLATFORM, pythons)
 
+    build_requires = _replaced_by(build_requires, declared.build_requires)
+    why_torch = _why_torch(folder, declared, parsed(build_requires), bool(entry and entry.torch))
     return Package(
-        folder=folder,
+        tree=tree,
         identity=read_identity(folder, project.name, project.version),
+        build_backend=pyproject.build_system.build_backend,
         build_requires=without_torch(build_requires),
         build_requirements=parsed(build_requires),
-        requirements=parsed(project.dependencies),
+        requirements=parsed((*project.dependencies, *declared.dependencies)),
         requires_python=project.requires_python,
         declared=declared,
-        torch_abi=declared.torch_abi or _guess_torch_abi(folder),
+        # The safe guess, since it only makes a pin tighter. The built symbols have the last word.
+        torch_abi=declared.torch_abi or ("unstable" if why_torch else "none"),
+        why_torch=why_torch,
         python_tag=declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder),
-        env=declared.env | (entry.env if entry else {}),
-        toolchain=(*declared.toolchain, *(entry.toolchain if entry else ())),
     )
+
+
+def _replaced_by(own: tuple[str, ...], given: tuple[str, ...]) -> tuple[str, ...]:
+    """A given requirement takes the place of the project's own of that name."""
+    names = {canonicalize_name(Requirement(text).name) for text in given}
+    kept = (text for text in own if canonicalize_name(Requirement(text).name) not in names)
+    return (*kept, *given)
+
+
+def _why_torch(
+    folder: Path, declared: Declarations, build_requires: Requirements, is_offered: bool
+) -> str | None:
+    if declared.torch_abi:
+        return None if declared.torch_abi == "none" else f"its torch-abi is {declared.torch_abi}"
+    if build_requires.needs_torch:
+        return "torch is among its build requirements"
+    files = BuildFiles(folder)
+    if is_offered and files.mentions_torch():
+        return "a torch is listed for it, and its build files mention one"
+    return files.why_torch_is_needed()
 
 
 def _abi3_tag(folder: Path) -> str | None:
@@ -81,12 +130,6 @@ def _abi3_tag(folder: Path) -> str | None:
         if found := re.search(option, path.read_bytes()):
             return f"{found[1].decode()}-abi3"
     return None
-
-
-def _guess_torch_abi(folder: Path) -> TorchAbi:
-    """Unstable is the safe guess for a torch project: it only makes the wheel's pin tighter."""
-    texts = ((folder / name).read_bytes() for name in _BUILD_FILES if (folder / name).is_file())
-    return "unstable" if any(re.search(rb"(?i)\btorch\b", text) for text in texts) else "none"
 
 
 def _tag_of_py_api(api: str | None) -> str | None:

@@ -4,15 +4,17 @@ import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from pydantic import AliasPath, Field, PlainValidator, ValidationError, model_validator
+from pydantic import AliasPath, Field, PlainValidator, PositiveInt, ValidationError
 
 from wheelmill._base.errors import InputError
 from wheelmill._project import fields
+from wheelmill._project.adjustments import ADJUSTMENTS, Adjustment
 from wheelmill._project.fields import OneOrMore, Section, Size, Specifiers, Table, Words
+from wheelmill._project.placeholders import check_placeholders
 from wheelmill._wheel.record import GpuException
 
 _Model = TypeVar("_Model", bound=Table)
@@ -26,29 +28,10 @@ def _gpu_exception(table: object) -> GpuException:
         raise fields.problem(str(error)) from None
 
 
-class SuiteDeclarations(Section):
-    smoke: str | None = None
-    gpu_tests: str | None = None
-    requires: OneOrMore[str] = ()
-    skip_imports: Words[str] = ()
-
-
-class Declarations(Section):
-    torch_abi: TorchAbi | None = None
-    torch_headers_only: bool = False
-    python_tag: str | None = Field(default=None, pattern=r"^(py3-none|cp3\d+-abi3)$")
-    env: dict[str, str] = Field(default_factory=dict)
-    pure_env: dict[str, str] | None = None
-    toolchain: OneOrMore[str] = ()
-    memory_per_job: Size = 3 * 10**9
-    gpu_exceptions: tuple[Annotated[GpuException, PlainValidator(_gpu_exception)], ...] = ()
-    test: SuiteDeclarations = SuiteDeclarations()
-
-    @model_validator(mode="after")
-    def _check_torch(self) -> Self:
-        if self.torch_headers_only and self.torch_abi != "stable":
-            raise fields.problem('torch-headers-only needs torch-abi = "stable". Set or drop it.')
-        return self
+def _checked_reason(text: str) -> str:
+    if text.lower() in ("true", "false", "yes", "no", "on", "off", "1", "0"):
+        raise InputError("Write the reason why the package needs the driver, or remove this key.")
+    return text
 
 
 def _checked_requirement(text: str) -> str:
@@ -59,7 +42,55 @@ def _checked_requirement(text: str) -> str:
     return text
 
 
-_Requirements = tuple[Annotated[str, fields.from_text(_checked_requirement)], ...]
+_Requirement = Annotated[str, fields.from_text(_checked_requirement)]
+_Requirements = tuple[_Requirement, ...]
+_Template = Annotated[str, fields.from_text(check_placeholders)]
+
+
+class SuiteDeclarations(Section):
+    smoke: str | None = None
+    gpu_tests: str | None = None
+    requires: OneOrMore[str] = ()
+    skip_imports: Words[str] = ()
+    from_source: Words[str] = ()
+
+
+class Declarations(Section):
+    torch_abi: TorchAbi | None = None
+    torch_headers_only: bool = False
+    python_tag: str | None = Field(default=None, pattern=r"^(py3-none|cp3\d+-abi3)$")
+    env: dict[str, _Template] = Field(default_factory=dict)
+    pure_env: dict[str, str] | None = None
+    config_settings: dict[str, OneOrMore[_Template]] = Field(default_factory=dict)
+    build_requires: OneOrMore[_Requirement] = ()
+    dependencies: OneOrMore[_Requirement] = ()
+    toolchain: OneOrMore[str] = ()
+    gcc: PositiveInt | None = None
+    debug_symbols: bool = False
+    memory_per_job: Size = 3 * 10**9
+    no_adjust: Words[Annotated[Adjustment, fields.one_of(*ADJUSTMENTS)]] = ()
+    kernels: bool = True
+    links_driver: Annotated[str, fields.from_text(_checked_reason)] | None = None
+    gpu_exceptions: OneOrMore[Annotated[GpuException, PlainValidator(_gpu_exception)]] = ()
+    test: SuiteDeclarations = SuiteDeclarations()
+
+    def adjusts(self, adjustment: Adjustment) -> bool:
+        return adjustment not in self.no_adjust
+
+
+def overlaid(below: _Model, above: Table) -> _Model:
+    """Lists are joined and tables merged. Any other value that `above` gives wins."""
+    changes = {}
+    for name in above.model_fields_set & type(below).model_fields.keys():
+        old, new = getattr(below, name), getattr(above, name)
+        if isinstance(old, Table):
+            new = overlaid(old, new)
+        elif isinstance(old, tuple):
+            new = (*old, *new)
+        elif isinstance(old, dict):
+            new = old | new
+        changes[name] = new
+    return below.model_copy(update=changes)
 
 
 class _Project(Table):
@@ -72,6 +103,7 @@ class _Project(Table):
 class _BuildSystem(Table):
     # What the setup.py of a project that declares no build system takes for granted.
     requires: _Requirements = ("setuptools", "wheel", "packaging")
+    build_backend: str | None = None
 
 
 class Config(Table):

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Self
 
+from packaging.version import InvalidVersion, Version
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from wheelmill._base.addresses import check_address
@@ -29,6 +30,13 @@ def _parse_gpu(text: str) -> Arch:
     if others:
         raise InputError("Name one GPU here, and add an entry for each other one.")
     return first
+
+
+def _parse_version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise InputError(f"'{text}' is not a version. Write one like 2026.1.") from None
 
 
 class RepositorySection(Section):
@@ -67,6 +75,7 @@ class GpuDemand(Section):
 
 class ReleaseSection(Section):
     tag: Annotated[str, _TAG] = "v{version}"
+    version: Annotated[Version, fields.from_text(_parse_version)] | None = None
     repository: Annotated[RepositorySection | None, fields.short_for("url")] = None
     github: Annotated[GithubSection | None, fields.short_for("state")] = None
     index: Annotated[IndexSection | None, fields.short_for("folder")] = None

@@ -1,5 +1,6 @@
 """The keys of matrix.yaml."""
 
+import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import split_words
 from wheelmill._project import fields
 from wheelmill._project.fields import BuildCuda, OneOrMore, Python, Section, Words, problem
+from wheelmill._project.pyproject import Declarations
 from wheelmill._project.release_schema import ReleaseSection
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
@@ -43,12 +45,28 @@ def _cudas_by_platform(value: Any) -> Any:
     return {name: [] if str(cudas).lower() == ALL else cudas for name, cudas in value.items()}
 
 
-class PackageEntry(Section):
-    path: str = Field(min_length=1)
+class PackageEntry(Declarations):
+    """A package, and what the matrix lays over its own [tool.wheelmill]."""
+
+    path: str | None = None
+    source: str | None = None  # somebody else's project
     python: Words[Python] = ()
     torch: Words[fields.TorchVersion] = ()
-    env: dict[str, str] = Field(default_factory=dict)
-    toolchain: OneOrMore[str] = ()
+    patches: OneOrMore[str] = ()
+    extra_sources: dict[str, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_place(self) -> Self:
+        if bool(self.path) == bool(self.source):
+            raise problem("Give either 'path', a folder, or 'source', like NAME==VERSION.")
+        return self
+
+
+def _entry_of_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    is_source = isinstance(value, str) and re.search(r"==|://|^git@|\.tar\.gz$", value)
+    return {"source" if is_source else "path": value}
 
 
 class Exclusion(Section):
@@ -92,7 +110,7 @@ class PairEntry(Section):
 
 class Spec(Section):
     schema_version: str = Field("1", alias="schema")
-    packages: OneOrMore[Annotated[PackageEntry, fields.short_for("path")]]
+    packages: OneOrMore[Annotated[PackageEntry, BeforeValidator(_entry_of_text)]]
     cuda: Words[BuildCuda]
     groups: Annotated[dict[_GroupName, fields.TargetList], fields.short_for(ALL)] = Field(
         alias="gpus"

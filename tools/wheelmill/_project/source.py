@@ -1,15 +1,19 @@
 """A project's source files. Builds work on a copy, and never write into the project."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import digest, normal_mode, sha256_file
+from wheelmill._base.files import EPOCH, digest, normal_mode, sha256_file
 from wheelmill._base.git import git_output, list_files
+from wheelmill._project.build_files import BuildFiles
+from wheelmill._project.package import Tree
 
 _NEVER_SOURCE = {".git", ".nox", ".tox", ".venv", ".mypy_cache", ".pytest_cache", "__pycache__"}
 _OUTPUT_AT_TOP = {"build", "dist", ".env"}
+_DEEPEST_SUBFOLDER = 2
 
 
 @dataclass(frozen=True)
@@ -18,14 +22,39 @@ class Source:
     files: tuple[str, ...]
     digest: str
 
-    def copy_to(self, destination: Path) -> None:
+    def copy_to(self, destination: Path, with_git: bool = True) -> None:
         for name in self.files:
-            (destination / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.folder / name, destination / name)
+            copy = destination / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, copy)
+            copy.chmod(normal_mode((self.folder / name).stat().st_mode))
+            os.utime(copy, (EPOCH, EPOCH))
         # Lets setuptools-scm and its kin read the version from tags.
-        git_dir = git_output(self.folder, "rev-parse", "--absolute-git-dir")
-        if git_dir and (self.folder / ".git").exists():
-            (destination / ".git").write_text(f"gitdir: {git_dir}\n", encoding="utf-8")
+        if with_git and (self.folder / ".git").exists():
+            git_dir = git_output(self.folder, "rev-parse", "--absolute-git-dir")
+            if git_dir:
+                (destination / ".git").write_text(f"gitdir: {git_dir}\n", encoding="utf-8")
+
+
+def read_tree(tree: Tree, outputs: tuple[Path, ...]) -> Source:
+    """The project's files, or for one that looks upwards, those of the repository around it."""
+    top = tree.folder
+    if tree.root != top and BuildFiles(top).looks_upwards():
+        top = tree.root or _top_above(top)
+    return read_whole(top) if tree.root else read_source(top, outputs)
+
+
+def _top_above(folder: Path) -> Path:
+    if list_files(folder) and (top := git_output(folder, "rev-parse", "--show-toplevel")):
+        return Path(top).resolve()
+    # An archive of a repository has no other mark of its top.
+    above = folder.parents[:_DEEPEST_SUBFOLDER] if not (folder / "PKG-INFO").exists() else ()
+    return next((top for top in above if any(top.glob("README*"))), folder)
+
+
+def read_whole(folder: Path) -> Source:
+    """A folder that wheelmill filled, so that nothing in it is output."""
+    return _hashed(folder, _expand(folder, sorted(path.name for path in folder.iterdir())))
 
 
 def read_source(folder: Path, outputs: tuple[Path, ...]) -> Source:
@@ -35,16 +64,20 @@ def read_source(folder: Path, outputs: tuple[Path, ...]) -> Source:
         _check_submodules_outside_git(folder)
         listed = sorted(path.name for path in folder.iterdir() if path.name not in _OUTPUT_AT_TOP)
     skipped = [folder / "dist", *(path for path in outputs if not folder.is_relative_to(path))]
-    files = tuple(
+    files = [
         name
         for name in _expand(folder, listed)
         if name != ".env" and not any((folder / name).is_relative_to(path) for path in skipped)
-    )
+    ]
+    return _hashed(folder, files)
+
+
+def _hashed(folder: Path, files: list[str]) -> Source:
     contents = [
         (name, normal_mode((folder / name).stat().st_mode), sha256_file(folder / name))
         for name in files
     ]
-    return Source(folder, files, digest(contents))
+    return Source(folder, tuple(files), digest(contents))
 
 
 def _expand(folder: Path, names: list[str]) -> list[str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.git import git_output
+from wheelmill._base.git import git_output, read_commit
 from wheelmill._base.process import run
 from wheelmill._index.entry import Entry
 from wheelmill._plan.plan import Plan
+from wheelmill._project.package import Tree
 from wheelmill._release.model import Check, Release
 from wheelmill._targets.label import PURE
 from wheelmill._targets.spelling import format_targets
@@ -25,11 +26,13 @@ def read_release(plan: Plan, dist: Path) -> Release:
     if not dist.is_dir():
         raise InputError(f"There is no folder {dist}. Run `wheelmill build --all` first.")
     versions = sorted({variant.version for variant in plan.variants})
-    if len(versions) > 1:
+    section = plan.matrix.spec.release
+    if len(versions) > 1 and not section.version:
         raise InputError(
             f"A release has one version, but the packages have {' and '.join(versions)}. "
-            "Make them the same, or give each package a matrix of its own."
+            "Make them the same, or give the release its own, like `version: 1` under 'release'."
         )
+    version = section.version or Version(versions[0])
     variants = {v.wheel: v for v in sorted(plan.variants, key=lambda v: v.kind == PURE)}
     planned = (*variants, *plan.sdists)
     files = tuple(DistFile.read(dist / name) for name in planned if (dist / name).is_file())
@@ -39,15 +42,16 @@ def read_release(plan: Plan, dist: Path) -> Release:
             entries[wheel.name] = Entry.of(wheel)
         except InputError as error:
             damage[wheel.name] = str(error)
-    tag = plan.matrix.spec.release.tag.format(version=versions[0])
+    tag = section.tag.format(version=version)
     tagged = _commit_of(plan.matrix.root, f"refs/tags/{tag}")
     nightly = plan.variants[0].nightly
     return Release(
         dist=dist,
-        packages=tuple(plan.packages),
-        version=Version(versions[0]),
+        packages={variant.name: Version(variant.version) for variant in plan.variants},
+        version=version,
         tag=tag,
         commit=nightly.sha if nightly else tagged or _commit_of(plan.matrix.root, "HEAD"),
+        checkout=read_commit(plan.matrix.root),
         is_tagged=bool(tagged),
         is_nightly=bool(nightly),
         planned=planned,
@@ -93,6 +97,10 @@ def commit_problems(release: Release) -> Iterator[str]:
     for file in release.files:
         if file.name in release.damage:
             continue
+        variant = release.variants.get(file.name)
+        if variant and variant.package.tree.upstream:
+            yield from _recipe_problems(file, variant.package.tree, release)
+            continue
         commit, is_dirty = _origin(file, release.commit)
         if commit != release.commit:
             origin = f"commit {commit[:_SHORT_SHA]}" if commit else "no known commit"
@@ -102,6 +110,19 @@ def commit_problems(release: Release) -> Iterator[str]:
             )
         elif is_dirty:
             yield f"{file.name} has uncommitted changes in it. Build from a clean checkout."
+
+
+def _recipe_problems(file: DistFile, tree: Tree, release: Release) -> Iterator[str]:
+    """Somebody else's package is held to the source and recipe in the release's commit."""
+    record, checkout = file.facts.record, release.checkout
+    if not checkout or checkout.sha != release.commit:
+        yield f"The recipes are read from the checkout, which is not at {release.tag}. Go there."
+    elif checkout.dirty:
+        yield "The checkout, which holds the recipes, has uncommitted changes. Commit them."
+    if record and record.upstream != tree.upstream:
+        yield f"{file.name} is not from the source that the lock pins. Build it again."
+    elif record and record.recipe != tree.recipe:
+        yield f"{file.name} was built with other patches or settings. Build it again."
 
 
 def _origin(file: DistFile, wanted: str) -> tuple[str | None, bool]:

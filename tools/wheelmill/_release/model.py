@@ -8,6 +8,7 @@ from typing import Protocol
 
 from packaging.version import Version
 
+from wheelmill._base.git import Commit
 from wheelmill._index.entry import Entry
 from wheelmill._plan.variant import Variant
 from wheelmill._wheel.dist import DistFile
@@ -17,10 +18,11 @@ from wheelmill._wheel.evidence import Outcome
 @dataclass(frozen=True)
 class Release:
     dist: Path
-    packages: tuple[str, ...]
+    packages: Mapping[str, Version]
     version: Version
     tag: str
     commit: str | None  # of the tag, or of the checkout while there is no tag
+    checkout: Commit | None
     is_tagged: bool
     is_nightly: bool
     planned: tuple[str, ...]

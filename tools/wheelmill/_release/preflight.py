@@ -102,8 +102,8 @@ class Preflight:
         # The index first: its catalog saves the others from downloading.
         for place in reversed([place for place in self.destinations if place.name in surveys]):
             sent = [release.entries[file.name] for file in place.files if file in release.wheels]
-            for package in release.packages:
-                files = previous_release(surveys[place.name].other_files, package, release.version)
+            for package, version in release.packages.items():
+                files = previous_release(surveys[place.name].other_files, package, version)
                 known |= {file: place.read_wheel(file) for file in files if file not in known}
                 if old := [known[file] for file in files]:
                     yield old, [entry for entry in sent if entry.wheel.name == package]

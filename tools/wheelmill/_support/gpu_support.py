@@ -82,9 +82,12 @@ def _selects(exception: GpuException, library: Library, fatbin: Fatbin) -> bool:
 
 
 def path_matches(path: str | None, pattern: str) -> bool:
+    return path is not None and fnmatchcase(f"/{path}", as_glob(pattern))
+
+
+def as_glob(pattern: str) -> str:
     """A pattern may leave out leading folders. `*` crosses folders, so `**/` adds nothing."""
-    pattern = pattern.removeprefix("./").replace("**/", "*")
-    return path is not None and fnmatchcase(f"/{path}", f"*/{pattern.removeprefix('/')}")
+    return "*/" + pattern.removeprefix("./").replace("**/", "*").removeprefix("/")
 
 
 def driver_needs(unit: Unit, gpu: Arch) -> Iterator[DriverNeed]:

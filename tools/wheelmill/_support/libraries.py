@@ -58,6 +58,10 @@ def cuda_major_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_relative_rpath(folder: str) -> bool:
+    return re.match(r"\$(?:ORIGIN|\{ORIGIN\})(?:/|$)", folder) is not None
+
+
 def is_bundled(library: Library) -> bool:
     """Built by somebody else, and copied in."""
     return is_toolkit(library.name) or library.path.partition("/")[0].endswith(".libs")

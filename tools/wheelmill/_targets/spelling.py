@@ -93,11 +93,11 @@ def for_cmake(targets: Iterable[Target]) -> str:
 
 
 def for_nvcc(targets: Iterable[Target]) -> list[str]:
-    return [
-        f"-gencode=arch=compute_{target.arch.code},"
-        f"code={'compute' if target.kind == 'ptx' else 'sm'}_{target.arch.code}"
-        for target in targets
-    ]
+    return [f"-gencode=arch=compute_{t.arch.code},code={nvcc_code(t)}" for t in targets]
+
+
+def nvcc_code(target: Target) -> str:
+    return f"{'compute' if target.kind == 'ptx' else 'sm'}_{target.arch.code}"
 
 
 def _kinds_by_arch(targets: Iterable[Target]) -> dict[Arch, set[str]]:

@@ -10,13 +10,15 @@ from wheelmill._base.errors import InputError, suggest
 from wheelmill._plan.pairs import Pair, pairs_for_wheel
 from wheelmill._plan.plan import Plan
 from wheelmill._project.package import Package
+from wheelmill._project.pyproject import SuiteDeclarations
 from wheelmill._project.schema import DEFAULT_GLIBC
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import detect_devices
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import why_no_cross_toolchain
 from wheelmill._testing.sandbox import Base, Sandbox, current_base, prepare_base
 from wheelmill._testing.trial import Trial
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.workshop import Toolchain, Workshop
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import save_result
 
@@ -26,6 +28,7 @@ class Tester:
     workshop: Workshop
     plan: Plan | None
     cpu_suite: bool
+    asked: SuiteDeclarations
 
     def with_pairs(self, wheels: Sequence[DistFile], torch: str | None) -> list[Trial]:
         """`torch` keeps only the pairs that have it."""
@@ -43,17 +46,34 @@ class Tester:
 
     def trial(self, wheel: DistFile, pair: Pair | None) -> Trial:
         package = self.plan.packages.get(wheel.distribution.name) if self.plan else None
-        trial, cache = Trial(wheel, package, pair), self.workshop.cache
+        trial, cache = Trial(wheel, package, pair, self.asked), self.workshop.cache
         with cache.in_use(), tempfile.TemporaryDirectory(prefix="wheelmill-test-") as folder:
             if base := self._base(wheel, package, pair):
                 name = f"{pair.python}-{pair.torch}" if pair else "current"
                 log = cache.new_log(f"test-{wheel.path.stem}-{name}")
                 with self.workshop.reporter.step(f"Test {trial}") as progress:
                     sandbox = Sandbox(Path(folder), base, wheel, log, progress)
-                    trial.run(sandbox, detect_devices(), self.cpu_suite)
+                    devices = detect_devices()
+                    if not devices and (stub := self._driver_stub(wheel, package, base)):
+                        sandbox.use_driver_stub(stub)
+                        trial.remarks.append("the driver's stub stood in for the driver")
+                    trial.run(sandbox, devices, self.cpu_suite)
         for result in (trial.imported, trial.gpu):
             save_result(wheel.path.parent, result)
         return trial
+
+    def _driver_stub(self, wheel: DistFile, package: Package | None, base: Base) -> Path | None:
+        """For a wheel that is declared to link the driver. The current torch installs nothing."""
+        record, host = wheel.record, Platform.host()
+        if not (record.driver_waiver and record.cuda and base.pair and host.is_linux):
+            return None
+        if base.emulator:
+            return None
+        return self._toolchain(record.cuda, host, package).driver_stub
+
+    def _toolchain(self, cuda: Cuda, platform: Platform, package: Package | None) -> Toolchain:
+        glibc = self.plan.matrix.spec.glibc if self.plan else DEFAULT_GLIBC
+        return self.workshop.toolchain(cuda, platform, glibc, package.declared if package else None)
 
     def _base(self, wheel: DistFile, package: Package | None, pair: Pair | None) -> Base | None:
         """None for a wheel that this machine can neither run nor emulate."""
@@ -65,8 +85,7 @@ class Tester:
         if not (pair and emulator and cuda) or why_no_cross_toolchain(cuda, host, platform):
             return None
         # The cross toolchain holds the target's glibc and C++ runtime.
-        glibc = self.plan.matrix.spec.glibc if self.plan else DEFAULT_GLIBC
-        tools = self.workshop.toolchain(cuda, platform, glibc, package.toolchain if package else ())
+        tools = self._toolchain(cuda, platform, package)
         libraries = f"LD_LIBRARY_PATH={tools.library_folders[0]}"
         command = (emulator, "-L", str(tools.sysroot), "-E", libraries)
         return replace(prepare_base(pair, platform, self.workshop), emulator=command)

@@ -1,6 +1,7 @@
 """A clean environment for one wheel, laid over a torch that is installed once."""
 
 import os
+import re
 import site
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from wheelmill._base.environment import CREDENTIALS, inherited_env
 from wheelmill._base.errors import StepError
+from wheelmill._base.files import empty_folder
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
@@ -60,7 +62,17 @@ class Sandbox:
             venv = create_venv(folder / "env", base.python, base.layers, log)
             self.site, self._python = venv.site_packages, [str(venv.python)]
             self._install_options = ["--python", str(venv.python)]
+        self._install_options.append("--only-binary=:all:")
         self._install_options += write_excludes(folder, base.layers, wheel.distribution.name)
+
+    def allow_compiling(self, names: Sequence[str]) -> None:
+        """Any other dependency must come as a wheel: this machine's compiler is not the user's."""
+        self._install_options += [f"--no-binary={name}" for name in names]
+
+    def use_driver_stub(self, stub: Path) -> None:
+        folder = empty_folder(self.folder / "driver")
+        (folder / "libcuda.so.1").symlink_to(stub)
+        self._env["LD_LIBRARY_PATH"] = str(folder)
 
     def install_wheel(self) -> None:
         # The installer never sees the torch below, so it cannot object to its version.
@@ -78,9 +90,22 @@ class Sandbox:
         except StepError:
             if not self.base.pair:
                 raise
-            run_uv(*command, what=what, log=self._log)
+            try:
+                run_uv(*command, what=what, log=self._log)
+            except StepError as error:
+                raise StepError(f"{error}{_source_hint(str(error))}") from None
 
     def run(self, *arguments: str | Path, what: str, env: Mapping[str, str]) -> None:
         self._progress(what)
         command = [*self._python, *arguments]
         run(command, what=what, log=self._log, env={**self._env, **env}, cwd=self.folder)
+
+
+def _source_hint(error: str) -> str:
+    found = re.search(r"Wheels are required for `([\w.-]+)`", " ".join(error.split()))
+    if not found:
+        return ""
+    return (
+        f"\nhint: {found[1]} has no wheel for this Python, so every user would have to build it. "
+        f"To build it here too, pass --from-source {found[1]}, or set test.from-source."
+    )

@@ -5,15 +5,15 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import StepError, listing
 from wheelmill._base.files import copy_file
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.package import Package
-from wheelmill._project.pyproject import SuiteDeclarations
+from wheelmill._project.pyproject import SuiteDeclarations, overlaid
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import best_code
 from wheelmill._targets.platform import Platform
@@ -31,10 +31,13 @@ class Trial:
     wheel: DistFile
     package: Package | None  # without it, no smoke script or test suite is known
     pair: Pair | None  # None: the running interpreter, with whatever torch it has
+    asked: SuiteDeclarations = field(default_factory=SuiteDeclarations)  # on the command line
 
     def __post_init__(self) -> None:
-        self._declared = self.package.declared.test if self.package else SuiteDeclarations()
+        declared = self.package.declared.test if self.package else SuiteDeclarations()
+        self._declared = overlaid(declared, self.asked)
         self._environment = {k: v for k, v in vars(self.pair).items() if v} if self.pair else {}
+        self.remarks: list[str] = []  # on an import that passed
         self.imported = self._result("imported", "skipped", _NOT_EMULATED)
         self.gpu = self._result("gpu", "skipped", _NOT_EMULATED)
 
@@ -72,6 +75,7 @@ class Trial:
 
     def _import(self, sandbox: Sandbox, env: dict[str, str]) -> tuple[dict[str, Any], str]:
         wheel, declared = self.wheel, self._declared
+        sandbox.allow_compiling(declared.from_source)
         sandbox.install_wheel()
         modules = [
             name
@@ -84,7 +88,9 @@ class Trial:
         request, answer = sandbox.folder / "request.json", sandbox.folder / "answer.json"
         torch = wheel.distribution.requirements.needs_torch or "torch" in wheel.record.toolchain
         question = {"site": sandbox.site, "answer": answer, "torch": torch, "gpu": bool(env)}
-        question |= {"modules": modules, "libraries": libraries}
+        optional = self._optional(modules)
+        required = [name for name in modules if name not in optional]
+        question |= {"modules": required, "optional": optional, "libraries": libraries}
         request.write_text(json.dumps(question, default=str), encoding="utf-8")
         sandbox.run(_script(sandbox, "probe.py"), request, what="Importing every module", env=env)
         # Only now, so that a test dependency cannot hide a missing run-time one.
@@ -94,7 +100,20 @@ class Trial:
         if declared.smoke:
             sandbox.run(self._copy(declared.smoke, sandbox), what="The smoke script", env=env)
             detail = f"{len(modules)} modules and the smoke script"
-        return json.loads(answer.read_bytes()), detail
+        found = json.loads(answer.read_bytes())
+        if failed := found["not_imported"]:
+            causes = listing((f"{name} ({cause})" for name, cause in failed.items()), 3)
+            self.remarks.append(
+                f"{len(failed)} of upstream's Python modules did not import: {causes}"
+            )
+        return found, "; ".join([detail, *self.remarks])
+
+    def _optional(self, modules: list[str]) -> list[str]:
+        """Of somebody else's package, a build can break only what is compiled, and its top."""
+        if not self.wheel.record.upstream:
+            return []
+        paths = self.wheel.facts.modules
+        return [name for name in modules if "." in name and paths[name].endswith(".py")]
 
     def _why_no_gpu_run(self, devices: Sequence[Device], fits: bool, answer: Any) -> str | None:
         if not self.wheel.record.targets:

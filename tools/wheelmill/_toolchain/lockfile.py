@@ -10,6 +10,7 @@ import tomlkit
 from pydantic import Field, TypeAdapter
 from tomlkit.items import InlineTable
 
+from wheelmill._base.errors import StepError
 from wheelmill._base.files import write_text
 from wheelmill._base.stored import StoredFormat
 
@@ -57,6 +58,14 @@ def write_lock(path: Path, solutions: Mapping[str, Solution]) -> None:
         needs[key] = {"specs": solution.specs, "pins": pins}
     header = "# Written by `wheelmill lock`. Commit it; do not edit it.\n"
     write_text(path, header + tomlkit.dumps({"schema": _FORMAT.schema, "needs": needs}))
+
+
+def check_hash(what: str, found: str, pinned: str) -> None:
+    if found != pinned:
+        raise StepError(
+            f"Hash mismatch for {what}: the lock pins {pinned}, but this is {found}. Nothing was "
+            "installed. If you trust the new file, run `wheelmill lock --upgrade`."
+        )
 
 
 def _row(pin: Pin) -> InlineTable:

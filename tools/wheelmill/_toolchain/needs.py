@@ -7,7 +7,9 @@ from wheelmill._base.files import digest
 from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._project.address import GitAddress, Published
 from wheelmill._project.package import Package
+from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
@@ -15,7 +17,7 @@ from wheelmill._targets.toolkits import BUILD_TOOLKITS
 
 @dataclass(frozen=True)
 class Need:
-    kind: Literal["conda", "requirements", "wheel", "headers"]
+    kind: Literal["conda", "requirements", "wheel", "headers", "sdist", "git"]
     name: str
     platform: str  # where the files run: a conda subdir, a wheel's CPU type, or "any"
     specs: tuple[str, ...]
@@ -26,16 +28,19 @@ class Need:
 
 
 def compilers(
-    cuda: Cuda, target: Platform, host: Platform, glibc: str, extras: tuple[str, ...] = ()
+    cuda: Cuda, target: Platform, host: Platform, glibc: str, declared: Declarations | None = None
 ) -> Need:
     toolkit = BUILD_TOOLKITS[cuda]
+    extras, gcc = (declared.toolchain, declared.gcc) if declared else ((), None)
+    name = f"cuda-{cuda}-{target.machine}" + (f"-gcc{gcc}" if gcc else "")
+    name += f"-{digest(extras)[:6]}" if extras else ""
+    gcc = gcc or (toolkit.gcc if target == host else toolkit.cross_gcc)
     specs = [
         f"cuda-version={cuda}",
         *("cuda-nvcc", "cuda-cudart-static", "cuda-cuobjdump", "cmake", "ninja", "sccache"),
-        f"gxx_{target.conda_subdir}={toolkit.gcc if target == host else toolkit.cross_gcc}",
+        f"gxx_{target.conda_subdir}={gcc}",
         f"sysroot_{target.conda_subdir}={glibc}",
     ]
-    name = f"cuda-{cuda}-{target.machine}" + (f"-{digest(extras)[:6]}" if extras else "")
     return Need("conda", name, host.conda_subdir, (*specs, *extras))
 
 
@@ -62,6 +67,13 @@ def build_requirements(package: Package) -> Need:
     return Need("requirements", f"build-requires-{digest(specs)[:6]}", "any", specs)
 
 
+def source(address: Published | GitAddress) -> Need:
+    if isinstance(address, Published):
+        return Need("sdist", f"source-{address.name}-{address.version}", "any", (str(address),))
+    specs = (address.url, address.revision)
+    return Need("git", f"source-{digest(specs)[:6]}", "any", specs)
+
+
 def of_variant(variant: Variant, host: Platform) -> list[Need]:
     package, target = variant.package, variant.platform
     needs = [build_requirements(package), python(variant.python, host)]
@@ -70,7 +82,7 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
     if variant.torch and package.declared.torch_headers_only:
         needs.append(torch_headers(variant.torch))
     if not variant.why_not_buildable_on(host):
-        needs.append(compilers(variant.cuda, target, host, variant.glibc, package.toolchain))
+        needs.append(compilers(variant.cuda, target, host, variant.glibc, package.declared))
         if target != host:
             needs.append(cross_runtime(variant.cuda, target))
     return needs
@@ -83,7 +95,7 @@ def of_plan(plan: Plan, host: Platform) -> list[Need]:
         package = variant.package
         needs += of_variant(variant, host)
         if isinstance(variant, CudaVariant) and package.sdist_needs_toolkit:
-            needs.append(compilers(variant.cuda, host, host, variant.glibc, package.toolchain))
+            needs.append(compilers(variant.cuda, host, host, variant.glibc, package.declared))
         if plan.matrix.spec.tests and not variant.why_not_buildable_on(host):
             platform = variant.platform if isinstance(variant, CudaVariant) else host
             pairs = pairs_for_variant(plan.matrix.spec, variant, host)

@@ -7,7 +7,7 @@ from pathlib import Path
 from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import digest
-from wheelmill._toolchain import uv
+from wheelmill._toolchain import checkouts, uv
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
 from wheelmill._toolchain.needs import Need
 
@@ -18,9 +18,12 @@ class Pins:
         self._lock, self._cache, self._channel = lock, cache, channel
         self.is_strict = True  # it refuses a stale lock
         self._noted: set[Need] = set()
+        self._settled: dict[Need, Solution] = {}
         self._locked = read_lock(lock) if lock and lock.exists() else {}
 
     def of(self, need: Need) -> tuple[Pin, ...]:
+        if need in self._settled:
+            return self._settled[need].pins
         if pins := self._locked_pins(need):
             return pins
         if self._lock and self.is_strict and self._should_hold(need):
@@ -34,11 +37,21 @@ class Pins:
                 "`wheelmill lock`, run here, pins all that the matrix needs here."
             )
 
+        if need.kind == "git":  # a branch moves, so an answer is kept for this run alone
+            self.settle([need], upgrade=True)
+            return self._settled[need].pins
+
         def solve(folder: Path) -> None:
             write_lock(folder / LOCK_FILE, {need.key: self._solve(need)})
 
         folder = self._cache.entry("solved", f"{need.name}-{digest(need)}", solve)
         return read_lock(folder / LOCK_FILE)[need.key].pins
+
+    def settle(self, needs: Iterable[Need], upgrade: bool) -> None:
+        """Solve now what the lock lacks, and keep to that answer."""
+        for need in needs:
+            if need not in self._settled and (upgrade or not self._locked_pins(need)):
+                self._settled[need] = self._solve(need)
 
     def refresh(self, needs: Iterable[Need], host: str, upgrade: bool) -> dict[str, str]:
         """Write the lock, and say what became of each entry. Other hosts' entries are kept."""
@@ -46,7 +59,8 @@ class Pins:
         solutions, changes = {}, {}
         for need in needs:
             old = self._locked.get(need.key)
-            new = old if old and self._locked_pins(need) and not upgrade else self._solve(need)
+            self.settle([need], upgrade)
+            new = self._settled.get(need) or self._locked[need.key]
             solutions[need.key] = new
             changes[need.key] = "kept" if new == old else "updated" if old else "added"
         for key, solution in self._locked.items():
@@ -85,8 +99,13 @@ class Pins:
                 return Solution(need.specs, pins)
             if need.kind == "requirements":
                 return Solution(need.specs, uv.solve_requirements(need))
+            if need.kind == "git":
+                return Solution(need.specs, (checkouts.solve(need, self._cache),))
             (requirement,) = need.specs
             name = requirement.split("==")[0]
+            if need.kind == "sdist":
+                sdist = uv.find_sdist(requirement)
+                return Solution(need.specs, (Pin(name, sdist.version, sdist.sha256),))
             wheel = uv.find_wheels(requirement, need.platform)[0]
             headers = ""
             if need.kind == "headers":

@@ -10,7 +10,7 @@ from typing import Any
 from uv import find_uv_bin
 
 from wheelmill._base.environment import inherited_env
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.process import run
 from wheelmill._targets.versions import OLDEST_PYTHON
 from wheelmill._toolchain.lockfile import Pin
@@ -21,7 +21,7 @@ _PYTHON_OF_FETCHED_WHEELS = "3.12"
 
 
 @dataclass(frozen=True)
-class RemoteWheel:
+class RemoteFile:
     version: str
     url: str
     sha256: str
@@ -60,17 +60,30 @@ def requirements_text(pins: Iterable[Pin]) -> str:
     return "".join(lines)
 
 
-def find_wheels(requirement: str, machine: str) -> list[RemoteWheel]:
+def find_wheels(requirement: str, machine: str) -> list[RemoteFile]:
     options = platform_options(machine, _PYTHON_OF_FETCHED_WHEELS)
     (package,) = resolve([requirement], "--no-deps", "--only-binary", ":all:", *options)
     wheels = [
-        RemoteWheel(package["version"], wheel["url"], wheel["hashes"]["sha256"])
+        RemoteFile(package["version"], wheel["url"], wheel["hashes"]["sha256"])
         for wheel in package["wheels"]
         if "url" in wheel and "sha256" in wheel.get("hashes", {})
     ]
     if not wheels:
         raise StepError(f"The index gives no address and hash for {requirement}. Use another one.")
     return wheels
+
+
+def find_sdist(requirement: str) -> RemoteFile:
+    """Without dependencies to follow, uv needs no metadata, and so runs none of its code."""
+    python = ("--python-version", _PYTHON_OF_FETCHED_WHEELS)
+    try:
+        (package,) = resolve([requirement], "--no-deps", "--universal", *python)
+    except StepError as error:
+        raise StepError(f"{error}\nCheck the name and the version.") from None
+    sdist = package.get("sdist", {})
+    if "url" not in sdist or "sha256" not in sdist.get("hashes", {}):
+        raise InputError(f"The index has no sdist of {requirement}. Give its git address instead.")
+    return RemoteFile(package["version"], sdist["url"], sdist["hashes"]["sha256"])
 
 
 def resolve(requirements: Sequence[str], *options: str) -> list[dict[str, Any]]:

@@ -3,16 +3,19 @@
 import sys
 import zipfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, sha256_file
 from wheelmill._base.reporter import Reporter
+from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._toolchain import needs, uv
-from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.extras import link_extras
+from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import Settings
@@ -24,6 +27,7 @@ class Toolchain:
     host: Platform
     target: Platform
     cross_runtime: Path | None  # the folder with the target's libcudart_static.a
+    extras: Path | None = None  # a prefix with only the packages that the project asked for
 
     @property
     def triplet(self) -> str:
@@ -60,6 +64,11 @@ class Toolchain:
         return (self.cuda_target_dir / "lib", compiler, self.prefix / "lib", *system)
 
     @property
+    def driver_stub(self) -> Path:
+        """It has every function of the driver's, and each returns an error."""
+        return self.cuda_target_dir / "lib/stubs/libcuda.so"
+
+    @property
     def sysroot(self) -> Path:
         return self.prefix / self.triplet / "sysroot"
 
@@ -81,12 +90,28 @@ class Workshop:
         self.pins = Pins(lock, self.cache, settings.channel)
 
     def toolchain(
-        self, cuda: Cuda, target: Platform, glibc: str, extras: tuple[str, ...] = ()
+        self, cuda: Cuda, target: Platform, glibc: str, declared: Declarations | None = None
     ) -> Toolchain:
         host = linux_host()
         runtime = None if target == host else self._runtime(needs.cross_runtime(cuda, target))
-        prefix = self._conda(needs.compilers(cuda, target, host, glibc, extras))
-        return Toolchain(prefix, host, target, runtime)
+        prefix = self._conda(needs.compilers(cuda, target, host, glibc, declared))
+        extras = None
+        if declared and declared.toolchain:
+            link = partial(link_extras, prefix, declared.toolchain)
+            extras = self.cache.entry("toolchains", f"extras-of-{prefix.name}", link)
+        return Toolchain(prefix, host, target, runtime, extras)
+
+    def published_sdist(self, need: Need) -> Path:
+        (pin,) = self.pins.of(need)
+
+        def fetch(folder: Path) -> None:
+            from wheelmill._base.http import download
+
+            with self.reporter.step(f"Fetch {pin.name} {pin.version}"):
+                download(uv.find_sdist(need.specs[0]).url, folder / "sdist")
+                check_hash(need.specs[0], sha256_file(folder / "sdist"), pin.sha256)
+
+        return self.cache.entry("sdists", f"{need.name}-{digest(pin)}", fetch) / "sdist"
 
     def python(self, version: str, platform: Platform | None = None) -> Path:
         """The pinned interpreter. Off Linux, where none is pinned, an installed one."""
@@ -110,7 +135,7 @@ class Workshop:
 
             with self.reporter.step(f"Fetch the headers of torch {version}"):
                 found = fetch_headers(_url_of(pin, need), folder / "include", self.reporter)
-                _check_hash(f"torch {version}'s headers", found, pin.headers_sha256)
+                check_hash(f"torch {version}'s headers", found, pin.headers_sha256)
 
         return self.cache.entry("torch-sdk", f"{need.name}-{digest(pin)}", fetch) / "include"
 
@@ -155,7 +180,7 @@ class Workshop:
 
             with self.reporter.step(f"Fetch {need.key}"):
                 download(_url_of(pin, need), path := folder / "runtime.whl")
-                _check_hash(pin.name, sha256_file(path), pin.sha256)
+                check_hash(pin.name, sha256_file(path), pin.sha256)
                 with zipfile.ZipFile(path) as wheel:
                     for member in wheel.namelist():
                         if member.endswith(".a"):
@@ -168,13 +193,5 @@ class Workshop:
 def _url_of(pin: Pin, need: Need) -> str:
     wheels = uv.find_wheels(f"{pin.name}=={pin.version}", need.platform)
     wheel = next((wheel for wheel in wheels if wheel.sha256 == pin.sha256), wheels[0])
-    _check_hash(f"{pin.name} {pin.version} on the index", wheel.sha256, pin.sha256)
+    check_hash(f"{pin.name} {pin.version} on the index", wheel.sha256, pin.sha256)
     return wheel.url
-
-
-def _check_hash(what: str, found: str, pinned: str) -> None:
-    if found != pinned:
-        raise StepError(
-            f"Hash mismatch for {what}: the lock pins {pinned}, but this is {found}. Nothing was "
-            "installed. If you trust the new file, run `wheelmill lock --upgrade`."
-        )

@@ -1,7 +1,7 @@
 """The record that a build leaves in each wheel's .dist-info: what was promised, and from what."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from wheelmill._base.errors import InputError, suggest
@@ -60,6 +60,24 @@ class GpuException:
 
 
 @dataclass(frozen=True)
+class Upstream:
+    """Somebody else's sources, as they were fetched."""
+
+    source: str  # NAME==VERSION, a git address, or an sdist's file name
+    sha256: str  # of the sdist, or of the checkout's files
+    commit: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the builder laid over a project. Each value is a hash."""
+
+    settings: str
+    patches: Mapping[str, str] = field(default_factory=dict)
+    extra_sources: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class BuildRecord:
     label: Label  # the plan's, even where the version has none; or "pure"
     cuda: Cuda | None
@@ -69,6 +87,11 @@ class BuildRecord:
     commit: str | None = None
     dirty: bool = False
     toolchain: Mapping[str, str] = field(default_factory=dict)
+    adjustments: Mapping[str, str] = field(default_factory=dict)
+    upstream: Upstream | None = None
+    recipe: Recipe | None = None
+    driver_waiver: str | None = None  # why it may link the driver
+    has_kernels: bool = True
 
     def to_json(self) -> str:
         fields = {
@@ -81,7 +104,14 @@ class BuildRecord:
             "dirty": self.dirty,
             "toolchain": dict(sorted(self.toolchain.items())),
         }
-        return _FORMAT.to_json(fields)
+        optional = {
+            "adjustments": dict(sorted(self.adjustments.items())),
+            "upstream": self.upstream and asdict(self.upstream),
+            "recipe": self.recipe and asdict(self.recipe),
+            "links_driver": self.driver_waiver,
+            "no_kernels": not self.has_kernels,
+        }
+        return _FORMAT.to_json(fields | {key: value for key, value in optional.items() if value})
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:
@@ -98,4 +128,9 @@ class BuildRecord:
             commit=fields["commit"] and str(fields["commit"]),
             dirty=bool(fields["dirty"]),
             toolchain={name: str(version) for name, version in fields["toolchain"].items()},
+            adjustments={name: str(text) for name, text in fields.get("adjustments", {}).items()},
+            upstream=Upstream(**fields["upstream"]) if "upstream" in fields else None,
+            recipe=Recipe(**fields["recipe"]) if "recipe" in fields else None,
+            driver_waiver=str(fields["links_driver"]) if "links_driver" in fields else None,
+            has_kernels=not fields.get("no_kernels"),
         )

@@ -57,7 +57,10 @@ def build_wheel(
     """`system` is like manylinux_x86_64 or win_amd64."""
     work, identifier = backend.work, f"cp{backend.setup.python.replace('.', '')}-{system}"
     command: list[str | Path] = [sys.executable, "-P", "-m", "cibuildwheel", "--only", identifier]
-    command += ["--config-file", write_config(work, options), "--output-dir", "out", "src"]
+    if settings := backend.config_settings():
+        options = {**options, "config-settings": settings}
+    project = backend.project.relative_to(work)
+    command += ["--config-file", write_config(work, options), "--output-dir", "out", project]
     run(command, what="cibuildwheel", log=backend.log, env=env, cwd=work, on_line=on_line)
     (wheel,) = (work / "out").glob("*.whl")
     return wheel

@@ -55,6 +55,8 @@ class ContainerRunner:
             backend.show_progress(line)
             if line.startswith(hooks.STATS):
                 counts = CacheCounts.from_stats(line.removeprefix(hooks.STATS))
+            elif line.startswith(hooks.JOURNAL):
+                backend.journal.add_line(line.removeprefix(hooks.JOURNAL))
             elif line.startswith(hooks.NOTE):
                 reporter.note(line.removeprefix(hooks.NOTE))
 

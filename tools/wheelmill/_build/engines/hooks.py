@@ -12,6 +12,7 @@ from pathlib import Path
 
 WORK, SCCACHE = "WHEELMILL_WORK", "WHEELMILL_SCCACHE_PROGRAM"
 ENTERED, NOTE, STATS = "wheelmill entered", "wheelmill note: ", "wheelmill stats: "
+JOURNAL = "wheelmill journal: "
 STORE = "/sccache"
 SCCACHE_ENV = {
     "SCCACHE_DIR": STORE,
@@ -50,6 +51,9 @@ def _start_sccache(env: dict[str, str]) -> str:
 
 
 def leave() -> None:
+    for journal in Path(os.environ[WORK]).glob("journal"):
+        for line in sorted(set(journal.read_text(encoding="utf-8").splitlines())):
+            print(JOURNAL + line)
     if program := os.environ.get(SCCACHE):
         stats = subprocess.check_output([program, "--show-stats", "--stats-format=json"], text=True)
         print(STATS + stats)

@@ -1,6 +1,8 @@
 """Build a Linux wheel with a pinned toolchain from conda-forge."""
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -42,15 +44,27 @@ class HostRunner:
         pass
 
     def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled:
-        if not cacher:
-            return Compiled(backend.build("wheel"))
-        store, reporter = backend.workshop.sccache_store(variant.name), backend.workshop.reporter
-        with sccache.serve(cacher, backend.base_env(), store, reporter) as client_env:
-            backend.extra_env |= client_env
+        with compile_cache(variant, backend, cacher) as client_env:
             wheel = backend.build("wheel")
+            if not cacher:
+                return Compiled(wheel)
             ask: list[str | Path] = [cacher, "--show-stats", "--stats-format=json"]
             stats = run(ask, what="Asking sccache", env=client_env)
             return Compiled(wheel, sccache.CacheCounts.from_stats(stats))
+
+
+@contextmanager
+def compile_cache(
+    variant: CudaVariant, backend: Backend, cacher: Path | None
+) -> Iterator[Mapping[str, str]]:
+    """Serve sccache to the backend, if it is on. Yields its clients' settings."""
+    if not cacher:
+        yield {}
+        return
+    store, reporter = backend.workshop.sccache_store(variant.name), backend.workshop.reporter
+    with sccache.serve(cacher, backend.base_env(), store, reporter) as client_env:
+        backend.extra_env |= client_env
+        yield client_env
 
 
 @dataclass
@@ -74,19 +88,24 @@ class LinuxEngine:
         if reason := self._why_no_sccache():
             self.workshop.reporter.note(f"sccache is off: {reason}.")
 
-    def compile(self, backend: Backend) -> Compiled:
+    def configure(self, backend: Backend) -> Path | None:
+        """Lead the backend to the toolchain. Returns sccache, unless that is off."""
         variant, toolchain = self.variant, self._toolchain()
         cacher = None if self._why_no_sccache() else toolchain.prefix / "bin/sccache"
-        backend.extra_env |= compiler_env(toolchain, variant.targets, backend, cacher)
+        backend.extra_env |= compiler_env(toolchain, variant, backend, cacher)
         backend.extra_env |= jobs_env(backend) | self._torch_env(toolchain)
+        return cacher
+
+    def compile(self, backend: Backend) -> Compiled:
+        variant, toolchain, cacher = self.variant, self._toolchain(), self.configure(backend)
         with shared_probes((variant.name, toolchain, variant.python), backend.work / "build"):
             compiled = self.runner.run(variant, backend, cacher)
         torch = whole_torch(variant, self.workshop)
         return replace(compiled, library_folders=toolchain.library_folders, torch=torch)
 
     def _toolchain(self) -> Toolchain:
-        variant, extras = self.variant, self.variant.package.toolchain
-        return self.workshop.toolchain(variant.cuda, variant.platform, variant.glibc, extras)
+        variant, declared = self.variant, self.variant.package.declared
+        return self.workshop.toolchain(variant.cuda, variant.platform, variant.glibc, declared)
 
     def _why_no_sccache(self) -> str | None:
         if not self.workshop.settings.use_sccache:

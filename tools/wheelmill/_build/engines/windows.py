@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
-from wheelmill._build.archives import EPOCH
 from wheelmill._build.backend import Backend
 from wheelmill._build.compilers import target_env
 from wheelmill._build.engines import cibw, name_source
@@ -35,7 +35,7 @@ class WindowsEngine:
                 "MSVC's cl.exe is not on PATH. Run this from Visual Studio's "
                 "x64 Native Tools Command Prompt."
             )
-        if variant.package.toolchain:
+        if variant.package.declared.toolchain:
             raise InputError(
                 f"{variant.name} asks for toolchain packages, which install on Linux "
                 "only. Exclude its Windows wheels in the matrix."
@@ -53,7 +53,8 @@ class WindowsEngine:
     def compile(self, backend: Backend) -> Compiled:
         torch, work = self._torch(), backend.work
         (work / "locked.txt").write_text(requirements_text(self.inputs()), encoding="utf-8")
-        env = build_env(self._variant, work, self._nvcc, torch) | jobs_env(backend)
+        ours = build_env(self._variant, work, self._nvcc, torch) | jobs_env(backend)
+        env = backend.with_package_env(ours)
         wheel = cibw.build_wheel(backend, "win_amd64", OPTIONS, env, backend.show_progress)
         return Compiled(wheel, torch=torch)
 
@@ -99,4 +100,4 @@ def build_env(variant: Variant, work: Path, nvcc: Path, torch: Path | None) -> d
     }
     if torch:
         env |= {"PYTHONPATH": str(torch), "TORCH_INSTALL_PREFIX": str(torch / "torch")}
-    return env | dict(variant.package.env)
+    return env

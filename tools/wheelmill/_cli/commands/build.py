@@ -4,30 +4,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from wheelmill._base.errors import InputError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.units import format_duration, format_size
 from wheelmill._build.pipeline import Built
-from wheelmill._build.project import open_source
-from wheelmill._cli.flags import add_list_flag, add_matrix_flag, add_nightly_flag, open_matrix
+from wheelmill._cli.flags import add_list_flag, add_nightly_flag
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._cli.progress import TerminalReporter
-from wheelmill._plan.selection import Scope, Selection
-from wheelmill._targets.label import ALL
-from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._cli.project_flags import add_project_flags, open_chosen
+from wheelmill._plan.selection import Scope
+from wheelmill._plan.variant import Variant
+from wheelmill._targets.spelling import format_targets
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", nargs="?", type=Path, metavar="SOURCE", help="a folder or sdist, with no matrix")
-    add_matrix_flag(parser)
-    add_list_flag(parser, "--cuda", "VERSION", "default: every one in the matrix")
-    add_list_flag(parser, "--variant", "GROUP", "a GPU group, all (the all-GPU wheel) or pure")
+    add_project_flags(parser)
     add_list_flag(parser, "--platform", "NAME", "like linux-aarch64, or all; default: this machine")
-    add_list_flag(parser, "--package", "NAME", "default: every one in the matrix")
-    add("--gpus", metavar="LIST", help='like "8.0;9.0"; overrides the matrix')
-    add_list_flag(parser, "--torch", "VERSION", "one of the matrix's, or the one for SOURCE")
-    add_list_flag(parser, "--python", "VERSION", "with SOURCE; default: the one running wheelmill")
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--pypi", action="store_true", help="the sdist, pure and default wheels")
     scope.add_argument("--all", action="store_true", help="every file in the plan")
@@ -38,30 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     scope: Scope = "all" if args.all else "pypi" if args.pypi else "labelled"
-    selection = Selection(args.package, args.cuda, args.variant, args.platform, args.torch, scope)
-    if args.source:
-        _check_source_flags(args)
-        project = open_source(args.source, args.gpus, args.python, selection, TerminalReporter())
-        selection = Selection(platforms=[ALL])
-    elif args.python:
-        raise InputError("--python goes with SOURCE. In a matrix, set it there.")
-    else:
-        project = open_matrix(args.matrix)
-    targets = None if args.gpus is None else parse_targets(args.gpus)
+    project, selection, targets = open_chosen(args, args.platform, scope)
     dist = args.output or project.dist
     results, sdists = project.build(selection, targets, args.nightly, args.engine, dist)
     _report(results, sdists, args)
     return not any(result.error for result in results)
-
-
-def _check_source_flags(args: argparse.Namespace) -> None:
-    for flag in ("matrix", "variant", "package", "pypi", "all"):
-        if getattr(args, flag):
-            raise InputError(
-                f"--{flag} chooses from a matrix, and SOURCE builds without one. Drop either."
-            )
-    if not args.cuda or not args.gpus:
-        raise InputError("Without a matrix, say what to build for, like `--cuda 12.8 --gpus 9.0`.")
 
 
 def _report(results: list[Built], sdists: list[Path], args: argparse.Namespace) -> None:
@@ -91,10 +63,16 @@ def _print_errors(results: list[Built]) -> None:
         print(f"\nerror: {names}\n{group[0].error}\n", file=sys.stderr)
 
 
+def _title(variant: Variant) -> str:
+    """Of a wheel that was not made, and so has no file."""
+    python = f", Python {variant.own_python}" if variant.own_python else ""
+    return f"none ({variant.name} {variant.full_version}, {variant.platform}{python})"
+
+
 def _row(result: Built) -> tuple[str, ...]:
     counts = result.counts
     return (
-        result.variant.wheel,
+        result.variant.wheel if result.path else _title(result.variant),
         format_targets(result.variant.targets),
         format_size(result.path.stat().st_size) if result.path else "",
         format_duration(result.seconds),

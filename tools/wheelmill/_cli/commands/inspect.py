@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    exceptions, _ = read_config(args.config)
+    exceptions = read_config(args.config).gpu_exceptions
     facts = read_subject(args.wheel)
     profile = Profile.of(facts, exceptions)
     if args.json:

@@ -10,6 +10,7 @@ from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._plan.selection import Selection
 from wheelmill._project.matrix import MATRIX_FILE
+from wheelmill._project.pyproject import SuiteDeclarations
 from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester
 from wheelmill._testing.trial import Trial
@@ -33,16 +34,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--current-torch", action="store_true", help="use this interpreter's torch, and no network"
     )
     add("--cpu-suite", action="store_true", help="also run the package's tests with no GPU visible")
+    add_list_flag(parser, "--skip-imports", "PATTERN", "modules to leave out, like pkg.jax*")
+    add_list_flag(parser, "--from-source", "NAME", "a dependency that may be built from its sdist")
     add("--require-gpu", action="store_true", help="fail if nothing ran on a GPU")
 
 
 def run(args: argparse.Namespace) -> bool:
+    given = {"skip-imports": args.skip_imports, "from-source": args.from_source}
+    asked = SuiteDeclarations.model_validate(given)
     if args.matrix or MATRIX_FILE.exists():
         project = open_matrix(args.matrix)
-        tester, dist = Tester(project.workshop, project.plan(), args.cpu_suite), project.dist
+        tester, dist = Tester(project.workshop, project.plan(), args.cpu_suite, asked), project.dist
     else:
         workshop = Workshop(load_settings(Path.cwd()), None, TerminalReporter())
-        tester, dist = Tester(workshop, None, args.cpu_suite), Path("dist")
+        tester, dist = Tester(workshop, None, args.cpu_suite, asked), Path("dist")
     wheels = list(map(DistFile.read, args.wheels)) or read_wheels(args.dist or dist)
     wheels = Selection(cudas=args.cuda, groups=args.variant, platforms=args.platform).wheels(wheels)
     if args.current_torch:
@@ -59,6 +64,8 @@ def run(args: argparse.Namespace) -> bool:
 
 def _report(trials: list[Trial], ok: bool, args: argparse.Namespace) -> None:
     for trial in trials:
+        for remark in trial.remarks:
+            print(f"note: {trial}: {remark}.", file=sys.stderr)
         for result in (trial.imported, trial.gpu):
             if result.outcome == "failed":
                 print(f"\nerror: {trial}\n{result.detail}\n", file=sys.stderr)

@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
@@ -69,14 +70,12 @@ def _promise_from_flags(args: argparse.Namespace) -> Promise:
             raise InputError(f"--source {args.source} is not a folder. Name the project's folder.")
         if not config and (args.source / "pyproject.toml").is_file():
             config = args.source / "pyproject.toml"
-    exceptions, stable_abi = read_config(config)
-    return Promise(
+    return replace(
+        read_config(config),
         targets=None if args.gpus is None else parse_targets(args.gpus),
         cuda=None if args.cuda is None else Cuda.parse(args.cuda),
-        gpu_exceptions=exceptions,
         size_budget=None if args.max_size is None else parse_size(args.max_size),
         source=args.source,
-        stable_abi=stable_abi,
         driver=None if args.driver is None else int(args.driver[:3]),
     )
 

@@ -19,13 +19,16 @@ _CHECK = "gpu-coverage"
 _LAUNCH_FAILS = "fails with 'no kernel image is available for execution on the device'"
 _IGNORED_LIST = (
     "The build ignored the GPU list: look for a fixed -gencode, -arch, "
-    "CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST in the project."
+    "CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST in the project, or for ready-made objects."
 )
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:
     by_library = [(lib, units_of(lib, promise.gpu_exceptions)) for lib in facts.libraries]
     units = [unit for _, library_units in by_library for unit in library_units]
+    if promise.has_kernels is False and all(is_bundled(unit.library) for unit in units):
+        yield Skipped(_CHECK, "the package is declared to have no kernels of its own.")
+        return
     if promise.is_full_list:
         yield from _broken_label(facts, units)
     if not units:
@@ -77,7 +80,8 @@ def _no_device_code(facts: Facts, promise: Promise) -> Outcomes:
     message = (
         f"{facts.name} promises {promised} but no library in it holds a kernel, so its GPU "
         "operators are missing. It was probably built for CPU only, as projects do when they see "
-        "no GPU or no nvcc: look for a switch such as FORCE_CUDA=1, and set it."
+        "no GPU or no nvcc: look for its switch for CUDA. If it has no kernels of its own, set "
+        "kernels = false under [tool.wheelmill]."
     )
     yield Finding(_CHECK, error_if(promise.targets or not compiles_later), facts.name, message)
 

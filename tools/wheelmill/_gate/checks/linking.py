@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Severity, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.libraries import is_driver, is_torch
+from wheelmill._support.libraries import is_driver, is_relative_rpath, is_torch
 from wheelmill._wheel.facts import Facts, Library
 
 _DRIVER_FUNCTION = re.compile(
     r"cu(?:Ctx|Device|Driver|Event|Func|Get|Graph|Init|Launch|Library|Mem|Module|Occupancy|"
     r"Pointer|Stream|TensorMap)\w*"
 )
-_RELATIVE_TO_LIBRARY = re.compile(r"\$(?:ORIGIN|\{ORIGIN\})(?:/|$)")
 
 
 def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
@@ -31,10 +30,20 @@ def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
             continue
         message = (
             f"{library.path} {fault}. On a machine with no NVIDIA driver, such as CI or an image "
-            f"build, loading it fails {symptom}. Drop -lcuda, and get driver functions at run "
-            "time with cudaGetDriverEntryPoint or dlopen."
+            f"build, loading it fails {symptom}. "
         )
-        yield Finding("driver-link", error_if(library.role == "shared"), library.path, message)
+        # A waiver cannot supply a library that was never linked.
+        is_waived = bool(linked and promise.driver_waiver)
+        if is_waived:
+            message += f"The package declares this: {promise.driver_waiver}"
+        else:
+            message += (
+                "Drop -lcuda, and get driver functions at run time with cudaGetDriverEntryPoint "
+                'or dlopen. Or link it, and say why with links-driver = "REASON" under '
+                "[tool.wheelmill]."
+            )
+        severity = error_if(library.role == "shared" and not is_waived)
+        yield Finding("driver-link", severity, library.path, message)
 
 
 def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
@@ -79,7 +88,7 @@ def _outside_folders(libraries: Sequence[Library], severity: Severity) -> Outcom
         (library.path, folder or "the working folder")
         for library in libraries
         for folder in library.rpaths
-        if not _RELATIVE_TO_LIBRARY.match(folder)
+        if not is_relative_rpath(folder)
     ]
     if entries:
         paths, folders = (listing(dict.fromkeys(column)) for column in zip(*entries, strict=True))

@@ -1,0 +1,128 @@
+"""Build other people's CUDA projects from the package index, test each wheel, and print a table.
+
+`nox -s published` runs it, and `nox -s published -- NAME...` only those projects. It takes about
+an hour on two cores. Each project's own setup.py runs on this machine.
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wheelmill._base.errors import InputError, suggest
+from wheelmill._targets.spelling import format_targets
+from wheelmill._toolchain.settings import load_settings
+from wheelmill._wheel.read import read_facts
+
+WHEELMILL = (sys.executable, "-m", "wheelmill")
+GPUS = "9.0"
+AXES = ("--cuda", "12.8", "--gpus", GPUS, "--torch", "2.10.0", "--python", "3.12")
+POLL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Project:
+    source: str
+    flags: str = ""
+    is_finished: bool = True  # False: it takes too long, and is stopped after its first kernel
+
+    @property
+    def name(self) -> str:
+        return self.source.partition("==")[0]
+
+
+PROJECTS = (
+    Project("causal-conv1d==1.7.0"),
+    Project("mamba-ssm==2.3.2.post1"),
+    Project("torch-harmonics==0.8.1"),
+    Project("torch-cluster==1.6.3"),
+    Project(
+        "pycuda==2026.1",
+        "--set kernels=false --toolchain cuda-profiler-api --toolchain libcurand-dev "
+        "--set links-driver='it calls its API' --set dependencies=nvidia-curand-cu12",
+    ),
+    Project("flash-attn==2.8.3.post2", is_finished=False),
+    Project("gsplat==1.5.3", is_finished=False),
+    Project("grouped-gemm==0.3.0", is_finished=False),
+    Project(
+        "llama-cpp-python==0.3.38",
+        "--env CMAKE_ARGS=-DGGML_CUDA=ON --toolchain libcublas-dev",
+        is_finished=False,
+    ),
+    Project("torchsort==0.1.9"),
+    Project("spatial-correlation-sampler==0.5.0"),
+    Project("diso==0.1.4"),
+    Project("warp-rnnt==0.7.0"),
+    Project("chamferdist==1.0.3"),
+)
+
+
+def finish(project: Project, folder: Path) -> tuple[bool, str]:
+    build = _json_of(_build_command(project), folder)
+    if not build["ok"]:
+        return False, "no wheel"
+    (wheel,) = build["wheels"]
+    if not _json_of([*WHEELMILL, "test", wheel["path"]], folder)["ok"]:
+        return False, "a wheel that fails its test"
+    record = read_facts(folder / wheel["path"]).record
+    assert record
+    adjustments = ", ".join(record.adjustments) or "nothing"
+    return True, f"a wheel that passes its test; adjusted: {adjustments}"
+
+
+def start(project: Project, folder: Path) -> tuple[bool, str]:
+    work, started = load_settings(folder).cache / "work" / project.name, time.time()
+    command = _build_command(project)
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as build:
+        while not (gpus := next(_compiled_gpus(work, started), None)) and build.poll() is None:
+            time.sleep(POLL_SECONDS)
+        build.terminate()
+    if not gpus:
+        return False, "no kernel was compiled"
+    return gpus == GPUS, f"compiling for {gpus}, and stopped there"
+
+
+def _compiled_gpus(work: Path, since: float) -> Iterator[str]:
+    for path in work.rglob("*.o"):
+        try:
+            if path.stat().st_mtime > since and "CMakeScratch" not in path.parts:
+                libraries = read_facts(path).libraries
+                images = [image for library in libraries for image in library.images]
+                if any(image.kernels for image in images):
+                    yield format_targets({image.target for image in images})
+        except (InputError, OSError):
+            continue  # it is still being written
+
+
+def _build_command(project: Project) -> list[str]:
+    return [*WHEELMILL, "build", project.source, *AXES, *shlex.split(project.flags)]
+
+
+def _json_of(command: list[str], folder: Path) -> Any:
+    done = subprocess.run([*command, "--json"], cwd=folder, stdout=subprocess.PIPE, check=False)
+    return json.loads(done.stdout)
+
+
+def main(names: list[str]) -> int:
+    known = {project.name: project for project in PROJECTS}
+    for name in set(names) - known.keys():
+        sys.exit(f"error: '{name}' is not in the table. {suggest(name, known)}")
+    print("| Project | Flags | Result |\n|---|---|---|", flush=True)
+    failures = 0
+    for project in map(known.__getitem__, names or known):
+        with tempfile.TemporaryDirectory() as folder:
+            is_ok, result = (finish if project.is_finished else start)(project, Path(folder))
+        failures += not is_ok
+        flags = f"`{project.flags}`" if project.flags else "none"
+        print(f"| {project.source.replace('==', ' ')} | {flags} | {result} |", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

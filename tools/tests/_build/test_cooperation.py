@@ -1,0 +1,216 @@
+"""Real builds of small projects, each with a habit of published ones."""
+
+import shutil
+
+import pytest
+
+from helpers.building import PAIR, WITH_TORCH, append, build, code_by_source, requirements
+from helpers.projects import commit_all, git, replace_in, wheelmill, wheelmill_json
+
+pytestmark = pytest.mark.toolchain
+KERNEL = 'extern "C" __global__ void %s(float* x) { x[0] = 1; }\n'
+
+
+def test_a_stubborn_torch_project_builds_with_no_flag(sample_project):
+    project = sample_project("stubborn")
+    built = build(project, *WITH_TORCH, gpus="8.0;9.0")
+    assert code_by_source(built.facts) == {"csrc/twice.cu": "8.0;9.0"}
+    assert requirements(built.facts) == [f"torch=={PAIR.torch}"]
+    adjustments = built.facts.record.adjustments
+    assert adjustments.keys() == {
+        *("force-build", "torch-gpus", "gpu-list", "cxx-standard", "native-cpu", "parallel"),
+        *("from-tree", "rpath", "nvidia-libraries"),
+    }
+    assert "unfit to publish: it lacks csrc/factor.h" in adjustments["from-tree"]
+    for name in adjustments:
+        assert built.said.count(f"no-adjust {name}.") == 1
+    assert wheelmill_json(project, "test")["ok"]
+    again = build(project, *WITH_TORCH, gpus="8.0;9.0")
+    assert (again.status, "Compile " in again.said) == ("up to date", False)
+
+
+@pytest.mark.parametrize(
+    ("adjustment", "complaint"),
+    [("force-build", "downloads a ready wheel"), ("torch-gpus", "needs a GPU to build")],
+)
+def test_an_adjustment_can_be_turned_off(sample_project, adjustment, complaint):
+    built = build(sample_project("stubborn"), *WITH_TORCH, "--no-adjust", adjustment, expect=1)
+    assert complaint in built.error
+
+
+def test_a_file_for_one_gpu_keeps_it_and_the_driver_needs_a_waiver(sample_project):
+    project = sample_project()
+    (project / "csrc/hopper.cu").write_text(KERNEL % "hopper")
+    append(project / "csrc/check.cpp", "#include <cuda.h>\nint start() { return cuInit(0); }\n")
+    append(
+        project / "CMakeLists.txt",
+        "set_target_properties(tiny PROPERTIES CUDA_ARCHITECTURES 89)\n"
+        "add_library(hopper OBJECT csrc/hopper.cu)\n"
+        "set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a)\n"
+        "target_link_libraries(tiny PRIVATE hopper -lcuda)\n"
+        'message(STATUS "This project does not need torch.")\n',
+    )
+    refused = build(project, gpus="8.0;9.0", expect=1)
+    assert "[driver-link]" in refused.error
+    assert "--set links-driver=" in refused.error
+    built = build(project, "--set", "links-driver=it starts the driver", gpus="8.0;9.0")
+    assert code_by_source(built.facts) == {"csrc/scale.cu": "8.0;9.0", "csrc/hopper.cu": "9.0a"}
+    assert (requirements(built.facts), built.facts.label.torch) == ([], None)
+    assert wheelmill_json(project, "verify", built.path)["ok"]
+    assert "the driver's stub stood in" in wheelmill(project, "test").stderr
+
+
+def test_a_cpu_only_configuration_stops_at_its_first_file(sample_project):
+    project = sample_project()
+    (project / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.26)\nproject(tiny LANGUAGES CXX)\n"
+        'option(TINY_USE_CUDA "Build the kernels" OFF)\n'
+        "add_library(tiny MODULE csrc/check.cpp)\ninstall(TARGETS tiny DESTINATION tiny)\n"
+        "if(TINY_USE_CUDA)\nenable_language(CUDA)\n"
+        "target_sources(tiny PRIVATE csrc/scale.cu)\nendif()\n"
+    )
+    stopped = build(project, expect=1)
+    assert "--env CMAKE_ARGS=-DTINY_USE_CUDA=ON" in stopped.error
+    assert "Verify" not in stopped.said
+    assert code_by_source(build(project, "--env", "CMAKE_ARGS=-DTINY_USE_CUDA=ON").facts)
+    assert not build(project, "--set", "kernels=false").facts.record.has_kernels
+
+
+def test_the_built_symbols_decide_the_torch_pin(sample_project):
+    project = sample_project()
+    replace_in(
+        project / "pyproject.toml", "requires-", 'dependencies = ["torch>=2.4,<3"]\nrequires-'
+    )
+    built = build(project, *WITH_TORCH)
+    assert requirements(built.facts) == ["torch<3,>=2.4"]
+    assert built.facts.label == "cu128"
+
+
+def test_levers_reach_the_build_and_private_libraries_stay_hidden(sample_project):
+    project = sample_project()
+    append(
+        project / "CMakeLists.txt",
+        'message(STATUS "told: $ENV{LIST} ${CHOICE}")\n'
+        "find_package(OpenSSL)\nfind_program(PROGRAM sccache)\n"
+        'if(OPENSSL_INCLUDE_DIR MATCHES "toolchains")\nmessage(FATAL_ERROR "private")\nendif()\n'
+        'set_property(GLOBAL PROPERTY RULE_LAUNCH_COMPILE "${PROGRAM}")\n'
+        "set_target_properties(tiny PROPERTIES CUDA_COMPILER_LAUNCHER ccache)\n",
+    )
+    flags = ("--env", "LDFLAGS=-Wl,-soname,libnamed.so", "--env", "LIST={gpus.numbers:+}", "-v")
+    built = build(
+        project, *flags, "-Ccmake.define.CHOICE={cuda}", "--debug-symbols", gpus="8.0 9.0"
+    )
+    assert "told: 80+90 12.8" in built.said
+    (library,) = built.facts.libraries
+    assert library.soname == "libnamed.so"
+    assert not any("stdc++" in name for name in library.needed)  # our own LDFLAGS still hold
+    assert "compiler-cache" in built.facts.record.adjustments
+    shutil.unpack_archive(project / built.path, project / "unpacked", "zip")
+    assert b".debug_info" in (project / "unpacked" / library.path).read_bytes()
+
+
+def test_the_real_sccache_in_front_of_the_launcher_does_not_hang(sample_project, toolchain_for):
+    sccache = toolchain_for("12.8").prefix / "bin/sccache"
+    built = build(sample_project(), f"-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER={sccache}")
+    assert built.status == "built"
+
+
+def test_a_library_that_was_not_compiled_here_is_refused(sample_project, compiler):
+    project = sample_project()
+    shutil.copy(compiler.library(compiler.cuda("scale", "9.0")), project / "src/tiny/libready.so")
+    assert "did not make tiny/libready.so" in build(project, expect=1).error
+
+
+def test_an_undeclared_build_requirement_is_named(sample_project):
+    project = sample_project("plain")
+    replace_in(project / "setup.py", "import subprocess", "import subprocess, iniconfig")
+    assert "--build-requires iniconfig" in build(project, expect=1).error
+    built = build(project, "--build-requires", "iniconfig")
+    assert code_by_source(built.facts) == {"kernel.cu": "9.0"}
+
+
+def test_a_subfolder_may_read_upwards_and_take_its_version_from_tags(sample_project, tmp_path):
+    project = sample_project("plain", tmp_path / "python")
+    shutil.rmtree(project / ".git")
+    (tmp_path / "README.md").write_text("Read from above.")
+    (project / "pyproject.toml").write_text(
+        '[build-system]\nrequires = ["setuptools", "setuptools-scm"]\n'
+        '[tool.setuptools_scm]\nroot = ".."\n'
+    )
+    replace_in(project / "setup.py", 'version="1.0"', 'description=open("../README.md").read()')
+    git(tmp_path, "init")
+    commit_all(tmp_path)
+    git(tmp_path, "tag", "v3.1")
+    built = build(project)
+    assert built.wheel.startswith("plain-3.1+cu128-")
+    assert built.facts.distribution.summary == "Read from above."
+    assert "unfit to publish" in built.said
+
+
+def test_meson_builds_the_files_as_they_lie(sample_project):
+    project = sample_project("mesonic")
+    append(project / "core.cu", KERNEL % "uncommitted")
+    built = build(project)
+    (library,) = built.facts.libraries
+    assert any("uncommitted" in fatbin.kernels for fatbin in library.fatbins)
+    assert set(code_by_source(built.facts).values()) == {"9.0"}
+    assert wheelmill_json(project, "test")["ok"]
+
+
+def test_the_shell_has_the_builds_environment(sample_project, tmp_path):
+    shell = tmp_path / "shell"
+    shell.write_text('#!/bin/sh\necho "GPUs: $CUDAARCHS $EXTRA"; nvcc --version; build-wheel\n')
+    shell.chmod(0o755)
+    flags = ("--cuda", "12.8", "--gpus", "9.0", "--env", "EXTRA=yes")
+    said = wheelmill(sample_project(), "shell", ".", *flags, SHELL=shell).stdout
+    assert "GPUs: 90-real yes" in said
+    assert "release 12.8" in said
+    assert said.strip().endswith(".whl")
+
+
+@pytest.mark.integration
+def test_cublas_is_asked_for_and_left_to_its_wheel(sample_project):
+    project = sample_project()
+    call = '#include <cublas_v2.h>\nextern "C" int stop() { return cublasDestroy(nullptr); }\n'
+    append(project / "csrc/check.cpp", call)
+    link = "find_package(CUDAToolkit REQUIRED)\ntarget_link_libraries(tiny PRIVATE CUDA::cublas)\n"
+    append(project / "CMakeLists.txt", link)
+    dependency = 'dependencies = ["nvidia-cublas-cu12"]\nrequires-'
+    replace_in(project / "pyproject.toml", "requires-", dependency)
+    assert "--toolchain libcublas-dev" in build(project, expect=1).error
+    built = build(project, "--toolchain", "libcublas-dev")
+    (library,) = built.facts.libraries
+    assert "libcublas.so.12" in library.needed
+    assert wheelmill_json(project, "test")["ok"]
+
+
+@pytest.mark.integration
+def test_a_bundled_library_is_named_and_another_gcc_compiles(sample_project):
+    project = sample_project()
+    append(project / "csrc/check.cpp", "static_assert(__GNUC__ == 12);\n")
+    append(
+        project / "CMakeLists.txt", "target_link_libraries(tiny PRIVATE -Wl,--no-as-needed cudart)"
+    )
+    built = build(project, "--gcc", "12")
+    assert "bundles libcudart.so.12" in built.said
+    assert "dependencies=nvidia-cuda-runtime-cu12" in built.said
+
+
+@pytest.mark.integration
+def test_sources_from_a_build_requirement_are_cached(sample_project):
+    project = sample_project()
+    replace_in(project / "pyproject.toml", 'wheel.py-api = "py3"', "")
+    (project / "csrc/bound.cpp").write_text(
+        "#include <nanobind/nanobind.h>\nNB_MODULE(bound, m) {}"
+    )
+    append(
+        project / "CMakeLists.txt",
+        "find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)\n"
+        "find_package(nanobind CONFIG REQUIRED)\nnanobind_add_module(bound csrc/bound.cpp)\n"
+        "install(TARGETS bound DESTINATION tiny)\n",
+    )
+    build(project, "--build-requires", "nanobind")
+    append(project / "src/tiny/__init__.py", "\n")
+    again = build(project, "--build-requires", "nanobind")
+    assert again.cache_misses == 0
+    assert again.cache_hits > 10

@@ -1,0 +1,68 @@
+import subprocess
+import time
+
+import pytest
+
+from helpers.projects import SAMPLES, wheelmill
+from wheelmill._base.process import excerpt
+from wheelmill._base.reporter import Reporter
+from wheelmill._build.hints import with_hints
+from wheelmill._build.idle import IdleWatch
+from wheelmill._project.package import load_package
+
+SOURCE = (SAMPLES / "tiny", "--cuda", "12.8", "--gpus", "9.0")
+
+
+@pytest.mark.parametrize(
+    ("log", "cure"),
+    [
+        ("a.cu:1:10: fatal error: curand_kernel.h: No such file or", "--toolchain libcurand-dev"),
+        ("a.cu:1:1: fatal error: nvtx3/nvToolsExt.h: No such file", "--toolchain cuda-nvtx-dev"),
+        ("ld: cannot find -lnvrtc: No such file or directory", "--toolchain cuda-nvrtc-dev"),
+        ("ld: cannot find -lcublasLt_static", "--toolchain libcublas-dev"),
+        ('Target "a" links to:\n\n    CUDA::cufft\n\n  but the', "--toolchain libcufft-dev"),
+        ("ModuleNotFoundError: No module named 'Cython'", "--build-requires Cython"),
+    ],
+)
+def test_what_is_missing_comes_with_its_flag(log, cure, tmp_path):
+    assert cure in with_hints("failed", log, load_package(SAMPLES / "tiny"), tmp_path)
+
+
+def test_a_compilers_error_is_shown_without_the_traceback_after_it():
+    error = 'a.cu(3): error: identifier "x" is undefined'
+    traceback = ["Traceback (most recent call last):", *['  File "a.py"'] * 25, "RuntimeError: no"]
+    assert excerpt(["an error in a warning's text", "", *["ok"] * 40, error, *traceback]).endswith(
+        error
+    )
+
+
+def test_an_idle_build_names_what_it_waits_on():
+    reporter, notes = Reporter(), []
+    reporter.note = notes.append
+    with subprocess.Popen(["sleep", "31"]) as sleeper:
+        watch = IdleWatch("The build", reporter, patience=0.01)
+        for _ in range(4):
+            time.sleep(0.02)
+            watch.look()
+        sleeper.kill()
+    (note,) = notes
+    assert "sleep 31" in note
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([*SOURCE, "--env", "NAME"], "--env takes KEY=VALUE"),
+        ([*SOURCE, "--env", "A={gpus.cmak}"], "Did you mean 'gpus.cmake'"),
+        ([*SOURCE, "--set", "kernel=false"], "Did you mean 'kernels'"),
+        ([*SOURCE, "--set", "links-driver=true"], "Write the reason"),
+        ([*SOURCE, "--no-adjust", "gpulist"], "Did you mean 'gpu-list'"),
+        ([*SOURCE, "--patch", "none.patch"], "none.patch does not exist"),
+        ([*SOURCE, "--extra-source", "../a=."], "leaves the project"),
+        ([SAMPLES / "legacy", *SOURCE[1:]], "since setup.py has `import torch`"),
+        (["causal-conv1d", *SOURCE[1:]], "NAME==VERSION"),
+        (["--env", "A=1"], "goes with SOURCE"),
+    ],
+)
+def test_a_wrong_lever_is_explained(tmp_path, arguments, complaint):
+    assert complaint in wheelmill(tmp_path, "build", *arguments, expect=2).stderr

@@ -1,0 +1,1 @@
+from mesonic._core import launch as launch

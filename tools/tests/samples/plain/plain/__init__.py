@@ -1,0 +1,1 @@
+"""Its library is for ctypes."""

@@ -1,0 +1,1 @@
+from stubborn._C import device_name as device_name

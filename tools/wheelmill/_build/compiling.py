@@ -1,0 +1,150 @@
+"""Compile and repair one wheel, or find it in the cache."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wheelmill._base.errors import StepError
+from wheelmill._base.files import code_digest, digest
+from wheelmill._build.backend import Answers, Backend, work_folder
+from wheelmill._build.engines.protocol import Compiled, Engine
+from wheelmill._build.hints import named_as_missing
+from wheelmill._build.journal import Journal
+from wheelmill._build.libraries import check_made_here, links_torch
+from wheelmill._build.repair import repair
+from wheelmill._build.sccache import CacheCounts
+from wheelmill._build.sdist import Files, Sdist
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.read import read_facts
+
+# The keys of [tool.wheelmill] that reach the compile or the repair, other than through the pins.
+_COMPILED_WITH = (
+    *("env", "pure_env", "config_settings", "dependencies", "debug_symbols"),
+    *("no_adjust", "gpu_exceptions", "torch_abi"),
+)
+
+
+@dataclass(frozen=True)
+class Repaired:
+    wheel: Path
+    journal: Journal
+    files: Files  # what it was built from
+    counts: CacheCounts | None  # None: nothing was compiled, or sccache was off
+
+
+class _BackendError(StepError):
+    def __init__(self, message: str, log: str) -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class Cell:
+    """Wheels that differ only in their GPUs. What one finds out holds for the rest."""
+
+    def __init__(self, sdist: Sdist, pins: tuple[Pin, ...], workshop: Workshop) -> None:
+        self._sdist, self._pins, self._workshop = sdist, pins, workshop
+        self._answers: Answers = {}
+        self._unprepared: StepError | None = None
+
+    def compile(self, variant: Variant, engine: Engine) -> Repaired:
+        sdist, may_use_tree = self._sdist, variant.package.declared.adjusts("from-tree")
+        reason = sdist.why_unfit if may_use_tree else None
+        if not reason:
+            try:
+                return self._cached(variant, engine, sdist.contents)
+            except _BackendError as error:
+                if not (reason := self._blame_sdist(error.log)):
+                    raise
+                if not may_use_tree:
+                    raise StepError(f"{error}\nhint: {_unfit(reason)}") from None
+                self._workshop.reporter.note(f"{_unfit(reason)} Trying the project's own files.")
+        repaired = self._cached(variant, engine, sdist.tree)
+        sdist.mark_unfit(reason)
+        text = f"Built from the project's own files. {_unfit(reason)}"
+        repaired.journal.adjusted("from-tree", text)
+        return repaired
+
+    def _blame_sdist(self, log: str) -> str | None:
+        if names := named_as_missing(self._sdist.left_out, log):
+            return f"it lacks {names}"
+        return (
+            "the project reads files above its folder" if self._sdist.tree.subfolder.name else None
+        )
+
+    def _cached(self, variant: Variant, engine: Engine, files: Files) -> Repaired:
+        cell = (files.key, engine.name, self._pins, variant.tag, variant.python, variant.torch)
+        settings = [getattr(variant.package.declared, key) for key in _COMPILED_WITH]
+        key = digest(cell, variant.targets, settings, code_digest("_build"))
+        counts = None
+
+        def fill(folder: Path) -> None:
+            nonlocal counts
+            self._prepare(engine)
+            with self._backend(variant, files, f"Compile {variant.wheel}") as backend:
+                try:
+                    compiled = engine.compile(backend)
+                except StepError as error:
+                    log = backend.read_log()
+                    raise _BackendError(backend.explained(error), log) from None
+                backend.progress("repairing")
+                shutil.move(_repaired(compiled, variant, backend), folder)
+                backend.journal.write(folder)
+            counts = compiled.counts
+
+        folder = self._workshop.cache.entry("wheels", f"{variant.name}-{key}", fill)
+        journal = Journal(variant.name, self._workshop.reporter)
+        journal.read(folder)
+        return Repaired(next(folder.glob("*.whl")), journal, files, counts)
+
+    @contextmanager
+    def _backend(self, variant: Variant, files: Files, title: str) -> Iterator[Backend]:
+        workshop = self._workshop
+        log = workshop.cache.new_log(variant.wheel.removesuffix(".whl"))
+        with work_folder(workshop, variant.name) as work, workshop.reporter.step(title) as progress:
+            journal = Journal(variant.name, workshop.reporter)
+            backend = Backend(workshop, variant, work, log, progress, journal, self._answers)
+            files.lay_out(backend)
+            try:
+                yield backend
+            except KeyboardInterrupt:
+                workshop.reporter.note(f"The log so far: {log}")
+                raise
+
+    def _prepare(self, engine: Engine) -> None:
+        if self._unprepared:
+            raise self._unprepared
+        try:
+            engine.prepare()
+        except StepError as error:
+            self._unprepared = error
+            raise
+
+
+def _unfit(reason: str) -> str:
+    return (
+        f"The sdist is unfit to publish: {reason}. "
+        "Add that to MANIFEST.in, or to the backend's list of sdist files."
+    )
+
+
+def _repaired(compiled: Compiled, variant: Variant, backend: Backend) -> Path:
+    facts, declared = read_facts(compiled.wheel), variant.package.declared
+    # A wheel with nothing compiled has nothing to repair. The gate says what that means.
+    if not isinstance(variant, CudaVariant) or not facts.libraries:
+        return compiled.wheel
+    is_guessed = variant.pinned_torch and not declared.torch_abi and declared.adjusts("torch-pin")
+    needs_no_pin = is_guessed and not links_torch(facts)
+    if needs_no_pin:
+        text = "Pinned no torch, since no library links it. The project's own requirement stands."
+        backend.journal.adjusted("torch-pin", text)
+    if not variant.platform.is_linux:
+        return compiled.wheel
+    if declared.adjusts("own-libraries"):
+        check_made_here(compiled.wheel, facts, backend.journal.fingerprints)
+    if needs_no_pin or not variant.pinned_torch:
+        compiled = replace(compiled, torch=None)
+    return repair(compiled, facts, variant, backend)

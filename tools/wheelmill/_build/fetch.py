@@ -1,0 +1,143 @@
+"""Bring a package's files to this machine, and lay the recipe's patches and sources over them."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from wheelmill._base.environment import inherited_env
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import digest, sha256_file
+from wheelmill._base.process import run
+from wheelmill._build.archives import unpack_archive, unpack_sdist
+from wheelmill._project.address import (
+    ARCHIVE_SUFFIXES,
+    Address,
+    GitAddress,
+    Published,
+    inner_path,
+    parse_address,
+)
+from wheelmill._project.package import Tree
+from wheelmill._project.schema import PackageEntry
+from wheelmill._project.source import read_source, read_tree
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.checkouts import hash_of_files, pinned_checkout
+from wheelmill._toolchain.needs import Need
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.record import Recipe, Upstream
+
+# These choose which wheels there are, or how they are tested, and change none.
+_NOT_IN_RECIPE = {"path", "source", "python", "torch", "patches", "extra_sources", "test"}
+
+
+def fetch(entry: PackageEntry, root: Path, workshop: Workshop) -> Tree:
+    """Paths in `entry` start at `root`."""
+    if entry.path:
+        tree = Tree((root / entry.path).resolve())
+    else:
+        tree = _fetched(parse_address(str(entry.source), root), workshop, unpack_sdist)
+    if not (tree.upstream or entry.patches or entry.extra_sources):
+        return tree
+    patches = {name: _patch_file(root / name) for name in entry.patches}
+    extras = {
+        inner_path(place, "extra source"): _extra(parse_address(text, root), workshop)
+        for place, text in entry.extra_sources.items()
+    }
+    given = sorted(entry.model_fields_set - _NOT_IN_RECIPE)
+    recipe = Recipe(
+        settings=digest([(name, getattr(entry, name)) for name in given]),
+        patches={Path(name).as_posix(): sha256_file(path) for name, path in patches.items()},
+        extra_sources={place: _hash_of(extra) for place, extra in extras.items()},
+    )
+    tree = replace(tree, recipe=recipe)
+    return _altered(tree, list(patches.values()), extras, workshop) if patches or extras else tree
+
+
+def source_needs(entry: PackageEntry, root: Path) -> list[Need]:
+    texts = filter(None, (entry.source, *entry.extra_sources.values()))
+    addresses = (parse_address(text, root) for text in texts)
+    return [needs.source(address) for address in addresses if not isinstance(address, Path)]
+
+
+def _fetched(address: Address, workshop: Workshop, unpack: Callable[[Path, Path], None]) -> Tree:
+    if isinstance(address, GitAddress):
+        need = needs.source(address)
+        (pin,) = workshop.pins.of(need)
+        top = pinned_checkout(need, pin, workshop.cache)
+        if not (top / address.subfolder).is_dir():
+            raise InputError(
+                f"{address.url} has no folder {address.subfolder}. Correct the address."
+            )
+        return Tree(top / address.subfolder, top, Upstream(str(address), pin.sha256, pin.version))
+    if isinstance(address, Published):
+        archive, name = workshop.published_sdist(needs.source(address)), str(address)
+    elif address.is_dir():
+        return Tree(address)
+    else:
+        archive, name = address, address.name
+    sha256 = sha256_file(archive)
+
+    def fill(folder: Path) -> None:
+        with workshop.reporter.step(f"Unpack {name}"):
+            unpack(archive, folder / "src")
+
+    folder = workshop.cache.entry("sdists", f"{unpack.__name__}-{sha256[:16]}", fill) / "src"
+    return Tree(folder, folder, Upstream(name, sha256))
+
+
+def _patch_file(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"The patch {path} does not exist. Correct its path.")
+    return path.resolve()
+
+
+def _extra(address: Address, workshop: Workshop) -> Path:
+    """An archive is unpacked. Any other file is taken as it is."""
+    if isinstance(address, Path) and not address.name.endswith(ARCHIVE_SUFFIXES):
+        return address
+    return _fetched(address, workshop, unpack_archive).folder
+
+
+def _hash_of(extra: Path) -> str:
+    return hash_of_files(extra) if extra.is_dir() else sha256_file(extra)
+
+
+def _altered(tree: Tree, patches: list[Path], extras: dict[str, Path], workshop: Workshop) -> Tree:
+    source = read_tree(tree, (workshop.cache.root,))
+    subfolder = tree.folder.relative_to(source.folder)
+
+    def fill(entry: Path) -> None:
+        top = entry / source.folder.name
+        source.copy_to(top)
+        for place, extra in extras.items():
+            if extra.is_dir():
+                read_source(extra, ()).copy_to(top / subfolder / place, with_git=False)
+            else:
+                (top / subfolder / place).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(extra, top / subfolder / place)
+        for patch in patches:
+            _apply(patch, top / subfolder, top)
+
+    assert tree.recipe
+    key = digest(source.digest, subfolder, tree.recipe.patches, tree.recipe.extra_sources)
+    top = workshop.cache.entry("sdists", f"patched-{key}", fill) / source.folder.name
+    return replace(tree, folder=top / subfolder, root=top, origin=tree.folder)
+
+
+def _apply(patch: Path, project: Path, top: Path) -> None:
+    """A patch's paths may start at the project or at its repository, with or without a/ and b/."""
+    # With no repository in sight, git applies every part of a patch, from where it stands.
+    env = inherited_env(without="GIT_.*") | {"GIT_DIR": os.devnull}
+    errors = []
+    for folder, depth in itertools.product(dict.fromkeys((project, top)), (1, 0)):
+        command: list[str | Path] = ["git", "apply", f"-p{depth}", "--ignore-whitespace", patch]
+        try:
+            run(command, what=f"Applying {patch.name}", env=env, cwd=folder)
+        except StepError as error:
+            errors.append(error)
+        else:
+            return
+    raise InputError(f"{errors[0]}\nMake the patch with `git diff`, against this very version.")

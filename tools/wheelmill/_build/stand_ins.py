@@ -1,0 +1,87 @@
+"""Put the code of inside/ where a build will run it, and tell it about the wheel."""
+
+import json
+import re
+import shutil
+import statistics
+from pathlib import Path
+
+from wheelmill._build.backend import Backend, whole_torch
+from wheelmill._build.inside import launcher, shared
+from wheelmill._plan.variant import CudaSetup
+from wheelmill._support.gpu_support import as_glob
+from wheelmill._targets.gpus import Target, runs_on
+from wheelmill._targets.spelling import nvcc_code
+from wheelmill._targets.toolkits import BUILD_TOOLKITS, KNOWN_GPUS, gpus_named
+from wheelmill._toolchain.workshop import Toolchain
+from wheelmill._wheel.record import GpuException
+
+_PACKAGE = "wheelmill_inside"
+
+
+def install_stand_ins(
+    tools: Path, toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
+) -> Path:
+    """Write the launchers into `tools`, and return a folder for PYTHONPATH."""
+    hooks = tools.with_name("hooks")
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(shared.__file__).parent, hooks / _PACKAGE, ignore=ignore)
+    config = json.dumps(_config(toolchain, setup, backend, sccache))
+    (hooks / _PACKAGE / shared.CONFIG_FILE).write_text(config, encoding="utf-8")
+    start = f"from {_PACKAGE}.startup import install\ninstall()\n"
+    (hooks / "sitecustomize.py").write_text(start, encoding="utf-8")
+    script = (
+        f"#!{backend.workshop.python(setup.python)} -IS\n"
+        f"import sys\nsys.path.append({str(hooks)!r})\n"
+        f"from {_PACKAGE}.launcher import main\nmain()\n"
+    )
+    caches = launcher.CACHES if setup.package.declared.adjusts("compiler-cache") else ()
+    for name in (*launcher.COMPILERS, *caches):
+        (tools / name).write_text(script, encoding="utf-8")
+        (tools / name).chmod(0o755)
+    return hooks
+
+
+def _config(
+    toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
+) -> shared.Config:
+    declared, torch = setup.package.declared, whole_torch(setup, backend.workshop)
+    suffixed = (arch for arch in BUILD_TOOLKITS[setup.cuda].arches if arch.suffix)
+    return {
+        "tools": {"gcc": str(toolchain.cc), "g++": str(toolchain.cxx), "nvcc": str(toolchain.nvcc)},
+        "sccache": str(sccache or ""),
+        "cross_runtime": str(toolchain.cross_runtime or ""),
+        "cuda_target": toolchain.cuda_target_dir.name,
+        "driver_stubs": "" if toolchain.cross_runtime else str(toolchain.driver_stub.parent),
+        "work": str(backend.work),
+        "project": str(backend.project),
+        "cache": str(backend.workshop.cache.root),
+        "off": list(declared.no_adjust),
+        "codes": list(map(nvcc_code, setup.targets)),
+        "gpus": [gpu.code for gpu in gpus_named(setup.targets)],
+        "reach": {arch.code: _reached_by((Target(arch),)) for arch in suffixed},
+        "exceptions": list(map(_exception, declared.gpu_exceptions)),
+        "cxx_standard": _standard_of(torch) if torch else None,
+        "debug_symbols": declared.debug_symbols,
+        "expects_kernels": declared.kernels,
+    }
+
+
+def _exception(exception: GpuException) -> shared.DeclaredException:
+    return {
+        "source": as_glob(exception.source) if exception.source else None,
+        "codes": list(map(nvcc_code, exception.targets)),
+        "gpus": _reached_by(exception.targets),
+    }
+
+
+def _reached_by(targets: tuple[Target, ...]) -> list[str]:
+    return [gpu.code for gpu in sorted(KNOWN_GPUS) if any(runs_on(code, gpu) for code in targets)]
+
+
+def _standard_of(torch: Path) -> int | None:
+    """The C++ standard that this torch gives its own extensions."""
+    helper = (torch / "torch/utils/cpp_extension.py").read_text(encoding="utf-8")
+    # Its examples name other standards too.
+    standards = re.findall(r"-std=c\+\+(\d\d)", helper)
+    return int(statistics.mode(standards)) if standards else None

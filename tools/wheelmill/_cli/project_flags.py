@@ -1,0 +1,150 @@
+"""The flags with which `build` and `shell` choose a project, and the levers on its build."""
+
+import argparse
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from wheelmill._base.errors import InputError
+from wheelmill._build.project import Project, open_source
+from wheelmill._cli.flags import add_list_flag, add_matrix_flag, open_matrix
+from wheelmill._cli.progress import TerminalReporter
+from wheelmill._plan.selection import Scope, Selection
+from wheelmill._project.adjustments import ADJUSTMENTS
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.label import ALL
+from wheelmill._targets.spelling import parse_targets
+
+_SOURCE_HELP = "a folder, an sdist, NAME==VERSION or a git address, to build with no matrix"
+# Each may be repeated: its flags, what it takes, and what it is.
+_LEVERS = (
+    (["--env"], "NAME=VALUE", "a variable; {gpus} and its kin stand for the GPU list"),
+    (["-C", "--config-settings", "--config-setting"], "KEY=VALUE", "a setting for the backend"),
+    (["--build-requires"], "REQUIREMENT", "one more Python package for the build"),
+    (["--toolchain"], "PACKAGE", "one more conda-forge package, like libcublas-dev"),
+    (["--patch"], "FILE", "a patch to apply to a copy of the sources"),
+    (["--extra-source"], "PLACE=SOURCE", "files to put at that place in the project"),
+    (["--no-adjust"], "NAME", f"leave something as the project has it: {', '.join(ADJUSTMENTS)}"),
+    (["--set"], "KEY=VALUE", "any key of [tool.wheelmill], like kernels=false"),
+)
+
+
+def add_project_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", nargs="?", metavar="SOURCE", help=_SOURCE_HELP)
+    add_matrix_flag(parser)
+    add_list_flag(parser, "--cuda", "VERSION", "default: every one in the matrix")
+    add_list_flag(parser, "--variant", "GROUP", "a GPU group, all (the all-GPU wheel) or pure")
+    add_list_flag(parser, "--package", "NAME", "default: every one in the matrix")
+    add("--gpus", metavar="LIST", help='like "8.0;9.0"; overrides the matrix')
+    add_list_flag(parser, "--torch", "VERSION", "one of the matrix's, or the one for SOURCE")
+    add_list_flag(parser, "--python", "VERSION", "with SOURCE; default: the one running wheelmill")
+    add("-v", "--verbose", action="store_true", help="show the build's output as it runs")
+    levers = parser.add_argument_group("levers on the build of a SOURCE")
+    for flags, metavar, summary in _LEVERS:
+        levers.add_argument(*flags, action="append", default=[], metavar=metavar, help=summary)
+    levers.add_argument("--gcc", metavar="MAJOR", help="the host compiler's version, like 12")
+    levers.add_argument(
+        "--debug-symbols", action="store_true", help="compile with them, unstripped"
+    )
+
+
+def open_chosen(
+    args: argparse.Namespace, platforms: Sequence[str] = (), scope: Scope = "labelled"
+) -> tuple[Project, Selection, tuple[Target, ...] | None]:
+    """The project, which of its wheels are meant, and the GPUs that override its own."""
+    selection = Selection(args.package, args.cuda, args.variant, platforms, args.torch, scope)
+    levers = _levers(args)
+    if args.source is None:
+        if levers:
+            raise InputError(
+                f"The flag for '{next(iter(levers))}' goes with SOURCE. "
+                "In a matrix, set that key in the package's entry."
+            )
+        project = open_matrix(args.matrix, args.verbose)
+    else:
+        _check_source_flags(args, scope)
+        entry, reporter = {**levers, "source": args.source}, TerminalReporter(args.verbose)
+        project = open_source(entry, args.gpus, selection, reporter)
+        selection = Selection(platforms=[ALL])
+    return project, selection, None if args.gpus is None else parse_targets(args.gpus)
+
+
+def _check_source_flags(args: argparse.Namespace, scope: Scope) -> None:
+    flags = [flag for flag in ("matrix", "variant", "package") if getattr(args, flag)]
+    if flags or scope != "labelled":
+        raise InputError(
+            f"--{[*flags, scope][0]} chooses from a matrix, and SOURCE builds without one. "
+            "Drop either."
+        )
+    if not args.cuda or not args.gpus:
+        raise InputError("Without a matrix, say what to build for, like `--cuda 12.8 --gpus 9.0`.")
+
+
+def _levers(args: argparse.Namespace) -> dict[str, Any]:
+    """As a package's entry in a matrix would have them."""
+    env: dict[str, str] = {}
+    for name, value in _pairs("--env", args.env):
+        is_added = name in env and name.endswith(("FLAGS", "_ARGS"))
+        env[name] = f"{env[name]} {value}" if is_added else value
+    settings: dict[str, list[str]] = {}
+    for key, value in _pairs("-C", args.config_settings):
+        settings.setdefault(key, []).append(value)
+    given = {
+        "python": args.python,
+        "env": env,
+        "config-settings": settings,
+        "build-requires": args.build_requires,
+        "toolchain": [name for text in args.toolchain for name in _packages_in(text)],
+        "patches": [str(Path(name)) for name in args.patch],
+        "extra-sources": dict(_pairs("--extra-source", args.extra_source)),
+        "no-adjust": ",".join(args.no_adjust),
+        "gcc": args.gcc,
+        "debug-symbols": args.debug_symbols,
+    }
+    entry = {key: value for key, value in given.items() if value}
+    for key, value in _pairs("--set", args.set):
+        _set(entry, key.removeprefix("tool.wheelmill."), _value(value))
+    return entry
+
+
+def _packages_in(text: str) -> list[str]:
+    """A comma parts packages, unless a version follows it, as in `cutlass>=3,<4`."""
+    return re.split(r"\s*,\s*(?=[A-Za-z_])", text.strip())
+
+
+def _pairs(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
+    pairs = []
+    for text in texts:
+        key, has_value, value = text.partition("=")
+        if not key.strip() or not has_value:
+            raise InputError(f"{flag} takes KEY=VALUE, not '{text}'. Add the part that it lacks.")
+        pairs.append((key.strip(), value))
+    return pairs
+
+
+def _value(text: str) -> object:
+    """A list, a table or a quoted text is read as TOML. Anything else is plain text."""
+    if not text.lstrip().startswith(("[", "{", '"', "'")):
+        return text.strip()
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"--set cannot read {text} as TOML: {error}. Check its quotes.") from None
+
+
+def _set(table: dict[str, Any], key: str, value: object) -> None:
+    """A key that is given twice gathers a list."""
+    outer, _, inner = key.partition(".")
+    outer = outer.replace("_", "-")
+    if inner:
+        if not isinstance(inside := table.setdefault(outer, {}), dict):
+            raise InputError(f"--set {key}: '{outer}' is no table. Drop '.{inner}'.")
+        inside[inner] = value
+    elif outer in table:
+        parts = (table[outer], value)
+        table[outer] = [item for p in parts for item in (p if isinstance(p, list) else [p])]
+    else:
+        table[outer] = value

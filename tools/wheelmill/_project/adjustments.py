@@ -1,0 +1,20 @@
+"""The things that wheelmill changes in a build unasked. `no-adjust` turns each off."""
+
+from typing import Literal, get_args
+
+Adjustment = Literal[
+    "gpu-list",
+    "torch-gpus",
+    "cxx-standard",
+    "native-cpu",
+    "parallel",
+    "compiler-cache",
+    "force-build",
+    "own-libraries",
+    "early-stop",
+    "from-tree",
+    "torch-pin",
+    "nvidia-libraries",
+    "rpath",
+]
+ADJUSTMENTS: tuple[Adjustment, ...] = get_args(Adjustment)

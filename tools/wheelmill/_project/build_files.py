@@ -1,0 +1,154 @@
+"""What can be told of a build by reading its scripts, without running any."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+_TOP_SCRIPTS = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "meson.build")
+_NATIVE_SCRIPTS = ("CMakeLists.txt", "*.cmake", "meson.build", "meson.options", "meson_options.txt")
+_USES_TORCH = re.compile(
+    r"(?m)^[^#\n]*?(\bimport torch\b|\bfrom torch[\w.]* import|(?i:find_package)\s*\(\s*Torch\b"
+    r"|TORCH_INSTALL_PREFIX|(?:find_spec|import_module|__import__)\(\\?['\"]torch\b)"
+)
+_LOOKS_UPWARDS = re.compile(
+    r"""(?m)^[^#\n]*?((?<![\w.])\.\.(?=[/"'])|\.parent\.parent|\.parents\[[1-9]|\bpardir\b"""
+    r"|dirname\((os\.path\.)?dirname\()"
+)
+_FORCES_A_BUILD = re.compile(
+    r"\w*(FORCE_(BUILD|COMPILE|SOURCE)|BUILD_FROM_SOURCE|(NO|SKIP)_(DOWNLOAD|PREBUILT))"
+)
+_YES = ("true", "1", "yes", "on")
+_ABOUT_CUDA = re.compile(r"(?i)cuda|gpu|nvidia|cublas")
+_NO_SWITCH = re.compile(r"(?i)home|path|root|dir|arch|version|flags|visible|lib|skip|disable|no_")
+_CMAKE_OPTION = re.compile(r"(?i)\boption\s*\(\s*(\w+)(?:\s+\"[^\"]*\")?\s*(?:OFF|FALSE|0)?\s*\)")
+_CMAKE_CHOICE = re.compile(r"(?i)\bset\s*\(\s*(\w+)\s+\S+\s+CACHE\s+STRING\s+\"[^\"]*?\b(cuda)\b")
+_MESON_OPTION = re.compile(r"\boption\s*\(\s*'([\w-]+)'\s*,\s*type\s*:\s*'(boolean|feature)'")
+
+
+@dataclass(frozen=True)
+class BuildFiles:
+    folder: Path
+
+    def why_torch_is_needed(self) -> str | None:
+        for path in (*self._python, *self._native):
+            if found := _USES_TORCH.search(_text(path)):
+                return f"{path.relative_to(self.folder).as_posix()} has `{found[1]}`"
+        return None
+
+    def mentions_torch(self) -> bool:
+        return any(re.search(r"(?i)\btorch\b", text) for text in self._top_scripts())
+
+    def looks_upwards(self) -> bool:
+        """Whether a script at the project's top names a path above itself."""
+        return any(map(_LOOKS_UPWARDS.search, self._top_scripts()))
+
+    def _top_scripts(self) -> Iterator[str]:
+        return map(_text, filter(Path.is_file, (self.folder / name for name in _TOP_SCRIPTS)))
+
+    def force_build_switches(self) -> dict[str, str]:
+        """The variables that keep a setup.py from fetching a ready wheel, with their values."""
+        return {name: yes for name, yes in self._variables() if _FORCES_A_BUILD.fullmatch(name)}
+
+    def cuda_switches(self) -> list[str]:
+        """Flags that may turn CUDA on, the likeliest first."""
+        flags = {name: f"--env {name}={yes}" for name, yes in self._variables()}
+        flags.pop("FORCE_CUDA", None)  # every build has it
+        for text in map(_text, self._native):
+            flags |= {n: f"--env CMAKE_ARGS=-D{n}=ON" for n in _CMAKE_OPTION.findall(text)}
+            for name, value in _CMAKE_CHOICE.findall(text):
+                flags[f"{name}={value}"] = f"--env CMAKE_ARGS=-D{name}={value}"
+            for name, kind in _MESON_OPTION.findall(text):
+                flags[name] = f"-C setup-args=-D{name}={'true' if kind == 'boolean' else 'enabled'}"
+        names = [name for name in flags if _ABOUT_CUDA.search(name)]
+        names = [name for name in names if not _NO_SWITCH.search(name)]
+        names.sort(key=lambda name: (not name.lower().endswith("cuda"), len(name), name))
+        return [flags[name] for name in names]
+
+    def _variables(self) -> Iterator[tuple[str, str]]:
+        """Each variable that a script reads, and the text that it takes for yes."""
+        for tree in self._python.values():
+            around = {
+                child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)
+            }
+            for node in around:
+                if name := _variable_read_by(node):
+                    while node in around and not isinstance(node, ast.Compare | ast.stmt):
+                        node = around[node]
+                    compared = node.comparators if isinstance(node, ast.Compare) else []
+                    texts = (text for side in compared for text in _texts_in(side))
+                    yield name, next((text for text in texts if text.lower() in _YES), "1")
+
+    @cached_property
+    def _python(self) -> dict[Path, ast.Module]:
+        """setup.py, and the modules beside it that it imports."""
+        trees: dict[Path, ast.Module] = {}
+        waiting = [self.folder / "setup.py"]
+        while waiting:
+            path = waiting.pop()
+            if path in trees or not path.is_file():
+                continue
+            trees[path] = _parse(path)
+            for module in _imported_by(trees[path]):
+                stem = self.folder.joinpath(*module.split("."))
+                waiting += [stem.with_suffix(".py"), stem / "__init__.py"]
+        return trees
+
+    @cached_property
+    def _native(self) -> list[Path]:
+        """CMake's and Meson's scripts, if the build can reach any."""
+        tops = (self.folder / "pyproject.toml", *self._python)
+        if not any(
+            re.search("(?i)cmake|meson|scikit.?build", _text(p)) for p in tops if p.exists()
+        ):
+            return []
+        paths = {path for pattern in _NATIVE_SCRIPTS for path in self.folder.rglob(pattern)}
+        return sorted(path for path in paths if self._is_source(path))
+
+    def _is_source(self, path: Path) -> bool:
+        parts = path.relative_to(self.folder).parts
+        is_output = parts[0] == "build" or "site-packages" in parts
+        return path.is_file() and not is_output and not any(p.startswith(".") for p in parts)
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+def _parse(path: Path) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])  # the build's own Python will judge it
+
+
+def _imported_by(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def _variable_read_by(node: ast.AST) -> str | None:
+    """As in os.getenv("A"), os.environ["A"], or a project's own check_env_flag("A")."""
+    if isinstance(node, ast.Call) and node.args:
+        reader, key = node.func, node.args[0]
+    elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+        reader, key = node.value, node.slice
+    else:
+        return None
+    if isinstance(key, ast.Constant) and isinstance(key.value, str) and key.value.isidentifier():
+        return key.value if "env" in ast.unparse(reader).lower() else None
+    return None
+
+
+def _texts_in(expression: ast.expr) -> Iterator[str]:
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value

@@ -1,0 +1,58 @@
+"""Check a git repository out at one commit, with its submodules."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+
+from wheelmill._base.cache import Cache
+from wheelmill._base.environment import inherited_env
+from wheelmill._base.errors import InputError
+from wheelmill._base.files import digest, sha256_file
+from wheelmill._base.git import git_output
+from wheelmill._base.process import run
+from wheelmill._project.source import read_source
+from wheelmill._toolchain.lockfile import Pin, check_hash
+from wheelmill._toolchain.needs import Need
+
+# The same commit must give the same bytes on every system.
+_GIT = ("git", "-c", "core.autocrlf=false", "-c", "advice.detachedHead=false")
+
+
+def solve(need: Need, cache: Cache) -> Pin:
+    """The commit that the revision names now, and the hash of its files."""
+    url, revision = need.specs
+    with tempfile.TemporaryDirectory() as folder:
+        _git("clone", "--bare", "--filter=tree:0", "--", url, folder, what=f"Reading {url}")
+        commit = git_output(Path(folder), "rev-parse", "--verify", "-q", f"{revision}^{{commit}}")
+    if not commit:
+        raise InputError(f"{url} has no branch, tag or commit '{revision}'. Correct the address.")
+    return Pin("commit", commit, hash_of_files(_checkout(url, commit, cache)))
+
+
+def pinned_checkout(need: Need, pin: Pin, cache: Cache) -> Path:
+    folder = _checkout(need.specs[0], pin.version, cache)
+    check_hash(f"{need.specs[0]} at {pin.version}", hash_of_files(folder), pin.sha256)
+    return folder
+
+
+def hash_of_files(folder: Path) -> str:
+    lines = (f"{sha256_file(folder / name)} {name}\n" for name in read_source(folder, ()).files)
+    return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
+
+
+def _checkout(url: str, commit: str, cache: Cache) -> Path:
+    name = url.rpartition("/")[2].removesuffix(".git") or "src"
+
+    def fill(entry: Path) -> None:
+        folder, what = entry / name, f"Checking out {url}"
+        with cache.reporter.step(f"Check out {url} at {commit[:10]}"):
+            _git("clone", "--no-checkout", "--", url, folder, what=what)
+            _git("-C", folder, "checkout", "--detach", commit, what=what)
+            _git("-C", folder, "submodule", "update", "--init", "--recursive", what=what)
+
+    return cache.entry("sdists", f"checkout-{digest(url, commit)}", fill) / name
+
+
+def _git(*arguments: str | Path, what: str) -> None:
+    env = inherited_env(without="GIT_(DIR|WORK_TREE|INDEX_FILE)") | {"GIT_TERMINAL_PROMPT": "0"}
+    run([*_GIT, *arguments], what=what, env=env)
