@@ -45,7 +45,7 @@ def test_a_file_for_one_gpu_keeps_it_and_the_driver_needs_a_waiver(sample_projec
     append(
         project / "CMakeLists.txt",
         "set_target_properties(tiny PROPERTIES CUDA_ARCHITECTURES 89)\n"
-        "add_library(hopper OBJECT csrc/hopper.cu)\n"
+        "set(CMAKE_POSITION_INDEPENDENT_CODE ON)\nadd_library(hopper OBJECT csrc/hopper.cu)\n"
         "set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a)\n"
         "target_link_libraries(tiny PRIVATE hopper -lcuda)\n"
         'message(STATUS "This project does not need torch.")\n',
@@ -83,7 +83,7 @@ def test_the_built_symbols_decide_the_torch_pin(sample_project):
     )
     built = build(project, *WITH_TORCH)
     assert requirements(built.facts) == ["torch<3,>=2.4"]
-    assert built.facts.label == "cu128"
+    assert str(built.facts.label) == "cu128"
 
 
 def test_levers_reach_the_build_and_private_libraries_stay_hidden(sample_project):

@@ -10,7 +10,7 @@ CONFIG = {
     "tools": {"nvcc": "real-nvcc", "g++": "real-g++"},
     "sccache": "sccache",
     "cross_runtime": "",
-    "driver_stubs": "/stubs",
+    "link_flags": ["-static-libstdc++"],
     "work": "/c/w",
     "project": "/c/w/src",
     "cache": "/c",
@@ -44,6 +44,12 @@ def test_it_names_a_source_and_sets_the_host_compiler():
 @pytest.mark.parametrize("arguments", [["--version"], ["-c", "/c/w/build/CMakeScratch/x/a.cpp"]])
 def test_it_passes_other_calls_through(arguments):
     assert command_for("g++", arguments, CONFIG, []) == ["real-g++", *arguments]
+
+
+def test_a_link_gets_our_flags_once_whether_it_passes_them_on_or_not():
+    for given in ([], ["-static-libstdc++"]):
+        command = command_for("g++", ["a.o", "-o", "a.so", *given], CONFIG, [])
+        assert command == ["real-g++", "a.o", "-o", "a.so", "-static-libstdc++"]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from wheelmill._base.process import run
 from wheelmill._build.backend import Backend
-from wheelmill._build.stand_ins import install_stand_ins
+from wheelmill._build.stand_ins import config_for, install_stand_ins
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import for_cmake, for_torch
@@ -24,7 +24,6 @@ def compiler_env(
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
     home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
     tools.mkdir(parents=True)
-    hooks = install_stand_ins(tools, toolchain, setup, backend, sccache)
     for name in _BINUTILS:
         is_idle = name == "strip" and declared.debug_symbols
         (tools / name).symlink_to("/bin/true" if is_idle else toolchain.tool(name))
@@ -33,6 +32,12 @@ def compiler_env(
     (home / "lib64").symlink_to(libraries)
     (home / "nvvm").symlink_to(toolchain.prefix / "nvvm")
     link_flags = [f"-specs={_write_specs(toolchain, home)}", f"-L{libraries}", *_LINK_FLAGS]
+    extras = [toolchain.extras] if toolchain.extras else []
+    if not toolchain.cross_runtime:
+        folders = [*(prefix / "lib" for prefix in extras), toolchain.driver_stub.parent]
+        link_flags += [f"-L{folder}" for folder in folders]
+    config = config_for(toolchain, setup, backend, sccache, link_flags)
+    hooks = install_stand_ins(tools, config, backend)
     env = {
         "PATH": f"{tools}:{toolchain.prefix / 'bin'}",
         "PYTHONPATH": str(hooks),
@@ -42,6 +47,7 @@ def compiler_env(
         "CUDAHOSTCXX": str(toolchain.cxx),
         "CUDA_HOME": str(home),
         "CUDA_PATH": str(home),
+        "LDFLAGS": " ".join(link_flags if declared.debug_symbols else [*link_flags, "-s"]),
         # These replace the flags that conda's Python was built with, its RPATH among them.
         "LDSHARED": f"{tools / 'gcc'} -shared",
         "LDCXXSHARED": f"{tools / 'g++'} -shared",
@@ -52,16 +58,12 @@ def compiler_env(
     }
     if declared.debug_symbols:
         env["SKBUILD_INSTALL_STRIP"] = "false"
-    else:
-        link_flags.append("-s")
     if toolchain.cross_runtime:
         env["_PYTHON_HOST_PLATFORM"] = f"linux-{toolchain.target.machine}"
     else:
-        extras = [toolchain.extras] if toolchain.extras else []
         env["CMAKE_PREFIX_PATH"] = ":".join(map(str, [toolchain.cuda_target_dir, *extras]))
         env["CPATH"] = ":".join(str(prefix / "include") for prefix in [home, *extras])
-        link_flags += [f"-L{prefix / 'lib'}" for prefix in extras]
-    return env | {"LDFLAGS": " ".join(link_flags)}
+    return env
 
 
 def target_env(targets: tuple[Target, ...]) -> dict[str, str]:

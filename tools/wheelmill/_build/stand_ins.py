@@ -19,31 +19,32 @@ from wheelmill._wheel.record import GpuException
 _PACKAGE = "wheelmill_inside"
 
 
-def install_stand_ins(
-    tools: Path, toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
-) -> Path:
+def install_stand_ins(tools: Path, config: shared.Config, backend: Backend) -> Path:
     """Write the launchers into `tools`, and return a folder for PYTHONPATH."""
     hooks = tools.with_name("hooks")
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(shared.__file__).parent, hooks / _PACKAGE, ignore=ignore)
-    config = json.dumps(_config(toolchain, setup, backend, sccache))
-    (hooks / _PACKAGE / shared.CONFIG_FILE).write_text(config, encoding="utf-8")
+    (hooks / _PACKAGE / shared.CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
     start = f"from {_PACKAGE}.startup import install\ninstall()\n"
     (hooks / "sitecustomize.py").write_text(start, encoding="utf-8")
     script = (
-        f"#!{backend.workshop.python(setup.python)} -IS\n"
+        f"#!{backend.workshop.python(backend.setup.python)} -IS\n"
         f"import sys\nsys.path.append({str(hooks)!r})\n"
         f"from {_PACKAGE}.launcher import main\nmain()\n"
     )
-    caches = launcher.CACHES if setup.package.declared.adjusts("compiler-cache") else ()
+    caches = launcher.CACHES if "compiler-cache" not in config["off"] else ()
     for name in (*launcher.COMPILERS, *caches):
         (tools / name).write_text(script, encoding="utf-8")
         (tools / name).chmod(0o755)
     return hooks
 
 
-def _config(
-    toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
+def config_for(
+    toolchain: Toolchain,
+    setup: CudaSetup,
+    backend: Backend,
+    sccache: Path | None,
+    link_flags: list[str],
 ) -> shared.Config:
     declared, torch = setup.package.declared, whole_torch(setup, backend.workshop)
     suffixed = (arch for arch in BUILD_TOOLKITS[setup.cuda].arches if arch.suffix)
@@ -52,7 +53,7 @@ def _config(
         "sccache": str(sccache or ""),
         "cross_runtime": str(toolchain.cross_runtime or ""),
         "cuda_target": toolchain.cuda_target_dir.name,
-        "driver_stubs": "" if toolchain.cross_runtime else str(toolchain.driver_stub.parent),
+        "link_flags": link_flags,
         "work": str(backend.work),
         "project": str(backend.project),
         "cache": str(backend.workshop.cache.root),

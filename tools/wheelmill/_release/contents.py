@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -154,10 +155,17 @@ def check_tag(release: Release) -> Check:
 def check_with_twine(release: Release) -> Check:
     if not release.files:
         return Check("twine check", "skipped", ("There is no file to check.",))
-    command = [sys.executable, "-m", "twine", "--no-color", "check", "--strict"]
-    paths = [file.path.absolute() for file in release.files]
+    command = [sys.executable, "-m", "twine", "--no-color", "check"]
+    # A warning, such as for a missing description, is upstream's to mend.
+    by_flags: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for file in release.files:
+        variant = release.variants.get(file.name)
+        is_upstream = variant and variant.package.tree.upstream
+        by_flags[() if is_upstream else ("--strict",)].append(file.path.absolute())
     try:
-        run([*command, *paths], what="twine check --strict", env=os.environ | {"COLUMNS": "280"})
+        for flags, paths in by_flags.items():
+            what = " ".join(["twine check", *flags])
+            run([*command, *flags, *paths], what=what, env=os.environ | {"COLUMNS": "280"})
     except StepError as error:
         return Check.of("twine check", [str(error)])
     return Check("twine check", "passed")

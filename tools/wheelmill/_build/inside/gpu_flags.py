@@ -8,7 +8,8 @@ from .shared import KEPT, Config
 Events = list[tuple[str, str]]
 _GPU_FLAG = re.compile(r"(-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code)=?")
 # These write one architecture's code as a file of its own, or no code at all.
-_NO_FATBIN = {"-ptx", "-cubin", "-optix-ir", "-ltoir", "-E", "-M", "-MM", "-preprocess"}
+NO_FATBIN_FLAGS = {"-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir", "--optix-ir", "-ltoir"}
+NO_FATBIN_FLAGS |= {"-E", "--preprocess", "-M", "-MM"}
 
 
 def with_our_gpus(
@@ -16,7 +17,7 @@ def with_our_gpus(
 ) -> list[str]:
     others, asked = _split(arguments)
     has_source = any(word.endswith(".cu") or word == "cu" for word in others)
-    if not (asked or has_source) or any(w.replace("--", "-") in _NO_FATBIN for w in others):
+    if not (asked or has_source) or not NO_FATBIN_FLAGS.isdisjoint(others):
         return arguments
     if any(code.startswith("lto_") for code in asked):
         return arguments

@@ -9,7 +9,7 @@ import re
 import sys
 
 from . import shared
-from .gpu_flags import Events, with_our_gpus
+from .gpu_flags import NO_FATBIN_FLAGS, Events, with_our_gpus
 from .shared import Config
 
 COMPILERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "nvcc": "nvcc"}
@@ -22,6 +22,8 @@ _DROPPED_WITH_VALUE = ("-ccbin", "--compiler-bindir", "-MF", "-MT", "--dependenc
 _DROPPED = ("-MD", "-MMD", "--generate-dependencies-with-compile")
 _PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-/")
 _COMPILE_FLAGS = {"-c", "--compile", "-dc", "--device-c"}
+_NO_LINK_FLAGS = {*_COMPILE_FLAGS, *NO_FATBIN_FLAGS, "-S", "-r", "-dlink", "--device-link"}
+_NO_LINK_FLAGS |= {"-lib", "--lib", "-fatbin", "--fatbin"}
 _NATIVE = r"-m(?:arch|tune|cpu)=native\b"
 _STANDARD = re.compile(r"(--?std=|)(c|gnu)\+\+(\w\w)")
 _STANDARD_YEARS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
@@ -46,8 +48,10 @@ def command_for(tool: str, arguments: list[str], config: Config, events: Events)
     if tool == "nvcc":
         arguments = _without_dropped_flags(arguments)
         flags = _nvcc_flags(name, is_compile, host_flags, config)
-    if _is_link(arguments) and config["driver_stubs"]:
-        arguments = [*arguments, f"-L{config['driver_stubs']}"]
+    if _is_link(arguments):
+        # Not every build passes LDFLAGS on, and nvcc knows none of them.
+        arguments = [*arguments, *(flag for flag in config["link_flags"] if flag not in arguments)]
+        flags += ["-forward-unknown-to-host-compiler"] if tool == "nvcc" else []
     cache = [config["sccache"]] if name and config["sccache"] else []
     return [*cache, config["tools"][tool], *flags, *arguments]
 
@@ -123,7 +127,7 @@ def _is_probe(arguments: list[str]) -> bool:
 
 
 def _is_link(arguments: list[str]) -> bool:
-    return "-o" in arguments and {*_COMPILE_FLAGS, "-E", "-S"}.isdisjoint(arguments)
+    return "-o" in arguments and _NO_LINK_FLAGS.isdisjoint(arguments)
 
 
 def _source_name(arguments: list[str], config: Config) -> str | None:

@@ -23,7 +23,7 @@ class Config(TypedDict):
     sccache: str
     cross_runtime: str
     cuda_target: str
-    driver_stubs: str
+    link_flags: list[str]
     work: str
     project: str
     cache: str
