@@ -1,5 +1,6 @@
 """Each language model of transformers matches eager attention, or is refused."""
 
+import importlib.util
 from collections import Counter
 
 import pytest
@@ -34,6 +35,8 @@ SAMPLES = {
 def test_sample(model):
     if model not in sweep.MODELS:
         pytest.skip(f"transformers {transformers.__version__} has no {model}")
+    if "mamba" in model and importlib.util.find_spec("causal_conv1d"):
+        pytest.skip("beside causal-conv1d, transformers' own Mamba cannot run on the CPU")
     verdict, detail = sweep.judge(model)
     assert verdict == SAMPLES[model], detail
 
