@@ -20,13 +20,15 @@ _MISSING_FILE = re.compile(
     r"(?i)No such file|cannot open|cannot find|could not find|missing and no known"
     r"|not (exist|found)|No module named|not an existing directory"
 )
+# CMake indents the text of an error. It says the same of an optional package, after `--`.
+_MISSING_PACKAGE = r"(?m)^ +Could NOT find (\w+)"
 _MISSING_LIBRARY = (
     r"error: ([\w.+-]+?)(?:/[\w/.+-]+)?\.(?:h|hpp|cuh): No such file",
     r"cannot open source file \"([\w.+-]+?)(?:/[\w/.+-]+)?\.(?:h|hpp|cuh)\"",
     r"cannot find -l:?([\w.+-]+)",
     r"links to(?::| target)\s+\"?CUDA::(\w+?)(?:_static)?\b",
     r"CUDA_(\w+?)_LIBRARY[ -](?:NOTFOUND|\(ADVANCED)",
-    r"Could NOT find (\w+)",
+    _MISSING_PACKAGE,
 )
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
 # Where the name to import is not the name to install.
@@ -102,7 +104,7 @@ def _missing_parts(log: str, package: Package) -> Iterator[str]:
             library = cuda_library_named(name) or cuda_library_named(stem(name))
             if library and library.conda not in package.declared.toolchain:
                 yield f"The toolchain lacks {name}. Add it with --toolchain {library.conda}"
-            elif not library and re.search(rf"Could NOT find {name}\b.*\nCall Stack", log):
+            elif not library and pattern == _MISSING_PACKAGE:
                 yield f"If conda-forge has {name}, add it with --toolchain {name.lower()}"
     for module in _MISSING_MODULE.findall(log)[-1:]:
         if module == "torch":

@@ -60,12 +60,14 @@ class BuildFiles:
         for text in map(_text, self._native):
             flags |= {n: f"--env CMAKE_ARGS=-D{n}=ON" for n in _CMAKE_OPTION.findall(text)}
             for name, value in _CMAKE_CHOICE.findall(text):
-                flags[f"{name}={value}"] = f"--env CMAKE_ARGS=-D{name}={value}"
+                if not _ABOUT_CUDA.search(name):  # or else it only tunes CUDA
+                    flags[f"{name}={value}"] = f"--env CMAKE_ARGS=-D{name}={value}"
             for name, kind in _MESON_OPTION.findall(text):
                 flags[name] = f"-C setup-args=-D{name}={'true' if kind == 'boolean' else 'enabled'}"
         names = [name for name in flags if _ABOUT_CUDA.search(name)]
         names = [name for name in names if not _NO_SWITCH.search(name)]
         names.sort(key=lambda name: (not name.lower().endswith("cuda"), len(name), name))
+        names = [name for name in names if name.lower().endswith("cuda")] or names
         return [flags[name] for name in names]
 
     def _variables(self) -> Iterator[tuple[str, str]]:
