@@ -115,6 +115,12 @@ def test_the_real_sccache_in_front_of_the_launcher_does_not_hang(sample_project,
     assert built.status == "built"
 
 
+def test_a_cmake_target_of_cuda_sources_alone_is_known_as_ours(sample_project):
+    project = sample_project()
+    replace_in(project / "CMakeLists.txt", " csrc/check.cpp", "")
+    assert code_by_source(build(project).facts) == {"csrc/scale.cu": "9.0"}
+
+
 def test_a_library_that_was_not_compiled_here_is_refused(sample_project, compiler):
     project = sample_project()
     shutil.copy(compiler.library(compiler.cuda("scale", "9.0")), project / "src/tiny/libready.so")

@@ -46,6 +46,13 @@ def test_it_passes_other_calls_through(arguments):
     assert command_for("g++", arguments, CONFIG, []) == ["real-g++", *arguments]
 
 
+@pytest.mark.parametrize("output", ["--output-file a.so", "-oa.so", "-o=a.so", "@words"])
+def test_a_link_is_known_however_its_output_is_named(output, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "words").write_text("-o a.so")
+    assert "-static-libstdc++" in command_for("nvcc", ["a.o", *output.split()], CONFIG, [])
+
+
 def test_a_link_gets_our_flags_once_whether_it_passes_them_on_or_not():
     for given in ([], ["-static-libstdc++"]):
         command = command_for("g++", ["a.o", "-o", "a.so", *given], CONFIG, [])

@@ -82,3 +82,19 @@ def test_the_matrix_adds_to_a_packages_own_declarations(tmp_path):
     assert (declared.toolchain, declared.env) == (("a", "b"), {"A": "1", "B": "2"})
     assert (declared.test.smoke, declared.test.requires) == ("smoke.py", ("c",))
     assert (package.torch_abi, package.build_requires) == ("none", ("ninja", "CMake>=4"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "looks_upwards"),
+    [
+        ("setup.py", "open('../README.md')", True),
+        ("setup.py", "top = Path(__file__).resolve().parent.parent", True),
+        ("setup.py", "cuda = dirname(dirname(nvcc))", False),
+        ("CMakeLists.txt", "add_subdirectory(${CMAKE_CURRENT_SOURCE_DIR}/.. core)", True),
+        ("pyproject.toml", '[tool.setuptools_scm]\nroot = ".."', True),
+        ("pyproject.toml", '[tool.ruff]\nextend = "../ruff.toml"', False),
+    ],
+)
+def test_what_counts_as_looking_upwards(tmp_path, name, text, looks_upwards):
+    (tmp_path / name).write_text(text)
+    assert BuildFiles(tmp_path).looks_upwards() == looks_upwards

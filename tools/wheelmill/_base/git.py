@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def commit_everything(folder: Path) -> None:
         run(["git", *author, *arguments], what="Committing the sources", env=env, cwd=folder)
 
 
-def list_files(folder: Path) -> list[str] | None:
+def list_files(folder: Path, is_needed: Callable[[Path], bool]) -> list[str] | None:
     """Every file that git does not ignore, submodules included. None if git tracks nothing here."""
     staged = git_output(folder, "ls-files", "-z", "--stage")
     if not staged:
@@ -60,8 +61,8 @@ def list_files(folder: Path) -> list[str] | None:
         if mode != _SUBMODULE_MODE:
             names.append(name)
         elif (folder / name / ".git").exists():
-            names += [f"{name}/{inner}" for inner in list_files(folder / name) or ()]
-        else:
+            names += [f"{name}/{inner}" for inner in list_files(folder / name, is_needed) or ()]
+        elif is_needed(folder / name):
             raise InputError(
                 f"The git submodule {folder / name} is not initialised, so its sources would be "
                 "missing. Run `git submodule update --init --recursive`."

@@ -15,7 +15,8 @@ _BINUTILS = (
     *("gcc-ar", "gcc-nm", "gcc-ranlib"),
 )
 # libgcc stays shared: with a static one, the first C++ exception aborts the process.
-_LINK_FLAGS = ("-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections")
+_STATIC_RUNTIME = ("-static-libstdc++", "-Wl,--exclude-libs,libstdc++.a")
+_HIDDEN_ARCHIVES = ("-Wl,--exclude-libs,ALL", "-Wl,--gc-sections")
 
 
 def compiler_env(
@@ -31,13 +32,15 @@ def compiler_env(
     (home / "include").symlink_to(toolchain.cuda_target_dir / "include")
     (home / "lib64").symlink_to(libraries)
     (home / "nvvm").symlink_to(toolchain.prefix / "nvvm")
-    link_flags = [f"-specs={_write_specs(toolchain, home)}", f"-L{libraries}", *_LINK_FLAGS]
+    link_flags = [f"-specs={_write_specs(toolchain, home)}", f"-L{libraries}", *_STATIC_RUNTIME]
     extras = [toolchain.extras] if toolchain.extras else []
     if not toolchain.cross_runtime:
         folders = [*(prefix / "lib" for prefix in extras), toolchain.driver_stub.parent]
         link_flags += [f"-L{folder}" for folder in folders]
     config = config_for(toolchain, setup, backend, sccache, link_flags)
     hooks = install_stand_ins(tools, config, backend)
+    trimming = [*_HIDDEN_ARCHIVES] if declared.adjusts("hidden-archives") else []
+    trimming += [] if declared.debug_symbols else ["-s"]
     env = {
         "PATH": f"{tools}:{toolchain.prefix / 'bin'}",
         "PYTHONPATH": str(hooks),
@@ -47,7 +50,7 @@ def compiler_env(
         "CUDAHOSTCXX": str(toolchain.cxx),
         "CUDA_HOME": str(home),
         "CUDA_PATH": str(home),
-        "LDFLAGS": " ".join(link_flags if declared.debug_symbols else [*link_flags, "-s"]),
+        "LDFLAGS": " ".join([*link_flags, *trimming]),
         # These replace the flags that conda's Python was built with, its RPATH among them.
         "LDSHARED": f"{tools / 'gcc'} -shared",
         "LDCXXSHARED": f"{tools / 'g++'} -shared",

@@ -10,7 +10,7 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, digest
 from wheelmill._build.backend import Answers, Backend, work_folder
 from wheelmill._build.engines.protocol import Compiled, Engine
-from wheelmill._build.hints import named_as_missing
+from wheelmill._build.hints import misses_a_file, named_as_missing
 from wheelmill._build.journal import Journal
 from wheelmill._build.libraries import check_made_here, links_torch
 from wheelmill._build.repair import repair
@@ -71,9 +71,9 @@ class Cell:
     def _blame_sdist(self, log: str) -> str | None:
         if names := named_as_missing(self._sdist.left_out, log):
             return f"it lacks {names}"
-        return (
-            "the project reads files above its folder" if self._sdist.tree.subfolder.name else None
-        )
+        if self._sdist.tree.subfolder.name and misses_a_file(log):
+            return "the project reads files above its folder"
+        return None
 
     def _cached(self, variant: Variant, engine: Engine, files: Files) -> Repaired:
         cell = (files.key, engine.name, self._pins, variant.tag, variant.python, variant.torch)

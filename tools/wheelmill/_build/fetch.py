@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, sha256_file
+from wheelmill._base.git import git_output
 from wheelmill._base.process import run
 from wheelmill._build.archives import unpack_archive, unpack_sdist
 from wheelmill._project.address import (
@@ -106,7 +108,7 @@ def _hash_of(extra: Path) -> str:
 
 
 def _altered(tree: Tree, patches: list[Path], extras: dict[str, Path], workshop: Workshop) -> Tree:
-    source = read_tree(tree, (workshop.cache.root,))
+    source = read_tree(tree, (workshop.cache.root,), [tree.folder / place for place in extras])
     subfolder = tree.folder.relative_to(source.folder)
 
     def fill(entry: Path) -> None:
@@ -119,20 +121,33 @@ def _altered(tree: Tree, patches: list[Path], extras: dict[str, Path], workshop:
                 (top / subfolder / place).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(extra, top / subfolder / place)
         for patch in patches:
-            _apply(patch, top / subfolder, top)
+            _apply(patch, top / subfolder, top, _prefix_of(tree))
 
     assert tree.recipe
-    key = digest(source.digest, subfolder, tree.recipe.patches, tree.recipe.extra_sources)
+    key = digest(
+        source.folder, source.digest, subfolder, tree.recipe.patches, tree.recipe.extra_sources
+    )
     top = workshop.cache.entry("sdists", f"patched-{key}", fill) / source.folder.name
     return replace(tree, folder=top / subfolder, root=top, origin=tree.folder)
 
 
-def _apply(patch: Path, project: Path, top: Path) -> None:
+def _prefix_of(tree: Tree) -> Path:
+    """The project's folder, from the top of its repository."""
+    if tree.root:
+        return tree.folder.relative_to(tree.root)
+    return Path(git_output(tree.folder, "rev-parse", "--show-prefix") or "")
+
+
+def _apply(patch: Path, project: Path, top: Path, prefix: Path) -> None:
     """A patch's paths may start at the project or at its repository, with or without a/ and b/."""
     # With no repository in sight, git applies every part of a patch, from where it stands.
     env = inherited_env(without="GIT_.*") | {"GIT_DIR": os.devnull}
+    # `git diff` names files from the repository's top, which the copy may not reach up to.
+    paths = re.findall(r"(?m)^(?:\+\+\+ b|--- a)/(.+)", patch.read_text("utf-8", "replace"))
+    is_from_top = paths and all(Path(path).is_relative_to(prefix) for path in paths)
+    depths = (1 + len(prefix.parts),) if is_from_top and prefix.parts else (1, 0)
     errors = []
-    for folder, depth in itertools.product(dict.fromkeys((project, top)), (1, 0)):
+    for folder, depth in itertools.product(dict.fromkeys((project, top)), depths):
         command: list[str | Path] = ["git", "apply", f"-p{depth}", "--ignore-whitespace", patch]
         try:
             run(command, what=f"Applying {patch.name}", env=env, cwd=folder)

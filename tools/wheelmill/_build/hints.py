@@ -70,12 +70,16 @@ def cpu_only_message(package: Package) -> str:
     return "\n".join(lines)
 
 
+def misses_a_file(log: str) -> bool:
+    return any(_MISSING_FILE.search(line) for line in log.splitlines() if not line.startswith("--"))
+
+
 def named_as_missing(names: Iterable[str], log: str) -> str | None:
     """Those of the files that the log complains of, in words."""
     lines = [line for line in log.splitlines() if line.strip()]
     complaints = []
     for number, line in enumerate(lines):
-        if _MISSING_FILE.search(line):
+        if misses_a_file(line):
             # CMake names the file on the next line.
             complaints += lines[number : number + (2 if line.endswith(":") else 1)]
     words = set(re.findall(r"[\w+-][\w.+-]*[\w+-]", "\n".join(complaints)))

@@ -61,9 +61,10 @@ def provided_libraries(facts: Facts, variant: CudaVariant, torch: Path | None) -
 
     `torch` is the site-packages of the one torch that the wheel will require.
     """
-    provided = {}
+    provided, patterns = {}, ["torch/lib/*.so*"]
     if variant.package.declared.adjusts("nvidia-libraries"):
         assert facts.distribution
+        patterns.append("nvidia/*/lib/*.so*")
         required = facts.distribution.requirements.names(extras=False)
         required |= variant.package.requirements.names(extras=False)
         for name in {name for library in facts.libraries for name in library.needed}:
@@ -71,6 +72,6 @@ def provided_libraries(facts: Facts, variant: CudaVariant, torch: Path | None) -
             if known and known.component and known.requirement(variant.cuda) in required:
                 provided[name] = known.folder(variant.cuda)
     if torch:
-        paths = [*torch.glob("torch/lib/*.so*"), *torch.glob("nvidia/*/lib/*.so*")]
+        paths = (path for pattern in patterns for path in torch.glob(pattern))
         provided |= {path.name: path.parent.relative_to(torch).as_posix() for path in paths}
     return provided

@@ -127,7 +127,7 @@ def _pairs(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
 
 def _value(text: str) -> object:
     """A list, a table or a quoted text is read as TOML. Anything else is plain text."""
-    if not text.lstrip().startswith(("[", "{", '"', "'")):
+    if not re.match(r"""\s*([\["']|\{\s*[\w"'-]+\s*=)""", text):
         return text.strip()
     try:
         return tomllib.loads(f"value = {text}")["value"]
@@ -142,9 +142,8 @@ def _set(table: dict[str, Any], key: str, value: object) -> None:
     if inner:
         if not isinstance(inside := table.setdefault(outer, {}), dict):
             raise InputError(f"--set {key}: '{outer}' is no table. Drop '.{inner}'.")
-        inside[inner] = value
-    elif outer in table:
+        table, outer = inside, inner
+    if outer in table:
         parts = (table[outer], value)
-        table[outer] = [item for p in parts for item in (p if isinstance(p, list) else [p])]
-    else:
-        table[outer] = value
+        value = [item for part in parts for item in (part if isinstance(part, list) else [part])]
+    table[outer] = value

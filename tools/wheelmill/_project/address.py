@@ -1,5 +1,6 @@
 """The ways to say where a project's sources are."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -49,7 +50,7 @@ def parse_address(text: str, root: Path) -> Address:
         text = f"ssh://{scp_like[1]}/{scp_like[2].lstrip('/')}"
     if _URL.match(text):
         return _parse_git(text)
-    if text and (path := root / Path(text).expanduser()).exists():
+    if text and (path := root / os.path.expanduser(text)).exists():  # noqa: PTH111
         return path.resolve()
     if published := _PUBLISHED.fullmatch(text):
         try:

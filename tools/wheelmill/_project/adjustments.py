@@ -16,5 +16,6 @@ Adjustment = Literal[
     "torch-pin",
     "nvidia-libraries",
     "rpath",
+    "hidden-archives",
 ]
 ADJUSTMENTS: tuple[Adjustment, ...] = get_args(Adjustment)

@@ -15,8 +15,12 @@ _USES_TORCH = re.compile(
     r"|TORCH_INSTALL_PREFIX|(?:find_spec|import_module|__import__)\(\\?['\"]torch\b)"
 )
 _LOOKS_UPWARDS = re.compile(
-    r"""(?m)^[^#\n]*?((?<![\w.])\.\.(?=[/"'])|\.parent\.parent|\.parents\[[1-9]|\bpardir\b"""
-    r"|dirname\((os\.path\.)?dirname\()"
+    r"""(?m)^[^#\n]*?((?<![\w./])\.\.(?=[/"'])|\bpardir\b|(?:}|\(\))/\.\.)"""
+    r"|__file__.*(\.parent\.parent|\.parents\[[1-9])|dirname\(.*dirname\(.*__file__"
+)
+# Linters and the like look upwards too, for settings that no build reads.
+_OTHER_TOOLS_TABLE = re.compile(
+    r"(?ms)^\[+tool\.(?!setuptools|scikit-build|meson|hatch|versioningit|wheelmill).*?(?=^\[|\Z)"
 )
 _FORCES_A_BUILD = re.compile(
     r"\w*(FORCE_(BUILD|COMPILE|SOURCE)|BUILD_FROM_SOURCE|(NO|SKIP)_(DOWNLOAD|PREBUILT))"
@@ -44,7 +48,8 @@ class BuildFiles:
 
     def looks_upwards(self) -> bool:
         """Whether a script at the project's top names a path above itself."""
-        return any(map(_LOOKS_UPWARDS.search, self._top_scripts()))
+        scripts = (_OTHER_TOOLS_TABLE.sub("", text) for text in self._top_scripts())
+        return any(map(_LOOKS_UPWARDS.search, scripts))
 
     def _top_scripts(self) -> Iterator[str]:
         return map(_text, filter(Path.is_file, (self.folder / name for name in _TOP_SCRIPTS)))

@@ -9,7 +9,7 @@ from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import for_cmake, for_nvcc, for_torch
 
 # Other braces are left alone, since values may hold JSON or a shell's own variables.
-_PLACEHOLDER = re.compile(r"(?<!\$)\{\s*((?:gpus?|cuda)(?:[._-]\w+)?)\s*(?::([^{}]+))?\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{\s*((?:gpus?|cuda)(?:\.\w+)?)\s*(?::([^{}]+))?\}")
 _Spelling = Callable[[tuple[Target, ...]], list[str]]
 _GPU_LISTS: dict[str, _Spelling] = {
     "gpus": lambda targets: [str(target.arch) for target in targets],

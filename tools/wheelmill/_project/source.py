@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,20 +38,32 @@ class Source:
                 (destination / ".git").write_text(f"gitdir: {git_dir}\n", encoding="utf-8")
 
 
-def read_tree(tree: Tree, outputs: tuple[Path, ...]) -> Source:
-    """The project's files, or for one that looks upwards, those of the repository around it."""
+def read_tree(tree: Tree, outputs: tuple[Path, ...], supplied: Sequence[Path] = ()) -> Source:
+    """The project's files, or for one that looks upwards, those of the repository around it.
+
+    `supplied` are submodules that may be empty, since their files will come from elsewhere.
+    """
     top = tree.folder
     if tree.root != top and BuildFiles(top).looks_upwards():
         top = tree.root or _top_above(top)
-    return read_whole(top) if tree.root else read_source(top, outputs)
+    if tree.root:
+        return read_whole(top)
+
+    def is_needed(submodule: Path) -> bool:
+        is_supplied = any(place.is_relative_to(submodule) for place in supplied)
+        return submodule.is_relative_to(tree.folder) and not is_supplied
+
+    return read_source(top, outputs, is_needed)
 
 
 def _top_above(folder: Path) -> Path:
-    if list_files(folder) and (top := git_output(folder, "rev-parse", "--show-toplevel")):
-        return Path(top).resolve()
+    if top := git_output(folder, "rev-parse", "--show-toplevel"):
+        return Path(top).resolve() if git_output(folder, "ls-files") else folder
     # An archive of a repository has no other mark of its top.
     above = folder.parents[:_DEEPEST_SUBFOLDER] if not (folder / "PKG-INFO").exists() else ()
-    return next((top for top in above if any(top.glob("README*"))), folder)
+    shared = (Path.home(), Path(tempfile.gettempdir()))
+    tops = (top for top in above if not any(place.is_relative_to(top) for place in shared))
+    return next((top for top in tops if any(top.glob("README*"))), folder)
 
 
 def read_whole(folder: Path) -> Source:
@@ -57,11 +71,13 @@ def read_whole(folder: Path) -> Source:
     return _hashed(folder, _expand(folder, sorted(path.name for path in folder.iterdir())))
 
 
-def read_source(folder: Path, outputs: tuple[Path, ...]) -> Source:
-    """`outputs` are folders of ours that may lie inside the project."""
-    listed = list_files(folder)
+def read_source(
+    folder: Path, outputs: tuple[Path, ...], is_needed: Callable[[Path], bool] = lambda _: True
+) -> Source:
+    """`outputs` are folders of ours that may lie inside. A needed submodule must not be empty."""
+    listed = list_files(folder, is_needed)
     if listed is None:
-        _check_submodules_outside_git(folder)
+        _check_submodules_outside_git(folder, is_needed)
         listed = sorted(path.name for path in folder.iterdir() if path.name not in _OUTPUT_AT_TOP)
     skipped = [folder / "dist", *(path for path in outputs if not folder.is_relative_to(path))]
     files = [
@@ -94,12 +110,12 @@ def _expand(folder: Path, names: list[str]) -> list[str]:
     return files
 
 
-def _check_submodules_outside_git(folder: Path) -> None:
+def _check_submodules_outside_git(folder: Path, is_needed: Callable[[Path], bool]) -> None:
     """An archive of a repository has its .gitmodules, and an empty folder for each submodule."""
     listing = git_output(folder, "config", "-z", "-f", ".gitmodules", "--get-regexp", r"\.path$")
     for entry in filter(None, (listing or "").split("\0")):
         path = folder / entry.split("\n", 1)[-1]
-        if path.is_dir() and not any(path.iterdir()):
+        if path.is_dir() and not any(path.iterdir()) and is_needed(path):
             raise InputError(
                 f"The git submodule {path} is not initialised, so its sources would be missing. "
                 "Clone the project with `git clone --recurse-submodules`."

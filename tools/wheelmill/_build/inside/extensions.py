@@ -1,6 +1,5 @@
 """setuptools' extensions: stop at once if none has CUDA code, and compile them on every core."""
 
-import inspect
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 from . import shared
 from .shared import Config
 
-_KNOWN_BUILDERS = ("setuptools", "distutils", "Cython", "torch")
+_KNOWN_BUILDERS = ("setuptools", "distutils", "Cython", "torch", "abc", "typing")
 
 
 class Commands:
@@ -65,7 +64,10 @@ def watch_extensions(module: ModuleType, config: Config) -> None:
 
     def build(command: Any) -> None:
         _stop_if_cpu_only(command, config)
-        if "parallel" in config["off"] or any(e.optional for e in command.extensions):
+        # torch puts ninja there, which uses every core, and whose compiles we could not order.
+        has_own_compile = "compile" in vars(command.compiler)
+        may_fail = any(extension.optional for extension in command.extensions)
+        if "parallel" in config["off"] or has_own_compile or may_fail:
             build_serially(command)
         else:
             _build_side_by_side(command, build_serially, config)
@@ -86,15 +88,15 @@ def _stop_if_cpu_only(command: Any, config: Config) -> None:
 
 
 def _own_builders(command: Any) -> list[type]:
-    builders = (kind for kind in type(command).__mro__ if "build_extension" in vars(kind))
-    return [kind for kind in builders if kind.__module__.partition(".")[0] not in _KNOWN_BUILDERS]
+    kinds = type(command).__mro__[:-1]
+    return [kind for kind in kinds if kind.__module__.partition(".")[0] not in _KNOWN_BUILDERS]
 
 
 def _may_run_nvcc(builder: type) -> bool:
-    try:
-        return bool(re.search(r"(?i)nvcc|cuda|make|subprocess|spawn", inspect.getsource(builder)))
-    except (OSError, TypeError):  # setuptools runs setup.py as text, with no file behind it
-        return True
+    """By the names and texts in its methods, since setup.py runs with no file behind it."""
+    codes = [method.__code__ for method in vars(builder).values() if hasattr(method, "__code__")]
+    words = " ".join(str(word) for code in codes for word in (*code.co_names, *code.co_consts))
+    return bool(re.search(r"(?i)nvcc|cuda|kernel|make|subprocess|spawn|system", words))
 
 
 def _build_side_by_side(command: Any, build: Callable[[Any], None], config: Config) -> None:
@@ -112,7 +114,7 @@ def _build_side_by_side(command: Any, build: Callable[[Any], None], config: Conf
             commands.finish()
 
     # A project's own builder may look at each file as soon as it is made.
-    if _own_builders(command):
+    if any("build_extension" in vars(builder) for builder in _own_builders(command)):
         compiler.compile = compile_and_wait
     else:
         setattr(compiler, runner, commands.start)

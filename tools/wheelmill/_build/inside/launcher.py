@@ -47,8 +47,11 @@ def command_for(tool: str, arguments: list[str], config: Config, events: Events)
     flags = host_flags if name else []
     if tool == "nvcc":
         arguments = _without_dropped_flags(arguments)
-        flags = _nvcc_flags(name, is_compile, host_flags, config)
-    if _is_link(arguments):
+        # CMake links CUDA code with the host compiler that it sees in a probe's verbose output.
+        is_asked = "-v" in arguments and _is_probe(arguments)
+        host = f"{config['work']}/cuda/bin/g++" if is_asked else config["tools"]["g++"]
+        flags = [f"-ccbin={host}", *_nvcc_flags(name, is_compile, host_flags, config)]
+    if _linked_file(arguments):
         # Not every build passes LDFLAGS on, and nvcc knows none of them.
         arguments = [*arguments, *(flag for flag in config["link_flags"] if flag not in arguments)]
         flags += ["-forward-unknown-to-host-compiler"] if tool == "nvcc" else []
@@ -57,7 +60,7 @@ def command_for(tool: str, arguments: list[str], config: Config, events: Events)
 
 
 def _nvcc_flags(name: str | None, is_compile: bool, host: list[str], config: Config) -> list[str]:
-    flags = [f"-ccbin={config['tools']['g++']}"]
+    flags = []
     if config["cross_runtime"]:
         flags.append(f"--target-directory={config['cuda_target']}")
         flags += [] if is_compile else [f"-L{config['cross_runtime']}"]
@@ -126,8 +129,26 @@ def _is_probe(arguments: list[str]) -> bool:
     return any(folder in place for place in places for folder in _PROBE_FOLDERS)
 
 
-def _is_link(arguments: list[str]) -> bool:
-    return "-o" in arguments and _NO_LINK_FLAGS.isdisjoint(arguments)
+def _linked_file(arguments: list[str]) -> str | None:
+    """What the call links, if it is a link."""
+    words = [part for word in arguments for part in _expanded(word)]
+    if not _NO_LINK_FLAGS.isdisjoint(words):
+        return None
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        if word in ("-o", "--output", "--output-file"):
+            return following
+        if found := re.fullmatch(r"(?:--output(?:-file)?=|-o=?)(.+\.so[\d.]*)", word):
+            return found[1]
+    return None
+
+
+def _expanded(word: str) -> list[str]:
+    if not word.startswith("@") or not os.path.isfile(word[1:]):
+        return [word]
+    import shlex
+
+    with open(word[1:], encoding="utf-8", errors="surrogateescape") as file:
+        return shlex.split(file.read())
 
 
 def _source_name(arguments: list[str], config: Config) -> str | None:
@@ -157,17 +178,29 @@ def _without_dropped_flags(arguments: list[str]) -> list[str]:
 
 def _stop_if_cpu_only(tool: str, arguments: list[str], config: Config) -> None:
     """CMake and Meson have planned the whole build before they compile its first file."""
-    if _is_probe(arguments) or "-c" not in arguments or not shared.may_be_cpu_only(config):
+    if _is_probe(arguments) or not shared.may_be_cpu_only(config):
         return
-    if tool == "nvcc":
+    if tool == "nvcc" and any(word.endswith(_SOURCE_SUFFIXES) for word in arguments):
         shared.note_cuda_source(config)
-    elif os.path.exists("build.ninja") and any(map(os.path.exists, ("CMakeFiles", "meson-info"))):
+    elif "-c" in arguments and _is_in_top_build(config):
         with open("build.ninja", "rb") as file:
             # An external project, which has stamp files, is planned only when its turn comes.
             if re.search(rb"\.cu\b|CUDA_COMPILER_|bin/nvcc|-stamp/", file.read()):
                 shared.note_cuda_source(config)
                 return
         sys.exit(shared.CPU_ONLY)
+
+
+def _is_in_top_build(config: Config) -> bool:
+    """A setup.py may first build some dependency that has no CUDA code."""
+    if not os.path.exists("build.ninja"):
+        return False
+    if os.getcwd() == f"{config['work']}/build" or os.path.exists("meson-info"):
+        return True
+    if not os.path.exists("CMakeCache.txt"):
+        return False
+    with open("CMakeCache.txt", encoding="utf-8", errors="replace") as cache:
+        return f"CMAKE_HOME_DIRECTORY:INTERNAL={config['project']}\n" in cache
 
 
 def _is_run_by_sccache() -> bool:
@@ -206,6 +239,6 @@ def main() -> None:
     command = command_for(tool, arguments, config, events)
     for kind, text in events:
         shared.report(config, kind, text)
-    if _is_link(arguments) and arguments[-1] != "-o" and not _is_probe(arguments):
-        _link(command, arguments[arguments.index("-o") + 1], config)
+    if (output := _linked_file(arguments)) and not _is_probe(arguments):
+        _link(command, output, config)
     os.execv(command[0], command)
