@@ -45,7 +45,8 @@ PROJECTS = (
     Project(
         "pycuda==2026.1",
         "--set kernels=false --toolchain cuda-profiler-api --toolchain libcurand-dev "
-        "--set links-driver='it calls its API' --set dependencies=nvidia-curand-cu12",
+        "--set links-driver='it calls its API' --set dependencies=nvidia-curand-cu12 "
+        "--set dependencies=numpy",
     ),
     Project("flash-attn==2.8.3.post2", is_finished=False),
     Project("gsplat==1.5.3", is_finished=False),

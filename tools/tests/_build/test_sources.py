@@ -126,6 +126,13 @@ def test_a_patch_that_does_not_fit_is_an_error(sample_project):
     assert "Applying a.patch failed" in build(project, "--patch", "a.patch", expect=2).said
 
 
+def test_an_import_that_the_wheel_does_not_require_is_named(sample_project):
+    project = sample_project("plain")
+    append(project / "plain/__init__.py", "import iniconfig\n")
+    build(project)
+    assert "--set dependencies=iniconfig" in wheelmill(project, "test", expect=1).stderr
+
+
 def test_a_dependency_is_compiled_only_when_asked(publish, sample_project):
     name = unique("needed")
     script = f"from setuptools import setup\nsetup(name='{name}', version='1.0', py_modules=[])"

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -92,7 +93,11 @@ class Trial:
         required = [name for name in modules if name not in optional]
         question |= {"modules": required, "optional": optional, "libraries": libraries}
         request.write_text(json.dumps(question, default=str), encoding="utf-8")
-        sandbox.run(_script(sandbox, "probe.py"), request, what="Importing every module", env=env)
+        probe = _script(sandbox, "probe.py")
+        try:
+            sandbox.run(probe, request, what="Importing every module", env=env)
+        except StepError as error:
+            raise StepError(f"{error}{self._undeclared_hint(str(error))}") from None
         # Only now, so that a test dependency cannot hide a missing run-time one.
         if declared.requires:
             sandbox.install(declared.requires, "Installing the test dependencies")
@@ -107,6 +112,15 @@ class Trial:
                 f"{len(failed)} of upstream's Python modules did not import: {causes}"
             )
         return found, "; ".join([detail, *self.remarks])
+
+    def _undeclared_hint(self, error: str) -> str:
+        found = re.search(r"No module named '(\w+)'", error)
+        if not found or found[1] in self.wheel.facts.modules:
+            return ""
+        return (
+            f"\nhint: The wheel imports {found[1]}, but does not require it. Add it to the "
+            f"project's dependencies, or build with --set dependencies={found[1]}"
+        )
 
     def _optional(self, modules: list[str]) -> list[str]:
         """Of somebody else's package, a build can break only what is compiled, and its top."""
