@@ -59,7 +59,7 @@ PROJECTS = (
     Project("torchsort==0.1.9"),
     Project("spatial-correlation-sampler==0.5.0"),
     Project("diso==0.1.4"),
-    Project("warp-rnnt==0.7.0"),
+    Project("warp-rnnt==0.7.0", "--set 'dependencies=setuptools<81'"),
     Project("chamferdist==1.0.3"),
 )
 

@@ -1,6 +1,7 @@
 """Likely causes of a failed build that the compiler cannot know, each with its cure."""
 
 import re
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ from wheelmill._project.package import Package
 from wheelmill._support.libraries import stem
 from wheelmill._targets.cuda_libraries import cuda_library_named
 from wheelmill._wheel.facts import Facts
+from wheelmill._wheel.requirements import requirement_for
 
 _LITTLE_SPACE = 100 * 10**6
 _SWITCHES_SHOWN = 4
@@ -31,13 +33,6 @@ _MISSING_LIBRARY = (
     _MISSING_PACKAGE,
 )
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
-# Where the name to import is not the name to install.
-_PACKAGE_OF_MODULE = {
-    "pkg_resources": "'setuptools<81'",
-    "skbuild": "scikit-build",
-    "yaml": "pyyaml",
-    "git": "gitpython",
-}
 _LEVERS = "In a matrix or under [tool.wheelmill], each flag is a key of the same name."
 
 
@@ -114,7 +109,7 @@ def _missing_parts(log: str, package: Package) -> Iterator[str]:
         if module == "torch":
             yield "The build imports torch. Say so with --set torch-abi=unstable --torch VERSION"
         elif module != package.title.replace("-", "_"):
-            requirement = _PACKAGE_OF_MODULE.get(module, module)
+            requirement = shlex.quote(requirement_for(module))
             yield f"The build imports {module}, undeclared. Add it: --build-requires {requirement}"
     if re.search(r"unsupported GNU version|must be less than|maximum required version", log):
         yield "The host compiler is too new. Choose an older one, as with --gcc 12"

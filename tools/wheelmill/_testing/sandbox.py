@@ -6,7 +6,10 @@ import site
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from wheelmill._base.environment import CREDENTIALS, inherited_env
 from wheelmill._base.errors import StepError
@@ -20,6 +23,7 @@ from wheelmill._toolchain.envs import create_venv, target_options, torch_layer, 
 from wheelmill._toolchain.uv import run_uv
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.requirements import names_torch
 
 # A release runs the tests with its credentials set, and a failing test's output becomes evidence.
 _WITHHELD = f"(PYTHON|PYTEST_|VIRTUAL_ENV|CONDA_|TWINE_|GH_|ACTIONS_ID_TOKEN).*|{CREDENTIALS}"
@@ -63,7 +67,8 @@ class Sandbox:
             self.site, self._python = venv.site_packages, [str(venv.python)]
             self._install_options = ["--python", str(venv.python)]
         self._install_options.append("--only-binary=:all:")
-        self._install_options += write_excludes(folder, base.layers, wheel.distribution.name)
+        keep = {wheel.distribution.name, *_in_another_version(wheel, base)}
+        self._install_options += write_excludes(folder, base.layers, keep)
 
     def allow_compiling(self, names: Sequence[str]) -> None:
         """Any other dependency must come as a wheel: this machine's compiler is not the user's."""
@@ -99,6 +104,19 @@ class Sandbox:
         self._progress(what)
         command = [*self._python, *arguments]
         run(command, what=what, log=self._log, env={**self._env, **env}, cwd=self.folder)
+
+
+def _in_another_version(wheel: DistFile, base: Base) -> set[str]:
+    """What the wheel requires in a version other than the one that came with torch."""
+    found = distributions(path=list(map(str, base.layers))) if base.pair else ()
+    held = {canonicalize_name(dist.name): dist.version for dist in found}
+    return {
+        name
+        for requirement in wheel.distribution.requirements.all
+        if (name := canonicalize_name(requirement.name)) in held
+        and not names_torch(requirement)
+        and not requirement.specifier.contains(held[name], prereleases=True)
+    }
 
 
 def _source_hint(error: str) -> str:

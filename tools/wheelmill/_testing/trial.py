@@ -4,6 +4,7 @@ import fnmatch
 import json
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from wheelmill._targets.platform import Platform
 from wheelmill._testing.sandbox import Sandbox
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import Level, Outcome, Result
+from wheelmill._wheel.requirements import requirement_for
 
 _NOT_EMULATED = "it is for another platform; qemu-user can import one that could be cross-built"
 
@@ -117,9 +119,10 @@ class Trial:
         found = re.search(r"No module named '(\w+)'", error)
         if not found or found[1] in self.wheel.facts.modules:
             return ""
+        setting = shlex.quote(f"dependencies={requirement_for(found[1])}")
         return (
             f"\nhint: The wheel imports {found[1]}, but does not require it. Add it to the "
-            f"project's dependencies, or build with --set dependencies={found[1]}"
+            f"project's dependencies, or build with --set {setting}"
         )
 
     def _optional(self, modules: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Python environments. Each torch is installed once, and small environments are laid over it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -45,10 +45,10 @@ def create_venv(folder: Path, python: Path, layers: Sequence[Path], log: Path) -
     return venv
 
 
-def write_excludes(folder: Path, layers: Sequence[Path], keep: str | None = None) -> list[str]:
-    """uv's options for leaving out what the layers hold, other than the package `keep`."""
+def write_excludes(folder: Path, layers: Sequence[Path], keep: Collection[str] = ()) -> list[str]:
+    """uv's options for leaving out what the layers hold, other than the packages in `keep`."""
     found = distributions(path=list(map(str, layers)))
-    names = {canonicalize_name(dist.name) for dist in found if dist.name} - {keep}
+    names = {canonicalize_name(dist.name) for dist in found if dist.name} - set(keep)
     if not names:
         return []
     path = folder / "provided.txt"

@@ -19,6 +19,16 @@ from wheelmill._targets.versions import pythons_in, series
 
 _MARKERS = ("sys_platform", "platform_system", "os_name")
 _MARKERS_OF = {"windows": ("win32", "Windows", "nt"), "macos": ("darwin", "Darwin", "posix")}
+# Where the name to import is not the name to install.
+_REQUIREMENT_OF_MODULE = {
+    "pkg_resources": "setuptools<81",
+    "skbuild": "scikit-build",
+    "yaml": "pyyaml",
+    "git": "gitpython",
+    "PIL": "pillow",
+    "cv2": "opencv-python",
+    "sklearn": "scikit-learn",
+}
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,11 @@ class Requirements:
             return requirement.marker is None or requirement.marker.evaluate(environment)
         except (UndefinedComparison, UndefinedEnvironmentName, InvalidVersion):
             return True
+
+
+def requirement_for(module: str) -> str:
+    """What most likely installs that top-level module."""
+    return _REQUIREMENT_OF_MODULE.get(module, module)
 
 
 def names_torch(requirement: Requirement) -> bool:
