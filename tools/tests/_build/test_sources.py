@@ -128,7 +128,7 @@ def test_a_patch_that_does_not_fit_is_an_error(sample_project):
 
 def test_an_import_that_the_wheel_does_not_require_is_named(sample_project):
     project = sample_project("plain")
-    append(project / "plain/__init__.py", "import iniconfig\n")
+    append(project / "plain/__init__.py", "__import__('iniconfig')\n")
     build(project)
     assert "--set dependencies=iniconfig" in wheelmill(project, "test", expect=1).stderr
 

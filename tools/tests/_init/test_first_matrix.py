@@ -45,7 +45,9 @@ def test_groups_are_those_that_the_toolkit_can_build(plan_for):
     ("requires", "label"), [("torch", "cu128.torch2.10"), ("torch==2.11.*", "cu130.torch2.11")]
 )
 def test_unstable_abi_gets_an_allowed_torch_and_its_cuda(plan_for, requires, label):
-    plan = plan_for(f'dependencies = ["{requires}"]', targets=parse_targets("8.0;9.0+PTX"))
+    plan = plan_for(
+        f'dependencies = ["{requires}"]', "import torch", targets=parse_targets("8.0;9.0+PTX")
+    )
     assert names(plan)[0] == f"a-1+{label}-{PYTHON}-{PYTHON}"
     assert plan.variants[0].targets == parse_targets("8.0;9.0+PTX")
     (pair,) = plan.matrix.spec.tests

@@ -20,9 +20,10 @@ _ERROR_LINE = re.compile(
     r"(?<![-\w/.])(error|fatal|killed)(?![-\w/.])|Error:|undefined reference|No space left",
     re.IGNORECASE,
 )
-_COMPILER_ERROR = re.compile(
+COMPILER_ERROR = re.compile(
     r"(\d\)?|\w): (fatal |catastrophic )?error( #[\w-]+)?:|^CMake Error|undefined reference"
-    r"|: cannot find -l|^(nvcc|ptxas|nvlink) .*(fatal|error)"
+    r"|: cannot find -l|^(nvcc|ptxas|nvlink) .*(fatal|error)",
+    re.MULTILINE,
 )
 _EXCERPT_LINES = 30
 _LONGEST_SHOWN_LINE = 400
@@ -123,14 +124,13 @@ def excerpt(lines: Sequence[str]) -> str:
     """The first error with the lines after it, or else the end of the output."""
     shown = [line.rstrip() for line in lines if line.strip()]
     shown = [line for line in shown if len(line) <= _LONGEST_SHOWN_LINE or _ERROR_LINE.search(line)]
-    first = _first_match(_COMPILER_ERROR, shown)
+    first = _first_match(COMPILER_ERROR, shown)
     if first is None:
         first = _first_match(_ERROR_LINE, shown)
     else:
         # A traceback after a compiler's error says only that the compiler failed.
-        shown = shown[
-            : first + (_first_match(re.compile("^Traceback"), shown[first:]) or len(shown))
-        ]
+        end = _first_match(re.compile("^Traceback"), shown[first:])
+        shown = shown[: first + end] if end else shown
     is_traceback = first is not None and re.match(r"[\w.]+Error\b", shown[first])
     start = -_EXCERPT_LINES if first is None or is_traceback else max(0, first - 2)
     return "\n".join(f"  {line[:_LONGEST_SHOWN_LINE]}" for line in shown[start:][:_EXCERPT_LINES])

@@ -10,7 +10,7 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, digest
 from wheelmill._build.backend import Answers, Backend, work_folder
 from wheelmill._build.engines.protocol import Compiled, Engine
-from wheelmill._build.hints import misses_a_file, named_as_missing
+from wheelmill._build.hints import may_miss_a_file, named_as_missing
 from wheelmill._build.journal import Journal
 from wheelmill._build.libraries import check_made_here, links_torch
 from wheelmill._build.repair import repair
@@ -71,7 +71,7 @@ class Cell:
     def _blame_sdist(self, log: str) -> str | None:
         if names := named_as_missing(self._sdist.left_out, log):
             return f"it lacks {names}"
-        if self._sdist.tree.subfolder.name and misses_a_file(log):
+        if self._sdist.tree.subfolder.name and may_miss_a_file(log):
             return "the project reads files above its folder"
         return None
 
@@ -103,8 +103,8 @@ class Cell:
     @contextmanager
     def _backend(self, variant: Variant, files: Files, title: str) -> Iterator[Backend]:
         workshop = self._workshop
-        log = workshop.cache.new_log(variant.wheel.removesuffix(".whl"))
         with work_folder(workshop, variant.name) as work, workshop.reporter.step(title) as progress:
+            log = workshop.cache.new_log(variant.wheel.removesuffix(".whl"))
             journal = Journal(variant.name, workshop.reporter)
             backend = Backend(workshop, variant, work, log, progress, journal, self._answers)
             files.lay_out(backend)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from wheelmill._base.errors import listing
+from wheelmill._base.process import COMPILER_ERROR
 from wheelmill._gate.finding import Finding
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.package import Package
@@ -65,8 +66,15 @@ def cpu_only_message(package: Package) -> str:
     return "\n".join(lines)
 
 
-def misses_a_file(log: str) -> bool:
-    return any(_MISSING_FILE.search(line) for line in log.splitlines() if not line.startswith("--"))
+def may_miss_a_file(log: str) -> bool:
+    """A build script says so in words of its own. A compiler says it plainly."""
+    has_other_cause = _KILLED.search(log) or COMPILER_ERROR.search(log)
+    return not has_other_cause or any(map(_misses_a_file, log.splitlines()))
+
+
+def _misses_a_file(line: str) -> bool:
+    is_cmake_status = line.startswith("--")
+    return not is_cmake_status and _MISSING_FILE.search(line) is not None
 
 
 def named_as_missing(names: Iterable[str], log: str) -> str | None:
@@ -74,7 +82,7 @@ def named_as_missing(names: Iterable[str], log: str) -> str | None:
     lines = [line for line in log.splitlines() if line.strip()]
     complaints = []
     for number, line in enumerate(lines):
-        if misses_a_file(line):
+        if _misses_a_file(line):
             # CMake names the file on the next line.
             complaints += lines[number : number + (2 if line.endswith(":") else 1)]
     words = set(re.findall(r"[\w+-][\w.+-]*[\w+-]", "\n".join(complaints)))
