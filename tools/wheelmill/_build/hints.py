@@ -40,7 +40,7 @@ _LEVERS = "In a matrix or under [tool.wheelmill], each flag is a key of the same
 def with_hints(error: str, log: str, package: Package, work: Path) -> str:
     """`log` is all that the failed command printed."""
     cures = list(dict.fromkeys(_missing_parts(log, package)))
-    hints = [*_machine_faults(log, work), *cures, *([_LEVERS] if cures else [])]
+    hints = [*_machine_faults(error, work), *cures, *([_LEVERS] if cures else [])]
     return "\n".join([error, *(f"hint: {hint}" for hint in hints)])
 
 
@@ -93,15 +93,15 @@ def named_as_missing(names: Iterable[str], log: str) -> str | None:
     return listing(dict.fromkeys(files or modules or folders), 3) or None
 
 
-def _machine_faults(log: str, work: Path) -> Iterator[str]:
-    if _KILLED.search(log):
+def _machine_faults(error: str, work: Path) -> Iterator[str]:
+    if _KILLED.search(error):
         yield (
             "A compiler was killed, most often for want of memory. "
             "Lower WHEELMILL_JOBS, or raise memory-per-job under [tool.wheelmill]."
         )
     # A compiler may not say why it could not write, and frees a little as it cleans up.
     is_nearly_full = work.exists() and shutil.disk_usage(work).free < _LITTLE_SPACE
-    if is_nearly_full or "No space left" in log:
+    if is_nearly_full or "No space left" in error:
         yield "The disk is full. Free some space (`wheelmill cache prune`) and run again."
 
 
