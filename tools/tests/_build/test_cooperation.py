@@ -135,6 +135,7 @@ def test_an_undeclared_build_requirement_is_named(sample_project):
     assert code_by_source(built.facts) == {"kernel.cu": "9.0"}
 
 
+@pytest.mark.integration
 def test_a_subfolder_may_read_upwards_and_take_its_version_from_tags(sample_project, tmp_path):
     project = sample_project("plain", tmp_path / "python")
     shutil.rmtree(project / ".git")
@@ -153,6 +154,7 @@ def test_a_subfolder_may_read_upwards_and_take_its_version_from_tags(sample_proj
     assert "unfit to publish" in built.said
 
 
+@pytest.mark.integration
 def test_meson_builds_the_files_as_they_lie(sample_project):
     project = sample_project("mesonic")
     append(project / "core.cu", KERNEL % "uncommitted")

@@ -80,6 +80,7 @@ def test_a_git_address_with_a_tag_a_subfolder_and_a_submodule(tmp_path):
     assert "no branch, tag or commit 'v2'" in wrong.said
 
 
+@pytest.mark.integration
 def test_a_farm_goes_from_matrix_to_index_and_grows(publish, tmp_path):
     first, second = unique("first"), unique("second")
     publish(first, "1.0", {"plain/extra.py": "import not_installed"})
