@@ -64,6 +64,11 @@ def test_meta_tensors():
     assert tile_attn.attention(q, q, q, causal=True).shape == q.shape
 
 
+@pytest.mark.parametrize(
+    "every",
+    [pytest.param("cpu", marks=pytest.mark.integration), "mma", "wgmma", "triton"],
+    indirect=True,
+)
 def test_compiles_whole_with_changing_lengths(every):
     def attend(q, k, v):
         return every.attention(q, k, v, causal=True, window=(50, None))
