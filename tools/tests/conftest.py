@@ -1,7 +1,9 @@
 import shutil
+import uuid
 
 import pytest
 
+from helpers.building import append
 from helpers.compiling import compiler, compiler_for
 from helpers.projects import REPOSITORY, SAMPLES, commit_all, git
 from helpers.releases import wheels
@@ -54,11 +56,15 @@ def toolchain_for(workshop):
 @pytest.fixture(scope="session")
 def sample_project(tmp_path_factory):
     """Copy a project from samples/ into a new git repository, with the repository's lock."""
+    # Or the user's cache would serve an earlier run's wheels, and nothing would be compiled.
+    run_mark = f"# Test run {uuid.uuid4()}\n"
 
     def create(name="tiny", folder=None):
         folder = folder or tmp_path_factory.mktemp(name)
         shutil.copytree(SAMPLES / name, folder, dirs_exist_ok=True)
         shutil.copy(REPOSITORY / LOCK_FILE, folder)
+        for build_file in (*folder.glob("pyproject.toml"), *folder.glob("setup.py")):
+            append(build_file, run_mark)
         (folder / ".gitignore").write_text("/dist/\n/site/\n.env\n")
         git(folder, "init")
         commit_all(folder)
