@@ -16,6 +16,8 @@ class Finding:
     path: str  # a member, a file in the source folder, or the wheel's own name
     message: str
     source_line: int | None = None  # set only when `path` is in the source folder
+    stops_import: bool = False  # on every machine, whatever its driver, glibc, Python and torch
+    is_on_import_path: bool = False  # importing the package loads or runs the file at `path`
 
     def to_json(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in ("check", "severity", "path", "message")}

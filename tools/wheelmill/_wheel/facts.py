@@ -34,6 +34,8 @@ class Image:
     compression: Compression | None = None
     kernels: frozenset[str] = frozenset()  # of PTX, only where the fatbin has no cubin
     empty_kernels: frozenset[str] = frozenset()
+    is_debug: bool = False  # compiled with -G
+    stated_target: Target | None = None  # what the code itself says, if not its entry's `target`
 
     @property
     def arch_name(self) -> str:
@@ -99,6 +101,15 @@ class Library:
 
 
 @dataclass(frozen=True)
+class LooseCode:
+    """A cubin, PTX or fatbin in a file of its own, which the package must load itself."""
+
+    path: str
+    size: int
+    fatbins: tuple[Fatbin, ...]  # a lone cubin or PTX counts as a fatbin with one image
+
+
+@dataclass(frozen=True)
 class Unread:
     """A file that may hold code, and why it was not read."""
 
@@ -154,6 +165,7 @@ class Facts:
     size: int  # of the file, or of all files in a folder
     files: Mapping[str, File] = field(default_factory=dict)
     libraries: tuple[Library, ...] = ()
+    loose_code: tuple[LooseCode, ...] = ()
     python_files: tuple[PythonFile, ...] = ()
     unread: tuple[Unread, ...] = ()
     distribution: Distribution | None = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from wheelmill._base.errors import InputError
-from wheelmill._wheel.facts import Facts, File, Library, PythonFile, Unread
+from wheelmill._wheel.facts import Facts, File, Library, LooseCode, PythonFile, Unread
 from wheelmill._wheel.readers.bounded import CorruptError, printable
 from wheelmill._wheel.readers.content import read_content
 from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
@@ -148,6 +148,7 @@ def _read_members(
         size=sum(member.size for member in members) if file_size is None else file_size,
         files=files,
         libraries=tuple(content for content in contents if isinstance(content, Library)),
+        loose_code=tuple(content for content in contents if isinstance(content, LooseCode)),
         python_files=tuple(content for content in contents if isinstance(content, PythonFile)),
         unread=tuple(content for content in contents if isinstance(content, Unread)),
         distribution=distribution,

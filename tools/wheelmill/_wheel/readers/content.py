@@ -7,20 +7,25 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import IO
 
-from wheelmill._wheel.facts import Library, PythonFile, Unread
+from wheelmill._wheel.facts import Library, LooseCode, PythonFile, Unread
 from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.elf import read_elf
+from wheelmill._wheel.readers.loose import is_loose_code, read_loose_code
 from wheelmill._wheel.readers.members import Member
 from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, read_python
 
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
-_LOOSE_DEVICE_CODE = (".cubin", ".fatbin", ".ptx")
+
+Content = Library | LooseCode | PythonFile | Unread | None
 
 
-def read_content(member: Member, chunks: Iterator[bytes]) -> Library | PythonFile | Unread | None:
+def read_content(member: Member, chunks: Iterator[bytes]) -> Content:
     """Always drains `chunks`."""
     head = next(chunks)
+    if is_loose_code(member.path, head):
+        with _seekable(member, chain([head], chunks)) as file:
+            return read_loose_code(member.path, file)
     is_named_as_library = _LIBRARY_NAME.search(member.path) is not None
     is_program = head.startswith(b"MZ") and member.path.lower().endswith((".exe", ".dll", ".pyd"))
     if head.startswith(b"\x7fELF") or is_program:
@@ -38,8 +43,6 @@ def read_content(member: Member, chunks: Iterator[bytes]) -> Library | PythonFil
         pass
     if member.path.endswith(".py"):
         return PythonFile(member.path, is_read=False)
-    if member.path.endswith(_LOOSE_DEVICE_CODE):
-        return Unread(member.path, "loose device code, which the package must load itself")
     if head.startswith(b"!<arch>\n"):
         return Unread(member.path, "a static library")
     if not is_named_as_library:

@@ -25,7 +25,6 @@ _MACHINES = {
     "EM_LOONGARCH": "loongarch64",
 }
 _DEVICE_MACHINES = {
-    "EM_CUDA": "a loose cubin, which the package must load itself",
     "EM_AMDGPU": "code for an AMD GPU",
     "EM_BPF": "a BPF program",
 }
