@@ -1,7 +1,7 @@
 """Which of NVIDIA's libraries a list of requirements installs, where, and how old they may be."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
@@ -12,7 +12,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._support.nvidia_table import Row, load_table
-from wheelmill._targets.versions import union
+
+# Their pins hold as a set, so each release is followed alone. Doing so for all would take seconds.
+_PINNING = ("torch", "cuda-toolkit")
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,12 @@ def _installable(requirements: Iterable[Requirement]) -> dict[str, dict[Version,
     order = TopologicalSorter({name: row.required_names for name, row in table.items()})
     for package in reversed(list(order.static_order())):
         installs = [after for install in installs for after in _follow(install, package)]
-    # Where every way conflicts, a build from elsewhere is meant, and the direct requirement holds.
-    installs = [install for install in installs if not install.has_conflict] or installs
+        # Where all conflict, a build from elsewhere is meant, and the direct requirement holds.
+        installs = [install for install in installs if not install.has_conflict] or installs
     found: dict[str, dict[Version, str]] = defaultdict(dict)
-    for install in installs:
-        for package, demand in install.demands.items():
-            for release in _allowed(table[package], demand.versions):
-                found[package].setdefault(release, demand.through)
+    for package, demand in dict.fromkeys(pair for i in installs for pair in i.demands.items()):
+        for release in _allowed(table[package], demand.versions):
+            found[package].setdefault(release, demand.through)
     return found
 
 
@@ -106,29 +107,39 @@ def _demand(requirement: Requirement, through: str) -> _Demand:
 
 
 def _follow(install: _Install, package: str) -> Iterator[_Install]:
-    """The ways to go on: one for each group of the package's releases that require the same."""
+    """The ways to go on, once the package's own requirements are added."""
     row, demand = load_table()[package], install.demands.get(package)
     if not demand or not row.required_names:
         yield install
         return
     is_newer = demand.versions.is_disjoint(_up_to(row.releases[-1]))
-    groups: dict[tuple[Requirement, ...], list[Version]] = defaultdict(list)
-    for release in _allowed(row, demand.versions):
-        asked = (d for d in row.dependencies[release] if not d.extras or d.extras & demand.extras)
-        groups[tuple(dependency.requirement for dependency in asked)].append(release)
-    for requirements, releases in groups.items():
-        narrowed = replace(demand, versions=union(map(VersionRange.singleton, releases)))
-        after = replace(install, demands=install.demands | {package: narrowed})
-        for requirement in requirements:
-            wanted = _demand(requirement, demand.through)
+    releases = _allowed(row, demand.versions)
+    groups = [[release] for release in releases] if package in _PINNING else [releases]
+    for group in groups:
+        after = install
+        for name, wanted in _needed_by_any(row, group, demand).items():
             if is_newer:  # its pins are unknown, so nothing may be held to an old one
-                newest = load_table()[requirement.name].releases[-1]
+                newest = load_table()[name].releases[-1]
                 wanted = replace(wanted, versions=SpecifierSet(f">{newest}").to_range())
-            after = after.adding(requirement.name, wanted)
+            after = after.adding(name, wanted)
         yield after
 
 
-def _allowed(row: Row, versions: VersionRange) -> Sequence[Version]:
+def _needed_by_any(row: Row, releases: Iterable[Version], demand: _Demand) -> dict[str, _Demand]:
+    needed: dict[str, _Demand] = {}
+    for dependency in (d for release in releases for d in row.dependencies[release]):
+        if dependency.extras and not dependency.extras & demand.extras:
+            continue
+        name = dependency.requirement.name
+        wanted = _demand(dependency.requirement, demand.through)
+        if other := needed.get(name):
+            versions, extras = wanted.versions | other.versions, wanted.extras | other.extras
+            wanted = _Demand(versions, extras, demand.through)
+        needed[name] = wanted
+    return needed
+
+
+def _allowed(row: Row, versions: VersionRange) -> list[Version]:
     """What an installer may choose. For a release that is not known, the next one stands in."""
     known = [release for release in row.releases if release in versions]
     usual = [release for release in known if release not in row.yanked]
