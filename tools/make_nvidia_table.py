@@ -177,7 +177,7 @@ def main() -> None:
     args = parser.parse_args()
     for name in set(args.packages) - set(PACKAGES):
         parser.error(f"'{name}' is not in the table. {suggest(name, PACKAGES)}")
-    cache = args.cache or load_settings(Path.cwd()).cache / "nvidia-table"
+    cache = args.cache or load_settings(Path.cwd()).cache / "downloads" / "nvidia-table"
     table = json.loads(args.output.read_bytes()) if args.packages and args.output.exists() else {}
     names = args.packages or PACKAGES
     # Two pools, because a row waits for its reads.
