@@ -195,4 +195,5 @@ def _record(variant: Variant, pins: tuple[Pin, ...], journal: Journal) -> BuildR
         recipe=tree.recipe,
         driver_waiver=declared.links_driver,
         has_kernels=declared.kernels,
+        waivers=declared.waivers,
     )

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from wheelmill._base.errors import InputError
 from wheelmill._gate.finding import Finding
-from wheelmill._gate.judge import CHECKS, Verdict
+from wheelmill._gate.judge import Verdict
+from wheelmill._wheel.record import CHECK_NAMES
 
 # GitHub drops a step's summary past 1 MiB.
 _MAX_FINDINGS_IN_SUMMARY = 50
@@ -45,7 +46,9 @@ def _annotation(name: str, finding: Finding, source: Path | None) -> str:
 def _summary(name: str, verdict: Verdict) -> Iterator[str]:
     """HTML blocks, inside which Markdown has no meaning, so a wheel's names stay text."""
     yield f"<h3>{escape(name)}: {'ok' if verdict.ok else 'failed'}</h3>"
-    rows = (f"<tr><td>{check}</td><td>{_outcome(check, verdict)}</td></tr>" for check in CHECKS)
+    rows = (
+        f"<tr><td>{check}</td><td>{_outcome(check, verdict)}</td></tr>" for check in CHECK_NAMES
+    )
     yield f"<table><tr><th>Check</th><th>Result</th></tr>{''.join(rows)}</table>"
     for finding in verdict.findings[:_MAX_FINDINGS_IN_SUMMARY]:
         prose, _, declaration = finding.message.partition("\n")
@@ -61,6 +64,8 @@ def _outcome(check: str, verdict: Verdict) -> str:
     reasons = [skip.reason for skip in verdict.skipped if skip.check == check]
     if "error" in severities:
         return "<b>failed</b>"
+    if waived := [row.reason for row in verdict.waived if row.finding.check == check]:
+        return f"waived: {escape(waived[0])}"
     if reasons:
         return f"skipped: {escape(reasons[0])}"
     return "passed, with warnings" if severities else "passed"

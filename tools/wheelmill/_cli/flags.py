@@ -34,6 +34,7 @@ def read_config(path: Path | None) -> Promise:
         stable_abi=declared.torch_abi and declared.torch_abi == "stable",
         driver_waiver=declared.links_driver,
         has_kernels=None if declared.kernels else False,
+        waivers=declared.waivers,
     )
 
 

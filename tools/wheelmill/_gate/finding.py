@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from packaging.specifiers import SpecifierSet
+
 Severity = Literal["error", "warning"]
 
 
@@ -18,9 +20,13 @@ class Finding:
     source_line: int | None = None  # set only when `path` is in the source folder
     stops_import: bool = False  # on every machine, whatever its driver, glibc, Python and torch
     is_on_import_path: bool = False  # importing the package loads or runs the file at `path`
+    needs_python: SpecifierSet | None = None  # the file loads in these Pythons alone
+    cause: str | None = None  # findings with the same are shown once; by default, the same words
+    other_paths: tuple[str, ...] = ()  # of those that it stands for
 
-    def to_json(self) -> dict[str, str]:
-        return {key: getattr(self, key) for key in ("check", "severity", "path", "message")}
+    def to_json(self) -> dict[str, object]:
+        keys = ("check", "severity", "path", "message", "other_paths")
+        return {key: getattr(self, key) for key in keys}
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks import (
     cuda_label,
     driver_floor,
     gpu_coverage,
+    hygiene,
     linking,
+    loading,
     packaging,
     platform_tag,
     python_abi,
@@ -16,33 +19,23 @@ from wheelmill._gate.checks import (
     torch_abi,
 )
 from wheelmill._gate.finding import Finding, Outcomes, Skipped
+from wheelmill._gate.harm import weighed
 from wheelmill._gate.promise import Promise
+from wheelmill._gate.repeats import folded
+from wheelmill._gate.waivers import Waived, apply_waivers
+from wheelmill._support.loader.walk import Walk, walk
 from wheelmill._wheel.facts import Facts
+from wheelmill._wheel.record import CHECK_NAMES
 
-CHECKS: dict[str, Callable[[Facts, Promise], Outcomes]] = {
-    "gpu-coverage": gpu_coverage.check,
-    "driver-floor": driver_floor.check,
-    "driver-link": linking.check_driver_link,
-    "vendored-library": linking.check_vendored_library,
-    "rpath": linking.check_rpath,
-    "exec-stack": linking.check_exec_stack,
-    "platform-tag": platform_tag.check,
-    "cuda-label": cuda_label.check,
-    "python-abi": python_abi.check,
-    "torch-abi": torch_abi.check,
-    "metadata": packaging.check_metadata,
-    "record": packaging.check_manifest,
-    "python-source": python_source.check,
-    "size": packaging.check_size,
-}
 _ON_EVERY_LIBRARY = {"driver-link", "vendored-library", "rpath", "exec-stack", "platform-tag"}
-_ON_EVERY_LIBRARY |= {"python-abi", "torch-abi"}
+_ON_EVERY_LIBRARY |= {"python-abi", "torch-abi", "loading"}
 
 
 @dataclass(frozen=True)
 class Verdict:
     findings: tuple[Finding, ...]  # errors first
     skipped: tuple[Skipped, ...]
+    waived: tuple[Waived, ...]
 
     @property
     def errors(self) -> list[Finding]:
@@ -56,19 +49,42 @@ class Verdict:
     def passed(self) -> tuple[str, ...]:
         """The checks that ran in full and found no error."""
         unproved = {error.check for error in self.errors} | {skip.check for skip in self.skipped}
-        return tuple(name for name in CHECKS if name not in unproved)
+        unproved |= {row.finding.check for row in self.waived if row.finding.severity == "error"}
+        return tuple(name for name in CHECK_NAMES if name not in unproved)
 
 
 def judge(facts: Facts, promise: Promise) -> Verdict:
-    promise = promise.completed_by(facts)
+    promise, walked = promise.completed_by(facts), walk(facts)
     unread = [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]
+    checks = _checks(walked)
     outcomes: list[Finding | Skipped] = []
-    for name, check in CHECKS.items():
+    for name in CHECK_NAMES:
         if unread and name in _ON_EVERY_LIBRARY:
             outcomes.append(Skipped(name, f"not read: {listing(unread, 1)}."))
-        outcomes += dict.fromkeys(check(facts, promise))
-    findings = (outcome for outcome in outcomes if isinstance(outcome, Finding))
-    return Verdict(
-        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
-    )
+        outcomes += dict.fromkeys(checks[name](facts, promise))
+    found = [weighed(f, walked.reach, promise) for f in outcomes if isinstance(f, Finding)]
+    skipped = tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped))
+    standing, waived = apply_waivers(found, skipped, promise.waivers, facts.name)
+    findings = sorted(folded(standing), key=lambda finding: finding.severity != "error")
+    return Verdict(tuple(findings), skipped, tuple(waived))
+
+
+def _checks(walked: Walk) -> dict[str, Callable[[Facts, Promise], Outcomes]]:
+    return {
+        "gpu-coverage": gpu_coverage.check,
+        "driver-floor": driver_floor.check,
+        "driver-link": linking.check_driver_link,
+        "vendored-library": linking.check_vendored_library,
+        "rpath": linking.check_rpath,
+        "exec-stack": linking.check_exec_stack,
+        "platform-tag": platform_tag.check,
+        "loading": partial(loading.check, walked),
+        "cuda-label": cuda_label.check,
+        "python-abi": python_abi.check,
+        "torch-abi": torch_abi.check,
+        "metadata": packaging.check_metadata,
+        "record": packaging.check_manifest,
+        "python-source": python_source.check,
+        "size": packaging.check_size,
+        "hygiene": hygiene.check,
+    }

@@ -8,7 +8,7 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts
-from wheelmill._wheel.record import GpuException
+from wheelmill._wheel.record import GpuException, Waiver
 
 if TYPE_CHECKING:  # the plan imports pydantic, which `verify` is too short for
     from wheelmill._plan.variant import Variant
@@ -27,6 +27,7 @@ class Promise:
     driver: int | None = None  # the oldest branch that must work
     driver_waiver: str | None = None  # why it may link the driver
     has_kernels: bool | None = None
+    waivers: tuple[Waiver, ...] = ()
     is_build: bool = False
     is_full_list: bool = True  # False where `targets` come from a label such as sm80
 
@@ -41,6 +42,7 @@ class Promise:
             stable_abi=variant.package.stable_abi,
             driver_waiver=variant.package.declared.links_driver,
             has_kernels=variant.package.declared.kernels,
+            waivers=variant.package.declared.waivers,
         )
 
     @property
@@ -50,14 +52,21 @@ class Promise:
     def filled_from(self, other: "Promise") -> Self:
         gaps = {name: getattr(other, name) for name, value in vars(self).items() if value is None}
         exceptions = tuple(dict.fromkeys((*self.gpu_exceptions, *other.gpu_exceptions)))
-        return replace(self, **gaps, gpu_exceptions=exceptions)
+        waivers = tuple(dict.fromkeys((*self.waivers, *other.waivers)))
+        return replace(self, **gaps, gpu_exceptions=exceptions, waivers=waivers)
 
     def completed_by(self, facts: Facts) -> Self:
         """What the caller knows comes first, then the wheel's record, then its label."""
         promise, label = self, facts.label
         if record := facts.record:
-            recorded = Promise(record.targets, record.cuda, record.gpu_exceptions)
-            waivers = Promise(driver_waiver=record.driver_waiver, has_kernels=record.has_kernels)
-            promise = self.filled_from(recorded).filled_from(waivers)
+            recorded = Promise(
+                targets=record.targets,
+                cuda=record.cuda,
+                gpu_exceptions=record.gpu_exceptions,
+                driver_waiver=record.driver_waiver,
+                has_kernels=record.has_kernels,
+                waivers=record.waivers,
+            )
+            promise = self.filled_from(recorded)
         promise = replace(promise, is_full_list=promise.targets is not None)
         return promise.filled_from(Promise(label.targets or None, label.cuda))

@@ -2,7 +2,8 @@
 
 import difflib
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -10,22 +11,32 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from pydantic import AliasPath, Field, PlainValidator, PositiveInt, ValidationError
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, suggest
 from wheelmill._project import fields
 from wheelmill._project.adjustments import ADJUSTMENTS, Adjustment
 from wheelmill._project.fields import OneOrMore, Section, Size, Specifiers, Table, Words
 from wheelmill._project.placeholders import check_placeholders
-from wheelmill._wheel.record import GpuException
+from wheelmill._wheel.record import CHECK_NAMES, GpuException, Waiver
 
 _Model = TypeVar("_Model", bound=Table)
 TorchAbi = Literal["stable", "unstable", "none"]
 
 
-def _gpu_exception(table: object) -> GpuException:
-    try:
-        return GpuException.from_table(table)
-    except InputError as error:
-        raise fields.problem(str(error)) from None
+def _from_table(read: Callable[[object], object]) -> PlainValidator:
+    def validate(table: object) -> object:
+        try:
+            return read(table)
+        except InputError as error:
+            raise fields.problem(str(error)) from None
+
+    return PlainValidator(validate)
+
+
+def _waiver(table: object) -> Waiver:
+    waiver = Waiver.from_table(table)
+    if (check := waiver.check.strip().lower().replace("_", "-")) not in CHECK_NAMES:
+        raise InputError(f"There is no check '{waiver.check}'. {suggest(check, CHECK_NAMES)}")
+    return replace(waiver, check=check)
 
 
 def _checked_reason(text: str) -> str:
@@ -71,7 +82,8 @@ class Declarations(Section):
     no_adjust: Words[Annotated[Adjustment, fields.one_of(*ADJUSTMENTS)]] = ()
     kernels: bool = True
     links_driver: Annotated[str, fields.from_text(_checked_reason)] | None = None
-    gpu_exceptions: OneOrMore[Annotated[GpuException, PlainValidator(_gpu_exception)]] = ()
+    gpu_exceptions: OneOrMore[Annotated[GpuException, _from_table(GpuException.from_table)]] = ()
+    waivers: OneOrMore[Annotated[Waiver, _from_table(_waiver)]] = ()
     test: SuiteDeclarations = SuiteDeclarations()
 
     def adjusts(self, adjustment: Adjustment) -> bool:

@@ -24,6 +24,15 @@ _TOOLKIT = re.compile(
 _NUMBERED_BY_TOOLKIT = re.compile(
     r"(?:lib)?(?:cudart|cublas|cublaslt|nvrtc|nvjitlink)(?:\.so\.|64_|_)(1\d)"
 )
+# Windows' own, Python's, and msvcp140, which nearly every machine has.
+_ON_WINDOWS = re.compile(
+    r"(api|ext)-ms-.*|python3\w*|vcruntime140(_1)?|msvcp140|ucrtbase|msvcrt|ntdll|kernel(32|base)|"
+    r"(advapi|user|gdi|shell|ole|oleaut|ws2_|wsock|crypt|secur|imm|comctl|comdlg|opengl|glu|mpr|"
+    r"netapi|wldap|rpcrt|cfgmgr|wtsapi|odbc|avicap|msvfw)(32|4)?|bcrypt(primitives)?|ncrypt|"
+    r"dbghelp|imagehlp|psapi|shlwapi|version|winmm|iphlpapi|userenv|setupapi|powrprof|pdh|dwmapi|"
+    r"uxtheme|winhttp|wininet|wintrust|mswsock|dnsapi|normaliz|hid|propsys|combase|shcore|avrt|"
+    r"d3d\w+|dxgi|dxcore|d2d1|dwrite|gdiplus|mf|mfplat|mfreadwrite|winspool\.drv"
+)
 
 
 def without_hash(name: str) -> str:
@@ -51,6 +60,10 @@ def comes_with_torch(name: str) -> bool:
 def is_toolkit(name: str) -> bool:
     """The toolkit's own libraries, and NVIDIA's others for CUDA."""
     return _TOOLKIT.fullmatch(stem(name)) is not None
+
+
+def comes_with_windows(name: str) -> bool:
+    return _ON_WINDOWS.fullmatch(name.removesuffix(".dll")) is not None
 
 
 def cuda_major_of(name: str) -> int | None:

@@ -53,6 +53,11 @@ def policy_for(tag: str) -> Policy | None:
     )
 
 
+def is_system_library(name: str) -> bool:
+    """Whether the newest policy counts on every Linux system to have it."""
+    return name in _rows("manylinux")[-1]["lib_whitelist"] or _LOADER.fullmatch(name) is not None
+
+
 def _version(row: Mapping[str, Any]) -> Version:
     return Version(".".join(row["name"].split("_")[1:]))
 

@@ -1,13 +1,16 @@
 """What reading finds. Paths are as the wheel spells them, with control characters escaped."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
+from packaging.utils import canonicalize_name
 
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
@@ -17,6 +20,12 @@ from wheelmill._wheel.requirements import Requirements, TorchRange
 
 Compression = Literal["lz4", "zstd"]
 _DATA_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
+_ORIGIN = re.compile(r"\$ORIGIN|\$\{ORIGIN\}")
+_NOT_FOR_IMPORT = re.compile(r"(^|/)(_?tests?|testdata|test_data|examples?|templates?|fixtures)/")
+
+
+def is_for_import(path: str) -> bool:
+    return _NOT_FOR_IMPORT.search(path) is None
 
 
 def installed_path(path: str) -> str:
@@ -73,10 +82,18 @@ class Library:
     soname: str | None = None
     needed: tuple[str, ...] = ()  # loaded with it; delay-loaded DLLs are not
     rpaths: tuple[str, ...] = ()
+    has_runpath: bool = False  # `rpaths` is a RUNPATH, which its own needs do not inherit
     stack: Literal["fixed", "executable", "unmarked"] = "fixed"
+    largest_page: int | None = None  # in bytes, of a system on which its segments can be mapped
+    needed_x86_level: int = 1  # as in x86-64-v3, by the notes that a linker leaves
+    uses_avx512: bool = False  # likewise
     symbol_versions: tuple[tuple[str, str], ...] = ()  # ("libc.so.6", "GLIBC_2.17")
     imports: frozenset[str] = frozenset()  # symbols that must resolve; weak ones need not
     exports: frozenset[str] = frozenset()
+    import_sources: Mapping[str, str] = field(default_factory=dict)  # of versioned imports
+    defined_versions: frozenset[str] = frozenset()
+    opened_names: frozenset[str] = frozenset()  # libraries that it names, if it calls dlopen
+    numpy_major: int | None = None  # of the NumPy whose C API it was compiled against
 
     @property
     def name(self) -> str:
@@ -94,6 +111,11 @@ class Library:
             for fatbin in self.fatbins
         )
         return tuple(sorted({i.toolkit for images in by_fatbin for i in images if i.toolkit}))
+
+    def search_path(self, origin: str) -> list[str]:
+        """Its RPATH or RUNPATH, where its own folder is `origin`."""
+        folders = (_ORIGIN.sub(lambda _: origin, folder) for folder in self.rpaths)
+        return [posixpath.normpath(folder) for folder in folders if folder.startswith("/")]
 
     @cached_property
     def is_extension_module(self) -> bool:
@@ -116,30 +138,56 @@ class Unread:
     path: str
     reason: str
     is_library: bool = False  # a loader may load it, so the checks on libraries are incomplete
+    is_placeholder: bool = False  # text that a checkout or an archive left in a library's place
+
+
+# Among a step's words: what it loads cannot be told; symbols are bound only when they are called.
+ANYTHING, LAZY_BINDING = "*", "RTLD_LAZY"
+
+
+class Certainty(IntEnum):
+    GUARDED = 0  # its failure is caught
+    MAYBE = 1  # under a condition
+    ALWAYS = 2
 
 
 @dataclass(frozen=True)
-class Import:
-    """An import that runs whenever its module does: not guarded, conditional or in a function."""
+class Step:
+    """One thing that importing a package does: import a module, load a library, run a program."""
 
-    module: str  # absolute
-    names: tuple[str, ...]
+    kind: Literal["import", "load", "run"]
+    words: frozenset[str]  # the module's absolute name, or the strings that reach the call
+    certainty: Certainty
+    path: str  # of the Python file
     line: int
 
 
 @dataclass(frozen=True)
 class PythonFile:
     path: str
-    imports: tuple[Import, ...] = ()
     syntax_error: str | None = None
     looks_newer: bool = False  # the error is on what may be a later Python's syntax
     is_read: bool = True  # False past the size limit
+    load_words: frozenset[str] = frozenset()  # the words in its strings, if it loads libraries
+    source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
+    sets_modes: bool = False  # it mentions chmod
+    extends_path: bool = False  # it mentions __path__, so its submodules may lie elsewhere
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The libraries that are really there, around an installed distribution."""
+
+    site: str
+    system_folders: tuple[str, ...]
+    libraries: tuple[Library, ...]  # with absolute paths, and without their device code
 
 
 @dataclass(frozen=True)
 class File:
     size: int
     hash: str  # as RECORD spells it, by the algorithm that RECORD names
+    is_executable: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,6 +215,10 @@ class Facts:
     libraries: tuple[Library, ...] = ()
     loose_code: tuple[LooseCode, ...] = ()
     python_files: tuple[PythonFile, ...] = ()
+    # By each outermost module, what importing it does, in order.
+    traces: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
+    cuda_includes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by source file
+    surroundings: Surroundings | None = None
     unread: tuple[Unread, ...] = ()
     distribution: Distribution | None = None
     record: BuildRecord | None = None
@@ -206,6 +258,15 @@ class Facts:
         paths = [*(file.path for file in self.python_files), *extensions]
         return {name: path for path in paths if (name := module_name(path))}
 
+    @cached_property
+    def main_traces(self) -> list[tuple[Step, ...]]:
+        """Of the modules that are named like the distribution, or else of all outermost ones."""
+        name = self.distribution.name if self.distribution else ""
+        spelled = {module: canonicalize_name(module) for module in self.traces}
+        exact = [module for module in spelled if spelled[module] == name]
+        alike = [module for module in spelled if name.startswith(f"{spelled[module]}-")]
+        return [self.traces[module] for module in exact or alike or spelled]
+
 
 def module_name(path: str) -> str | None:
     *packages, file_name = installed_path(path).split("/")
@@ -214,3 +275,9 @@ def module_name(path: str) -> str | None:
         return None
     parts = packages if stem == "__init__" else [*packages, stem]
     return ".".join(parts) if parts and all(part.isidentifier() for part in parts) else None
+
+
+def parents_of(module: str) -> list[str]:
+    """`a` and `a.b` for `a.b.c`."""
+    parts = module.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts))]

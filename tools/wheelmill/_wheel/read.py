@@ -4,19 +4,23 @@ import base64
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from wheelmill._base.errors import InputError
-from wheelmill._wheel.facts import Facts, File, Library, LooseCode, PythonFile, Unread
+from wheelmill._wheel.facts import Facts, File, Library, LooseCode, Unread
 from wheelmill._wheel.readers.bounded import CorruptError, printable
-from wheelmill._wheel.readers.content import read_content
+from wheelmill._wheel.readers.content import CudaSource, read_content
 from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
 from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
+from wheelmill._wheel.readers.python import python_sources
+from wheelmill._wheel.readers.surroundings import read_surroundings
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
 _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
@@ -28,14 +32,17 @@ _RECORD_ALGORITHMS = frozenset(
 )
 
 
-def read_subject(text: str) -> Facts:
-    """Read whatever a user names. A path wins over the name of an installed distribution."""
+def read_subject(text: str, *, for_gate: bool = True) -> Facts:
+    """Read whatever a user names. A path wins over the name of an installed distribution.
+
+    Only the gate needs what the Python code does, and what surrounds an installation.
+    """
     path = Path(text)
     if not path.exists() and _DISTRIBUTION_NAME.fullmatch(text) and not _FILE_NAME.search(text):
-        return read_installed(text)
+        return read_installed(text, for_gate=for_gate)
     if wheels := wheels_in(text):
         raise InputError(f"{text} is a folder of wheels. Name one, such as {wheels[0]}.")
-    return read_facts(path)
+    return read_facts(path, for_gate=for_gate)
 
 
 def wheels_in(text: str) -> list[str]:
@@ -46,28 +53,30 @@ def wheels_in(text: str) -> list[str]:
     return sorted(map(str, folder.glob("*.whl")))
 
 
-def read_facts(path: Path) -> Facts:
+def read_facts(path: Path, *, for_gate: bool = True) -> Facts:
     """Read a wheel, a bare library, a folder, or the installation that a .dist-info lists."""
     with _explained(str(path)):
         if path.is_dir() and path.suffix == ".dist-info":
             record = (path / "RECORD").read_bytes()
-            return _read_listed(path.stem.replace("-", " "), path.parent, record)
+            return _read_listed(path.stem.replace("-", " "), [path.parent], record, for_gate)
         if path.is_dir():
             members = disk_members(path, _walk(path))
-            return _read_members(path.resolve().name, "folder", members)
+            return _read_members(path.resolve().name, "folder", members, for_gate)
         if path.exists() and not path.is_file():
             raise InputError("it is not a regular file or a folder.")
         with path.open("rb") as file:
             if path.suffix == ".whl" or file.read(2) == b"PK":
-                return _read_members(path.name, "wheel", wheel_members(file), path.stat().st_size)
-        facts = _read_members(path.name, "library", disk_members(path.parent, [path.name]))
+                facts = _read_members(path.name, "wheel", wheel_members(file), for_gate)
+                return replace(facts, size=path.stat().st_size)
+        members = disk_members(path.parent, [path.name])
+        facts = _read_members(path.name, "library", members, for_gate)
         if not facts.libraries:
             found = next((unread.reason for unread in facts.unread), "of no known kind")
             raise InputError(f"it is {found}. Name a wheel, an ELF or PE library, or a folder.")
         return facts
 
 
-def read_installed(name: str) -> Facts:
+def read_installed(name: str, *, for_gate: bool = True) -> Facts:
     """Read a distribution that is installed in this interpreter's environment."""
     from importlib import metadata
 
@@ -82,14 +91,18 @@ def read_installed(name: str) -> Facts:
         record = distribution.read_text("RECORD")
         if record is None:
             raise InputError("its installer left no RECORD of its files. Name its folder instead.")
-        root = Path(str(distribution.locate_file("")))
-        return _read_listed(f"{name} {distribution.version}", root, record.encode())
+        sites = [Path(str(distribution.locate_file(""))), *map(Path, sys.path)]
+        return _read_listed(f"{name} {distribution.version}", sites, record.encode(), for_gate)
 
 
-def _read_listed(name: str, site_packages: Path, record: bytes) -> Facts:
+def _read_listed(name: str, sites: Sequence[Path], record: bytes, for_gate: bool) -> Facts:
+    """The distribution lies in the first of `sites`, and its dependencies in any."""
     # Scripts and data lie outside site-packages.
     paths = (p for p in parse_manifest(record) if not Path(p).anchor and ".." not in Path(p).parts)
-    return _read_members(name, "installed", disk_members(site_packages, paths))
+    facts = _read_members(name, "installed", disk_members(sites[0], paths), for_gate)
+    if not for_gate:
+        return facts
+    return replace(facts, surroundings=read_surroundings(facts.libraries, sites))
 
 
 def _walk(folder: Path) -> Iterator[str]:
@@ -119,7 +132,7 @@ def _read_members(
     name: str,
     kind: Literal["wheel", "library", "folder", "installed"],
     members: Sequence[Member],
-    file_size: int | None = None,
+    for_gate: bool,
 ) -> Facts:
     dist_infos = find_dist_infos(member.path for member in members)
     distribution, texts = None, {}
@@ -132,24 +145,29 @@ def _read_members(
     listed = (distribution and distribution.manifest) or {}
 
     files, contents = {}, []
-    with ThreadPoolExecutor(max_workers=1) as helper:
+    with ThreadPoolExecutor(max_workers=1) as helper, python_sources(for_gate) as python:
         for member in members:
             algorithm = listed.get(member.path, ("", ""))[0].partition("=")[0]
             digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
             with _blamed_on(member):
                 chunks = iter([texts[member.path]]) if member.path in texts else member.chunks()
-                contents.append(read_content(member, _hashed(chunks, digest.update, helper)))
+                hashed = _hashed(chunks, digest.update, helper)
+                contents.append(read_content(member, hashed, python))
             spelled = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
-            files[member.path] = File(member.size, f"{digest.name}={spelled}")
+            files[member.path] = File(member.size, f"{digest.name}={spelled}", member.is_executable)
+        libraries = tuple(content for content in contents if isinstance(content, Library))
+        python_files, traces = python.read(libraries)
     record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
     return Facts(
         name=printable(name),
         kind=kind,
-        size=sum(member.size for member in members) if file_size is None else file_size,
+        size=sum(member.size for member in members),
         files=files,
-        libraries=tuple(content for content in contents if isinstance(content, Library)),
+        libraries=libraries,
         loose_code=tuple(content for content in contents if isinstance(content, LooseCode)),
-        python_files=tuple(content for content in contents if isinstance(content, PythonFile)),
+        python_files=python_files,
+        traces=traces,
+        cuda_includes={c.path: c.includes for c in contents if isinstance(c, CudaSource)},
         unread=tuple(content for content in contents if isinstance(content, Unread)),
         distribution=distribution,
         record=None if record is None else BuildRecord.from_json(record),

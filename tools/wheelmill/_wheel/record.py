@@ -1,6 +1,6 @@
 """The record that a build leaves in each wheel's .dist-info: what was promised, and from what."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -12,10 +12,17 @@ from wheelmill._targets.label import Label
 from wheelmill._targets.spelling import format_targets, parse_targets
 
 RECORD_FILE = "wheelmill.json"
+# In the order in which they run. A waiver names one.
+CHECK_NAMES = (
+    *("gpu-coverage", "driver-floor", "driver-link", "vendored-library", "rpath", "exec-stack"),
+    *("platform-tag", "loading", "cuda-label", "python-abi", "torch-abi", "metadata", "record"),
+    *("python-source", "size", "hygiene"),
+)
 _FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")
 _OPTIONAL_EXCEPTION_KEYS = (*_EXCEPTION_SELECTORS, "cuda")
 _EXCEPTION_KEYS = (*_OPTIONAL_EXCEPTION_KEYS, "gpus", "reason")
+_WAIVER_KEYS = ("check", "path", "words", "reason")
 
 
 @dataclass(frozen=True)
@@ -36,14 +43,7 @@ class GpuException:
     @classmethod
     def from_table(cls, table: object) -> "GpuException":
         """Read one `[[tool.wheelmill.gpu-exceptions]]` table, or its copy in a record."""
-        if not isinstance(table, Mapping):
-            raise InputError("A GPU exception must be a table with gpus and a reason.")
-        for key, value in table.items():
-            if key not in _EXCEPTION_KEYS:
-                hint = suggest(key, _EXCEPTION_KEYS)
-                raise InputError(f"Unknown key '{key}' in a GPU exception. {hint}")
-            if not isinstance(value, str) or not value.strip():
-                raise InputError(f"'{key}' in a GPU exception must be text, in quotes.")
+        table = _texts(table, _EXCEPTION_KEYS, "a GPU exception")
         if table.keys().isdisjoint(_EXCEPTION_SELECTORS) or not {"gpus", "reason"} <= table.keys():
             raise InputError(
                 "A GPU exception needs gpus, a reason, and a library, a source or a kernel."
@@ -57,6 +57,38 @@ class GpuException:
     def to_table(self) -> dict[str, str]:
         optional = {k: str(value) for k in _OPTIONAL_EXCEPTION_KEYS if (value := getattr(self, k))}
         return {**optional, "gpus": format_targets(self.targets), "reason": self.reason}
+
+
+@dataclass(frozen=True)
+class Waiver:
+    """Findings that the maintainer accepts: those of `check` that match all else that is given."""
+
+    check: str
+    reason: str
+    path: str | None = None  # a glob pattern
+    words: str | None = None  # a part of the message
+
+    @classmethod
+    def from_table(cls, table: object) -> "Waiver":
+        """Read one `[[tool.wheelmill.waivers]]` table, or its copy in a record."""
+        texts = _texts(table, _WAIVER_KEYS, "a waiver")
+        if not {"check", "reason"} <= texts.keys():
+            raise InputError("A waiver needs the name of a check, and a reason.")
+        return cls(**texts)
+
+    def to_table(self) -> dict[str, str]:
+        return {key: value for key, value in asdict(self).items() if value}
+
+
+def _texts(table: object, keys: Sequence[str], what: str) -> dict[str, str]:
+    if not isinstance(table, Mapping):
+        raise InputError(f"{what[0].upper()}{what[1:]} must be a table, with a reason.")
+    for key, value in table.items():
+        if key not in keys:
+            raise InputError(f"Unknown key '{key}' in {what}. {suggest(key, keys)}")
+        if not isinstance(value, str) or not value.strip():
+            raise InputError(f"'{key}' in {what} must be text, in quotes.")
+    return dict(table)
 
 
 @dataclass(frozen=True)
@@ -92,6 +124,7 @@ class BuildRecord:
     recipe: Recipe | None = None
     driver_waiver: str | None = None  # why it may link the driver
     has_kernels: bool = True
+    waivers: tuple[Waiver, ...] = ()
 
     def to_json(self) -> str:
         fields = {
@@ -110,6 +143,7 @@ class BuildRecord:
             "recipe": self.recipe and asdict(self.recipe),
             "links_driver": self.driver_waiver,
             "no_kernels": not self.has_kernels,
+            "waivers": [waiver.to_table() for waiver in self.waivers],
         }
         return _FORMAT.to_json(fields | {key: value for key, value in optional.items() if value})
 
@@ -133,4 +167,5 @@ class BuildRecord:
             recipe=Recipe(**fields["recipe"]) if "recipe" in fields else None,
             driver_waiver=str(fields["links_driver"]) if "links_driver" in fields else None,
             has_kernels=not fields.get("no_kernels"),
+            waivers=tuple(map(Waiver.from_table, fields.get("waivers", ()))),
         )

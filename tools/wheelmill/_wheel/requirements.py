@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.versions import pythons_in, series
+from wheelmill._targets.versions import RUNNING_PYTHON, pythons_in, series
 
 _MARKERS = ("sys_platform", "platform_system", "os_name")
 _MARKERS_OF = {"windows": ("win32", "Windows", "nt"), "macos": ("darwin", "Darwin", "posix")}
@@ -95,6 +95,12 @@ class Requirements:
             )
             specifiers = [reduce(operator.and_, choice) for choice in choices if choice]
         return tuple(map(TorchRange, dict.fromkeys(specifiers)))
+
+    @property
+    def required(self) -> list[Requirement]:
+        """Those that installing brings under the oldest Python that is allowed."""
+        oldest = next(iter(pythons_in(self.pythons)), RUNNING_PYTHON)
+        return [r for r in self.all if not _is_extra(r) and self._applies(r, oldest)]
 
     def _applies(self, requirement: Requirement, python: str) -> bool:
         system = _MARKERS_OF.get(self.platform.system, ("linux", "Linux", "posix"))

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, listing
 from wheelmill._base.units import parse_size
 from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, open_matrix, read_config
 from wheelmill._cli.output import print_json
@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> bool:
     if args.json:
         findings = [{**f.to_json(), "wheel": name} for name, v in verdicts for f in v.findings]
         skipped = [{**vars(skip), "wheel": name} for name, v in verdicts for skip in v.skipped]
-        print_json({"ok": is_ok, "findings": findings, "skipped": skipped})
+        waived = [{**row.to_json(), "wheel": name} for name, v in verdicts for row in v.waived]
+        print_json({"ok": is_ok, "findings": findings, "skipped": skipped, "waived": waived})
     return is_ok
 
 
@@ -89,6 +90,9 @@ def _print_verdict(name: str, verdict: Verdict) -> None:
             print(f"{_INDENT * 2}{line}")
     if verdict.findings:
         print()
+    for row in verdict.waived:
+        paths = listing([row.finding.path, *row.finding.other_paths])
+        print(f"waived: {row.finding.check}: {paths}: {row.reason}")
     for skip in verdict.skipped:
         print(f"skipped: {skip.check}: {skip.reason}")
     counts = Counter(finding.severity for finding in verdict.findings)

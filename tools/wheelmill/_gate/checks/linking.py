@@ -1,13 +1,12 @@
 """driver-link, vendored-library, rpath and exec-stack: what the dynamic loader will do."""
 
 import re
-from collections.abc import Sequence
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, Severity, error_if
+from wheelmill._gate.finding import Finding, Outcomes, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import is_driver, is_relative_rpath, is_torch
-from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.facts import Facts
 
 _DRIVER_FUNCTION = re.compile(
     r"cu(?:Ctx|Device|Driver|Event|Func|Get|Graph|Init|Launch|Library|Mem|Module|Occupancy|"
@@ -76,28 +75,16 @@ def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
 
 def check_rpath(facts: Facts, promise: Promise) -> Outcomes:
     for library in facts.libraries:
-        if library.role == "shared":
-            yield from _outside_folders([library], "error")
-    # Programs in a wheel are mostly tests and tools, which importing it never runs.
-    programs = [library for library in facts.libraries if library.role == "executable"]
-    yield from _outside_folders(programs, error_if(promise.is_build))
-
-
-def _outside_folders(libraries: Sequence[Library], severity: Severity) -> Outcomes:
-    entries = [
-        (library.path, folder or "the working folder")
-        for library in libraries
-        for folder in library.rpaths
-        if not is_relative_rpath(folder)
-    ]
-    if entries:
-        paths, folders = (listing(dict.fromkeys(column)) for column in zip(*entries, strict=True))
-        message = (
-            f"The RPATH of {paths} holds {folders}. On a user's machine the loader takes whatever "
-            "it finds there, or nothing, so results depend on the machine. Keep only entries that "
-            "start with $ORIGIN (`patchelf --set-rpath` or `--remove-rpath`)."
-        )
-        yield Finding("rpath", severity, entries[0][0], message)
+        outside = [folder for folder in library.rpaths if not is_relative_rpath(folder)]
+        if outside:
+            folders = listing(dict.fromkeys(folder or "the working folder" for folder in outside))
+            message = (
+                f"The RPATH of {library.path} holds {folders}. On a user's machine the loader "
+                "takes whatever it finds there, or nothing, so results depend on the machine. Keep "
+                "only entries that start with $ORIGIN (`patchelf --set-rpath` or `--remove-rpath`)."
+            )
+            severity = error_if(library.role == "shared" or promise.is_build)
+            yield Finding("rpath", severity, library.path, message, cause="outside")
 
 
 def check_exec_stack(facts: Facts, promise: Promise) -> Outcomes:

@@ -1,5 +1,6 @@
 """metadata, record and size: what installers and indexes will make of the wheel."""
 
+import re
 from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name, canonicalize_version
@@ -13,6 +14,7 @@ from wheelmill._wheel.facts import Distribution, Facts
 
 _PYPI_DEFAULT_LIMIT = 100 << 20
 _GITHUB_ASSET_LIMIT = 2 << 30
+_LIBRARY = re.compile(r"\.(so[\d.]*|pyd|dll)$")
 _UNHASHED = ("RECORD", "RECORD.jws", "RECORD.p7s")
 
 
@@ -27,7 +29,7 @@ def check_metadata(facts: Facts, promise: Promise) -> Outcomes:
             f"{fault}. Installers refuse or skip such a wheel. Correct the project's metadata and "
             "build again: renaming or editing a wheel is not enough."
         )
-        yield Finding("metadata", "error", path, message)
+        yield Finding("metadata", "error", path, message, stops_import=facts.kind == "wheel")
     if distribution.wheel_tags and distribution.wheel_tags != distribution.tags:
         inside = listing(sorted(map(str, distribution.wheel_tags)))
         outside = listing(sorted(map(str, distribution.tags)))
@@ -98,7 +100,10 @@ def check_manifest(facts: Facts, promise: Promise) -> Outcomes:
     ):
         if wrong := sorted(set(paths) - exempt):
             message = f"RECORD {fault} {listing(wrong)}. {advice}"
-            yield Finding("record", "error", wrong[0] if len(wrong) == 1 else record, message)
+            path = wrong[0] if len(wrong) == 1 else record
+            # As when the CPU variant of a package is installed over its GPU variant.
+            is_fatal = facts.kind == "installed" and any(map(_LIBRARY.search, wrong))
+            yield Finding("record", "error", path, message, stops_import=is_fatal)
 
 
 def check_size(facts: Facts, promise: Promise) -> Outcomes:

@@ -1,7 +1,7 @@
 """platform-tag: each library loads on every system that the tag names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from packaging.version import Version
 
@@ -9,6 +9,7 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
+from wheelmill._support.nvidia_wheels import supplied_by
 from wheelmill._support.policy import Policy, policy_for
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library
@@ -40,11 +41,15 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
     policies = sorted(
         filter(None, map(policy_for, platforms)), key=lambda p: p.glibc or Version("0")
     )
+    held = {path.rpartition("/")[2] for path in facts.files}
+    held |= {library.soname for library in facts.libraries if library.soname}
+    if any(is_toolkit(name) for library in libraries for name in library.needed):
+        held |= supplied_by(requirements.all).keys()
     for library in libraries:
         fitting = [policy for policy in policies if fits(library, policy.tag)]
         yield from _symbol_versions(library, fitting)
         if fitting:
-            yield from _outside_libraries(facts, requirements, library, fitting[0], promise)
+            yield from _outside_libraries(facts, requirements, library, fitting[0], held, promise)
 
 
 def fits(library: Library, tag: str) -> bool:
@@ -68,7 +73,8 @@ def _wrong_system(libraries: Sequence[Library], platform: str) -> Outcomes:
             "for the tagged platform, or correct the tag."
         )
         is_vital = platform != "any" and (library.is_extension_module or library.fatbins)
-        yield Finding(_CHECK, error_if(is_vital or not has_choice), library.path, message)
+        severity = error_if(is_vital or not has_choice)
+        yield Finding(_CHECK, severity, library.path, message, stops_import=platform != "any")
 
 
 def _symbol_versions(library: Library, policies: Sequence[Policy]) -> Outcomes:
@@ -80,7 +86,7 @@ def _symbol_versions(library: Library, policies: Sequence[Policy]) -> Outcomes:
                 f"promise. On older systems loading it fails with 'version {late[0]} not found'. "
                 "Build against an older sysroot, link libstdc++ statically, or raise the tag."
             )
-            yield Finding(_CHECK, "error", library.path, message)
+            yield Finding(_CHECK, "error", library.path, message, cause=policy.tag)
             return
 
 
@@ -89,10 +95,13 @@ def _natural(version: str) -> list[str]:
 
 
 def _outside_libraries(
-    facts: Facts, requirements: Requirements, library: Library, policy: Policy, promise: Promise
+    facts: Facts,
+    requirements: Requirements,
+    library: Library,
+    policy: Policy,
+    held: Set[str],
+    promise: Promise,
 ) -> Outcomes:
-    held = {path.rpartition("/")[2] for path in facts.files}
-    held |= {other.soname for other in facts.libraries if other.soname}
     dependencies = requirements.names(extras=True)
     has_torch = "torch" in dependencies or any(map(is_torch, library.needed))
     missing = [
@@ -117,7 +126,7 @@ def _outside_libraries(
             f"'{missing[0]}: cannot open shared object file'. Bundle it with `auditwheel repair`, "
             "or depend on a package that ships it."
         )
-        yield Finding(_CHECK, error_if(is_certain), library.path, message)
+        yield Finding(_CHECK, error_if(is_certain), library.path, message, stops_import=True)
 
 
 def _named_by_dependency(library: str, dependencies: set[str]) -> bool:

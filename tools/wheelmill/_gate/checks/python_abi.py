@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 from packaging.version import Version
 
@@ -11,6 +12,7 @@ from wheelmill._gate.checks.platform_tag import fits
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.symbols import python_imports
+from wheelmill._targets.versions import pythons_in
 from wheelmill._wheel.facts import Facts, Library
 
 _CHECK = "python-abi"
@@ -51,12 +53,15 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
             f"tagged {spelled}. In other versions it cannot be imported. Tag the wheel "
             f"cp{built_for.rstrip('t')}-cp{built_for}, or build with Py_LIMITED_API as abi3."
         )
-        yield Finding(_CHECK, error_if(exact or len(versions) == 1), library.path, message)
+        # No version of a usual Python is free-threaded.
+        pythons = SpecifierSet("<3" if built_for.endswith("t") else f"=={_version(built_for)}.*")
+        severity = error_if(exact or len(versions) == 1)
+        yield Finding(_CHECK, severity, library.path, message, needs_python=pythons)
         return
     if exact or tag.abi not in ("abi3", "abi3t", "none"):
         return
     symbols = python_imports(facts, library)
-    floor = _ONE_VERSION.fullmatch(tag.interpreter)
+    floor, needs_python = _oldest_python(facts, tag), None
     if tag.abi == "none" and symbols:
         fault = (
             f"calls CPython ({listing(symbols, 3)}), but the tag {spelled} says that it does not"
@@ -65,8 +70,9 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
     elif unstable := [name for name, added in symbols.items() if added is None]:
         fault = f"uses {listing(unstable)}, outside the stable ABI that the tag {spelled} promises"
         fix = "Build with Py_LIMITED_API, or tag the wheel for one version"
-    elif floor and (late := _newer_than(symbols.items(), Version(_version(floor[1].rstrip("t"))))):
+    elif floor and (late := _newer_than(symbols.items(), floor)):
         newest = max(filter(None, symbols.values()))
+        needs_python = SpecifierSet(f">={newest}")
         fault = f"uses {listing(late)}, stable since Python {newest}, under the tag {spelled}"
         fix = f"Set Py_LIMITED_API to the tagged version, or tag the wheel cp3{newest.minor}-abi3"
     else:
@@ -75,7 +81,17 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
         f"{library.path} {fault}. In some Pythons that pip accepts, importing it fails with "
         f"'undefined symbol', or crashes. {fix}."
     )
-    yield Finding(_CHECK, "error", library.path, message)
+    yield Finding(_CHECK, "error", library.path, message, needs_python=needs_python)
+
+
+def _oldest_python(facts: Facts, tag: Tag) -> Version | None:
+    """That installers accept, by the tag and by Requires-Python."""
+    if not (tagged := _ONE_VERSION.fullmatch(tag.interpreter)):
+        return None
+    assert facts.distribution
+    allowed = map(Version, pythons_in(facts.distribution.requirements.pythons))
+    oldest = Version(_version(tagged[1].rstrip("t")))
+    return max(oldest, min(allowed, default=oldest))
 
 
 def _built_for(library: Library) -> str | None:

@@ -1,22 +1,19 @@
 """python-source: the Python files parse, and what they import will be there."""
 
-import re
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Sequence
 
 from packaging.specifiers import SpecifierSet
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.imports import STANDARD_MODULES, are_all_known, is_provided
 from wheelmill._gate.promise import Promise
 from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._wheel.facts import Facts, Import, PythonFile
+from wheelmill._wheel.facts import Certainty, Facts, Step, installed_path, is_for_import, parents_of
+from wheelmill._wheel.imports import STANDARD_MODULES, are_all_known, is_provided
 from wheelmill._wheel.requirements import Requirements
 
 _CHECK = "python-source"
-_NOT_FOR_IMPORT = re.compile(r"(^|/)(_?tests?|testdata|test_data|examples?|templates?|fixtures)/")
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:
@@ -25,46 +22,38 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
         return
     if unread := [file.path for file in facts.python_files if not file.is_read]:
         yield Skipped(_CHECK, f"too large or too deeply nested to parse: {listing(unread)}.")
-    by_path = {file.path: file for file in facts.python_files}
-    files = {name: by_path[path] for name, path in facts.modules.items() if path in by_path}
-    eager = _loaded_at_import(facts, files)
-    yield from _syntax_errors(facts, {files[name].path for name in eager})
+    imports = _certain_imports(facts.traces.values())
+    eager_paths = {facts.modules[module] for module, _ in imports if module in facts.modules}
+    yield from _syntax_errors(facts, eager_paths)
     if facts.distribution is None:
         yield Skipped(_CHECK, "there is no metadata to say what may be imported.")
         return
-    yield from _unprovided_imports(facts, facts.distribution.requirements, files, eager)
-    yield from _absent_modules(facts, files, eager)
+    yield from _unprovided_imports(facts, facts.distribution.requirements, imports)
+    yield from _absent_modules(facts, imports)
 
 
-def _loaded_at_import(facts: Facts, files: Mapping[str, PythonFile]) -> set[str]:
-    """The modules that run, with no guard, when a user imports an outermost package."""
-    waiting = [name for name in files if not any(p in facts.modules for p in _parents(name))]
-    # Under a namespace package, only a real package counts as an entry.
-    waiting = [n for n in waiting if "." not in n or files[n].path.endswith("/__init__.py")]
-    waiting = [name for name in waiting if not _NOT_FOR_IMPORT.search(files[name].path)]
-    loaded: set[str] = set()
-    while waiting:
-        name = waiting.pop()
-        if name in files and name not in loaded:
-            loaded.add(name)
-            for line in files[name].imports:
-                waiting += [line.module, *_parents(line.module)]
-                waiting += (f"{line.module}.{member}" for member in line.names)
-    return loaded
+def _certain_imports(traces: Iterable[Sequence[Step]]) -> list[tuple[str, Step]]:
+    return [
+        (module, step)
+        for steps in traces
+        for step in steps
+        if step.kind == "import" and step.certainty == Certainty.ALWAYS
+        for module in step.words
+    ]
 
 
-def _parents(module: str) -> Iterator[str]:
-    while module := module.rpartition(".")[0]:
-        yield module
+def _vital_imports(facts: Facts) -> set[str]:
+    return {module for module, _ in _certain_imports(facts.main_traces)}
 
 
 def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
     importable = set(facts.modules.values())
+    vital = {facts.modules.get(module) for module in _vital_imports(facts)}
     is_too_new = _is_for_later_python(facts)
     for file in facts.python_files:
         if not file.syntax_error:
             continue
-        is_module = file.path in importable and not _NOT_FOR_IMPORT.search(file.path)
+        is_module = file.path in importable and is_for_import(file.path)
         # A package may keep later syntax in a module that only later Pythons import.
         may_be_newer = (is_too_new and file.syntax_error.startswith("SyntaxError")) or (
             file.looks_newer and file.path not in eager_paths
@@ -75,7 +64,10 @@ def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
             f"{', or verify with the later Python that it is for' * may_be_newer}."
         )
         is_certain = (is_module or file.path in eager_paths) and not may_be_newer
-        yield Finding(_CHECK, error_if(is_certain), file.path, message)
+        is_fatal = file.path in vital and not file.looks_newer
+        cause = "later syntax" if may_be_newer else file.path
+        severity = error_if(is_certain)
+        yield Finding(_CHECK, severity, file.path, message, stops_import=is_fatal, cause=cause)
 
 
 def _is_for_later_python(facts: Facts) -> bool:
@@ -84,44 +76,45 @@ def _is_for_later_python(facts: Facts) -> bool:
 
 
 def _unprovided_imports(
-    facts: Facts, requirements: Requirements, files: Mapping[str, PythonFile], eager: set[str]
+    facts: Facts, requirements: Requirements, imports: Sequence[tuple[str, Step]]
 ) -> Outcomes:
     at_hand = set(STANDARD_MODULES) | {path.split("/")[0].partition(".")[0] for path in facts.files}
     at_hand |= {name.partition(".")[0] for name in facts.modules}
     dependencies = requirements.names(extras=True)
-    places: dict[str, list[tuple[str, Import]]] = defaultdict(list)
-    for name, file in files.items():
-        for line in file.imports if name in eager else ():
-            if (top := line.module.partition(".")[0]) not in at_hand:
-                places[top].append((file.path, line))
     is_certain = are_all_known(requirements.names(extras=False))
-    for module, found in sorted(places.items()):
-        if not is_provided(module, dependencies):
-            path, line = min(found, key=lambda place: (place[0].count("/"), place[0]))
+    first_steps = dict(reversed(imports))
+    for module in sorted(first_steps.keys() - at_hand):
+        if "." not in module and not is_provided(module, dependencies):
+            step = first_steps[module]
             unless = "" if is_certain else "Unless a dependency brings it along, "
             symptom = f"{unless}importing the package fails with ModuleNotFoundError"
             message = (
-                f"{path}:{line.line} imports {module}, which no declared dependency is known to "
-                f"provide. {symptom[0].upper()}{symptom[1:]}. Add the dependency, or guard the "
+                f"{step.path}:{step.line} imports {module}, which no declared dependency is known "
+                f"to provide. {symptom[0].upper()}{symptom[1:]}. Add the dependency, or guard the "
                 "import."
             )
-            yield Finding(_CHECK, error_if(is_certain), path, message)
+            # An installation may hold it all the same, and many leave torch for users to choose.
+            is_fatal = facts.kind == "wheel" and module in _vital_imports(facts) - {"torch"}
+            yield Finding(_CHECK, error_if(is_certain), step.path, message, stops_import=is_fatal)
 
 
-def _absent_modules(facts: Facts, files: Mapping[str, PythonFile], eager: set[str]) -> Outcomes:
+def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcomes:
     """A warning, as a package can also make modules while it runs."""
-    folders = {parent for name in facts.modules for parent in _parents(name)}
-    stems = {path.partition(".")[0].replace("/", ".") for path in facts.files}
-    folders |= {parent for stem in stems for parent in _parents(stem)}
-    present = facts.modules.keys() | folders | stems
-    for name in sorted(eager):
-        for line in files[name].imports:
-            parent = next((p for p in _parents(line.module) if p in present), "")
-            is_package = parent in files and files[parent].path.endswith("/__init__.py")
-            if line.module not in present and is_package:
-                message = (
-                    f"{files[name].path}:{line.line} imports {line.module}, which is not in the "
-                    "wheel, so importing the package probably fails with ModuleNotFoundError. "
-                    "Check which packages the build includes."
-                )
-                yield Finding(_CHECK, "warning", files[name].path, message)
+    stems = {installed_path(path).partition(".")[0].replace("/", ".") for path in facts.files}
+    present = stems | {parent for stem in stems for parent in parents_of(stem)}
+    absent = [(module, step) for module, step in imports if module not in present]
+    parents = {parent for module, _ in absent for parent in parents_of(module)}
+    plain_packages = {
+        file.path
+        for file in facts.python_files
+        if file.path.endswith("/__init__.py") and not file.extends_path
+    }
+    for module, step in absent:
+        holder = next((name for name in reversed(parents_of(module)) if name in present), "")
+        if module not in parents and facts.modules.get(holder) in plain_packages:
+            message = (
+                f"{step.path}:{step.line} imports {module}, which is not in the wheel, so "
+                "importing the package probably fails with ModuleNotFoundError. Check which "
+                "packages the build includes."
+            )
+            yield Finding(_CHECK, "warning", step.path, message)

@@ -23,6 +23,8 @@ _FIRST_TORCH_WITHOUT_OLD_ABI = Version("2.7")
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:
+    if "torch" in facts.modules:
+        return  # torch itself
     uses = [(library, torch_use(facts, library)) for library in facts.libraries]
     ranges = facts.torch_ranges
     is_declared_stable = promise.stable_abi is True
@@ -64,7 +66,7 @@ def _unstable(library: Library, use: TorchUse, but: str, severity: Severity) -> 
         "the one that it was built with, loading it can fail with 'undefined symbol', or crash. "
         "Pin that torch with ==, or use only torch/csrc/stable and torch/headeronly."
     )
-    return Finding(_CHECK, severity, library.path, message)
+    return Finding(_CHECK, severity, library.path, message, cause=but)
 
 
 def _check_stable(library: Library, use: TorchUse, ranges: Sequence[TorchRange]) -> Outcomes:

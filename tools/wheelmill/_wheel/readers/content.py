@@ -4,23 +4,35 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import IO
 
-from wheelmill._wheel.facts import Library, LooseCode, PythonFile, Unread
+from wheelmill._wheel.facts import Library, LooseCode, Unread
 from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.elf import read_elf
 from wheelmill._wheel.readers.loose import is_loose_code, read_loose_code
 from wheelmill._wheel.readers.members import Member
-from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, read_python
+from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, PythonSources
 
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_LFS_POINTER = b"version https://git-lfs"
+_LINK_TEXT = re.compile(rb"[\w./+-]+\n?")
+_LOCAL_INCLUDE = re.compile(rb'#include "([\w+-]+\.cuh)"')
+_INCLUDES_LIE_WITHIN = 16 << 10
 
-Content = Library | LooseCode | PythonFile | Unread | None
+
+@dataclass(frozen=True)
+class CudaSource:
+    path: str
+    includes: tuple[str, ...]  # headers that it expects beside it
 
 
-def read_content(member: Member, chunks: Iterator[bytes]) -> Content:
+Content = Library | LooseCode | CudaSource | Unread | None
+
+
+def read_content(member: Member, chunks: Iterator[bytes], python: PythonSources) -> Content:
     """Always drains `chunks`."""
     head = next(chunks)
     if is_loose_code(member.path, head):
@@ -38,17 +50,26 @@ def read_content(member: Member, chunks: Iterator[bytes]) -> Content:
                     raise
                 return Unread(member.path, f"a corrupt ELF file ({error})", is_library=True)
     if member.path.endswith(".py") and member.size <= MAX_PYTHON_FILE_SIZE:
-        return read_python(member.path, b"".join([head, *chunks]))
+        python.add(member.path, b"".join([head, *chunks]))
+        return None
     for _ in chunks:
         pass
     if member.path.endswith(".py"):
-        return PythonFile(member.path, is_read=False)
+        python.add(member.path, None)
+        return None
+    if member.path.endswith((".cu", ".cuh")):
+        names = _LOCAL_INCLUDE.findall(head, 0, _INCLUDES_LIE_WITHIN)
+        return CudaSource(member.path, tuple(name.decode() for name in names))
     if head.startswith(b"!<arch>\n"):
         return Unread(member.path, "a static library")
     if not is_named_as_library:
         return None
     if head.startswith(_MACH_O):
         return Unread(member.path, "a macOS library", is_library=True)
+    if head.startswith(_LFS_POINTER):
+        return Unread(member.path, "a git-LFS pointer", is_placeholder=True)
+    if _LINK_TEXT.fullmatch(head):
+        return Unread(member.path, "the text of a symbolic link", is_placeholder=True)
     if head and b"\0" not in head and head.isascii():
         return Unread(member.path, "text under a library's name, such as a linker script")
     raise CorruptError("it is named as a library, but has no ELF or PE header")

@@ -8,10 +8,10 @@ from typing import IO, Any, Literal
 from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerNeedSection
+from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
 from wheelmill._wheel.facts import Library, Unread
-from wheelmill._wheel.readers import bounded
+from wheelmill._wheel.readers import bounded, elf_hints
 from wheelmill._wheel.readers.fatbin import read_fatbins
 
 _MACHINES = {
@@ -30,6 +30,7 @@ _DEVICE_MACHINES = {
 }
 _SYMBOL_LAYOUTS = {64: "IBxH16x", 32: "I8xBxH"}  # name, binding and type, section
 _LOCAL, _GLOBAL = 0, 1
+_VERSION_INDEX = 0x7FFF
 _EXECUTABLE_SEGMENT = 1
 _MAX_TABLE_ROWS = 4096  # of dynamic tags and versions, whose counts a damaged file can inflate
 # pyelftools lets these out on damaged input, besides its own.
@@ -39,15 +40,15 @@ _PARSE_ERRORS = (
 )
 
 
-def read_elf(path: str, file: IO[bytes]) -> Library | Unread:
+def read_elf(path: str, file: IO[bytes], *, tables_only: bool = False) -> Library | Unread:
     try:
-        return _read(path, file)
+        return _read(path, file, tables_only)
     except _PARSE_ERRORS as error:
         cause = bounded.printable(str(error))
         raise bounded.CorruptError(f"its ELF tables are damaged: {cause}") from None
 
 
-def _read(path: str, file: IO[bytes]) -> Library | Unread:
+def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
     elf = ELFFile(file)
     size, machine = bounded.size_of(file), str(elf["e_machine"])
     if machine in _DEVICE_MACHINES:
@@ -56,8 +57,8 @@ def _read(path: str, file: IO[bytes]) -> Library | Unread:
         return Unread(path, "an ELF file with no section table", is_library=True)
     if elf["e_shoff"] + elf.num_sections() * elf["e_shentsize"] > size:
         raise bounded.CorruptError("it is cut short: its section table lies past the end")
-    segments = {}
-    for segment in elf.iter_segments():
+    segments, all_segments = {}, list(elf.iter_segments())
+    for segment in all_segments:
         if segment["p_filesz"] and segment["p_offset"] + segment["p_filesz"] > size:
             raise bounded.CorruptError("it is cut short: a segment lies past the end")
         segments[segment["p_type"]] = segment
@@ -69,7 +70,12 @@ def _read(path: str, file: IO[bytes]) -> Library | Unread:
         for tag in islice(dynamic.iter_tags(), _MAX_TABLE_ROWS):
             if (key := str(tag["d_tag"]).removeprefix("DT_").lower()) in tags:
                 tags[key].append(bounded.printable(getattr(tag, key)))
-    imports, exports = _symbols(elf, file, by_type.get("SHT_DYNSYM"))
+    needs = list(_needed_versions(by_type.get("SHT_GNU_verneed")))
+    version_of, exports = _symbols(elf, file, by_type)
+    source_of = {index: library for index, library, _ in needs}
+    contents = [] if tables_only else sections
+    x86_level, uses_avx512 = elf_hints.x86_notes(file, contents if machine == "EM_X86_64" else [])
+    opened_names, numpy_major = elf_hints.telling_strings(file, contents, version_of.keys())
 
     role: Literal["shared", "executable", "object"] = "shared"
     if elf["e_type"] == "ET_REL" or not segments.get("PT_LOAD"):
@@ -88,20 +94,41 @@ def _read(path: str, file: IO[bytes]) -> Library | Unread:
         # Relocatable code (__nv_relfatbin) is input to the device linker, and is never loaded.
         fatbins=tuple(
             fatbin
-            for section in sections
+            for section in contents
             if section.name == ".nv_fatbin"
             for fatbin in read_fatbins(file, section["sh_offset"], section["sh_size"])
         ),
         soname=next(iter(tags["soname"]), None),
         needed=tuple(tags["needed"]),
+        # The loader ignores an RPATH beside a RUNPATH.
         rpaths=tuple(
-            folder for text in tags["rpath"] + tags["runpath"] if text for folder in text.split(":")
+            folder
+            for text in tags["runpath"] or tags["rpath"]
+            if text
+            for folder in text.split(":")
         ),
+        has_runpath=bool(tags["runpath"]),
         stack=stack,
-        symbol_versions=tuple(sorted(set(_versions(by_type.get("SHT_GNU_verneed"))))),
-        imports=imports,
+        largest_page=min(
+            (_largest_page(s) for s in all_segments if s["p_type"] == "PT_LOAD"), default=None
+        ),
+        needed_x86_level=x86_level,
+        uses_avx512=uses_avx512,
+        symbol_versions=tuple(sorted({(library, version) for _, library, version in needs})),
+        imports=frozenset(version_of),
         exports=exports,
+        import_sources={name: source_of[i] for name, i in version_of.items() if i in source_of},
+        defined_versions=frozenset(_defined_versions(by_type.get("SHT_GNU_verdef"))),
+        opened_names=opened_names,
+        numpy_major=numpy_major,
     )
+
+
+def _largest_page(segment: Any) -> int:
+    """A segment must be aligned to a page, and lie as far into one in the file as in memory."""
+    shift: int = segment["p_vaddr"] - segment["p_offset"]
+    alignment: int = segment["p_align"]
+    return min(alignment, shift & -shift) if shift else alignment
 
 
 def _is_program(path: str, segments: dict[str, Any], needed: list[str]) -> bool:
@@ -109,28 +136,44 @@ def _is_program(path: str, segments: dict[str, Any], needed: list[str]) -> bool:
     return ".so" not in path.rpartition("/")[2] and ("PT_INTERP" in segments or not needed)
 
 
-def _versions(section: GNUVerNeedSection | None) -> Iterator[tuple[str, str]]:
+def _needed_versions(section: GNUVerNeedSection | None) -> Iterator[tuple[int, str, str]]:
+    """The index that symbols refer to, the library, and the version."""
     rows = (
-        (bounded.printable(str(library.name)), bounded.printable(version.name))
+        (row["vna_other"], bounded.printable(str(library.name)), bounded.printable(row.name))
         for library, versions in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS)
-        for version in versions
+        for row in versions
     )
     return islice(rows, _MAX_TABLE_ROWS)
 
 
-def _symbols(elf: ELFFile, file: IO[bytes], table: Any) -> tuple[frozenset[str], frozenset[str]]:
-    """Imports and exports. Unpacked in one go, as pyelftools is slow on large tables."""
-    if table is None:
-        return frozenset(), frozenset()
-    strings = table.stringtable
-    names = bounded.read_exactly(file, strings["sh_offset"], strings["sh_size"], "the symbol names")
-    rows = bounded.read_exactly(file, table["sh_offset"], table["sh_size"], "the symbol table")
-    layout = ("<" if elf.little_endian else ">") + _SYMBOL_LAYOUTS[elf.elfclass]
-    imports, exports = set(), set()
-    for name, info, section in struct.iter_unpack(layout, rows):
+def _defined_versions(section: GNUVerDefSection | None) -> Iterator[str]:
+    for _, names in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS):
+        yield bounded.printable(next(names).name)
+
+
+def _symbols(
+    elf: ELFFile, file: IO[bytes], by_type: dict[object, Any]
+) -> tuple[dict[str, int], frozenset[str]]:
+    """Imports, each with its version's index, and exports.
+
+    Unpacked in one go, as pyelftools is slow on large tables.
+    """
+    if (table := by_type.get("SHT_DYNSYM")) is None:
+        return {}, frozenset()
+
+    def content(section: Any, what: str) -> bytes:
+        return bounded.read_exactly(file, section["sh_offset"], section["sh_size"], what)
+
+    order = "<" if elf.little_endian else ">"
+    names = content(table.stringtable, "the symbol names")
+    rows = struct.iter_unpack(order + _SYMBOL_LAYOUTS[elf.elfclass], content(table, "a table"))
+    versions = content(found, "a table") if (found := by_type.get("SHT_GNU_versym")) else None
+    imports, exports = {}, set()
+    for number, (name, info, section) in enumerate(rows):
         binding = info >> 4
         if section and binding != _LOCAL:
             exports.add(bounded.string_at(names, name))
         elif not section and binding == _GLOBAL:
-            imports.add(bounded.string_at(names, name))
-    return frozenset(imports), frozenset(exports)
+            index = struct.unpack_from(f"{order}H", versions, 2 * number)[0] if versions else 0
+            imports[bounded.string_at(names, name)] = index & _VERSION_INDEX
+    return imports, frozenset(exports)

@@ -1,5 +1,6 @@
 """The files of a wheel or a folder, as streams, once their list is known to be sane."""
 
+import os
 import re
 import struct
 import zipfile
@@ -29,6 +30,7 @@ class Member:
     path: str
     size: int
     chunks: Callable[[], Iterator[bytes]]
+    is_executable: bool
     on_disk: Path | None = None
 
 
@@ -40,7 +42,12 @@ def wheel_members(file: IO[bytes]) -> list[Member]:
     _check_limits([entry.file_size for entry in entries])
     _check_layout(entries)
     return [
-        Member(printable(entry.filename), entry.file_size, partial(_checked_chunks, file, entry))
+        Member(
+            path=printable(entry.filename),
+            size=entry.file_size,
+            chunks=partial(_checked_chunks, file, entry),
+            is_executable=bool(entry.external_attr >> 16 & 0o111),
+        )
         for entry in entries
         if not entry.is_dir()
     ]
@@ -49,7 +56,13 @@ def wheel_members(file: IO[bytes]) -> list[Member]:
 def disk_members(root: Path, paths: Iterable[str]) -> list[Member]:
     files = [(path, root / path) for path in sorted(paths) if (root / path).is_file()]
     members = [
-        Member(printable(path), file.stat().st_size, partial(_file_chunks, file), file)
+        Member(
+            path=printable(path),
+            size=file.stat().st_size,
+            chunks=partial(_file_chunks, file),
+            is_executable=os.access(file, os.X_OK),
+            on_disk=file,
+        )
         for path, file in files
     ]
     _check_limits([member.size for member in members])

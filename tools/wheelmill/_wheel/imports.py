@@ -29,9 +29,12 @@ _ALL_MODULES_OF = {
     "tqdm": "tqdm colorama",
     "typing-extensions": "typing_extensions",
 }
+_FAMILIAR_MODULES = frozenset(" ".join(_ALL_MODULES_OF.values()).split()) - {"cuda", "nvidia"}
 _ALSO_BRINGS = {
     "attrs": "attr",
     "beautifulsoup4": "bs4",
+    "nvidia-ml-py": "pynvml",
+    "nvidia-ml-py3": "pynvml",
     "opencv-python": "cv2",
     "opencv-python-headless": "cv2",
     "protobuf": "google",
@@ -51,6 +54,11 @@ def is_provided(module: str, dependencies: Iterable[str]) -> bool:
         if module in known or (by_name and name not in _ALL_MODULES_OF):
             return True
     return False
+
+
+def is_familiar(module: str) -> bool:
+    """Whether it is known to load no libraries for others to use, or else just torch's."""
+    return module in STANDARD_MODULES or module.lower() in _FAMILIAR_MODULES
 
 
 def are_all_known(dependencies: Iterable[str]) -> bool:

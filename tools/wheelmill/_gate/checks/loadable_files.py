@@ -1,0 +1,115 @@
+"""Part of loading: faults that lie in one file, whatever it needs."""
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from wheelmill._base.errors import listing
+from wheelmill._gate.finding import Finding, Outcomes, error_if
+from wheelmill._support.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
+from wheelmill._wheel.facts import Facts, Library
+
+_CHECK = "loading"
+_SMALLEST_PAGE, _LARGE_PAGE = 4 << 10, 64 << 10
+_HAVE_LARGE_PAGES = ("aarch64", "ppc64le")
+_AVX512_LEVEL = 4
+_NUMPY_2 = SpecifierSet(">=2").to_range()
+_PYTHONS_OF_NUMPY_2 = SpecifierSet(">=3.9").to_range()
+
+
+def check(facts: Facts) -> Outcomes:
+    for file in facts.unread:
+        if file.is_placeholder:
+            message = (
+                f"{file.path} is {file.reason}, not a library, so loading it fails with 'invalid "
+                "ELF header' or 'file too short'. Put the real file in its place: run `git lfs "
+                "pull`, or follow the link, before the build."
+            )
+            yield Finding(_CHECK, "error", file.path, message, stops_import=True)
+    for library in facts.libraries:
+        if library.role == "object":
+            continue
+        if library.format == "pe":
+            yield from _missing_dlls(library, facts)
+            continue
+        yield from _segments(library)
+        yield from _cpu_level(library)
+        yield from _numpy(library, facts)
+        yield from _exec_bit(library, facts)
+
+
+def _segments(library: Library) -> Outcomes:
+    if library.largest_page is None:
+        return
+    if library.largest_page < _SMALLEST_PAGE:
+        message = (
+            f"A segment of {library.path} is not aligned to a page, so loading it fails with 'ELF "
+            "load command address/offset not properly aligned'. Stripping a file after patchelf "
+            "has changed it can do this: strip first."
+        )
+        yield Finding(_CHECK, "error", library.path, message, stops_import=True)
+    elif library.machine in _HAVE_LARGE_PAGES and library.largest_page < _LARGE_PAGE:
+        message = (
+            f"{library.path} is aligned for pages of {library.largest_page >> 10} KiB. On "
+            f"{library.machine} systems with pages of 64 KiB, such as many Grace servers, loading "
+            "it fails with 'ELF load command alignment not page-aligned'. Link with "
+            "-Wl,-z,max-page-size=65536, and give patchelf --page-size 65536."
+        )
+        yield Finding(_CHECK, "error", library.path, message)
+
+
+def _cpu_level(library: Library) -> Outcomes:
+    # Level 2 is fifteen years old, and the default of recent manylinux images.
+    if (level := library.needed_x86_level) > 2:
+        feature = "AVX-512" if level >= _AVX512_LEVEL else "AVX2"
+        message = (
+            f"A note in {library.path} demands x86-64-v{level}. On a CPU without {feature}, "
+            "loading it fails with 'CPU ISA level is lower than required'. Build without "
+            "-march=native, and choose faster code at run time."
+        )
+        yield Finding(_CHECK, error_if(level >= _AVX512_LEVEL), library.path, message)
+
+
+def _numpy(library: Library, facts: Facts) -> Outcomes:
+    if library.numpy_major != 1 or not facts.distribution or "numpy" in facts.modules:
+        return
+    requirements = facts.distribution.requirements
+    asked = [r for r in requirements.required if canonicalize_name(r.name) == "numpy"]
+    is_kept_out = any(r.specifier.to_range().is_disjoint(_NUMPY_2) for r in asked)
+    if is_kept_out or requirements.pythons.is_disjoint(_PYTHONS_OF_NUMPY_2):
+        return
+    message = (
+        f"{library.path} was built for NumPy 1, but the wheel allows NumPy 2. There it fails with "
+        "'A module that was compiled using NumPy 1.x cannot be run in NumPy 2'. Build with "
+        "NumPy 2, which serves both, or require numpy<2."
+    )
+    # A new environment gets the newest NumPy. An installation may have any.
+    is_fatal = facts.kind == "wheel"
+    yield Finding(_CHECK, error_if(asked), library.path, message, stops_import=is_fatal)
+
+
+def _exec_bit(library: Library, facts: Facts) -> Outcomes:
+    if library.role != "executable" or facts.files[library.path].is_executable:
+        return
+    message = (
+        f"{library.path} is a program without its exec bit. Unless the package sets it, running "
+        "it fails with 'Permission denied'. Keep the file's mode when it is copied and zipped."
+    )
+    is_sure = not any(file.sets_modes for file in facts.python_files)
+    yield Finding(_CHECK, error_if(is_sure), library.path, message, stops_import=True)
+
+
+def _missing_dlls(library: Library, facts: Facts) -> Outcomes:
+    held = {other.name.lower() for other in facts.libraries}
+    missing = [
+        name
+        for name in library.needed
+        if name not in held and not comes_with_windows(name)
+        if not (is_driver(name) or is_torch(name) or is_toolkit(name))
+    ]
+    if missing:
+        message = (
+            f"{library.path} imports {listing(missing)}, which neither the wheel, Windows nor "
+            "Python provides. Unless a dependency does, importing fails with 'DLL load failed'. "
+            "Bundle it with `delvewheel repair`."
+        )
+        yield Finding(_CHECK, "warning", library.path, message)

@@ -1,0 +1,1 @@
+"""A model of the dynamic loader: what importing a package loads, and what it fails to find."""

@@ -1,0 +1,130 @@
+"""The shapes of Python code that matter when following an import."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+LISTS_FILES = frozenset(["glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"])
+IMPORTS_A_FILE = frozenset(["spec_from_file_location", "ExtensionFileLoader"])
+ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
+
+# ctypes', cffi's and torch's, and the helpers that many packages name alike.
+_LOADER = re.compile(
+    r"CDLL|PyDLL|WinDLL|LoadLibrary\w*|dlopen|setdlopenflags|_?(pre)?load_\w*(lib|library|dlls?)"
+)
+_LOADER_MARKS: tuple[bytes, ...] = (
+    b"DLL",
+    b"LoadLibrary",
+    b"dlopen",
+    b"load_lib",
+    b"_library(",
+    b"_lib(",
+    b"preload",
+)
+_LOADER_MARKS += (b'.so"', b".so'")
+_RUNNER = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|os\.exec[lv]\w*")
+_LONGEST_PATH = 200
+_SHORT_FUNCTION_LINES = 15
+_LEAVES = (ast.Return, ast.Break, ast.Continue)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def may_load(text: bytes) -> bool:
+    return any(mark in text for mark in _LOADER_MARKS)
+
+
+def lightened(tree: ast.Module, text: bytes) -> list[ast.stmt]:
+    """Its statements, less the bodies of long functions that can neither import nor load."""
+    if may_load(text):
+        return tree.body
+    lines = text.split(b"\n")
+    in_classes = (part for c in tree.body if isinstance(c, ast.ClassDef) for part in c.body)
+    for node in (*tree.body, *in_classes):
+        if isinstance(node, ast.FunctionDef):
+            own = b"\n".join(lines[node.lineno : node.end_lineno])
+            is_short = own.count(b"\n") < _SHORT_FUNCTION_LINES
+            if not is_short and b"import" not in own and b"subprocess" not in own:
+                node.body = []
+    return tree.body
+
+
+def is_loader(name: str) -> bool:
+    return _LOADER.fullmatch(name) is not None
+
+
+def is_runner(dotted_name: str | None) -> bool:
+    return _RUNNER.fullmatch(dotted_name or "") is not None
+
+
+def program_of(call: ast.Call) -> ast.expr:
+    command = call.args[0]
+    if isinstance(command, ast.List | ast.Tuple) and command.elts:
+        return command.elts[0]
+    return command
+
+
+def called_name(call: ast.Call) -> str:
+    if isinstance(call.func, ast.Attribute):
+        return call.func.attr
+    return call.func.id if isinstance(call.func, ast.Name) else ""
+
+
+def may_be_path(text: str) -> bool:
+    return 0 < len(text) <= _LONGEST_PATH and " " not in text and "\n" not in text
+
+
+def assigned_names(target: ast.expr) -> Iterator[str]:
+    """An attribute goes by its name after a dot."""
+    match target:
+        case ast.Name():
+            yield target.id
+        case ast.Attribute():
+            yield f".{target.attr}"
+        case ast.Tuple() | ast.List():
+            for element in target.elts:
+                yield from assigned_names(element)
+        case ast.Subscript() | ast.Starred():
+            yield from assigned_names(target.value)
+
+
+def parameters(function: ast.FunctionDef) -> list[str]:
+    return [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
+
+
+def runs_when_called(function: ast.FunctionDef) -> bool:
+    """A decorator may put the call off, and a method is only guessed from its name."""
+    if parameters(function)[:1] in (["self"], ["cls"]):
+        return False
+    if any(
+        isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield) for node in function.body
+    ):
+        return False
+    return all("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
+
+
+def may_leave(node: ast.AST) -> bool:
+    """Whether the statements after it may be skipped without an error."""
+    if isinstance(node, _LEAVES):
+        return True
+    if isinstance(node, _DEFINITIONS):
+        return False
+    blocks = ("body", "orelse", "handlers", "finalbody", "cases")
+    return any(may_leave(part) for block in blocks for part in getattr(node, block, ()))
+
+
+def never_holds(test: ast.expr) -> bool:
+    """On an import, that is."""
+    match test:
+        case ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING"):
+            return True
+        case ast.Compare(ast.Name(id="__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+    return False
+
+
+def raises_again(handler: ast.ExceptHandler) -> bool:
+    return isinstance(handler.body[-1], ast.Raise) and not may_leave(handler)
+
+
+def suppresses(manager: ast.expr) -> bool:
+    return isinstance(manager, ast.Call) and called_name(manager) == "suppress"

@@ -1,0 +1,71 @@
+"""Find the libraries that an installed distribution needs, wherever this machine has them."""
+
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from wheelmill._wheel.facts import Library, Surroundings
+from wheelmill._wheel.readers.bounded import CorruptError
+from wheelmill._wheel.readers.elf import read_elf
+
+_LISTED_LIBRARY = re.compile(rb"^([^,\n]+\.so[\d.]*),", re.MULTILINE)
+_LOADER_CACHE = Path("/etc/ld.so.cache")
+_CACHED_FOLDER = re.compile(rb"\0(/[ -~]+)/lib[^/\0]+\.so")
+_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
+
+
+def read_surroundings(own: Sequence[Library], sites: Sequence[Path]) -> Surroundings | None:
+    """`own` lie in the first of `sites`. None where this machine's loader is not theirs."""
+    if sys.platform != "linux" or not any(library.format == "elf" for library in own):
+        return None
+    site = sites[0].resolve()
+    system_folders = tuple(dict.fromkeys(_system_folders(site)))
+    listed = _listed_libraries(sites)
+    seen = {site / library.path for library in own}
+    waiting = [(site / library.path, library) for library in own]
+    found = []
+    while waiting:
+        path, library = waiting.pop()
+        folders = [*library.search_path(str(path.parent)), *system_folders]
+        for name in library.needed:
+            for candidate in (*listed[name], *(Path(folder, name) for folder in folders)):
+                if candidate not in seen and (other := _read(candidate)):
+                    found.append(other)
+                    waiting.append((candidate, other))
+                seen.add(candidate)
+    return Surroundings(str(site), system_folders, tuple(found))
+
+
+def _system_folders(site: Path) -> Iterator[str]:
+    yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    # conda's Python has its environment's lib/ on its own RPATH.
+    if (site.parent.parent.parent / "conda-meta").is_dir():
+        yield str(site.parent.parent)
+    if _LOADER_CACHE.is_file():
+        yield from map(os.fsdecode, _CACHED_FOLDER.findall(_LOADER_CACHE.read_bytes()))
+    yield from _DEFAULT_FOLDERS
+
+
+def _listed_libraries(sites: Sequence[Path]) -> dict[str, list[Path]]:
+    """By file name, those that any distribution has installed."""
+    listed = defaultdict(list)
+    for site in dict.fromkeys(site.resolve() for site in sites):
+        for record in site.glob("*.dist-info/RECORD"):
+            for row in _LISTED_LIBRARY.findall(record.read_bytes()):
+                path = Path(os.path.normpath(site / os.fsdecode(row)))
+                listed[path.name].append(path)
+    return listed
+
+
+def _read(path: Path) -> Library | None:
+    # The loader too passes over what is absent, or is no library.
+    with suppress(OSError, CorruptError):
+        if path.is_file():
+            with path.open("rb") as file:
+                library = read_elf(str(path), file, tables_only=True)
+            return library if isinstance(library, Library) else None
+    return None
