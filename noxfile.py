@@ -70,4 +70,11 @@ def published(session: nox.Session) -> None:
     session.run("python", "tools/published_projects.py", *session.posargs)
 
 
+@nox.session(default=False)
+def survey(session: nox.Session) -> None:
+    """Run verify and doctor on popular published wheels, and hold them to a real import."""
+    session.install(*WHEELMILL)
+    session.run("python", "tools/survey_wheels.py", *session.posargs)
+
+
 add_sessions("matrix.yaml", install=WHEELMILL)
