@@ -106,7 +106,7 @@ def _missing_sources(facts: Facts) -> Outcomes:
     waiting = sorted(named)
     while waiting:
         path = waiting.pop()
-        if missing := sorted(named[path] - by_name.keys()):
+        if missing := sorted(name for name in named[path] if name not in by_name):
             message = (
                 f"{path} names {listing(missing)}, which the wheel does not hold. If the package "
                 "compiles that as it runs, it fails then. Add it to the package's data files."

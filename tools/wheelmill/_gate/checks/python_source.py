@@ -82,7 +82,7 @@ def _unprovided_imports(
     at_hand |= {name.partition(".")[0] for name in facts.modules}
     dependencies = requirements.names(extras=True)
     is_certain = are_all_known(requirements.names(extras=False))
-    first_steps = dict(reversed(imports))
+    first_steps, vital = dict(reversed(imports)), _vital_imports(facts)
     for module in sorted(first_steps.keys() - at_hand):
         if "." not in module and not is_provided(module, dependencies):
             step = first_steps[module]
@@ -94,7 +94,7 @@ def _unprovided_imports(
                 "import."
             )
             # An installation may hold it all the same, and many leave torch for users to choose.
-            is_fatal = facts.kind == "wheel" and module in _vital_imports(facts) - {"torch"}
+            is_fatal = facts.kind == "wheel" and module in vital and module != "torch"
             yield Finding(_CHECK, error_if(is_certain), step.path, message, stops_import=is_fatal)
 
 

@@ -5,9 +5,11 @@ A value is reduced to the strings that may have gone into it. That is enough to 
 """
 
 import ast
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 from wheelmill._wheel.facts import (
@@ -22,10 +24,10 @@ from wheelmill._wheel.facts import (
 from wheelmill._wheel.readers import python_shapes as shapes
 from wheelmill._wheel.readers.bounded import printable
 
-Parse = Callable[[str], tuple[ast.Module, bytes] | None]
 _Body = list[ast.stmt] | None  # None: it could not be parsed
 _MOST_WORDS = 100
 _DEEPEST_CALL = 6
+_MOST_CALLS = 30  # of one function, with other strings each time
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class _Frame:
     is_in_loop: bool = False
 
     def at_most(self, certainty: Certainty) -> "_Frame":
-        return replace(self, certainty=min(self.certainty, certainty))
+        return replace(self, certainty=certainty) if certainty < self.certainty else self
 
     def look_up(self, name: str) -> _Value:
         return self.names.get(name) or self.outer.get(name, _NOTHING)
@@ -63,15 +65,11 @@ class _Frame:
         self.names[name] = self.names.get(name, _NOTHING) | value
 
 
-def trace_imports(paths: Mapping[str, str], parse: Parse) -> dict[str, tuple[Step, ...]]:
+def trace_imports(
+    paths: Mapping[str, str], body_of: Callable[[str], _Body]
+) -> dict[str, tuple[Step, ...]]:
     """`paths` has each importable module, by its dotted name."""
-    bodies: dict[str, _Body] = {}
-
-    def body_of(path: str) -> _Body:
-        if path not in bodies:
-            bodies[path] = shapes.lightened(*parsed) if (parsed := parse(path)) else None
-        return bodies[path]
-
+    body_of = cache(body_of)
     traces = {}
     for name, path in sorted(paths.items()):
         is_outermost = not any(parent in paths for parent in parents_of(name))
@@ -90,6 +88,7 @@ class _Tracer:
         self._imported: dict[str, Certainty] = {}
         self._names: dict[str, dict[str, _Value]] = {}
         self._results: dict[object, _Value] = {}
+        self._calls = Counter[ast.FunctionDef]()
         self.steps: list[Step] = []
 
     def import_module(self, module: str, frame: _Frame, line: int) -> None:
@@ -263,7 +262,9 @@ class _Tracer:
         self, function: ast.FunctionDef, home: _Frame, given: _Value, caller: _Frame
     ) -> _Value:
         key = (function, given.words, caller.certainty, caller.is_in_loop)
-        if key not in self._results and caller.depth < _DEEPEST_CALL:
+        has_room = caller.depth < _DEEPEST_CALL and self._calls[function] < _MOST_CALLS
+        if key not in self._results and has_room:
+            self._calls[function] += 1
             self._results[key] = _NOTHING
             outer = home.names if not home.outer else {**home.outer, **home.names}
             frame = replace(caller, path=home.path, names={}, outer=outer, depth=caller.depth + 1)

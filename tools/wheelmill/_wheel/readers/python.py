@@ -7,22 +7,24 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+
+import lz4.block
 
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.process import capture
 from wheelmill._wheel.facts import Library, PythonFile, Step, module_name
 from wheelmill._wheel.readers.bounded import printable
 from wheelmill._wheel.readers.import_trace import trace_imports
-from wheelmill._wheel.readers.python_shapes import may_load
+from wheelmill._wheel.readers.python_shapes import lightened, may_load
 
 # A syntax tree takes about a hundred times the memory of its text.
 MAX_PYTHON_FILE_SIZE = 1_500_000
-_MOST_TEXT_FOR_PYTHONS_OWN_PARSER = 500_000
+_SMALLEST_BATCH, _LARGEST_BATCH = 500_000, 16_000_000  # of text that is worth a run of ruff
 # Type parameters, aliases and freer f-strings (3.12); t-strings, bare except lists (3.14).
 _NEWER_SYNTAX = re.compile(
     r"""\b(def|class) \w+\[|^\s*(type \w+|lazy |except\*? [\w.]+,)|\br?[ft]r?["']""", re.IGNORECASE
@@ -33,51 +35,64 @@ _WRITES_FILES = re.compile(rb"""write|["']w[bt]?["']""")
 
 
 class PythonSources:
-    """Keeps the texts in a folder until all are known, since imports may lead to any of them."""
+    """Keeps the texts, compressed, until all are known, since imports may lead to any of them."""
 
-    def __init__(self, folder: Path | None) -> None:
-        """With no folder, the files are listed and never parsed."""
-        self._folder = folder
+    def __init__(self, screener: Executor | None) -> None:
+        """With no screener, the files are listed and never parsed."""
+        self._screener = screener
         self._files: dict[str, PythonFile] = {}
-        self._unparsed: dict[str, Path] = {}
-        self._kept: dict[str, Path] = {}
-        self._size = 0
+        self._packed: dict[str, bytes] = {}
+        self._parsed: set[str] = set()
+        self._batch: dict[str, bytes] = {}
+        self._batch_size = 0
+        self._screenings: list[Future[list[str]]] = []
 
     def add(self, path: str, text: bytes | None) -> None:
-        if text is None or self._folder is None:
+        if text is None or self._screener is None:
             self._files[path] = PythonFile(path, is_read=False)
             return
         self._files[path] = _skim(path, text)
-        self._kept[path] = self._unparsed[path] = self._folder / f"{len(self._kept)}.py"
-        self._kept[path].write_bytes(text)
-        self._size += len(text)
+        self._packed[path] = self._batch[path] = lz4.block.compress(text)
+        self._batch_size += len(text)
+        if self._batch_size > _LARGEST_BATCH:
+            self._screen(self._screener)
 
     def read(
         self, libraries: Sequence[Library]
     ) -> tuple[tuple[PythonFile, ...], dict[str, tuple[Step, ...]]]:
         """Each file, and by each outermost module what importing it does."""
-        if self._folder is None:
+        if self._screener is None:
             return tuple(self._files.values()), {}
+        if self._batch_size > _SMALLEST_BATCH:
+            self._screen(self._screener)
         compiled = [library.path for library in libraries if library.is_extension_module]
         paths = {name: path for path in (*self._files, *compiled) if (name := module_name(path))}
-        is_large = self._size > _MOST_TEXT_FOR_PYTHONS_OWN_PARSER
-        with ThreadPoolExecutor(max_workers=1) as helper, _without_collector():
-            screening = helper.submit(_suspects, self._folder) if is_large else None
-            traces = trace_imports(paths, self._parse)
-            suspects = screening.result() if screening else None
-            for path, kept in list(self._unparsed.items()):
-                if suspects is None or kept.name in suspects:
-                    self._parse(path)
+        with _without_collector(), warnings.catch_warnings(action="ignore"):
+            traces = trace_imports(paths, self._body_of)
+            suspects = {path for screening in self._screenings for path in screening.result()}
+            for path in suspects.union(self._batch) - self._parsed:
+                self._parse(path)
         return tuple(self._files.values()), traces
 
-    def _parse(self, path: str) -> tuple[ast.Module, bytes] | None:
-        if path not in self._kept:
+    def _screen(self, screener: Executor) -> None:
+        self._screenings.append(screener.submit(_suspects, self._batch))
+        self._batch, self._batch_size = {}, 0
+
+    def _body_of(self, path: str) -> list[ast.stmt] | None:
+        if path not in self._packed:
             return None
-        self._unparsed.pop(path, None)
-        text, file = self._kept[path].read_bytes(), self._files[path]
+        text = lz4.block.decompress(self._packed[path])
+        if (light := lightened(text)) != text:
+            with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+                return ast.parse(light).body
+        return self._parse(path)
+
+    def _parse(self, path: str) -> list[ast.stmt] | None:
+        self._parsed.add(path)
+        file, text = self._files[path], lz4.block.decompress(self._packed[path])
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.parse(text), text
+            tree: ast.Module = ast.parse(text)
+            return tree.body
         except SyntaxError as error:
             where = f" on line {error.lineno}" if error.lineno else ""
             description = printable(f"{type(error).__name__}{where}: {error.msg}")
@@ -93,8 +108,8 @@ class PythonSources:
 
 @contextmanager
 def python_sources(are_parsed: bool) -> Iterator[PythonSources]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield PythonSources(Path(folder) if are_parsed else None)
+    with ThreadPoolExecutor(max_workers=1) as screener:
+        yield PythonSources(screener if are_parsed else None)
 
 
 @contextmanager
@@ -123,15 +138,19 @@ def _skim(path: str, text: bytes) -> PythonFile:
     )
 
 
-def _suspects(folder: Path) -> set[str] | None:
+def _suspects(packed: Mapping[str, bytes]) -> list[str]:
     """The files that ruff cannot parse. It is five times as fast as Python, and uses every core.
 
-    None if it fails, as on very deep nesting. Python's parser then gives the same answer, slowly.
+    All of them if it fails, as on very deep nesting. Python's parser has the last word either way.
     """
     command = [sys.executable, "-P", "-m", "ruff", "check", "--isolated", "--no-cache"]
     command += ["--no-respect-gitignore", "--ignore-noqa", "--select=E902", "--exit-zero"]
     command += [f"--target-version=py3{sys.version_info.minor}", "--output-format=json"]
-    done = capture([*command, folder], env=inherited_env(without="RUFF_.*"))
+    paths = list(packed)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, path in enumerate(paths):
+            Path(folder, f"{number}.py").write_bytes(lz4.block.decompress(packed[path]))
+        done = capture([*command, folder], env=inherited_env(without="RUFF_.*"))
     if done.returncode:
-        return None
-    return {Path(row["filename"]).name for row in json.loads(done.stdout)}
+        return paths
+    return [paths[int(Path(row["filename"]).stem)] for row in json.loads(done.stdout)]

@@ -12,40 +12,37 @@ ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
 _LOADER = re.compile(
     r"CDLL|PyDLL|WinDLL|LoadLibrary\w*|dlopen|setdlopenflags|_?(pre)?load_\w*(lib|library|dlls?)"
 )
-_LOADER_MARKS: tuple[bytes, ...] = (
-    b"DLL",
-    b"LoadLibrary",
-    b"dlopen",
-    b"load_lib",
-    b"_library(",
-    b"_lib(",
-    b"preload",
-)
-_LOADER_MARKS += (b'.so"', b".so'")
+_LOADER_MARKS = (b"DLL", b"LoadLibrary", b"dlopen", b"load_lib", b"_library(", b"_lib(", b"preload")
+_QUOTED_LIBRARY = re.compile(rb"""\.so[\d.]*["']""")
 _RUNNER = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|os\.exec[lv]\w*")
 _LONGEST_PATH = 200
-_SHORT_FUNCTION_LINES = 15
+_SHORT_LINES = 15
+_OUTERMOST_STATEMENT = re.compile(rb"^(?=[\w@])", re.MULTILINE)
 _LEAVES = (ast.Return, ast.Break, ast.Continue)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def may_load(text: bytes) -> bool:
-    return any(mark in text for mark in _LOADER_MARKS)
+    return any(mark in text for mark in _LOADER_MARKS) or bool(_QUOTED_LIBRARY.search(text))
 
 
-def lightened(tree: ast.Module, text: bytes) -> list[ast.stmt]:
-    """Its statements, less the bodies of long functions that can neither import nor load."""
+def lightened(text: bytes) -> bytes:
+    """The text with its long definitions blanked, if they can neither import, load nor run.
+
+    Parsing is most of the cost of following an import, and they are most of the text.
+    """
     if may_load(text):
-        return tree.body
-    lines = text.split(b"\n")
-    in_classes = (part for c in tree.body if isinstance(c, ast.ClassDef) for part in c.body)
-    for node in (*tree.body, *in_classes):
-        if isinstance(node, ast.FunctionDef):
-            own = b"\n".join(lines[node.lineno : node.end_lineno])
-            is_short = own.count(b"\n") < _SHORT_FUNCTION_LINES
-            if not is_short and b"import" not in own and b"subprocess" not in own:
-                node.body = []
-    return tree.body
+        return text
+    return b"".join(map(_blanked, _OUTERMOST_STATEMENT.split(text)))
+
+
+def _blanked(statement: bytes) -> bytes:
+    lines = statement.count(b"\n")
+    is_whole = not statement.count(b'"""') % 2 and not statement.count(b"'''") % 2
+    is_idle = b"import" not in statement and b"subprocess" not in statement
+    if lines > _SHORT_LINES and statement.startswith((b"def ", b"class ")) and is_whole and is_idle:
+        return b"def _(): pass" + b"\n" * lines
+    return statement
 
 
 def is_loader(name: str) -> bool:
