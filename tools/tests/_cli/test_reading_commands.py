@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from helpers.wheelcraft import LIBRARY
-from wheelmill._gate.judge import CHECKS
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._wheel.record import CHECK_NAMES
 
 REPOSITORY = Path(__file__).parents[3]
 HOPPER_ONLY = """
@@ -165,4 +165,4 @@ def test_verify_loads_nothing_heavy(mixed):
 
 def test_the_manual_explains_every_check():
     lines = (REPOSITORY / "docs/checks.md").read_text().splitlines()
-    assert {f"## {name}" for name in CHECKS} <= set(lines)
+    assert {f"## {name}" for name in CHECK_NAMES} <= set(lines)
