@@ -6,13 +6,16 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError, StepError, suggest
+from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
 from wheelmill._index.advice import Advice, advise
 from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
-from wheelmill._support.diagnosis import Remark, diagnose, diagnose_torch
+from wheelmill._support.diagnosis import diagnose
 from wheelmill._support.machine import Machine
 from wheelmill._support.profile import Profile
+from wheelmill._support.remark import Remark
+from wheelmill._support.torch_fit import diagnose_torch
 from wheelmill._wheel.facts import Facts
 
 _GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")
@@ -24,18 +27,31 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
     remarks = diagnose(profile, machine)
     if any(remark.topic == "platform" for remark in remarks):
         return remarks
-    if profile.code and profile.torch:
+    if profile.uses_gpu and profile.needs_torch:
         remarks += diagnose_torch(machine)
     if profile.cpus and machine.platform.cpu not in profile.cpus:
         cpus = " or ".join(profile.cpus)
         message = f"Its libraries are for {cpus}, not {machine.platform.machine}."
         remarks.append(Remark("platform", "fails", message))
-    refuses_stacks = machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS
-    for finding in judge(facts, Promise()).errors:
-        is_fatal = finding.check == "exec-stack" and refuses_stacks
-        message = f"{finding.path}: {finding.message.splitlines()[0]}"
-        remarks.append(Remark(finding.check, "fails" if is_fatal else "warning", message))
-    return remarks
+    return remarks + [remark_on(finding, machine) for finding in judge(facts, Promise()).findings]
+
+
+def remark_on(finding: Finding, machine: Machine) -> Remark:
+    """The gate speaks for every user. This one fails only by what stops the import here."""
+    message, _, snippet = finding.message.partition("\n")
+    if snippet and message.endswith(":"):
+        # Its last sentence leads into settings for the wheel's maintainer.
+        message = message[: message.rfind(". ") + 1] or message
+    stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding.check)
+    return Remark(
+        finding.check, "fails" if finding.stops_import or stops_here else "warning", message
+    )
+
+
+def _is_fatal_on(machine: Machine, check: str) -> bool:
+    if check == "exec-stack":
+        return bool(machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS)
+    return check == "driver-link" and not machine.driver and not machine.devices
 
 
 def consult_index(site: SiteLocation, names: Sequence[str], machine: Machine) -> dict[str, Advice]:

@@ -40,6 +40,9 @@ def declaration(
 
 
 def _selectors(group: Sequence[Unit], library_units: Sequence[Unit]) -> Iterator[dict[str, str]]:
+    if group[0].is_loose:
+        yield from ({"library": unit.library.path} for unit in group)  # a pattern already
+        return
     library = glob.escape(group[0].library.path)
     if len(group) == len(library_units):
         yield {"library": library}

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wheelmill._index.entry import Entry
-from wheelmill._support.diagnosis import Remark, diagnose, diagnose_torch, failures
+from wheelmill._support.diagnosis import diagnose
 from wheelmill._support.machine import Machine
+from wheelmill._support.remark import Remark, failures
+from wheelmill._support.torch_fit import brings_torch, diagnose_torch, pypi_torch_for
 from wheelmill._targets.cuda import Cuda
 
 
@@ -16,6 +18,7 @@ class Advice:
     smallest: Entry | None  # None where that is the recommended one
     remarks: Mapping[str, list[Remark]]  # on every wheel, by its file name
     obstacles: list[Remark]  # what keeps even the recommended wheel off the GPU
+    machine: Machine
 
     @property
     def ok(self) -> bool:
@@ -23,6 +26,16 @@ class Advice:
 
     def fits(self, entry: Entry) -> bool:
         return not failures(self.remarks[entry.file])
+
+    def has_code(self, entry: Entry) -> bool:
+        return _has_code(entry, self.machine)
+
+    def torch_pin(self, entry: Entry) -> str | None:
+        """What to install with the wheel, lest it bring a torch that cannot run."""
+        if not brings_torch(entry.profile, self.machine):
+            return None
+        line = pypi_torch_for(entry.profile, self.machine)
+        return line.pin if line else None
 
     def unfit_by_reason(self) -> dict[str, list[Entry]]:
         """Each index is judged by its wheel for this platform and Python, if it has one."""
@@ -43,16 +56,25 @@ class Advice:
 
 
 def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
-    remarks = {entry.file: diagnose(entry.profile, machine) for entry in entries}
+    remarks = {entry.file: _remarks(entry, machine) for entry in entries}
     fitting = [entry for entry in entries if not failures(remarks[entry.file])]
     if not fitting:
-        return Advice(entries, None, None, remarks, [])
+        return Advice(entries, None, None, remarks, [], machine)
 
-    def merit(entry: Entry) -> tuple[bool, int, bool]:
+    def merit(entry: Entry) -> tuple[bool, bool, int, int, bool]:
         """What no saving in size makes up for."""
         supports = (entry.profile.support(gpu.arch) for gpu in machine.devices)
         native = sum(support.level == "native" for support in supports)
-        return (bool(entry.profile.code), native, bool(entry.wheel.version.local))
+        limits = sum(r.topic == "driver" and r.status == "warning" for r in remarks[entry.file])
+        # With no code for this machine, the pure wheel beats one with code for another.
+        is_pure = not entry.profile.code
+        return (
+            _has_code(entry, machine),
+            is_pure,
+            -limits,
+            native,
+            bool(entry.wheel.version.local),
+        )
 
     def preference(entry: Entry) -> tuple[bool, bool, list[int]]:
         profile, torch = entry.profile, machine.torch
@@ -72,9 +94,30 @@ def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
     recommended = max(pool, key=preference)
     smallest = min(pool, key=lambda entry: entry.size)
     obstacles = []
-    if recommended.profile.code and recommended.profile.torch:
-        obstacles = diagnose_torch(machine)
-    elif not recommended.profile.code and machine.devices and any(e.profile.code for e in entries):
+    is_prebuilt = any(e.profile.code and not e.profile.compiles_at_run_time for e in entries)
+    if not _has_code(recommended, machine) and machine.devices and is_prebuilt:
         obstacles = [Remark("gpu", "fails", "No wheel with GPU code will run on this machine.")]
+    elif recommended.profile.uses_gpu and recommended.profile.needs_torch:
+        obstacles = diagnose_torch(machine)
     is_smaller = smallest.size < recommended.size
-    return Advice(entries, recommended, smallest if is_smaller else None, remarks, obstacles)
+    return Advice(
+        entries, recommended, smallest if is_smaller else None, remarks, obstacles, machine
+    )
+
+
+def _remarks(entry: Entry, machine: Machine) -> list[Remark]:
+    profile = entry.profile
+    remarks = diagnose(profile, machine)
+    if brings_torch(profile, machine) and not pypi_torch_for(profile, machine):
+        message = (
+            f"It would bring {profile.torch[0]} from PyPI, where no build suits both it and this "
+            f"GPU with driver {machine.driver}. Install one that does from PyTorch's own index "
+            "first, or update the driver."
+        )
+        remarks.append(Remark("torch", "fails", message))
+    return remarks
+
+
+def _has_code(entry: Entry, machine: Machine) -> bool:
+    levels = [entry.profile.support(gpu.arch).level for gpu in machine.devices]
+    return bool(levels) and "none" not in levels

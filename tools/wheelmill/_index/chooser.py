@@ -15,7 +15,7 @@ from wheelmill._targets.platform import ANY_PLATFORM, Platform
 def torch_choice(entry: Entry) -> str | None:
     """Set where users have to choose the wheel by their torch."""
     torch = entry.profile.torch
-    if torch and torch[0].is_one_series:
+    if entry.profile.needs_torch and torch[0].is_one_series:
         return str(torch[0].specifier).removeprefix("==")
     return None
 
@@ -47,7 +47,9 @@ def answers(
 
 def _answer(advices: Mapping[Cuda | None, Advice], cuda: Cuda | None, has_gpu: bool) -> object:
     first, smallest = advices[cuda].recommended, advices[cuda].smallest
-    able = [c for c, each in advices.items() if each.recommended and each.recommended.profile.code]
+    able = [
+        c for c, each in advices.items() if each.recommended and each.has_code(each.recommended)
+    ]
     verdict, offers = "", [(first, "Without compiled GPU code")]
     if cuda in able:
         offers = [
@@ -57,6 +59,8 @@ def _answer(advices: Mapping[Cuda | None, Advice], cuda: Cuda | None, has_gpu: b
     elif able:
         instead = " or ".join(map(str, able))
         verdict = f"No CUDA {cuda} wheel runs on this GPU and platform. Choose CUDA {instead}."
+    elif has_gpu and all(e.profile.compiles_at_run_time for e in advices[cuda].entries) and first:
+        verdict = "It compiles its kernels as it runs, so its files do not tell which GPUs work."
     elif has_gpu:
         verdict = "No wheel has code for this GPU and platform."
     elif not first:

@@ -7,14 +7,15 @@ from urllib.parse import quote
 from wheelmill._index.entry import Entry
 
 
-def install_commands(entry: Entry, site: str) -> dict[str, str]:
+def install_commands(entry: Entry, site: str, torch_pin: str | None = None) -> dict[str, str]:
     """`site` ends in a slash.
 
     The index is an extra one, so dependencies resolve as before, and nothing asks to upgrade, so
     a torch that fits is kept. No public index takes a local version, so none can outbid the pin.
     """
+    torch = f' "{torch_pin}"' if torch_pin else ""
     if entry.wheel.version.local:
-        pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}")
+        pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
         index = _quoted(f"{site}{entry.wheel.index_name}/")
         return {
             "pip": f"pip install {pin} --extra-index-url {index}",
@@ -22,7 +23,7 @@ def install_commands(entry: Entry, site: str) -> dict[str, str]:
         }
     # Every variant would satisfy a pin of the bare version.
     url = entry.url or f"{site}{entry.folder}/{quote(entry.file)}"
-    pin = _quoted(f"{entry.wheel.name} @ {url}")
+    pin = _quoted(f"{entry.wheel.name} @ {url}") + torch
     return {"pip": f"pip install {pin}", "uv": f"uv pip install {pin}"}
 
 

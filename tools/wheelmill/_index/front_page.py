@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -13,9 +13,11 @@ from wheelmill._index.catalog import Catalog, by_index
 from wheelmill._index.chooser import answers, torch_choice
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
+from wheelmill._support.torch_fit import PYPI_TORCHES
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, Arch
 from wheelmill._targets.platform import ANY_PLATFORM, LINUX_AARCH64, LINUX_X86_64, WINDOWS, Platform
+from wheelmill._targets.toolkits import driver_for_cubins
 
 # Where the site's address is not known, the page's script puts its own in place of this.
 _UNKNOWN_SITE = "ADDRESS_OF_THIS_PAGE/"
@@ -87,7 +89,7 @@ def _wheel(entry: Entry, site: str) -> dict[str, object]:
     titles = [_TITLES.get(platform, str(platform)) for platform in entry.wheel.platforms]
     needs = (
         profile.python and f"Python {profile.python}",
-        profile.torch and f"torch {profile.torch[0].specifier}".strip(),
+        profile.needs_torch and f"torch {profile.torch[0].specifier}".strip(),
         profile.oldest_glibc and f"glibc {profile.oldest_glibc}",
     )
     return {
@@ -101,9 +103,22 @@ def _wheel(entry: Entry, site: str) -> dict[str, object]:
         "tested": _TESTED[level] if level else "No record",
         "tested_on": "; ".join(trial.on for trial in passed if trial.level == level and trial.on),
         "needs": [need for need in needs if need],
+        "old_driver_pin": _old_driver_pin(entry),
         "commands": install_commands(entry, site),
         "is_labelled": bool(entry.wheel.version.local),
     }
+
+
+def _old_driver_pin(entry: Entry) -> tuple[int, str | None] | None:
+    """The page does not know the driver, so it says below which one PyPI's latest torch fails."""
+    profile, (latest, earlier, *_) = entry.profile, PYPI_TORCHES
+    driver = driver_for_cubins(latest.cuda)
+    is_for_linux = any(platform.is_linux for platform in profile.platforms)
+    if not profile.needs_torch or not (is_for_linux or ANY_PLATFORM in profile.platforms):
+        return None
+    if (profile.oldest_driver or 0) >= driver or not latest.suits(replace(profile, linked_cuda=())):
+        return None
+    return driver, earlier.pin if earlier.suits(profile) else None
 
 
 def _served(entry: Entry) -> dict[str, dict[str, object]]:

@@ -9,7 +9,7 @@ from packaging.ranges import VersionRange
 from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._support.gpu_support import GpuSupport
+from wheelmill._support.coverage import GpuSupport
 from wheelmill._support.policy import policy_for
 from wheelmill._support.profile import Profile
 from wheelmill._targets.gpus import FUTURE_GPU, MODEL_OF, Arch, describe_gpu
@@ -183,7 +183,7 @@ def _torches(old: _Choice, new: _Choice) -> Iterator[Change]:
 
 
 def _torch_versions(choice: _Choice) -> VersionRange:
-    # A wheel that names no torch stands in nobody's way.
-    if not all(profile.torch for profile in choice):
+    # A wheel that requires no torch stands in nobody's way.
+    if not all(profile.needs_torch for profile in choice):
         return VersionRange.full()
     return union(torch.versions for profile in choice for torch in profile.torch)

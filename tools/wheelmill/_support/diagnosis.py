@@ -1,32 +1,18 @@
 """Hold what a wheel needs against what a machine has."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 from packaging.tags import compatible_tags, cpython_tags
 from packaging.version import Version
 
+from wheelmill._support.coverage import GpuSupport
 from wheelmill._support.machine import Machine
 from wheelmill._support.profile import Profile
-from wheelmill._targets.cuda import Cuda
+from wheelmill._support.remark import Remark
+from wheelmill._support.torch_fit import brings_torch, pypi_torch_for
 from wheelmill._targets.driver import Device
-from wheelmill._targets.gpus import GPU_MODELS, Arch, Target, runs_on
+from wheelmill._targets.gpus import best_code
 from wheelmill._targets.spelling import format_targets
-from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
-
-Status = Literal["ok", "warning", "unknown", "partly", "fails"]
-
-
-@dataclass(frozen=True)
-class Remark:
-    topic: str
-    status: Status
-    message: str
-
-
-def failures(remarks: list[Remark]) -> list[str]:
-    return [remark.message for remark in remarks if remark.status in ("partly", "fails")]
 
 
 def diagnose(profile: Profile, machine: Machine) -> list[Remark]:
@@ -37,56 +23,35 @@ def diagnose(profile: Profile, machine: Machine) -> list[Remark]:
     return [remark for aspect in aspects for remark in aspect(profile, machine)]
 
 
-def diagnose_torch(machine: Machine) -> list[Remark]:
-    """What keeps this torch off the GPU, whichever wheel is chosen."""
-    torch, driver = machine.torch, machine.driver
-    if not torch or not machine.devices:
-        return []
-    if torch.lacks_cuda:
-        message = f"torch {torch} cannot use the GPU. Install a CUDA build of torch."
-        return [Remark("torch", "fails", message)]
-    if torch.cuda and driver and driver.major < (needed := driver_for_cubins(torch.cuda)):
-        message = (
-            f"torch {torch} needs driver {needed}, and this is {driver}. "
-            "Update the driver, or install a torch for an older CUDA."
-        )
-        return [Remark("torch", "fails", message)]
-    remarks = []
-    for gpu in dict.fromkeys(machine.devices):
-        if torch.cuda and (wanted := _cuda_instead_of(torch.cuda, gpu.arch)):
-            message = (
-                f"torch {torch} has no machine code for the {gpu.name} ({gpu.arch}). "
-                f"Install a torch for {wanted}."
-            )
-            remarks.append(Remark("torch", "fails", message))
-    return remarks
-
-
-def _cuda_instead_of(cuda: Cuda, gpu: Arch) -> str | None:
-    """None unless that toolkit is known to make no machine code that the GPU runs."""
-    relatives = (model for model in GPU_MODELS if runs_on(Target(model.arch), gpu))
-    first = min((model.first_cuda for model in relatives), default=cuda)
-    if cuda < first and not cuda.agrees_with(first):
-        return f"CUDA {first} or later"
-    for toolkit in BUILD_TOOLKITS.values():
-        if toolkit.cuda <= cuda and gpu < min(toolkit.arches):
-            return f"a CUDA before {toolkit.cuda}"
-    return None
-
-
 def _gpus(profile: Profile, machine: Machine) -> Iterator[Remark]:
-    if not profile.code:
+    devices = dict.fromkeys(machine.devices)
+    if profile.compiles_at_run_time:
+        message = (
+            "It can compile kernels as it runs, so its files do not tell which GPUs and drivers "
+            "it supports."
+        )
+        yield Remark("gpu", "unknown", message)
+        # What it ships ready-made is only a part, so a limit on that does not stop it.
+        served = (gpu for gpu in devices if profile.support(gpu.arch).level != "none")
+        for remark in (remark for gpu in served for remark in _gpu(profile, gpu, machine)):
+            if remark.status in ("partly", "fails"):
+                message = f"{remark.message} That holds only for its loose cubins and PTX."
+                yield Remark(remark.topic, "warning", message)
+    elif not profile.code:
         yield Remark("gpu", "ok", "It holds no GPU code, so it asks nothing of a GPU.")
-    elif not machine.devices:
+    elif not devices:
         yield Remark("gpu", "fails", "There is no NVIDIA GPU with a working driver for its code.")
     else:
-        for gpu in dict.fromkeys(machine.devices):
+        for gpu in devices:
             yield from _gpu(profile, gpu, machine)
 
 
 def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
     support, name = profile.support(gpu.arch), f"{gpu.name} ({gpu.arch})"
     held = format_targets(profile.code, ", ")
+    aside = ""
+    if count := support.for_other_gpus:
+        aside = f" {count} of its source files {'is' if count == 1 else 'are'} for other GPUs only."
     match support.level:
         case "none":
             why = _why_no_code(profile, gpu)
@@ -96,18 +61,34 @@ def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
             message = f"Only some of its kernels have code for the {name}. Calling another fails."
             yield Remark("gpu", "partly", message)
         case "ptx":
-            message = f"The {name} runs it by PTX, which the driver compiles on first use."
-            yield Remark("gpu", "warning", message)
+            what = "some of its kernels" if support.has_some_cubins else "it"
+            message = f"The {name} runs {what} by PTX, which the driver compiles on first use."
+            yield Remark("gpu", "warning", message + aside)
         case "native":
-            yield Remark("gpu", "ok", f"It has machine code for the {name}.")
-    if support.driver:
-        purpose = " to compile its PTX" if support.level == "ptx" else ""
-        need = f"On the {name} it needs driver {support.driver} or later{purpose}"
-        yield _floor("driver", need, Version(str(support.driver)), machine.driver)
+            yield Remark("gpu", "ok", f"It has machine code for the {name}.{aside}")
+    yield from _driver(support, name, machine.driver)
+
+
+def _driver(support: GpuSupport, name: str, found: Version | None) -> Iterator[Remark]:
+    purpose = " to compile its PTX" if support.level == "ptx" else ""
+    floor, for_some = support.driver, support.driver_for_some
+    if floor and for_some and found and for_some <= found.major < floor:
+        message = (
+            f"On the {name} some of its kernels need driver {floor} or later, and this is {found}. "
+            "Calling those fails, and the rest run."
+        )
+        yield Remark("driver", "warning", message)
+    elif floor:
+        need = f"On the {name} it needs driver {floor} or later{purpose}"
+        if for_some:
+            need = f"On the {name} it needs driver {for_some} or later ({floor} for all kernels)"
+        yield _floor("driver", need, Version(str(floor)), found)
 
 
 def _why_no_code(profile: Profile, gpu: Device) -> str:
     earlier = [target for target in profile.code if target.arch.plain <= gpu.arch]
+    if best_code(profile.code, gpu.arch):
+        return "none of its own kernels has code that loads there"
     if not earlier:
         return "code never runs on an older GPU"
     if all(target.arch.major != gpu.arch.major for target in earlier):
@@ -151,10 +132,17 @@ def _torch(profile: Profile, machine: Machine) -> Iterator[Remark]:
     if not profile.torch:
         return
     torch, allowed = machine.torch, profile.torch[0].specifier
+    is_allowed = torch and allowed.contains(torch.version, prereleases=True)
+    if profile.torch_is_optional:
+        if torch and not is_allowed:
+            message = f"An extra of it needs torch{allowed}, and this is {torch.version}."
+            yield Remark("torch", "warning", message)
+        return
     need = f"It needs torch{allowed}"
     if not torch:
-        yield Remark("torch", "unknown", f"{need}. None was found or given with --torch.")
-    elif not allowed.contains(torch.version, prereleases=True):
+        message = f"{need}. None was found or given with --torch.{_which_torch(profile, machine)}"
+        yield Remark("torch", "unknown", message)
+    elif not is_allowed:
         message = f"{need}, and this is {torch.version}. Installing it would replace that torch."
         yield Remark("torch", "fails", message)
     elif torch.cuda and profile.linked_cuda and torch.cuda.major not in profile.linked_cuda:
@@ -163,3 +151,12 @@ def _torch(profile: Profile, machine: Machine) -> Iterator[Remark]:
         yield Remark("torch", "fails", message)
     else:
         yield Remark("torch", "ok", f"{need}.")
+
+
+def _which_torch(profile: Profile, machine: Machine) -> str:
+    if not brings_torch(profile, machine):
+        return ""
+    line = pypi_torch_for(profile, machine)
+    if not line:
+        return " None on PyPI suits both it and this GPU and driver."
+    return f" The latest on PyPI will not do here: take {line.pin}." if line.pin else ""

@@ -1,50 +1,58 @@
-"""How well a wheel serves a GPU, and from which driver on."""
+"""A wheel's device code, in the units that load as one, and the driver that each needs."""
 
+import glob
+import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from wheelmill._support.libraries import cuda_major_of, is_toolkit
+from wheelmill._support.libraries import cuda_major_of, is_bundled, is_toolkit
 from wheelmill._targets import toolkits
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, best_code, runs_on
-from wheelmill._targets.label import without_cuda_version
-from wheelmill._wheel.facts import Facts, Fatbin, Library
+from wheelmill._wheel.facts import Facts, Fatbin, Image, Library, LooseCode
 from wheelmill._wheel.record import GpuException
 
-SupportLevel = Literal["native", "ptx", "partly", "none"]
-
-
-@dataclass(frozen=True)
-class GpuSupport:
-    """native: all code has a cubin. ptx: all of it runs, some compiled by the driver."""
-
-    level: SupportLevel
-    driver: int | None = None  # the oldest branch, such as 525; None where nothing runs
-
-    def to_json(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if value}
+_SAMPLE_FOLDERS = frozenset(("test", "tests", "testdata", "example", "examples", "samples"))
 
 
 @dataclass(frozen=True)
 class Unit:
     """Device code that loads as one: a GPU either has all of its kernels or none."""
 
-    library: Library
+    library: Library | LooseCode  # several loose files go by a pattern for their paths
     fatbin: Fatbin
     exceptions: tuple[GpuException, ...]
+
+    @property
+    def is_loose(self) -> bool:
+        return isinstance(self.library, LooseCode)
+
+    @property
+    def is_bundled(self) -> bool:
+        return isinstance(self.library, Library) and is_bundled(self.library)
+
+    @property
+    def is_nvidias(self) -> bool:
+        return isinstance(self.library, Library) and _is_nvidias(self.library)
 
     def is_meant_for(self, gpu: Arch) -> bool:
         declared = [code for exception in self.exceptions for code in exception.targets]
         return not declared or any(runs_on(code, gpu) for code in declared)
 
+    def images_for(self, gpu: Arch) -> list[Image]:
+        """The driver picks by the entry's header, and then fails on code for another GPU."""
+        code = best_code(self.fatbin.targets, gpu)
+        picked = (image for image in self.fatbin.images if image.target == code)
+        return [image for image in picked if runs_on(image.stated_target or image.target, gpu)]
+
     def serves(self, gpu: Arch) -> bool:
-        return best_code(self.fatbin.targets, gpu) is not None
+        return bool(self.images_for(gpu))
 
     def is_native_on(self, gpu: Arch) -> bool:
-        code = best_code(self.fatbin.targets, gpu)
-        return code is not None and code.kind == "cubin"
+        return any(image.target.kind == "cubin" for image in self.images_for(gpu))
 
 
 @dataclass(frozen=True, order=True)
@@ -55,25 +63,94 @@ class DriverNeed:
 
 
 def units_of(library: Library, exceptions: Sequence[GpuException]) -> list[Unit]:
-    # nvcc leaves a fatbin for a .cu file that has no kernels, and nothing is launched from it.
-    fatbins = [fatbin for fatbin in library.fatbins if fatbin.kernels or fatbin.unknown_entries]
-    if fatbins and is_toolkit(library.name):
+    fatbins = _with_kernels(library)
+    if fatbins and _is_nvidias(library):
         # NVIDIA's libraries keep fatbins for each GPU apart, and choose among them as they run.
-        unknown = tuple(entry for fatbin in fatbins for entry in fatbin.unknown_entries)
-        images = tuple(image for fatbin in fatbins for image in fatbin.images)
-        fatbins = [Fatbin(images, unknown_entries=unknown)]
-    return [
-        Unit(library, fatbin, tuple(e for e in exceptions if _selects(e, library, fatbin)))
-        for fatbin in fatbins
-    ]
+        fatbins = [_merged(fatbins)]
+    return [Unit(library, fatbin, _selecting(exceptions, library, fatbin)) for fatbin in fatbins]
+
+
+def loose_units(facts: Facts, exceptions: Sequence[GpuException]) -> list[Unit]:
+    """A package chooses among its loose files as it runs, so only exceptions set some apart."""
+    groups: dict[tuple[GpuException, ...], list[tuple[LooseCode, Fatbin]]] = defaultdict(list)
+    for file in facts.loose_code:
+        for fatbin in () if is_sample(file.path) else _with_kernels(file):
+            groups[_selecting(exceptions, file, fatbin)].append((file, fatbin))
+    units = []
+    for selecting, group in groups.items():
+        sizes = {file.path: file.size for file, _ in group}
+        fatbin = _merged([fatbin for _, fatbin in group])
+        files = LooseCode(pattern_for(list(sizes)), sum(sizes.values()), (fatbin,))
+        units.append(Unit(files, fatbin, selecting))
+    return units
+
+
+def grouped_units(facts: Facts, exceptions: Sequence[GpuException]) -> list[list[Unit]]:
+    """Those of each library that has some, and then those of the loose files."""
+    groups = [units_of(library, exceptions) for library in facts.libraries]
+    return [group for group in (*groups, loose_units(facts, exceptions)) if group]
+
+
+def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> list[Unit]:
+    """The exceptions in the wheel's record always count."""
+    declared = [*exceptions, *(facts.record.gpu_exceptions if facts.record else ())]
+    return [unit for group in grouped_units(facts, declared) for unit in group]
+
+
+def own_units(facts: Facts, units: Sequence[Unit]) -> list[Unit]:
+    """NVIDIA's kernels are a wheel's own only where it has no library but NVIDIA's."""
+    own = [unit for unit in units if not unit.is_nvidias]
+    return own if own or not all(map(_is_nvidias, facts.libraries)) else list(units)
 
 
 def own_gpus(units: Iterable[Unit]) -> tuple[Arch, ...]:
     return tuple(sorted({code.arch.plain for unit in units for code in unit.fatbin.targets}))
 
 
-def _selects(exception: GpuException, library: Library, fatbin: Fatbin) -> bool:
-    if exception.library and not path_matches(library.path, exception.library):
+def is_sample(path: str) -> bool:
+    """Shipped for tests or for readers, so the package's users do not depend on it."""
+    return not _SAMPLE_FOLDERS.isdisjoint(path.split("/")[:-1])
+
+
+def pattern_for(paths: Sequence[str]) -> str:
+    """Such as pkg/kernels/*.cubin."""
+    if len(paths) == 1:
+        return glob.escape(paths[0])
+    suffixes = {posixpath.splitext(path)[1] for path in paths}
+    name = f"*{suffixes.pop()}" if len(suffixes) == 1 else "*"
+    return posixpath.join(glob.escape(posixpath.commonpath(paths)), name)
+
+
+def _is_nvidias(library: Library) -> bool:
+    return is_toolkit(library.name) and not library.is_extension_module
+
+
+def _with_kernels(file: Library | LooseCode) -> list[Fatbin]:
+    # nvcc leaves a fatbin for a .cu file that has no kernels, and nothing is launched from it.
+    return [fatbin for fatbin in file.fatbins if fatbin.kernels or fatbin.unknown_entries]
+
+
+def _merged(fatbins: Sequence[Fatbin]) -> Fatbin:
+    """With one image for each kind that there is, as there can be thousands."""
+    kernels: dict[Image, set[str]] = defaultdict(set)
+    for image in (image for fatbin in fatbins for image in fatbin.images):
+        kind = Image(
+            image.target, 0, image.toolkit, image.compression, stated_target=image.stated_target
+        )
+        kernels[kind] |= image.kernels
+    images = tuple(replace(kind, kernels=frozenset(names)) for kind, names in kernels.items())
+    unknown = tuple(entry for fatbin in fatbins for entry in fatbin.unknown_entries)
+    return Fatbin(images, unknown_entries=unknown)
+
+
+def _selecting(
+    exceptions: Sequence[GpuException], file: Library | LooseCode, fatbin: Fatbin
+) -> tuple[GpuException, ...]:
+    return tuple(exception for exception in exceptions if _selects(exception, file.path, fatbin))
+
+
+def _selects(exception: GpuException, path: str, fatbin: Fatbin) -> bool:
+    if exception.library and not path_matches(path, exception.library):
         return False
     if exception.source and not path_matches(fatbin.source, exception.source):
         return False
@@ -92,50 +169,21 @@ def as_glob(pattern: str) -> str:
 
 def driver_needs(unit: Unit, gpu: Arch) -> Iterator[DriverNeed]:
     """Each thing that sets a floor under the driver when this code runs on this GPU."""
-    code = best_code(unit.fatbin.targets, gpu)
-    for name in unit.library.needed:
+    for name in unit.library.needed if isinstance(unit.library, Library) else ():
         if major := cuda_major_of(name):
             yield DriverNeed(toolkits.driver_for_cubins(Cuda(major)), "toolkit", f"it links {name}")
-    for image in unit.fatbin.images:
-        if image.compression == "zstd":
-            yield DriverNeed(
-                toolkits.ZSTD_DRIVER, "compression", "its device code is compressed with zstd"
-            )
-        if image.target == code and image.toolkit:
-            made_by = f"CUDA {image.toolkit}"
-            if image.target.kind == "ptx":
-                detail = f"the driver must compile its PTX, which is from {made_by}"
-                yield DriverNeed(toolkits.driver_for_ptx(image.toolkit), "ptx", detail)
-            else:
-                yield DriverNeed(
-                    toolkits.driver_for_cubins(image.toolkit), "toolkit", f"{made_by} made it"
-                )
+    images = unit.images_for(gpu)
+    if any(i.compression == "zstd" for i in (images if unit.is_loose else unit.fatbin.images)):
+        detail = "its device code is compressed with zstd"
+        yield DriverNeed(toolkits.ZSTD_DRIVER, "compression", detail)
+    yield from filter(None, map(toolkit_need, images))
 
 
-def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> list[Unit]:
-    """The exceptions in the wheel's record always count."""
-    declared = [*exceptions, *(facts.record.gpu_exceptions if facts.record else ())]
-    return [unit for library in facts.libraries for unit in units_of(library, declared)]
-
-
-def support_of(units: Sequence[Unit], gpu: Arch) -> GpuSupport:
-    wanted = [unit for unit in units if unit.is_meant_for(gpu)]
-    serving = [unit for unit in wanted if unit.serves(gpu)]
-    if not serving:
-        return GpuSupport("none")
-    level: SupportLevel = "native" if all(unit.is_native_on(gpu) for unit in serving) else "ptx"
-    driver = max(toolkits.driver_for_gpu(gpu), _oldest_driver(serving, gpu))
-    return GpuSupport(level if len(serving) == len(wanted) else "partly", driver or None)
-
-
-def _oldest_driver(units: Iterable[Unit], gpu: Arch) -> int:
-    by_library: dict[str, int] = {}
-    for unit in units:
-        floors = (need.driver for need in driver_needs(unit, gpu))
-        by_library[unit.library.path] = max([by_library.get(unit.library.path, 0), *floors])
-    # Of libraries for several CUDA versions side by side, a package loads just one.
-    by_family: dict[str, int] = {}
-    for path, driver in by_library.items():
-        family = without_cuda_version(path)
-        by_family[family] = min(driver, by_family.get(family, driver))
-    return max(by_family.values())
+def toolkit_need(image: Image) -> DriverNeed | None:
+    if not image.toolkit:
+        return None
+    made_by = f"CUDA {image.toolkit}"
+    if image.target.kind == "ptx":
+        detail = f"the driver must compile its PTX, which is from {made_by}"
+        return DriverNeed(toolkits.driver_for_ptx(image.toolkit), "ptx", detail)
+    return DriverNeed(toolkits.driver_for_cubins(image.toolkit), "toolkit", f"{made_by} made it")

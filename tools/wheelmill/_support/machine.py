@@ -1,5 +1,6 @@
 """A machine, as far as a wheel cares."""
 
+import mmap
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,8 +12,13 @@ from packaging.version import Version
 
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import Device
+from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import Label
 from wheelmill._targets.platform import Platform
+
+_BINDINGS = ("torch/lib/libtorch_python.so", "torch/lib/torch_python.dll")
+_ARCH_LIST = re.compile(rb"sm_\d{2,3}[af]?(?: (?:sm|compute)_\d{2,3}[af]?)*(?=\0)")
+_ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Torch:
     version: Version
     cuda: Cuda | None
     lacks_cuda: bool  # False with no `cuda`: the build is not known
+    code: tuple[Target, ...] = ()  # what it was built for, where that is known
 
     @classmethod
     def named(cls, version: Version) -> Self:
@@ -35,13 +42,30 @@ class Torch:
             match = re.search(r"^cuda\b[^=\n]*= *(?:['\"](\d+\.\d+)|None)", text, re.MULTILINE)
             if not match:
                 return cls.named(version)
-            return cls(version, Cuda.parse(match[1]) if match[1] else None, not match[1])
+            if not match[1]:
+                return cls(version, None, lacks_cuda=True)
+            bindings = (Path(str(found.locate_file(name))) for name in _BINDINGS)
+            code = tuple(target for file in bindings for target in _built_for(file))
+            return cls(version, Cuda.parse(match[1]), lacks_cuda=False, code=code)
         return None
 
     def __str__(self) -> str:
         if self.cuda:
             return f"{self.version} (CUDA {self.cuda})"
         return f"{self.version} (no CUDA)" if self.lacks_cuda else str(self.version)
+
+
+def _built_for(bindings: Path) -> list[Target]:
+    """The text behind torch.cuda.get_arch_list(). The kernels' own library is 30 times as large."""
+    try:
+        with bindings.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as m:
+            lists: list[bytes] = _ARCH_LIST.findall(m)
+    except (OSError, ValueError):  # absent or empty
+        return []
+    return [
+        Target(Arch.from_number(int(number), suffix), "cubin" if kind == "sm" else "ptx")
+        for kind, number, suffix in _ARCH.findall(max(lists, key=len, default=b"").decode())
+    ]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 from packaging.version import Version
 
-from wheelmill._support.gpu_support import GpuSupport, SupportLevel, declared_units, support_of
+from wheelmill._support.coverage import Coverage, GpuSupport, SupportLevel
+from wheelmill._support.gpu_support import declared_units, own_units
 from wheelmill._support.libraries import cuda_major_of, is_driver
+from wheelmill._support.run_time import has_compiler_or_sources
 from wheelmill._support.symbols import torch_use
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code
@@ -25,6 +27,7 @@ from wheelmill._wheel.requirements import TorchRange
 
 _NO_SUPPORT = GpuSupport("none")
 _LAST_DRIVER_AT_FIRST = 595
+_FLAGS = ("torch_is_optional", "compiles_at_run_time")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Profile:
     python: SpecifierSet | None = None
     torch: tuple[TorchRange, ...] = ()  # as declared, less what is too old for its symbols
     torch_abi: str | None = None  # stable or unstable, where some library calls torch
+    torch_is_optional: bool = False  # only an extra names it
+    compiles_at_run_time: bool = False  # and none of its own libraries holds a kernel
     # An index does not keep these two. Its entries have them in their tags and in `torch`.
     cpus: tuple[str, ...] = ()
     stable_torch_since: Version | None = None
@@ -48,9 +53,14 @@ class Profile:
     @classmethod
     def of(cls, facts: Facts, exceptions: Iterable[GpuException] = ()) -> Self:
         libraries, distribution = facts.libraries, facts.distribution
-        code = sorted({image.target for library in libraries for image in library.images})
-        gpus = sorted({*KNOWN_GPUS, *(target.arch.plain for target in code), FUTURE_GPU})
         units = declared_units(facts, exceptions)
+        own = own_units(facts, units)
+        compiles = all(unit.is_loose for unit in own) and has_compiler_or_sources(facts)
+        if compiles:
+            units = own  # a bundled library of NVIDIA's says nothing of the kernels to come
+        code = sorted({target for unit in units for target in unit.fatbin.targets})
+        gpus = sorted({*KNOWN_GPUS, *(target.arch.plain for target in code), FUTURE_GPU})
+        coverage = Coverage(units)
         toolkits = [toolkit for library in libraries for toolkit in library.toolkits]
 
         loaded = (name for lib in libraries if lib.role == "shared" for name in lib.needed)
@@ -63,10 +73,11 @@ class Profile:
         uses = [torch_use(facts, library) for library in libraries]
         since = max((use.stable_since for use in uses if use.stable_since), default=None)
         is_unstable = any(use.unstable for use in uses)
+        is_required = not distribution or distribution.requirements.needs_torch
         return cls(
             tags=distribution.tags if distribution else frozenset(),
             code=tuple(code),
-            gpus={gpu: support_of(units, gpu) for gpu in gpus} if code else {},
+            gpus={gpu: coverage.support(gpu) for gpu in gpus} if code else {},
             cuda=facts.named_cuda or max(toolkits, default=None),
             linked_cuda=() if brings_cuda else majors,
             brought_cuda=majors if brings_cuda else (),
@@ -76,6 +87,8 @@ class Profile:
             python=distribution.requires_python if distribution else None,
             torch=_usable_torch(facts.torch_ranges, None if is_unstable else since),
             torch_abi="unstable" if is_unstable else "stable" if since else None,
+            torch_is_optional=bool(facts.torch_ranges) and not is_required,
+            compiles_at_run_time=compiles,
             cpus=tuple(sorted({library.machine for library in libraries})),
             stable_torch_since=since,
         )
@@ -102,7 +115,16 @@ class Profile:
             "links_driver": self.links_driver,
             **{key: str(value) for key in texts if (value := getattr(self, key))},
             **({"torch": str(self.torch[0].specifier)} if self.torch else {}),
+            **{key: True for key in _FLAGS if getattr(self, key)},
         }
+
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self.code) or self.compiles_at_run_time
+
+    @property
+    def needs_torch(self) -> bool:
+        return bool(self.torch) and not self.torch_is_optional
 
     @property
     def platforms(self) -> tuple[Platform, ...]:
@@ -159,7 +181,13 @@ def _read_support(row: tuple[str, Mapping[str, Any]]) -> tuple[Arch, GpuSupport]
     if fields["level"] not in get_args(SupportLevel):
         raise ValueError(f"{fields['level']!r} is no level of support")
     major, minor = map(int, gpu.split("."))
-    return Arch(major, minor), GpuSupport(fields["level"], int(fields.get("driver") or 0) or None)
+    return Arch(major, minor), GpuSupport(
+        fields["level"],
+        driver=int(fields.get("driver") or 0) or None,
+        driver_for_some=int(fields.get("driver_for_some") or 0) or None,
+        has_some_cubins=bool(fields.get("has_some_cubins")),
+        for_other_gpus=int(fields.get("for_other_gpus") or 0),
+    )
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -169,7 +197,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "torch": lambda text: (TorchRange(SpecifierSet(text)),),
     "python": SpecifierSet,
     "torch_abi": str,
-    "links_driver": bool,
+    **dict.fromkeys(("links_driver", *_FLAGS), bool),
     **dict.fromkeys(("linked_cuda", "brought_cuda"), lambda majors: tuple(map(int, majors))),
     **dict.fromkeys(("glibc", "glibcxx"), Version),
 }

@@ -79,6 +79,11 @@ class Requirements:
     def names(self, *, extras: bool) -> set[str]:
         return {canonicalize_name(r.name) for r in self.all if extras or not _is_extra(r)}
 
+    def extras_of(self, name: str) -> set[str]:
+        """The extras of that distribution which installing always brings."""
+        named = (r for r in self.all if canonicalize_name(r.name) == name and not _is_extra(r))
+        return {extra for requirement in named for extra in requirement.extras}
+
     @property
     def needs_torch(self) -> bool:
         return "torch" in self.names(extras=False)

@@ -13,8 +13,9 @@ from wheelmill._index.advice import Advice
 from wheelmill._index.catalog import SiteLocation, address_of, locate
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
-from wheelmill._support.diagnosis import Remark, diagnose_torch, failures
 from wheelmill._support.machine import Machine
+from wheelmill._support.remark import Remark, failures
+from wheelmill._support.torch_fit import diagnose_torch
 from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.read import read_subject
 
@@ -94,7 +95,7 @@ def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
     def offer(entry: Entry | None) -> dict[str, object] | None:
         if not entry:
             return None
-        commands = install_commands(entry, site)
+        commands = install_commands(entry, site, advice.torch_pin(entry))
         return {"wheel": entry.file, "variant": entry.wheel.index_name, **commands}
 
     return {
@@ -135,7 +136,9 @@ def _print_advice(advice: Advice, site: str) -> None:
     release = f"{entries[0].wheel.name} {entries[0].wheel.release}"
     if first := advice.recommended:
         held = format_targets(first.profile.code, ", ")
-        title = f"for GPUs {held}" if held else "with no GPU code"
+        title = f"for GPUs {held}" if advice.has_code(first) else "with no GPU code"
+        if first.profile.compiles_at_run_time and not advice.has_code(first):
+            title = "which compiles its kernels as it runs"
         _print_offer(f"Install {release}, {title}", first, advice, site)
         _print_remarks(advice.obstacles)
     else:
@@ -153,7 +156,7 @@ def _print_advice(advice: Advice, site: str) -> None:
 
 def _print_offer(title: str, entry: Entry, advice: Advice, site: str) -> None:
     print(f"\n{title} ({entry.wheel.index_name}, {format_size(entry.size)}):")
-    for command in install_commands(entry, site).values():
+    for command in install_commands(entry, site, advice.torch_pin(entry)).values():
         print(f"  {command}")
     _print_remarks([remark for remark in advice.remarks[entry.file] if remark.status != "ok"])
 

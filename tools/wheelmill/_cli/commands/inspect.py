@@ -2,15 +2,17 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from wheelmill._base.units import format_size
 from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._support.gpu_support import GpuSupport
+from wheelmill._support.coverage import GpuSupport
+from wheelmill._support.gpu_support import pattern_for
 from wheelmill._support.profile import Profile
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
-from wheelmill._wheel.facts import Facts, Image, Library
+from wheelmill._wheel.facts import Facts, Fatbin, Image, Library
 from wheelmill._wheel.read import read_subject
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
@@ -43,8 +45,16 @@ def _totals(images: Iterable[Image]) -> list[tuple[Target, int, int]]:
     return [(target, counts[target], sizes[target]) for target in targets]
 
 
-def _unknown(library: Library) -> list[str]:
-    return [entry for fatbin in library.fatbins for entry in fatbin.unknown_entries]
+def _images(fatbins: Iterable[Fatbin]) -> list[Image]:
+    return [image for fatbin in fatbins for image in fatbin.images]
+
+
+def _unknown(fatbins: Iterable[Fatbin]) -> list[str]:
+    return [entry for fatbin in fatbins for entry in fatbin.unknown_entries]
+
+
+def _toolkits(fatbins: Iterable[Fatbin]) -> list[Cuda]:
+    return sorted({image.toolkit for image in _images(fatbins) if image.toolkit})
 
 
 def _as_json(facts: Facts, profile: Profile) -> dict[str, object]:
@@ -53,11 +63,27 @@ def _as_json(facts: Facts, profile: Profile) -> dict[str, object]:
     return {
         "name": facts.name,
         "size": facts.size,
-        "libraries": [_with_device_code(lib) for lib in facts.libraries if lib.fatbins],
+        "libraries": [
+            _library(lib) | _code(lib.fatbins, lib.toolkits)
+            for lib in facts.libraries
+            if lib.fatbins
+        ],
         "host_libraries": [_library(lib) for lib in facts.libraries if not lib.fatbins],
+        "loose_code": [
+            {"path": file.path, "size": file.size, **_code(file.fatbins, _toolkits(file.fatbins))}
+            for file in facts.loose_code
+        ],
+        "compiles_at_run_time": profile.compiles_at_run_time,
         "unread": [{"path": file.path, "reason": file.reason} for file in facts.unread],
         "gpus": [
-            {"gpu": model.arch, "names": model.names, "support": row.level, "driver": row.driver}
+            {
+                "gpu": model.arch,
+                "names": model.names,
+                "support": _level(profile, row),
+                "driver": row.driver,
+                "driver_for_some": row.driver_for_some,
+                "for_other_gpus": row.for_other_gpus,
+            }
             for model, row in _grid(profile).items()
         ],
         "needs": {**{key: getattr(profile, key) for key in measured}, "torch": torch},
@@ -68,49 +94,74 @@ def _grid(profile: Profile) -> dict[GpuModel, GpuSupport]:
     return {model: profile.support(model.arch) for model in GPU_MODELS}
 
 
+def _level(profile: Profile, row: GpuSupport) -> str:
+    """Loose code that a package ships beside its compiler is only a part of what it runs."""
+    return "unknown" if profile.compiles_at_run_time else row.level
+
+
 def _library(library: Library) -> dict[str, object]:
     return {key: getattr(library, key) for key in ("path", "machine", "size", "needed")}
 
 
-def _with_device_code(library: Library) -> dict[str, object]:
-    totals = _totals(library.images)
+def _code(fatbins: Sequence[Fatbin], toolkits: Sequence[Cuda]) -> dict[str, object]:
+    totals = _totals(_images(fatbins))
     return {
-        **_library(library),
-        "toolkits": library.toolkits,
+        "toolkits": toolkits,
         "images": [
             {"kind": target.kind, "arch": f"sm_{target.arch.code}", "count": count}
             for target, count, _ in totals
         ],
         "bytes": {f"{target.kind} sm_{target.arch.code}": size for target, _, size in totals},
-        "unknown": _unknown(library),
+        "unknown": _unknown(fatbins),
     }
 
 
 def _print_report(facts: Facts, profile: Profile) -> None:
     print(f"{facts.name} ({format_size(facts.size)})")
-    with_code = [library for library in facts.libraries if library.fatbins]
-    for library in with_code:
-        made_by = ", ".join(map(str, library.toolkits)) or "unknown"
-        print(f"\n{library.path} ({library.machine}, {format_size(library.size)}, CUDA {made_by})")
-        rows = (
-            (_KINDS[target.kind], f"sm_{target.arch.code}", str(count), format_size(size))
-            for target, count, size in _totals(library.images)
-        )
-        print_table(("Kind", "Target", "Images", "Unpacked size"), rows)
-        for entry, count in Counter(_unknown(library)).items():
-            print(f"Not understood, and counted for no GPU: {entry} ({count}).")
+    for library in facts.libraries:
+        if library.fatbins:
+            about = f"{library.machine}, {format_size(library.size)}"
+            _print_code(library.path, about, library.fatbins, library.toolkits)
+    if loose := facts.loose_code:
+        fatbins = [fatbin for file in loose for fatbin in file.fatbins]
+        count = "a loose file" if len(loose) == 1 else f"{len(loose)} loose files"
+        about = f"{count}, {format_size(sum(file.size for file in loose))}"
+        _print_code(pattern_for([file.path for file in loose]), about, fatbins, _toolkits(fatbins))
     print()
-    if with_code:
-        grid_rows = (
-            (str(gpu.arch), gpu.name, _LEVELS[row.level], str(row.driver or ""))
+    if profile.compiles_at_run_time:
+        print("It can compile kernels as it runs, so the GPUs that it supports are unknown.")
+    elif profile.code:
+        rows = (
+            (str(gpu.arch), gpu.name, _LEVELS[row.level], _drivers(row))
             for gpu, row in _grid(profile).items()
         )
-        print_table(("GPU", "Such as", "Runs", "Oldest driver"), grid_rows)
+        print_table(("GPU", "Such as", "Runs", "Oldest driver"), rows)
+        if any(row.for_other_gpus for row in _grid(profile).values()):
+            print("Source files that are for other GPUs only do not count against a GPU.")
         print()
+    elif facts.loose_code or any(library.fatbins for library in facts.libraries):
+        print("None of that code holds a kernel that the package runs.")
     else:
         print("No library holds device code.")
     for heading, text in _summary(facts, profile):
         print(f"{heading + ':':<17}{text}")
+
+
+def _print_code(path: str, about: str, fatbins: Sequence[Fatbin], toolkits: Sequence[Cuda]) -> None:
+    print(f"\n{path} ({about}, CUDA {', '.join(map(str, toolkits)) or 'unknown'})")
+    rows = (
+        (_KINDS[target.kind], f"sm_{target.arch.code}", str(count), format_size(size))
+        for target, count, size in _totals(_images(fatbins))
+    )
+    print_table(("Kind", "Target", "Images", "Unpacked size"), rows)
+    for entry, count in Counter(_unknown(fatbins)).items():
+        print(f"Not understood, and counted for no GPU: {entry} ({count}).")
+
+
+def _drivers(row: GpuSupport) -> str:
+    if row.driver_for_some:
+        return f"{row.driver_for_some} ({row.driver} for all kernels)"
+    return str(row.driver or "")
 
 
 def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
@@ -130,7 +181,7 @@ def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
         abi = f", {profile.torch_abi} ABI" if profile.torch_abi else ""
         if profile.torch_abi == "stable" and profile.stable_torch_since:
             abi += f" of {profile.stable_torch_since}"
-        yield "torch", f"{declared}{abi}"
+        yield "torch", f"{declared}{abi}{', for an extra' if profile.torch_is_optional else ''}"
     if others := sum(not library.fatbins for library in facts.libraries):
         yield "Host libraries", f"{others} with no device code"
     for reason, count in Counter(file.reason for file in facts.unread).items():

@@ -7,15 +7,15 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Promise
 from wheelmill._support.gpu_support import Unit
-from wheelmill._support.libraries import is_bundled
 from wheelmill._support.symbols import demangle, short_name
 from wheelmill._targets.gpus import Arch, best_code
-from wheelmill._wheel.facts import Image, Library
+from wheelmill._wheel.facts import Image
 
 
-def check(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
+def check(units: Sequence[Unit], promise: Promise) -> Outcomes:
+    library = units[0].library
     hollow: dict[str, set[str]] = defaultdict(set)
-    for unit in () if is_bundled(library) else units:
+    for unit in units:
         cubins = [image for image in unit.fatbin.images if image.target.kind == "cubin"]
         # Before sm_75 the instructions differ, and an empty kernel is not recognised.
         known = [image for image in cubins if image.target.arch >= Arch(7, 5)]

@@ -1,19 +1,21 @@
 """gpu-coverage: every fatbin holds code for every promised GPU, and for no other."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks import empty_kernels, stale_exceptions
+from wheelmill._gate.checks import empty_kernels, fatbin_entries, stale_exceptions
 from wheelmill._gate.declare import declaration, name_of
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import Unit, own_gpus, units_of
-from wheelmill._support.libraries import is_bundled, stem
+from wheelmill._support.coverage import Coverage
+from wheelmill._support.gpu_support import Unit, grouped_units, own_gpus, own_units
+from wheelmill._support.run_time import has_compiler_or_sources
 from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
 from wheelmill._targets.spelling import format_targets
 from wheelmill._targets.toolkits import gpus_named
-from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.facts import Facts
 
 _CHECK = "gpu-coverage"
 _LAUNCH_FAILS = "fails with 'no kernel image is available for execution on the device'"
@@ -24,26 +26,30 @@ _IGNORED_LIST = (
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:
-    by_library = [(lib, units_of(lib, promise.gpu_exceptions)) for lib in facts.libraries]
-    units = [unit for _, library_units in by_library for unit in library_units]
-    if promise.has_kernels is False and all(is_bundled(unit.library) for unit in units):
+    groups = grouped_units(facts, promise.gpu_exceptions)
+    units = [unit for group in groups for unit in group]
+    yield from fatbin_entries.check_misnamed(facts)
+    if promise.has_kernels is False and all(unit.is_bundled or unit.is_loose for unit in units):
         yield Skipped(_CHECK, "the package is declared to have no kernels of its own.")
         return
     if promise.is_full_list:
         yield from _broken_label(facts, units)
+    # A build compiles something, so not even a wheel of NVIDIA's libraries alone will do.
+    if not own_units(facts, units) or (promise.is_build and all(u.is_nvidias for u in units)):
+        yield from _no_kernels(facts, units, promise)
     if not units:
-        yield from _no_device_code(facts, promise)
         return
     if promise.targets is None:
         yield Skipped(_CHECK, "no GPUs are promised, so files were only compared. Pass --gpus.")
     absent = [gpu for gpu in promise.gpus if not any(unit.serves(gpu) for unit in units)]
-    for library, library_units in by_library:
-        yield from _unknown_entries(library, library_units, promise)
-        yield from _gaps(library_units, promise, absent)
-        yield from _missing_forms(library, library_units, promise)
-        yield from empty_kernels.check(library, library_units, promise)
-        if promise.is_full_list and not is_bundled(library):
-            yield from _undeclared(library, library_units, promise)
+    missing = _missing_gpus(groups, units, promise)
+    for group in groups:
+        yield from fatbin_entries.check_unknown(group, promise)
+        yield from _gaps(group, missing, promise, absent)
+        yield from _missing_forms(group, promise)
+        if not group[0].is_bundled and not group[0].is_loose:
+            yield from empty_kernels.check(group, promise)
+            yield from _undeclared(group, promise) if promise.is_full_list else ()
     excused = [gpu for gpu in absent if not any(unit.is_meant_for(gpu) for unit in units)]
     if excused:
         message = (
@@ -69,50 +75,56 @@ def _broken_label(facts: Facts, units: Sequence[Unit]) -> Outcomes:
         yield Finding(_CHECK, "error", facts.name, message)
 
 
-def _no_device_code(facts: Facts, promise: Promise) -> Outcomes:
+def _no_kernels(facts: Facts, nvidias: Sequence[Unit], promise: Promise) -> Outcomes:
     if not promise.targets and (promise.targets == () or not promise.cuda):
         return
-    compiles_later = facts.unread or any(path.endswith(".cu") for path in facts.files)
-    compiles_later = compiles_later or any(
-        stem(name) == "nvrtc" for library in facts.libraries for name in library.needed
-    )
+    may_be_sound = nvidias or facts.unread or has_compiler_or_sources(facts)
     promised = format_targets(promise.targets) if promise.targets else "CUDA"
+    besides = f" other than NVIDIA's {listing(u.library.path for u in nvidias)}" if nvidias else ""
     message = (
-        f"{facts.name} promises {promised} but no library in it holds a kernel, so its GPU "
-        "operators are missing. It was probably built for CPU only, as projects do when they see "
-        "no GPU or no nvcc: look for its switch for CUDA. If it has no kernels of its own, set "
+        f"{facts.name} promises {promised} but no library in it{besides} holds a kernel, so its "
+        "GPU operators are missing. It was probably built for CPU only, as projects do when they "
+        "see no GPU or no nvcc: look for its switch for CUDA. If it has no kernels of its own, set "
         "kernels = false under [tool.wheelmill]."
     )
-    yield Finding(_CHECK, error_if(promise.targets or not compiles_later), facts.name, message)
+    yield Finding(_CHECK, error_if(promise.targets or not may_be_sound), facts.name, message)
 
 
-def _unknown_entries(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
-    unknown = [entry for unit in units for entry in unit.fatbin.unknown_entries]
-    if unknown:
-        message = (
-            f"{library.path} holds device code that wheelmill cannot read: "
-            f"{listing(dict.fromkeys(unknown))}. It counts for no GPU, and may fail to load. Build "
-            "plain cubins or PTX (no --concat, and link LTO code), or upgrade wheelmill."
-        )
-        is_excused = is_bundled(library) or all(
-            unit.exceptions for unit in units if unit.fatbin.unknown_entries
-        )
-        yield Finding(_CHECK, error_if(promise.targets and not is_excused), library.path, message)
-        yield Skipped(_CHECK, f"{library.path} holds entries that could not be read.")
+def _missing_gpus(
+    groups: Sequence[Sequence[Unit]], units: Sequence[Unit], promise: Promise
+) -> Mapping[int, list[Arch]]:
+    """By each unit's id. With no promise, a file is held to the GPUs of its library's others."""
+    missing = defaultdict(list)
+    if promise.targets is not None:
+        for unit, gpu in product(units, promise.gpus):
+            if unit.is_meant_for(gpu) and not best_code(unit.fatbin.targets, gpu):
+                missing[id(unit)].append(gpu)
+        return missing
+    of_wheel = own_gpus(unit for unit in units if not unit.is_bundled)
+    of_library = {group[0].library.path: own_gpus(group) for group in groups}
+    coverage = Coverage(units)
+    for gpu in own_gpus(units):
+        for unit in coverage.gaps(gpu):
+            held_to = of_wheel if unit.is_loose else of_library[unit.library.path]
+            if gpu in held_to and not best_code(unit.fatbin.targets, gpu):
+                missing[id(unit)].append(gpu)
+    return missing
 
 
-def _gaps(units: Sequence[Unit], promise: Promise, absent: Sequence[Arch]) -> Outcomes:
-    """With no promise, each file is held to the GPUs that the library's other files have."""
-    gpus = promise.gpus if promise.targets is not None else own_gpus(units)
+def _gaps(
+    units: Sequence[Unit],
+    missing_of: Mapping[int, list[Arch]],
+    promise: Promise,
+    absent: Sequence[Arch],
+) -> Outcomes:
     groups: dict[tuple[tuple[Arch, ...], frozenset[Target]], list[Unit]] = defaultdict(list)
     for unit in units:
-        missing = tuple(gpu for gpu in gpus if unit.is_meant_for(gpu) and not unit.serves(gpu))
-        if missing and unit.fatbin.images:
-            groups[missing, unit.fatbin.targets].append(unit)
+        if id(unit) in missing_of and unit.fatbin.images:
+            groups[tuple(missing_of[id(unit)]), unit.fatbin.targets].append(unit)
     for (missing, held), group in groups.items():
         if not set(missing) <= set(absent):
             advice = f"Compile it for {listing(missing, 12)} too. {declaration(group, units)}"
-        elif promise.is_build:
+        elif promise.is_build and not group[0].is_loose:
             advice = _IGNORED_LIST
         else:
             advice = f"Compile it for {listing(missing, 12)} too, or promise less."
@@ -133,8 +145,9 @@ def _near_miss(held: Iterable[Target], missing: Sequence[Arch]) -> str:
     return ""
 
 
-def _missing_forms(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
+def _missing_forms(units: Sequence[Unit], promise: Promise) -> Outcomes:
     """A GPU that runs, but not by the promised kind of code."""
+    path = units[0].library.path
     cubin_gpus = gpus_named(target for target in promise.targets or () if target.kind == "cubin")
     by_ptx = [
         (gpu, unit)
@@ -148,9 +161,10 @@ def _missing_forms(library: Library, units: Sequence[Unit], promise: Promise) ->
             f"{_where(list(group), units)} reaches {_gpus(gpus)} only by PTX, so users wait while "
             f"the driver compiles it. Add a cubin for {listing(gpus, 12)}."
         )
-        yield Finding(_CHECK, error_if(promise.is_build), library.path, message)
+        # Some loaders, such as OptiX, take nothing but PTX.
+        yield Finding(_CHECK, error_if(promise.is_build and not units[0].is_loose), path, message)
     for promised in promise.targets or ():
-        if promised.kind != "ptx" or is_bundled(library):
+        if promised.kind != "ptx" or units[0].is_bundled:
             continue
         # A suffixed image reaches no later GPU, so it keeps only a suffixed promise.
         lacking = [
@@ -170,10 +184,10 @@ def _missing_forms(library: Library, units: Sequence[Unit], promise: Promise) ->
                 f"{_where(lacking, units)} lacks the promised PTX for {promised.arch}, so on later "
                 f"GPUs a launch {_LAUNCH_FAILS}. Compile for {promised.arch}+PTX."
             )
-            yield Finding(_CHECK, "error", library.path, message)
+            yield Finding(_CHECK, "error", path, message)
 
 
-def _undeclared(library: Library, units: Sequence[Unit], promise: Promise) -> Outcomes:
+def _undeclared(units: Sequence[Unit], promise: Promise) -> Outcomes:
     extra: set[Target] = set()
     group = []
     for unit in units:
@@ -192,12 +206,12 @@ def _undeclared(library: Library, units: Sequence[Unit], promise: Promise) -> Ou
             f"({format_targets(promise.targets or ()) or 'no GPUs'}) does not name, so users "
             f"download code that nobody vouches for. {advice}"
         )
-        yield Finding(_CHECK, error_if(promise.is_build), library.path, message)
+        yield Finding(_CHECK, error_if(promise.is_build), group[0].library.path, message)
 
 
 def _where(group: Sequence[Unit], units: Sequence[Unit]) -> str:
     path = group[0].library.path
-    if len(group) == len(units) and not group[0].fatbin.source:
+    if group[0].is_loose or (len(group) == len(units) and not group[0].fatbin.source):
         return path
     names = listing(dict.fromkeys(map(name_of, group)), 3)
     return f"{path}, in {len(group)} of {len(units)} source files ({names}),"

@@ -1,4 +1,4 @@
-"""The kernels in a cubin, and the toolkit that made it.
+"""The kernels in a cubin, the GPU that it is for, and the toolkit that made it.
 
 A wheel can hold thousands of cubins with hundreds of sections each, which is too many for
 pyelftools, and only the section table is needed.
@@ -10,14 +10,25 @@ import sys
 from dataclasses import dataclass
 
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch
 from wheelmill._wheel.readers.bounded import CorruptError, string_at
 
-_HEADER = struct.Struct("<8xB11xI16xQ12xHH")  # ABI version, version, table offset, count, names
+# ABI version, version, table offset, flags, count of sections, index of their names
+_HEADER = struct.Struct("<8xB11xI16xQI8xHH")
 _SECTION = struct.Struct("<I20xQQI20x")  # name, offset, size, link
 _INDEX_IS_IN_FIRST_SECTION = 0xFFFF
 _LAST_ABI_WITH_TOOLKIT_IN_HEADER = 7
 _RELEASE = re.compile(rb"release (\d{1,2})\.(\d{1,2})")
 _CODE_PREFIX = ".text."
+_TOOL_NOTE = ".note.nv.tkinfo"
+_DEBUG_SECTION = ".debug_info"  # -lineinfo leaves .debug_line alone
+_WANTED = (_CODE_PREFIX.encode(), f"{_TOOL_NOTE}\0".encode(), f"{_DEBUG_SECTION}\0".encode())
+
+# By ABI version: the bit at which the GPU's number starts in the flags, and the flag for `a`.
+_FLAG_LAYOUTS = {7: (0, 0x800), 8: (8, 0x8)}
+_FIRST_WITH_SUFFIX = 90  # on older GPUs, that flag means something else
+# CUDA 13 sets no flag for a suffix. The assembler's command line, in the note, has it.
+_SUFFIX_IN_NOTE = re.compile(rb"-arch[ =]sm_\d+([af])\b")
 
 # From sm_75 on, an instruction takes 16 bytes and starts with its opcode and predicate. An empty
 # kernel sets its stack pointer, exits or traps, and ends in the branch that ends every kernel.
@@ -28,7 +39,9 @@ _LARGEST_EMPTY_KERNEL = 256
 
 @dataclass(frozen=True)
 class Cubin:
+    arch: Arch | None  # None where the flags have a layout that is not known
     toolkit: Cuda | None
+    is_debug: bool
     kernels: frozenset[str]
     empty_kernels: frozenset[str]
 
@@ -41,7 +54,7 @@ def read_cubin(data: bytes) -> Cubin:
 
 
 def _read(data: bytes) -> Cubin:
-    abi, version, table_offset, count, names_index = _HEADER.unpack_from(data)
+    abi, version, table_offset, flags, count, names_index = _HEADER.unpack_from(data)
     _, _, large_count, large_names_index = _SECTION.unpack_from(data, table_offset)
     table_end = table_offset + (count or large_count) * _SECTION.size
     if table_end > len(data):
@@ -56,9 +69,9 @@ def _read(data: bytes) -> Cubin:
     if abi <= _LAST_ABI_WITH_TOOLKIT_IN_HEADER and version >= 10:
         toolkit = Cuda(*divmod(version, 10))
     kernels, empty = set(), set()
-    wanted = (_CODE_PREFIX.encode(), b".note.nv.tkinfo\0")
+    note, is_debug = b"", False
     for name_offset, offset, size, _ in sections:
-        if not names.startswith(wanted, name_offset):
+        if not names.startswith(_WANTED, name_offset):
             continue
         if offset + size > len(data):
             raise CorruptError("a cubin's section lies outside it")
@@ -68,9 +81,25 @@ def _read(data: bytes) -> Cubin:
             kernels.add(kernel)
             if size <= _LARGEST_EMPTY_KERNEL and _is_empty(data[offset : offset + size]):
                 empty.add(kernel)
-        elif release := _RELEASE.search(data, offset, offset + size):
-            toolkit = Cuda(int(release[1]), int(release[2]))
-    return Cubin(toolkit, frozenset(kernels), frozenset(empty))
+        elif name == _TOOL_NOTE:
+            note = data[offset : offset + size]
+        elif size:
+            is_debug = True
+    if release := _RELEASE.search(note):
+        toolkit = Cuda(int(release[1]), int(release[2]))
+    return Cubin(_arch(abi, flags, note), toolkit, is_debug, frozenset(kernels), frozenset(empty))
+
+
+def _arch(abi: int, flags: int, note: bytes) -> Arch | None:
+    if abi not in _FLAG_LAYOUTS:
+        return None
+    shift, specific = _FLAG_LAYOUTS[abi]
+    number = flags >> shift & 0xFF
+    if number < 10:
+        return None
+    if noted := _SUFFIX_IN_NOTE.search(note):
+        return Arch.from_number(number, noted[1].decode())
+    return Arch.from_number(number, "a" if flags & specific and number >= _FIRST_WITH_SUFFIX else "")
 
 
 def _is_empty(code: bytes) -> bool:

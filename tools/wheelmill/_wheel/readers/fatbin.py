@@ -5,7 +5,6 @@ hold it against cuobjdump. A fatbin is a header and then entries. An entry is a 
 name the source file, and then a cubin or PTX text, which may be compressed.
 """
 
-import re
 import struct
 from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple
@@ -20,10 +19,11 @@ from wheelmill._targets.toolkits import toolkit_of_ptx
 from wheelmill._wheel.facts import Compression, Fatbin, Image
 from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly, size_of
 from wheelmill._wheel.readers.cubin import read_cubin
+from wheelmill._wheel.readers.ptx import ptx_kernels, read_ptx_header
 
 MAX_ENTRY_SIZE = 1 << 30
+FATBIN_MAGIC = b"\x50\xed\x55\xba"
 
-_MAGIC = b"\x50\xed\x55\xba"
 _FATBIN = struct.Struct("<4sHHQ")  # magic, version, header size, size of the entries
 _FATBIN_VERSION = 1
 _ENTRY = struct.Struct("<H2xIQI4xHHIIIQ8xQ")
@@ -37,7 +37,6 @@ _SUFFIX_FLAGS = 0x300000
 _COMPRESSIONS: dict[int, Compression | None] = {0: None, 0x2000: "lz4", 0x8000: "zstd"}
 _ENCODING_FLAGS = 0x1F000  # the two above, older compressions, and obfuscation
 
-_PTX_KERNEL = re.compile(rb"\.entry\s+([\w$]+)")
 _ELF64 = b"\x7fELF\x02\x01"
 
 
@@ -62,7 +61,7 @@ def read_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[Fatbin]:
     while (offset := _skip_padding(file, offset, end)) < end:
         header = read_exactly(file, offset, _FATBIN.size, "a fatbin")
         magic, version, header_size, entries_size = _FATBIN.unpack(header)
-        if magic != _MAGIC:
+        if magic != FATBIN_MAGIC:
             raise CorruptError(f"there is no fatbin at byte {offset}, where one must start")
         fatbin_end = offset + header_size + entries_size
         if header_size < _FATBIN.size or fatbin_end > end:
@@ -135,13 +134,39 @@ def _read_image(entry: _Entry, payload: bytes, *, find_ptx_kernels: bool) -> Ima
     if target.kind == "ptx":
         if b".version" not in data:
             raise CorruptError(f"the PTX for sm_{arch.code} is not PTX text")
-        names = _PTX_KERNEL.findall(data) if find_ptx_kernels else ()
-        toolkit = toolkit_of_ptx(entry.version_major, entry.version_minor)
-        return Image(target, size, toolkit, compression, frozenset(map(printable, names)))
+        header = read_ptx_header(data)
+        return Image(
+            target,
+            size,
+            toolkit_of_ptx(entry.version_major, entry.version_minor),
+            compression,
+            kernels=ptx_kernels(data) if find_ptx_kernels else frozenset(),
+            is_debug=bool(header and header.is_debug),
+            stated_target=_if_other(header.arch if header else None, target),
+        )
     if not data.startswith(_ELF64):
         raise CorruptError(f"the cubin for sm_{arch.code} is not a 64-bit ELF file")
     cubin = read_cubin(data)
-    return Image(target, size, cubin.toolkit, compression, cubin.kernels, cubin.empty_kernels)
+    return Image(
+        target,
+        size,
+        cubin.toolkit,
+        compression,
+        kernels=cubin.kernels,
+        empty_kernels=cubin.empty_kernels,
+        is_debug=cubin.is_debug,
+        stated_target=_if_other(cubin.arch, target),
+    )
+
+
+def _if_other(stated: Arch | None, target: Target) -> Target | None:
+    """Not every cubin keeps its suffix, so one counts only where the entry hides an `a`."""
+    if not stated:
+        return None
+    hides_suffix = stated.suffix == "a" and target.arch.suffix != "a"
+    return (
+        Target(stated, target.kind) if stated.plain != target.arch.plain or hides_suffix else None
+    )
 
 
 def _unpack(entry: _Entry, payload: bytes, compression: Compression) -> bytes:

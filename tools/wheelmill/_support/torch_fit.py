@@ -1,0 +1,99 @@
+"""Whether a torch can use a machine's GPUs, and which of PyPI's can."""
+
+from dataclasses import dataclass, replace
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from wheelmill._support.machine import Machine, Torch
+from wheelmill._support.profile import Profile
+from wheelmill._support.remark import Remark
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import GPU_MODELS, Arch, Target, best_code, runs_on
+from wheelmill._targets.platform import LINUX_X86_64
+from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
+
+
+@dataclass(frozen=True)
+class PypiTorch:
+    """The releases on PyPI that are built for one major version of CUDA."""
+
+    since: Version
+    below: Version | None
+    cuda: Cuda  # of the latest of them that is known
+
+    @property
+    def pin(self) -> str | None:
+        """What keeps an installer from taking a later one."""
+        return f"torch<{self.below}" if self.below else None
+
+    def suits(self, profile: Profile) -> bool:
+        releases = SpecifierSet(f">={self.since}" + (f",<{self.below}" if self.below else ""))
+        if profile.linked_cuda and self.cuda.major not in profile.linked_cuda:
+            return False
+        return not profile.torch[0].versions.is_disjoint(releases.to_range())
+
+
+# Newest first, as installers try them. Only on x86-64 were those before CUDA 13 built for a GPU.
+PYPI_TORCHES = (
+    PypiTorch(Version("2.11"), None, Cuda(13, 2)),
+    PypiTorch(Version("2.1"), Version("2.11"), Cuda(12, 8)),
+    PypiTorch(Version("1.13"), Version("2.1"), Cuda(11, 7)),
+)
+
+
+def brings_torch(profile: Profile, machine: Machine) -> bool:
+    """Installing the wheel would install a torch with CUDA, for a driver that is known."""
+    has_gpu = machine.platform.is_linux and machine.devices and machine.driver
+    return bool(profile.needs_torch and has_gpu and not machine.torch)
+
+
+def pypi_torch_for(profile: Profile, machine: Machine) -> PypiTorch | None:
+    """The newest that suits both the wheel and the machine."""
+    for line in PYPI_TORCHES if machine.platform == LINUX_X86_64 else PYPI_TORCHES[:1]:
+        torch = Torch(line.since, line.cuda, lacks_cuda=False)
+        if line.suits(profile) and not diagnose_torch(replace(machine, torch=torch)):
+            return line
+    return None
+
+
+def diagnose_torch(machine: Machine) -> list[Remark]:
+    """What keeps this torch off the GPU, whichever wheel is chosen."""
+    torch, driver = machine.torch, machine.driver
+    if not torch or not machine.devices:
+        return []
+    if torch.lacks_cuda:
+        message = f"torch {torch} cannot use the GPU. Install a CUDA build of torch."
+        return [Remark("torch", "fails", message)]
+    if torch.cuda and driver and driver.major < (needed := driver_for_cubins(torch.cuda)):
+        message = (
+            f"torch {torch} needs driver {needed}, and this is {driver}. "
+            "Update the driver, or install a torch for an older CUDA."
+        )
+        return [Remark("torch", "fails", message)]
+    remarks = []
+    for gpu in dict.fromkeys(machine.devices):
+        wanted = _cuda_instead_of(torch.cuda, gpu.arch) if torch.cuda else None
+        # Its own list of GPUs is certain. Its toolkit's only says what it could have had.
+        if best_code(torch.code, gpu.arch) if torch.code else not wanted:
+            continue
+        held = f": it is built for {format_targets(torch.code, ', ')}" if torch.code else ""
+        message = (
+            f"torch {torch} has no machine code for the {gpu.name} ({gpu.arch}){held}. "
+            f"Install a torch for {wanted or 'that GPU'}."
+        )
+        remarks.append(Remark("torch", "fails", message))
+    return remarks
+
+
+def _cuda_instead_of(cuda: Cuda, gpu: Arch) -> str | None:
+    """None unless that toolkit is known to make no machine code that the GPU runs."""
+    relatives = (model for model in GPU_MODELS if runs_on(Target(model.arch), gpu))
+    first = min((model.first_cuda for model in relatives), default=cuda)
+    if cuda < first and not cuda.agrees_with(first):
+        return f"CUDA {first} or later"
+    for toolkit in BUILD_TOOLKITS.values():
+        if toolkit.cuda <= cuda and gpu < min(toolkit.arches):
+            return f"a CUDA before {toolkit.cuda}"
+    return None
