@@ -1,33 +1,9 @@
 import pytest
 
 from helpers.releases import ALL_GPUS, SM80
+from helpers.wheelcraft import LIBRARY
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import Arch
-
-HOPPER = {
-    "gpus": "H100",
-    "driver": "570.86",
-    "platform": "linux-x86_64",
-    "glibc": "2.35",
-    "python": "3.12",
-    "torch": "2.10.0+cu128",
-}
-
-
-@pytest.fixture
-def doctor(cli):
-    def run(*words, **changes):
-        flags = [f"--{name}={value}" for name, value in (HOPPER | changes).items()]
-        return cli("doctor", *words, *flags)
-
-    return run
-
-
-@pytest.fixture
-def site(cli, wheels, tmp_path):
-    dist = wheels.release(tmp_path / "dist", "1.0", requires=["torch>=2.9"])
-    cli("index", dist, "--output", tmp_path / "site")
-    return tmp_path / "site"
 
 
 def offers(report):
@@ -103,9 +79,60 @@ def test_a_wheel_with_kernels_for_another_gpu_runs_in_part(doctor, wheel, compil
     assert (code, "will run only in part" in text) == (1, True)
 
 
-def test_an_executable_stack_fails_only_where_glibc_refuses_it(doctor, wheel, compiler):
-    path = wheel(compiler.library(flags=("-Wl,-z,execstack",)))
-    assert [doctor(path, glibc=glibc)[0] for glibc in ("2.40", "2.41")] == [0, 1]
+def test_kernels_for_other_gpus_only_do_not_count(doctor, wheel, compiler):
+    objects = compiler.cuda("scale", "8.0;9.0"), compiler.cuda("shift", "9.0a", named=True)
+    code, text = doctor(wheel(compiler.library(*objects)), gpus="A100")
+    assert (code, "will run:" in text) == (0, True)
+    assert "1 of its source files is for other GPUs only" in text
+
+
+def test_a_driver_that_is_too_old_for_some_kernels_only(doctor, wheel, compiler):
+    by_ptx = compiler.library(compiler.cuda("scale", "80-virtual"))
+    native = compiler.library(compiler.cuda("scale", "8.0;9.0"))
+    mixed = wheel({LIBRARY: native, "demo/more.so": by_ptx})
+    code, text = doctor(mixed, driver="550")
+    assert (code, "some of its kernels need driver 570" in text) == (0, True)
+    assert doctor(mixed, driver="520")[0] == doctor(wheel(by_ptx), driver="550")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "requires", "status"),
+    [
+        ({"demo/csrc/scale.cu": ""}, [], "unknown"),
+        ({"demo/bin/ptxas": ""}, [], "unknown"),
+        ({}, ["nvidia-cuda-nvrtc-cu12"], "unknown"),
+        ({}, ["cuda-toolkit[nvcc]"], "unknown"),
+        ({}, ["triton"], "unknown"),
+        ({"demo/tests/scale.cu": ""}, ["cuda-toolkit[cudart]", 'triton; extra == "gpu"'], "ok"),
+    ],
+)
+def test_a_package_that_compiles_as_it_runs(cli, doctor, wheel, files, requires, status):
+    path = wheel(files, requires=requires, tag="py3-none-any")
+    code, report = doctor(path, "--json")
+    remarks = report["wheels"][0]["remarks"]
+    assert (code, [r["status"] for r in remarks if r["topic"] == "gpu"]) == (0, [status])
+    grid = {row["support"] for row in cli("inspect", path, "--json")[1]["gpus"]}
+    assert grid == {"unknown" if status == "unknown" else "none"}
+
+
+def test_linking_nvrtc_is_unknown_only_with_no_kernels(doctor, wheel, compiler):
+    needs = ["libnvrtc.so.12"]
+    assert "compile kernels as it runs" in doctor(wheel(compiler.library(needs=needs)))[1]
+    with_kernels = wheel(compiler.library(compiler.cuda("scale", "8.0"), needs=needs))
+    assert "not for the H100" in doctor(with_kernels)[1]
+
+
+def test_a_pure_wheel_that_compiles_stays_the_fallback(cli, doctor, wheels, tmp_path):
+    dist = wheels.release(tmp_path / "dist", "1.0", requires=["triton"])
+    cli("index", dist, "--output", tmp_path / "site")
+    reports = [
+        doctor("--index", tmp_path / "site", "--json", gpus=g) for g in ("T4", "none", "H100")
+    ]
+    assert [(code, offers(report)[0]) for code, report in reports] == [
+        (1, "pure"),
+        (0, "pure"),
+        (0, "cu128"),
+    ]
 
 
 def test_an_installed_package(cli):

@@ -181,6 +181,31 @@ def test_nvidias_libraries_are_judged_as_a_whole(wheel, compiler):
     only("error", CHECK, path, "7.5")
 
 
+def test_nvidias_kernels_do_not_stand_in_for_a_builds_own(wheel, compiler):
+    kernels = compiler.library(compiler.cuda("scale", "8.0;9.0"))
+    bundled = {"demo.libs/libcublas-1a2b3c4d.so.12": kernels}
+    assert_sound(wheel({LIBRARY: kernels, **bundled}), "8.0;9.0", is_build=True)
+    cpu_only = wheel({LIBRARY: compiler.library(), **bundled})
+    assert "other than NVIDIA's demo.libs/libcublas" in only("error", CHECK, cpu_only, "8.0;9.0")
+    assert_sound(cpu_only, "8.0;9.0", has_kernels=False, is_build=True)
+    only("error", CHECK, wheel(bundled), "8.0;9.0", is_build=True)
+
+
+def test_a_file_for_other_gpus_only_is_a_gap_in_a_promise_alone(with_hopper_file):
+    assert_sound(with_hopper_file())
+    only("error", CHECK, with_hopper_file(), "8.0;9.0")
+
+
+def test_an_entry_holds_code_for_another_gpu_than_its_header_names(cli, wheel, compiler):
+    data = bytearray(compiler.library(compiler.cuda("scale", "8.0")).read_bytes())
+    assert_sound(wheel(bytes(data)))
+    data[data.index(b"\x50\xed\x55\xba") + 16 + 28] = 90
+    path = wheel(bytes(data))
+    for gpus in (None, "9.0"):
+        assert "sm_80 under a header for sm_90" in only("error", CHECK, path, gpus)
+    assert cli("doctor", path, "--gpus", "H100")[0] == 1
+
+
 def test_the_label_is_held_to_whatever_else_was_promised(built_for):
     def labelled(code, recorded):
         record = BuildRecord(Label("cu128.sm90"), Cuda(12, 8), parse_targets(recorded))

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.fatbin import read_fatbins
@@ -60,6 +61,7 @@ def test_agrees_with_cuobjdump(compiler_for, cuda, gpus, flags, compression):
     assert {image.toolkit for image in images(library)} == {Cuda.parse(cuda)}
     cubins = [image for image in images(library) if image.target.kind == "cubin"]
     assert cubins[0].compression == compression
+    assert not any(image.stated_target or image.is_debug for image in images(library))
     assert [cubins[0].kernels, cubins[-1].kernels] == [{"_Z10scale_rowsPf"}, {"_Z10shift_rowsPf"}]
 
 
@@ -95,6 +97,22 @@ def test_reads_an_aarch64_library(compiler_for):
     library = compiler.library(compiler.cuda("scale", "9.0a;12.1+PTX", *host_headers))
     assert read_facts(library).libraries[0].machine == "aarch64"
     assert counts(library) == {"cubin sm_90a": 1, "cubin sm_121": 1, "ptx sm_121": 1}
+
+
+@pytest.mark.parametrize(("flag", "is_debug"), [("-G", True), ("-lineinfo", False)])
+def test_debug_code_is_told_from_line_tables(compiler, flag, is_debug):
+    found = images(compiler.library(compiler.cuda("scale", "8.0+PTX", flag)))
+    assert [image.is_debug for image in found] == [is_debug] * 2
+
+
+def test_code_that_belies_its_header_is_noted(sections):
+    assert [image.stated_target for image in parse(sections[0])[0].images] == [None] * 3
+    data = bytearray(sections[0])
+    for start, _, _ in entry_spans(data):
+        struct.pack_into("<I", data, start + 28, 90)
+        data[start + 42] = 0  # the flag for the suffix
+    stated = {image.stated_target for image in parse(data)[0].images}
+    assert stated == set(parse_targets("8.0+PTX;9.0a"))
 
 
 def test_ptx_alone_names_its_kernels(compiler):

@@ -20,7 +20,8 @@ def name_of(unit: Unit) -> str:
         return unit.fatbin.source
     if not unit.fatbin.kernels:
         return "an unread fatbin"
-    return f"the file with {short_name(demangle(min(unit.fatbin.kernels)))}"
+    kernel = min(unit.working_kernels or unit.fatbin.kernels)
+    return f"the file with {short_name(demangle(kernel))}"
 
 
 def declaration(

@@ -19,6 +19,7 @@ from wheelmill._targets.toolkits import driver_for_cubins, driver_for_gpu
 SupportLevel = Literal["native", "ptx", "partly", "none"]
 
 _MANGLED = re.compile(r"_ZN?L?(?=\d)")
+_NVIDIAS_KERNEL = re.compile(r"_ZN\d+(?:cu(?:blas|dnn|sparse|solver)\d|cask_|xmma_)")
 _LENGTH = re.compile(r"L?(\d{1,6})")
 
 
@@ -63,11 +64,13 @@ class Coverage:
             )
             alike[unit.library.path, unit.exceptions, frozenset(code)].append(unit)
         self._batches = list(map(_Batch, alike.values()))
+        self._linked_in = _linked_in(self._batches)
 
     def gaps(self, gpu: Arch) -> list[Unit]:
         """The files that lack code for the GPU, less those that are for other GPUs only."""
         serving, lacking = self._split(gpu)
-        return [unit for batch in lacking for unit in _left_short(batch, serving, gpu)]
+        own = (batch for batch in lacking if batch not in self._linked_in)
+        return [unit for batch in own for unit in _left_short(batch, serving, gpu)]
 
     def support(self, gpu: Arch) -> GpuSupport:
         serving, lacking = self._split(gpu)
@@ -93,6 +96,25 @@ class Coverage:
         wanted = [batch for batch in self._batches if batch.first.is_meant_for(gpu)]
         serving = [batch for batch in wanted if batch.first.serves(gpu)]
         return serving, [batch for batch in wanted if batch not in serving]
+
+
+def _linked_in(batches: Sequence[_Batch]) -> set[_Batch]:
+    """What came from NVIDIA's static libraries, which choose among their files as they run.
+
+    Few of those files are known by their kernels. But a linker puts a project's own files first,
+    so in a library that has some, those that are compiled unlike its first are taken for NVIDIA's.
+    """
+    hosts = {
+        batch.first.library.path
+        for batch in batches
+        if any(_NVIDIAS_KERNEL.match(name) for unit in batch.units for name in unit.fatbin.kernels)
+    }
+    firsts = {batch.first.library.path: batch for batch in reversed(batches)}
+    return {
+        batch
+        for batch in batches
+        if (path := batch.first.library.path) in hosts and batch.targets != firsts[path].targets
+    }
 
 
 def _left_short(batch: _Batch, serving: Sequence[_Batch], gpu: Arch) -> Sequence[Unit]:
@@ -124,9 +146,8 @@ def _is_later(code: Target, gpu: Arch) -> bool:
 
 
 def _templates(unit: Unit) -> frozenset[str]:
-    """Its kernels' names without their arguments. CUB puts an empty kernel into every file."""
-    empty = frozenset().union(*(image.empty_kernels for image in unit.fatbin.images))
-    return frozenset(map(_bare_name, unit.fatbin.kernels - empty))
+    """Its kernels' names without their arguments."""
+    return frozenset(map(_bare_name, unit.working_kernels))
 
 
 def _bare_name(kernel: str) -> str:

@@ -38,6 +38,12 @@ class Unit:
     def is_nvidias(self) -> bool:
         return isinstance(self.library, Library) and _is_nvidias(self.library)
 
+    @property
+    def working_kernels(self) -> frozenset[str]:
+        """CUB puts an empty kernel into every file, which says nothing of what the file is for."""
+        images = self.fatbin.images
+        return frozenset().union(*(image.kernels - image.empty_kernels for image in images))
+
     def is_meant_for(self, gpu: Arch) -> bool:
         declared = [code for exception in self.exceptions for code in exception.targets]
         return not declared or any(runs_on(code, gpu) for code in declared)

@@ -99,7 +99,8 @@ def _arch(abi: int, flags: int, note: bytes) -> Arch | None:
         return None
     if noted := _SUFFIX_IN_NOTE.search(note):
         return Arch.from_number(number, noted[1].decode())
-    return Arch.from_number(number, "a" if flags & specific and number >= _FIRST_WITH_SUFFIX else "")
+    is_specific = flags & specific and number >= _FIRST_WITH_SUFFIX
+    return Arch.from_number(number, "a" if is_specific else "")
 
 
 def _is_empty(code: bytes) -> bool:

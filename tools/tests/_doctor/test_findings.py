@@ -1,0 +1,53 @@
+"""What doctor makes of the gate's findings."""
+
+import pytest
+
+from helpers.machines import HOPPER
+from helpers.wheelcraft import LIBRARY
+from wheelmill._doctor.consult import remark_on
+from wheelmill._doctor.describe import describe_machine
+from wheelmill._gate.finding import Finding
+from wheelmill._support.remark import Remark
+
+
+def imported(library):
+    return {"demo/__init__.py": "from . import _C", "demo/_C.so": library}
+
+
+def test_an_executable_stack_fails_only_where_glibc_refuses_it(doctor, wheel, compiler):
+    path = wheel(imported(compiler.calling(flags=("-Wl,-z,execstack",))))
+    assert [doctor(path, glibc=glibc)[0] for glibc in ("2.40", "2.41")] == [0, 1]
+
+
+def test_a_link_to_the_driver_fails_only_an_import_with_no_driver(doctor, wheel, compiler):
+    library = compiler.calling(needs=["libcuda.so.1"])
+    no_driver = {"gpus": "none", "driver": ""}
+    assert doctor(wheel(imported(library)))[0] == 0
+    assert doctor(wheel({"demo/plugin.so": library}), **no_driver)[0] == 0
+    assert doctor(wheel(imported(library)), **no_driver)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("check", "marks", "machine", "status"),
+    [
+        ("loading", {"stops_import": True}, {}, "fails"),
+        ("loading", {"is_on_import_path": True}, {}, "warning"),
+        ("exec-stack", {"is_on_import_path": True}, {"glibc": "2.41"}, "fails"),
+        ("exec-stack", {"is_on_import_path": True}, {"glibc": "2.40"}, "warning"),
+        ("exec-stack", {}, {"glibc": "2.41"}, "warning"),
+        ("driver-link", {"is_on_import_path": True}, {"gpus": "none", "driver": None}, "fails"),
+        ("driver-link", {"is_on_import_path": True}, {"driver": None}, "warning"),
+        ("driver-link", {}, {"gpus": "none", "driver": None}, "warning"),
+    ],
+)
+def test_a_finding_fails_where_it_stops_the_import(check, marks, machine, status):
+    finding = Finding(check, "error", "a.so", "a.so is bad. If on purpose, add:\n[table]", **marks)
+    remark = remark_on(finding, describe_machine(**HOPPER | machine))
+    assert remark == Remark(check, status, "a.so is bad.")
+
+
+def test_the_warnings_of_the_gate_are_shown(doctor, wheel, compiler):
+    scale = compiler.cuda("scale", "8.0;9.0")
+    assert "warning" not in doctor(wheel(compiler.library(scale)))[1]
+    code, text = doctor(wheel(compiler.library(scale, compiler.cuda("shift", "8.0"))), gpus="A100")
+    assert (code, f"warning  {LIBRARY}, in 1 of 2 source files" in text) == (0, True)
