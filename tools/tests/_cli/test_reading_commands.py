@@ -56,7 +56,7 @@ def test_inspect_as_json(cli, mixed):
 
 def test_the_grid_honours_exceptions(cli, mixed, config):
     plain = grid(cli("inspect", mixed, "--json")[1])
-    assert [plain[gpu][0] for gpu in ("7.5", "8.0", "9.0")] == ["none", "partly", "native"]
+    assert [plain[gpu][0] for gpu in ("7.5", "8.0", "9.0")] == ["none", "native", "native"]
     declared = grid(cli("inspect", mixed, "--config", config, "--json")[1])
     assert [declared[gpu] for gpu in ("7.5", "8.9", "8.7", "12.1")] == [
         ("none", None),
@@ -102,8 +102,10 @@ def test_checks_that_a_bare_library_cannot_have_are_skipped_not_passed(cli, comp
     code, output = cli("verify", library, "--gpus", "8.0", "--cuda", "12.8", "--json")
     skipped = {skip["check"] for skip in output["skipped"]}
     assert code == 0
-    assert skipped == {"platform-tag", "python-abi", "metadata", "record", "python-source", "size"}
-    assert "Checks passed: 8." in cli("verify", library, "--gpus", "8.0", "--cuda", "12.8")[1]
+    assert skipped == {
+        *("platform-tag", "loading", "python-abi", "metadata", "record", "python-source", "size")
+    }
+    assert "Checks passed: 9." in cli("verify", library, "--gpus", "8.0", "--cuda", "12.8")[1]
 
 
 def test_the_promise_comes_from_the_matrix(cli, wheel, compiler):

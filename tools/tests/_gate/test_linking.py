@@ -73,7 +73,9 @@ def test_glibc_is_newer_than_the_tag(wheel, compiler, platform):
 
 def test_libstdcxx_is_newer_than_the_tag(wheel, compiler):
     code = '#include <iostream>\nvoid greet() { std::cout << "hi"; }'
-    assert_sound(wheel(compiler.library(code=code, flags=("-static-libstdc++",))))
+    assert_sound(
+        wheel(compiler.library(code=code, flags=("-static-libstdc++", "-Wl,--exclude-libs,ALL")))
+    )
     assert "GLIBCXX_3.4.32" in only("error", "platform-tag", wheel(compiler.library(code=code)))
 
 
@@ -103,7 +105,8 @@ def test_a_bare_linux_tag_fails_only_a_build(wheel, compiler):
 def test_needed_libraries_must_come_from_somewhere(wheel, compiler):
     from_torch = compiler.library(needs=["libcudart.so.12", "libc10_cuda.so", "libgomp.so.1"])
     assert_sound(wheel(from_torch, requires=["torch"]), is_build=True)
-    from_nvidia = compiler.library(needs=["libcudart.so.12", "libcublasLt.so.12"])
+    rpath = "$ORIGIN/../nvidia/cuda_runtime/lib:$ORIGIN/../nvidia/cublas/lib"
+    from_nvidia = compiler.library(needs=["libcudart.so.12", "libcublasLt.so.12"], rpath=rpath)
     assert_sound(wheel(from_nvidia, requires=["nvidia-cuda-runtime-cu12", "nvidia-cublas-cu12"]))
     only("warning", "platform-tag", wheel(from_nvidia))
     other = compiler.library(needs=["libfoo.so.1"], rpath="$ORIGIN")

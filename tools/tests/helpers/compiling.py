@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+import sysconfig
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +33,8 @@ def run(*command):
 
 class Compiler:
     """Each output is made once per test run."""
+
+    patchelf = Path(sysconfig.get_path("scripts"), "patchelf")
 
     def __init__(self, toolchain, folder):
         self.toolchain, self.folder = toolchain, folder

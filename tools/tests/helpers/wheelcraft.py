@@ -15,7 +15,16 @@ LIBRARY = "demo/libdemo.so"
 
 
 def make_wheel(
-    folder, files, *, version="1.0", tag=LINUX, requires=(), python=">=3.10", record=None, edit=None
+    folder,
+    files,
+    *,
+    version="1.0",
+    tag=LINUX,
+    requires=(),
+    python=">=3.10",
+    record=None,
+    edit=None,
+    executable=(),
 ):
     """`files` maps members to text, bytes or paths. `edit` changes them after RECORD is written."""
     info = f"demo-{version}.dist-info"
@@ -37,6 +46,9 @@ def make_wheel(
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
+            archive.getinfo(name).external_attr = (
+                0o100755 if name in executable else 0o100644
+            ) << 16
     return path
 
 

@@ -132,7 +132,7 @@ def _unfit(reason: str) -> str:
 
 
 def _repaired(compiled: Compiled, variant: Variant, backend: Backend) -> Path:
-    facts, declared = read_facts(compiled.wheel), variant.package.declared
+    facts, declared = read_facts(compiled.wheel, for_gate=False), variant.package.declared
     # A wheel with nothing compiled has nothing to repair. The gate says what that means.
     if not isinstance(variant, CudaVariant) or not facts.libraries:
         return compiled.wheel

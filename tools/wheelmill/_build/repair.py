@@ -42,10 +42,10 @@ def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Bac
     command += ["--zip-compression-level", "0", compiled.wheel]
     run(command, what="Repair", log=backend.log, env=_tool_env())
     (repaired,) = output.glob("*.whl")
-    after = read_facts(repaired)
+    after = read_facts(repaired, for_gate=False)
     if rpaths := _new_rpaths(after, provided, backend):
         repaired = _with_rpaths(repaired, rpaths, backend)
-        after = read_facts(repaired)
+        after = read_facts(repaired, for_gate=False)
     check_device_code_kept(before.fatbin_hashes, after.fatbin_hashes)
     return repaired
 

@@ -42,16 +42,18 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
     if snippet and message.endswith(":"):
         # Its last sentence leads into settings for the wheel's maintainer.
         message = message[: message.rfind(". ") + 1] or message
-    stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding.check)
+    stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
     return Remark(
         finding.check, "fails" if finding.stops_import or stops_here else "warning", message
     )
 
 
-def _is_fatal_on(machine: Machine, check: str) -> bool:
-    if check == "exec-stack":
+def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
+    if finding.needs_python is not None:
+        return bool(machine.python and machine.python not in finding.needs_python)
+    if finding.check == "exec-stack":
         return bool(machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS)
-    return check == "driver-link" and not machine.driver and not machine.devices
+    return finding.check == "driver-link" and not machine.driver and not machine.devices
 
 
 def consult_index(site: SiteLocation, names: Sequence[str], machine: Machine) -> dict[str, Advice]:

@@ -25,8 +25,8 @@ class Finding:
     other_paths: tuple[str, ...] = ()  # of those that it stands for
 
     def to_json(self) -> dict[str, object]:
-        keys = ("check", "severity", "path", "message", "other_paths")
-        return {key: getattr(self, key) for key in keys}
+        fields = {key: getattr(self, key) for key in ("check", "severity", "path", "message")}
+        return fields | ({"other_paths": self.other_paths} if self.other_paths else {})
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class DistFile:
 
     @cached_property
     def facts(self) -> Facts:
-        return read_facts(self.path)
+        return read_facts(self.path, for_gate=False)
 
     @property
     def distribution(self) -> Distribution:

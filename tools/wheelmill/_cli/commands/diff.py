@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    old, new = read_subject(args.old), read_subject(args.new)
+    old, new = (read_subject(text, for_gate=False) for text in (args.old, args.new))
     changes = diff_wheels(old, new)
     is_ok = not any(change.breaking for change in changes)
     unread = [file for facts in (old, new) for file in facts.unread if file.is_library]

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     exceptions = read_config(args.config).gpu_exceptions
-    facts = read_subject(args.wheel)
+    facts = read_subject(args.wheel, for_gate=False)
     profile = Profile.of(facts, exceptions)
     if args.json:
         print_json(_as_json(facts, profile))

@@ -56,7 +56,8 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
         # No version of a usual Python is free-threaded.
         pythons = SpecifierSet("<3" if built_for.endswith("t") else f"=={_version(built_for)}.*")
         severity = error_if(exact or len(versions) == 1)
-        yield Finding(_CHECK, severity, library.path, message, needs_python=pythons)
+        needs_python = pythons if len(versions) == 1 else None
+        yield Finding(_CHECK, severity, library.path, message, needs_python=needs_python)
         return
     if exact or tag.abi not in ("abi3", "abi3t", "none"):
         return

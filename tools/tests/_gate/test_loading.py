@@ -1,0 +1,209 @@
+"""loading: libraries and symbols. Where it can, each verdict is held against a real import."""
+
+import random
+import shutil
+
+import pytest
+
+from helpers.compiling import run
+from helpers.importing import (
+    HERE,
+    LOAD,
+    OPS,
+    assert_fails,
+    assert_imports,
+    defining,
+    import_error,
+    install,
+    loading,
+)
+from helpers.verdicts import assert_sound, findings, only
+
+NOT_FOUND = "cannot open shared object file"
+HELPER = "libhelp-1a2b3c4d.so.1"
+CU13 = "$ORIGIN/../nvidia/cu13/lib"
+TORCH = {"torch/__init__.py": b"import ctypes\nctypes.CDLL(__path__[0] + '/lib/libc10.so')"}
+
+
+@pytest.fixture
+def bundling(wheel, compiler):
+    def make(rpath=None, **options):
+        library = compiler.library(needs=[HELPER], rpath=rpath)
+        helper = {f"demo.libs/{HELPER}": defining(compiler, HELPER)}
+        return wheel(loading(library, helper, **options))
+
+    return make
+
+
+def test_a_bundled_library_off_the_search_path(bundling):
+    assert_imports(bundling("$ORIGIN/../demo.libs"))
+    assert_imports(bundling("${ORIGIN}/../demo.libs/"))
+    finding = assert_fails(bundling("$ORIGIN/.libs"), NOT_FOUND)
+    assert "Add $ORIGIN/../demo.libs to its RPATH" in finding.message
+    assert finding.stops_import
+
+
+@pytest.mark.parametrize(
+    "preload",
+    [
+        f"ctypes.CDLL(HERE + '/../demo.libs/{HELPER}')",
+        "import glob\nfor path in glob.glob(HERE + '/../demo.libs/*'): ctypes.CDLL(path)",
+        f"def first(name):\n ctypes.cdll.LoadLibrary(f'{{HERE}}/../demo.libs/{{name}}')\nfirst('{HELPER}')",
+        f"from ctypes import CDLL as open_it\nopen_it(HERE + '/../demo.libs/{HELPER}')",
+    ],
+)
+def test_what_python_loads_first_is_found(bundling, preload):
+    assert_imports(bundling(before=f"{preload}\n"))
+
+
+def test_a_preload_that_comes_too_late_or_never_runs(wheel, compiler, bundling):
+    preload = f"ctypes.CDLL(HERE + '/../demo.libs/{HELPER}')\n"
+    assert_fails(bundling(before=f"def unused():\n {preload}"), NOT_FOUND)
+    files = loading(compiler.library(needs=[HELPER]))
+    files |= {"demo/__init__.py": HERE + LOAD + preload}
+    assert_fails(wheel({**files, f"demo.libs/{HELPER}": defining(compiler, HELPER)}), NOT_FOUND)
+
+
+def test_the_walk_agrees_with_the_loader(wheel, compiler, tmp_path):
+    """Seeded graphs of libraries in two folders, with every mix of RPATH and RUNPATH."""
+    patchelf, blank = compiler.patchelf, compiler.library()
+    choose, outcomes = random.Random(14), []
+    for _ in range(40):
+        names = ["_ops.so", "liba.so", "libb.so", "libd.so"]
+        files = {}
+        for number, name in enumerate(names):
+            copy = shutil.copy(blank, tmp_path / f"{number}.so")
+            run(patchelf, "--set-soname", name, copy)
+            for needed in (later for later in names[number + 1 :] if choose.random() < 0.5):
+                run(patchelf, "--add-needed", needed, copy)
+            if folders := choose.sample(
+                ["$ORIGIN", "$ORIGIN/lib", "$ORIGIN/.."], choose.randrange(3)
+            ):
+                kind = ["--force-rpath"] * choose.randrange(2)
+                run(patchelf, *kind, "--set-rpath", ":".join(folders), copy)
+            folder = choose.choice(["demo", "demo/lib"]) if number else "demo"
+            files[f"{folder}/{name}"] = copy.read_bytes()
+        path = wheel(loading(files[OPS], files))
+        outcomes.append(import_error(path) is not None)
+        assert any(finding.stops_import for finding in findings(path)) == outcomes[-1], path
+    assert 10 < sum(outcomes) < 30
+
+
+def test_a_library_that_is_opened_by_name(wheel, compiler):
+    code = '#include <dlfcn.h>\nvoid* start() { return dlopen("libextra.so.1", RTLD_NOW); }'
+    extra = {"demo/libextra.so.1": defining(compiler, "libextra.so.1")}
+    assert_sound(wheel(loading(compiler.library(code=code, rpath="$ORIGIN"), extra)))
+    unreached = wheel(loading(compiler.library(code=code), extra))
+    assert "may open libextra.so.1" in only("warning", "loading", unreached)
+
+
+@pytest.mark.parametrize(
+    ("requirement", "name", "right", "wrong"),
+    [
+        ("nvidia-curand>=10.4", "libcurand.so.10", "cu13", "curand"),
+        ("nvidia-curand-cu12", "libcurand.so.10", "curand", "cu13"),
+        ("cuda-toolkit[nvjitlink]==13.*", "libnvJitLink.so.13", "cu13", "nvjitlink"),
+    ],
+)
+def test_nvidias_folders(wheel, compiler, requirement, name, right, wrong):
+    def package(folder):
+        library = compiler.library(needs=[name], rpath=f"$ORIGIN/../nvidia/{folder}/lib")
+        return wheel(loading(library), requires=[requirement])
+
+    beside = {f"nvidia/{right}/lib/{name}": defining(compiler, name)}
+    assert_imports(package(right), beside)
+    assert f"lies in nvidia/{right}/lib" in assert_fails(package(wrong), NOT_FOUND, beside).message
+
+
+def test_torch_must_be_imported_first_or_be_on_the_path(wheel, compiler):
+    def package(rpath=None, **options):
+        library = compiler.library(needs=["libc10.so"], rpath=rpath)
+        return wheel(loading(library, **options), requires=["torch"])
+
+    beside = {**TORCH, "torch/lib/libc10.so": defining(compiler, "libc10.so")}
+    assert_imports(package(before="import torch\n"), beside)
+    assert_imports(package("$ORIGIN/../torch/lib"), beside)
+    assert "import torch first" in assert_fails(package(), NOT_FOUND, beside).message
+
+
+@pytest.mark.parametrize(
+    "symbol",
+    ["_ZN4demo6launchIfEEvPT_", "_Z7run_mhaPf", "scale_rows", "__cudaRegisterLinkedBinary_k"],
+)
+def test_a_symbol_that_nothing_defines(wheel, compiler, symbol):
+    assert_fails(wheel(loading(compiler.calling(symbol))), "undefined symbol")
+    source = defining(compiler, HELPER, symbol)
+    linked = compiler.calling(symbol, flags=(source,), rpath="$ORIGIN")
+    assert_imports(wheel(loading(linked, {f"demo/{HELPER}": source})))
+    unlinked = wheel(loading(compiler.calling(symbol), {f"demo/{HELPER}": source}))
+    assert_fails(unlinked, "undefined symbol")
+
+
+def test_symbols_that_may_come_from_elsewhere(wheel, compiler):
+    library = compiler.calling("_ZN10tensorflow6StatusC1Ev")
+    assert_sound(wheel(loading(library, before="import tensorflow\n"), requires=["tensorflow"]))
+    lazily = "import sys\nsys.setdlopenflags(os.RTLD_LAZY)\n"
+    assert_sound(wheel(loading(library, before=lazily)))
+    assert_sound(wheel(loading(compiler.calling("inflate", needs=["libz.so.1"]))))
+    assert_imports(
+        wheel(loading(compiler.calling("PyErr_Clear")), tag="cp311-cp311-manylinux_2_28_x86_64")
+    )
+
+
+def test_a_symbol_version_that_the_bundled_library_lacks(wheel, compiler, tmp_path):
+    def versioned(version):
+        (tmp_path / version).write_text(f"{version} {{ global: help; }};")
+        flags = (f"-Wl,--version-script={tmp_path / version}",)
+        return defining(compiler, HELPER, "help", flags=flags)
+
+    library = compiler.calling("help", flags=(versioned("HELP_2"),), rpath="$ORIGIN")
+    assert_imports(wheel(loading(library, {f"demo/{HELPER}": versioned("HELP_2")})))
+    older = wheel(loading(library, {f"demo/{HELPER}": versioned("HELP_1")}))
+    assert "HELP_2" in assert_fails(older, "not found").message
+
+
+@pytest.mark.parametrize(
+    ("name", "symbol", "old", "new"),
+    [
+        ("libnvJitLink.so.13", "__nvJitLinkCreate_13_1", "nvidia-nvjitlink>=13", ">=13.1"),
+        (
+            "libcudart.so.12",
+            "cudaGetDriverEntryPointByVersion",
+            "nvidia-cuda-runtime-cu12",
+            ">=12.6",
+        ),
+    ],
+)
+def test_a_symbol_is_newer_than_the_oldest_library_allowed(wheel, compiler, name, symbol, old, new):
+    rpath = f"{CU13}:$ORIGIN/../nvidia/cuda_runtime/lib"
+    files = loading(compiler.calling(symbol, needs=[name], rpath=rpath))
+    assert symbol in only("error", "loading", wheel(files, requires=[old]))
+    assert_sound(wheel(files, requires=[old.partition(">")[0] + new]))
+
+
+def test_a_symbol_is_newer_than_what_the_oldest_torch_brings(wheel, compiler):
+    library = compiler.calling("cudaGetDriverEntryPointByVersion", needs=["libcudart.so.12"])
+    files = loading(library, before="import torch\n")
+    assert "through torch" in only("warning", "loading", wheel(files, requires=["torch>=2.4"]))
+    assert_sound(wheel(files, requires=["torch>=2.8"]))
+
+
+def test_an_installation_is_held_to_the_libraries_that_are_there(cli, wheel, compiler, tmp_path):
+    symbol = "_ZN3c104ListC1Ev"
+    library = compiler.calling(symbol, needs=["libc10.so"])
+    path = wheel(loading(library, before="import torch\n"), requires=["torch==2.10.0"])
+    installed = install(path, site := tmp_path / "site")
+
+    def doctor():
+        return cli("doctor", installed, "--gpus", "H100", "--driver", "580")
+
+    assert doctor()[0] == 1
+    assert "libc10.so, which is nowhere" in doctor()[1]
+    (site / "torch/lib").mkdir(parents=True)
+    (site / "torch-2.10.0.dist-info").mkdir()
+    (site / "torch-2.10.0.dist-info/RECORD").write_text("torch/lib/libc10.so,,\n")
+    shutil.copy(defining(compiler, "libc10.so", "other"), site / "torch/lib/libc10.so")
+    assert doctor()[0] == 1
+    assert "c10::List::List" in doctor()[1]
+    shutil.copy(defining(compiler, "libc10.so", symbol), site / "torch/lib/libc10.so")
+    assert doctor()[0] == 0

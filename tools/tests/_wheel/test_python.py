@@ -1,0 +1,63 @@
+"""Python files: who parses them, and what following an import makes of odd code."""
+
+import ast
+
+import pytest
+
+from helpers.verdicts import findings
+from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.readers import python
+
+BROKEN = {
+    "demo/tabs.py": "if 1:\n        a = 1\n\tb = 2\n",
+    "demo/python2.py": "print 'hello'  # noqa",
+    "demo/open.py": "# ruff: noqa\nx = (",
+    "demo/indent.py": "def f():\nreturn 1",
+    "demo/null.py": "x = 1\0",
+    "demo/latin.py": b"x = '\xe9'",
+    "demo/later.py": "def first[T, *](x): ...",
+}
+SOUND = {
+    "demo/declared.py": b"# coding: latin-1\nx = '\xe9'",
+    "demo/bom.py": b"\xef\xbb\xbfx = 1\r\n",
+    "demo/unused.py": "import os",
+}
+
+
+def test_much_python_gets_the_same_verdicts_as_little(wheel, monkeypatch):
+    path = wheel(BROKEN | SOUND)
+    few = read_facts(path).python_files
+    assert {file.path for file in few if file.syntax_error} == BROKEN.keys()
+    parsed, parse = [], ast.parse
+    monkeypatch.setattr(python, "_LARGEST_BATCH", -1)
+    monkeypatch.setattr(ast, "parse", lambda text, *rest: parsed.append(text) or parse(text, *rest))
+    assert read_facts(path).python_files == few
+    assert b"import os" not in parsed
+
+
+def test_inspect_parses_no_python(cli, wheel, monkeypatch):
+    path = wheel(BROKEN)
+    monkeypatch.delattr(python.PythonSources, "_parse")
+    assert cli("inspect", path)[0] == cli("diff", path, path)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import demo\nfrom . import *\nfrom .... import nothing",
+        "def f(x):\n return f(x + 'a') + g(x + 'b')\ndef g(x):\n return f(x + 'c')\nf('')",
+        "x = " + " + ".join(["'a'"] * 900),
+        "import importlib, subprocess\nimportlib.import_module('..' * 9)\nsubprocess.Popen",
+        'TEMPLATE = """\ndef kernel():\n' + "  pass\n" * 30 + '"""\nimport os',
+        "def long():\n" + "  x = 1 + \\\n2\n" * 30,
+    ],
+    ids=["cycle", "recursion", "deep", "dynamic", "template", "continued"],
+)
+def test_odd_code_is_followed_without_a_finding(wheel, text):
+    assert findings(wheel({"demo/__init__.py": text})) == ()
+
+
+def test_lines_keep_their_numbers_past_a_long_function(wheel):
+    text = "def long():\n" + "  pass\n" * 30 + "import absent"
+    (finding,) = findings(wheel({"demo/__init__.py": text}))
+    assert "demo/__init__.py:32 imports absent" in finding.message
