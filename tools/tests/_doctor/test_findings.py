@@ -23,7 +23,10 @@ def test_a_link_to_the_driver_fails_only_an_import_with_no_driver(doctor, wheel,
     library = compiler.calling(needs=["libcuda.so.1"])
     no_driver = {"gpus": "none", "driver": ""}
     assert doctor(wheel(imported(library)))[0] == 0
-    assert doctor(wheel({"demo/plugin.so": library}), **no_driver)[0] == 0
+    assert (
+        doctor(wheel({"demo/_C.so": library, "demo/gpu.py": "from . import _C"}), **no_driver)[0]
+        == 0
+    )
     assert doctor(wheel(imported(library)), **no_driver)[0] == 1
 
 

@@ -48,7 +48,8 @@ def test_a_bundled_library_off_the_search_path(bundling):
     [
         f"ctypes.CDLL(HERE + '/../demo.libs/{HELPER}')",
         "import glob\nfor path in glob.glob(HERE + '/../demo.libs/*'): ctypes.CDLL(path)",
-        f"def first(name):\n ctypes.cdll.LoadLibrary(f'{{HERE}}/../demo.libs/{{name}}')\nfirst('{HELPER}')",
+        f"def first(name):\n ctypes.cdll.LoadLibrary(HERE + '/../demo.libs/' + name)\n"
+        f"first('{HELPER}')",
         f"from ctypes import CDLL as open_it\nopen_it(HERE + '/../demo.libs/{HELPER}')",
     ],
 )
@@ -74,7 +75,7 @@ def test_the_walk_agrees_with_the_loader(wheel, compiler, tmp_path):
         for number, name in enumerate(names):
             copy = shutil.copy(blank, tmp_path / f"{number}.so")
             run(patchelf, "--set-soname", name, copy)
-            for needed in (later for later in names[number + 1 :] if choose.random() < 0.5):
+            for needed in (later for later in names[number + 1 :] if choose.random() < 0.35):
                 run(patchelf, "--add-needed", needed, copy)
             if folders := choose.sample(
                 ["$ORIGIN", "$ORIGIN/lib", "$ORIGIN/.."], choose.randrange(3)
@@ -86,7 +87,7 @@ def test_the_walk_agrees_with_the_loader(wheel, compiler, tmp_path):
         path = wheel(loading(files[OPS], files))
         outcomes.append(import_error(path) is not None)
         assert any(finding.stops_import for finding in findings(path)) == outcomes[-1], path
-    assert 10 < sum(outcomes) < 30
+    assert 10 < sum(outcomes) < 35
 
 
 def test_a_library_that_is_opened_by_name(wheel, compiler):

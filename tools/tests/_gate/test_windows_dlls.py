@@ -1,4 +1,4 @@
-"""What a Windows wheel's DLLs import. They are made by hand, as there is no linker for them here."""
+"""What a Windows wheel's DLLs import. The test writes them, as we have no linker for them."""
 
 import struct
 

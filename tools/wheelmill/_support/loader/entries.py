@@ -29,6 +29,7 @@ class Earlier:
     paths: frozenset[str] = frozenset()  # the wheel's own files that it loaded
     modules: frozenset[str] = frozenset()  # top-level ones of other distributions
     words: frozenset[str] = frozenset()  # that reached loads of other files
+    siblings: frozenset[str] = frozenset()  # names of the files that the same call may load
     is_whole: bool = True  # False where code that was not followed runs first
 
     @property
@@ -37,7 +38,9 @@ class Earlier:
         return not all(map(is_familiar, self.modules))
 
     def may_have_loaded(self, name: str) -> bool:
-        return ANYTHING in self.words or bool(_named_by(self.words, [name]))
+        if name in self.siblings or ANYTHING in self.words:
+            return True
+        return bool(_named_by(self.words, [name]))
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,10 @@ def _follow(
         certainty = step.certainty
         if step.kind != "import" and paths and not _is_plain_choice(step.words, paths):
             certainty = min(certainty, Certainty.MAYBE)
-        yield from ((certainty, path, earlier) for path in paths if path != step.path)
+        # A loop may come to them in any order.
+        siblings = paths if step.kind == "load" and ANYTHING in step.words else ()
+        before = replace(earlier, siblings=frozenset(map(_name, siblings)))
+        yield from ((certainty, path, before) for path in paths if path != step.path)
         if step.kind == "load" and (not paths or ANYTHING in step.words):
             earlier = replace(earlier, words=earlier.words | step.words)
         if paths and step.kind != "run":
