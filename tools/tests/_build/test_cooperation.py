@@ -222,3 +222,14 @@ def test_sources_from_a_build_requirement_are_cached(sample_project):
     again = build(project, "--build-requires", "nanobind")
     assert again.cache_misses == 0
     assert again.cache_hits > 10
+
+
+@pytest.mark.integration
+def test_an_undefined_symbol_stops_a_build_unless_it_is_waived(sample_project):
+    project = sample_project()
+    append(project / "csrc/check.cpp", 'void absent();\nextern "C" void use() { absent(); }\n')
+    assert "[loading]" in build(project, expect=1).error
+    waiver = '[[tool.wheelmill.waivers]]\ncheck = "loading"\nreason = "the host defines it"\n'
+    append(project / "pyproject.toml", waiver)
+    (waived,) = wheelmill_json(project, "verify", build(project).path)["waived"]
+    assert waived["reason"] == "the host defines it"

@@ -54,3 +54,18 @@ def test_the_warnings_of_the_gate_are_shown(doctor, wheel, compiler):
     assert "warning" not in doctor(wheel(compiler.library(scale)))[1]
     code, text = doctor(wheel(compiler.library(scale, compiler.cuda("shift", "8.0"))), gpus="A100")
     assert (code, f"warning  {LIBRARY}, in 1 of 2 source files" in text) == (0, True)
+
+
+def test_an_import_that_nothing_provides(doctor, wheel):
+    assert doctor(wheel({"demo/__init__.py": "import einops"}))[0] == 1
+    assert doctor(wheel({"demo/__init__.py": "import einops"}, requires=["einops"]))[0] == 0
+    leaves_torch_to_users = wheel({"demo/__init__.py": "import torch"})
+    assert "unknown  It imports torch" in doctor(leaves_torch_to_users, torch="none")[1]
+    assert "unknown" not in doctor(leaves_torch_to_users, torch="2.10.0")[1]
+
+
+def test_a_module_for_one_python_fails_in_the_others(doctor, wheel, compiler):
+    files = {"demo/__init__.py": "from . import _C"}
+    files["demo/_C.cpython-312-x86_64-linux-gnu.so"] = compiler.calling()
+    path = wheel(files, tag="cp310-abi3-manylinux_2_28_x86_64")
+    assert [doctor(path, python=python)[0] for python in ("3.11", "3.12")] == [1, 0]

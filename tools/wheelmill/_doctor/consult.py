@@ -42,6 +42,9 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
     if snippet and message.endswith(":"):
         # Its last sentence leads into settings for the wheel's maintainer.
         message = message[: message.rfind(". ") + 1] or message
+    if finding.needs_torch and not machine.torch:
+        message = "It imports torch without requiring it. None was found or given with --torch."
+        return Remark(finding.check, "unknown", message)
     stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
     return Remark(
         finding.check, "fails" if finding.stops_import or stops_here else "warning", message

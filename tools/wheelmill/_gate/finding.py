@@ -21,6 +21,7 @@ class Finding:
     stops_import: bool = False  # on every machine, whatever its driver, glibc, Python and torch
     is_on_import_path: bool = False  # importing the package loads or runs the file at `path`
     needs_python: SpecifierSet | None = None  # the file loads in these Pythons alone
+    needs_torch: bool = False  # the import stops where the user has not installed one
     cause: str | None = None  # findings with the same are shown once; by default, the same words
     other_paths: tuple[str, ...] = ()  # of those that it stands for
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 
@@ -93,9 +94,13 @@ def _unprovided_imports(
                 f"to provide. {symptom[0].upper()}{symptom[1:]}. Add the dependency, or guard the "
                 "import."
             )
+            finding = Finding(_CHECK, error_if(is_certain), step.path, message)
             # An installation may hold it all the same, and many leave torch for users to choose.
-            is_fatal = facts.kind == "wheel" and module in vital and module != "torch"
-            yield Finding(_CHECK, error_if(is_certain), step.path, message, stops_import=is_fatal)
+            if module in vital and module == "torch":
+                finding = replace(finding, needs_torch=True)
+            elif module in vital and facts.kind == "wheel":
+                finding = replace(finding, stops_import=True)
+            yield finding
 
 
 def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcomes:
