@@ -1,6 +1,7 @@
 """Judge one wheel for a machine, or choose among the wheels of an index."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -13,7 +14,7 @@ from wheelmill._index.advice import Advice, advise
 from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
 from wheelmill._support.diagnosis import diagnose
 from wheelmill._support.machine import Machine
-from wheelmill._support.profile import Profile
+from wheelmill._support.profile import Profile, newest_symbol_version
 from wheelmill._support.remark import Remark
 from wheelmill._support.torch_fit import diagnose_torch
 from wheelmill._wheel.facts import Facts
@@ -23,7 +24,9 @@ _GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")
 
 def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
     """With the bytes at hand, their own faults count too."""
-    profile = Profile.of(facts)
+    verdict = judge(facts, Promise())
+    loaded = [library for library in facts.libraries if library.path not in verdict.plugins]
+    profile = replace(Profile.of(facts), glibc=newest_symbol_version(loaded, "GLIBC"))
     remarks = diagnose(profile, machine)
     if any(remark.topic == "platform" for remark in remarks):
         return remarks
@@ -33,7 +36,7 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
         cpus = " or ".join(profile.cpus)
         message = f"Its libraries are for {cpus}, not {machine.platform.machine}."
         remarks.append(Remark("platform", "fails", message))
-    return remarks + [remark_on(finding, machine) for finding in judge(facts, Promise()).findings]
+    return remarks + [remark_on(finding, machine) for finding in verdict.findings]
 
 
 def remark_on(finding: Finding, machine: Machine) -> Remark:

@@ -22,6 +22,8 @@ _HURTS_FROM = {
 
 def weighed(finding: Finding, reach_of: Mapping[str, Reach], promise: Promise) -> Finding:
     if (reach := reach_of.get(finding.path)) is not None:
+        if finding.is_on_import_path:
+            reach = max(reach, Reach.LIKELY)
         is_on_path = reach >= Reach.LIKELY
         stops_import = finding.stops_import and is_on_path
         finding = replace(finding, is_on_import_path=is_on_path, stops_import=stops_import)

@@ -23,6 +23,7 @@ from wheelmill._gate.harm import weighed
 from wheelmill._gate.promise import Promise
 from wheelmill._gate.repeats import folded
 from wheelmill._gate.waivers import Waived, apply_waivers
+from wheelmill._support.loader.entries import Reach
 from wheelmill._support.loader.walk import Walk, walk
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.record import CHECK_NAMES
@@ -36,6 +37,7 @@ class Verdict:
     findings: tuple[Finding, ...]  # errors first
     skipped: tuple[Skipped, ...]
     waived: tuple[Waived, ...]
+    plugins: frozenset[str]  # libraries and programs that importing never loads
 
     @property
     def errors(self) -> list[Finding]:
@@ -66,7 +68,8 @@ def judge(facts: Facts, promise: Promise) -> Verdict:
     skipped = tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped))
     standing, waived = apply_waivers(found, skipped, promise.waivers, facts.name)
     findings = sorted(folded(standing), key=lambda finding: finding.severity != "error")
-    return Verdict(tuple(findings), skipped, tuple(waived))
+    plugins = frozenset(path for path, reach in walked.reach.items() if reach == Reach.NEVER)
+    return Verdict(tuple(findings), skipped, tuple(waived), plugins)
 
 
 def _checks(walked: Walk) -> dict[str, Callable[[Facts, Promise], Outcomes]]:

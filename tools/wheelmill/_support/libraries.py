@@ -31,6 +31,8 @@ _ON_WINDOWS = re.compile(
     r"netapi|wldap|rpcrt|cfgmgr|wtsapi|odbc|avicap|msvfw)(32|4)?|bcrypt(primitives)?|ncrypt|"
     r"dbghelp|imagehlp|psapi|shlwapi|version|winmm|iphlpapi|userenv|setupapi|powrprof|pdh|dwmapi|"
     r"uxtheme|winhttp|wininet|wintrust|mswsock|dnsapi|normaliz|hid|propsys|combase|shcore|avrt|"
+    r"msimg32|urlmon|oleacc|oledlg|credui|dsound|dinput8|xinput\w*|aclui|activeds|ktmw32|loadperf|"
+    r"lz32|ntdsapi|query|rasapi32|sfc|usp10|msi|cabinet|wevtapi|winusb|wlanapi|authz|sspicli|"
     r"d3d\w+|dxgi|dxcore|d2d1|dwrite|gdiplus|mf|mfplat|mfreadwrite|winspool\.drv"
 )
 

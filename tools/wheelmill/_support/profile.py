@@ -82,8 +82,8 @@ class Profile:
             linked_cuda=() if brings_cuda else majors,
             brought_cuda=majors if brings_cuda else (),
             links_driver=any(map(is_driver, loaded)),
-            glibc=_newest_symbol_version(libraries, "GLIBC"),
-            glibcxx=_newest_symbol_version(libraries, "GLIBCXX"),
+            glibc=newest_symbol_version(libraries, "GLIBC"),
+            glibcxx=newest_symbol_version(libraries, "GLIBCXX"),
             python=distribution.requires_python if distribution else None,
             torch=_usable_torch(facts.torch_ranges, None if is_unstable else since),
             torch_abi="unstable" if is_unstable else "stable" if since else None,
@@ -170,7 +170,7 @@ def _usable_torch(declared: Sequence[TorchRange], since: Version | None) -> tupl
     )
 
 
-def _newest_symbol_version(libraries: Iterable[Library], family: str) -> Version | None:
+def newest_symbol_version(libraries: Iterable[Library], family: str) -> Version | None:
     pattern = re.compile(rf"{family}_([0-9]{{1,4}}(?:\.[0-9]{{1,4}})*)")
     matches = (pattern.fullmatch(name) for lib in libraries for _, name in lib.symbol_versions)
     return max((Version(match[1]) for match in matches if match), default=None)

@@ -1,4 +1,4 @@
-"""Signs that a package compiles its kernels as it runs. None of them needs its Python parsed."""
+"""Signs that a package compiles its kernels as it runs."""
 
 import re
 
@@ -19,6 +19,9 @@ def has_compiler_or_sources(facts: Facts) -> bool:
     if any(_SOURCE_OR_TOOL.search(path) and not is_sample(path) for path in facts.files):
         return True
     if any(stem(name) in _LIBRARIES for library in facts.libraries for name in library.needed):
+        return True
+    # Only where Python files were read, as they are for `doctor`.
+    if any(file.compiles_kernels and not is_sample(file.path) for file in facts.python_files):
         return True
     if not facts.distribution:
         return False

@@ -141,8 +141,9 @@ class Unread:
     is_placeholder: bool = False  # text that a checkout or an archive left in a library's place
 
 
-# Among a step's words: what it loads cannot be told; symbols are bound only when they are called.
-ANYTHING, LAZY_BINDING = "*", "RTLD_LAZY"
+# Among a step's words: what it loads cannot be told, and the flags that it is loaded with.
+ANYTHING, LAZY_BINDING, GLOBAL_SCOPE = "*", "RTLD_LAZY", "RTLD_GLOBAL"
+LOAD_FLAGS = frozenset([LAZY_BINDING, GLOBAL_SCOPE])
 
 
 class Certainty(IntEnum):
@@ -171,6 +172,7 @@ class PythonFile:
     load_words: frozenset[str] = frozenset()  # the words in its strings, if it loads libraries
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
     sets_modes: bool = False  # it mentions chmod
+    compiles_kernels: bool = False  # it mentions a compiler that works at run time
     extends_path: bool = False  # it mentions __path__, so its submodules may lie elsewhere
 
 
@@ -181,6 +183,7 @@ class Surroundings:
     site: str
     system_folders: tuple[str, ...]
     libraries: tuple[Library, ...]  # with absolute paths, and without their device code
+    numpy_major: int | None
 
 
 @dataclass(frozen=True)
@@ -257,6 +260,11 @@ class Facts:
         extensions = [library.path for library in self.libraries if library.is_extension_module]
         paths = [*(file.path for file in self.python_files), *extensions]
         return {name: path for path in paths if (name := module_name(path))}
+
+    @property
+    def runs_at_start(self) -> bool:
+        """Whether it has a .pth file, which can run code and add folders before any import."""
+        return any(path.endswith(".pth") and "/" not in installed_path(path) for path in self.files)
 
     @cached_property
     def main_traces(self) -> list[tuple[Step, ...]]:

@@ -30,6 +30,16 @@ _ALL_MODULES_OF = {
     "typing-extensions": "typing_extensions",
 }
 _FAMILIAR_MODULES = frozenset(" ".join(_ALL_MODULES_OF.values()).split()) - {"cuda", "nvidia"}
+_FAMILIAR_MODULES |= {
+    "attr",
+    "attrs",
+    "cffi",
+    "_cffi_backend",
+    "click",
+    "pydantic",
+    "requests",
+    "six",
+}
 _ALSO_BRINGS = {
     "attrs": "attr",
     "beautifulsoup4": "bs4",

@@ -1,10 +1,12 @@
 """Part of loading: faults that lie in one file, whatever it needs."""
 
+from collections.abc import Iterator
+
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, error_if
+from wheelmill._gate.finding import Finding, error_if
 from wheelmill._support.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
 from wheelmill._wheel.facts import Facts, Library
 
@@ -16,7 +18,7 @@ _NUMPY_2 = SpecifierSet(">=2").to_range()
 _PYTHONS_OF_NUMPY_2 = SpecifierSet(">=3.9").to_range()
 
 
-def check(facts: Facts) -> Outcomes:
+def check(facts: Facts) -> Iterator[Finding]:
     for file in facts.unread:
         if file.is_placeholder:
             message = (
@@ -37,7 +39,7 @@ def check(facts: Facts) -> Outcomes:
         yield from _exec_bit(library, facts)
 
 
-def _segments(library: Library) -> Outcomes:
+def _segments(library: Library) -> Iterator[Finding]:
     if library.largest_page is None:
         return
     if library.largest_page < _SMALLEST_PAGE:
@@ -57,7 +59,7 @@ def _segments(library: Library) -> Outcomes:
         yield Finding(_CHECK, "error", library.path, message)
 
 
-def _cpu_level(library: Library) -> Outcomes:
+def _cpu_level(library: Library) -> Iterator[Finding]:
     # Level 2 is fifteen years old, and the default of recent manylinux images.
     if (level := library.needed_x86_level) > 2:
         feature = "AVX-512" if level >= _AVX512_LEVEL else "AVX2"
@@ -69,25 +71,29 @@ def _cpu_level(library: Library) -> Outcomes:
         yield Finding(_CHECK, error_if(level >= _AVX512_LEVEL), library.path, message)
 
 
-def _numpy(library: Library, facts: Facts) -> Outcomes:
+def _numpy(library: Library, facts: Facts) -> Iterator[Finding]:
     if library.numpy_major != 1 or not facts.distribution or "numpy" in facts.modules:
         return
     requirements = facts.distribution.requirements
     asked = [r for r in requirements.required if canonicalize_name(r.name) == "numpy"]
     is_kept_out = any(r.specifier.to_range().is_disjoint(_NUMPY_2) for r in asked)
-    if is_kept_out or requirements.pythons.is_disjoint(_PYTHONS_OF_NUMPY_2):
+    has_numpy_2 = bool(facts.surroundings and facts.surroundings.numpy_major == 2)
+    if not has_numpy_2 and (is_kept_out or requirements.pythons.is_disjoint(_PYTHONS_OF_NUMPY_2)):
         return
+    but = "NumPy 2 is installed" if has_numpy_2 else "the wheel allows NumPy 2"
     message = (
-        f"{library.path} was built for NumPy 1, but the wheel allows NumPy 2. There it fails with "
+        f"{library.path} was built for NumPy 1, but {but}. There it fails with "
         "'A module that was compiled using NumPy 1.x cannot be run in NumPy 2'. Build with "
         "NumPy 2, which serves both, or require numpy<2."
     )
-    # A new environment gets the newest NumPy. An installation may have any.
-    is_fatal = facts.kind == "wheel"
-    yield Finding(_CHECK, error_if(asked), library.path, message, stops_import=is_fatal)
+    # A new environment gets the newest NumPy.
+    is_fatal = has_numpy_2 or facts.kind == "wheel"
+    yield Finding(
+        _CHECK, error_if(asked or has_numpy_2), library.path, message, stops_import=is_fatal
+    )
 
 
-def _exec_bit(library: Library, facts: Facts) -> Outcomes:
+def _exec_bit(library: Library, facts: Facts) -> Iterator[Finding]:
     if library.role != "executable" or facts.files[library.path].is_executable:
         return
     message = (
@@ -98,7 +104,7 @@ def _exec_bit(library: Library, facts: Facts) -> Outcomes:
     yield Finding(_CHECK, error_if(is_sure), library.path, message, stops_import=True)
 
 
-def _missing_dlls(library: Library, facts: Facts) -> Outcomes:
+def _missing_dlls(library: Library, facts: Facts) -> Iterator[Finding]:
     held = {other.name.lower() for other in facts.libraries}
     missing = [
         name

@@ -1,7 +1,7 @@
 """loading: the loader finds each library and symbol that importing the package needs."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from wheelmill._base.errors import listing
@@ -9,8 +9,9 @@ from wheelmill._gate.checks import loadable_files
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import is_torch
-from wheelmill._support.loader.entries import Reach
+from wheelmill._support.loader.entries import Entry, Reach
 from wheelmill._support.loader.places import Places
+from wheelmill._support.loader.symbol_owners import is_device_link
 from wheelmill._support.loader.unresolved import Unresolved, unresolved_in
 from wheelmill._support.loader.walk import Load, Miss, Walk
 from wheelmill._support.nvidia_wheels import too_new
@@ -21,31 +22,48 @@ _CHECK = "loading"
 
 
 def check(walked: Walk, facts: Facts, promise: Promise) -> Outcomes:
-    yield from loadable_files.check(facts)
+    own_faults = list(loadable_files.check(facts))
     if facts.distribution is None:
+        yield from own_faults
         yield Skipped(_CHECK, "there is no metadata to say what lies around the libraries.")
         return
-    by_load = [(load, list(_faults_of(load, walked.places))) for load in walked.loads]
-    # Of several libraries among which the package chooses, one that loads may be enough.
-    is_any_choice_sound = any(
-        load.entry.reach == Reach.LIKELY and not any(f.severity == "error" for f in found)
-        for load, found in by_load
-    )
-    vital = Reach.CERTAIN if is_any_choice_sound else Reach.LIKELY
+    found = [(load, list(_faults_of(load, walked.places, own_faults))) for load in walked.loads]
+    failed = {load.entry for load, faults in found if any(map(_is_fatal, faults))}
+    vital = _vital([load.entry for load in walked.loads], failed)
     worst: dict[str, Finding] = {}
-    for load, found in sorted(by_load, key=lambda pair: -pair[0].entry.reach):
-        for finding in found:
-            is_spared = load.entry.reach < vital <= walked.reach.get(finding.path, vital)
-            is_choice = load.entry.reach == Reach.LIKELY and is_any_choice_sound
-            if (is_spared or is_choice) and not promise.is_build:
+    for load, faults in sorted(found, key=lambda pair: pair[0].entry not in vital):
+        for finding in faults:
+            if load.entry in vital:
+                finding = replace(finding, is_on_import_path=True)
+            elif walked.reach[finding.path] >= Reach.LIKELY and not promise.is_build:
                 finding = replace(finding, severity="warning")
             worst.setdefault(finding.message, finding)
     yield from worst.values()
+    yield from (finding for finding in own_faults if finding.message not in worst)
     for library in facts.libraries:
         yield from _too_new(library, facts, walked.places)
 
 
-def _faults_of(load: Load, places: Places) -> Iterator[Finding]:
+def _is_fatal(finding: Finding) -> bool:
+    return finding.severity == "error" and finding.stops_import
+
+
+def _vital(entries: Sequence[Entry], failed: Set[Entry]) -> set[Entry]:
+    """The entries whose failure hurts every user."""
+    seen = {e for e in entries if e.reach == Reach.LIKELY and e.earlier.is_whole}
+    seen |= {entry for entry in entries if entry.reach == Reach.CERTAIN}
+    if seen:
+        # Of several libraries among which the package chooses, one that loads may be enough.
+        sound_choices = {entry.choice for entry in seen - failed if entry.choice}
+        return {entry for entry in seen if entry.choice not in sound_choices}
+    # The import loads nothing, so the package is its other modules and commands.
+    later = {entry for entry in entries if entry.reach in (Reach.ON_REQUEST, Reach.LIKELY)}
+    return later if 2 * len(later & failed) >= len(later) else set()
+
+
+def _faults_of(load: Load, places: Places, own_faults: Sequence[Finding]) -> Iterator[Finding]:
+    paths = {file.path for file in load.files}
+    yield from (fault for fault in own_faults if fault.path in paths and fault.stops_import)
     for miss in load.misses:
         yield _miss(miss, places)
     for unresolved in unresolved_in(load, places):
@@ -60,7 +78,13 @@ def _miss(miss: Miss, places: Places) -> Finding:
             f"{path} needs {name}, which is nowhere in this environment or on this system, so "
             f"loading it fails with {symptom}. Install the package that ships it."
         )
-        return Finding(_CHECK, "error", path, message, stops_import=True, cause=name)
+        return Finding(_CHECK, error_if(miss.is_sure), path, message, stops_import=True, cause=name)
+    if miss.misnamed:
+        message = (
+            f"{path} needs {name}, but the wheel has that library only as {miss.misnamed.path}. "
+            f"The loader looks for a file's name, so loading fails with {symptom}. Rename it."
+        )
+        return Finding(_CHECK, error_if(miss.is_sure), path, message, stops_import=True)
     entry = f"$ORIGIN/{posixpath.relpath(miss.folder, places.folder_of(miss.needer))}"
     where = f"lies in {miss.folder.removeprefix(f'{places.site}/')}, off its search path"
     fix = f"Add {entry.removesuffix('/.')} to its RPATH"
@@ -87,15 +111,16 @@ def _unresolved(unresolved: Unresolved, load: Load, places: Places) -> Finding:
         fix = (
             "Compile and link the source that defines it, or use the versions that it was built for"
         )
-        if names[0].startswith("__cudaRegisterLinkedBinary"):
+        if is_device_link(names[0]):
             fix = "Add the device link step that -rdc needs"
     else:
         fault = f"needs {shown} from {source.path}, which lacks it"
         fix = f"Use the {source.name} that it was built with, or a later one"
     symptom = f"version {names[0]} not found" if unresolved.is_version else "undefined symbol"
-    message = f"{needer.path} {fault}, so loading it fails with '{symptom}'. {fix}."
+    unless = "So" if unresolved.is_sure else "Unless something that was loaded earlier does,"
+    message = f"{needer.path} {fault}. {unless} loading it fails with '{symptom}'. {fix}."
     path = needer.path if needer.path in places.own else load.entry.path
-    return Finding(_CHECK, "error", path, message, stops_import=True)
+    return Finding(_CHECK, error_if(unresolved.is_sure), path, message, stops_import=True)
 
 
 def _too_new(library: Library, facts: Facts, places: Places) -> Outcomes:

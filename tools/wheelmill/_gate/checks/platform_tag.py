@@ -9,7 +9,7 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
-from wheelmill._support.nvidia_wheels import supplied_by
+from wheelmill._support.nvidia_wheels import packages_with, supplied_by
 from wheelmill._support.policy import Policy, policy_for
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library
@@ -132,6 +132,9 @@ def _outside_libraries(
 def _named_by_dependency(library: str, dependencies: set[str]) -> bool:
     """nvidia-cublas-cu12 ships libcublasLt.so.12, and apache-tvm-ffi libtvm_ffi.so."""
     name = stem(library).replace("_", "-").replace("cudart", "runtime")
+    if packages_with(library):
+        # The table knows which of NVIDIA's own packages have it, and has been asked.
+        dependencies = {d for d in dependencies if not d.startswith(("nvidia-", "cuda-toolkit"))}
     if is_toolkit(library) and any(d.startswith(_METAPACKAGES) for d in dependencies):
         return True
     for dependency in dependencies:

@@ -82,7 +82,7 @@ def _unprovided_imports(
     at_hand = set(STANDARD_MODULES) | {path.split("/")[0].partition(".")[0] for path in facts.files}
     at_hand |= {name.partition(".")[0] for name in facts.modules}
     dependencies = requirements.names(extras=True)
-    is_certain = are_all_known(requirements.names(extras=False))
+    is_certain = are_all_known(requirements.names(extras=False)) and not facts.runs_at_start
     first_steps, vital = dict(reversed(imports)), _vital_imports(facts)
     for module in sorted(first_steps.keys() - at_hand):
         if "." not in module and not is_provided(module, dependencies):

@@ -51,6 +51,9 @@ class Places:
         files = (file for file in self._by_name.get(name, ()) if _suits(file, needer))
         return next((file for file in files if "/stubs/" not in file.path), None)
 
+    def with_soname(self, name: str) -> Library | None:
+        return next((library for library in self.facts.libraries if library.soname == name), None)
+
     def expected_folders(self, name: str) -> list[str]:
         """Where a dependency puts that library, in its newest release first."""
         if self.facts.surroundings:

@@ -4,43 +4,17 @@ import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
-from wheelmill._support.libraries import is_driver, is_toolkit, is_torch
+from wheelmill._support.libraries import is_driver, is_toolkit, is_torch, stem
+from wheelmill._support.loader import symbol_owners as owners
 from wheelmill._support.loader.places import Places
 from wheelmill._support.loader.walk import Load
-from wheelmill._wheel.facts import LAZY_BINDING, Library
+from wheelmill._support.policy import is_system_library
+from wheelmill._wheel.facts import ANYTHING, GLOBAL_SCOPE, LAZY_BINDING, Library
 from wheelmill._wheel.imports import are_all_known
 
 # These version every symbol, so one that has no version was not found in them at link time.
 _VERSIONED_RUNTIME = re.compile(
     r"lib(c|m|dl|rt|util|pthread|stdc\+\+|gcc_s|gomp)\.so\.\d|ld-linux.*"
-)
-# What the interpreter and the libraries that it links give to every library, linked or not.
-_IN_EVERY_PROCESS = re.compile(
-    r"_?Py.*|_[^Z].*|(pthread|sem|clock|timer|shm|aio|mq)_.*|dl\w+|(open|fork)pty|login_tty|environ"
-    r"|(a?(sin|cos|tan)h?|atan2|sincos|(exp|log)(2|10|m1|1p|b)?|pow|sqrt|cbrt|hypot|erfc?|[lt]gamma"
-    r"|ceil|floor|trunc|l{0,2}(round|rint)|nearbyint|f(mod|max|min|ma|dim|abs)|remainder|remquo"
-    r"|next(after|toward)|ilogb|scalbl?n|nan|[jy][01n]|c(abs|arg|exp|log|pow|sqrt|a?(sin|cos|tan)h?))"
-    r"[fl]?(_r)?|fe(get|set|test|clear|raise|hold|update|enable|disable)\w+"
-)
-_OF_THE_C_LIBRARY = re.compile(r"(mem|str)\w+|(m|c|re)alloc|free|abort|\w*printf")
-_DEVICE_LINK = "__cudaRegisterLinkedBinary"
-_OF_CUDA_OR_TORCH = re.compile(r"cu[A-Z].*|cuda[A-Z].*|nv[A-Za-z].*|(aoti_)?torch_.*")
-_FIRST_NAME = re.compile(r"_Z(?:T[VIST]|GV|Th?n?\d+_)?N?[KVRO]*(\d{1,3})")
-_TORCH_NAMESPACES = frozenset(
-    [
-        "at",
-        "c10",
-        "c10d",
-        "caffe2",
-        "torch",
-        "pybind11",
-        "gloo",
-        "tensorpipe",
-        "libkineto",
-        "fmt",
-        "google",
-        "onnx_torch",
-    ]
 )
 
 
@@ -49,11 +23,13 @@ class Unresolved:
     needer: Library
     names: tuple[str, ...]
     source: Library | None  # the library that was linked for them
-    is_version: bool
+    is_version: bool = False
+    is_sure: bool = True
 
 
 def unresolved_in(load: Load, places: Places) -> Iterator[Unresolved]:
-    scope = [*load.libraries, *load.earlier]
+    is_shared = GLOBAL_SCOPE in load.entry.earlier.words
+    scope = [*load.libraries, *(load.earlier if is_shared else ())]
     for library in load.libraries:
         if library.format != "elf":
             continue
@@ -75,22 +51,30 @@ def _versioned(library: Library, missing: Set[str], load: Load) -> Iterator[Unre
         if source.defined_versions and (absent := sorted(asked - source.defined_versions)):
             yield Unresolved(library, tuple(absent), source, is_version=True)
         elif symbols and LAZY_BINDING not in load.entry.earlier.words:
-            yield Unresolved(library, tuple(symbols), source, is_version=False)
+            yield Unresolved(library, tuple(symbols), source)
 
 
 def _unversioned(
     library: Library, missing: Set[str], load: Load, places: Places
 ) -> Iterator[Unresolved]:
     earlier = load.entry.earlier
-    if not earlier.is_whole or earlier.words:
-        missing -= places.facts.exports  # its host may have put them in the global scope
+    # Its host, or a library that went before, may have put them in the global scope.
+    if not earlier.is_whole or ANYTHING in earlier.words or GLOBAL_SCOPE in earlier.words:
+        missing -= places.facts.exports
     if not missing or LAZY_BINDING in earlier.words:
         return
-    names = {s for s in missing if s.startswith(_DEVICE_LINK)} | _own_named(missing, load, places)
+    homeless = set(_homeless(missing, load))
+    sure = _own_named(missing, load, places) | {s for s in missing if owners.is_device_link(s)}
     if _is_scope_known(load, places):
-        names.update(_homeless(missing, load))
-    if names:
-        yield Unresolved(library, tuple(sorted(names)), None, is_version=False)
+        sure |= homeless
+    elif homeless:
+        # The usual fault: a template that is instantiated for some types and not for others.
+        defined = {owners.first_name(symbol) for symbol in library.exports if "_Z" in symbol[:2]}
+        sure |= {symbol for symbol in homeless if owners.first_name(symbol) in defined - {""}}
+    if any("dlopen" in other.imports for other in load.earlier):
+        sure -= places.facts.exports
+    if names := sure or (homeless if earlier.is_whole else set()):
+        yield Unresolved(library, tuple(sorted(names)), None, is_sure=bool(sure))
 
 
 def _own_named(missing: Set[str], load: Load, places: Places) -> set[str]:
@@ -98,49 +82,46 @@ def _own_named(missing: Set[str], load: Load, places: Places) -> set[str]:
     others = " ".join([*load.outside, *load.entry.earlier.modules, *places.dependencies]).lower()
     tops = {name.partition(".")[0].strip("_").lower() for name in places.facts.modules}
     own = {top for top in tops if top not in others}
-    return {symbol for symbol in missing if _first_name(symbol).lower() in own}
+    return {symbol for symbol in missing if owners.first_name(symbol).lower() in own}
 
 
 def _is_scope_known(load: Load, places: Places) -> bool:
     """What another package loads for all to use, as TensorFlow and MPI do, cannot be seen."""
     earlier = load.entry.earlier
-    if earlier.words or earlier.has_strangers:
+    if earlier.has_strangers or earlier.words & {ANYTHING, GLOBAL_SCOPE}:
         return False
     return earlier.is_whole or are_all_known(places.dependencies)
 
 
 def _homeless(missing: Set[str], load: Load) -> Iterator[str]:
     """Those that none of the libraries which we cannot read would define."""
+    earlier = load.entry.earlier
     unread = [name for name in load.outside if not _VERSIONED_RUNTIME.fullmatch(name)]
-    if not all(is_torch(name) or is_toolkit(name) or is_driver(name) for name in unread):
+    others = [n for n in unread if not (is_torch(n) or is_toolkit(n) or is_driver(n))]
+    if not all(map(is_system_library, others)):
         return
-    has_real_torch = any(is_torch(other.name) for other in load.libraries)
-    may_have_torch = "torch" in load.entry.earlier.modules or not load.entry.earlier.is_whole
-    has_cxx = may_have_torch or any(
-        n.startswith("libstdc++") for n in (*load.outside, *load.by_name)
+    read = [library.name for library in load.libraries]
+    may_have_torch = (
+        "torch" in earlier.modules or not earlier.is_whole or any(map(is_torch, unread))
     )
-    is_libc_unlinked = any(map(_OF_THE_C_LIBRARY.fullmatch, missing))
-    is_torch_unread = not has_real_torch and (may_have_torch or any(map(is_torch, unread)))
+    has_cxx = may_have_torch or any(n.startswith("libstdc++") for n in (*load.outside, *read))
+    toolkit = tuple(stem(name).removesuffix("rt") for name in read if is_toolkit(name))
+    strangers = [module.lower() for module in earlier.modules if module != "torch"]
+    # The system's other libraries are C, and have no versions. Nor has a libc that is not linked.
+    has_unread_c = bool(others) or any(map(owners.is_of_libc, missing))
     for symbol in missing:
-        name = _first_name(symbol)
-        if not symbol.startswith("_Z"):
-            is_known = _IN_EVERY_PROCESS.fullmatch(symbol) or _OF_CUDA_OR_TORCH.fullmatch(symbol)
-            is_omp = symbol.startswith(("GOMP_", "omp_")) and may_have_torch
-            if not (is_known or is_omp or unread or is_libc_unlinked):
-                yield symbol
-        elif name in _TORCH_NAMESPACES or name.startswith("THP"):
-            if has_real_torch or not (is_torch_unread or name in ("at", "c10", "torch")):
-                yield symbol
-        elif not name or name in ("__gnu_cxx", "__cxxabiv1"):
-            if not has_cxx:
-                yield symbol
-        elif not any(map(is_toolkit, unread)) or not name.startswith(("cu", "nv", "nccl")):
+        name = owners.first_name(symbol)
+        if symbol.lower().lstrip("_").startswith(toolkit):
+            is_excused = may_have_torch
+        elif owners.is_of_torch(symbol):
+            is_excused = not any(map(is_torch, read))
+        elif owners.comes_with_torch(symbol):
+            is_excused = may_have_torch or has_unread_c
+        elif symbol.startswith("_Z"):
+            is_excused = has_cxx if owners.is_of_cxx_runtime(symbol) else owners.is_of_cuda(name)
+        else:
+            is_excused = (
+                has_unread_c or owners.is_in_every_process(symbol) or owners.is_of_cuda(symbol)
+            )
+        if not is_excused and name.lower() not in strangers:
             yield symbol
-
-
-def _first_name(symbol: str) -> str:
-    """A C++ symbol's outermost namespace, class or function. Empty for those of `std`."""
-    if not symbol.startswith("_Z"):
-        return symbol.partition("_")[0]
-    found = _FIRST_NAME.match(symbol)
-    return symbol[found.end() :][: int(found[1])] if found else ""

@@ -9,7 +9,7 @@ from wheelmill._support.libraries import comes_with_torch, is_driver, is_torch
 from wheelmill._support.loader.entries import Entry, Reach, entries_of
 from wheelmill._support.loader.places import Places
 from wheelmill._support.policy import is_system_library
-from wheelmill._wheel.facts import Facts, Library, Unread
+from wheelmill._wheel.facts import ANYTHING, Facts, Library, Unread
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Miss:
     folder: str | None  # where it really lies, if anywhere
     by: Literal["link", "dlopen"]
     is_sure: bool  # False where something that was not followed may load it first
+    misnamed: Library | None = None  # the file that has this SONAME, under another name
 
 
 @dataclass
@@ -125,20 +126,31 @@ def _missed(
     earlier = entry.earlier
     if needer.format != "elf" or needer.path not in places.own:
         return
-    if is_driver(name) or is_system_library(name) or earlier.may_have_loaded(name):
+    if is_driver(name) or is_system_library(name):
         return
     found, expected = places.anywhere(name, needer), places.expected_folders(name)
-    is_own = found is not None and found.path in places.own
+    misnamed = None if found or expected or by == "dlopen" else places.with_soname(name)
+    file = found or misnamed
+    folder = places.folder_of(file) if file else None
+    is_own = file is not None and file.path in places.own
+    is_open_ended = ANYTHING in earlier.words
+    if earlier.has_asked_for(name, folder) or (is_open_ended and not is_own):
+        return
+    if misnamed and earlier.has_asked_for(misnamed.name, folder):
+        return
     if comes_with_torch(name) and (found or not places.facts.surroundings):
         may_have_torch = earlier.has_strangers or not earlier.is_whole
         supplied = places.supplied_as(name)
         is_torchs = is_torch(name) or (supplied is not None and supplied.through == "torch")
         if "torch" in earlier.modules or (may_have_torch and is_torchs):
             return
-    is_sure = by == "link" and (is_own or (earlier.is_whole and not earlier.has_strangers))
-    if found:
-        yield Miss(needer, name, places.folder_of(found), by, is_sure)
-    elif unreached := [folder for folder in expected if folder not in folders]:
+    is_alone = earlier.is_whole and not earlier.has_strangers
+    is_sure = by == "link" and not is_open_ended and (is_own or is_alone)
+    if file:
+        yield Miss(needer, name, folder, by, is_sure, misnamed)
+    elif unreached := [place for place in expected if place not in folders]:
         yield Miss(needer, name, unreached[0], by, is_sure and unreached[0] == expected[0])
     elif places.facts.surroundings and by == "link":
-        yield Miss(needer, name, None, by, True)
+        # Of several libraries that no code was seen to load, this may be an optional one.
+        is_wanted = earlier.is_whole or needer.is_extension_module or len(places.own) == 1
+        yield Miss(needer, name, None, by, is_wanted)

@@ -14,7 +14,7 @@ from typing import Literal
 
 from wheelmill._wheel.facts import (
     ANYTHING,
-    LAZY_BINDING,
+    LOAD_FLAGS,
     Certainty,
     Step,
     installed_path,
@@ -23,6 +23,7 @@ from wheelmill._wheel.facts import (
 )
 from wheelmill._wheel.readers import python_shapes as shapes
 from wheelmill._wheel.readers.bounded import printable
+from wheelmill._wheel.readers.python_conditions import decided
 
 _Body = list[ast.stmt] | None  # None: it could not be parsed
 _MOST_WORDS = 100
@@ -66,7 +67,7 @@ class _Frame:
 
 
 def trace_imports(
-    paths: Mapping[str, str], body_of: Callable[[str], _Body]
+    paths: Mapping[str, str], body_of: Callable[[str], _Body], library_format: str | None
 ) -> dict[str, tuple[Step, ...]]:
     """`paths` has each importable module, by its dotted name."""
     body_of = cache(body_of)
@@ -76,15 +77,17 @@ def trace_imports(
         # Under a namespace package, only a real package counts.
         is_entry = "." not in name or path.endswith("/__init__.py")
         if is_outermost and is_entry and is_for_import(path):
-            tracer = _Tracer(paths, body_of)
+            tracer = _Tracer(paths, body_of, library_format)
             tracer.import_module(name, _Frame(path, {}), line=1)
             traces[name] = tuple(tracer.steps)
     return traces
 
 
 class _Tracer:
-    def __init__(self, paths: Mapping[str, str], body_of: Callable[[str], _Body]) -> None:
-        self._paths, self._body_of = paths, body_of
+    def __init__(
+        self, paths: Mapping[str, str], body_of: Callable[[str], _Body], library_format: str | None
+    ) -> None:
+        self._paths, self._body_of, self._library_format = paths, body_of, library_format
         self._imported: dict[str, Certainty] = {}
         self._names: dict[str, dict[str, _Value]] = {}
         self._results: dict[object, _Value] = {}
@@ -117,7 +120,7 @@ class _Tracer:
         self.steps.append(Step(kind, shown, frame.certainty, frame.path, line))
 
     def _run(self, body: Iterable[ast.stmt], frame: _Frame) -> None:
-        for node in body:
+        for node in decided(body, self._library_format):
             self._statement(node, frame)
             if shapes.may_leave(node):
                 frame = frame.at_most(Certainty.MAYBE)
@@ -140,21 +143,21 @@ class _Tracer:
                     frame.bind(name, _Value(function=(method, frame)))
             case ast.If():
                 self._evaluate(node.test, frame)
-                self._run(() if shapes.never_holds(node.test) else node.body, maybe)
+                self._run(node.body, maybe)
                 self._run(node.orelse, maybe)
             case ast.Try() | ast.TryStar():
-                is_caught = not all(map(shapes.raises_again, node.handlers))
+                is_caught = any(map(shapes.catches_a_failed_load, node.handlers))
                 self._run(node.body, frame.at_most(Certainty.GUARDED) if is_caught else frame)
-                for block in (*(handler.body for handler in node.handlers), node.orelse):
-                    self._run(block, frame.at_most(Certainty.GUARDED))
+                for handler in node.handlers:
+                    self._run(handler.body, frame.at_most(Certainty.GUARDED))
+                self._run(node.orelse, maybe)
                 self._run(node.finalbody, frame)
             case ast.With():
                 for item in node.items:
                     value = self._evaluate(item.context_expr, frame)
                     self._assign(filter(None, [item.optional_vars]), value, frame)
-                # Any context manager may swallow an error, and this one is sure to.
-                is_caught = any(shapes.suppresses(item.context_expr) for item in node.items)
-                self._run(node.body, frame.at_most(Certainty.GUARDED) if is_caught else maybe)
+                    frame = frame.at_most(shapes.certainty_within(item.context_expr))
+                self._run(node.body, frame)
             case ast.For():
                 self._assign([node.target], self._evaluate(node.iter, frame), frame)
                 self._run([*node.body, *node.orelse], replace(maybe, is_in_loop=True))
@@ -195,6 +198,8 @@ class _Tracer:
                 return _Value(frozenset([text])) if shapes.may_be_path(text) else _NOTHING
             case ast.Constant() | ast.Lambda():
                 return _NOTHING
+            case ast.Name(id=name) | ast.Attribute(attr=name) if name in LOAD_FLAGS:
+                return _Value(frozenset([name]))
             case ast.Name():
                 return frame.look_up(node.id)
             case ast.Attribute():
@@ -218,8 +223,6 @@ class _Tracer:
 
     def _attribute(self, node: ast.Attribute, frame: _Frame) -> _Value:
         owner = self._evaluate(node.value, frame)
-        if node.attr == LAZY_BINDING:
-            return _Value(frozenset([node.attr]))
         if owner.module:
             member = self._names.get(owner.module, {}).get(node.attr)
             return member or _Value(module=f"{owner.module}.{node.attr}")
@@ -234,7 +237,7 @@ class _Tracer:
         name = (callee.module or name).rpartition(".")[2]
         is_compiled = any(word.endswith((".so", ".pyd")) for word in given.words)
         if shapes.is_loader(name) or (name in shapes.IMPORTS_A_FILE and is_compiled):
-            if frame.is_in_loop or not given.words:
+            if shapes.names_a_file(node) and (frame.is_in_loop or given.words <= LOAD_FLAGS):
                 given |= _UNKNOWN
             self._record("load", given.words, frame, node.lineno)
             return _NOTHING
@@ -250,13 +253,17 @@ class _Tracer:
         return _Value(callee.words) | given
 
     def _import_by_name(self, node: ast.Call, frame: _Frame) -> None:
-        is_plain = isinstance(node.args[0], ast.Constant)
-        for word in sorted(self._evaluate(node.args[0], frame).words):
+        words = self._evaluate(node.args[0], frame).words
+        if len(words) > 1:
+            frame = frame.at_most(Certainty.MAYBE)
+        for word in sorted(words):
             level = len(word) - len(word.lstrip("."))
             module = _absolute(word.lstrip("."), level, frame.path)
             if module in self._paths:
-                certainty = Certainty.ALWAYS if is_plain else Certainty.MAYBE
-                self.import_module(module, frame.at_most(certainty), node.lineno)
+                self.import_module(module, frame, node.lineno)
+            elif module.isidentifier():
+                # It may be only a piece of the name, so it can excuse and never accuse.
+                self.import_module(module, frame.at_most(Certainty.GUARDED), node.lineno)
 
     def _enter(
         self, function: ast.FunctionDef, home: _Frame, given: _Value, caller: _Frame

@@ -31,7 +31,8 @@ _NEWER_SYNTAX = re.compile(
 )
 _QUOTED_WORD = re.compile(rb"""["']([\w./*+{}-]{1,200})["']""")
 _SOURCE_NAME = re.compile(r"(?!_)[\w./+-]*\w\.(?:cu|cuh|cpp)")
-_WRITES_FILES = re.compile(rb"""write|["']w[bt]?["']""")
+_WRITES_FILES = re.compile(rb"""write_(text|bytes)|\.write\(|["']w[bt]?["']""")
+_COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(", b"RawModule(")
 
 
 class PythonSources:
@@ -67,8 +68,10 @@ class PythonSources:
             self._screen(self._screener)
         compiled = [library.path for library in libraries if library.is_extension_module]
         paths = {name: path for path in (*self._files, *compiled) if (name := module_name(path))}
+        formats = {library.format for library in libraries if library.role == "shared"}
+        only_format = formats.pop() if len(formats) == 1 else None
         with _without_collector(), warnings.catch_warnings(action="ignore"):
-            traces = trace_imports(paths, self._body_of)
+            traces = trace_imports(paths, self._body_of, only_format)
             suspects = {path for screening in self._screenings for path in screening.result()}
             for path in suspects.union(self._batch) - self._parsed:
                 self._parse(path)
@@ -126,7 +129,8 @@ def _without_collector() -> Iterator[None]:
 
 def _skim(path: str, text: bytes) -> PythonFile:
     loads = may_load(text)
-    finds_sources = b"__file__" in text and not _WRITES_FILES.search(text)
+    is_near_itself = b"__file__" in text or b"resources" in text
+    finds_sources = is_near_itself and not _WRITES_FILES.search(text)
     quoted = _QUOTED_WORD.findall(text) if loads or finds_sources else ()
     words = frozenset(word.decode() for word in quoted)
     return PythonFile(
@@ -134,6 +138,7 @@ def _skim(path: str, text: bytes) -> PythonFile:
         load_words=words if loads else frozenset(),
         source_names=frozenset(filter(_SOURCE_NAME.fullmatch, words if finds_sources else ())),
         sets_modes=b"chmod" in text,
+        compiles_kernels=any(mark in text for mark in _COMPILERS),
         extends_path=path.endswith("/__init__.py") and b"__path__" in text,
     )
 

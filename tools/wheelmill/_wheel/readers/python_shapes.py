@@ -4,6 +4,8 @@ import ast
 import re
 from collections.abc import Iterator
 
+from wheelmill._wheel.facts import Certainty
+
 LISTS_FILES = frozenset(["glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"])
 IMPORTS_A_FILE = frozenset(["spec_from_file_location", "ExtensionFileLoader"])
 ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
@@ -15,6 +17,8 @@ _LOADER = re.compile(
 _LOADER_MARKS = (b"DLL", b"LoadLibrary", b"dlopen", b"load_lib", b"_library(", b"_lib(", b"preload")
 _QUOTED_LIBRARY = re.compile(rb"""\.so[\d.]*["']""")
 _RUNNER = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|os\.exec[lv]\w*")
+_PLAIN_MANAGERS = ("catch_warnings", "as_file", "path", "open", "add_dll_directory")
+_OTHER_ERRORS = ("KeyError", "ValueError", "TypeError", "IndexError", "NameError", "AttributeError")
 _LONGEST_PATH = 200
 _SHORT_LINES = 15
 _OUTERMOST_STATEMENT = re.compile(rb"^(?=[\w@])", re.MULTILINE)
@@ -47,6 +51,12 @@ def _blanked(statement: bytes) -> bytes:
 
 def is_loader(name: str) -> bool:
     return _LOADER.fullmatch(name) is not None
+
+
+def names_a_file(call: ast.Call) -> bool:
+    """Neither `CDLL(None)`, which is the process itself, nor a call that only sets flags."""
+    is_none = any(isinstance(arg, ast.Constant) and arg.value is None for arg in call.args[:1])
+    return not is_none and called_name(call) != "setdlopenflags"
 
 
 def is_runner(dotted_name: str | None) -> bool:
@@ -109,19 +119,26 @@ def may_leave(node: ast.AST) -> bool:
     return any(may_leave(part) for block in blocks for part in getattr(node, block, ()))
 
 
-def never_holds(test: ast.expr) -> bool:
-    """On an import, that is."""
-    match test:
-        case ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING"):
+def catches_a_failed_load(handler: ast.ExceptHandler) -> bool:
+    names = [name for name in ast.walk(handler.type or ast.Pass()) if isinstance(name, ast.Name)]
+    is_for_others = bool(names) and all(name.id in _OTHER_ERRORS for name in names)
+    return not is_for_others and (may_leave(handler) or not _always_fails(handler.body))
+
+
+def _always_fails(body: list[ast.stmt]) -> bool:
+    match body[-1:]:
+        case [ast.Raise()]:
             return True
-        case ast.Compare(ast.Name(id="__name__"), [ast.Eq()], [ast.Constant("__main__")]):
-            return True
+        case [ast.Expr(value=ast.Call() as call)]:
+            return called_name(call) == "exit"
+        case [ast.If() as choice]:
+            return _always_fails(choice.body) and _always_fails(choice.orelse)
     return False
 
 
-def raises_again(handler: ast.ExceptHandler) -> bool:
-    return isinstance(handler.body[-1], ast.Raise) and not may_leave(handler)
-
-
-def suppresses(manager: ast.expr) -> bool:
-    return isinstance(manager, ast.Call) and called_name(manager) == "suppress"
+def certainty_within(manager: ast.expr) -> Certainty:
+    """Any context manager may swallow an error, unless it is known."""
+    name = called_name(manager) if isinstance(manager, ast.Call) else ""
+    if name == "suppress":
+        return Certainty.GUARDED
+    return Certainty.ALWAYS if name in _PLAIN_MANAGERS else Certainty.MAYBE

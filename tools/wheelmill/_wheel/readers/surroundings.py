@@ -37,7 +37,9 @@ def read_surroundings(own: Sequence[Library], sites: Sequence[Path]) -> Surround
                     found.append(other)
                     waiting.append((candidate, other))
                 seen.add(candidate)
-    return Surroundings(str(site), system_folders, tuple(found))
+    numpys = (path.name.split("-")[1] for s in sites for path in s.glob("numpy-[0-9].*.dist-info"))
+    numpy_major = next((int(version[0]) for version in numpys), None)
+    return Surroundings(str(site), system_folders, tuple(found), numpy_major)
 
 
 def _system_folders(site: Path) -> Iterator[str]:
