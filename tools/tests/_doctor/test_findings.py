@@ -69,3 +69,16 @@ def test_a_module_for_one_python_fails_in_the_others(doctor, wheel, compiler):
     files["demo/_C.cpython-312-x86_64-linux-gnu.so"] = compiler.calling()
     path = wheel(files, tag="cp310-abi3-manylinux_2_28_x86_64")
     assert [doctor(path, python=python)[0] for python in ("3.11", "3.12")] == [1, 0]
+
+
+def test_a_plugin_sets_no_floor_under_glibc(doctor, wheel, compiler):
+    late, tag = compiler.calling("statx"), "py3-none-manylinux_2_17_x86_64"
+    assert doctor(wheel(imported(late), tag=tag), glibc="2.17")[0] == 1
+    plugin = compiler.library(code='extern "C" void statx(); void use() { statx(); }')
+    files = {**imported(compiler.calling()), "demo/libplugin.so": plugin}
+    assert doctor(wheel(files, tag=tag), glibc="2.17")[0] == 0
+
+
+def test_kernels_in_python_are_compiled_at_run_time(doctor, wheel):
+    assert "unknown" not in doctor(wheel({"demo/ops.py": "def scale(): ..."}))[1]
+    assert "unknown" in doctor(wheel({"demo/ops.py": "@triton.jit\ndef scale(): ..."}))[1]

@@ -136,3 +136,27 @@ def test_a_bad_waiver_is_explained(verify, table, words):
 def test_a_wheel_carries_its_waivers(wheel, compiler):
     record = BuildRecord(Label(""), None, (), waivers=(Waiver("rpath", "our image has it"),))
     assert_sound(wheel(compiler.library(rpath="/opt/lib"), record=record))
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        f"import sys\nif sys.platform.startswith('linux'):\n {LOAD}",
+        f"if __package__ or '.' in __name__:\n {LOAD}",
+        f"import warnings\nwith warnings.catch_warnings():\n {LOAD}",
+        f"try:\n {LOAD}except KeyError:\n pass",
+        f"import sys\ntry:\n {LOAD}except OSError:\n sys.exit('no')",
+    ],
+)
+def test_loads_that_no_import_avoids(wheel, compiler, way):
+    init = f"{HERE}ctypes.CDLL(HERE + '/libsound.so')\n{way}"
+    files = {"demo/__init__.py": init, "demo/libsound.so": compiler.library()}
+    only("error", "driver-link", wheel({**files, OPS: compiler.library(needs=["libcuda.so.1"])}))
+
+
+def test_a_library_that_a_submodule_loads_is_what_the_package_is_for(wheel, compiler):
+    files = {"demo/api.py": HERE + LOAD, OPS: compiler.library(flags=("-Wl,-z,execstack",))}
+    only("error", "exec-stack", wheel(files))
+    assert {finding.severity for finding in findings(wheel(files, tag="py3-none-any"))} == {
+        "warning"
+    }

@@ -5,8 +5,8 @@ import struct
 import pytest
 
 from helpers.compiling import run
-from helpers.importing import HERE, assert_fails, assert_imports, loading
-from helpers.verdicts import assert_sound, only
+from helpers.importing import HERE, assert_fails, assert_imports, install, loading
+from helpers.verdicts import assert_sound, findings, only
 
 ARM = "py3-none-manylinux_2_28_aarch64"
 NUMPY_1 = ("_ARRAY_API is not PyCapsule object", "numpy.core._multiarray_umath")
@@ -75,7 +75,7 @@ def test_a_program_without_its_exec_bit(wheel, compiler, tmp_path):
     only("warning", "loading", wheel(files | mends))
 
 
-def test_built_for_numpy_1(wheel, compiler):
+def test_built_for_numpy_1(wheel, compiler, tmp_path):
     def package(strings, requirement):
         calls = "".join(f'PyImport_ImportModule("{text}");' for text in strings)
         code = f'extern "C" void PyImport_ImportModule(const char*); void start() {{ {calls} }}'
@@ -85,3 +85,15 @@ def test_built_for_numpy_1(wheel, compiler):
     assert "NumPy 1" in only("error", "loading", package(NUMPY_1, "numpy>=1.21"))
     assert_sound(package(NUMPY_1, "numpy>=1.21,<2"))
     assert_sound(package((*NUMPY_1, "numpy._core._multiarray_umath"), "numpy>=1.21"))
+    installed = install(package(NUMPY_1, "numpy"), tmp_path / "site")
+    for version, stops in (("1.26.4", False), ("2.1.0", True)):
+        (numpy := tmp_path / f"site/numpy-{version}.dist-info").mkdir()
+        assert [finding.stops_import for finding in findings(installed)] == [stops]
+        numpy.rmdir()
+
+
+def test_a_script_without_its_exec_bit(wheel):
+    runs = "import subprocess\nsubprocess.check_call([HERE + '/setup.sh'])"
+    files = {"demo/__init__.py": HERE + runs, "demo/setup.sh": "#!/bin/sh\n"}
+    assert_imports(wheel(files, executable=["demo/setup.sh"]))
+    assert_fails(wheel(files), "Permission denied")

@@ -208,3 +208,57 @@ def test_an_installation_is_held_to_the_libraries_that_are_there(cli, wheel, com
     assert "c10::List::List" in doctor()[1]
     shutil.copy(defining(compiler, "libc10.so", symbol), site / "torch/lib/libc10.so")
     assert doctor()[0] == 0
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "ctypes.CDLL(None)",
+        "import sys\nsys.setdlopenflags(os.RTLD_NOW | os.RTLD_GLOBAL)",
+        "import sys\nif sys.platform == 'win32':\n for name in os.listdir(): ctypes.WinDLL(name)",
+    ],
+)
+def test_an_unrelated_load_excuses_nothing(bundling, before):
+    assert_fails(bundling(before=f"{before}\n"), NOT_FOUND)
+
+
+def test_a_preload_that_cannot_be_followed_is_believed(bundling):
+    assert_imports(bundling(before=f"list(map(ctypes.CDLL, [HERE + '/../demo.libs/{HELPER}']))\n"))
+    listed = "for name in os.listdir(HERE + '/../demo.libs'):\n"
+    assert_imports(bundling(before=f"{listed} ctypes.CDLL(f'{{HERE}}/../demo.libs/{{name}}')\n"))
+
+
+def test_a_bundled_library_under_another_name(wheel, compiler):
+    library = compiler.library(needs=["libdep.so.1"], rpath="$ORIGIN")
+    helper = defining(compiler, "libdep.so.1")
+    assert_imports(wheel(loading(library, {"demo/libdep.so.1": helper})))
+    misnamed = wheel(loading(library, {"demo/libdep.so.1.2.3": helper}))
+    assert "only as demo/libdep.so.1.2.3" in assert_fails(misnamed, NOT_FOUND).message
+
+
+def test_only_a_global_load_shares_its_symbols(wheel, compiler):
+    def package(mode):
+        helper = {f"demo/{HELPER}": defining(compiler, HELPER, "strided_copy")}
+        before = f"ctypes.CDLL(HERE + '/{HELPER}', ctypes.{mode})\n"
+        return wheel(loading(compiler.calling("strided_copy"), helper, before=before))
+
+    assert_imports(package("RTLD_GLOBAL"))
+    assert_fails(package("RTLD_LOCAL"), "undefined symbol")
+
+
+def test_an_undefined_symbol_after_an_unfamiliar_import_is_a_warning(wheel, compiler):
+    files = loading(compiler.calling("scale_rows"), before="import stranger\n")
+    assert "scale_rows" in only("warning", "loading", wheel(files, requires=["stranger"]))
+
+
+def test_a_package_that_is_its_submodules(wheel, compiler):
+    broken, sound = compiler.calling("scale_rows"), compiler.calling()
+    files = {"demo/ops.py": "from . import _C", "demo/_C.so": broken}
+    only("error", "loading", wheel(files))
+    only("warning", "loading", wheel({**files, "demo/a/_C.so": sound, "demo/b/_C.so": sound}))
+
+
+def test_the_cuda_13_package_does_not_ship_cuda_12s_library(wheel, compiler):
+    files = loading(compiler.library(needs=["libcudart.so.12"], rpath=CU13))
+    wrong = wheel(files, requires=["nvidia-cuda-runtime>=13"])
+    assert "libcudart.so.12" in only("warning", "platform-tag", wrong)

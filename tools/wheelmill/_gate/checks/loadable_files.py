@@ -8,7 +8,8 @@ from packaging.utils import canonicalize_name
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, error_if
 from wheelmill._support.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
-from wheelmill._wheel.facts import Facts, Library
+from wheelmill._support.loader.naming import file_name
+from wheelmill._wheel.facts import Certainty, Facts, Library
 
 _CHECK = "loading"
 _SMALLEST_PAGE, _LARGE_PAGE = 4 << 10, 64 << 10
@@ -36,7 +37,7 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield from _segments(library)
         yield from _cpu_level(library)
         yield from _numpy(library, facts)
-        yield from _exec_bit(library, facts)
+    yield from _exec_bits(facts)
 
 
 def _segments(library: Library) -> Iterator[Finding]:
@@ -93,15 +94,23 @@ def _numpy(library: Library, facts: Facts) -> Iterator[Finding]:
     )
 
 
-def _exec_bit(library: Library, facts: Facts) -> Iterator[Finding]:
-    if library.role != "executable" or facts.files[library.path].is_executable:
-        return
-    message = (
-        f"{library.path} is a program without its exec bit. Unless the package sets it, running "
-        "it fails with 'Permission denied'. Keep the file's mode when it is copied and zipped."
-    )
-    is_sure = not any(file.sets_modes for file in facts.python_files)
-    yield Finding(_CHECK, error_if(is_sure), library.path, message, stops_import=True)
+def _exec_bits(facts: Facts) -> Iterator[Finding]:
+    elves = [library for library in facts.libraries if library.format == "elf"]
+    programs = {library.path for library in elves if library.role == "executable"}
+    steps = [step for steps in facts.main_traces for step in steps]
+    runs = [step for step in steps if step.kind == "run" and step.certainty == Certainty.ALWAYS]
+    # Scripts are known only by being run.
+    names = {file_name(word) for step in runs for word in step.words}
+    scripts = {name for name in names if name.endswith(".sh") or "." not in name}
+    programs |= {path for path in facts.files if file_name(path) in scripts}
+    callers = {step.path for step in steps} if runs else {file.path for file in facts.python_files}
+    is_sure = not any(file.sets_modes for file in facts.python_files if file.path in callers)
+    for path in sorted(path for path in programs if not facts.files[path].is_executable):
+        message = (
+            f"{path} is a program without its exec bit. Unless the package sets it, running it "
+            "fails with 'Permission denied'. Keep the file's mode when it is copied and zipped."
+        )
+        yield Finding(_CHECK, error_if(is_sure), path, message, stops_import=True)
 
 
 def _missing_dlls(library: Library, facts: Facts) -> Iterator[Finding]:

@@ -246,7 +246,7 @@ class _Tracer:
             self._record("run", program.words, frame, node.lineno)
         elif name in ("import_module", "__import__") and node.args:
             self._import_by_name(node, frame)
-        elif name in shapes.LISTS_FILES:
+        elif name in shapes.READS_THE_DISK:
             given |= _UNKNOWN
         elif name in shapes.ADDS_TO_LIST and isinstance(node.func, ast.Attribute):
             self._assign([node.func.value], given, frame)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from wheelmill._wheel.facts import Certainty
 
-LISTS_FILES = frozenset(["glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"])
+# What these return comes from the disk, and not from the strings that they are given.
+READS_THE_DISK = frozenset(["glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"])
+READS_THE_DISK |= {"read", "read_text", "readlines", "load", "safe_load"}
 IMPORTS_A_FILE = frozenset(["spec_from_file_location", "ExtensionFileLoader"])
 ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
 
