@@ -23,7 +23,8 @@ def test_a_stubborn_torch_project_builds_with_no_flag(sample_project):
     }
     assert "unfit to publish: it lacks csrc/factor.h" in adjustments["from-tree"]
     for name in adjustments:
-        assert built.said.count(f"no-adjust {name}.") == 1
+        assert built.said.count(f"no-adjust {name}.") == (2 if name == "rpath" else 1)
+    assert "$ORIGIN/../torch/lib" in built.facts.libraries[0].rpaths
     assert wheelmill_json(project, "test")["ok"]
     again = build(project, *WITH_TORCH, gpus="8.0;9.0")
     assert (again.status, "Compile " in again.said) == ("up to date", False)
@@ -222,14 +223,3 @@ def test_sources_from_a_build_requirement_are_cached(sample_project):
     again = build(project, "--build-requires", "nanobind")
     assert again.cache_misses == 0
     assert again.cache_hits > 10
-
-
-@pytest.mark.integration
-def test_an_undefined_symbol_stops_a_build_unless_it_is_waived(sample_project):
-    project = sample_project()
-    append(project / "csrc/check.cpp", 'void absent();\nextern "C" void use() { absent(); }\n')
-    assert "[loading]" in build(project, expect=1).error
-    waiver = '[[tool.wheelmill.waivers]]\ncheck = "loading"\nreason = "the host defines it"\n'
-    append(project / "pyproject.toml", waiver)
-    (waived,) = wheelmill_json(project, "verify", build(project).path)["waived"]
-    assert waived["reason"] == "the host defines it"

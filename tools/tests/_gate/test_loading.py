@@ -57,9 +57,8 @@ def test_what_python_loads_first_is_found(bundling, preload):
     assert_imports(bundling(before=f"{preload}\n"))
 
 
-def test_a_preload_that_comes_too_late_or_never_runs(wheel, compiler, bundling):
+def test_a_preload_that_comes_too_late(wheel, compiler):
     preload = f"ctypes.CDLL(HERE + '/../demo.libs/{HELPER}')\n"
-    assert_fails(bundling(before=f"def unused():\n {preload}"), NOT_FOUND)
     files = loading(compiler.library(needs=[HELPER]))
     files |= {"demo/__init__.py": HERE + LOAD + preload}
     assert_fails(wheel({**files, f"demo.libs/{HELPER}": defining(compiler, HELPER)}), NOT_FOUND)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from helpers.building import append
 from helpers.projects import replace_in, wheelmill, wheelmill_json
 from wheelmill._base.files import sha256_file
 from wheelmill._project.package import load_package
@@ -80,6 +81,9 @@ def test_without_a_smoke_script_each_library_is_loaded(project):
     replace_in(project / "pyproject.toml", 'smoke = "tests/smoke.py"', "")
     (project / "src/tiny/__init__.py").write_text("")
     (project / "csrc/check.cpp").write_text("int absent();\nint value = absent();\n")
+    # The gate would stop this wheel before any test.
+    waiver = '[[tool.wheelmill.waivers]]\ncheck = "loading"\nreason = "it is a test"\n'
+    append(project / "pyproject.toml", waiver)
     build(project, "sm90")
     assert "undefined symbol" in wheelmill(project, "test", expect=1).stderr
 

@@ -17,7 +17,8 @@ from wheelmill._build.backend import Backend
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._build.libraries import provided_libraries
 from wheelmill._plan.variant import CudaVariant
-from wheelmill._support.libraries import is_relative_rpath, is_toolkit
+from wheelmill._support.libraries import is_relative_rpath, is_toolkit, is_torch
+from wheelmill._support.loader.walk import walk
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library, installed_path
 from wheelmill._wheel.read import read_facts
@@ -42,7 +43,7 @@ def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Bac
     command += ["--zip-compression-level", "0", compiled.wheel]
     run(command, what="Repair", log=backend.log, env=_tool_env())
     (repaired,) = output.glob("*.whl")
-    after = read_facts(repaired, for_gate=False)
+    after = read_facts(repaired)
     if rpaths := _new_rpaths(after, provided, backend):
         repaired = _with_rpaths(repaired, rpaths, backend)
         after = read_facts(repaired, for_gate=False)
@@ -68,11 +69,16 @@ def _tool_env() -> dict[str, str]:
 def _new_rpaths(facts: Facts, provided: Mapping[str, str], backend: Backend) -> dict[str, str]:
     """By each library whose search path must change."""
     declared, journal, changed = backend.setup.package.declared, backend.journal, {}
+    misses = (miss for load in walk(facts).loads for miss in load.misses)
+    before_torch = {miss.needer.path for miss in misses if is_torch(miss.name)}
     for library in facts.libraries:
         folders = list(library.rpaths)
         if declared.adjusts("rpath") and not all(map(is_relative_rpath, folders)):
             folders = list(filter(is_relative_rpath, folders))
             journal.adjusted("rpath", "Removed the build machine's folders from RPATH.")
+        if declared.adjusts("rpath") and library.path in before_torch:
+            folders.append(_from_library(library, "torch/lib"))
+            journal.adjusted("rpath", "Added torch's folder to RPATH, as it is not imported first.")
         left_out = [name for name in library.needed if name in provided and is_toolkit(name)]
         if left_out and declared.adjusts("nvidia-libraries"):
             folders += (_from_library(library, provided[name]) for name in left_out)
