@@ -169,7 +169,8 @@ class PythonFile:
     syntax_error: str | None = None
     looks_newer: bool = False  # the error is on what may be a later Python's syntax
     is_read: bool = True  # False past the size limit
-    load_words: frozenset[str] = frozenset()  # the words in its strings, if it loads libraries
+    may_load: bool = False  # it mentions a library, or a way to load one
+    load_words: frozenset[str] = frozenset()  # the words in its strings, if it may load
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time
@@ -189,7 +190,7 @@ class Surroundings:
 @dataclass(frozen=True)
 class File:
     size: int
-    hash: str  # as RECORD spells it, by the algorithm that RECORD names
+    hash: str | None  # as RECORD spells it, by its algorithm; None unless read for the gate
     is_executable: bool = False
 
 

@@ -1,6 +1,7 @@
 """The one pass: each member is unpacked once, hashed, and handed to the reader for its kind."""
 
 import base64
+import gc
 import hashlib
 import os
 import re
@@ -35,7 +36,7 @@ _RECORD_ALGORITHMS = frozenset(
 def read_subject(text: str, *, for_gate: bool = True) -> Facts:
     """Read whatever a user names. A path wins over the name of an installed distribution.
 
-    Only the gate needs what the Python code does, and what surrounds an installation.
+    Only the gate needs hashes, what the Python code does, and what surrounds an installation.
     """
     path = Path(text)
     if not path.exists() and _DISTRIBUTION_NAME.fullmatch(text) and not _FILE_NAME.search(text):
@@ -53,6 +54,19 @@ def wheels_in(text: str) -> list[str]:
     return sorted(map(str, folder.glob("*.whl")))
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Members and syntax trees have no cycles, and the collector would walk them over and over."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@_without_collector()
 def read_facts(path: Path, *, for_gate: bool = True) -> Facts:
     """Read a wheel, a bare library, a folder, or the installation that a .dist-info lists."""
     with _explained(str(path)):
@@ -76,6 +90,7 @@ def read_facts(path: Path, *, for_gate: bool = True) -> Facts:
         return facts
 
 
+@_without_collector()
 def read_installed(name: str, *, for_gate: bool = True) -> Facts:
     """Read a distribution that is installed in this interpreter's environment."""
     from importlib import metadata
@@ -151,10 +166,13 @@ def _read_members(
             digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
             with _blamed_on(member):
                 chunks = iter([texts[member.path]]) if member.path in texts else member.chunks()
-                hashed = _hashed(chunks, digest.update, helper)
-                contents.append(read_content(member, hashed, python))
+                chunks = chain([next(chunks, b"")], _prefetched(chunks, helper))
+                if for_gate:
+                    chunks = _hashed(chunks, digest.update)
+                contents.append(read_content(member, chunks, python))
             spelled = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
-            files[member.path] = File(member.size, f"{digest.name}={spelled}", member.is_executable)
+            file_hash = f"{digest.name}={spelled}" if for_gate else None
+            files[member.path] = File(member.size, file_hash, member.is_executable)
         libraries = tuple(content for content in contents if isinstance(content, Library))
         python_files, traces = python.read(libraries)
     record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
@@ -189,16 +207,14 @@ def _read_whole(member: Member) -> bytes:
         return b"".join(member.chunks())
 
 
-def _hashed(
-    chunks: Iterator[bytes], update: Callable[[bytes], None], helper: ThreadPoolExecutor
-) -> Iterator[bytes]:
-    """Pass the chunks on. In a large member, the helper unpacks the next one meanwhile."""
-    for chunk in chain([next(chunks, b"")], _prefetched(chunks, helper)):
+def _hashed(chunks: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
+    for chunk in chunks:
         update(chunk)
         yield chunk
 
 
 def _prefetched(chunks: Iterator[bytes], helper: ThreadPoolExecutor) -> Iterator[bytes]:
+    """In a large member, the helper unpacks the next chunk while this one is read."""
     chunk = next(chunks, b"")
     while chunk:
         following = helper.submit(next, chunks, b"")

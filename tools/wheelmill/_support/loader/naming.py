@@ -17,11 +17,12 @@ def named_by(words: Set[str], paths: Sequence[str]) -> list[str]:
         return exact
     stems = {stem(name.partition(".")[0]) for name in names if name.partition(".")[0]}
     patterns = [name for name in names if "*" in name]
-    patterns += [f"{name}*" for name in names if len(name) >= _SHORTEST_PREFIX]
+    starts = tuple(name for name in names if len(name) >= _SHORTEST_PREFIX)
     return [
         path
         for path in paths
         if stem(file_name(path).partition(".")[0]) in stems
+        or file_name(path).startswith(starts)
         or any(fnmatchcase(file_name(path), pattern) for pattern in patterns)
     ]
 

@@ -87,7 +87,9 @@ def _check_layout(entries: Sequence[zipfile.ZipInfo]) -> None:
         name = printable(entry.orig_filename)
         if _ESCAPES.search(entry.orig_filename) or not entry.filename:
             raise CorruptError(f"the member path '{name}' escapes the folder that it installs into")
-        parts = tuple(part for part in re.split(r"[/\\]", entry.filename) if part not in ("", "."))
+        parts = tuple(
+            part for part in entry.filename.replace("\\", "/").split("/") if part not in ("", ".")
+        )
         if parts in seen and not entry.is_dir():
             raise CorruptError(f"it has duplicate members named '{name}'")
         seen.add(parts)

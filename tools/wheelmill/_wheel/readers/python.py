@@ -1,7 +1,6 @@
 """Read a distribution's Python files without running them."""
 
 import ast
-import gc
 import json
 import re
 import sys
@@ -32,7 +31,7 @@ _NEWER_SYNTAX = re.compile(
 _QUOTED_WORD = re.compile(rb"""["']([\w./*+{}-]{1,200})["']""")
 _SOURCE_NAME = re.compile(r"(?!_)[\w./+-]*\w\.(?:cu|cuh|cpp)")
 _WRITES_FILES = re.compile(rb"""write_(text|bytes)|\.write\(|["']w[bt]?["']""")
-_COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(", b"RawModule(")
+_COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
 
 
 class PythonSources:
@@ -70,7 +69,7 @@ class PythonSources:
         paths = {name: path for path in (*self._files, *compiled) if (name := module_name(path))}
         formats = {library.format for library in libraries if library.role == "shared"}
         only_format = formats.pop() if len(formats) == 1 else None
-        with _without_collector(), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             traces = trace_imports(paths, self._body_of, only_format)
             suspects = {path for screening in self._screenings for path in screening.result()}
             for path in suspects.union(self._batch) - self._parsed:
@@ -85,7 +84,7 @@ class PythonSources:
         if path not in self._packed:
             return None
         text = lz4.block.decompress(self._packed[path])
-        if (light := lightened(text)) != text:
+        if not self._files[path].may_load and (light := lightened(text)) != text:
             with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
                 return ast.parse(light).body
         return self._parse(path)
@@ -115,26 +114,15 @@ def python_sources(are_parsed: bool) -> Iterator[PythonSources]:
         yield PythonSources(screener if are_parsed else None)
 
 
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    # A syntax tree has no cycles, and the collector would walk it over and over as it grows.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
 def _skim(path: str, text: bytes) -> PythonFile:
     loads = may_load(text)
     is_near_itself = b"__file__" in text or b"resources" in text
     finds_sources = is_near_itself and not _WRITES_FILES.search(text)
-    quoted = _QUOTED_WORD.findall(text) if loads or finds_sources else ()
+    quoted = set(_QUOTED_WORD.findall(text)) if loads or finds_sources else ()
     words = frozenset(word.decode() for word in quoted)
     return PythonFile(
         path,
+        may_load=loads,
         load_words=words if loads else frozenset(),
         source_names=frozenset(filter(_SOURCE_NAME.fullmatch, words if finds_sources else ())),
         sets_modes=b"chmod" in text,

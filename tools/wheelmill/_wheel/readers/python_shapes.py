@@ -16,39 +16,42 @@ ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
 _LOADER = re.compile(
     r"CDLL|PyDLL|WinDLL|LoadLibrary\w*|dlopen|setdlopenflags|_?(pre)?load_\w*(lib|library|dlls?)"
 )
-_LOADER_MARKS = (b"DLL", b"LoadLibrary", b"dlopen", b"load_lib", b"_library(", b"_lib(", b"preload")
+_LOADER_MARKS = (b"DLL", b"LoadLibrary", b"dlopen", b"preload")
+_HELPER = re.compile(rb"_lib(?:(?:rary)?\(|(?<=load_lib))")
 _QUOTED_LIBRARY = re.compile(rb"""\.so[\d.]*["']""")
 _RUNNER = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|os\.exec[lv]\w*")
 _PLAIN_MANAGERS = ("catch_warnings", "as_file", "path", "open", "add_dll_directory")
 _OTHER_ERRORS = ("KeyError", "ValueError", "TypeError", "IndexError", "NameError", "AttributeError")
 _LONGEST_PATH = 200
-_SHORT_LINES = 15
+_SHORT_LINES, _LONG_LINES = 15, 100
 _OUTERMOST_STATEMENT = re.compile(rb"^(?=[\w@])", re.MULTILINE)
 _LEAVES = (ast.Return, ast.Break, ast.Continue)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def may_load(text: bytes) -> bool:
-    return any(mark in text for mark in _LOADER_MARKS) or bool(_QUOTED_LIBRARY.search(text))
+    is_marked = any(mark in text for mark in _LOADER_MARKS)
+    return bool(is_marked or _HELPER.search(text) or _QUOTED_LIBRARY.search(text))
 
 
 def lightened(text: bytes) -> bytes:
-    """The text with its long definitions blanked, if they can neither import, load nor run.
+    """The text of a file that loads nothing itself, with its long definitions blanked.
 
     Parsing is most of the cost of following an import, and they are most of the text.
     """
-    if may_load(text):
-        return text
     return b"".join(map(_blanked, _OUTERMOST_STATEMENT.split(text)))
 
 
 def _blanked(statement: bytes) -> bytes:
     lines = statement.count(b"\n")
-    is_whole = not statement.count(b'"""') % 2 and not statement.count(b"'''") % 2
-    is_idle = b"import" not in statement and b"subprocess" not in statement
-    if lines > _SHORT_LINES and statement.startswith((b"def ", b"class ")) and is_whole and is_idle:
-        return b"def _(): pass" + b"\n" * lines
-    return statement
+    if lines <= _SHORT_LINES or statement.count(b'"""') % 2 or statement.count(b"'''") % 2:
+        return statement
+    if not statement.startswith((b"def ", b"class ")):
+        return statement
+    # A function that sets a package up may import or run something, but is never very long.
+    if lines <= _LONG_LINES and (b"import" in statement or b"subprocess" in statement):
+        return statement
+    return b"def _(): pass" + b"\n" * lines
 
 
 def is_loader(name: str) -> bool:
