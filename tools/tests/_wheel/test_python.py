@@ -29,9 +29,10 @@ def test_much_python_gets_the_same_verdicts_as_little(wheel, monkeypatch):
     few = read_facts(path).python_files
     assert {file.path for file in few if file.syntax_error} == BROKEN.keys()
     parsed, parse = [], ast.parse
-    monkeypatch.setattr(python, "_LARGEST_BATCH", -1)
     monkeypatch.setattr(ast, "parse", lambda text, *rest: parsed.append(text) or parse(text, *rest))
-    assert read_facts(path).python_files == few
+    padding = {f"demo/pad{number}.py": "#" * 1_400_000 for number in range(7)}
+    many = read_facts(wheel(BROKEN | SOUND | padding)).python_files
+    assert many[: len(few)] == few
     assert b"import os" not in parsed
 
 

@@ -169,8 +169,7 @@ class PythonFile:
     syntax_error: str | None = None
     looks_newer: bool = False  # the error is on what may be a later Python's syntax
     is_read: bool = True  # False past the size limit
-    may_load: bool = False  # it mentions a library, or a way to load one
-    load_words: frozenset[str] = frozenset()  # the words in its strings, if it may load
+    load_words: frozenset[str] = frozenset()  # the words in its strings, if it may load a library
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time

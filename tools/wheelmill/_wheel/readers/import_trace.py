@@ -38,6 +38,8 @@ class _Value:
     module: str | None = None
 
     def __or__(self, other: "_Value") -> "_Value":
+        if other is _NOTHING:
+            return self
         words = self.words | other.words
         if len(words) > _MOST_WORDS:
             words = frozenset([ANYTHING])
@@ -215,11 +217,12 @@ class _Tracer:
         return self._union(ast.iter_child_nodes(node), frame)
 
     def _union(self, nodes: Iterable[ast.AST], frame: _Frame) -> _Value:
-        value = _NOTHING
+        words: set[str] = set()
         for node in nodes:
-            if words := self._evaluate(node, frame).words:
-                value |= _Value(words)
-        return value
+            words |= self._evaluate(node, frame).words
+        if len(words) > _MOST_WORDS:
+            return _UNKNOWN
+        return _Value(frozenset(words)) if words else _NOTHING
 
     def _attribute(self, node: ast.Attribute, frame: _Frame) -> _Value:
         owner = self._evaluate(node.value, frame)

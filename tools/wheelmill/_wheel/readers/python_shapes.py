@@ -35,10 +35,12 @@ def may_load(text: bytes) -> bool:
 
 
 def lightened(text: bytes) -> bytes:
-    """The text of a file that loads nothing itself, with its long definitions blanked.
+    """The text with its long definitions blanked, unless it may load a library.
 
     Parsing is most of the cost of following an import, and they are most of the text.
     """
+    if may_load(text):
+        return text
     return b"".join(map(_blanked, _OUTERMOST_STATEMENT.split(text)))
 
 
