@@ -23,7 +23,7 @@ def test_a_stubborn_torch_project_builds_with_no_flag(sample_project):
     }
     assert "unfit to publish: it lacks csrc/factor.h" in adjustments["from-tree"]
     for name in adjustments:
-        assert built.said.count(f"no-adjust {name}.") == (2 if name == "rpath" else 1)
+        assert built.said.count(f"no-adjust {name}.") == 1
     assert "$ORIGIN/../torch/lib" in built.facts.libraries[0].rpaths
     assert wheelmill_json(project, "test")["ok"]
     again = build(project, *WITH_TORCH, gpus="8.0;9.0")
