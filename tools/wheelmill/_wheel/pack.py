@@ -1,0 +1,87 @@
+"""Write a changed copy of a wheel, with a true RECORD and with fixed times, modes and order."""
+
+import base64
+import csv
+import hashlib
+import io
+import re
+import stat
+import time
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from wheelmill._base.files import EPOCH, normal_mode
+
+_CHUNK = 2**20
+_UNIX = 3
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_NAMED_FOLDER = re.compile(r"^[^/]+(?=\.(dist-info|data)/)")
+# A signature of the old RECORD would be false.
+_MANIFESTS = ("RECORD", "RECORD.jws", "RECORD.p7s")
+
+
+def read_info_file(wheel: Path, name: str) -> bytes | None:
+    """A file in the wheel's .dist-info, such as METADATA."""
+    with zipfile.ZipFile(wheel) as archive:
+        pattern = rf"[^/]+\.dist-info/{re.escape(name)}"
+        found = (member for member in archive.namelist() if re.fullmatch(pattern, member))
+        return next(map(archive.read, found), None)
+
+
+def with_version(metadata: bytes, version: str) -> bytes:
+    line = f"Version: {version}".encode()
+    return re.sub(rb"(?mi)^Version:[^\r\n]*", line, metadata, count=1)
+
+
+def repack(
+    wheel: Path,
+    output: Path,
+    stem: str,
+    info_files: Mapping[str, bytes],
+    replaced: Mapping[str, Path] | None = None,
+) -> None:
+    """`stem` is the copy's NAME-VERSION, and `info_files` go into its .dist-info.
+
+    `replaced` gives new content for members, by their names in `wheel`.
+    """
+    info, replaced = f"{stem}.dist-info", replaced or {}
+    written = {f"{info}/{name}": content for name, content in info_files.items()}
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(output, "w") as packed:
+        members = {
+            _NAMED_FOLDER.sub(stem, member.filename): member
+            for member in source.infolist()
+            if not member.is_dir()
+        }
+        names = {*members, *written} - {f"{info}/{name}" for name in _MANIFESTS}
+        rows = []
+        for name in sorted(names, key=lambda name: (name.startswith(info), name)):
+            if name in written:
+                rows.append(_add(packed, name, io.BytesIO(written[name])))
+                continue
+            member = members[name]
+            new = replaced.get(member.filename)
+            with new.open("rb") if new else source.open(member) as content:
+                rows.append(_add(packed, name, content, member))
+        record = io.StringIO()
+        csv.writer(record, lineterminator="\n").writerows([*rows, (f"{info}/RECORD", "", "")])
+        _add(packed, f"{info}/RECORD", io.BytesIO(record.getvalue().encode()))
+
+
+def _add(
+    packed: zipfile.ZipFile, name: str, content: IO[bytes], old: zipfile.ZipInfo | None = None
+) -> tuple[str, str, str]:
+    entry = zipfile.ZipInfo(name, time.gmtime(EPOCH)[:6])
+    entry.compress_type, entry.create_system = zipfile.ZIP_DEFLATED, _UNIX
+    mode = normal_mode(old.external_attr >> 16 if old else 0)
+    # CMake installs a library as executable unless the host is Debian's kin.
+    entry.external_attr = (stat.S_IFREG | (0o755 if _LIBRARY.search(name) else mode)) << 16
+    entry.file_size = old.file_size if old else 0  # tells zipfile when ZIP64 is needed
+    checksum = hashlib.sha256()
+    with packed.open(entry, "w") as member:
+        while chunk := content.read(_CHUNK):
+            checksum.update(chunk)
+            member.write(chunk)
+    encoded = base64.urlsafe_b64encode(checksum.digest()).rstrip(b"=").decode()
+    return name, f"sha256={encoded}", str(entry.file_size)
