@@ -55,6 +55,7 @@ class Backend:
     answers: Answers = field(default_factory=dict)
     extra_env: dict[str, str] = field(default_factory=dict)  # a PATH here goes before the base one
     subfolder: Path = Path()
+    is_clean: bool = False  # nothing that was compiled earlier may be reused
 
     @property
     def project(self) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.inside.shared import JOURNAL_FILE, KEPT, LINKED
+from wheelmill._build.inside.shared import JOURNAL_FILE, KEPT, LINKED, OUTSIDE
 from wheelmill._project.adjustments import ADJUSTMENTS, Adjustment
 from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import GpuException
@@ -65,3 +65,15 @@ class Journal:
     @property
     def fingerprints(self) -> set[str]:
         return self.lines[LINKED]
+
+    @property
+    def outside_files(self) -> dict[str, str]:
+        """The SHA-256 of each file that was read, and is not in the work folder or the cache.
+
+        It is empty, and so matches no file, for one that changed during the build.
+        """
+        hashes: dict[str, str] = {}
+        for text in sorted(self.lines[OUTSIDE]):
+            sha256, _, path = text.partition(" ")
+            hashes[path] = "" if path in hashes else sha256
+        return hashes

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 CONFIG_FILE, JOURNAL_FILE = "inside.json", "journal"
 # The kinds of line in the journal, besides each adjustment's name.
-LINKED, KEPT = "linked", "kept"
+LINKED, KEPT, OUTSIDE = "linked", "kept", "outside"
 CPU_ONLY = "error: wheelmill stopped this build, which has no CUDA source."
 
 
