@@ -1,56 +1,134 @@
-"""What do the wheels of one CUDA version cost together, against the all-GPU wheel alone?
+"""What does a whole release cost, against its one all-GPU wheel?
 
     python tools/benchmarks/compile_once.py [--cuda 12.8] [--matrix matrix.yaml]
+    python tools/benchmarks/compile_once.py --project [NAME==VERSION] [--python 3.12 3.13 3.14]
 
-Every timed build starts with the toolchain installed and nothing compiled, in a cache of its own.
+The first times a matrix's wheels, with the toolchain installed and nothing compiled. The second
+times a published project for several Pythons, in the matrix's GPU groups. It starts from empty
+caches, uv's too, and runs the project's setup.py on this machine.
 """
 
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
+from ruamel.yaml import YAML
 
-def wheelmill(folder: Path, *arguments: str, sccache: str = "on") -> str:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SCCACHE_")}
-    env |= {"WHEELMILL_CACHE_DIR": str(folder / "cache"), "WHEELMILL_SCCACHE": sccache}
-    command = [sys.executable, "-m", "wheelmill", *arguments, "--json"]
-    return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall: float = 0
+    cpu: float = 0  # of all processes, which other work on the machine changes less
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.wall + other.wall, self.cpu + other.cpu)
+
+    def __str__(self) -> str:
+        return f"{self.wall:7.1f} s wall {self.cpu:7.1f} s CPU"
+
+    def against(self, other: "Cost") -> str:
+        return f"{self}  {self.wall / other.wall:.2f}x wall {self.cpu / other.cpu:.2f}x CPU"
+
+
+@dataclass(frozen=True)
+class Mill:
+    """The wheelmill of `checkout`, with its caches in `folder`."""
+
+    checkout: Path
+    folder: Path
+
+    def run(self, *arguments: str | Path, **more_env: str) -> str:
+        env = {name: text for name, text in os.environ.items() if not name.startswith("SCCACHE_")}
+        env["WHEELMILL_CACHE_DIR"] = str(self.folder / "cache")
+        env["PYTHONPATH"] = str(self.checkout / "tools")
+        command = [sys.executable, "-m", "wheelmill", *arguments, "--json"]
+        return subprocess.check_output(command, env=env | more_env, text=True)
+
+    def build(self, *arguments: str | Path, **more_env: str) -> Cost:
+        wall, cpu = time.perf_counter(), _cpu_seconds()
+        self.run("build", "--output", self.folder / "dist", *arguments, **more_env)
+        return Cost(time.perf_counter() - wall, _cpu_seconds() - cpu)
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _gigabytes(*folders: Path) -> str:
+    """A file with several links counts once."""
+    total = subprocess.check_output(["du", "-scB1", *folders], text=True).split()[-2]
+    return f"{int(total) / 1e9:.1f} GB"
+
+
+def time_matrix(mill: Mill, args: argparse.Namespace) -> None:
+    def cold_build(*selection: str, sccache: str = "on") -> Cost:
+        mill.run("cache", "prune", "sdists", "wheels", "sccache")
+        options = ("--matrix", args.matrix, "--cuda", args.cuda)
+        return mill.build(*options, *selection, WHEELMILL_SCCACHE=sccache)
+
+    planned = json.loads(mill.run("plan", "--matrix", args.matrix))["variants"]
+    groups = list(dict.fromkeys(v["group"] for v in planned if v["cuda"] == args.cuda))
+    cold_build("--variant", groups[0])  # installs the toolchain
+    alone = cold_build("--variant", "all")
+    print(f"all-GPU wheel alone         {alone}", flush=True)
+    together = cold_build()
+    print(f"{len(groups)} wheels together           {together.against(alone)}", flush=True)
+    apart = sum((cold_build("--variant", group, sccache="off") for group in groups), Cost())
+    print(f"{len(groups)} separate uncached builds  {apart.against(alone)}")
+
+
+def time_project(mill: Mill, args: argparse.Namespace) -> None:
+    """The release goes on from its first wheel, so it pays for starting wheelmill twice."""
+    groups = YAML(typ="safe").load(args.matrix)["gpus"]
+    caches = (mill.folder / "cache", mill.folder / "uv")
+
+    def build(pythons: list[str], *selection: str) -> Cost:
+        package = {"source": args.project, "python": pythons}
+        matrix = {"schema": 1, "packages": [package], "cuda": args.cuda, "gpus": groups}
+        YAML().dump(matrix | {"torch": {"build": args.torch}}, mill.folder / "matrix.yaml")
+        options = ("--matrix", mill.folder / "matrix.yaml", *selection)
+        return mill.build(*options, UV_CACHE_DIR=str(caches[1]))
+
+    print(f"{args.project}, torch {args.torch}, Python {', '.join(args.python)}")
+    alone = build(args.python[:1], "--variant", "all")
+    print(f"all-GPU wheel alone  {alone}  caches {_gigabytes(*caches)}", flush=True)
+    release = alone + build(args.python)
+    count = len(list(mill.folder.glob("dist/*.whl")))
+    print(f"{count:2} wheels            {release.against(alone)}  caches {_gigabytes(*caches)}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--cuda", default="12.8")
-    parser.add_argument("--matrix", default="matrix.yaml")
+    parser.add_argument("--matrix", type=Path, default=REPOSITORY / "matrix.yaml")
+    parser.add_argument("--project", nargs="?", const="torchsort==0.1.9", metavar="NAME==VERSION")
+    parser.add_argument("--python", nargs="+", default=["3.12", "3.13", "3.14"])
+    parser.add_argument("--torch", default="2.10.0")
+    parser.add_argument(
+        "--checkout", type=Path, default=REPOSITORY, help="time the wheelmill of another checkout"
+    )
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="compile-once-") as name:
-        folder = Path(name)
-
-        def cold_build(*selection: str, sccache: str = "on") -> float:
-            wheelmill(folder, "cache", "prune", "sdists", "wheels", "sccache")
-            options = ("--matrix", args.matrix, "--cuda", args.cuda, "--output", f"{folder}/dist")
-            started = time.perf_counter()
-            wheelmill(folder, "build", *options, *selection, sccache=sccache)
-            return time.perf_counter() - started
-
-        planned = json.loads(wheelmill(folder, "plan", "--matrix", args.matrix))["variants"]
-        groups = list(dict.fromkeys(v["group"] for v in planned if v["cuda"] == args.cuda))
-        cold_build("--variant", groups[0])  # installs the toolchain
-        alone = cold_build("--variant", "all")
-        together = cold_build()
-        apart = sum(cold_build("--variant", group, sccache="off") for group in groups)
-    print(f"CUDA {args.cuda}, {len(os.sched_getaffinity(0))} cores")
-    print(f"all-GPU wheel alone         {alone:6.1f} s")
-    print(
-        f"{len(groups)} wheels together           {together:6.1f} s  {together / alone:.2f}x alone"
-    )
-    print(
-        f"{len(groups)} separate uncached builds  {apart:6.1f} s  {apart / together:.2f}x together"
-    )
+    if not (args.checkout / "tools/wheelmill").is_dir():
+        parser.error(f"{args.checkout} has no tools/wheelmill. Give the root of a checkout.")
+    print(f"CUDA {args.cuda}, {len(os.sched_getaffinity(0))} cores", flush=True)
+    with tempfile.TemporaryDirectory(prefix="compile-once-") as folder:
+        mill = Mill(args.checkout.resolve(), Path(folder))
+        try:
+            (time_project if args.project else time_matrix)(mill, args)
+        except subprocess.CalledProcessError as error:
+            sys.exit(f"error: wheelmill failed, so nothing is timed.\n{error.output}")
 
 
 if __name__ == "__main__":
