@@ -11,6 +11,10 @@ _Value = TypeVar("_Value")
 _DAMAGE = (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
+class DamagedError(InputError):
+    """Unlike a file from a newer wheelmill, such a file may be replaced."""
+
+
 @dataclass(frozen=True)
 class StoredFormat:
     schema: int
@@ -23,7 +27,7 @@ class StoredFormat:
             if fields["schema"] <= self.schema:
                 return build(fields)
         except _DAMAGE as error:
-            raise InputError(f"{where} is damaged ({_cause(error)}). {self.remedy}") from None
+            raise DamagedError(f"{where} is damaged ({_cause(error)}). {self.remedy}") from None
         raise InputError(f"{where} is from a newer wheelmill. Upgrade wheelmill.")
 
     def to_json(self, fields: Mapping[str, object], indent: int = 2) -> str:

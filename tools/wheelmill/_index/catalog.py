@@ -1,6 +1,8 @@
 """Everything that an index has ever listed. It lies beside the front page."""
 
+import re
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Self
 from urllib.parse import urlsplit
@@ -11,19 +13,23 @@ from pydantic import BaseModel, Field
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
-from wheelmill._base.errors import InputError, StepError, suggest
-from wheelmill._base.stored import StoredFormat
+from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.stored import DamagedError, StoredFormat
 from wheelmill._index.entry import Entry
 
 CATALOG_FILE = "wheelmill-index.json"
-_FORMAT = StoredFormat(1, "Restore it from the last deployed site.")
+REBUILD = "make it anew from the published files with `wheelmill index --rebuild`"
+_FORMAT = StoredFormat(1, f"Restore it from the last deployed site, or {REBUILD}.")
+# Control characters other than white space, and what Python makes of bytes that are not UTF-8.
+_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 # A folder, or a web address.
 SiteLocation = Path | str
+SiteAddress = Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+/$")]
 
 
 class Catalog(BaseModel, frozen=True):
-    url: Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+/$")] | None = None
+    url: SiteAddress | None = None
     wheels: tuple[Entry, ...]
 
     def to_json(self) -> str:
@@ -52,15 +58,7 @@ class Catalog(BaseModel, frozen=True):
         """Nothing is ever dropped, and a name never changes its bytes."""
         wheels = {entry.file: entry for entry in self.wheels}
         for entry in entries:
-            known = wheels.get(entry.file, entry)
-            if known.sha256 != entry.sha256:
-                raise StepError(
-                    f"The index already lists {entry.file} with other bytes. "
-                    "A published name never changes: release a new version."
-                )
-            yanked = entry.yanked if known.yanked is None else known.yanked
-            trials = tuple(dict.fromkeys((*known.trials, *entry.trials)))
-            wheels[entry.file] = known.model_copy(update={"yanked": yanked, "trials": trials})
+            wheels[entry.file] = wheels.get(entry.file, entry).merged_with(entry)
         return self.model_copy(update={"wheels": tuple(wheels[file] for file in sorted(wheels))})
 
     def yanking(self, what: str, reason: str | None) -> Self:
@@ -72,8 +70,16 @@ class Catalog(BaseModel, frozen=True):
         known = dict.fromkeys(name for entry in self.wheels for name in names_of(entry)[1:])
         if not any(what in names_of(entry) for entry in self.wheels):
             raise InputError(f"The index has no version or file '{what}'. {suggest(what, known)}")
+        if reason and (found := _NOT_TEXT.search(reason)):
+            raise InputError(
+                f"The reason is not plain text: it holds {found[0]!a} at position "
+                f"{found.start() + 1}. Write it in UTF-8, with no control characters."
+            )
+        # Later than every decision so far, even if the machine that took one had a fast clock.
+        earlier = (e.yank_decided + timedelta.resolution for e in self.wheels if e.yank_decided)
+        decision = {"yanked": reason, "yank_decided": max([datetime.now(UTC), *earlier])}
         wheels = tuple(
-            entry.model_copy(update={"yanked": reason}) if what in names_of(entry) else entry
+            entry.model_copy(update=decision) if what in names_of(entry) else entry
             for entry in self.wheels
         )
         return self.model_copy(update={"wheels": wheels})
@@ -104,18 +110,28 @@ def read_catalog(location: SiteLocation) -> Catalog | None:
         where = as_folder(location) + CATALOG_FILE
         text = http.read_page(where)
         return None if text is None else _FORMAT.read(where, text, Catalog.model_validate)
+    # Looked for first: another run may be starting the site, and it writes the pages last.
+    pages = [*location.glob("index.html"), *location.glob("*/*/index.html")]
     path = location / CATALOG_FILE
     try:
         return _FORMAT.read(path, path.read_bytes(), Catalog.model_validate)
     except FileNotFoundError:
-        if pages := [*location.glob("index.html"), *location.glob("*/*/index.html")]:
-            raise InputError(
+        if pages:
+            raise DamagedError(
                 f"{location} holds pages ({pages[0].relative_to(location)}) but no {CATALOG_FILE}, "
-                "which lists its releases. Restore that file, or name another folder."
+                f"which lists its releases. Restore that file, name another folder, or {REBUILD}."
             ) from None
         return None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name an index's folder.") from None
+
+
+def intact_catalog(location: SiteLocation) -> Catalog | None:
+    """For a rebuild, to which a damaged catalog is as good as none."""
+    try:
+        return read_catalog(location)
+    except DamagedError:
+        return None
 
 
 def merged(*catalogs: Catalog | None) -> Catalog:

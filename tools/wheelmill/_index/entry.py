@@ -2,13 +2,21 @@
 
 import hashlib
 import re
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+)
 from pydantic_core.core_schema import ValidationInfo
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._support.profile import Profile
 from wheelmill._targets.label import WheelName
 from wheelmill._wheel.dist import DistFile, read_metadata
@@ -33,6 +41,11 @@ def _read_profile(value: Any, entry: ValidationInfo) -> Profile:
     return Profile.from_json(value, WheelName.parse(file).tags if file else frozenset())
 
 
+def _writable(text: str) -> str:
+    """The first catalogs could take a reason that no page can hold."""
+    return re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+
+
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -50,7 +63,8 @@ class Entry(BaseModel, frozen=True):
     trials: tuple[PassedTest, ...] = ()
     url: Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+$")] | None = None  # None: beside
     metadata_sha256: Sha256 | None = None  # None: no metadata file lies beside the wheel
-    yanked: str | None = None  # the reason
+    yanked: Annotated[str, AfterValidator(_writable)] | None = None  # the reason
+    yank_decided: AwareDatetime | None = None  # when it was last yanked, or that was taken back
 
     @classmethod
     def of(cls, wheel: DistFile) -> Self:
@@ -68,6 +82,18 @@ class Entry(BaseModel, frozen=True):
             metadata_sha256=hashlib.sha256(read_metadata(wheel.path)).hexdigest(),
         )
 
+    def merged_with(self, other: "Entry") -> Self:
+        """What two catalogs know of one file. Whichever comes first, the later decision stands."""
+        if self.sha256 != other.sha256:
+            raise StepError(
+                f"The index already lists {self.file} with other bytes. "
+                "A published name never changes: release a new version."
+            )
+        last = other if _order_of_decision(other) > _order_of_decision(self) else self
+        trials = tuple(dict.fromkeys((*self.trials, *other.trials)))
+        update = {"yanked": last.yanked, "yank_decided": last.yank_decided, "trials": trials}
+        return self.model_copy(update=update)
+
     @cached_property
     def wheel(self) -> WheelName:
         return WheelName.parse(self.file)
@@ -75,6 +101,12 @@ class Entry(BaseModel, frozen=True):
     @property
     def folder(self) -> str:
         return f"{self.wheel.index_name}/{self.wheel.name}"
+
+
+def _order_of_decision(entry: Entry) -> tuple[datetime, bool, str]:
+    """The first catalogs kept no times. Between two of those, a yank wins."""
+    decided = entry.yank_decided or datetime.min.replace(tzinfo=UTC)
+    return (decided, entry.yanked is not None, entry.yanked or "")
 
 
 def _passed_test(result: Result) -> PassedTest:

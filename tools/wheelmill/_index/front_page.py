@@ -13,6 +13,7 @@ from wheelmill._index.catalog import Catalog, by_index
 from wheelmill._index.chooser import answers, torch_choice
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
+from wheelmill._index.published import Memo
 from wheelmill._support.torch_fit import PYPI_TORCHES
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, Arch
@@ -58,6 +59,7 @@ def front_page_context(catalog: Catalog) -> dict[str, object]:
         "platforms": {platform: _TITLES.get(platform, platform) for platform in platforms},
         "torches": torches,
         "answers": answers(current, cudas, platforms, torches),
+        "memo": Memo.of(catalog).model_dump(mode="json", exclude_defaults=True),
         "has_default": any(entry.wheel.index_name == "default" for entry in current),
     }
 

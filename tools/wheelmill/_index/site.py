@@ -1,18 +1,34 @@
-"""Write the site. Files go first and pages last, so that no page ever links to nothing."""
+"""Write the site, one run at a time.
 
-from collections.abc import Iterable
+Files go first, then the catalog, and pages last. So no page ever links to nothing, and whatever a
+killed run leaves, the next one completes.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
+
+from filelock import FileLock, Timeout
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
 from wheelmill._base.reporter import Reporter
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, SiteLocation
+from wheelmill._index.catalog import (
+    CATALOG_FILE,
+    Catalog,
+    SiteLocation,
+    intact_catalog,
+    merged,
+    read_catalog,
+)
 from wheelmill._index.entry import METADATA_SUFFIX, Entry
 from wheelmill._index.pages import render_pages
 from wheelmill._wheel.dist import DistFile, read_metadata
+
+_LOCK_FILE = ".wheelmill-index.lock"
 
 
 def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
@@ -41,6 +57,53 @@ def gather_files(
     previous: SiteLocation | None,
 ) -> None:
     """Put in place each wheel that the site serves itself: from `wheels`, or the previous site."""
+    if entries := list(entries):
+        with _locked(folder, Reporter()):
+            _gather(folder, entries, wheels, previous)
+
+
+def write_site(
+    folder: Path,
+    catalog: Catalog,
+    wheels: Iterable[DistFile],
+    previous: SiteLocation | None,
+    reporter: Reporter | None = None,
+    is_rebuilt: bool = False,  # the folder's own catalog may be damaged
+) -> Catalog:
+    """Add `catalog` to what the folder lists by now, and return the whole."""
+    with _locked(folder, reporter or Reporter()):
+        catalog = merged((intact_catalog if is_rebuilt else read_catalog)(folder), catalog)
+        pages = render_pages(catalog)
+        _gather(folder, catalog.wheels, wheels, previous)
+        write_text(folder / CATALOG_FILE, catalog.to_json())
+        for path, text in pages.items():
+            write_text(folder / path, text)
+    return catalog
+
+
+@contextmanager
+def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK_FILE)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        with reporter.step(f"Wait for another wheelmill, which is writing {folder}"):
+            held = lock.acquire()
+    with held:
+        # Nobody else is writing, so these are a killed run's, and would be deployed.
+        for depth in ("", "*/", "*/*/"):
+            for partial in folder.glob(f"{depth}.*.[0-9]*.partial"):
+                partial.unlink()
+        yield
+
+
+def _gather(
+    folder: Path,
+    entries: Iterable[Entry],
+    wheels: Iterable[DistFile],
+    previous: SiteLocation | None,
+) -> None:
     sources = {wheel.name: wheel.path for wheel in wheels}
     for entry in (entry for entry in entries if not entry.url):
         wheel = folder / entry.folder / entry.file
@@ -48,16 +111,6 @@ def gather_files(
             _fetch(entry, wheel, sources.get(entry.file), previous)
         with atomic_path(wheel.with_name(wheel.name + METADATA_SUFFIX)) as partial:
             partial.write_bytes(read_metadata(wheel))
-
-
-def write_site(
-    folder: Path, catalog: Catalog, wheels: Iterable[DistFile], previous: SiteLocation | None
-) -> None:
-    pages = render_pages(catalog)
-    gather_files(folder, catalog.wheels, wheels, previous)
-    write_text(folder / CATALOG_FILE, catalog.to_json())
-    for path, text in pages.items():
-        write_text(folder / path, text)
 
 
 def _fetch(entry: Entry, wheel: Path, source: Path | None, previous: SiteLocation | None) -> None:

@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--yank", action="append", default=[], metavar="VERSION", help="or one wheel's file name")
     add("--reason", help="why, for installers to show")
     add("--unyank", action="append", default=[], metavar="VERSION", help="take a yank back")
+    add("--rebuild", action="store_true", help="restore a lost catalog from the published files")
 
 
 def run(args: argparse.Namespace) -> bool:
@@ -30,7 +31,9 @@ def run(args: argparse.Namespace) -> bool:
     yanks += [(what, None) for what in args.unyank]
     previous = locate(args.previous) if args.previous else None
     url, files_url = (u and as_folder(check_address(u)) for u in (args.url, args.files_url))
-    site = update_site(args.output, args.dist, previous, url, files_url, yanks, TerminalReporter())
+    site = update_site(
+        args.output, args.dist, previous, url, files_url, yanks, TerminalReporter(), args.rebuild
+    )
     _print(site, args)
     return True
 
