@@ -26,6 +26,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker("toolchain")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_index_of_pytorch(tmp_path_factory):
+    """No test may reach PyTorch's own index, so an empty folder takes its place."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WHEELMILL_TORCH_INDEX", tmp_path_factory.mktemp("no-torch").as_uri())
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _nothing_to_install(request, tmp_path_factory, monkeypatch):
     """A quick test that reaches for a toolchain fails, even where the user's cache holds one."""

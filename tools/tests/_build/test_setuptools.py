@@ -30,7 +30,7 @@ def test_it_must_be_told_which_torch(sample_project):
 
 
 @pytest.mark.integration
-def test_a_torch_of_another_cuda_major_is_refused(sample_project):
+def test_a_torch_of_another_cuda_major_is_refused_where_no_index_has_its_twin(sample_project):
     result = wheelmill(sample_project("legacy"), "build", ".", "--cuda", "13.0", *AXES, expect=2)
     assert "is built for CUDA 12.8" in result.stderr
 

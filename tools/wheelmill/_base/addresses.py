@@ -28,5 +28,11 @@ def check_address(text: str, alternatives: tuple[str, ...] = ()) -> str:
     return text
 
 
+def split_login(address: str) -> tuple[str, str]:
+    """The address without its login, and that login, which may be empty."""
+    found = re.fullmatch(r"([^/]*//)(.*)@([^@]*)", address, re.DOTALL)
+    return (found[1] + found[3], found[2]) if found else (address, "")
+
+
 def as_folder(address: str) -> str:
     return address if address.endswith("/") else f"{address}/"

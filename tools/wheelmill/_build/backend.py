@@ -27,6 +27,7 @@ from wheelmill._project.placeholders import fill_placeholders
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import Venv, create_venv, torch_layer
+from wheelmill._toolchain.torch_index import torch_of
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.requirements import without_torch
@@ -171,7 +172,7 @@ def whole_torch(setup: Setup, workshop: Workshop) -> Path | None:
     """The folder that it is installed in, if the build needs more than its headers."""
     if not setup.torch or setup.package.declared.torch_headers_only:
         return None
-    return torch_layer(workshop, setup.torch, setup.python, Platform.host())
+    return torch_layer(workshop, torch_of(setup, workshop), setup.python, Platform.host())
 
 
 def build_venv(setup: Setup, workshop: Workshop, more: Sequence[str] = ()) -> Venv:

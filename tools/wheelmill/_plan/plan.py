@@ -111,7 +111,8 @@ def _pure_variant(
             raise matrix.document.error(("packages", index), message)
     if package.stable_abi:
         _check_torch_range(matrix, package)
-    setup = Setup(package=package, python=next(iter(entry.python), _DEFAULT_PYTHON), torch=torch)
+    python = next(iter(entry.python), _DEFAULT_PYTHON)
+    setup = Setup(package=package, python=python, torch=torch, torch_index=spec.torch.index)
 
     identity = package.identity
     if not identity and identify:

@@ -22,6 +22,7 @@ class Setup:
     package: Package
     python: str
     torch: str | None
+    torch_index: str | None = None  # the matrix's, with its placeholders
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from wheelmill._project import fields
 from wheelmill._project.fields import BuildCuda, OneOrMore, Python, Section, Words, problem
 from wheelmill._project.pyproject import Declarations
 from wheelmill._project.release_schema import ReleaseSection
+from wheelmill._project.torch_address import check_template
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import ALL, CUSTOM, PURE, Label
@@ -91,6 +92,7 @@ class Exclusion(Section):
 class TorchSection(Section):
     supported: fields.Specifiers | None = None
     build: fields.TorchVersion | None = None
+    index: Annotated[str, fields.from_text(check_template)] | None = None
 
 
 class SizeSection(Section):

@@ -3,7 +3,7 @@
 import mmap
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Self
@@ -34,19 +34,25 @@ class Torch:
         return cls(version, label.cuda, label.text.startswith(("cpu", "rocm", "xpu")))
 
     @classmethod
+    def described(cls, version: Version, version_py: str) -> Self:
+        """From the text of its torch/version.py."""
+        match = re.search(r"^cuda\b[^=\n]*= *(?:['\"](\d+\.\d+)|None)", version_py, re.MULTILINE)
+        if not match:
+            return cls.named(version)
+        return cls(version, Cuda.parse(match[1]) if match[1] else None, lacks_cuda=not match[1])
+
+    @classmethod
     def installed(cls, folders: Iterable[Path | str]) -> Self | None:
         """Read from its files: an import takes seconds, and may be the very thing that fails."""
         for found in metadata.distributions(name="torch", path=list(map(str, folders))):
             path, version = Path(str(found.locate_file("torch/version.py"))), Version(found.version)
             text = path.read_text(encoding="utf-8") if path.is_file() else ""
-            match = re.search(r"^cuda\b[^=\n]*= *(?:['\"](\d+\.\d+)|None)", text, re.MULTILINE)
-            if not match:
-                return cls.named(version)
-            if not match[1]:
-                return cls(version, None, lacks_cuda=True)
+            torch = cls.described(version, text)
+            if not torch.cuda:
+                return torch
             bindings = (Path(str(found.locate_file(name))) for name in _BINDINGS)
             code = tuple(target for file in bindings for target in _built_for(file))
-            return cls(version, Cuda.parse(match[1]), lacks_cuda=False, code=code)
+            return replace(torch, code=code)
         return None
 
     def __str__(self) -> str:

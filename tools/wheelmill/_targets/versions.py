@@ -31,6 +31,10 @@ def parse_torch(text: str) -> str:
     return text if text.count(".") == 2 else f"{text}.0"
 
 
+def is_nightly(torch: str) -> bool:
+    return ".dev" in torch
+
+
 def series(prefix: object) -> VersionRange:
     """Every version that starts so, such as 3.12.0rc1 and 3.12.7 for 3.12."""
     return SpecifierSet(f"=={prefix}.*").to_range()

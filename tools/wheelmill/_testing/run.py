@@ -78,8 +78,9 @@ class Tester:
     def _base(self, wheel: DistFile, package: Package | None, pair: Pair | None) -> Base | None:
         """None for a wheel that this machine can neither run nor emulate."""
         host, platform, cuda = Platform.host(), wheel.platform, wheel.record.cuda
+        index = self.plan.matrix.spec.torch.index if self.plan else None
         if host.runs_wheels_for(platform):
-            return prepare_base(pair, host, self.workshop) if pair else current_base()
+            return prepare_base(pair, host, wheel, index, self.workshop) if pair else current_base()
         programs = (f"qemu-{platform.cpu}-static", f"qemu-{platform.cpu}")
         emulator = next(filter(None, map(shutil.which, programs)), None)
         if not (pair and emulator and cuda) or why_no_cross_toolchain(cuda, host, platform):
@@ -88,4 +89,4 @@ class Tester:
         tools = self._toolchain(cuda, platform, package)
         libraries = f"LD_LIBRARY_PATH={tools.library_folders[0]}"
         command = (emulator, "-L", str(tools.sysroot), "-E", libraries)
-        return replace(prepare_base(pair, platform, self.workshop), emulator=command)
+        return replace(prepare_base(pair, platform, wheel, index, self.workshop), emulator=command)

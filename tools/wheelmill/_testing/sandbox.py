@@ -19,8 +19,9 @@ from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
 from wheelmill._support.machine import Torch
 from wheelmill._targets.platform import Platform
-from wheelmill._toolchain.envs import create_venv, target_options, torch_layer, write_excludes
-from wheelmill._toolchain.uv import run_uv
+from wheelmill._toolchain.envs import create_venv, torch_layer, write_excludes
+from wheelmill._toolchain.torch_index import torch_for_test
+from wheelmill._toolchain.uv import run_uv, target_options
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.requirements import names_torch
@@ -45,8 +46,11 @@ def current_base() -> Base:
     return Base(None, Path(sys.executable), tuple(Path(folder).absolute() for folder in folders))
 
 
-def prepare_base(pair: Pair, platform: Platform, workshop: Workshop) -> Base:
-    layers = (torch_layer(workshop, pair.torch, pair.python, platform),) if pair.torch else ()
+def prepare_base(
+    pair: Pair, platform: Platform, wheel: DistFile, torch_index: str | None, workshop: Workshop
+) -> Base:
+    torch = torch_for_test(pair, platform, wheel.record, torch_index, workshop)
+    layers = (torch_layer(workshop, torch, pair.python, platform),) if torch else ()
     return Base(pair, workshop.python(pair.python, platform), layers)
 
 

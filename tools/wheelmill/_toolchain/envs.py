@@ -8,11 +8,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from wheelmill._base.errors import InputError
-from wheelmill._support.machine import Torch
-from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-from wheelmill._toolchain.uv import platform_options, run_uv
+from wheelmill._toolchain.torch_index import Index, TorchBuild
+from wheelmill._toolchain.uv import NotOnIndexError, run_uv, target_options
 from wheelmill._toolchain.workshop import Workshop
 
 
@@ -57,31 +55,46 @@ def write_excludes(folder: Path, layers: Sequence[Path], keep: Collection[str] =
     return ["--excludes", path.as_uri()]
 
 
-def target_options(python: str, platform: Platform) -> list[str]:
-    """uv's options for installing into a folder for an interpreter that it need not run."""
-    options = platform_options(platform.cpu, python) if platform.is_linux else []
-    return ["--python", sys.executable, *(options or ["--python-version", python])]
-
-
-def torch_layer(workshop: Workshop, torch: str, python: str, platform: Platform) -> Path:
+def torch_layer(workshop: Workshop, torch: TorchBuild, python: str, platform: Platform) -> Path:
     """A folder with the whole of that torch and its dependencies."""
 
     def install(folder: Path) -> None:
-        arguments = ("--target", str(folder), *target_options(python, platform), f"torch=={torch}")
-        what, log = f"torch {torch} for Python {python}", workshop.cache.new_log(folder.name)
-        with workshop.reporter.step(f"Install {what} on {platform}"):
-            run_uv("pip", "install", *arguments, what=f"Installing {what}", log=log)
-
-    return workshop.cache.entry("envs", f"torch-{torch}-py{python}-{platform}", install)
-
-
-def check_torch_cuda(layer: Path, cuda: Cuda) -> None:
-    """An extension on torch's unstable ABI must share its CUDA major version."""
-    torch = Torch.installed([layer])
-    if torch and (not torch.cuda or torch.cuda.major != cuda.major):
-        built_for = f"CUDA {torch.cuda}" if torch.cuda else "the CPU only"
-        raise InputError(
-            f"The index's torch {torch.version} is built for {built_for}, and an extension on the "
-            f"unstable ABI must share its CUDA major version, which {cuda} does not. "
-            "Choose another CUDA or torch version, or exclude this pair in the matrix."
+        what, log = (
+            f"torch {torch.version} for Python {python}",
+            workshop.cache.new_log(folder.name),
         )
+        with workshop.reporter.step(f"Install {what} on {platform}"):
+            wanted = [torch.requirement]
+            if torch.index.address:
+                wanted = _install_from_own_index(torch, python, platform, folder, log)
+            listed = folder / "wanted.txt"
+            listed.write_text("\n".join(wanted), encoding="utf-8")
+            options = (*target_options(python, platform), *write_excludes(folder, [folder]))
+            arguments = ("--target", str(folder), *options, "-r", str(listed))
+            run_uv("pip", "install", *arguments, what=f"Installing {what}", log=log)
+        torch.check_installed(folder)
+
+    return workshop.cache.entry("envs", f"{torch.key}-py{python}-{platform}", install)
+
+
+def _install_from_own_index(
+    torch: TorchBuild, python: str, platform: Platform, folder: Path, log: Path
+) -> list[str]:
+    """Install torch, and what the usual index lacks. Returns the rest of their requirements."""
+
+    def is_lacking(requirement: str) -> bool:
+        try:
+            Index().find(requirement, python, platform)
+        except NotOnIndexError:
+            return True
+        return False
+
+    required: list[str] = []
+    lacking = [torch.requirement]
+    while lacking:
+        torch.index.install_alone(lacking, python, platform, folder, log)
+        asked = {text for dist in distributions(path=[str(folder)]) for text in dist.requires or ()}
+        new = sorted(asked.difference(required))
+        required += new
+        lacking = list(filter(is_lacking, new))
+    return required

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
 from platformdirs import user_cache_path
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 from pydantic_settings import BaseSettings, DotEnvSettingsSource, SettingsConfigDict
 
+from wheelmill._base.addresses import split_login
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._project.fields import TargetList
+from wheelmill._project.fields import TargetList, from_text
+from wheelmill._project.torch_address import check_template
 
 # What sccache reads to find its store: a folder, Redis, S3 or GitHub's cache.
 _FOR_SCCACHE = ("SCCACHE_", "AWS_", "ACTIONS_")
@@ -19,6 +22,14 @@ _ADVICE = {
 }
 
 
+def _check_torch_index(text: str) -> str:
+    check_template(split_login(text)[0])
+    return text
+
+
+_TorchIndex = Annotated[str, from_text(_check_torch_index)]
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         frozen=True, extra="ignore", enable_decoding=False, env_file_encoding="utf-8-sig"
@@ -26,6 +37,7 @@ class Settings(BaseSettings):
 
     cache: Path = Field(user_cache_path("wheelmill"), alias="WHEELMILL_CACHE_DIR")
     channel: str = Field("conda-forge", alias="WHEELMILL_CHANNEL")
+    torch_index: _TorchIndex | None = Field(None, alias="WHEELMILL_TORCH_INDEX", repr=False)
     targets: TargetList | None = Field(None, alias="WHEELMILL_GPUS")
     jobs: PositiveInt | None = Field(None, alias="WHEELMILL_JOBS")
     use_sccache: bool = Field(True, alias="WHEELMILL_SCCACHE")
@@ -45,7 +57,9 @@ def load_settings(root: Path) -> Settings:
 
     def bad(name: str, advice: str) -> InputError:
         origin = "the environment" if name in environment else file
-        return InputError(f"{name}={values.get(name)} (from {origin}): {advice}")
+        # An address that is wrong may hold a password anywhere.
+        setting = name if name == "WHEELMILL_TORCH_INDEX" else f"{name}={values.get(name)}"
+        return InputError(f"{setting} (from {origin}): {advice}")
 
     def resolved(name: str, path: Path) -> Path:
         try:

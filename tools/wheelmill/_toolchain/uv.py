@@ -1,8 +1,9 @@
 """Resolve and install Python packages with uv, from the index that uv is configured for."""
 
+import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ from uv import find_uv_bin
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.process import run
+from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import OLDEST_PYTHON
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
 
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
+
+_WITHHELD = "VIRTUAL_ENV|CONDA_PREFIX|UV_PYTHON|UV_SYSTEM_PYTHON|UV_TORCH_BACKEND|PYTHONPATH"
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,15 @@ class RemoteFile:
     sha256: str
 
 
-def run_uv(*arguments: str | Path, what: str, log: Path | None = None) -> str:
-    env = inherited_env(without="VIRTUAL_ENV|CONDA_PREFIX|UV_PYTHON|UV_SYSTEM_PYTHON|PYTHONPATH")
+class NotOnIndexError(StepError):
+    """The index answered, and has nothing that fits."""
+
+
+def run_uv(
+    *arguments: str | Path, what: str, log: Path | None = None, env: Mapping[str, str] | None = None
+) -> str:
+    """`env` is added to what uv inherits."""
+    env = inherited_env(without=_WITHHELD) | dict(env or {})
     if "PIP_INDEX_URL" in env and "UV_INDEX_URL" not in env:
         env.setdefault("UV_DEFAULT_INDEX", env["PIP_INDEX_URL"])
     return run([find_uv_bin(), "--no-progress", *arguments], what=what, log=log, env=env)
@@ -36,6 +47,12 @@ def run_uv(*arguments: str | Path, what: str, log: Path | None = None) -> str:
 
 def platform_options(cpu: str | None, python: str) -> list[str]:
     return ["--python-platform", f"{cpu}-manylinux_2_28", "--python-version", python]
+
+
+def target_options(python: str, platform: Platform) -> list[str]:
+    """uv's options for installing into a folder for an interpreter that it need not run."""
+    options = platform_options(platform.cpu, python) if platform.is_linux else []
+    return ["--python", sys.executable, *(options or ["--python-version", python])]
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
@@ -86,10 +103,20 @@ def find_sdist(requirement: str) -> RemoteFile:
     return RemoteFile(package["version"], sdist["url"], sdist["hashes"]["sha256"])
 
 
-def resolve(requirements: Sequence[str], *options: str) -> list[dict[str, Any]]:
+def resolve(
+    requirements: Sequence[str], *options: str, env: Mapping[str, str] | None = None
+) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         wanted, resolved = Path(folder, "wanted.in"), Path(folder, "pylock.toml")
         wanted.write_text("\n".join(requirements), encoding="utf-8")
         what = f"Resolving {', '.join(requirements)}"
-        run_uv("pip", "compile", "--quiet", wanted, "-o", resolved, *options, what=what)
+        try:
+            run_uv("pip", "compile", "-q", wanted, "-o", resolved, *options, what=what, env=env)
+        except StepError as error:
+            # Offline, uv says the same of whatever its cache lacks.
+            if "No solution found" in str(error) and "network was disabled" not in " ".join(
+                str(error).split()
+            ):
+                raise NotOnIndexError(str(error)) from None
+            raise
         return list(tomllib.loads(resolved.read_text(encoding="utf-8")).get("packages", []))

@@ -19,8 +19,8 @@ from wheelmill._build.parallelism import jobs_env
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import check_torch_cuda
 from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.torch_index import torch_of
 from wheelmill._toolchain.workshop import Toolchain, Workshop, linux_host
 
 # torch's CUDA headers include these libraries' headers, which come with torch's own dependencies.
@@ -76,6 +76,8 @@ class LinuxEngine:
     def __post_init__(self) -> None:
         self.name = self.runner.name
         _check_cache_path(self.workshop.cache.root)
+        if self.variant.torch and not self.variant.package.declared.torch_headers_only:
+            self.name += f"-{torch_of(self.variant, self.workshop).key}"
 
     def inputs(self) -> tuple[Pin, ...]:
         wanted = needs.of_variant(self.variant, linux_host())
@@ -120,8 +122,6 @@ class LinuxEngine:
             return {}
         if not torch:
             return {"TORCH_INSTALL_PREFIX": str(self.workshop.torch_sdk(variant.torch, toolchain))}
-        if variant.pinned_torch:
-            check_torch_cuda(torch, variant.cuda)
         folders = (torch / "nvidia" / name / "include" for name in _TORCH_CUDA_HEADERS)
         headers = [toolchain.cuda_target_dir / "include", *filter(Path.is_dir, folders)]
         return {

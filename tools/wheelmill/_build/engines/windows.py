@@ -18,8 +18,9 @@ from wheelmill._build.parallelism import jobs_env
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._targets.cuda import Cuda
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import check_torch_cuda, torch_layer
+from wheelmill._toolchain.envs import torch_layer
 from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.torch_index import torch_of
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
 
@@ -41,6 +42,8 @@ class WindowsEngine:
                 "only. Exclude its Windows wheels in the matrix."
             )
         self._nvcc = find_toolkit(variant.cuda, os.environ)
+        if variant.torch:
+            self.name += f"-{torch_of(variant, workshop).key}"
 
     def inputs(self) -> tuple[Pin, ...]:
         return self._workshop.pins.of(needs.build_requirements(self._variant.package))
@@ -63,10 +66,8 @@ class WindowsEngine:
         variant = self._variant
         if not variant.torch:
             return None
-        layer = torch_layer(self._workshop, variant.torch, variant.python, variant.platform)
-        if variant.pinned_torch:
-            check_torch_cuda(layer, variant.cuda)
-        return layer
+        torch = torch_of(variant, self._workshop)
+        return torch_layer(self._workshop, torch, variant.python, variant.platform)
 
 
 def find_toolkit(cuda: Cuda, env: Mapping[str, str]) -> Path:

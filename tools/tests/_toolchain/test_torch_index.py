@@ -1,0 +1,193 @@
+"""Which index a torch comes from. Every index here is on loopback."""
+
+import base64
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
+from importlib.metadata import distributions
+from types import SimpleNamespace
+
+import pytest
+
+from helpers.indexes import add_torch, add_wheel
+from helpers.servers import PASSWORD, USER, running
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.reporter import Reporter
+from wheelmill._project.matrix import load_matrix
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import LINUX_X86_64
+from wheelmill._toolchain.envs import torch_layer
+from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.torch_index import TorchWish, choose_torch, indexes_for
+from wheelmill._toolchain.workshop import Workshop
+
+NIGHTLY = "2.17.0.dev20261220"
+
+
+class Notes(Reporter):
+    said = ""
+
+    def note(self, message):
+        self.said += message
+
+
+def wish(cuda, version="2.10.0", python="3.12", is_pinned=True, index=None):
+    return TorchWish(version, python, LINUX_X86_64, Cuda.parse(cuda), is_pinned, index)
+
+
+@pytest.fixture
+def site(tmp_path, serve, monkeypatch):
+    """The usual index has torch 2.10.0 for CUDA 12.8, and whl/ stands for PyTorch's own."""
+    folder = tmp_path / "site"
+    add_torch(folder / "usual", "2.10.0", "12.8")
+    add_torch(folder / "whl/cu126", "2.10.0+cu126", "12.6")
+    add_torch(folder / "whl/cu130", "2.10.0+cu130", "13.0")
+    url = serve(folder)
+    monkeypatch.delenv("UV_OFFLINE")
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{url}usual")
+    monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(tmp_path / "cache"))
+
+    def workshop(mirror=f"{url}whl/{{folder}}"):
+        monkeypatch.setenv("WHEELMILL_TORCH_INDEX", mirror)
+        return Workshop(load_settings(tmp_path), None, Notes())
+
+    return SimpleNamespace(folder=folder, url=url, workshop=workshop, requests=serve.requests)
+
+
+def installed(workshop, build):
+    layer = torch_layer(workshop, build, "3.12", LINUX_X86_64)
+    return {dist.name: dist.version for dist in distributions(path=[str(layer)])}
+
+
+def test_the_default_is_the_usual_index_and_then_that_of_pytorch():
+    own = "https://download.pytorch.org/whl"
+    assert [index.address for index in indexes_for(wish("13.0"), None)] == [None, f"{own}/cu130"]
+    assert list(map(str, indexes_for(wish("13.2", NIGHTLY), None))) == [f"{own}/nightly/cu132"]
+    assert [index.address for index in indexes_for(wish("13.0", is_pinned=False), None)] == [None]
+
+
+def test_the_usual_index_serves_its_own_major(site):
+    builds = [choose_torch(wish(cuda), site.workshop()) for cuda in ("12.6", "12.8", "13.0")]
+    assert [build.version for build in builds] == ["2.10.0", "2.10.0", "2.10.0+cu130"]
+    assert builds[0].key == builds[1].key != builds[2].key
+    assert not any("cu126" in path for path in site.requests)
+
+
+def test_the_answer_is_kept(site):
+    build = choose_torch(wish("13.0"), site.workshop())
+    site.requests.clear()
+    assert choose_torch(wish("13.0"), site.workshop()) == build
+    assert not site.requests
+
+
+def test_the_index_of_the_matrix_comes_first_and_a_fallback_is_noted(site):
+    workshop, index = site.workshop(""), f"{site.url}whl/{{cuda.label}}/"
+    assert choose_torch(wish("12.6", index=index), workshop).version == "2.10.0+cu126"
+    assert choose_torch(wish("12.8", index=index), workshop).version == "2.10.0"
+    assert f"from the usual index, since {site.url}whl/cu128 has none" in workshop.reporter.said
+
+
+def test_one_index_may_hold_several_builds(site):
+    for cuda in ("13.0", "13.2"):
+        add_torch(site.folder / "flat", f"2.10.0+{Cuda.parse(cuda).label}", cuda)
+    workshop = site.workshop((site.folder / "flat").as_uri())
+    assert choose_torch(wish("13.0"), workshop).version == "2.10.0+cu130"
+
+
+def test_each_index_has_its_own_key(site, monkeypatch):
+    add_torch(site.folder / "other", "2.10.0+cu130", "13.0")
+    keys = {choose_torch(wish(cuda), site.workshop()).key for cuda in ("12.8", "13.0")}
+    keys.add(choose_torch(wish("13.0"), site.workshop(f"{site.url}other")).key)
+    add_torch(site.folder / "mirror", "2.10.0", "12.8")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{site.url}mirror")
+    keys.add(choose_torch(wish("12.8"), site.workshop()).key)
+    assert len(keys) == 4
+
+
+def test_only_torch_and_what_the_usual_index_lacks_come_from_its_own(site):
+    own, usual = site.folder / "whl/nightly/cu130", site.folder / "usual"
+    requires = ["filelock", "triton==3.9+git1", "absent; extra == 'x'", "nt; os_name == 'nt'"]
+    add_torch(own, f"{NIGHTLY}+cu130", "13.0", requires=requires)
+    add_wheel(own, "triton", "3.9+git1", requires=["lit", "torch"])
+    for name in ("filelock", "lit"):
+        add_wheel(own, name, "9")
+    for name in ("filelock", "lit", "triton"):
+        add_wheel(usual, name, "1")
+    workshop = site.workshop()
+    assert installed(workshop, choose_torch(wish("13.0", NIGHTLY), workshop)) == {
+        "torch": f"{NIGHTLY}+cu130",
+        "triton": "3.9+git1",
+        "filelock": "1",
+        "lit": "1",
+    }
+
+
+def test_a_pair_that_cannot_exist_is_refused(site):
+    with pytest.raises(InputError) as refusal:
+        choose_torch(wish("13.2"), site.workshop())
+    assert f"built for CUDA 12.8, and {site.url}whl/cu132 has none" in str(refusal.value)
+    add_torch(site.folder / "usual", "2.9.0", None, tag="cp312-cp312-manylinux_2_28_x86_64")
+    with pytest.raises(InputError, match="built for the CPU only"):
+        choose_torch(wish("12.8", "2.9.0"), site.workshop())
+    with pytest.raises(InputError, match=r"Python 3\.14 .*: the usual index has none"):
+        choose_torch(wish("12.8", "2.9.0", "3.14"), site.workshop())
+
+
+def test_a_label_that_lies_is_found_out(site):
+    add_torch(site.folder / "whl/cu132", "2.10.0+cu132", "12.8")
+    workshop = site.workshop()
+    with pytest.raises(InputError, match="is not built for CUDA 13"):
+        installed(workshop, choose_torch(wish("13.2"), workshop))
+
+
+def test_an_index_that_is_down_is_not_taken_for_an_empty_one(site):
+    with running(SimpleHTTPRequestHandler) as closed:
+        pass
+    with pytest.raises(StepError, match=f"Cannot ask {closed}cu130 for torch"):
+        choose_torch(wish("13.0"), site.workshop(f"{closed}{{folder}}"))
+
+
+class Guarded(SimpleHTTPRequestHandler):
+    def send_head(self):
+        login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+        if self.headers.get("Authorization") == f"Basic {login}":
+            return super().send_head()
+        return self.send_error(401)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_login_is_used_and_kept_nowhere(site, tmp_path):
+    with running(partial(Guarded, directory=site.folder / "whl")) as url:
+        with pytest.raises(InputError, match="refuses the login") as refusal:
+            choose_torch(wish("13.0"), site.workshop(url.replace("//", "//me:wr0ng@") + "cu130"))
+        workshop = site.workshop(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
+        build = choose_torch(wish("13.0"), workshop)
+        assert installed(workshop, build) == {"torch": "2.10.0+cu130"}
+    assert "wr0ng" not in str(refusal.value)
+    assert PASSWORD not in repr((build, workshop.settings))
+    files = filter(lambda path: path.is_file(), (tmp_path / "cache").rglob("*"))
+    assert not [path for path in files if PASSWORD.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("address", "complaint"),
+    [
+        ("https://me:s3cret@example.invalid/{cdua}", "Did you mean 'cuda'"),
+        ("me:s3cret@example.invalid/whl", "not a web address"),
+        ("https://example.invalid/whl?token=s3cret", "a login or a query"),
+    ],
+)
+def test_a_bad_setting_is_named_and_not_repeated(site, address, complaint):
+    with pytest.raises(InputError, match=f"WHEELMILL_TORCH_INDEX .*{complaint}") as refusal:
+        site.workshop(address)
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_the_matrix_may_hold_no_login(tmp_path):
+    text = "packages: .\ncuda: 12.8\ngpus: 9.0\ntorch:\n  index: https://me:pw@example.invalid/\n"
+    (tmp_path / "matrix.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"matrix\.yaml:5.*holds a login"):
+        load_matrix(tmp_path / "matrix.yaml")

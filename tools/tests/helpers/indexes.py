@@ -1,0 +1,38 @@
+"""Simple indexes in a folder, with small wheels that stand for torch and its dependencies."""
+
+import hashlib
+import zipfile
+from urllib.parse import quote
+
+from helpers.wheelcraft import record_hash
+
+
+def list_wheels(project):
+    """Write the page of that project's folder."""
+    links = []
+    for wheel in sorted(project.glob("*.whl")):
+        with wheel.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        links.append(f'<a href="{quote(wheel.name)}#sha256={sha256}">{wheel.name}</a>\n')
+    (project / "index.html").write_text("".join(links))
+
+
+def add_wheel(index, name, version, files=(), requires=(), tag="py3-none-any"):
+    stem = f"{name.replace('-', '_')}-{version}"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    members = dict(files) | {
+        f"{stem}.dist-info/METADATA": metadata + "".join(f"Requires-Dist: {r}\n" for r in requires),
+        f"{stem}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    rows = (f"{path},{record_hash(text.encode())},{len(text)}\n" for path, text in members.items())
+    members[f"{stem}.dist-info/RECORD"] = "".join(rows) + f"{stem}.dist-info/RECORD,,\n"
+    (index / name).mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(index / name / f"{stem}-{tag}.whl", "w") as wheel:
+        for path, text in members.items():
+            wheel.writestr(path, text)
+    list_wheels(index / name)
+
+
+def add_torch(index, version, cuda, **options):
+    files = {"torch/__init__.py": "", "torch/version.py": f"cuda: Optional[str] = {cuda!r}\n"}
+    add_wheel(index, "torch", version, files, **options)

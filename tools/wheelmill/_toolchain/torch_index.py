@@ -1,0 +1,246 @@
+"""Which build of torch a cell or a test uses, and the index that it comes from."""
+
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote
+
+from packaging.version import Version
+
+from wheelmill._base.addresses import is_address, split_login
+from wheelmill._base.environment import inherited_env
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import digest, write_text
+from wheelmill._plan.pairs import Pair
+from wheelmill._plan.variant import CudaSetup, CudaVariant, Setup
+from wheelmill._project.torch_address import PYTORCH_INDEX, fill_address
+from wheelmill._support.machine import Torch
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import Platform
+from wheelmill._targets.versions import is_nightly
+from wheelmill._toolchain import uv
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.record import BuildRecord
+
+_USUAL_INDEX_VARIABLES = "UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL|FIND_LINKS)|PIP_INDEX_URL"
+_FOUND_FILE = "found.json"
+
+
+@dataclass(frozen=True)
+class Index:
+    address: str | None = None  # without its login. None: the usual one, which uv is set up for
+    login: tuple[str, str] | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def at(cls, address: str) -> Self:
+        address, login = split_login(address)
+        if not login:
+            return cls(address)
+        user, _, password = login.partition(":")
+        return cls(address, (unquote(user), unquote(password)))
+
+    @property
+    def options(self) -> list[str]:
+        """uv's. As `--index` too, which outranks every index that the user has set up."""
+        if not self.address:
+            return []
+        return ["--index", f"torch={self.address}", "--default-index", self.address]
+
+    @property
+    def env(self) -> dict[str, str]:
+        """uv's, since its command line goes into logs."""
+        names = ("UV_INDEX_TORCH_USERNAME", "UV_INDEX_TORCH_PASSWORD")
+        strategy = {"UV_INDEX_STRATEGY": "first-index"} if self.address else {}
+        return strategy | (dict(zip(names, self.login, strict=True)) if self.login else {})
+
+    @property
+    def key(self) -> str:
+        """Empty for the usual index, unless a variable moves that."""
+        moved = sorted(inherited_env(only=_USUAL_INDEX_VARIABLES).values())
+        addresses = [self.address] if self.address else [split_login(text)[0] for text in moved]
+        return digest(addresses)[:8] if addresses else ""
+
+    def find(self, requirement: str, python: str, platform: Platform) -> list[dict[str, Any]]:
+        """What uv would install for it, less dependencies. Raises `uv.NotOnIndexError`."""
+        options = ["--no-deps", "--only-binary=:all:", *uv.target_options(python, platform)]
+        if not inherited_env(only="UV_OFFLINE"):
+            options.append("--refresh-package=torch")  # or a new nightly may not be seen
+        return uv.resolve([requirement], *options, *self.options, env=self.env)
+
+    def install_alone(
+        self, wanted: Sequence[str], python: str, platform: Platform, to: Path, log: Path | None
+    ) -> None:
+        options = ("--no-deps", "--target", str(to), *uv.target_options(python, platform))
+        what = f"Installing {', '.join(wanted)} for Python {python} from {self}"
+        command = ("pip", "install", *options, *self.options, *wanted)
+        uv.run_uv(*command, what=what, log=log, env=self.env)
+
+    def __str__(self) -> str:
+        return self.address or "the usual index"
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    """One build of one torch. It has a wheel for each Python and platform."""
+
+    version: str  # as its index has it, such as 2.10.0+cu130
+    cuda: Cuda | None
+    index: Index
+
+    @property
+    def key(self) -> str:
+        """For the name of whatever is cached of it, or compiled with it."""
+        # A path with a plus in it breaks CMake's regular expressions.
+        return "-".join(filter(None, ("torch", self.version.replace("+", "-"), self.index.key)))
+
+    @property
+    def requirement(self) -> str:
+        return f"torch=={self.version}"
+
+    def install_alone(self, python: str, platform: Platform, to: Path, log: Path | None) -> None:
+        """Its own wheel, with none of its dependencies."""
+        self.index.install_alone([self.requirement], python, platform, to, log)
+        self.check_installed(to)
+
+    def check_installed(self, folder: Path) -> None:
+        """It may have been chosen by its label alone."""
+        found = Torch.installed([folder])
+        if found and self.cuda and not (found.cuda and found.cuda.major == self.cuda.major):
+            raise InputError(
+                f"torch {self.version} of {self.index} is not built for CUDA {self.cuda.major}: "
+                f"its own files say {found}. Use another index."
+            )
+
+
+@dataclass(frozen=True)
+class TorchWish:
+    version: str
+    python: str
+    platform: Platform
+    cuda: Cuda | None = None  # of the wheel that is built or tested with it
+    is_pinned: bool = False  # that wheel is on the unstable ABI, so the CUDA majors must agree
+    index: str | None = None  # the matrix's, with its placeholders
+
+    def is_met_by(self, build: TorchBuild) -> bool:
+        if not (self.is_pinned and self.cuda):
+            return True
+        return bool(build.cuda and build.cuda.major == self.cuda.major)
+
+
+def torch_of(setup: Setup, workshop: Workshop) -> TorchBuild:
+    """The build that this machine compiles `setup` with, which must name a torch."""
+    assert setup.torch
+    cuda = setup.cuda if isinstance(setup, CudaSetup) else None
+    is_pinned = isinstance(setup, CudaVariant) and bool(setup.pinned_torch)
+    wish = TorchWish(setup.torch, setup.python, Platform.host(), cuda, is_pinned, setup.torch_index)
+    return choose_torch(wish, workshop)
+
+
+def torch_for_test(
+    pair: Pair, platform: Platform, record: BuildRecord, index: str | None, workshop: Workshop
+) -> TorchBuild | None:
+    """A wheel that pins its torch gets the build that it was compiled with."""
+    if not pair.torch:
+        return None
+    is_pinned = bool(record.label.torch) and "torch-pin" not in record.adjustments
+    wish = TorchWish(pair.torch, pair.python, platform, record.cuda, is_pinned, index)
+    return choose_torch(wish, workshop)
+
+
+def choose_torch(wish: TorchWish, workshop: Workshop) -> TorchBuild:
+    """It installs nothing, so a pair that cannot exist is refused before any compile."""
+    reasons: list[str] = []
+    for index in indexes_for(wish, workshop.settings.torch_index):
+        try:
+            build = _look_up(index, wish, workshop)
+        except uv.NotOnIndexError as error:
+            closed = ", or refuses the login" if re.search(r"\b40[13] [A-Z]", str(error)) else ""
+            reasons.append(f"{index} has none{closed}")
+            continue
+        if wish.is_met_by(build):
+            if reasons and wish.index and not index.address:
+                text = f"torch {wish.version} comes from {index}, since {reasons[0]}."
+                workshop.reporter.note_once(text, text)
+            return build
+        built_for = f"CUDA {build.cuda}" if build.cuda else "the CPU only"
+        reasons.append(f"that of {index} is built for {built_for}")
+    raise InputError(_refusal(wish, reasons))
+
+
+def indexes_for(wish: TorchWish, mirror: str | None) -> list[Index]:
+    """In the order in which they are asked. A local setting moves an index, but not up or down."""
+    own = Index.at(fill_address(mirror or wish.index or PYTORCH_INDEX, wish.version, wish.cuda))
+    if is_nightly(wish.version):
+        return [own]
+    if not wish.is_pinned:
+        return [Index(), own] if wish.index else [Index()]
+    return [own, Index()] if wish.index else [Index(), own]
+
+
+def _refusal(wish: TorchWish, reasons: Sequence[str]) -> str:
+    wanted, rule = f"torch {wish.version} for Python {wish.python} on {wish.platform}", ""
+    if wish.is_pinned and wish.cuda:
+        wanted += f" with CUDA {wish.cuda.major}"
+        rule = f"An extension on the unstable ABI for CUDA {wish.cuda} must share torch's major. "
+    return (
+        f"There is no {wanted}: {', and '.join(reasons)}. {rule}"
+        "Choose other versions, or exclude this pair in the matrix. If another index has it, "
+        "give that as torch.index in the matrix, or as WHEELMILL_TORCH_INDEX."
+    )
+
+
+def _look_up(index: Index, wish: TorchWish, workshop: Workshop) -> TorchBuild:
+    """A published wheel never changes, so the answer is kept, and a warm build needs no network."""
+    python, platform = wish.python, wish.platform
+
+    def ask(folder: Path) -> None:
+        try:
+            (package,) = _find_torch(index, wish)
+        except uv.NotOnIndexError:
+            raise
+        except StepError as error:
+            advice = "Check the network" + (
+                ", or set WHEELMILL_TORCH_INDEX to a mirror." if index.address else "."
+            )
+            raise StepError(f"Cannot ask {index} for torch. {error}\n{advice}") from None
+        torch = Torch.named(Version(package["version"]))
+        if not torch.cuda and not torch.lacks_cuda:
+            torch = _read_build(index, package, wish, workshop)
+        found = {"version": package["version"], "cuda": torch.cuda and str(torch.cuda)}
+        write_text(folder / _FOUND_FILE, json.dumps(found))
+
+    label = wish.cuda if index.address else None
+    name = f"torch-{wish.version}-{digest(index.key, label, python, platform)}"
+    found = json.loads((workshop.cache.entry("solved", name, ask) / _FOUND_FILE).read_bytes())
+    return TorchBuild(found["version"], found["cuda"] and Cuda.parse(found["cuda"]), index)
+
+
+def _find_torch(index: Index, wish: TorchWish) -> list[dict[str, Any]]:
+    """One index may hold the builds for several CUDA versions, of which uv would take the last."""
+    requirement = f"torch=={wish.version}"
+    if index.address and wish.cuda:
+        with suppress(uv.NotOnIndexError):
+            return index.find(f"{requirement}+{wish.cuda.label}", wish.python, wish.platform)
+    return index.find(requirement, wish.python, wish.platform)
+
+
+def _read_build(
+    index: Index, package: dict[str, Any], wish: TorchWish, workshop: Workshop
+) -> Torch:
+    """For a version with no label. One small file of the wheel says which CUDA it has."""
+    from wheelmill._base.remote_zip import read_remote_folder
+
+    version, url = Version(package["version"]), package["wheels"][0].get("url", "")
+    if is_address(url) and not index.login:
+        # Only uv knows the login of a private index, so where this fails, it fetches the wheel.
+        with suppress(StepError):
+            files = read_remote_folder(url, "torch/version.py", workshop.reporter)
+            return Torch.described(version, files.get("", b"").decode())
+    with tempfile.TemporaryDirectory(dir=workshop.cache.root) as folder:
+        index.install_alone([f"torch=={version}"], wish.python, wish.platform, Path(folder), None)
+        return Torch.installed([folder]) or Torch.named(version)
