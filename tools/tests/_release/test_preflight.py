@@ -11,6 +11,8 @@ from helpers.projects import commit_all, git, replace_in
 from helpers.releases import DEFAULT, SDIST, SM80, SM90
 from wheelmill._base.files import sha256_file
 from wheelmill._base.reporter import Reporter
+from wheelmill._plan.plan import make_plan
+from wheelmill._project.matrix import load_matrix
 from wheelmill._release.contents import check_tag, commit_problems, file_problems, read_release
 from wheelmill._release.destinations import open_destinations
 from wheelmill._release.evidence import evidence_problems
@@ -218,3 +220,23 @@ def test_publish_sees_the_raised_floors_that_diff_sees(project, publish, cli, be
     code, text = publish("--upload")
     assert (code, f"--accept-loss {word}," in text) == (1, True)
     assert publish("--upload", "--accept-loss", word)[0] == 0
+
+
+def test_the_dry_run_counts_the_wheels_that_never_ran_on_a_gpu(project, publish):
+    project.prepare()
+    add_result(project.dist, SM90, "gpu", "passed", capability="9.0")
+    add_result(project.dist, SM80, "gpu", "skipped")
+    assert "3 of 4 wheels with GPU code never ran on a GPU." in publish()[1]
+    untried = publish("--json")[1]["never_ran_on_a_gpu"]
+    assert set(untried) == {SM80, DEFAULT, SM90.replace(".sm90", "")}
+
+
+def test_an_import_does_not_stand_in_for_a_declared_smoke_script(project):
+    project.prepare()
+    with (project.folder / "pyproject.toml").open("a") as pyproject:
+        pyproject.write('test.smoke = "matrix.yaml"\n')
+    project.plan = make_plan(load_matrix(project.matrix))
+    assert f"{SM80} was imported, but the package's smoke script never ran" in problems(project)
+    sha256 = sha256_file(project.dist / SM80)
+    save_result(project.dist, Result(SM80, sha256, "imported", "passed", steps=("smoke",)))
+    assert SM80 not in problems(project)

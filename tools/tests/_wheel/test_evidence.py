@@ -47,7 +47,11 @@ def test_a_damaged_result_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"environment": 3}, {"environment": {"gpu": []}}, {"detail": None}, {"level": "x"}]
+    "change",
+    [
+        *({"environment": 3}, {"environment": {"gpu": []}}, {"detail": None}, {"level": "x"}),
+        *({"time": "noon"}, {"time": "2026-01-01"}, {"steps": "smoke"}),
+    ],
 )
 def test_a_wrongly_typed_result_is_named(tmp_path, change):
     save_result(tmp_path, Result("x.whl", HASH, "gpu", "passed"))
@@ -55,3 +59,66 @@ def test_a_wrongly_typed_result_is_named(tmp_path, change):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=rf"is damaged \({next(iter(change))}.*Delete it"):
         load_results(tmp_path, HASH)
+
+
+def trial(outcome, steps, environment=None, **fields):
+    environment = {"python": "3.10"} if environment is None else environment
+    fields = {"system": "linux-x86_64", "steps": tuple(steps.split())} | fields
+    return Result("x.whl", HASH, "imported", outcome, environment, **fields)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize(
+    ("failure", "later", "is_cleared"),
+    [
+        ({}, {}, True),
+        ({}, {"steps": "install imports smoke suite"}, True),
+        ({}, {"steps": "install libraries imports"}, False),
+        ({"steps": "install gpu-visible imports"}, {}, False),
+        ({}, {"left_out": ("x.rare",)}, False),
+        ({"left_out": ("x.rare",)}, {"left_out": ("x.rare",)}, True),
+        ({"steps": "install"}, {"left_out": ("x.rare",)}, True),
+        ({"system": "macos-arm64"}, {}, False),
+        ({}, {"environment": {"python": "3.10", "emulator": "qemu"}}, False),
+        ({}, {"environment": {"python": "3.10", "torch": "2.9.0"}}, True),
+        ({"environment": {"torch": "2.9.0"}}, {"environment": {"torch": "2.9.0+cu128"}}, True),
+        ({"environment": {"torch": "2.9.0+cu126"}}, {"environment": {"torch": "2.9.0"}}, False),
+        ({}, {"outcome": "skipped"}, False),
+    ],
+)
+def test_only_a_test_that_did_as_much_clears_a_failure(
+    tmp_path, failure, later, is_cleared, is_copied
+):
+    usual = {"steps": "install imports smoke"}
+    save_result(tmp_path / "here", trial(**{"outcome": "failed"} | usual | failure))
+    folder = tmp_path / ("elsewhere" if is_copied else "here")
+    save_result(folder, trial(**{"outcome": "passed"} | usual | later))
+    if is_copied:
+        shutil.copytree(folder, tmp_path / "here", dirs_exist_ok=True)
+    assert outcome(tmp_path / "here", "imported") == ("passed" if is_cleared else "failed")
+
+
+def test_a_stale_copy_neither_clears_nor_hides_a_later_failure(tmp_path):
+    here, stale = tmp_path / "here", tmp_path / "stale"
+    save_result(here, trial("failed", "install"))
+    shutil.copytree(here, stale)
+    save_result(here, trial("passed", "install imports"))
+    shutil.copytree(stale, here, dirs_exist_ok=True)
+    assert outcome(here, "imported") == "passed"
+    shutil.copytree(here, stale, dirs_exist_ok=True)
+    save_result(here, trial("failed", "install"))
+    shutil.copytree(stale, here, dirs_exist_ok=True)
+    assert outcome(here, "imported") == "failed"
+
+
+@pytest.mark.parametrize("environment", [{}, {"python": "3.10"}])
+def test_a_smoke_failure_of_the_first_release_needs_the_smoke_script(tmp_path, environment):
+    old = {"schema": 1, "file": "x.whl", "sha256": HASH, "level": "imported", "outcome": "failed"}
+    old |= {"environment": environment, "detail": "The smoke script failed (exit 1)"}
+    (tmp_path / EVIDENCE_FOLDER).mkdir()
+    path = tmp_path / EVIDENCE_FOLDER / f"{HASH}.imported.0.json"
+    path.write_text(json.dumps(old | {"time": "2020-01-01T00:00:00+00:00"}))
+    save_result(tmp_path, trial("passed", "install libraries imports"))
+    assert outcome(tmp_path, "imported") == "failed"
+    save_result(tmp_path, trial("passed", "install imports smoke"))
+    assert outcome(tmp_path, "imported") == "passed"

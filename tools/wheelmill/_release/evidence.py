@@ -8,7 +8,7 @@ from wheelmill._project.release_schema import GpuDemand
 from wheelmill._release.model import Release
 from wheelmill._targets.gpus import describe_gpu
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import EVIDENCE_FOLDER, Level, Result, load_results
+from wheelmill._wheel.evidence import EVIDENCE_FOLDER, Level, Result, load_results, path_of
 
 _TESTS: dict[Level, tuple[str, str]] = {
     "built": ("build", "Run `wheelmill build --all`."),
@@ -26,13 +26,34 @@ def evidence_problems(release: Release, demands: Sequence[GpuDemand]) -> Iterato
             continue
         for result in file.results:
             if result.outcome == "failed":
-                yield f"{file.name} failed its {_describe(result)}. Fix that, and test again."
+                yield (
+                    f"{file.name} failed its {_describe(result)}. Fix that and test again, or if "
+                    f"that test was a mistake, delete {path_of(release.dist, result)}."
+                )
         is_wheel = file.name in release.variants
         levels: tuple[Level, ...] = ("inspected", "imported") if is_wheel else ("built",)
         for level in levels:
             yield from _lacking(file, level)
+        if is_wheel and _lacks_its_smoke_script(file, release.variants[file.name]):
+            yield (
+                f"{file.name} was imported, but the package's smoke script never ran on it. "
+                "Run `wheelmill test` beside the matrix."
+            )
     for demand in demands:
         yield from _unmet(release, demand)
+
+
+def never_run_on_a_gpu(release: Release) -> tuple[list[str], int]:
+    """The wheels that no GPU has passed, and how many have code for one."""
+    wheels = [wheel for wheel in release.wheels if release.variants[wheel.name].targets]
+    return [wheel.name for wheel in wheels if wheel.outcome_at("gpu") != "passed"], len(wheels)
+
+
+def _lacks_its_smoke_script(file: DistFile, variant: Variant) -> bool:
+    if not variant.package.declared.test.smoke or file.outcome_at("imported") != "passed":
+        return False
+    passes = (r for r in file.results if (r.level, r.outcome) == ("imported", "passed"))
+    return not any("smoke" in result.known_steps for result in passes)
 
 
 def _untested(release: Release, file: DistFile) -> str:
@@ -57,9 +78,8 @@ def _lacking(file: DistFile, level: Level) -> Iterator[str]:
 
 
 def _describe(result: Result) -> str:
-    where = ", ".join(f"{key} {value}" for key, value in result.environment.items())
     detail = result.detail.strip().partition("\n")[0].rstrip(".:")
-    return _TESTS[result.level][0] + (f" ({where})" if where else "") + (detail and f": {detail}")
+    return _TESTS[result.level][0] + result.place + (detail and f": {detail}")
 
 
 def _unmet(release: Release, demand: GpuDemand) -> Iterator[str]:

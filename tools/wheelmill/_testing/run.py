@@ -2,11 +2,11 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.errors import InputError, listing, suggest
 from wheelmill._plan.pairs import Pair, pairs_for_wheel
 from wheelmill._plan.plan import Plan
 from wheelmill._project.package import Package
@@ -16,11 +16,12 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import detect_devices
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import why_no_cross_toolchain
+from wheelmill._targets.versions import pythons_in
 from wheelmill._testing.sandbox import Base, Sandbox, current_base, prepare_base
 from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.workshop import Toolchain, Workshop
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import save_result
+from wheelmill._wheel.evidence import load_results, path_of, save_result
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class Tester:
         package = self.plan.packages.get(wheel.distribution.name) if self.plan else None
         trial, cache = Trial(wheel, package, pair, self.asked), self.workshop.cache
         with cache.in_use(), tempfile.TemporaryDirectory(prefix="wheelmill-test-") as folder:
-            if base := self._base(wheel, package, pair):
+            base = self._base(wheel, package, pair)
+            if base and (reason := _why_no_stand_in(wheel, pair, base)):
+                trial.skip(reason)
+            elif base:
                 name = f"{pair.python}-{pair.torch}" if pair else "current"
                 log = cache.new_log(f"test-{wheel.path.stem}-{name}")
                 with self.workshop.reporter.step(f"Test {trial}") as progress:
@@ -90,3 +94,31 @@ class Tester:
         libraries = f"LD_LIBRARY_PATH={tools.library_folders[0]}"
         command = (emulator, "-L", str(tools.sysroot), "-E", libraries)
         return replace(prepare_base(pair, platform, wheel, index, self.workshop), emulator=command)
+
+
+def _why_no_stand_in(wheel: DistFile, asked: Pair | None, base: Base) -> str | None:
+    if not (asked and base.pair) or base.pair.python == asked.python:
+        return None
+    if base.pair.python in pythons_in(wheel.distribution.requirements.pythons):
+        return None
+    return f"Python {asked.python} is not installed, and the wheel is not for {base.pair.python}"
+
+
+def standing_failures(trials: Sequence[Trial]) -> Iterator[str]:
+    """A sentence on each earlier failure that these trials, which passed, did not clear."""
+    by_wheel: dict[Path, list[Trial]] = {}
+    for trial in trials:
+        by_wheel.setdefault(trial.wheel.path, []).append(trial)
+    for path, own in by_wheel.items():
+        results = [result for trial in own for result in (trial.imported, trial.gpu)]
+        if any(result.outcome == "failed" for result in results):
+            continue
+        for old in load_results(path.parent, own[0].wheel.sha256):
+            if old.outcome == "failed":
+                omissions = next((r.omissions(old) for r in results if r.repeats(old)), None)
+                cause = f"left out {listing(omissions)}" if omissions else "did not repeat it"
+                yield (
+                    f"{path.name} failed an earlier test{old.place}, which stands: this one "
+                    f"{cause}. Pass that test, or if it was a mistake, delete "
+                    f"{path_of(path.parent, old)}."
+                )

@@ -5,7 +5,7 @@ import re
 import site
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
 from wheelmill._support.machine import Torch
 from wheelmill._targets.platform import Platform
+from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._toolchain.envs import create_venv, torch_layer, write_excludes
 from wheelmill._toolchain.torch_index import torch_for_test
 from wheelmill._toolchain.uv import run_uv, target_options
@@ -49,9 +50,13 @@ def current_base() -> Base:
 def prepare_base(
     pair: Pair, platform: Platform, wheel: DistFile, torch_index: str | None, workshop: Workshop
 ) -> Base:
+    """Its pair is the true one: off Linux, the running Python stands in for a missing one."""
+    python = workshop.python(pair.python, platform)
+    if python == Path(sys.executable):
+        pair = replace(pair, python=RUNNING_PYTHON)
     torch = torch_for_test(pair, platform, wheel.record, torch_index, workshop)
     layers = (torch_layer(workshop, torch, pair.python, platform),) if torch else ()
-    return Base(pair, workshop.python(pair.python, platform), layers)
+    return Base(pair, python, layers)
 
 
 class Sandbox:
@@ -83,13 +88,15 @@ class Sandbox:
         (folder / "libcuda.so.1").symlink_to(stub)
         self._env["LD_LIBRARY_PATH"] = str(folder)
 
-    def install_wheel(self) -> None:
+    def install_wheel(self) -> Torch | None:
+        """Gives the torch that it found below."""
         # The installer never sees the torch below, so it cannot object to its version.
         torch, required = Torch.installed(self.base.layers), self._wheel.distribution.requirements
         ranges = required.torch if required.needs_torch else ()
         if torch and ranges and not any(torch.version in allowed.versions for allowed in ranges):
             raise StepError(f"The wheel requires '{ranges[0]}', not torch {torch.version}.")
         self.install([str(self._wheel.path.absolute())], "Installing the wheel")
+        return torch
 
     def install(self, requirements: Sequence[str], what: str) -> None:
         """From uv's cache where that suffices. With the current torch, from nowhere else."""

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -22,6 +23,7 @@ from wheelmill._targets.platform import Platform
 from wheelmill._testing.sandbox import Sandbox
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import Level, Outcome, Result
+from wheelmill._wheel.facts import Facts, installed_path
 from wheelmill._wheel.requirements import requirement_for
 
 _NOT_EMULATED = "it is for another platform; qemu-user can import one that could be cross-built"
@@ -39,12 +41,19 @@ class Trial:
     def __post_init__(self) -> None:
         declared = self.package.declared.test if self.package else SuiteDeclarations()
         self._declared = overlaid(declared, self.asked)
-        self._environment = {k: v for k, v in vars(self.pair).items() if v} if self.pair else {}
+        self._environment = _environment_of(self.pair)
+        self._steps: list[str] = []
+        self._left_out: list[str] = []
         self.remarks: list[str] = []  # on an import that passed
-        self.imported = self._result("imported", "skipped", _NOT_EMULATED)
-        self.gpu = self._result("gpu", "skipped", _NOT_EMULATED)
+        self.skip(_NOT_EMULATED)
+
+    def skip(self, reason: str) -> None:
+        self.imported = self._result("imported", "skipped", reason)
+        self.gpu = self._result("gpu", "skipped", reason)
 
     def run(self, sandbox: Sandbox, devices: Sequence[Device], cpu_suite: bool) -> None:
+        self.pair = sandbox.base.pair
+        self._environment = _environment_of(self.pair)
         if cpu_suite:
             self._environment["suite"] = "cpu"
         if sandbox.base.emulator:
@@ -67,29 +76,48 @@ class Trial:
         if fitting:
             device = devices[fitting[0]]
             self._environment |= {"gpu": device.name, "capability": str(device.arch)}
+        self._steps, self._left_out = [], []
         self.gpu = self._result("gpu", "skipped", excuse) if excuse else self._on_gpu(sandbox, env)
 
     def __str__(self) -> str:
         return f"{self.wheel.name} with {self.pair or 'the current interpreter'}"
 
     def _result(self, level: Level, outcome: Outcome, detail: str) -> Result:
-        wheel = self.wheel
-        return Result(wheel.name, wheel.sha256, level, outcome, dict(self._environment), detail)
+        return Result(
+            self.wheel.name,
+            self.wheel.sha256,
+            level,
+            outcome,
+            dict(self._environment),
+            detail,
+            steps=tuple(self._steps),
+            left_out=tuple(self._left_out),
+            system=str(Platform.host()),
+        )
 
     def _import(self, sandbox: Sandbox, env: dict[str, str]) -> tuple[dict[str, Any], str]:
         wheel, declared = self.wheel, self._declared
         sandbox.allow_compiling(declared.from_source)
-        sandbox.install_wheel()
-        modules = [
-            name
-            for name in sorted(wheel.facts.modules)
-            if not name.endswith("__main__")
-            and not any(fnmatch.fnmatchcase(name, pattern) for pattern in declared.skip_imports)
-        ]
-        # A smoke script loads libraries the package's own way. Without one, each is opened here.
-        libraries = [] if declared.smoke else [library.path for library in wheel.facts.libraries]
-        request, answer = sandbox.folder / "request.json", sandbox.folder / "answer.json"
+        self._steps.append("install")
+        installed_torch = sandbox.install_wheel()
         torch = wheel.distribution.requirements.needs_torch or "torch" in wheel.record.toolchain
+        if torch and installed_torch and not self.pair:
+            self._environment["torch"] = str(installed_torch.version)
+        modules = [name for name in sorted(wheel.facts.modules) if not name.endswith("__main__")]
+        self._left_out = [
+            name
+            for name in modules
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in declared.skip_imports)
+        ]
+        modules = [name for name in modules if name not in self._left_out]
+        # A smoke script loads libraries the package's own way. Without one, each is opened here.
+        libraries = [] if declared.smoke else _loadable_libraries(wheel.facts, wheel.platform)
+        if env:
+            self._steps.append("gpu-visible")
+        if libraries:
+            self._steps.append("libraries")
+        self._steps.append("imports")
+        request, answer = sandbox.folder / "request.json", sandbox.folder / "answer.json"
         question = {"site": sandbox.site, "answer": answer, "torch": torch, "gpu": bool(env)}
         optional = self._optional(modules)
         required = [name for name in modules if name not in optional]
@@ -105,6 +133,7 @@ class Trial:
             sandbox.install(declared.requires, "Installing the test dependencies")
         detail = f"{len(modules)} modules, {len(libraries)} libraries; no smoke script is declared"
         if declared.smoke:
+            self._steps.append("smoke")
             sandbox.run(self._copy(declared.smoke, sandbox), what="The smoke script", env=env)
             detail = f"{len(modules)} modules and the smoke script"
         found = json.loads(answer.read_bytes())
@@ -160,6 +189,7 @@ class Trial:
         """How many tests passed and were skipped, and whether the passing ones used a GPU."""
         if not self._declared.gpu_tests:
             raise StepError("No tests are declared. Set gpu-tests under [tool.wheelmill.test].")
+        self._steps.append("suite")
         sandbox.install(["pytest"], "Installing pytest")
         tests, answer = self._copy(self._declared.gpu_tests, sandbox), sandbox.folder / "suite.json"
         sandbox.run(_script(sandbox, "gpu_suite.py"), tests, answer, what="The test suite", env=env)
@@ -180,6 +210,25 @@ class Trial:
             ignore = shutil.ignore_patterns("__pycache__")
             shutil.copytree(*folders, ignore=ignore, dirs_exist_ok=True)
         return copy
+
+
+def _environment_of(pair: Pair | None) -> dict[str, str]:
+    if not pair:
+        return {"python": platform.python_version()}
+    return {key: value for key, value in vars(pair).items() if value}
+
+
+def _loadable_libraries(facts: Facts, target: Platform) -> list[str]:
+    """As they lie in site-packages. A program, or a file for another machine, cannot be loaded."""
+    if not hasattr(os, "fork"):  # the probe gives each a process of its own
+        return []
+    kind = ("shared", target.library_format, target.cpu)
+    paths = (
+        installed_path(library.path)
+        for library in facts.libraries
+        if (library.role, library.format, library.machine) == kind
+    )
+    return [path for path in paths if not path.partition("/")[0].endswith(".data")]
 
 
 def _visible(ordinals: list[int]) -> str:

@@ -1,17 +1,18 @@
 """What was shown about a file, kept against its SHA-256.
 
 Each result is a file of its own under dist/.evidence/, so that results from several machines
-merge by copying. A later result for the same file, level and environment replaces the earlier.
+merge by copying. A result stands until a later test, in the same place, does at least as much.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import TypeAdapter
+from pydantic import AfterValidator, TypeAdapter
 
+from wheelmill._base.errors import listing
 from wheelmill._base.files import digest, write_text
 from wheelmill._base.stored import StoredFormat
 
@@ -21,6 +22,25 @@ _FORMAT = StoredFormat(1, "Delete it and test again.")
 # built: an sdist was made. inspected: the gate. imported: the smoke test. gpu: run on a GPU.
 Level = Literal["built", "inspected", "imported", "gpu"]
 Outcome = Literal["passed", "failed", "skipped"]
+# What a trial may do, as its results name it, and as messages do.
+STEPS = {
+    "install": "installing",
+    "gpu-visible": "having a GPU in sight",
+    "libraries": "loading each library",
+    "imports": "importing",
+    "smoke": "the smoke script",
+    "suite": "the test suite",
+}
+
+
+def _checked_time(text: str) -> str:
+    if not datetime.fromisoformat(text).tzinfo:
+        raise ValueError("it has no time zone")
+    return text
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 @dataclass(frozen=True)
@@ -32,23 +52,102 @@ class Result:
     # What it ran on: python, torch, gpu, capability, emulator. For an sdist: commit, dirty.
     environment: Mapping[str, str] = field(default_factory=dict)
     detail: str = ""
-    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    time: Annotated[str, AfterValidator(_checked_time)] = field(default_factory=_now)
+    steps: tuple[str, ...] | None = None  # each that was begun. The first release kept none
+    left_out: tuple[str, ...] = ()  # modules that the step `imports` was told to skip
+    system: str | None = None  # the platform of the machine
+
+    @property
+    def name(self) -> str:
+        """Of its file. No copy from another machine may land on a result that says more."""
+        parts: list[object] = [sorted(self.environment.items()), self.outcome == "skipped"]
+        if self.steps is not None:
+            parts += [self.steps, self.left_out, self.system]
+        if self.outcome == "failed":
+            parts.append(self.time)
+        return f"{self.sha256}.{self.level}.{digest(*parts)}.json"
+
+    @property
+    def place(self) -> str:
+        """For a message: in brackets after a space, or nothing."""
+        words = [f"{key} {value}" for key, value in self.environment.items()]
+        return f" ({', '.join(filter(None, [*words, self.system]))})" if words else ""
+
+    @property
+    def known_steps(self) -> tuple[str, ...]:
+        if self.steps is not None:
+            return self.steps
+        has_smoke = self.detail.startswith("The smoke script") or "and the smoke" in self.detail
+        return ("smoke",) if has_smoke else ()
+
+    def repeats(self, earlier: "Result") -> bool:
+        """Whether it ran at that level and in that place, as far as the earlier one knew it."""
+        ours, theirs = self.environment, earlier.environment
+        return (
+            self.outcome != "skipped"
+            and (self.sha256, self.level) == (earlier.sha256, earlier.level)
+            and earlier.system in (None, self.system)
+            and ours.get("emulator") == theirs.get("emulator")
+            # Only an import tells torch's local version, so a failure may lack it.
+            and all(
+                key in ours and value in (ours[key], ours[key].partition("+")[0])
+                for key, value in theirs.items()
+            )
+        )
+
+    def omissions(self, earlier: "Result") -> list[str]:
+        """What the earlier test did, and this one did not."""
+        steps = [STEPS.get(s, s) for s in earlier.known_steps if s not in self.known_steps]
+        skipped = [module for module in self.left_out if module not in earlier.left_out]
+        if skipped and "imports" in earlier.known_steps:
+            steps.append(f"importing {listing(skipped)}")
+        return steps
+
+    def replaces(self, earlier: "Result") -> bool:
+        return self.repeats(earlier) and not self.omissions(earlier)
 
 
 _RESULT = TypeAdapter(Result)
 
 
 def save_result(dist: Path, result: Result) -> None:
-    # A machine that had to skip must not overwrite what another one saw.
-    key = digest(sorted(result.environment.items()), result.outcome == "skipped")
-    path = dist / EVIDENCE_FOLDER / f"{result.sha256}.{result.level}.{key}.json"
+    # The build's results replace by their names alone, so that a rebuild mends a damaged one.
+    stored = _stored(dist, result.sha256, result.level) if result.steps is not None else ()
+    replaced = [path for path, old in stored if result.replaces(old)]
+    path = dist / EVIDENCE_FOLDER / result.name
     write_text(path, _FORMAT.to_json(asdict(result)))
+    for old_path in set(replaced) - {path}:
+        old_path.unlink(missing_ok=True)
 
 
 def load_results(dist: Path, sha256: str) -> list[Result]:
-    paths = sorted((dist / EVIDENCE_FOLDER).glob(f"{sha256}.*.json"))
-    results = (_FORMAT.read(path, path.read_bytes(), _RESULT.validate_python) for path in paths)
-    return [result for result in results if result.sha256 == sha256]
+    """Those that stand. A copy from another machine can bring back one that was replaced."""
+    results = [result for _, result in _stored(dist, sha256)]
+    return [
+        result
+        for result in results
+        if not any(_is_later(other, result) and other.replaces(result) for other in results)
+    ]
+
+
+def path_of(dist: Path, result: Result) -> Path:
+    """Where it was read from."""
+    paths = (path for path, stored in _stored(dist, result.sha256) if stored == result)
+    return next(paths, dist / EVIDENCE_FOLDER / result.name)
+
+
+def _stored(dist: Path, sha256: str, level: str = "*") -> Iterator[tuple[Path, Result]]:
+    for path in sorted((dist / EVIDENCE_FOLDER).glob(f"{sha256}.{level}.*.json")):
+        try:
+            result = _FORMAT.read(path, path.read_bytes(), _RESULT.validate_python)
+        except FileNotFoundError:  # another run has just replaced it
+            continue
+        if result.sha256 == sha256:
+            yield path, result
+
+
+def _is_later(first: Result, second: Result) -> bool:
+    return datetime.fromisoformat(first.time) > datetime.fromisoformat(second.time)
 
 
 def outcome_at(results: Iterable[Result], level: Level) -> Outcome | None:

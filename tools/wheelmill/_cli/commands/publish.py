@@ -12,7 +12,8 @@ from wheelmill._cli.flags import add_matrix_flag, add_nightly_flag, open_matrix
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import Destinations, open_destinations
-from wheelmill._release.model import Destination
+from wheelmill._release.evidence import never_run_on_a_gpu
+from wheelmill._release.model import Destination, Release
 from wheelmill._release.preflight import Preflight
 
 
@@ -41,7 +42,9 @@ def run(args: argparse.Namespace) -> bool:
     if args.json:
         checks = list(map(asdict, report.checks))
         places = [_describe(place, destinations) for place in destinations]
-        fields = {"version": release.version, "commit": release.commit, "uploaded": is_sent}
+        fields: dict[str, object] = {"version": release.version, "commit": release.commit}
+        fields["uploaded"] = is_sent
+        fields["never_ran_on_a_gpu"] = never_run_on_a_gpu(release)[0]
         print_json({"ok": report.ok, **fields, "checks": checks, "destinations": places})
     else:
         print(f"\n{_conclusion(report, is_sent)}")
@@ -71,7 +74,18 @@ def _print_report(report: Preflight) -> None:
         print(f"{check.outcome:<8} {check.name}")
         for message in check.messages:
             print(textwrap.indent(message, " " * 11))
+    print(f"\n{_gpu_runs(release)}")
     sys.stdout.flush()
+
+
+def _gpu_runs(release: Release) -> str:
+    untried, total = never_run_on_a_gpu(release)
+    if not untried:
+        return "Every wheel with GPU code ran on a GPU." if total else "No wheel has GPU code."
+    return (
+        f"{len(untried)} of {total} wheels with GPU code never ran on a GPU. "
+        "`gpu-evidence` in the matrix can demand that they do."
+    )
 
 
 def _conclusion(report: Preflight, is_sent: bool) -> str:

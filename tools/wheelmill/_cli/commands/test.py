@@ -12,7 +12,7 @@ from wheelmill._plan.selection import Selection
 from wheelmill._project.matrix import MATRIX_FILE
 from wheelmill._project.pyproject import SuiteDeclarations
 from wheelmill._targets.versions import parse_torch
-from wheelmill._testing.run import Tester
+from wheelmill._testing.run import Tester, standing_failures
 from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
@@ -69,6 +69,8 @@ def _report(trials: list[Trial], ok: bool, args: argparse.Namespace) -> None:
         for result in (trial.imported, trial.gpu):
             if result.outcome == "failed":
                 print(f"\nerror: {trial}\n{result.detail}\n", file=sys.stderr)
+    for failure in standing_failures(trials):
+        print(f"warning: {failure}", file=sys.stderr)
     if args.json:
         results = [asdict(result) for trial in trials for result in (trial.imported, trial.gpu)]
         print_json({"ok": ok, "results": results})

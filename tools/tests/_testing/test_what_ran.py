@@ -1,0 +1,100 @@
+"""The evidence says what ran. The wheels are packed by hand, so nothing is built."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers.compiling import run
+from helpers.wheelcraft import LIBRARY, make_wheel
+from wheelmill._base.files import sha256_file
+from wheelmill._base.reporter import Reporter
+from wheelmill._plan.pairs import Pair
+from wheelmill._project.pyproject import SuiteDeclarations
+from wheelmill._targets.label import Label
+from wheelmill._targets.platform import Platform
+from wheelmill._targets.versions import RUNNING_PYTHON
+from wheelmill._testing import run as testing
+from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import load_results
+from wheelmill._wheel.record import BuildRecord
+
+PURE = "py3-none-any"
+RECORD = BuildRecord(Label(""), None, ())
+FAILS_WHEN_TOLD = "import os\nassert not os.getenv('DEMO_BROKEN')\n"
+PYPROJECT = """
+[project]
+name = "demo"
+version = "1.0"
+[tool.wheelmill.test]
+smoke = "smoke.py"
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def trying(cli, monkeypatch):
+    def test(wheel, *words, is_broken=False):
+        monkeypatch.setenv("DEMO_BROKEN", "1" if is_broken else "")
+        code, text = cli("test", wheel, "--current-torch", *words)
+        assert code == is_broken, text
+        return text, DistFile.read(wheel).outcome_at("imported")
+
+    return test
+
+
+def test_a_test_with_no_matrix_leaves_a_failed_smoke_test_standing(tmp_path, trying):
+    wheel = make_wheel(tmp_path / "demo/dist", {}, tag=PURE, record=RECORD)
+    (tmp_path / "demo/pyproject.toml").write_text(PYPROJECT)
+    (tmp_path / "demo/smoke.py").write_text(FAILS_WHEN_TOLD)
+    (tmp_path / "demo/matrix.yaml").write_text("packages: .\ncuda: 12.8\ngpus: 9.0\n")
+    assert trying(wheel, "--matrix", "demo/matrix.yaml", is_broken=True)[1] == "failed"
+    text, outcome = trying(wheel)
+    assert (outcome, "this one left out the smoke script" in text) == ("failed", True)
+    text, outcome = trying(wheel, "--matrix", "demo/matrix.yaml")
+    assert (outcome, "warning" in text) == ("passed", False)
+
+
+def test_a_failed_import_with_the_current_torch_is_cleared_by_a_whole_pass(tmp_path, trying):
+    wheel = make_wheel(tmp_path, {"demo/rare.py": FAILS_WHEN_TOLD}, tag=PURE, record=RECORD)
+    assert trying(wheel, is_broken=True)[1] == "failed"
+    text, outcome = trying(wheel, "--skip-imports", "demo.rare")
+    assert (outcome, "left out importing demo.rare" in text) == ("failed", True)
+    assert trying(wheel)[1] == "passed"
+
+
+def test_a_helper_program_is_not_loaded_as_a_library(tmp_path, compiler, trying):
+    source, files = tmp_path / "main.c", {LIBRARY: compiler.library()}
+    source.write_text("int main() { return 0; }")
+    for name, flag in {"pie": "-pie", "fixed": "-no-pie", "main.o": "-c"}.items():
+        run(compiler.toolchain.cc, "-fPIE", flag, source, "-o", tmp_path / name)
+        files[f"demo/bin/{name}"] = tmp_path / name
+    files["demo-1.0.data/platlib/demo/libmoved.so"] = compiler.library()
+    wheel = make_wheel(tmp_path / "dist", files, record=RECORD)
+    assert trying(wheel)[1] == "passed"
+    (imported,) = (r for r in DistFile.read(wheel).results if r.level == "imported")
+    assert imported.detail.startswith("1 modules, 2 libraries")
+
+
+@pytest.mark.parametrize(
+    ("tag", "outcome", "python"),
+    [(PURE, "passed", RUNNING_PYTHON), ("cp329-none-any", "skipped", "3.29")],
+)
+def test_off_linux_the_evidence_names_the_python_that_ran(
+    tmp_path, monkeypatch, tag, outcome, python
+):
+    monkeypatch.setattr(Platform, "host", lambda: Platform("macos", "arm64"))
+    workshop = Workshop(load_settings(tmp_path), None, Reporter())
+    assert workshop.python("3.29") == Path(sys.executable)
+    wheel = make_wheel(tmp_path / "dist", {}, tag=tag, record=RECORD)
+    tester = testing.Tester(workshop, None, False, SuiteDeclarations())
+    tester.trial(DistFile.read(wheel), Pair("3.29"))
+    results = load_results(wheel.parent, sha256_file(wheel))
+    (imported,) = (result for result in results if result.level == "imported")
+    assert (imported.outcome, imported.environment) == (outcome, {"python": python})
