@@ -1,10 +1,11 @@
 import pytest
 
 from helpers.github import github
-from helpers.releases import isolated, project
+from helpers.pypi import pypi
+from helpers.releases import clock, isolated, project
 from helpers.servers import PASSWORD, USER, pypiserver
 
-__all__ = ["github", "isolated", "project", "pypiserver"]
+__all__ = ["clock", "github", "isolated", "project", "pypi", "pypiserver"]
 
 
 @pytest.fixture

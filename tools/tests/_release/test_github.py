@@ -7,6 +7,7 @@ import pytest
 from helpers.github import TOKEN
 from helpers.releases import DEFAULT, SM90
 from helpers.servers import Installer
+from wheelmill._index.catalog import read_catalog
 
 pytestmark = pytest.mark.integration
 WITH_INDEX = "{{github: {state}, index: {{url: pages, files: github}}}}"
@@ -127,3 +128,79 @@ def test_a_wrong_token_is_named_but_not_shown(prepare, publish, monkeypatch):
     code, text = publish("--upload")
     assert (code, "Bad credentials (HTTP 401). Set GH_TOKEN" in text) == (1, True)
     assert TOKEN not in text
+
+
+def deploy(project, tmp_path):
+    """As from a runner, which keeps nothing."""
+    shutil.rmtree(tmp_path / "deployed", ignore_errors=True)
+    (project.folder / "site").rename(tmp_path / "deployed")
+
+
+@pytest.mark.parametrize("files", ["github", "beside"])
+def test_a_release_whose_site_was_never_deployed_is_kept(
+    project, github, prepare, publish, tmp_path, files
+):
+    for version in ("1.0", "1.1", "1.2"):
+        project.prepare(f"{{github: public, index: {{url: pages, files: {files}}}}}", version)
+        github.refs[f"tags/v{version}"] = project.commit
+        code, text = publish("--upload")
+        assert code == 0, text
+        if version == "1.1":
+            shutil.rmtree(project.folder / "site")
+        else:
+            deploy(project, tmp_path)
+    assert "The index lacks demo 1.1. It is restored" in text
+    releases = read_catalog(github.pages_url).releases("demo")
+    assert [len(wheels) for wheels in releases.values()] == [5, 5, 5]
+    user = Installer("pip", tmp_path / "venv", f"{github.pages_url}cu128-sm90/")
+    user.install("demo==1.1")
+    assert user.version_of("demo") == "1.1+cu128.sm90"
+
+
+def test_another_site_on_pages_is_not_replaced_unasked(project, github, prepare, publish, tmp_path):
+    (tmp_path / "deployed").mkdir()
+    (tmp_path / "deployed/index.html").write_text("The manual")
+    prepare()
+    code, text = publish("--upload")
+    assert (code, "serves another site" in text, github.writes) == (1, True, [])
+    project.prepare("{github: public, index: {url: pages, first: 1.0}}")
+    github.refs["tags/v1.0"] = project.commit
+    assert publish()[0] == 0
+
+
+def test_a_tagged_release_names_no_target_commit(github, prepare, publish):
+    prepare()
+    github.has_other_workflows = True
+    code, text = publish("--upload")
+    assert code == 0, text
+    assert "target_commitish" not in github.releases[0]
+
+
+@pytest.mark.parametrize("kind", ["primary", "secondary", "secondary with Retry-After"])
+def test_the_rate_limit_is_waited_for(github, prepare, publish, clock, kind):
+    prepare()
+    github.limited_from, github.limited_until, github.limit_kind = "?name=", 150, kind
+    code, text = publish("--upload")
+    assert code == 0, text
+    assert text.count("rate limit is reached") == (2 if kind == "secondary" else 1)
+    assert 150 <= clock.now <= 180
+
+
+def test_a_long_rate_limit_is_not_blamed_on_the_token(github, prepare, publish, clock):
+    prepare()
+    github.limited_from, github.limited_until = "?name=", 3000
+    code, text = publish("--upload")
+    assert (code, "again in 50 min" in text, "GH_TOKEN" in text) == (1, True, False)
+    clock.now = 3000
+    assert publish("--upload")[0] == 0
+
+
+def test_files_that_are_served_late_are_waited_for(project, github, prepare, publish):
+    prepare()
+    github.download_delay = 400
+    code, text = publish("--upload")
+    assert (code, "does not serve" in text) == (1, True)
+    assert not (project.folder / "site").exists()
+    code, text = publish("--upload")
+    assert code == 0, text
+    assert all(entry.metadata_sha256 for entry in read_catalog(project.folder / "site").wheels)

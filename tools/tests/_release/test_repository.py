@@ -253,3 +253,28 @@ def test_a_gpu_lost_since_wheels_that_only_the_repository_has(project, pypiserve
     assert code == 1
     assert "demo 0.9 had GPU 8.0 (A100) on linux-x86_64" in text
     assert len(held(server)) == 1
+
+
+@pytest.mark.parametrize("keys", ["", "files: all, rules: none"])
+def test_a_release_that_only_the_repository_has_is_kept_or_stops_the_next(
+    project, pypiserver, publish, login, keys
+):
+    server, site = pypiserver(), project.folder / "site"
+    project.wheels.make(server.folder, "0.9", None)  # from before wheelmill, and its index
+    prepare(project, server, keys)
+    assert publish("--upload")[0] == 0
+    prepare(project, server, keys, version="1.1")
+    for path in project.dist.glob("*.whl"):
+        if keys or "+" not in path.name:
+            shutil.copy(path, server.folder)
+
+    prepare(project, server, keys, version="1.2")
+    code, text = publish("--upload")
+    assert "demo 0.9" not in text
+    if keys:
+        assert code == 0, text
+        assert (site / "cu128-sm90/demo" / SM90.replace("1.0", "1.1")).exists()
+    else:
+        assert (code, "The repository has demo 1.1, but the index does not" in text) == (1, True)
+        assert not any("1.2" in name for name in held(server))
+        assert publish("--accept-loss", "release-1.1")[0] == 0

@@ -1,4 +1,7 @@
-"""A stand-in for GitHub's release API on loopback, for the real gh to talk to."""
+"""A stand-in for GitHub's release API and Pages on loopback, for the real gh to talk to.
+
+Its quirks are those that GitHub documents, or that are reported in the issues named here.
+"""
 
 import hashlib
 import itertools
@@ -7,6 +10,7 @@ import re
 import shutil
 import ssl
 import subprocess
+import time
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -19,11 +23,17 @@ _PAGE_SIZE = 4
 
 
 class FakeGithub:
-    def __init__(self):
+    def __init__(self, clock):
         self.url = self.pages_url = self.cut_upload = None
         self.refs, self.releases, self.assets = {}, [], []
         self.private, self.gives_digests, self.damages_uploads = False, True, False
-        self.writes = []
+        self.writes, self.dispatches = [], []
+        self.has_other_workflows = False  # on the default branch, than at the release's commit
+        self.download_delay = 0  # from going public until a file is served
+        self.limited_from = self.limited_until = None  # a request's path; a time
+        self.limit_kind = "primary"
+        self.pages_folder, self._deployed = None, set()
+        self._clock = clock
         self._ids = itertools.count(1)
 
     def files(self, tag):
@@ -31,16 +41,43 @@ class FakeGithub:
         complete = (asset for asset in self.assets if asset["state"] == "uploaded")
         return {asset["name"]: asset["data"] for asset in complete if asset["release"] is release}
 
+    def deploy_pages(self, site, commit, ref_type):
+        """A tag's deployment of a deployed commit succeeds, unserved (actions/deploy-pages#383)."""
+        if ref_type != "tag" or commit not in self._deployed:
+            shutil.rmtree(self.pages_folder, ignore_errors=True)
+            shutil.copytree(site, self.pages_folder)
+        self._deployed.add(commit)
+
+    def _rate_limit(self, request):
+        if not (self.limited_from and self.limited_from in request.path):
+            return None
+        if (seconds := self.limited_until - self._clock.now) <= 0:
+            return None
+        request.body()
+        if self.limit_kind == "primary":
+            reset = int(time.time() + seconds)
+            request.extra_headers = {"X-RateLimit-Remaining": 0, "X-RateLimit-Reset": reset}
+            return 403, {"message": "API rate limit exceeded for installation ID 1."}
+        if self.limit_kind == "secondary with Retry-After":
+            request.extra_headers = {"Retry-After": int(seconds)}
+        return 403, {"message": "You have exceeded a secondary rate limit."}
+
+    def _is_served(self, release):
+        is_early = self._clock.now < release.get("public_at", 0) + self.download_delay
+        return not (release["draft"] or self.private or is_early)
+
     def answer(self, request):
         """Gives a status and a body."""
         address = urlsplit(request.path)
         path = unquote(address.path).removeprefix(f"/api/v3/repos/{SLUG}")
         if match := re.fullmatch(r"/download/([^/]+)/(.+)", path):
-            is_public = any(r["tag_name"] == match[1] and not r["draft"] for r in self.releases)
-            data = self.files(match[1]).get(match[2]) if is_public and not self.private else None
+            is_public = any(r["tag_name"] == match[1] and self._is_served(r) for r in self.releases)
+            data = self.files(match[1]).get(match[2]) if is_public else None
             return (200, data) if data else (404, {"message": "Not Found"})
         if request.headers.get("Authorization", "").split()[-1:] != [TOKEN]:
             return 401, {"message": "Bad credentials"}
+        if refusal := self._rate_limit(request):
+            return refusal
         if request.command != "GET":
             self.writes.append(f"{request.command} {path}")
         number = int(match[0]) if (match := re.search(r"(?<=/)\d+(?=/|$)", path)) else None
@@ -58,10 +95,13 @@ class FakeGithub:
             case "GET", ["releases"]:
                 return 200, [self._show(release) for release in self.releases]
             case "POST", ["releases"]:
-                self.releases.append(json.loads(request.body()) | {"id": next(self._ids)})
+                fields = json.loads(request.body())
+                if "target_commitish" in fields and self.has_other_workflows:  # cli/cli#9514
+                    return 403, {"message": "Resource not accessible by integration"}
+                self.releases.append(fields | {"id": next(self._ids)})
                 return 201, self._show(self.releases[-1])
             case "PATCH", ["releases", _]:
-                release.update(json.loads(request.body()))
+                release.update(json.loads(request.body()), public_at=self._clock.now)
                 return 200, self._show(release)
             case "GET", ["releases", "assets", _]:
                 return 200, asset["data"]
@@ -72,6 +112,9 @@ class FakeGithub:
                 return 200, self._show(release)["assets"]
             case "POST", ["releases", _, "assets"]:
                 return self._receive(request, release, parse_qs(address.query)["name"][0])
+            case "POST", ["actions", "workflows", workflow, "dispatches"]:
+                self.dispatches.append(json.loads(request.body()) | {"workflow": workflow})
+                return 204, b""
         return 404, {"message": "Not Found"}
 
     def _receive(self, request, release, name):
@@ -107,6 +150,8 @@ def _handler_for(github):
         def body(self):
             if "Content-Length" in self.headers:
                 return self.rfile.read(int(self.headers["Content-Length"]))
+            if self.command == "GET":
+                return b""
             assert "assets" not in self.path, "GitHub refuses an upload of unknown length"
             chunks = []
             while size := int(self.rfile.readline(), 16):
@@ -115,8 +160,11 @@ def _handler_for(github):
             return b"".join(chunks)
 
         def respond(self):
+            self.extra_headers = {}
             status, body = github.answer(self)
             self.send_response(status)
+            for name, value in self.extra_headers.items():
+                self.send_header(name, str(value))
             if isinstance(body, list):
                 address = urlsplit(self.path)
                 page = int(parse_qs(address.query).get("page", ["1"])[0])
@@ -140,7 +188,7 @@ def _handler_for(github):
 
 
 @pytest.fixture
-def github(tmp_path, monkeypatch, isolated):
+def github(tmp_path, monkeypatch, isolated, clock):
     if not (shutil.which("gh") and shutil.which("openssl")):
         pytest.skip("gh or openssl is not installed")
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
@@ -149,7 +197,7 @@ def github(tmp_path, monkeypatch, isolated):
     subprocess.run(command, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
-    fake = FakeGithub()
+    fake = FakeGithub(clock)
     with running(_handler_for(fake), tls) as fake.url:
         for name in ("GH_TOKEN", "GITHUB_TOKEN"):
             monkeypatch.delenv(name, raising=False)

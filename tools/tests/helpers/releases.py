@@ -4,6 +4,7 @@ import io
 import shutil
 import tarfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from helpers.wheelcraft import LIBRARY, LINUX, make_wheel
 from wheelmill._base.files import sha256_file
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._release import waiting
 from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.evidence import Result, save_result
 from wheelmill._wheel.record import BuildRecord
@@ -36,14 +38,35 @@ gpus: {gpus}
 default: {{cuda: 12.8}}
 release: {release}
 """
-_INHERITED = ("GITHUB_REF", "GITHUB_REPOSITORY", "GH_HOST", "TWINE_USERNAME", "TWINE_PASSWORD")
+_INHERITED = (
+    "GITHUB_REF",
+    "GITHUB_REPOSITORY",
+    "GITHUB_OUTPUT",
+    "GH_HOST",
+    "TWINE_USERNAME",
+    "TWINE_PASSWORD",
+)
 
 
-def metadata(version, requires=(), summary="A demo", description="Words.", python=">=3.10"):
+def metadata(
+    version,
+    requires=(),
+    summary="A demo",
+    description="Words.",
+    python=">=3.10",
+    format="2.1",
+    headers=(),
+):
     head = [
-        *("Metadata-Version: 2.1", "Name: demo", f"Version: {version}", f"Summary: {summary}"),
+        *(
+            f"Metadata-Version: {format}",
+            "Name: demo",
+            f"Version: {version}",
+            f"Summary: {summary}",
+        ),
         *(f"Requires-Python: {python}", "Description-Content-Type: text/plain"),
         *(f"Requires-Dist: {requirement}" for requirement in requires),
+        *headers,
     ]
     return "\n".join([*head, "", description])
 
@@ -97,7 +120,7 @@ class Project:
         shutil.rmtree(self.dist, ignore_errors=True)
         for variant in self.plan.variants:
             self.rebuild(variant.wheel)
-        self._make_sdist(self.plan.variants[0].version)
+        self.make_sdist(self.plan.variants[0].version)
         return self
 
     def rebuild(self, name, *, tested=True, record=None, **options):
@@ -110,10 +133,11 @@ class Project:
             record_as_tested(path)
         return path
 
-    def _make_sdist(self, version):
+    def make_sdist(self, version, extra=None):
         path = self.dist / f"demo-{version}.tar.gz"
         with tarfile.open(path, "w:gz") as archive:
-            for name, text in {"PKG-INFO": metadata(version), "pyproject.toml": ""}.items():
+            members = {"PKG-INFO": metadata(version), "pyproject.toml": "", **(extra or {})}
+            for name, text in members.items():
                 member = tarfile.TarInfo(f"demo-{version}/{name}")
                 member.size = len(text)
                 archive.addfile(member, io.BytesIO(text.encode()))
@@ -132,6 +156,19 @@ def isolated(monkeypatch):
     for name in _INHERITED:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.null.Keyring")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Waiting for a server takes no time, and moves `now`, which the stand-ins go by."""
+    time = SimpleNamespace(now=0, on_pause=lambda: None)
+
+    def pause(seconds):
+        time.now += seconds
+        time.on_pause()
+
+    monkeypatch.setattr(waiting, "pause", pause)
+    return time
 
 
 @pytest.fixture

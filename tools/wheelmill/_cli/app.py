@@ -19,7 +19,7 @@ from wheelmill._cli.output import print_json
 _EXIT_INTERRUPTED = 130
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _COMMANDS = {
-    "init": "write a first matrix, lock, noxfile and workflow for a project",
+    "init": "write a first matrix, lock, noxfile and workflows for a project",
     "plan": "show every wheel that the matrix implies",
     "lock": "pin the toolchains that the matrix needs",
     "build": "build, repair and verify wheels",
@@ -30,6 +30,7 @@ _COMMANDS = {
     "test": "install built wheels into clean environments and test them",
     "index": "write one static package index per variant",
     "publish": "check a release, and upload it when told to",
+    "confirm": "check that a deployed index is the one being served",
     "doctor": "say whether a wheel will run on a machine, and if not, why",
     "cache": "show or prune the caches",
 }

@@ -1,15 +1,15 @@
 """Where a release goes, and in which order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.reporter import Reporter
 from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
-from wheelmill._release.gh import find_repository
+from wheelmill._release.gh import Api, find_repository
 from wheelmill._release.github import GithubRelease
-from wheelmill._release.model import Destination, Release, Survey
+from wheelmill._release.model import Check, Destination, Release, Survey
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._wheel.dist import DistFile, read_metadata
@@ -21,6 +21,7 @@ class Destinations:
     repository: Repository | None
     index: StaticIndex | None
     leave_draft: bool
+    scratch: Path
     surveys: dict[str, Survey] = field(default_factory=dict)  # of each that could be read
 
     def __iter__(self) -> Iterator[Destination]:
@@ -41,6 +42,13 @@ class Destinations:
             return "upload"
         return "wait" if self.index_waits else "add"
 
+    def verdict(self, name: str, problems: Sequence[str], remarks: Sequence[str]) -> Check:
+        """Of a check that must see every destination before it can pass."""
+        unread = [place.name for place in self if place.name not in self.surveys]
+        if unread and not problems:
+            return Check(name, "skipped", (f"These could not be read: {', '.join(unread)}.",))
+        return Check.of(name, problems, dict.fromkeys(remarks))
+
     def upload(self, reporter: Reporter) -> None:
         """A draft can be undone, so it goes first. The index sends users to the rest: last."""
         github, repository, index = self.github, self.repository, self.index
@@ -53,7 +61,9 @@ class Destinations:
         if github and not self.leave_draft:
             github.make_public()
         if index and not self.index_waits:
-            addresses = github.download_addresses() if github and index.links_to_github else {}
+            addresses = {}
+            if github and index.links_to_github:
+                addresses = github.download_addresses(reporter)
             index.write(addresses, reporter)
 
 
@@ -69,13 +79,15 @@ def open_destinations(
     feeds_index = bool(section.index and section.index.files == "github")
     files = (*release.files, *(_metadata_files(release, scratch) if feeds_index else ()))
     slug = (section.github and section.github.repository) or find_repository(matrix.root)
-    github = GithubRelease(slug, release, files, feeds_index)
+    github = GithubRelease(slug, release, files, feeds_index, Api(reporter))
     root = matrix.document.path.parent
     index = None
     if section.index:
         index = StaticIndex(section.index, release, root, github.pages_address)
     leave_draft = bool(section.github and section.github.state == "draft")
-    destinations = Destinations(github if section.github else None, repository, index, leave_draft)
+    destinations = Destinations(
+        github if section.github else None, repository, index, leave_draft, scratch
+    )
     if not any(destinations):
         raise matrix.document.error(
             ("release",),

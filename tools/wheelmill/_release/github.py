@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from wheelmill._base import http
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.http import UnreachableError
@@ -14,11 +15,13 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._release import gh
-from wheelmill._release.model import Release, Survey, read_remote_wheel
+from wheelmill._release.model import Release, Survey, fetched
+from wheelmill._release.waiting import attempts
 from wheelmill._wheel.dist import DistFile
 
 _SIZE_LIMIT = 2 * 2**30
 _MAX_ASSETS = 1000
+_DOWNLOAD_PATIENCE = 300  # seconds
 _UNCHANGED_NAME = re.compile(r"[\w.+-]+", re.ASCII)
 
 Json = dict[str, Any]
@@ -26,10 +29,17 @@ Json = dict[str, Any]
 
 class GithubRelease:
     name = "github"
+    holds_every_wheel = True
 
     def __init__(
-        self, slug: str | None, release: Release, files: tuple[DistFile, ...], feeds_index: bool
+        self,
+        slug: str | None,
+        release: Release,
+        files: tuple[DistFile, ...],
+        feeds_index: bool,
+        api: gh.Api,
     ) -> None:
+        self._gh = api
         self._slug, self._release, self._feeds_index = slug, release, feeds_index
         self.files = files
         self._page: Json | None = None
@@ -64,16 +74,17 @@ class GithubRelease:
 
     def survey(self) -> Survey:
         try:
-            is_private = gh.get(self._api)["private"]
+            is_private = self._gh.get(self._api)["private"]
         except gh.NotFoundError:
             message = f"GitHub shows this login no repository {self._slug}. Check name and token."
             raise StepError(message) from None
-        pages = gh.get_all(f"{self._api}/releases")
+        pages = self._gh.get_all(f"{self._api}/releases")
         # Drafts are found only by listing, and several can share a tag.
         ours = [page for page in pages if page["tag_name"] == self._release.tag]
         self._page = min(ours, key=lambda page: (page["draft"], page["id"]), default=None)
         others = (page for page in pages if page not in ours and not page["draft"])
-        self._other_assets = {asset["name"]: asset for page in others for asset in page["assets"]}
+        assets = (asset for page in others for asset in page["assets"])
+        self._other_assets = {a["name"]: a for a in assets if a["state"] == "uploaded"}
         published = self._hashes()
         problems, pending, release = [], [], self._release
         if release.is_tagged or release.is_nightly:
@@ -92,8 +103,14 @@ class GithubRelease:
         return Survey(published, tuple(self._other_assets), tuple(problems), tuple(pending))
 
     def read_wheel(self, name: str) -> Entry:
-        endpoint = self._asset_endpoint(self._other_assets[name])
-        return read_remote_wheel(name, lambda path: gh.download(endpoint, path))
+        with fetched(self, name) as wheel:
+            return Entry.of(wheel)
+
+    def download(self, name: str, path: Path) -> None:
+        self._gh.download(self._asset_endpoint(self._other_assets[name]), path)
+
+    def address_of(self, name: str) -> str:
+        return str(self._other_assets[name]["browser_download_url"])
 
     def upload(self, survey: Survey, reporter: Reporter) -> None:
         page = self._page = self._page or self._create_draft()
@@ -101,12 +118,12 @@ class GithubRelease:
         for asset in self._assets():
             # An upload that was cut leaves a stub, which blocks its name.
             if asset["name"] in missing and asset["state"] != "uploaded":
-                gh.delete(self._asset_endpoint(asset))
+                self._gh.delete(self._asset_endpoint(asset))
         for name, file in missing.items():
             with reporter.step(f"Uploading {name} to GitHub"):
                 file.require_unchanged()
                 url = f"{page['upload_url'].partition('{')[0]}?name={quote(name, safe='')}"
-                gh.upload(url, file.path)
+                self._gh.upload(url, file.path)
         with reporter.step("Confirming GitHub's hashes"):
             published = self._hashes()
             for file in self.files:
@@ -120,14 +137,28 @@ class GithubRelease:
         if self._page and self._page["draft"]:
             # "legacy" goes by version, so a fix to an old series does not become the latest.
             fields = {"draft": False, "tag_name": self._release.tag, "make_latest": "legacy"}
-            self._page = gh.send("PATCH", f"{self._api}/releases/{self._page['id']}", fields)
+            self._page = self._gh.send("PATCH", f"{self._api}/releases/{self._page['id']}", fields)
 
-    def download_addresses(self) -> dict[str, str]:
-        return {asset["name"]: asset["browser_download_url"] for asset in self._assets()}
+    def download_addresses(self, reporter: Reporter) -> dict[str, str]:
+        """Once anyone can download every file, which is a while after the release went public."""
+        addresses: dict[str, str] = {}
+        with reporter.step("Waiting for GitHub to serve the files"):
+            for _ in attempts(_DOWNLOAD_PATIENCE):
+                listed = {asset["name"]: asset["browser_download_url"] for asset in self._assets()}
+                for name in (file.name for file in self.files if file.name not in addresses):
+                    if not _is_served(listed.get(name)):
+                        break
+                    addresses[name] = listed[name]
+                else:
+                    return addresses
+            raise StepError(
+                f"The {self.address} is public, but GitHub does not serve {name} yet, so the "
+                "index is not written. Run the same command again to go on from here."
+            )
 
     def pages_address(self) -> str:
         try:
-            return str(gh.get(f"{self._api}/pages")["html_url"])
+            return str(self._gh.get(f"{self._api}/pages")["html_url"])
         except gh.NotFoundError:
             raise StepError(
                 f"GitHub Pages is not set up for {self._slug}. In its settings, under Pages, "
@@ -136,16 +167,19 @@ class GithubRelease:
 
     def _create_draft(self) -> Json:
         release = self._release
-        fields = {
+        fields: Json = {
             "tag_name": release.tag,
-            "target_commitish": release.commit,
             "name": release.tag,
             "draft": True,
             "prerelease": release.version.is_prerelease,
             "generate_release_notes": not release.is_nightly,
         }
+        # It says where to make a missing tag. GitHub then wants leave to change workflows if that
+        # commit's differ from the default branch's, which a workflow's own token never has.
+        if release.is_nightly:
+            fields["target_commitish"] = release.commit
         try:
-            return dict(gh.send("POST", f"{self._api}/releases", fields))
+            return dict(self._gh.send("POST", f"{self._api}/releases", fields))
         except gh.NotFoundError as error:
             raise StepError(f"{error} Check that the token may write to the repository.") from None
 
@@ -153,12 +187,16 @@ class GithubRelease:
         release = self._release
         ref = str(release.commit) if release.is_nightly else f"tags/{release.tag}"
         try:
-            return str(gh.get(f"{self._api}/commits/{quote(ref)}")["sha"])
+            return str(self._gh.get(f"{self._api}/commits/{quote(ref)}")["sha"])
         except gh.NotFoundError:
             return None
 
     def _assets(self) -> list[Json]:
-        return gh.get_all(f"{self._api}/releases/{self._page['id']}/assets") if self._page else []
+        return (
+            self._gh.get_all(f"{self._api}/releases/{self._page['id']}/assets")
+            if self._page
+            else []
+        )
 
     def _asset_endpoint(self, asset: Json) -> str:
         return f"{self._api}/releases/assets/{asset['id']}"
@@ -174,5 +212,16 @@ class GithubRelease:
             return value
         # Older servers give no digest.
         with tempfile.TemporaryDirectory() as folder:
-            gh.download(self._asset_endpoint(asset), path := Path(folder, "asset"))
+            self._gh.download(self._asset_endpoint(asset), path := Path(folder, "asset"))
             return sha256_file(path)
+
+
+def _is_served(url: str | None) -> bool:
+    """A draft's files have addresses of another form, which the API may give for a while yet."""
+    if not url or "/untagged-" in url:
+        return False
+    try:
+        with http.request("GET", url) as response:
+            return response.ok
+    except UnreachableError:
+        return False

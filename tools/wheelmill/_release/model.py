@@ -1,7 +1,8 @@
 """A release, and what each place that it goes to must be able to do."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -78,8 +79,20 @@ class Destination(Protocol):
         """One of the survey's other files."""
 
 
-def read_remote_wheel(name: str, download: Callable[[Path], None]) -> Entry:
+class Store(Destination, Protocol):
+    """A destination that holds the files themselves."""
+
+    holds_every_wheel: bool
+
+    def download(self, name: str, path: Path) -> None:
+        """One of the survey's other files."""
+
+    def address_of(self, name: str) -> str: ...
+
+
+@contextmanager
+def fetched(store: Store, name: str) -> Iterator[DistFile]:
     """For a published wheel that no catalog describes."""
     with tempfile.TemporaryDirectory() as folder:
-        download(wheel := Path(folder, Path(name).name))
-        return Entry.of(DistFile.read(wheel))
+        store.download(name, wheel := Path(folder, Path(name).name))
+        yield DistFile.read(wheel)

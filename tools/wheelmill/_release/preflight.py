@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from wheelmill._base.errors import WheelmillError
@@ -16,6 +17,7 @@ from wheelmill._release.losses import find_losses, is_accepted, previous_release
 from wheelmill._release.model import Check, Destination, Release
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
+from wheelmill._release.unlisted import has_earlier_release, keep_unlisted
 
 
 @dataclass
@@ -34,6 +36,9 @@ class Preflight:
     ) -> None:
         """A dry run may skip a check, and says so. For an upload, a skipped check has failed."""
         release, index = self.release, self.destinations.index
+        accepted = [*self.section.accept_loss, *accepted]
+        if self.section.index and self.section.index.first == release.version:
+            new_index = True
         checks = [
             Check.of("files", file_problems(release)),
             Check.of("commit", commit_problems(release)),
@@ -43,10 +48,17 @@ class Preflight:
         ]
         for place in self.destinations:
             if index and place is index:
-                index.may_be_new = new_index or self._is_first_release(index)
+                index.may_be_new = lambda: new_index or self._is_first_release(index)
             checks.append(Check.of(f"{place.name} rules", place.broken_rules()))
             with reporter.step(f"Reading {place.address}"):
                 checks.append(_attempt(f"{place.name} contents", self._check_contents, place))
+        if index and index.name in self.destinations.surveys:
+            if index.is_on_pages and not new_index:
+                checks.append(_attempt("pages", _check_pages, index))
+            if list(self.destinations) != [index]:
+                with reporter.step("Comparing the index with the other destinations"):
+                    keep = partial(keep_unlisted, release, self.destinations, reporter)
+                    checks.append(_attempt("earlier releases", keep, accepted))
         with reporter.step("Comparing with the previous release"):
             checks.append(_attempt("losses", self._check_losses, accepted))
         self.checks = list(map(_insisted_on, checks)) if upload else checks
@@ -61,8 +73,7 @@ class Preflight:
         """As far as the other destinations show. With no other, only a local index can show it."""
         if list(self.destinations) == [index]:
             return not index.is_served
-        surveys = self.destinations.surveys.values()
-        return not any(file.endswith(".whl") for survey in surveys for file in survey.other_files)
+        return not has_earlier_release(self.release, self.destinations)
 
     def _check_contents(self, name: str, place: Destination) -> Check:
         survey = self.destinations.surveys[place.name] = place.survey()
@@ -83,17 +94,14 @@ class Preflight:
             since = f"{old[0].wheel.name} {old[0].wheel.release}"
             remarks.append(f"Compared with {since}.")
             for loss, where in find_losses(old, new).items():
-                if is_accepted(loss, [*self.section.accept_loss, *accepted]):
+                if is_accepted(loss, accepted):
                     remarks.append(f"Accepted: {loss.what} is gone from {where}.")
                 else:
                     problems.append(
                         f"{since} had {loss.what}, which is gone from {where}. Bring it back, or "
                         f"accept that with --accept-loss {loss.word}, or in the matrix."
                     )
-        unread = [p.name for p in self.destinations if p.name not in self.destinations.surveys]
-        if unread and not problems:
-            return Check(name, "skipped", (f"These could not be read: {', '.join(unread)}.",))
-        return Check.of(name, problems, dict.fromkeys(remarks) or ["This is the first release."])
+        return self.destinations.verdict(name, problems, remarks or ["This is the first release."])
 
     def _release_pairs(self) -> Iterator[tuple[list[Entry], list[Entry]]]:
         """The previous wheels and the new ones, as the users of each destination see them."""
@@ -116,6 +124,10 @@ def _attempt(name: str, check: Callable[[str, Any], Check], subject: object) -> 
         return Check(name, "skipped", (str(error),))
     except WheelmillError as error:
         return Check.of(name, [str(error)])
+
+
+def _check_pages(name: str, index: StaticIndex) -> Check:
+    return Check.of(name, filter(None, [index.why_not_deployable()]))
 
 
 def _check_login(name: str, repository: Repository) -> Check:

@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -24,10 +24,11 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._project.release_schema import RepositorySection
-from wheelmill._release import remnants
+from wheelmill._release import pypi_rules, remnants
 from wheelmill._release.contents import ATTESTATION_SUFFIX
-from wheelmill._release.model import Release, Survey, read_remote_wheel
+from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._release.simple import Links, LoginNeededError, is_same_server, read_links
+from wheelmill._release.waiting import attempts
 from wheelmill._wheel.dist import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
@@ -35,11 +36,9 @@ _SITES = {
     DEFAULT_REPOSITORY: twine_addresses.WAREHOUSE_WEB,
     TEST_REPOSITORY: twine_addresses.TEST_WAREHOUSE,
 }
-_PYPI_MAX_SIZE = 100 * 2**20
-_PYPI_PLATFORM = re.compile(r"any|win32|linux_armv[67]l|(win|manylinux\d*|musllinux|macosx)_.+")
-# An index may take a while to list what it has accepted. PyPI's is behind a cache.
-_WAITS = (0, 1, 4)
-_PYPI_WAITS = (*_WAITS, 10, 15, 30, 60, 60)
+# An index may take a while to list what it has accepted. PyPI's caches keep a page for ten minutes.
+_PATIENCE, _PYPI_PATIENCE = 5, 660  # seconds
+_NAME_IS_TAKEN = re.compile(r"already exists?|\b409 Conflict", re.IGNORECASE)
 
 
 class Repository:
@@ -51,6 +50,8 @@ class Repository:
         pypi_site = _SITES.get(as_folder(self.address))
         self._is_pypi = bool(pypi_site)
         self._simple = as_folder(section.simple or f"{pypi_site or as_folder(self.address)}simple")
+        self._has_pypi_rules = self._is_pypi or section.rules == "pypi"
+        self.holds_every_wheel = section.files == "all"
         self._reader: http.Login | None = None
         self._links: Links = {}
         self._remnants: Links = {}
@@ -60,8 +61,7 @@ class Repository:
         )
 
     def broken_rules(self) -> Iterator[str]:
-        has_pypi_rules = self._is_pypi or self._section.rules == "pypi"
-        limit = self._section.max_size or (_PYPI_MAX_SIZE if has_pypi_rules else None)
+        limit = self._section.max_size or (pypi_rules.MAX_SIZE if self._has_pypi_rules else None)
         for file in self.files:
             if limit and file.size > limit:
                 yield (
@@ -69,8 +69,10 @@ class Repository:
                     f"of {format_size(limit)}. Make a smaller variant the default, or get the "
                     "limit raised and set 'max-size'."
                 )
-            if has_pypi_rules and file.name in self._release.entries:
-                yield from _broken_pypi_rules(file)
+            if self._has_pypi_rules and file.name in self._release.entries:
+                yield from pypi_rules.wheel_refusals(file, is_private=not self._is_pypi)
+            elif self._has_pypi_rules and file.name not in self._release.variants:
+                yield from pypi_rules.sdist_refusals(file, is_private=not self._is_pypi)
 
     def survey(self) -> Survey:
         published = self._published()
@@ -82,11 +84,21 @@ class Repository:
                 link = self._links[file.name]
                 if remnants.is_remnant(link.url, self._login_for(link.url), file.path):
                     self._remnants[file.name] = link
-        return remnants.plan_repair(survey, self._remnants, self.files, self._links)
+        survey = remnants.plan_repair(survey, self._remnants, self.files, self._links)
+        new = [file for file in self.files if file.name not in published]
+        late = pypi_rules.closed_releases(new, self._links.values()) if self._has_pypi_rules else ()
+        return replace(survey, problems=(*survey.problems, *late))
 
     def read_wheel(self, name: str) -> Entry:
-        url = self._links[name].url
-        return read_remote_wheel(name, lambda path: http.download(url, path, self._login_for(url)))
+        with fetched(self, name) as wheel:
+            return Entry.of(wheel)
+
+    def download(self, name: str, path: Path) -> None:
+        url = self.address_of(name)
+        http.download(url, path, self._login_for(url))
+
+    def address_of(self, name: str) -> str:
+        return self._links[name].url
 
     def check_login(self) -> None:
         """Offer no file. A server refuses a bad login before it notices that."""
@@ -127,14 +139,20 @@ class Repository:
         except StepError as error:
             # The answer may have been lost, or a killed run's twine may have got there first.
             with suppress(StepError):
-                if self._published().get(file.name) == file.sha256:
+                for _ in attempts(self._patience if _NAME_IS_TAKEN.search(str(error)) else 0):
+                    if published := self._published().get(file.name):
+                        break
+                if published == file.sha256:
                     return
             message = redacted(str(error), self._login[1])
             raise StepError(f"{message}\nRun the same command again to go on from here.") from None
 
+    @property
+    def _patience(self) -> int:
+        return _PYPI_PATIENCE if self._is_pypi else _PATIENCE
+
     def _confirm(self) -> None:
-        for seconds in _PYPI_WAITS if self._is_pypi else _WAITS:
-            time.sleep(seconds)
+        for _ in attempts(self._patience):
             published = self._published()
             if len(published) == len(self.files):
                 break
@@ -208,21 +226,3 @@ class Repository:
             f"{self.address} refused the user name or password ({cause}). "
             "Correct TWINE_USERNAME and TWINE_PASSWORD."
         )
-
-
-def _broken_pypi_rules(file: DistFile) -> Iterator[str]:
-    distribution = file.distribution
-    if distribution.version.local:
-        yield (
-            f"{file.name} has a local version, which PyPI refuses. Remove `files: all`, "
-            "or set `rules: none` if this repository takes them."
-        )
-    for platform in sorted({tag.platform for tag in distribution.tags}):
-        if not _PYPI_PLATFORM.fullmatch(platform):
-            yield f"{file.name} has the tag {platform}, which PyPI refuses. Repair the wheel."
-    for requirement in distribution.requirements.all:
-        if requirement.url:
-            yield (
-                f"{file.name} requires {requirement.name} by its address, which PyPI refuses. "
-                "Require it by name."
-            )

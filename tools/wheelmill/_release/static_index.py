@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
+from wheelmill._index.catalog import CATALOG_FILE, REBUILD, Catalog, merged, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._index.site import gather_files, linked_to, write_site
 from wheelmill._project.release_schema import PAGES, IndexSection
 from wheelmill._release.model import Release, Survey
+from wheelmill._wheel.dist import DistFile
 
 _PAGES_SITE_LIMIT = 10**9
 
@@ -25,7 +27,8 @@ class StaticIndex:
         self._section, self._release, self._find_pages = section, release, find_pages
         self.folder = root / section.folder
         self.files = release.wheels
-        self.may_be_new = False
+        self.may_be_new: Callable[[], bool] = lambda: False
+        self._restored: list[DistFile] = []
         self._url = None if section.url in (None, PAGES) else as_folder(str(section.url))
         self._previous = Catalog(wheels=())
 
@@ -42,6 +45,14 @@ class StaticIndex:
     def links_to_github(self) -> bool:
         return self._section.files == "github"
 
+    @property
+    def is_on_pages(self) -> bool:
+        return self._section.url == PAGES
+
+    @property
+    def earlier(self) -> tuple[Entry, ...]:
+        return self._previous.wheels
+
     def broken_rules(self) -> Iterator[str]:
         if self.folder.resolve().is_relative_to(self._release.dist.resolve()):
             yield f"The index's folder is inside {self._release.dist}. Name another as 'folder'."
@@ -51,11 +62,13 @@ class StaticIndex:
             self._url = as_folder(self._find_pages())
         local = read_catalog(self.folder)
         served = read_catalog(self._url) if self._url else None
-        if not (local or served or self.may_be_new):
+        if not (local or served or self.may_be_new()):
             where = f"{self._url}{CATALOG_FILE}" if self._url else self.folder / CATALOG_FILE
             raise StepError(
                 f"There is no previous index at {where}, so earlier releases would vanish. "
-                "Restore it or correct its address. If this is the first, add --new-index."
+                f"Deploy the last site, correct its address, or {REBUILD}. "
+                "If this is the first, add --new-index, or "
+                f"set `first: {self._release.version}` under 'index'."
             )
         self._previous = merged(served, local)
         names = {file.name for file in self.files}
@@ -70,11 +83,30 @@ class StaticIndex:
     def read_wheel(self, name: str) -> Entry:
         return next(entry for entry in self._previous.wheels if entry.file == name)
 
+    def why_not_deployable(self) -> str | None:
+        """A repository has one site on Pages, and a deployment replaces all of it."""
+        if not (self.is_on_pages and self._url) or read_catalog(self._url):
+            return None
+        if http.read_page(self._url) is None:
+            return None
+        return (
+            f"{self._url} serves another site, which the index would replace. Give 'index' "
+            f"another 'url', or to replace it, set `first: {self._release.version}` there."
+        )
+
+    def restore(self, wheel: DistFile, address: str | None, reporter: Reporter) -> None:
+        """List an earlier release's wheel: at that address, or else beside the pages."""
+        entry = Entry.of(wheel)
+        if address:
+            entry = linked_to(entry, address, reporter)
+        self._previous = self._previous.adding([entry])
+        self._restored.append(wheel)
+
     def gather_earlier_files(self) -> None:
         """Before any upload, so that a lost file stops the release while it still can."""
         names = {file.name for file in self.files}
         earlier = (entry for entry in self._previous.wheels if entry.file not in names)
-        gather_files(self.folder, earlier, (), self._url)
+        gather_files(self.folder, earlier, self._restored, self._url)
 
     def write(self, addresses: Mapping[str, str], reporter: Reporter) -> None:
         """`addresses` has each wheel that lies elsewhere."""

@@ -1,6 +1,8 @@
 """wheelmill publish"""
 
 import argparse
+import os
+import shlex
 import sys
 import tempfile
 import textwrap
@@ -39,6 +41,7 @@ def run(args: argparse.Namespace) -> bool:
             _print_report(report)
         if is_sent := args.upload and report.ok:
             destinations.upload(reporter)
+            _tell_workflow(destinations)
     if args.json:
         checks = list(map(asdict, report.checks))
         places = [_describe(place, destinations) for place in destinations]
@@ -49,6 +52,14 @@ def run(args: argparse.Namespace) -> bool:
     else:
         print(f"\n{_conclusion(report, is_sent)}")
     return report.ok
+
+
+def _tell_workflow(destinations: Destinations) -> None:
+    """The release workflow learns from this where the site is, and whether it goes to Pages."""
+    index, outputs = destinations.index, os.environ.get("GITHUB_OUTPUT")
+    if outputs and index and not destinations.index_waits:
+        with Path(outputs).open("a", encoding="utf-8") as file:
+            file.write(f"site={index.folder}\npages={str(index.is_on_pages).lower()}\n")
 
 
 def _print_report(report: Preflight) -> None:
@@ -102,7 +113,10 @@ def _conclusion(report: Preflight, is_sent: bool) -> str:
     if destinations.index_waits:
         lines.append("The index is not written. Publish the draft, then run this again.")
     elif destinations.index:
-        lines.append(f"The index is written. Deploy the folder {destinations.index.folder} next.")
+        folder = destinations.index.folder
+        lines.append(f"The index is written. Deploy the folder {folder} next.")
+        if destinations.index.is_served:
+            lines.append(f"Then check it with `wheelmill confirm {shlex.quote(str(folder))}`.")
     return "\n".join(lines)
 
 

@@ -1,0 +1,103 @@
+"""Releases that other destinations hold and the index lacks, as after a failed deployment."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.version import Version
+
+from wheelmill._base.reporter import Reporter
+from wheelmill._index.entry import Entry
+from wheelmill._release.destinations import Destinations
+from wheelmill._release.model import Check, Release, Store, fetched
+from wheelmill._release.static_index import StaticIndex
+from wheelmill._targets.label import WheelName
+from wheelmill._wheel.dist import DistFile
+
+
+def has_earlier_release(release: Release, destinations: Destinations) -> bool:
+    """One that wheelmill built. What a project published before that was never in an index."""
+    for store in _stores(destinations):
+        wheels = _wheels(destinations.surveys[store.name].other_files)
+        ours = [file for file in wheels if wheels[file].name in release.packages]
+        if ours:
+            with fetched(store, max(ours, key=lambda file: wheels[file].release)) as newest:
+                if _is_for_an_index(newest):
+                    return True
+    return False
+
+
+def keep_unlisted(
+    release: Release,
+    destinations: Destinations,
+    reporter: Reporter,
+    name: str,
+    accepted: Collection[str],
+) -> Check:
+    """Add them to the index where a destination has them whole. Otherwise the check fails."""
+    index, problems, remarks = destinations.index, [], []
+    assert index
+    listed = index.earlier
+    seen = {*release.planned, *(entry.file for entry in listed)}
+    for store in _stores(destinations):
+        files = (f for f in destinations.surveys[store.name].other_files if f not in seen)
+        is_whole = store.holds_every_wheel and (store.name == "github" or not index.links_to_github)
+        packages = release.packages if is_whole else ()
+        for file, wheel in _in_the_era_of(listed, packages, _wheels(files)):
+            seen.add(file)
+            what, word = f"{wheel.name} {wheel.release}", f"release-{wheel.release}"
+            if word in accepted:
+                remarks.append(f"Accepted: {what} stays out of the index.")
+            elif not is_whole:
+                problems.append(
+                    f"The {store.name} has {what}, but the index does not, so its site was never "
+                    f"deployed. Deploy that one first, or add its wheels with `wheelmill index "
+                    f"DIST --output {index.folder}`, or accept that with --accept-loss {word}."
+                )
+            elif _restore(index, store, file, destinations.scratch, reporter):
+                remarks.append(f"The index lacks {what}. It is restored from {store.address}.")
+            else:
+                remarks.append(f"{file} stays out of the index: no release of wheelmill made it.")
+    return destinations.verdict(name, problems, remarks)
+
+
+def _stores(destinations: Destinations) -> list[Store]:
+    stores = (destinations.github, destinations.repository)
+    return [store for store in stores if store and store.name in destinations.surveys]
+
+
+def _wheels(files: Iterable[str]) -> dict[str, WheelName]:
+    wheels = {}
+    for file in files:
+        with suppress(ValueError):  # not a wheel
+            wheels[file] = WheelName.parse(file)
+    return wheels
+
+
+def _in_the_era_of(
+    listed: Collection[Entry], packages: Collection[str], wheels: dict[str, WheelName]
+) -> Iterator[tuple[str, WheelName]]:
+    """Those from the index's first version of their package on, and all of these new `packages`."""
+    first: dict[str, Version] = {}
+    for known in (entry.wheel for entry in listed):
+        first[known.name] = min(known.release, first.get(known.name, known.release))
+    for file, wheel in sorted(wheels.items()):
+        if wheel.name in first:
+            if wheel.release >= first[wheel.name]:
+                yield file, wheel
+        elif listed and wheel.name in packages:
+            yield file, wheel
+
+
+def _restore(
+    index: StaticIndex, store: Store, file: str, scratch: Path, reporter: Reporter
+) -> bool:
+    store.download(file, path := scratch / Path(file).name)
+    if not _is_for_an_index(wheel := DistFile.read(path)):
+        return False
+    index.restore(wheel, store.address_of(file) if index.links_to_github else None, reporter)
+    return True
+
+
+def _is_for_an_index(wheel: DistFile) -> bool:
+    return bool(wheel.facts.record and wheel.facts.record.publishable)
