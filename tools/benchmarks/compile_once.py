@@ -96,7 +96,7 @@ def time_project(mill: Mill, args: argparse.Namespace) -> None:
         package = {"source": args.project, "python": pythons}
         matrix = {"schema": 1, "packages": [package], "cuda": args.cuda, "gpus": groups}
         YAML().dump(matrix | {"torch": {"build": args.torch}}, mill.folder / "matrix.yaml")
-        options = ("--matrix", mill.folder / "matrix.yaml", *selection)
+        options = ("--matrix", f"{mill.folder}/matrix.yaml", *selection)
         return mill.build(*options, UV_CACHE_DIR=str(caches[1]))
 
     print(f"{args.project}, torch {args.torch}, Python {', '.join(args.python)}")

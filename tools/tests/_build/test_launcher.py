@@ -36,7 +36,7 @@ def codes_in(command):
 
 def test_it_names_a_source_and_sets_the_host_compiler():
     command, _ = launch("nvcc", "-ccbin theirs", "/c/w/src/a b,c.cu")
-    assert command[:3] == ["sccache", "real-nvcc", "-ccbin=real-g++"]
+    assert command[:3] == ["sccache", "real-nvcc", "-ccbin=/c/w/cuda/host/g++"]
     assert "-Xfatbin=--ident=a%20b%2Cc.cu" in command
     assert "theirs" not in command
 
@@ -56,7 +56,7 @@ def test_a_link_is_known_however_its_output_is_named(output, tmp_path, monkeypat
 def test_a_link_gets_our_flags_once_whether_it_passes_them_on_or_not():
     for given in ([], ["-static-libstdc++"]):
         command = command_for("g++", ["a.o", "-o", "a.so", *given], CONFIG, [])
-        assert command == ["real-g++", "a.o", "-o", "a.so", "-static-libstdc++"]
+        assert command == ["/c/w/cuda/host/g++", "a.o", "-o", "a.so", "-static-libstdc++"]
 
 
 @pytest.mark.parametrize(

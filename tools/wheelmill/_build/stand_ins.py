@@ -6,8 +6,9 @@ import shutil
 import statistics
 from pathlib import Path
 
+from wheelmill._base.files import code_digest
 from wheelmill._build.backend import Backend, whole_torch
-from wheelmill._build.inside import launcher, shared
+from wheelmill._build.inside import host, launcher, shared
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._support.gpu_support import as_glob
 from wheelmill._targets.gpus import Target, runs_on
@@ -27,16 +28,32 @@ def install_stand_ins(tools: Path, config: shared.Config, backend: Backend) -> P
     (hooks / _PACKAGE / shared.CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
     start = f"from {_PACKAGE}.startup import install\ninstall()\n"
     (hooks / "sitecustomize.py").write_text(start, encoding="utf-8")
-    script = (
-        f"#!{backend.workshop.python(backend.setup.python)} -IS\n"
-        f"import sys\nsys.path.append({str(hooks)!r})\n"
-        f"from {_PACKAGE}.launcher import main\nmain()\n"
-    )
+    python = backend.workshop.python(backend.setup.python)
     caches = launcher.CACHES if "compiler-cache" not in config["off"] else ()
     for name in (*launcher.COMPILERS, *caches):
-        (tools / name).write_text(script, encoding="utf-8")
-        (tools / name).chmod(0o755)
+        _write_program(tools / name, _python_script(python, hooks, "launcher"))
+    folder = Path(host.folder_of(config))
+    folder.mkdir()
+    _write_program(folder / "step", _python_script(python, hooks, "host"))
+    for name in ("gcc", "g++"):
+        # sccache knows a compiler by its bytes. These name all behind it, and no Python.
+        identity = f"{config['tools'][name]} {code_digest('_build/inside')}"
+        _write_program(folder / name, f'#!/bin/sh\n# {identity}\nexec {folder}/step {name} "$@"\n')
+    assembler = f'exec {tools}/as --MD "${host.ASSEMBLER_RULES}.$$" "$@"'
+    _write_program(folder / "as", f"#!/bin/sh\n{assembler}\n")
     return hooks
+
+
+def _python_script(python: Path, hooks: Path, module: str) -> str:
+    return (
+        f"#!{python} -IS\nimport sys\nsys.path.append({str(hooks)!r})\n"
+        f"from {_PACKAGE}.{module} import main\nmain()\n"
+    )
+
+
+def _write_program(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    path.chmod(0o755)
 
 
 def config_for(
@@ -65,6 +82,7 @@ def config_for(
         "cxx_standard": _standard_of(torch) if torch else None,
         "debug_symbols": declared.debug_symbols,
         "expects_kernels": declared.kernels,
+        "is_clean": backend.is_clean,
     }
 
 

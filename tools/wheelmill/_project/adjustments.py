@@ -17,5 +17,6 @@ Adjustment = Literal[
     "nvidia-libraries",
     "rpath",
     "hidden-archives",
+    "python-headers",
 ]
 ADJUSTMENTS: tuple[Adjustment, ...] = get_args(Adjustment)

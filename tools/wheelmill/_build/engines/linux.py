@@ -96,6 +96,9 @@ class LinuxEngine:
         cacher = None if self._why_no_sccache() else toolchain.prefix / "bin/sccache"
         backend.extra_env |= compiler_env(toolchain, variant, backend, cacher)
         backend.extra_env |= jobs_env(backend) | self._torch_env(toolchain)
+        # The launcher takes this back. A project's own call of sccache gets no old object, since
+        # its key would not hold all that the compile read.
+        backend.extra_env["SCCACHE_RECACHE"] = "1"
         return cacher
 
     def compile(self, backend: Backend) -> Compiled:

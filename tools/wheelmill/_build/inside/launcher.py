@@ -1,15 +1,16 @@
 """Stands in for gcc, g++ and nvcc in a build, whatever its backend.
 
 It holds each call to the wheel's GPUs, adds the flags that make the output the same in any folder,
-and sends the project's own compiles through sccache. It imports little, as it runs once per file.
+and sends the project's own compiles through sccache.
 """
 
 import os
 import re
 import sys
 
-from . import shared
-from .gpu_flags import NO_FATBIN_FLAGS, Events, with_our_gpus
+from . import attempts, host, shared
+from .arguments import COMPILE_FLAGS, expanded, linked_file, named_files
+from .gpu_flags import Events, with_our_gpus
 from .shared import Config
 
 COMPILERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "nvcc": "nvcc"}
@@ -21,9 +22,7 @@ _PROBE_FOLDERS = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerId", "/meson-private
 _DROPPED_WITH_VALUE = ("-ccbin", "--compiler-bindir", "-MF", "-MT", "--dependency-output")
 _DROPPED = ("-MD", "-MMD", "--generate-dependencies-with-compile")
 _PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-/")
-_COMPILE_FLAGS = {"-c", "--compile", "-dc", "--device-c"}
-_NO_LINK_FLAGS = {*_COMPILE_FLAGS, *NO_FATBIN_FLAGS, "-S", "-r", "-dlink", "--device-link"}
-_NO_LINK_FLAGS |= {"-lib", "--lib", "-fatbin", "--fatbin"}
+_CONDA_BUILD_MAP = "-fdebug-prefix-map=/home/conda/feedstock_root/"
 _NATIVE = r"-m(?:arch|tune|cpu)=native\b"
 _STANDARD = re.compile(r"(--?std=|)(c|gnu)\+\+(\w\w)")
 _STANDARD_YEARS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
@@ -32,8 +31,12 @@ _DEFAULT_STANDARD = 17
 
 def command_for(tool: str, arguments: list[str], config: Config, events: Events) -> list[str]:
     """What it changes of the project's wishes is added to `events`."""
-    is_compile = not _COMPILE_FLAGS.isdisjoint(arguments)
-    name = _source_name(arguments, config) if is_compile else None
+    is_compile = not COMPILE_FLAGS.isdisjoint(arguments)
+    source = _only_source(arguments)
+    name = _source_name(source, config) if source else None
+    tools = config["tools"]
+    if _makes_code(arguments):
+        tools = tools | {gcc: f"{host.folder_of(config)}/{gcc}" for gcc in ("gcc", "g++")}
     # A probe is changed alike, so that it finds what the compile will. But that is no news.
     arguments = _adjusted(tool, arguments, name, config, [] if _is_probe(arguments) else events)
     # The later map wins, so the project's own folder comes last.
@@ -49,23 +52,23 @@ def command_for(tool: str, arguments: list[str], config: Config, events: Events)
         arguments = _without_dropped_flags(arguments)
         # CMake links CUDA code with the host compiler that it sees in a probe's verbose output.
         is_asked = "-v" in arguments and _is_probe(arguments)
-        host = f"{config['work']}/cuda/bin/g++" if is_asked else config["tools"]["g++"]
-        flags = [f"-ccbin={host}", *_nvcc_flags(name, is_compile, host_flags, config)]
-    if _linked_file(arguments):
+        ccbin = f"{config['work']}/cuda/bin/g++" if is_asked else tools["g++"]
+        flags = [f"-ccbin={ccbin}", *_nvcc_flags(name, is_compile, host_flags, config)]
+    if linked_file(arguments):
         # Not every build passes LDFLAGS on, and nvcc knows none of them.
         arguments = [*arguments, *(flag for flag in config["link_flags"] if flag not in arguments)]
         flags += ["-forward-unknown-to-host-compiler"] if tool == "nvcc" else []
     cache = [config["sccache"]] if name and config["sccache"] else []
-    return [*cache, config["tools"][tool], *flags, *arguments]
+    return [*cache, tools[tool], *flags, *arguments]
 
 
-def _nvcc_flags(name: str | None, is_compile: bool, host: list[str], config: Config) -> list[str]:
+def _nvcc_flags(name: str | None, is_compile: bool, gcc: list[str], config: Config) -> list[str]:
     flags = []
     if config["cross_runtime"]:
         flags.append(f"--target-directory={config['cuda_target']}")
         flags += [] if is_compile else [f"-L{config['cross_runtime']}"]
     if name:
-        flags += [f"-Xcompiler={flag}" for flag in host]
+        flags += [f"-Xcompiler={flag}" for flag in gcc]
         flags += ["-lineinfo"] if config["debug_symbols"] else []
         # Anonymous namespaces are named after a hash of this path.
         flags += [f"-X{stage}=--orig_src_path_name={name}" for stage in ("cudafe", "cicc")]
@@ -86,6 +89,8 @@ def _adjusted(
     is_cxx = name and not name.endswith(".c")
     if standard and is_cxx and "cxx-standard" not in config["off"]:
         arguments = _with_standard(arguments, standard, events)
+    if name and tool != "nvcc" and "python-headers" not in config["off"]:
+        arguments = _alike_for_each_python(arguments)
     if tool == "nvcc" and "gpu-list" not in config["off"] and not _is_probe(arguments):
         arguments = with_our_gpus(arguments, name, config, events)
     return arguments
@@ -129,40 +134,35 @@ def _is_probe(arguments: list[str]) -> bool:
     return any(folder in place for place in places for folder in _PROBE_FOLDERS)
 
 
-def _linked_file(arguments: list[str]) -> str | None:
-    """What the call links, if it is a link."""
-    words = [part for word in arguments for part in _expanded(word)]
-    if not _NO_LINK_FLAGS.isdisjoint(words):
-        return None
-    for word, following in zip(words, [*words[1:], None], strict=False):
-        if word in ("-o", "--output", "--output-file"):
-            return following
-        if found := re.fullmatch(r"(?:--output(?:-file)?=|-o=?)(.+\.so[\d.]*)", word):
-            return found[1]
-    return None
+def _makes_code(arguments: list[str]) -> bool:
+    """A question, such as --version, names no file."""
+    words, _ = expanded(arguments)
+    has_file = "-o" in words or _only_source(arguments) or named_files(words)
+    return bool(has_file) and not _is_probe(arguments)
 
 
-def _expanded(word: str) -> list[str]:
-    if not word.startswith("@") or not os.path.isfile(word[1:]):
-        return [word]
-    import shlex
-
-    with open(word[1:], encoding="utf-8", errors="surrogateescape") as file:
-        return shlex.split(file.read())
-
-
-def _source_name(arguments: list[str], config: Config) -> str | None:
-    """The one source's path from the project's root, in characters that nvcc passes on whole."""
+def _only_source(arguments: list[str]) -> str | None:
+    """What the call compiles, if that is one file of the project's."""
     sources = [word for word in arguments if word.endswith(_SOURCE_SUFFIXES) and word[0] != "-"]
-    if len(sources) != 1 or _is_probe(arguments):
-        return None
-    path = os.path.realpath(sources[0])
+    is_compile = not COMPILE_FLAGS.isdisjoint(arguments) and not _is_probe(arguments)
+    return sources[0] if is_compile and len(sources) == 1 else None
+
+
+def _source_name(source: str, config: Config) -> str:
+    """Its path from the project's root, in characters that nvcc passes on whole."""
+    path = os.path.realpath(source)
     # The cache holds what build requirements bring, such as nanobind's own sources.
-    for folder in (config["project"], config["work"], config["cache"]):
-        if path.startswith(f"{folder}/"):
-            name = os.fsencode(path.removeprefix(f"{folder}/"))
-            return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in name)
-    return None
+    folders = (config["project"], config["work"], config["cache"], "")
+    folder = next(folder for folder in folders if path.startswith(f"{folder}/"))
+    name = os.fsencode(path.removeprefix(f"{folder}/"))
+    return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in name)
+
+
+def _alike_for_each_python(arguments: list[str]) -> list[str]:
+    """setuptools passes on the flags that its Python was built with."""
+    kept = (word for word in arguments if not word.startswith(_CONDA_BUILD_MAP))
+    # From 3.12 on it is the latter, which only adds that pointers wrap too.
+    return ["-fno-strict-overflow" if word == "-fwrapv" else word for word in kept]
 
 
 def _without_dropped_flags(arguments: list[str]) -> list[str]:
@@ -217,14 +217,12 @@ def _stand_in_for_cache(called_as: str, arguments: list[str], config: Config) ->
     os.execvp(arguments[0], arguments)
 
 
-def _link(command: list[str], output: str, config: Config) -> None:
+def _report_link(output: str, config: Config) -> None:
     from .fingerprint import code_fingerprint
 
-    status = os.spawnv(os.P_WAIT, command[0], command)
-    if not status and os.path.isfile(output):
+    if os.path.isfile(output):
         with open(output, "rb") as file:
             shared.report(config, shared.LINKED, code_fingerprint(file))
-    sys.exit(status if status >= 0 else 128 - status)
 
 
 def main() -> None:
@@ -239,6 +237,9 @@ def main() -> None:
     command = command_for(tool, arguments, config, events)
     for kind, text in events:
         shared.report(config, kind, text)
-    if (output := _linked_file(arguments)) and not _is_probe(arguments):
-        _link(command, output, config)
-    os.execv(command[0], command)
+    if not _makes_code(arguments):
+        os.execv(command[0], command)
+    status = attempts.run(command, _only_source(arguments), tool == "nvcc", config)
+    if not status and (output := linked_file(arguments)):
+        _report_link(output, config)
+    sys.exit(status)

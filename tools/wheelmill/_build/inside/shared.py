@@ -35,6 +35,7 @@ class Config(TypedDict):
     cxx_standard: int | None
     debug_symbols: bool
     expects_kernels: bool
+    is_clean: bool
 
 
 def read_config() -> Config:
