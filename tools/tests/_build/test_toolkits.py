@@ -1,18 +1,24 @@
 """Every toolkit, the other CPU type, and a compile cache that machines share."""
 
+import ctypes
 import shutil
 import socket
 import subprocess
-from dataclasses import replace
+import zipfile
 
 import pytest
 
+from helpers.building import append
 from helpers.projects import git, replace_in, wheelmill, wheelmill_json
 from helpers.waiting import wait_until
 from wheelmill._base.files import sha256_file
-from wheelmill._cli import main
+from wheelmill._base.reporter import Reporter
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
+from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.read import read_facts
 
 pytestmark = pytest.mark.integration
 
@@ -51,16 +57,71 @@ def test_each_cell_is_reproducible_and_imports(sample_project, new_cache, cuda, 
     assert ("emulator" in imported["environment"]) == (platform == "aarch64")
 
 
-def test_a_toolkit_that_sccache_breaks_builds_without_it(
-    sample_project, new_cache, monkeypatch, capsys
-):
-    broken = replace(BUILD_TOOLKITS[Cuda(12, 8)], suits_sccache=False)
-    monkeypatch.setitem(BUILD_TOOLKITS, broken.cuda, broken)
-    monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(cache := new_cache()))
-    monkeypatch.chdir(sample_project())
-    assert main(["build", "--variant", "sm90"]) == 0
-    assert "note: sccache is off: it is reported to break" in capsys.readouterr().err
-    assert not (cache / "sccache").exists()
+def unlocked(project, cuda, gpus):
+    (project / LOCK_FILE).unlink()
+    (project / "matrix.yaml").write_text(f"packages: .\ncuda: {cuda}\ngpus: {gpus}\n")
+    return project
+
+
+@pytest.mark.parametrize("cuda", ["12.1", "12.4", "13.2", "13.5"])
+def test_old_and_new_toolkits_build_through_the_compile_cache(sample_project, cuda):
+    # PTX alone for 9.0 has a step that sccache does not know from CUDA 13.3 on.
+    project = unlocked(sample_project(), cuda, gpus := "8.0;90-virtual")
+    wheelmill(project, "lock")
+    builds = []
+    for _ in range(2):
+        append(project / "pyproject.toml", "# another wheel, with the same sources\n")
+        builds += wheelmill_json(project, "build")["wheels"]
+    assert builds[1]["cache_hits"] > 4
+    assert builds[1]["cache_misses"] == 0
+    wheel = project / builds[1]["path"]
+    assert wheelmill_json(project, "verify", wheel, "--gpus", gpus, "--cuda", cuda)["ok"]
+    assert {image.toolkit for image in library_of(wheel).images} == {Cuda.parse(cuda)}
+    assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"
+
+
+def library_of(wheel):
+    (library,) = read_facts(wheel).libraries
+    return library
+
+
+def test_the_compile_cache_changes_no_byte_with_a_toolkit_from_wheels(sample_project):
+    libraries = []
+    for sccache in ("on", "off"):
+        project = unlocked(sample_project(), "13.5", "8.0;9.0+PTX")
+        (built,) = wheelmill_json(project, "build", WHEELMILL_SCCACHE=sccache)["wheels"]
+        with zipfile.ZipFile(project / built["path"]) as wheel:
+            libraries.append(wheel.read(library_of(project / built["path"]).path))
+    assert libraries[0] == libraries[1]
+
+
+def test_a_toolkit_from_wheels_gets_a_stub_of_the_driver(workshop):
+    toolchain = Workshop(workshop.settings, None, Reporter()).toolchain(
+        Cuda(13, 5), Platform.host(), "2.28"
+    )
+    driver = ctypes.CDLL(str(toolchain.driver_stub))
+    assert driver.cuInit(0) == driver.cuMemAlloc_v2() == driver.cuLaunchKernel_ptsz() == 34
+
+
+def test_a_toolkit_with_no_row_is_asked_by_lock(sample_project, monkeypatch, cli):
+    row = BUILD_TOOLKITS[Cuda(13, 5)]
+    monkeypatch.delitem(BUILD_TOOLKITS, row.cuda)
+    monkeypatch.chdir(project := unlocked(sample_project(), "13.5", "10.7f"))
+    assert "GPU targets are not yet asked of its nvcc" in cli("plan")[1]
+    assert cli("lock")[0] == 0
+    (answers,) = (entry.nvcc for entry in read_lock(project / LOCK_FILE).values() if entry.nvcc)
+    assert (answers.arches, answers.ptx, answers.newest_gcc) == (row.arches, "9.5", 16)
+    status, said = cli("build")
+    assert status == 0
+    assert "the driver that came with it is not known" in said
+    status, said = cli("build", "--gpus", "7.0")
+    assert status == 2
+    assert "its nvcc does not target 7.0" in said
+
+
+def test_a_version_with_no_compiler_is_named(sample_project):
+    refusal = wheelmill(unlocked(sample_project(), "19.0", "9.0"), "lock", expect=2).stderr
+    assert "There is no compiler for CUDA 19.0" in refusal
 
 
 def free_port():

@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
 from wheelmill._build.backend import Backend
+from wheelmill._build.sccache import nvcc_for_sccache
 from wheelmill._build.stand_ins import config_for, install_stand_ins
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import for_cmake, for_torch
+from wheelmill._targets.toolkits import why_toolkit_cannot_target
 from wheelmill._toolchain.workshop import Toolchain
 
 _BINUTILS = (
@@ -23,6 +26,8 @@ def compiler_env(
     toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
 ) -> dict[str, str]:
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
+    if reason := why_toolkit_cannot_target(setup.cuda, setup.targets, toolchain.arches):
+        raise InputError(f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either.")
     home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
     tools.mkdir(parents=True)
     for name in _BINUTILS:
@@ -38,6 +43,9 @@ def compiler_env(
         folders = [*(prefix / "lib" for prefix in extras), toolchain.driver_stub.parent]
         link_flags += [f"-L{folder}" for folder in folders]
     config = config_for(toolchain, setup, backend, sccache, link_flags)
+    if sccache:
+        nvcc = nvcc_for_sccache(toolchain.nvcc, setup.cuda, home / "for-sccache")
+        config["tools"]["nvcc"] = str(nvcc)
     hooks = install_stand_ins(tools, config, backend)
     trimming = [*_HIDDEN_ARCHIVES] if declared.adjusts("hidden-archives") else []
     trimming += [] if declared.debug_symbols else ["-s"]

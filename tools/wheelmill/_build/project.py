@@ -50,6 +50,7 @@ class Project:
             targets=targets,
             identify=ask_backend,
             fetch=partial(fetch, root=self.matrix.root, workshop=self.workshop),
+            locked_arches=self.workshop.pins.locked_arches,
         )
         for note in plan.notes:
             self.workshop.reporter.note(note)

@@ -13,7 +13,7 @@ from wheelmill._plan.variant import CudaSetup
 from wheelmill._support.gpu_support import as_glob
 from wheelmill._targets.gpus import Target, runs_on
 from wheelmill._targets.spelling import nvcc_code
-from wheelmill._targets.toolkits import BUILD_TOOLKITS, KNOWN_GPUS, gpus_named
+from wheelmill._targets.toolkits import KNOWN_GPUS, gpus_named
 from wheelmill._toolchain.workshop import Toolchain
 from wheelmill._wheel.record import GpuException
 
@@ -64,7 +64,7 @@ def config_for(
     link_flags: list[str],
 ) -> shared.Config:
     declared, torch = setup.package.declared, whole_torch(setup, backend.workshop)
-    suffixed = (arch for arch in BUILD_TOOLKITS[setup.cuda].arches if arch.suffix)
+    suffixed = (arch for arch in sorted(toolchain.arches) if arch.suffix)
     return {
         "tools": {"gcc": str(toolchain.cc), "g++": str(toolchain.cxx), "nvcc": str(toolchain.nvcc)},
         "sccache": str(sccache or ""),
@@ -95,7 +95,8 @@ def _exception(exception: GpuException) -> shared.DeclaredException:
 
 
 def _reached_by(targets: tuple[Target, ...]) -> list[str]:
-    return [gpu.code for gpu in sorted(KNOWN_GPUS) if any(runs_on(code, gpu) for code in targets)]
+    gpus = sorted({*KNOWN_GPUS, *gpus_named(targets)})
+    return [gpu.code for gpu in gpus if any(runs_on(code, gpu) for code in targets)]
 
 
 def _standard_of(torch: Path) -> int | None:

@@ -14,9 +14,10 @@ from wheelmill._project.identity import Identity
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Package, Tree, load_package
 from wheelmill._project.schema import PackageEntry, Spec
-from wheelmill._targets.gpus import Target
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
-from wheelmill._targets.toolkits import why_toolkit_cannot_target
+from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
 from wheelmill._wheel.facts import Facts
 
 # Builds the wheels that serve every Python.
@@ -25,13 +26,15 @@ _DEFAULT_PYTHON = "3.12"
 Identify = Callable[[CudaSetup], Identity]
 # Fetches and patches a package's files.
 Fetch = Callable[[PackageEntry], Tree]
+# What the lock says that a toolkit targets, for one that is newer than the table.
+LockedArches = Callable[[Cuda], frozenset[Arch] | None]
 
 
 @dataclass(frozen=True)
 class Plan:
     matrix: Matrix
     variants: tuple[Variant, ...]
-    notes: tuple[str, ...]  # on what the matrix says to no effect
+    notes: tuple[str, ...]  # on what the matrix says to no effect, and on what is not known
 
     @property
     def packages(self) -> dict[str, Package]:
@@ -62,6 +65,7 @@ def make_plan(
     targets: tuple[Target, ...] | None = None,
     identify: Identify | None = None,
     fetch: Fetch | None = None,
+    locked_arches: LockedArches = lambda cuda: None,
 ) -> Plan:
     """`targets` replaces the matrix's groups with one unpublishable wheel per cell."""
     variants: list[Variant] = []
@@ -75,13 +79,23 @@ def make_plan(
             custom = (replace(cell, group=CUSTOM, targets=targets) for cell in cells)
             variants += (variant for variant in custom if not is_excluded(matrix.spec, variant))
         else:
-            labelled = [variant for cell in cells for variant in _groups(matrix, cell)]
+            labelled = [v for cell in cells for v in _groups(matrix, cell, locked_arches)]
             variants += [*labelled, *_defaults(matrix, labelled)]
         if pure.package.declared.pure_env is not None:
             variants.append(pure)
-    notes = tuple(check_exclusions(matrix, every_cell))
+    notes = (*check_exclusions(matrix, every_cell), *_new_toolkits(matrix.spec, locked_arches))
     _check_whole(matrix, variants)
     return Plan(matrix, tuple(variants), notes)
+
+
+def _new_toolkits(spec: Spec, locked_arches: LockedArches) -> Iterator[str]:
+    for cuda in spec.cuda:
+        if cuda not in BUILD_TOOLKITS:
+            targets = "as the lock says" if locked_arches(cuda) else "not yet asked of its nvcc"
+            yield (
+                f"CUDA {cuda} is newer than this wheelmill. Its GPU targets are {targets}, "
+                "and the driver that came with it is not known."
+            )
 
 
 def _package(matrix: Matrix, index: int, fetch: Fetch | None) -> Package:
@@ -151,7 +165,7 @@ def _cells(spec: Spec, entry: PackageEntry, pure: PureVariant) -> Iterator[CudaV
             yield CudaVariant(**shared, cuda=cuda, glibc=spec.glibc, platform=platform, targets=())
 
 
-def _groups(matrix: Matrix, cell: CudaVariant) -> list[CudaVariant]:
+def _groups(matrix: Matrix, cell: CudaVariant, locked_arches: LockedArches) -> list[CudaVariant]:
     spec = matrix.spec
     variants = []
     for group, targets in spec.groups.items():
@@ -159,7 +173,7 @@ def _groups(matrix: Matrix, cell: CudaVariant) -> list[CudaVariant]:
         variant = replace(cell, group=group, targets=targets, size_budget=budget)
         if is_excluded(spec, variant):
             continue
-        if reason := why_toolkit_cannot_target(cell.cuda, targets):
+        if reason := why_toolkit_cannot_target(cell.cuda, targets, locked_arches(cell.cuda)):
             message = f"CUDA {cell.cuda} cannot build this list: {reason}. Change the list."
             if group != ALL:
                 message = (

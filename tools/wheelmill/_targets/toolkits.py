@@ -1,10 +1,11 @@
 """What each CUDA toolkit can do, and which driver its code needs, from NVIDIA's guides."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, listing
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import MODEL_OF, Arch, Target, runs_on
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
@@ -14,20 +15,18 @@ from wheelmill._targets.spelling import parse_targets
 @dataclass(frozen=True)
 class Toolkit:
     cuda: Cuda
-    driver: int  # the Linux branch that came with it. Windows branches have the same numbers
+    # The Linux branch that came with it, if known. Windows branches have the same numbers.
+    driver: int | None
     ptx: tuple[int, int]  # the version of PTX that it writes
     arches: frozenset[Arch] = frozenset()  # known only for those that wheelmill builds with
-    gcc: int = 13  # the newest that CUDA 12.6 accepts
-    cross_gcc: int | None = None  # None: NVIDIA's wheels lack the runtime that a cross build links
-    suits_sccache: bool = True
 
 
 def _arches(codes: str) -> frozenset[Arch]:
     return frozenset(target.arch for target in parse_targets(codes))
 
 
-_CUDA_12_6 = _arches("50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a")
-_CUDA_12_8 = _CUDA_12_6 | _arches("100 100a 101 101a 120 120a")
+_CUDA_12_1 = _arches("50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a")
+_CUDA_12_8 = _CUDA_12_1 | _arches("100 100a 101 101a 120 120a")
 _CUDA_12_9 = _CUDA_12_8 | _arches("100f 101f 103 103a 103f 120f 121 121a 121f")
 _CUDA_13_0 = _arches(
     "75 80 86 87 88 89 90 90a 100 100a 100f 103 103a 103f 110 110a 110f 120 120a 120f 121 121a 121f"
@@ -51,39 +50,67 @@ _TOOLKITS = (
     Toolkit(Cuda(11, 7), driver=515, ptx=(7, 7)),
     Toolkit(Cuda(11, 8), driver=520, ptx=(7, 8)),
     Toolkit(Cuda(12, 0), driver=525, ptx=(8, 0)),
-    Toolkit(Cuda(12, 1), driver=530, ptx=(8, 1)),
-    Toolkit(Cuda(12, 2), driver=535, ptx=(8, 2)),
-    Toolkit(Cuda(12, 3), driver=545, ptx=(8, 3)),
-    Toolkit(Cuda(12, 4), driver=550, ptx=(8, 4)),
-    Toolkit(Cuda(12, 5), driver=555, ptx=(8, 5)),
-    Toolkit(Cuda(12, 6), driver=560, ptx=(8, 5), arches=_CUDA_12_6),
+    Toolkit(Cuda(12, 1), driver=530, ptx=(8, 1), arches=_CUDA_12_1),
+    Toolkit(Cuda(12, 2), driver=535, ptx=(8, 2), arches=_CUDA_12_1),
+    Toolkit(Cuda(12, 3), driver=545, ptx=(8, 3), arches=_CUDA_12_1),
+    Toolkit(Cuda(12, 4), driver=550, ptx=(8, 4), arches=_CUDA_12_1),
+    Toolkit(Cuda(12, 5), driver=555, ptx=(8, 5), arches=_CUDA_12_1),
+    Toolkit(Cuda(12, 6), driver=560, ptx=(8, 5), arches=_CUDA_12_1),
     Toolkit(Cuda(12, 8), driver=570, ptx=(8, 7), arches=_CUDA_12_8),
     Toolkit(Cuda(12, 9), driver=575, ptx=(8, 8), arches=_CUDA_12_9),
-    Toolkit(Cuda(13, 0), driver=580, ptx=(9, 0), arches=_CUDA_13_0, cross_gcc=14),
-    Toolkit(Cuda(13, 1), driver=590, ptx=(9, 1)),
-    Toolkit(Cuda(13, 2), driver=595, ptx=(9, 2)),
-    Toolkit(Cuda(13, 3), driver=610, ptx=(9, 3)),
-    Toolkit(Cuda(13, 4), 615, (9, 4), _CUDA_13_4, cross_gcc=14, suits_sccache=False),
+    Toolkit(Cuda(13, 0), driver=580, ptx=(9, 0), arches=_CUDA_13_0),
+    Toolkit(Cuda(13, 1), driver=590, ptx=(9, 1), arches=_CUDA_13_0),
+    Toolkit(Cuda(13, 2), driver=595, ptx=(9, 2), arches=_CUDA_13_0),
+    Toolkit(Cuda(13, 3), driver=610, ptx=(9, 3), arches=_CUDA_13_0),
+    Toolkit(Cuda(13, 4), driver=615, ptx=(9, 4), arches=_CUDA_13_4),
+    Toolkit(Cuda(13, 5), driver=None, ptx=(9, 5), arches=_CUDA_13_4),
 )
 BUILD_TOOLKITS = {toolkit.cuda: toolkit for toolkit in _TOOLKITS if toolkit.arches}
 KNOWN_GPUS = frozenset(arch.plain for toolkit in _TOOLKITS for arch in toolkit.arches)
 ZSTD_DRIVER = 550
+_DRIVERS = {toolkit.cuda: toolkit.driver for toolkit in _TOOLKITS if toolkit.driver}
 _FIRST_MAJOR_WITH_MINOR_COMPATIBILITY = 11
+# NVIDIA's wheels have had the static runtime, which a cross build links, since then.
+_FIRST_MAJOR_WITH_CROSS_RUNTIME = 13
+_FIRST_WITH_GCC_13 = Cuda(12, 6)  # as conda-forge packages it
 _RENAMED_IN_CUDA_13 = {Arch(10, 1): Arch(11, 0)}
 
 
 def parse_build_cuda(text: str) -> Cuda:
-    if (cuda := Cuda.parse(text)) not in BUILD_TOOLKITS:
+    """One that is newer than the table passes too: `lock` asks its nvcc."""
+    cuda, oldest, newest = Cuda.parse(text), min(BUILD_TOOLKITS), max(BUILD_TOOLKITS)
+    # A label has room for one digit of the minor version.
+    if cuda in BUILD_TOOLKITS or (cuda > newest and cuda.minor in range(10)):
+        return cuda
+    if cuda < oldest and cuda != Cuda(oldest.major):
         raise InputError(
-            f"wheelmill has no table of GPU targets for CUDA '{text}'. "
-            f"Use one that it knows: {', '.join(map(str, BUILD_TOOLKITS))}."
+            f"wheelmill cannot build with CUDA {cuda}: neither conda-forge nor NVIDIA's wheels "
+            f"have a whole toolkit before {oldest}. Use {oldest} or later, whose wheels need "
+            f"driver {driver_for_cubins(oldest)}."
         )
-    return cuda
+    cause = "names no minor version" if cuda.minor is None else "is no release of NVIDIA's"
+    raise InputError(
+        f"CUDA '{text}' {cause}. Use {', '.join(map(str, BUILD_TOOLKITS))}, or a later one."
+    )
 
 
-def why_toolkit_cannot_target(cuda: Cuda, targets: Iterable[Target]) -> str | None:
-    lacking = (t.arch for t in targets if t.arch not in BUILD_TOOLKITS[cuda].arches)
-    return "; ".join(_why_lacking(cuda, arch) for arch in dict.fromkeys(lacking)) or None
+def gcc_for(cuda: Cuda, *, is_cross: bool) -> int:
+    """A major version that the toolkit accepts. Locks hold it, so it must not change."""
+    if is_cross:
+        return 14
+    return 13 if cuda >= _FIRST_WITH_GCC_13 else 12
+
+
+def why_toolkit_cannot_target(
+    cuda: Cuda, targets: Iterable[Target], asked: Collection[Arch] | None = None
+) -> str | None:
+    """Of a toolkit with no row, only what its nvcc was `asked` is known."""
+    wanted = dict.fromkeys(target.arch for target in targets)
+    if toolkit := BUILD_TOOLKITS.get(cuda):
+        reasons = (_why_lacking(cuda, arch) for arch in wanted if arch not in toolkit.arches)
+        return "; ".join(reasons) or None
+    lacking = [arch for arch in wanted if asked and arch not in asked]
+    return f"its nvcc does not target {listing(lacking)}" if lacking else None
 
 
 def _why_lacking(cuda: Cuda, arch: Arch) -> str:
@@ -100,7 +127,7 @@ def _why_lacking(cuda: Cuda, arch: Arch) -> str:
 def why_no_cross_toolchain(cuda: Cuda, host: Platform, target: Platform) -> str | None:
     if (host, target) != (LINUX_X86_64, LINUX_AARCH64):
         return f"there is no cross build from {host}"
-    if cuda not in BUILD_TOOLKITS or not BUILD_TOOLKITS[cuda].cross_gcc:
+    if cuda.major < _FIRST_MAJOR_WITH_CROSS_RUNTIME:
         return f"CUDA {cuda} cannot be cross-built, as NVIDIA's wheels lack its static runtime"
     return None
 
@@ -118,15 +145,23 @@ def toolkit_of_ptx(major: int, minor: int) -> Cuda:
 
 
 def write_the_same_ptx(first: Cuda, second: Cuda) -> bool:
+    if min(first, second) >= _TOOLKITS[-1].cuda:
+        return True  # as far as is known: one of them has no row
     versions = [toolkit.ptx for toolkit in _TOOLKITS if toolkit.cuda in (first, second)]
     return len(versions) == 2 and versions[0] == versions[1]
 
 
 @cache  # it is asked for every image and GPU
 def driver_for_ptx(cuda: Cuda) -> int:
-    """The toolkit's own driver. For a toolkit that is newer than the table, a lower bound."""
+    """The toolkit's own driver. Where that is not known, a lower bound."""
     release = Cuda(cuda.major, cuda.minor or 0)
-    return max((t.driver for t in _TOOLKITS if t.cuda <= release), default=_TOOLKITS[0].driver)
+    return _DRIVERS[max((known for known in _DRIVERS if known <= release), default=min(_DRIVERS))]
+
+
+def is_driver_known(cuda: Cuda, kind: Literal["cubin", "ptx"]) -> bool:
+    """If not, the driver that is given for such code is only a lower bound."""
+    release = Cuda(cuda.major, (cuda.minor or 0) if kind == "ptx" else 0)
+    return release <= max(_DRIVERS)
 
 
 def driver_for_cubins(cuda: Cuda) -> int:

@@ -15,7 +15,9 @@ from wheelmill._toolchain.needs import Need
 _HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 
 
-def solve(need: Need, channel: str, downloads: Path) -> tuple[Pin, ...]:
+def solve(
+    need: Need, channel: str, downloads: Path, constraints: Sequence[str] = ()
+) -> tuple[Pin, ...]:
     host = [
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
@@ -30,6 +32,7 @@ def solve(need: Need, channel: str, downloads: Path) -> tuple[Pin, ...]:
                 gateway=rattler.Gateway(cache_dir=downloads / "index"),
                 platforms=[rattler.Subdir(need.platform), rattler.Subdir("noarch")],
                 virtual_packages=host,
+                constraints=constraints,
             )
         )
     except (rattler.exceptions.SolverError, rattler.exceptions.InvalidMatchSpecError) as error:

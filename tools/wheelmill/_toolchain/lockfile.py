@@ -13,6 +13,8 @@ from tomlkit.items import InlineTable
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import write_text
 from wheelmill._base.stored import StoredFormat
+from wheelmill._targets.gpus import Arch
+from wheelmill._targets.spelling import parse_targets
 
 LOCK_FILE = "wheelmill.lock"
 _FORMAT = StoredFormat(
@@ -40,9 +42,23 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class NvccAnswers:
+    """What the nvcc of a toolkit that wheelmill has no row for said of itself."""
+
+    targets: Annotated[str, Field(pattern=r"^\d+\.\d[af]?(;\d+\.\d[af]?)*$")]
+    ptx: str | None = None
+    newest_gcc: int | None = None
+
+    @property
+    def arches(self) -> frozenset[Arch]:
+        return frozenset(target.arch for target in parse_targets(self.targets))
+
+
+@dataclass(frozen=True)
 class Solution:
     specs: tuple[str, ...]
     pins: tuple[Pin, ...]
+    nvcc: NvccAnswers | None = None
 
 
 def read_lock(path: Path) -> dict[str, Solution]:
@@ -56,6 +72,8 @@ def write_lock(path: Path, solutions: Mapping[str, Solution]) -> None:
         pins = tomlkit.array().multiline(True)
         pins.extend(map(_row, solution.pins))
         needs[key] = {"specs": solution.specs, "pins": pins}
+        if solution.nvcc:
+            needs[key]["nvcc"] = {name: v for name, v in asdict(solution.nvcc).items() if v}
     header = "# Written by `wheelmill lock`. Commit it; do not edit it.\n"
     write_text(path, header + tomlkit.dumps({"schema": _FORMAT.schema, "needs": needs}))
 

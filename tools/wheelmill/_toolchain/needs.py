@@ -12,7 +12,7 @@ from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.toolkits import BUILD_TOOLKITS
+from wheelmill._targets.toolkits import gcc_for
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,33 @@ class Need:
         return f"{self.name} on {self.platform}"
 
 
+@dataclass(frozen=True)
+class CompilersNeed(Need):
+    """A toolkit among its specs may be met by NVIDIA's wheels, where the channel lacks it."""
+
+    cuda: Cuda
+    host: Platform
+    target: Platform
+
+
+def toolkit_specs(cuda: Cuda) -> tuple[str, ...]:
+    return (f"cuda-version={cuda}", "cuda-nvcc", "cuda-cudart-static", "cuda-cuobjdump")
+
+
 def compilers(
     cuda: Cuda, target: Platform, host: Platform, glibc: str, declared: Declarations | None = None
-) -> Need:
-    toolkit = BUILD_TOOLKITS[cuda]
+) -> CompilersNeed:
     extras, gcc = (declared.toolchain, declared.gcc) if declared else ((), None)
     name = f"cuda-{cuda}-{target.machine}" + (f"-gcc{gcc}" if gcc else "")
     name += f"-{digest(extras)[:6]}" if extras else ""
-    gcc = gcc or (toolkit.gcc if target == host else toolkit.cross_gcc)
+    gcc = gcc or gcc_for(cuda, is_cross=target != host)
     specs = [
-        f"cuda-version={cuda}",
-        *("cuda-nvcc", "cuda-cudart-static", "cuda-cuobjdump", "cmake", "ninja", "sccache"),
+        *toolkit_specs(cuda),
+        *("cmake", "ninja", "sccache"),
         f"gxx_{target.conda_subdir}={gcc}",
         f"sysroot_{target.conda_subdir}={glibc}",
     ]
-    return Need("conda", name, host.conda_subdir, (*specs, *extras))
+    return CompilersNeed("conda", name, host.conda_subdir, (*specs, *extras), cuda, host, target)
 
 
 def cross_runtime(cuda: Cuda, target: Platform) -> Need:

@@ -7,25 +7,42 @@ from pathlib import Path
 from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import digest
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch
+from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import checkouts, uv
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
-from wheelmill._toolchain.needs import Need
+from wheelmill._toolchain.needs import CompilersNeed, Need
+from wheelmill._toolchain.prefixes import Prefixes
 
 
 class Pins:
     def __init__(self, lock: Path | None, cache: Cache, channel: str) -> None:
         """What is not pinned is solved, and kept in the cache."""
-        self._lock, self._cache, self._channel = lock, cache, channel
+        self._lock, self._cache, self.prefixes = lock, cache, Prefixes(cache, channel)
         self.is_strict = True  # it refuses a stale lock
         self._noted: set[Need] = set()
         self._settled: dict[Need, Solution] = {}
         self._locked = read_lock(lock) if lock and lock.exists() else {}
 
     def of(self, need: Need) -> tuple[Pin, ...]:
-        if need in self._settled:
-            return self._settled[need].pins
-        if pins := self._locked_pins(need):
-            return pins
+        return self._solution(need).pins
+
+    def arches_of(self, need: CompilersNeed) -> frozenset[Arch]:
+        if need.cuda in BUILD_TOOLKITS:
+            return BUILD_TOOLKITS[need.cuda].arches
+        answers = self._solution(need).nvcc
+        assert answers, "without them, the need counts as not solved"
+        return answers.arches
+
+    def locked_arches(self, cuda: Cuda) -> frozenset[Arch] | None:
+        """What `lock` learnt of a toolkit that has no row. This solves and installs nothing."""
+        entries = (entry for key, entry in self._locked.items() if key.startswith(f"cuda-{cuda}-"))
+        return next((entry.nvcc.arches for entry in entries if entry.nvcc), None)
+
+    def _solution(self, need: Need) -> Solution:
+        if solution := self._settled.get(need) or self._locked_solution(need):
+            return solution
         if self._lock and self.is_strict and self._should_hold(need):
             state = "is out of date for" if need.key in self._locked else "does not pin"
             raise InputError(f"{self._lock} {state} {need.key}. Run `wheelmill lock`.")
@@ -39,18 +56,18 @@ class Pins:
 
         if need.kind == "git":  # a branch moves, so an answer is kept for this run alone
             self.settle([need], upgrade=True)
-            return self._settled[need].pins
+            return self._settled[need]
 
         def solve(folder: Path) -> None:
             write_lock(folder / LOCK_FILE, {need.key: self._solve(need)})
 
-        folder = self._cache.entry("solved", f"{need.name}-{digest(need)}", solve)
-        return read_lock(folder / LOCK_FILE)[need.key].pins
+        name = f"{need.name}-{digest(need)}" + ("-asked" if _must_ask_nvcc(need) else "")
+        return read_lock(self._cache.entry("solved", name, solve) / LOCK_FILE)[need.key]
 
     def settle(self, needs: Iterable[Need], upgrade: bool) -> None:
         """Solve now what the lock lacks, and keep to that answer."""
         for need in needs:
-            if need not in self._settled and (upgrade or not self._locked_pins(need)):
+            if need not in self._settled and (upgrade or not self._locked_solution(need)):
                 self._settled[need] = self._solve(need)
 
     def refresh(self, needs: Iterable[Need], host: str, upgrade: bool) -> dict[str, str]:
@@ -72,9 +89,11 @@ class Pins:
         self._locked = solutions
         return changes
 
-    def _locked_pins(self, need: Need) -> tuple[Pin, ...] | None:
+    def _locked_solution(self, need: Need) -> Solution | None:
         solution = self._locked.get(need.key)
-        return solution.pins if solution and solution.specs == need.specs else None
+        if not solution or not solution.pins or solution.specs != need.specs:
+            return None
+        return None if _must_ask_nvcc(need) and not solution.nvcc else solution
 
     def _should_hold(self, need: Need) -> bool:
         """A lock that was written on another kind of machine cannot be expected to."""
@@ -91,12 +110,11 @@ class Pins:
         return any(key.startswith("cuda-") and key.endswith(f" {subdir}") for key in self._locked)
 
     def _solve(self, need: Need) -> Solution:
-        from wheelmill._toolchain import conda, torch_sdk
+        from wheelmill._toolchain import torch_sdk
 
         with self._cache.reporter.step(f"Solve {need.key}"):
             if need.kind == "conda":
-                pins = conda.solve(need, self._channel, self._cache.area("downloads"))
-                return Solution(need.specs, pins)
+                return self.prefixes.solve(need)
             if need.kind == "requirements":
                 return Solution(need.specs, uv.solve_requirements(need))
             if need.kind == "git":
@@ -113,3 +131,7 @@ class Pins:
                     headers = torch_sdk.fetch_headers(wheel.url, Path(folder), self._cache.reporter)
             pin = Pin(name, wheel.version, wheel.sha256, headers_sha256=headers)
             return Solution(need.specs, (pin,))
+
+
+def _must_ask_nvcc(need: Need) -> bool:
+    return isinstance(need, CompilersNeed) and need.cuda not in BUILD_TOOLKITS

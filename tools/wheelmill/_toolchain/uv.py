@@ -56,7 +56,10 @@ def target_options(python: str, platform: Platform) -> list[str]:
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
-    packages = resolve(need.specs, "--universal", "--python-version", OLDEST_PYTHON)
+    return pins_of(resolve(need.specs, "--universal", "--python-version", OLDEST_PYTHON))
+
+
+def pins_of(packages: Iterable[dict[str, Any]]) -> tuple[Pin, ...]:
     pins = []
     for package in packages:
         files = package.get("wheels") or [package.get("sdist", {})]

@@ -2,7 +2,6 @@
 
 import sys
 import zipfile
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,58 +18,9 @@ from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import Settings
+from wheelmill._toolchain.toolchain import Toolchain
 
-
-@dataclass(frozen=True)
-class Toolchain:
-    prefix: Path
-    host: Platform
-    target: Platform
-    cross_runtime: Path | None  # the folder with the target's libcudart_static.a
-    extras: Path | None = None  # a prefix with only the packages that the project asked for
-
-    @property
-    def triplet(self) -> str:
-        return f"{self.target.machine}-conda-linux-gnu"
-
-    def tool(self, name: str) -> Path:
-        return self.prefix / "bin" / f"{self.triplet}-{name}"
-
-    @property
-    def cc(self) -> Path:
-        return self.tool("gcc")
-
-    @property
-    def cxx(self) -> Path:
-        return self.tool("g++")
-
-    @property
-    def nvcc(self) -> Path:
-        return self.prefix / "bin" / "nvcc"
-
-    @property
-    def cuda_target_dir(self) -> Path:
-        """CUDA's headers serve every CPU type, so a cross build uses the host's."""
-        name = "sbsa" if self.host.machine == "aarch64" else self.host.machine
-        return self.prefix / "targets" / f"{name}-linux"
-
-    @property
-    def library_folders(self) -> tuple[Path, ...]:
-        """Where the target's shared libraries are."""
-        system = (self.sysroot / "lib64", self.sysroot / "usr/lib64")
-        compiler = self.prefix / self.triplet / "lib"
-        if self.cross_runtime:
-            return (compiler, *system)
-        return (self.cuda_target_dir / "lib", compiler, self.prefix / "lib", *system)
-
-    @property
-    def driver_stub(self) -> Path:
-        """It has every function of the driver's, and each returns an error."""
-        return self.cuda_target_dir / "lib/stubs/libcuda.so"
-
-    @property
-    def sysroot(self) -> Path:
-        return self.prefix / self.triplet / "sysroot"
+__all__ = ["Toolchain", "Workshop", "linux_host"]
 
 
 def linux_host() -> Platform:
@@ -94,12 +44,13 @@ class Workshop:
     ) -> Toolchain:
         host = linux_host()
         runtime = None if target == host else self._runtime(needs.cross_runtime(cuda, target))
-        prefix = self._conda(needs.compilers(cuda, target, host, glibc, declared))
+        need = needs.compilers(cuda, target, host, glibc, declared)
+        prefix = self._conda(need)
         extras = None
         if declared and declared.toolchain:
             link = partial(link_extras, prefix, declared.toolchain)
             extras = self.cache.entry("toolchains", f"extras-of-{prefix.name}", link)
-        return Toolchain(prefix, host, target, runtime, extras)
+        return Toolchain(prefix, host, target, runtime, extras, self.pins.arches_of(need))
 
     def published_sdist(self, need: Need) -> Path:
         (pin,) = self.pins.of(need)
@@ -161,16 +112,7 @@ class Workshop:
             return Path(sys.executable)
 
     def _conda(self, need: Need) -> Path:
-        pins = self.pins.of(need)
-
-        def install(prefix: Path) -> None:
-            from wheelmill._toolchain import conda
-
-            with self.reporter.step(f"Install {need.key} ({len(pins)} packages)"):
-                downloads = self.cache.area("downloads")
-                conda.install(pins, prefix, need.platform, self.settings.channel, downloads)
-
-        return self.cache.entry("toolchains", f"{need.name}-{digest(pins)}", install)
+        return self.pins.prefixes.install(need, self.pins.of(need))
 
     def _runtime(self, need: Need) -> Path:
         (pin,) = self.pins.of(need)

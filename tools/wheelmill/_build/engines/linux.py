@@ -17,7 +17,6 @@ from wheelmill._build.compilers import compiler_env
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._build.parallelism import jobs_env
 from wheelmill._plan.variant import CudaVariant
-from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.torch_index import torch_of
@@ -115,8 +114,6 @@ class LinuxEngine:
     def _why_no_sccache(self) -> str | None:
         if not self.workshop.settings.use_sccache:
             return "WHEELMILL_SCCACHE says so"
-        if not BUILD_TOOLKITS[self.variant.cuda].suits_sccache:
-            return f"it is reported to break with CUDA {self.variant.cuda}"
         return None
 
     def _torch_env(self, toolchain: Toolchain) -> dict[str, str]:
