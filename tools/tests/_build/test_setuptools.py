@@ -1,9 +1,20 @@
 """An unmodified setuptools project on torch's unstable ABI."""
 
+import shutil
+from importlib.metadata import distributions
+from pathlib import Path
+
 import pytest
 
-from helpers.building import PAIR
+from helpers.building import PAIR, code_by_source
+from helpers.indexes import add_relabelled
 from helpers.projects import replace_in, wheelmill, wheelmill_json
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import WheelName
+from wheelmill._targets.platform import Platform
+from wheelmill._toolchain.envs import torch_layer
+from wheelmill._toolchain.indexes import Index
+from wheelmill._toolchain.torch_index import TorchWish, choose_torch
 from wheelmill._wheel.read import read_facts
 
 AXES = ("--gpus", "9.0", "--python", PAIR.python, "--torch", PAIR.torch)
@@ -33,6 +44,56 @@ def test_it_must_be_told_which_torch(sample_project):
 def test_a_torch_of_another_cuda_major_is_refused_where_no_index_has_its_twin(sample_project):
     result = wheelmill(sample_project("legacy"), "build", ".", "--cuda", "13.0", *AXES, expect=2)
     assert "is built for CUDA 12.8" in result.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("cuda", "torch", "python", "gpus", "tag"),
+    [
+        ("12.1", "2.1.0", "3.10", "8.0;9.0", "cp310-cp310"),
+        # torch's own list of GPUs has neither of these.
+        ("13.2", "2.16.0", "3.14t", "8.8;10.0f", "cp314-cp314t"),
+    ],
+)
+def test_the_oldest_and_the_newest_axes(sample_project, cuda, torch, python, gpus, tag):
+    project = sample_project("legacy")
+    axes = ("--cuda", cuda, "--torch", torch, "--python", python, "--gpus", gpus)
+    (built,) = wheelmill_json(project, "build", ".", *axes)["wheels"]
+    assert f"-{tag}-" in built["wheel"]
+    assert set(code_by_source(read_facts(project / built["path"])).values()) == {gpus}
+    imported, _ = wheelmill_json(project, "test")["results"]
+    assert imported["outcome"] == "passed"
+    assert imported["environment"] == {"python": python, "torch": torch}
+
+
+@pytest.mark.integration
+def test_the_usual_release_takes_one_torch_from_two_indexes(
+    sample_project, workshop, serve, tmp_path
+):
+    host, project = Platform.host(), sample_project("legacy")
+    usual = choose_torch(TorchWish(PAIR.torch, PAIR.python, host), workshop)
+    layer = torch_layer(workshop, usual, PAIR.python, host)
+    (installed,) = distributions(name="torch", path=[str(layer)])
+    add_relabelled(tmp_path / "cu130", installed, Cuda(13, 0))
+    env = {"WHEELMILL_TORCH_INDEX": serve(tmp_path) + "{folder}"}
+    (project / "matrix.yaml").write_text(
+        f"packages: .\ncuda: [12.6, 12.8, 13.0]\ngpus: 9.0\ntorch: {{build: {PAIR.torch}}}\n"
+        f"tests: {{python: {PAIR.python}}}\n"
+    )
+    try:
+        wheelmill(project, "lock", **env)
+        built = wheelmill_json(project, "build", **env)["wheels"]
+        labels = [str(WheelName.parse(wheel["wheel"]).label) for wheel in built]
+        assert labels == ["cu126.torch2.9", "cu128.torch2.9", "cu130.torch2.9"]
+        assert all(path.startswith("/cu130/torch/") for path in serve.requests)
+        tested = wheelmill(project, "test", "--cuda", "13.0", **env)
+        assert f"Install torch {PAIR.torch}+cu130" in tested.stderr
+    finally:
+        # The port is in their keys, so no later run could use these gigabytes.
+        key = Index.of_torch(PAIR.torch, Cuda(13, 0), env["WHEELMILL_TORCH_INDEX"]).key
+        for folder in filter(Path.is_dir, workshop.cache.root.glob(f"*/*-cu130-{key}*")):
+            shutil.rmtree(folder)
+        shutil.rmtree(tmp_path / "cu130")
 
 
 @pytest.mark.integration

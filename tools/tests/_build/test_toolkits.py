@@ -17,6 +17,8 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock
+from wheelmill._toolchain.nvcc import ask_nvcc
+from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.read import read_facts
 
@@ -78,6 +80,10 @@ def test_old_and_new_toolkits_build_through_the_compile_cache(sample_project, cu
     assert wheelmill_json(project, "verify", wheel, "--gpus", gpus, "--cuda", cuda)["ok"]
     assert {image.toolkit for image in library_of(wheel).images} == {Cuda.parse(cuda)}
     assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"
+    pinned = Workshop(load_settings(project), project / LOCK_FILE, Reporter())
+    row = BUILD_TOOLKITS[Cuda.parse(cuda)]
+    answers = ask_nvcc(pinned.toolchain(row.cuda, Platform.host(), "2.28"))
+    assert (answers.arches, answers.ptx) == (row.arches, "{}.{}".format(*row.ptx))
 
 
 def library_of(wheel):

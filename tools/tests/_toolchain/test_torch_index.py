@@ -191,3 +191,15 @@ def test_the_matrix_may_hold_no_login(tmp_path):
     (tmp_path / "matrix.yaml").write_text(text)
     with pytest.raises(InputError, match=r"matrix\.yaml:5.*holds a login"):
         load_matrix(tmp_path / "matrix.yaml")
+
+
+def test_the_headers_of_a_nightly_are_pinned_from_its_index(site, tmp_path):
+    header = {"torch/include/shim.h": "// nightly"}
+    add_wheel(site.folder / "whl/nightly/cu130", "torch", f"{NIGHTLY}+cu130", header)
+    setup = SimpleNamespace(torch=NIGHTLY, cuda=Cuda(13, 0), torch_index=None)
+    with running(partial(Guarded, directory=site.folder / "whl")) as url:
+        workshop = site.workshop(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
+        assert (workshop.torch_headers(setup) / "shim.h").read_text() == "// nightly"
+    (lock,) = tmp_path.glob("cache/solved/*/wheelmill.lock")
+    assert f'version = "{NIGHTLY}+cu130"' in lock.read_text()
+    assert "127.0.0.1" not in lock.read_text()

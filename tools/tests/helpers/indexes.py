@@ -1,6 +1,7 @@
 """Simple indexes in a folder, with small wheels that stand for torch and its dependencies."""
 
 import hashlib
+import re
 import zipfile
 from urllib.parse import quote
 
@@ -31,6 +32,25 @@ def add_wheel(index, name, version, files=(), requires=(), tag="py3-none-any"):
         for path, text in members.items():
             wheel.writestr(path, text)
     list_wheels(index / name)
+
+
+def add_relabelled(index, torch, cuda):
+    """Repack an installed torch as a build for another CUDA. Its libraries stay what they are."""
+    version = f"{torch.version}+{cuda.label}"
+    info, tag = f"torch-{version}.dist-info", re.search(r"Tag: (\S+)", torch.read_text("WHEEL"))[1]
+    about = torch.locate_file("torch/version.py").read_text()
+    about = re.sub(r"(?m)^(cuda\b.*= ).*", rf"\1'{cuda}'", about)
+    metadata = re.sub(r"(?m)^Version: .*", f"Version: {version}", torch.read_text("METADATA"))
+    texts = {"torch/version.py": about, f"{info}/METADATA": metadata, f"{info}/RECORD": ""}
+    texts[f"{info}/WHEEL"] = torch.read_text("WHEEL")
+    (index / "torch").mkdir(parents=True)
+    with zipfile.ZipFile(index / "torch" / f"torch-{version}-{tag}.whl", "w") as wheel:
+        for file in torch.files:
+            if file.parts[0] in ("torch", "torchgen", "functorch") and str(file) not in texts:
+                wheel.write(file.locate(), str(file))
+        for path, text in texts.items():
+            wheel.writestr(path, text)
+    list_wheels(index / "torch")
 
 
 def add_torch(index, version, cuda, **options):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import sysconfig
 from platform import python_version
 
 from packaging.version import InvalidVersion, Version
@@ -12,6 +13,7 @@ from wheelmill._targets.driver import Device, detect_devices, driver_version
 from wheelmill._targets.gpus import MODEL_OF
 from wheelmill._targets.platform import BUILD_PLATFORMS, Platform, host_glibc, parse_platform
 from wheelmill._targets.spelling import gpu_words, parse_targets, product_name
+from wheelmill._targets.versions import is_free_threaded
 
 NONE = "none"
 _PLATFORMS = (
@@ -36,12 +38,15 @@ def describe_machine(
     found_torch = Torch.installed(sys.path) if is_here else None
     glibc = glibc or (host_glibc() if system.is_linux else None)
     driver = driver or found_driver
+    running = python_version() + ("t" if sysconfig.get_config_var("Py_GIL_DISABLED") else "")
+    python = (python or running).strip()
     return Machine(
         devices=found_devices if gpus is None else _parse_devices(gpus),
         driver=_parse(driver, r"\d{3,}(\.\d+)*", "driver", "550.54") if driver else None,
         platform=system,
         glibc=_parse(glibc, r"\d+\.\d+(\.\d+)*", "glibc", "2.28") if glibc else None,
-        python=_parse(python or python_version(), r"3\.\d+(\.\d+)?", "Python", "3.12"),
+        python=_parse(python.removesuffix("t"), r"3\.\d+(\.\d+)?", "Python", "3.12 or 3.14t"),
+        is_free_threaded=is_free_threaded(python),
         torch=found_torch if torch is None else _parse_torch(torch),
     )
 

@@ -7,7 +7,12 @@ from wheelmill._index.entry import Entry
 from wheelmill._support.diagnosis import diagnose
 from wheelmill._support.machine import Machine
 from wheelmill._support.remark import Remark, failures
-from wheelmill._support.torch_fit import brings_torch, diagnose_torch, pypi_torch_for
+from wheelmill._support.torch_fit import (
+    brings_torch,
+    diagnose_torch,
+    pypi_torch_for,
+    torch_to_install_first,
+)
 from wheelmill._targets.cuda import Cuda
 
 
@@ -109,7 +114,7 @@ def _remarks(entry: Entry, machine: Machine) -> list[Remark]:
     profile = entry.profile
     remarks = diagnose(profile, machine)
     if brings_torch(profile, machine) and not pypi_torch_for(profile, machine):
-        message = (
+        message = torch_to_install_first(profile) or (
             f"It would bring {profile.torch[0]} from PyPI, where no build suits both it and this "
             f"GPU with driver {machine.driver}. Install one that does from PyTorch's own index "
             "first, or update the driver."

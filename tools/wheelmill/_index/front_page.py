@@ -14,7 +14,7 @@ from wheelmill._index.chooser import answers, torch_choice
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
 from wheelmill._index.published import Memo
-from wheelmill._support.torch_fit import PYPI_TORCHES
+from wheelmill._support.torch_fit import PYPI_TORCHES, torch_to_install_first
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, Arch
 from wheelmill._targets.platform import ANY_PLATFORM, LINUX_AARCH64, LINUX_X86_64, WINDOWS, Platform
@@ -105,6 +105,7 @@ def _wheel(entry: Entry, site: str) -> dict[str, object]:
         "tested": _TESTED[level] if level else "No record",
         "tested_on": "; ".join(trial.on for trial in passed if trial.level == level and trial.on),
         "needs": [need for need in needs if need],
+        "torch_first": torch_to_install_first(profile),
         "old_driver_pin": _old_driver_pin(entry),
         "commands": install_commands(entry, site),
         "is_labelled": bool(entry.wheel.version.local),

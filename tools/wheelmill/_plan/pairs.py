@@ -46,11 +46,12 @@ def _pairs(
 ) -> list[Pair]:
     """The matrix's pairs, narrowed to what the wheel's tag and torch pin allow."""
     listed = [Pair(entry.python, entry.torch) for entry in spec.tests] if spec else []
-    tagged = versions.pythons_in(versions.allowed_pythons(tags))
-    pairs = [pair for pair in listed if pair.python in tagged]
+    pairs = [pair for pair in listed if versions.takes(pair.python, tags)]
     if not pairs:
         preferred = versions.OLDEST_PYTHON if listed else versions.RUNNING_PYTHON
-        pairs = [Pair(versions.choose_python(requirements.pythons, preferred) or preferred)]
+        python = versions.choose_python(requirements.pythons, preferred) or preferred
+        needs_no_gil = not versions.takes(python, tags) and versions.takes(f"{python}t", tags)
+        pairs = [Pair(f"{python}t" if needs_no_gil else python)]
 
     if built_with or requirements.needs_torch:
         pins = {allowed.pin for allowed in requirements.torch}

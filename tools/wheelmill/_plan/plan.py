@@ -7,7 +7,7 @@ from itertools import product
 
 from packaging.version import Version
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, listing
 from wheelmill._plan.exclusions import check_exclusions, is_excluded
 from wheelmill._plan.variant import CudaSetup, CudaVariant, PureVariant, Setup, Variant
 from wheelmill._project.identity import Identity
@@ -18,6 +18,7 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
+from wheelmill._targets.versions import is_free_threaded
 from wheelmill._wheel.facts import Facts
 
 # Builds the wheels that serve every Python.
@@ -70,10 +71,12 @@ def make_plan(
     """`targets` replaces the matrix's groups with one unpublishable wheel per cell."""
     variants: list[Variant] = []
     every_cell: list[CudaVariant] = []
+    notes = list(_new_toolkits(matrix.spec, locked_arches))
     for index, entry in enumerate(matrix.spec.packages):
         pure = _pure_variant(matrix, index, _package(matrix, index, fetch), identify, nightly)
         cells = list(_cells(matrix.spec, entry, pure))
         every_cell += cells
+        notes += _unserved_pythons(matrix.spec, entry, pure.package)
         if targets:
             # A toolkit that cannot build the list is refused later, and only if it is asked for.
             custom = (replace(cell, group=CUSTOM, targets=targets) for cell in cells)
@@ -83,9 +86,9 @@ def make_plan(
             variants += [*labelled, *_defaults(matrix, labelled)]
         if pure.package.declared.pure_env is not None:
             variants.append(pure)
-    notes = (*check_exclusions(matrix, every_cell), *_new_toolkits(matrix.spec, locked_arches))
+    notes += check_exclusions(matrix, every_cell)
     _check_whole(matrix, variants)
-    return Plan(matrix, tuple(variants), notes)
+    return Plan(matrix, tuple(variants), tuple(notes))
 
 
 def _new_toolkits(spec: Spec, locked_arches: LockedArches) -> Iterator[str]:
@@ -126,6 +129,13 @@ def _pure_variant(
     if package.stable_abi:
         _check_torch_range(matrix, package)
     python = next(iter(entry.python), _DEFAULT_PYTHON)
+    if _is_abi3(package) and is_free_threaded(python):
+        message = (
+            f"{package.title} is tagged {package.python_tag}, and Python {python} can neither "
+            "build nor load such a wheel. Use the usual build of Python, or drop the tag, which "
+            "gives each Python its own wheel."
+        )
+        raise matrix.document.error(("packages", index, "python"), message)
     setup = Setup(package=package, python=python, torch=torch, torch_index=spec.torch.index)
 
     identity = package.identity
@@ -139,6 +149,19 @@ def _pure_variant(
     if nightly and not commit:
         raise InputError(f"--nightly names a commit, and {package.folder} has none. Commit it.")
     return PureVariant(**vars(setup), identity=identity, nightly=commit)
+
+
+def _is_abi3(package: Package) -> bool:
+    return (package.python_tag or "").endswith("abi3")
+
+
+def _unserved_pythons(spec: Spec, entry: PackageEntry, package: Package) -> Iterator[str]:
+    named = dict.fromkeys([*entry.python, *(pair.python for pair in spec.tests)])
+    if _is_abi3(package) and (pythons := list(filter(is_free_threaded, named))):
+        yield (
+            f"{package.title} is tagged {package.python_tag}, so its CUDA wheels neither serve "
+            f"Python {listing(pythons)} nor are tested with it."
+        )
 
 
 def _check_torch_range(matrix: Matrix, package: Package) -> None:

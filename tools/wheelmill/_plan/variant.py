@@ -13,6 +13,7 @@ from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import ALL, PURE, Label
 from wheelmill._targets.platform import ANY_PLATFORM, Platform
 from wheelmill._targets.toolkits import why_no_cross_toolchain
+from wheelmill._targets.versions import cpython_tag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,8 +115,7 @@ class CudaVariant(_Planned, CudaSetup):
 
     @property
     def tag(self) -> str:
-        cpython = f"cp{self.python.replace('.', '')}"
-        python_tag = self.package.python_tag or f"{cpython}-{cpython}"
+        python_tag = self.package.python_tag or cpython_tag(self.python)
         return f"{python_tag}-{self.platform.wheel_tag(self.glibc)}"
 
     def why_not_buildable_on(self, host: Platform) -> str | None:

@@ -1,5 +1,6 @@
 """What users lose or gain when some wheels give way to others. `diff` and `publish` both ask."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from wheelmill._support.policy import policy_for
 from wheelmill._support.profile import Profile
 from wheelmill._targets.gpus import FUTURE_GPU, MODEL_OF, Arch, describe_gpu
 from wheelmill._targets.platform import ANY_PLATFORM
-from wheelmill._targets.versions import PYTHONS, pythons_in, union
+from wheelmill._targets.versions import PYTHONS, is_free_threaded, pythons_in, takes, union
 
 ChangeKind = Literal[
     "gpu", "driver", "platform", "glibc", "cuda", "python", "torch", "module", "library", "size"
@@ -151,12 +152,26 @@ def _platforms(old: _Choice, new: _Choice) -> Iterator[Change]:
 def _pythons(old: _Choice, new: _Choice) -> Iterator[Change]:
     if not all(profile.tags for profile in (*old, *new)):
         return
-    before, after = (pythons_in(union(p.pythons for p in side)) for side in (old, new))
-    if lost := _spans([python for python in before if python not in after]):
+    before, after = map(_usual_pythons, (old, new))
+    lost = _spans([python for python in before if python not in after])
+    if lost := lost + _free_threaded_only_in(old, new):
         losses = [Loss(f"python-{span.split()[0]}", f"support for Python {span}") for span in lost]
         yield Change("python", f"Lost Python {listing(lost, 10)}.", losses)
-    if gained := _spans([python for python in after if python not in before]):
+    gained = _spans([python for python in after if python not in before])
+    if gained := gained + _free_threaded_only_in(new, old):
         yield Change("python", f"Gained Python {listing(gained, 10)}.")
+
+
+def _usual_pythons(side: _Choice) -> list[str]:
+    usual = (p for p in side if not all(is_free_threaded(tag.abi) for tag in p.tags))
+    return pythons_in(union(profile.pythons for profile in usual))
+
+
+def _free_threaded_only_in(side: _Choice, other: _Choice) -> list[str]:
+    """Those that a wheel on one side was built for, and in which none on the other installs."""
+    abis = {tag.abi for profile in side for tag in profile.tags}
+    pythons = sorted(f"3.{abi[3:]}" for abi in abis if re.fullmatch(r"cp3\d\dt", abi))
+    return [python for python in pythons if not any(takes(python, p.tags) for p in other)]
 
 
 def _spans(pythons: list[str]) -> list[str]:

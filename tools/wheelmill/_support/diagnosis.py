@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 
-from packaging.tags import compatible_tags, cpython_tags
 from packaging.version import Version
 
 from wheelmill._support.coverage import GpuSupport
 from wheelmill._support.machine import Machine
 from wheelmill._support.profile import Profile
 from wheelmill._support.remark import Remark
-from wheelmill._support.torch_fit import brings_torch, pypi_torch_for
+from wheelmill._support.torch_fit import (
+    brings_torch,
+    pinned_major,
+    pypi_torch_for,
+    torch_to_install_first,
+)
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import best_code
 from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.toolkits import is_driver_known
+from wheelmill._targets.versions import takes
 
 
 def diagnose(profile: Profile, machine: Machine) -> list[Remark]:
@@ -66,7 +72,15 @@ def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:
             yield Remark("gpu", "warning", message + aside)
         case "native":
             yield Remark("gpu", "ok", f"It has machine code for the {name}.{aside}")
-    yield from _driver(support, name, machine.driver)
+    remarks, cuda = list(_driver(support, name, machine.driver)), profile.cuda
+    if cuda and not is_driver_known(cuda, "ptx" if support.level == "ptx" else "cubin"):
+        message = (
+            f"On the {name} it needs the driver that came with CUDA {cuda}, which this wheelmill "
+            f"does not know. It is {support.driver} or later."
+        )
+        remarks = [remark for remark in remarks if remark.status in ("fails", "warning")]
+        remarks.append(Remark("driver", "unknown", message))
+    yield from remarks
 
 
 def _driver(support: GpuSupport, name: str, found: Version | None) -> Iterator[Remark]:
@@ -112,20 +126,15 @@ def _floor(topic: str, need: str, floor: Version, found: Version | None) -> Rema
 def _python(profile: Profile, machine: Machine) -> Iterator[Remark]:
     if not machine.python:
         return
-    tags = profile.tags
-    version, platforms = machine.python.release[:2], [tag.platform for tag in tags]
-    accepted = {
-        *cpython_tags(version, platforms=platforms),
-        *compatible_tags(version, "cp{}{}".format(*version), platforms),
-    }
-    if tags and accepted.isdisjoint(tags):
+    tags, suffix = profile.tags, "t" if machine.is_free_threaded else ""
+    if tags and not takes(f"{machine.python.major}.{machine.python.minor}{suffix}", tags):
         names = " or ".join(sorted({f"{tag.interpreter}-{tag.abi}" for tag in tags}))
-        yield Remark("python", "fails", f"It is for {names}, not Python {machine.python}.")
+        yield Remark("python", "fails", f"It is for {names}, not Python {machine.python_name}.")
     elif profile.python and machine.python not in profile.python:
         message = f"It needs Python {profile.python}, and this is {machine.python}."
         yield Remark("python", "fails", message)
     elif tags:
-        yield Remark("python", "ok", f"It suits Python {machine.python}.")
+        yield Remark("python", "ok", f"It suits Python {machine.python_name}.")
 
 
 def _torch(profile: Profile, machine: Machine) -> Iterator[Remark]:
@@ -149,11 +158,16 @@ def _torch(profile: Profile, machine: Machine) -> Iterator[Remark]:
         majors = " or ".join(map(str, profile.linked_cuda))
         message = f"It links the libraries of CUDA {majors}, which torch {torch} does not bring."
         yield Remark("torch", "fails", message)
+    elif torch.cuda and (major := pinned_major(profile)) and torch.cuda.major != major:
+        message = f"It is built against torch for CUDA {major}, and this is {torch}."
+        yield Remark("torch", "fails", message)
     else:
         yield Remark("torch", "ok", f"{need}.")
 
 
 def _which_torch(profile: Profile, machine: Machine) -> str:
+    if advice := torch_to_install_first(profile):
+        return f" {advice}"
     if not brings_torch(profile, machine):
         return ""
     line = pypi_torch_for(profile, machine)

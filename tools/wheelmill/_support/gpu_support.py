@@ -189,6 +189,8 @@ def toolkit_need(image: Image) -> DriverNeed | None:
     if not image.toolkit:
         return None
     made_by = f"CUDA {image.toolkit}"
+    if not toolkits.is_driver_known(image.toolkit, image.target.kind):
+        made_by += " (whose own driver is not known, and may be a later one)"
     if image.target.kind == "ptx":
         detail = f"the driver must compile its PTX, which is from {made_by}"
         return DriverNeed(toolkits.driver_for_ptx(image.toolkit), "ptx", detail)

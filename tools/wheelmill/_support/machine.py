@@ -84,3 +84,8 @@ class Machine:
     glibc: Version | None = None
     python: Version | None = None
     torch: Torch | None = None
+    is_free_threaded: bool = False  # its Python
+
+    @property
+    def python_name(self) -> str:
+        return f"{self.python}{'t' if self.is_free_threaded else ''}"

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from wheelmill._project.torch_address import PYTORCH_INDEX, fill_address
 from wheelmill._support.machine import Machine, Torch
 from wheelmill._support.profile import Profile
 from wheelmill._support.remark import Remark
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, Arch, Target, best_code, runs_on
-from wheelmill._targets.platform import LINUX_X86_64
+from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64
 from wheelmill._targets.spelling import format_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
+from wheelmill._targets.versions import is_nightly
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class PypiTorch:
         releases = SpecifierSet(f">={self.since}" + (f",<{self.below}" if self.below else ""))
         if profile.linked_cuda and self.cuda.major not in profile.linked_cuda:
             return False
+        is_for_nightly = is_nightly(profile.torch[0].pin or "")
+        if is_for_nightly or pinned_major(profile) not in (None, self.cuda.major):
+            return False
         return not profile.torch[0].versions.is_disjoint(releases.to_range())
 
 
@@ -41,6 +46,26 @@ PYPI_TORCHES = (
     PypiTorch(Version("2.1"), Version("2.11"), Cuda(12, 8)),
     PypiTorch(Version("1.13"), Version("2.1"), Cuda(11, 7)),
 )
+
+
+def pinned_major(profile: Profile) -> int | None:
+    """The CUDA major version that torch must have, for a wheel on its unstable ABI."""
+    is_pinned = profile.torch_abi == "unstable" and profile.needs_torch and profile.torch[0].pin
+    return profile.cuda.major if is_pinned and profile.cuda and not profile.brought_cuda else None
+
+
+def torch_to_install_first(profile: Profile) -> str | None:
+    """A sentence, where the build of torch that a wheel pins is none that PyPI has."""
+    if not (major := pinned_major(profile)) or not (pin := profile.torch[0].pin):
+        return None
+    lines = {LINUX_X86_64: PYPI_TORCHES, LINUX_AARCH64: PYPI_TORCHES[:1]}
+    platforms = profile.platforms or (LINUX_X86_64,)
+    if any(line.suits(profile) for platform in platforms for line in lines.get(platform, ())):
+        return None
+    return (
+        f"PyPI has no torch {pin} for CUDA {major} on this platform, so install one first, from "
+        f"an index such as {fill_address(PYTORCH_INDEX, pin, profile.cuda)}."
+    )
 
 
 def brings_torch(profile: Profile, machine: Machine) -> bool:

@@ -49,7 +49,10 @@ class Label:
         if group == CUSTOM:
             parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets]
         if torch:
-            parts.append(f"torch{torch.rsplit('.', 1)[0]}")
+            version = Version(torch)
+            parts.append(f"torch{version.major}.{version.minor}")
+            # Each night's ABI is its own, so its wheel must not take the release's name.
+            parts += [f"dev{version.dev}"] if version.is_devrelease else []
         return cls(".".join(parts))
 
     @classmethod
@@ -66,7 +69,7 @@ class Label:
 
     @property
     def group(self) -> str:
-        return re.sub(r"^cu\d+\.?|torch\d+\.\d+$", "", self.text).split(".")[0] or ALL
+        return re.sub(r"^cu\d+\.?|torch\d+\.\d+(\.dev\d+)?$", "", self.text).split(".")[0] or ALL
 
     @property
     def is_publishable(self) -> bool:

@@ -3,12 +3,12 @@
 import operator
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import reduce
 
 from packaging.ranges import VersionRange
 from packaging.specifiers import SpecifierSet
-from packaging.tags import Tag
+from packaging.tags import Tag, compatible_tags, cpython_tags
 
 from wheelmill._base.errors import InputError
 
@@ -16,19 +16,51 @@ RUNNING_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 OLDEST_PYTHON = "3.10"
 # Far enough that a range which holds the last one has no upper end.
 PYTHONS = tuple(f"3.{minor}" for minor in range(6, 30))
+_FIRST_FREE_THREADED_MINOR = 13
 
 
 def parse_python(text: str) -> str:
-    match = re.fullmatch(r"(?:cp|py|python ?)?3\.?([1-9][0-9])(?:\.[0-9]+)?", text.lower())
+    """Such as 3.12, or 3.14t for the free-threaded build."""
+    match = re.fullmatch(r"(?:cp|py|python ?)?3\.?([1-9][0-9])(?:\.[0-9]+)?(t?)", text.lower())
     if not match:
         raise InputError(f"'{text}' is not a Python version from 3.10 on. Write one like 3.12.")
-    return f"3.{match[1]}"
+    if match[2] and int(match[1]) < _FIRST_FREE_THREADED_MINOR:
+        raise InputError(f"Python 3.{match[1]} has no free-threaded build. Use 3.13t or later.")
+    return f"3.{match[1]}{match[2]}"
+
+
+def is_free_threaded(python: str) -> bool:
+    return python.endswith("t")
+
+
+def cpython_tag(python: str) -> str:
+    """Of a wheel for that Python alone, such as cp312-cp312 or cp314-cp314t."""
+    abi = f"cp{python.replace('.', '')}"
+    return f"{abi.removesuffix('t')}-{abi}"
+
+
+def takes(python: str, tags: Collection[Tag]) -> bool:
+    """Whether an installer in that Python takes a wheel with these tags, on their platform."""
+    version = tuple(map(int, python.removesuffix("t").split(".")))
+    interpreter, abi = cpython_tag(python).split("-")
+    platforms = [tag.platform for tag in tags]
+    # None lets packaging add the suffixes that old versions had.
+    abis = [abi] if version >= (3, 8) else None
+    accepted = {
+        *cpython_tags(version, abis, platforms),
+        *compatible_tags(version, interpreter, platforms),
+    }
+    return not accepted.isdisjoint(tags)
 
 
 def parse_torch(text: str) -> str:
-    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", text, re.ASCII):
-        raise InputError(f"'{text}' is not a torch release. Write one like 2.10.0.")
-    return text if text.count(".") == 2 else f"{text}.0"
+    match = re.fullmatch(r"(\d+\.\d+)(\.\d+)?(\.dev\d+)?", text, re.ASCII)
+    if not match:
+        raise InputError(
+            f"'{text}' is not a torch release. Write one like 2.10.0, or a nightly like "
+            "2.17.0.dev20261220, with no label: the CUDA version chooses that."
+        )
+    return f"{match[1]}{match[2] or '.0'}{match[3] or ''}"
 
 
 def is_nightly(torch: str) -> bool:

@@ -22,7 +22,7 @@ from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._toolchain.envs import create_venv, torch_layer, write_excludes
 from wheelmill._toolchain.torch_index import torch_for_test
-from wheelmill._toolchain.uv import run_uv, target_options
+from wheelmill._toolchain.uv import FindPython, run_uv, target_options
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.requirements import names_torch
@@ -39,6 +39,7 @@ class Base:
     python: Path
     layers: tuple[Path, ...]
     emulator: tuple[str, ...] = ()
+    find_python: FindPython | None = None  # of this machine, for uv to run
 
 
 def current_base() -> Base:
@@ -56,7 +57,7 @@ def prepare_base(
         pair = replace(pair, python=RUNNING_PYTHON)
     torch = torch_for_test(pair, platform, wheel.record, torch_index, workshop)
     layers = (torch_layer(workshop, torch, pair.python, platform),) if torch else ()
-    return Base(pair, python, layers)
+    return Base(pair, python, layers, find_python=workshop.python)
 
 
 class Sandbox:
@@ -69,7 +70,7 @@ class Sandbox:
             self.site = folder / "site"
             self._python = [*base.emulator, str(base.python)]
             self._env["PYTHONPATH"] = os.pathsep.join(map(str, (self.site, *base.layers)))
-            options = target_options(base.pair.python, wheel.platform)
+            options = target_options(base.pair.python, wheel.platform, base.find_python)
             self._install_options = ["--target", str(self.site), *options]
         else:
             venv = create_venv(folder / "env", base.python, base.layers, log)

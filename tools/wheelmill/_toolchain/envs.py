@@ -9,7 +9,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from wheelmill._targets.platform import Platform
-from wheelmill._toolchain.torch_index import Index, TorchBuild
+from wheelmill._toolchain.indexes import Index
+from wheelmill._toolchain.torch_index import TorchBuild
 from wheelmill._toolchain.uv import NotOnIndexError, run_uv, target_options
 from wheelmill._toolchain.workshop import Workshop
 
@@ -69,7 +70,8 @@ def torch_layer(workshop: Workshop, torch: TorchBuild, python: str, platform: Pl
                 wanted = _install_from_own_index(torch, python, platform, folder, log)
             listed = folder / "wanted.txt"
             listed.write_text("\n".join(wanted), encoding="utf-8")
-            options = (*target_options(python, platform), *write_excludes(folder, [folder]))
+            options = target_options(python, platform, workshop.python)
+            options += write_excludes(folder, [folder])
             arguments = ("--target", str(folder), *options, "-r", str(listed))
             run_uv("pip", "install", *arguments, what=f"Installing {what}", log=log)
         torch.check_installed(folder)
@@ -84,7 +86,7 @@ def _install_from_own_index(
 
     def is_lacking(requirement: str) -> bool:
         try:
-            Index().find(requirement, python, platform)
+            Index(find_python=torch.index.find_python).find(requirement, python, platform)
         except NotOnIndexError:
             return True
         return False

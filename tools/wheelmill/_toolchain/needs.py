@@ -6,13 +6,14 @@ from typing import Literal
 from wheelmill._base.files import digest
 from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CudaSetup, CudaVariant, Variant
 from wheelmill._project.address import GitAddress, Published
 from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import gcc_for
+from wheelmill._targets.versions import is_free_threaded, is_nightly
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,28 @@ def cross_runtime(cuda: Cuda, target: Platform) -> Need:
 
 def python(version: str, platform: Platform) -> Need:
     # The build string tells the usual interpreter from the free-threaded one.
-    builds = "*_cpython" if int(version.split(".")[1]) < 13 else f"*_cp{version.replace('.', '')}"
-    spec = f"python {version}.* {builds}"
+    number = version.removesuffix("t")
+    builds = "*_cpython" if int(number.split(".")[1]) < 13 else f"*_cp{version.replace('.', '')}"
+    spec = f"python {number}.* {builds}"
     return Need("conda", f"python-{version}", platform.conda_subdir, (spec,))
 
 
-def torch_headers(version: str) -> Need:
+@dataclass(frozen=True)
+class NightlyHeadersNeed(Need):
+    """The usual index has no nightly."""
+
+    version: str
+    cuda: Cuda
+    index: str | None  # the matrix's, with its placeholders
+
+
+def torch_headers(setup: CudaSetup) -> Need:
     # One wheel serves every CPU type: the stable headers are the same in all.
-    return Need("headers", f"torch-{version}-headers", "x86_64", (f"torch=={version}",))
+    version, specs = str(setup.torch), (f"torch=={setup.torch}",)
+    if not is_nightly(version):
+        return Need("headers", f"torch-{version}-headers", "x86_64", specs)
+    name, origin = f"torch-{version}-{setup.cuda.label}-headers", (setup.cuda, setup.torch_index)
+    return NightlyHeadersNeed("headers", name, "x86_64", specs, version, *origin)
 
 
 def build_requirements(package: Package) -> Need:
@@ -92,7 +107,7 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
     if not isinstance(variant, CudaVariant):
         return needs
     if variant.torch and package.declared.torch_headers_only:
-        needs.append(torch_headers(variant.torch))
+        needs.append(torch_headers(variant))
     if not variant.why_not_buildable_on(host):
         needs.append(compilers(variant.cuda, target, host, variant.glibc, package.declared))
         if target != host:
@@ -112,4 +127,6 @@ def of_plan(plan: Plan, host: Platform) -> list[Need]:
             platform = variant.platform if isinstance(variant, CudaVariant) else host
             pairs = pairs_for_variant(plan.matrix.spec, variant, host)
             needs += [python(pair.python, platform) for pair in pairs]
+            # uv must run such a Python to install for it, even for another CPU.
+            needs += [python(pair.python, host) for pair in pairs if is_free_threaded(pair.python)]
     return list(dict.fromkeys(needs))

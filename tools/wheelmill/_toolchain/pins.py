@@ -11,15 +11,19 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import checkouts, uv
+from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
 from wheelmill._toolchain.needs import CompilersNeed, Need
 from wheelmill._toolchain.prefixes import Prefixes
 
 
 class Pins:
-    def __init__(self, lock: Path | None, cache: Cache, channel: str) -> None:
+    def __init__(
+        self, lock: Path | None, cache: Cache, channel: str, torch_mirror: str | None = None
+    ) -> None:
         """What is not pinned is solved, and kept in the cache."""
         self._lock, self._cache, self.prefixes = lock, cache, Prefixes(cache, channel)
+        self._torch_mirror = torch_mirror
         self.is_strict = True  # it refuses a stale lock
         self._noted: set[Need] = set()
         self._settled: dict[Need, Solution] = {}
@@ -124,7 +128,9 @@ class Pins:
             if need.kind == "sdist":
                 sdist = uv.find_sdist(requirement)
                 return Solution(need.specs, (Pin(name, sdist.version, sdist.sha256),))
-            wheel = uv.find_wheels(requirement, need.platform)[0]
+            wheel = Index.of_need(need, self._torch_mirror).find_wheels(requirement, need.platform)[
+                0
+            ]
             headers = ""
             if need.kind == "headers":
                 with tempfile.TemporaryDirectory() as folder:

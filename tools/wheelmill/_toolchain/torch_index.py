@@ -5,83 +5,27 @@ import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
-from urllib.parse import unquote
+from typing import Any
 
 from packaging.version import Version
 
-from wheelmill._base.addresses import is_address, split_login
-from wheelmill._base.environment import inherited_env
+from wheelmill._base.addresses import is_address
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, write_text
 from wheelmill._plan.pairs import Pair
 from wheelmill._plan.variant import CudaSetup, CudaVariant, Setup
-from wheelmill._project.torch_address import PYTORCH_INDEX, fill_address
 from wheelmill._support.machine import Torch
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import is_nightly
 from wheelmill._toolchain import uv
+from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.record import BuildRecord
 
-_USUAL_INDEX_VARIABLES = "UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL|FIND_LINKS)|PIP_INDEX_URL"
 _FOUND_FILE = "found.json"
-
-
-@dataclass(frozen=True)
-class Index:
-    address: str | None = None  # without its login. None: the usual one, which uv is set up for
-    login: tuple[str, str] | None = field(default=None, repr=False, compare=False)
-
-    @classmethod
-    def at(cls, address: str) -> Self:
-        address, login = split_login(address)
-        if not login:
-            return cls(address)
-        user, _, password = login.partition(":")
-        return cls(address, (unquote(user), unquote(password)))
-
-    @property
-    def options(self) -> list[str]:
-        """uv's. As `--index` too, which outranks every index that the user has set up."""
-        if not self.address:
-            return []
-        return ["--index", f"torch={self.address}", "--default-index", self.address]
-
-    @property
-    def env(self) -> dict[str, str]:
-        """uv's, since its command line goes into logs."""
-        names = ("UV_INDEX_TORCH_USERNAME", "UV_INDEX_TORCH_PASSWORD")
-        strategy = {"UV_INDEX_STRATEGY": "first-index"} if self.address else {}
-        return strategy | (dict(zip(names, self.login, strict=True)) if self.login else {})
-
-    @property
-    def key(self) -> str:
-        """Empty for the usual index, unless a variable moves that."""
-        moved = sorted(inherited_env(only=_USUAL_INDEX_VARIABLES).values())
-        addresses = [self.address] if self.address else [split_login(text)[0] for text in moved]
-        return digest(addresses)[:8] if addresses else ""
-
-    def find(self, requirement: str, python: str, platform: Platform) -> list[dict[str, Any]]:
-        """What uv would install for it, less dependencies. Raises `uv.NotOnIndexError`."""
-        options = ["--no-deps", "--only-binary=:all:", *uv.target_options(python, platform)]
-        if not inherited_env(only="UV_OFFLINE"):
-            options.append("--refresh-package=torch")  # or a new nightly may not be seen
-        return uv.resolve([requirement], *options, *self.options, env=self.env)
-
-    def install_alone(
-        self, wanted: Sequence[str], python: str, platform: Platform, to: Path, log: Path | None
-    ) -> None:
-        options = ("--no-deps", "--target", str(to), *uv.target_options(python, platform))
-        what = f"Installing {', '.join(wanted)} for Python {python} from {self}"
-        command = ("pip", "install", *options, *self.options, *wanted)
-        uv.run_uv(*command, what=what, log=log, env=self.env)
-
-    def __str__(self) -> str:
-        return self.address or "the usual index"
 
 
 @dataclass(frozen=True)
@@ -153,11 +97,11 @@ def torch_for_test(
 
 
 def choose_torch(wish: TorchWish, workshop: Workshop) -> TorchBuild:
-    """It installs nothing, so a pair that cannot exist is refused before any compile."""
+    """It installs no torch, so a pair that cannot exist is refused before any compile."""
     reasons: list[str] = []
     for index in indexes_for(wish, workshop.settings.torch_index):
         try:
-            build = _look_up(index, wish, workshop)
+            build = _look_up(replace(index, find_python=workshop.python), wish, workshop)
         except uv.NotOnIndexError as error:
             closed = ", or refuses the login" if re.search(r"\b40[13] [A-Z]", str(error)) else ""
             reasons.append(f"{index} has none{closed}")
@@ -174,7 +118,7 @@ def choose_torch(wish: TorchWish, workshop: Workshop) -> TorchBuild:
 
 def indexes_for(wish: TorchWish, mirror: str | None) -> list[Index]:
     """In the order in which they are asked. A local setting moves an index, but not up or down."""
-    own = Index.at(fill_address(mirror or wish.index or PYTORCH_INDEX, wish.version, wish.cuda))
+    own = Index.of_torch(wish.version, wish.cuda, mirror or wish.index)
     if is_nightly(wish.version):
         return [own]
     if not wish.is_pinned:

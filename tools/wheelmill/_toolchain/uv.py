@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.process import run
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.versions import OLDEST_PYTHON
+from wheelmill._targets.versions import OLDEST_PYTHON, is_free_threaded
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
 
@@ -22,6 +22,7 @@ from wheelmill._toolchain.needs import Need
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
 
 _WITHHELD = "VIRTUAL_ENV|CONDA_PREFIX|UV_PYTHON|UV_SYSTEM_PYTHON|UV_TORCH_BACKEND|PYTHONPATH"
+FindPython = Callable[[str], Path]
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,19 @@ def platform_options(cpu: str | None, python: str) -> list[str]:
     return ["--python-platform", f"{cpu}-manylinux_2_28", "--python-version", python]
 
 
-def target_options(python: str, platform: Platform) -> list[str]:
-    """uv's options for installing into a folder for an interpreter that it need not run."""
-    options = platform_options(platform.cpu, python) if platform.is_linux else []
-    return ["--python", sys.executable, *(options or ["--python-version", python])]
+def target_options(
+    python: str, platform: Platform, find_python: FindPython | None = None
+) -> list[str]:
+    """uv's options for installing into a folder, for any platform.
+
+    No option says free-threaded, so for that uv must be shown such an interpreter.
+    """
+    number, interpreter = python.removesuffix("t"), sys.executable
+    if is_free_threaded(python):
+        assert find_python
+        interpreter = str(find_python(python))
+    options = platform_options(platform.cpu, number) if platform.is_linux else []
+    return ["--python", interpreter, *(options or ["--python-version", number])]
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
@@ -80,9 +90,11 @@ def requirements_text(pins: Iterable[Pin]) -> str:
     return "".join(lines)
 
 
-def find_wheels(requirement: str, machine: str) -> list[RemoteFile]:
-    options = platform_options(machine, _PYTHON_OF_FETCHED_WHEELS)
-    (package,) = resolve([requirement], "--no-deps", "--only-binary", ":all:", *options)
+def find_wheels(
+    requirement: str, machine: str, *index: str, env: Mapping[str, str] | None = None
+) -> list[RemoteFile]:
+    options = (*platform_options(machine, _PYTHON_OF_FETCHED_WHEELS), *index)
+    (package,) = resolve([requirement], "--no-deps", "--only-binary", ":all:", *options, env=env)
     wheels = [
         RemoteFile(package["version"], wheel["url"], wheel["hashes"]["sha256"])
         for wheel in package["wheels"]

@@ -9,11 +9,13 @@ from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, sha256_file
 from wheelmill._base.reporter import Reporter
+from wheelmill._plan.variant import CudaSetup
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._toolchain import needs, uv
 from wheelmill._toolchain.extras import link_extras
+from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
@@ -37,7 +39,7 @@ class Workshop:
     def __init__(self, settings: Settings, lock: Path | None, reporter: Reporter) -> None:
         self.settings, self.reporter = settings, reporter
         self.cache = Cache(settings.cache, reporter)
-        self.pins = Pins(lock, self.cache, settings.channel)
+        self.pins = Pins(lock, self.cache, settings.channel, settings.torch_index)
 
     def toolchain(
         self, cuda: Cuda, target: Platform, glibc: str, declared: Declarations | None = None
@@ -77,22 +79,22 @@ class Workshop:
         root = Path(store.get("SCCACHE_DIR", self.cache.area("sccache")))
         return store | {"SCCACHE_DIR": str(root / folder)}
 
-    def torch_headers(self, version: str) -> Path:
-        need = needs.torch_headers(version)
+    def torch_headers(self, setup: CudaSetup) -> Path:
+        need, version = needs.torch_headers(setup), setup.torch
         (pin,) = self.pins.of(need)
 
         def fetch(folder: Path) -> None:
             from wheelmill._toolchain.torch_sdk import fetch_headers
 
             with self.reporter.step(f"Fetch the headers of torch {version}"):
-                found = fetch_headers(_url_of(pin, need), folder / "include", self.reporter)
+                found = fetch_headers(self._url_of(pin, need), folder / "include", self.reporter)
                 check_hash(f"torch {version}'s headers", found, pin.headers_sha256)
 
         return self.cache.entry("torch-sdk", f"{need.name}-{digest(pin)}", fetch) / "include"
 
-    def torch_sdk(self, version: str, toolchain: Toolchain) -> Path:
+    def torch_sdk(self, setup: CudaSetup, toolchain: Toolchain) -> Path:
         """A folder laid out like torch's own, with include/ and lib/."""
-        include = self.torch_headers(version)
+        include = self.torch_headers(setup)
 
         def assemble(folder: Path) -> None:
             from wheelmill._toolchain.torch_sdk import write_link_stubs
@@ -100,7 +102,7 @@ class Workshop:
             (folder / "include").symlink_to(include)
             write_link_stubs(include, folder / "lib", toolchain.cc)
 
-        name = f"torch-{version}-{toolchain.target.machine}-{digest(include.parent.name)}"
+        name = f"torch-{setup.torch}-{toolchain.target.machine}-{digest(include.parent.name)}"
         return self.cache.entry("torch-sdk", name, assemble)
 
     def _installed_python(self, version: str) -> Path:
@@ -121,7 +123,7 @@ class Workshop:
             from wheelmill._base.http import download
 
             with self.reporter.step(f"Fetch {need.key}"):
-                download(_url_of(pin, need), path := folder / "runtime.whl")
+                download(self._url_of(pin, need), path := folder / "runtime.whl")
                 check_hash(pin.name, sha256_file(path), pin.sha256)
                 with zipfile.ZipFile(path) as wheel:
                     for member in wheel.namelist():
@@ -131,9 +133,9 @@ class Workshop:
 
         return self.cache.entry("toolchains", f"{need.name}-{need.platform}-{digest(pin)}", fetch)
 
-
-def _url_of(pin: Pin, need: Need) -> str:
-    wheels = uv.find_wheels(f"{pin.name}=={pin.version}", need.platform)
-    wheel = next((wheel for wheel in wheels if wheel.sha256 == pin.sha256), wheels[0])
-    check_hash(f"{pin.name} {pin.version} on the index", wheel.sha256, pin.sha256)
-    return wheel.url
+    def _url_of(self, pin: Pin, need: Need) -> str:
+        index = Index.of_need(need, self.settings.torch_index)
+        wheels = index.find_wheels(f"{pin.name}=={pin.version}", need.platform)
+        wheel = next((wheel for wheel in wheels if wheel.sha256 == pin.sha256), wheels[0])
+        check_hash(f"{pin.name} {pin.version} on the index", wheel.sha256, pin.sha256)
+        return wheel.url

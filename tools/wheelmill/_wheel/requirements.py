@@ -53,7 +53,10 @@ class TorchRange:
 
     @property
     def pin(self) -> str | None:
-        """The one release that it allows, such as 2.10.0."""
+        """The one release that it allows, such as 2.10.0, or the one nightly."""
+        for named in self.named:
+            if named.is_devrelease and self.versions.is_subset(_only(named.public)):
+                return named.public
         releases = (f"{version.major}.{version.minor}.{version.micro}" for version in self.named)
         return next(filter(self._lies_within, releases), None)
 
@@ -117,6 +120,10 @@ class Requirements:
             return requirement.marker is None or requirement.marker.evaluate(environment)
         except (UndefinedComparison, UndefinedEnvironmentName, InvalidVersion):
             return True
+
+
+def _only(version: str) -> VersionRange:
+    return SpecifierSet(f"=={version}").to_range()
 
 
 def requirement_for(module: str) -> str:

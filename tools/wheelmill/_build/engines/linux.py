@@ -121,7 +121,7 @@ class LinuxEngine:
         if not variant.torch:
             return {}
         if not torch:
-            return {"TORCH_INSTALL_PREFIX": str(self.workshop.torch_sdk(variant.torch, toolchain))}
+            return {"TORCH_INSTALL_PREFIX": str(self.workshop.torch_sdk(variant, toolchain))}
         folders = (torch / "nvidia" / name / "include" for name in _TORCH_CUDA_HEADERS)
         headers = [toolchain.cuda_target_dir / "include", *filter(Path.is_dir, folders)]
         return {

@@ -3,14 +3,17 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from .cpp_extension import accept_every_target, old_imports_served
 from .extensions import watch_extensions
 from .shared import Config, read_config
 from .torch_gpus import report_our_gpus
 
 _Change = Callable[[ModuleType, Config], None]
+_CPP_EXTENSION = "torch.utils.cpp_extension"
 
 
 class _AfterImport:
@@ -29,7 +32,8 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def execute_and_change(module: ModuleType) -> None:
-                execute(module)
+                with old_imports_served() if name == _CPP_EXTENSION else nullcontext():
+                    execute(module)
                 self._changes[name](module, read_config())
 
             spec.loader.exec_module = execute_and_change  # type: ignore[method-assign]
@@ -39,6 +43,7 @@ class _AfterImport:
 def install() -> None:
     changes: dict[str, _Change] = {
         "torch": report_our_gpus,
+        _CPP_EXTENSION: accept_every_target,
         "setuptools.command.build_ext": watch_extensions,
     }
     sys.meta_path.insert(0, _AfterImport(changes))

@@ -122,7 +122,7 @@ def _print_machine(machine: Machine) -> None:
     print(f"GPU     {', '.join(gpus) or 'none'}")
     print(f"Driver  {machine.driver or ('not known' if machine.devices else 'none')}")
     print(f"System  {machine.platform}{glibc}")
-    print(f"Python  {machine.python}")
+    print(f"Python  {machine.python_name}")
     print(f"torch   {machine.torch or 'none found or given'}")
 
 

@@ -12,6 +12,7 @@ from wheelmill._support.gpu_support import pattern_for
 from wheelmill._support.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
+from wheelmill._targets.toolkits import is_driver_known
 from wheelmill._wheel.facts import Facts, Fatbin, Image, Library
 from wheelmill._wheel.read import read_subject
 
@@ -167,6 +168,8 @@ def _drivers(row: GpuSupport) -> str:
 def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
     if profile.cpus:
         yield "CPU", ", ".join(profile.cpus)
+    if profile.cuda and not all(is_driver_known(profile.cuda, t.kind) for t in profile.code):
+        yield "Driver", f"not known for CUDA {profile.cuda}: the figures are lower bounds"
     if profile.glibc:
         yield "glibc", f"{profile.glibc} or later"
     if profile.glibcxx:
