@@ -72,6 +72,17 @@ def test_a_nightly_has_a_label_and_a_job_of_its_own(plan):
     assert [job.torch for job in (*jobs.cells, *jobs.tests)] == ["2.17.0", NIGHTLY] * 2
 
 
+def test_the_default_wheel_pins_a_torch_that_pypi_has_for_its_cuda(plan):
+    def default(torches, cuda):
+        matrix = f"packages: {{path: ., torch: [{torches}]}}\ndefault: {{cuda: {cuda}}}"
+        made = plan(matrix, 'torch-abi = "unstable"', cuda)
+        return [v.torch for v in made.variants if v.kind == "default"], "".join(made.notes)
+
+    assert default(f"2.9.0, 2.10.0, 2.16.0, {NIGHTLY}", "12.8") == (["2.10.0"], "")
+    assert default(f"2.10.0, 2.16.0, {NIGHTLY}", "13.0") == (["2.16.0"], "")
+    assert "a plain install of it will not work" in default("2.10.0", "13.0")[1]
+
+
 def test_a_nightly_is_named_by_its_date(plan):
     with pytest.raises(InputError, match=f"a nightly like {NIGHTLY}"):
         plan("packages: {path: ., torch: nightly}")

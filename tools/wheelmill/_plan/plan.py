@@ -14,6 +14,7 @@ from wheelmill._project.identity import Identity
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Package, Tree, load_package
 from wheelmill._project.schema import PackageEntry, Spec
+from wheelmill._support.torch_fit import is_on_pypi
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
@@ -86,7 +87,7 @@ def make_plan(
             variants += [*labelled, *_defaults(matrix, labelled)]
         if pure.package.declared.pure_env is not None:
             variants.append(pure)
-    notes += check_exclusions(matrix, every_cell)
+    notes += [*check_exclusions(matrix, every_cell), *dict.fromkeys(_defaults_off_pypi(variants))]
     _check_whole(matrix, variants)
     return Plan(matrix, tuple(variants), tuple(notes))
 
@@ -220,9 +221,24 @@ def _defaults(matrix: Matrix, labelled: list[CudaVariant]) -> list[CudaVariant]:
     if not twins:
         message = "The default variant is excluded, so PyPI would get no CUDA wheel. Pick another."
         raise matrix.document.error(("default",), message)
-    # One file name can serve one torch only: the newest.
-    newest = max(twins, key=lambda twin: Version(twin.torch or "0")).torch
+    # One file name can serve one torch only: the newest that its users will get from PyPI.
+    newest = max(twins, key=lambda twin: (_pypi_serves(twin), Version(twin.torch or "0"))).torch
     return [replace(twin, kind="default") for twin in twins if twin.torch == newest]
+
+
+def _pypi_serves(variant: CudaVariant) -> bool:
+    torch = variant.pinned_torch
+    return not torch or is_on_pypi(torch, variant.cuda.major, variant.platform)
+
+
+def _defaults_off_pypi(variants: list[Variant]) -> Iterator[str]:
+    for variant in (v for v in variants if isinstance(v, CudaVariant)):
+        if variant.kind == "default" and not _pypi_serves(variant):
+            yield (
+                f"The default wheel of {variant.name} for {variant.platform} needs torch "
+                f"{variant.torch} for CUDA {variant.cuda.major}, which PyPI lacks, so a plain "
+                "install of it will not work. Choose another CUDA version under 'default'."
+            )
 
 
 def _check_whole(matrix: Matrix, variants: list[Variant]) -> None:

@@ -11,7 +11,7 @@ from wheelmill._support.profile import Profile
 from wheelmill._support.remark import Remark
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, Arch, Target, best_code, runs_on
-from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64
+from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._targets.spelling import format_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
 from wheelmill._targets.versions import is_nightly
@@ -48,6 +48,13 @@ PYPI_TORCHES = (
 )
 
 
+def is_on_pypi(torch: str, cuda_major: int, platform: Platform) -> bool:
+    """Whether PyPI's build of that torch is one for that major version of CUDA."""
+    lines = {LINUX_X86_64: PYPI_TORCHES, LINUX_AARCH64: PYPI_TORCHES[:1]}.get(platform, ())
+    line = next((line for line in lines if line.since <= Version(torch)), None)
+    return bool(line and line.cuda.major == cuda_major and not is_nightly(torch))
+
+
 def pinned_major(profile: Profile) -> int | None:
     """The CUDA major version that torch must have, for a wheel on its unstable ABI."""
     is_pinned = profile.torch_abi == "unstable" and profile.needs_torch and profile.torch[0].pin
@@ -58,9 +65,7 @@ def torch_to_install_first(profile: Profile) -> str | None:
     """A sentence, where the build of torch that a wheel pins is none that PyPI has."""
     if not (major := pinned_major(profile)) or not (pin := profile.torch[0].pin):
         return None
-    lines = {LINUX_X86_64: PYPI_TORCHES, LINUX_AARCH64: PYPI_TORCHES[:1]}
-    platforms = profile.platforms or (LINUX_X86_64,)
-    if any(line.suits(profile) for platform in platforms for line in lines.get(platform, ())):
+    if any(is_on_pypi(pin, major, platform) for platform in profile.platforms or [LINUX_X86_64]):
         return None
     return (
         f"PyPI has no torch {pin} for CUDA {major} on this platform, so install one first, from "
