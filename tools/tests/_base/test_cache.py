@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +7,7 @@ import pytest
 
 from helpers.projects import wheelmill, wheelmill_json
 from wheelmill._base.cache import Cache
+from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Reporter
 
 
@@ -47,14 +49,62 @@ def test_what_a_killed_process_left_is_filled_afresh(tmp_path):
 def test_show_and_prune(tmp_path):
     cache, env = Cache(tmp_path / "cache", Reporter()), {"WHEELMILL_CACHE_DIR": tmp_path / "cache"}
     old = cache.entry("envs", "old", fill_with(100))
-    cache.entry("envs", "new", fill_with(20))
-    cache.entry("wheels", "new", fill_with(3))
+    new = cache.entry("envs", "new", fill_with(20))
+    kept = cache.entry("wheels", "new", fill_with(3))
+    size = {
+        entry: sum(path.stat().st_size for path in entry.iterdir()) for entry in (old, new, kept)
+    }
     for path in old.iterdir():
         os.utime(path, (0, 0))
-    assert wheelmill_json(tmp_path, "cache", **env)["areas"]["envs"] == 120
+    assert wheelmill_json(tmp_path, "cache", **env)["areas"]["envs"] == size[old] + size[new]
     with cache.in_use():
         assert "is using" in wheelmill(tmp_path, "cache", "prune", expect=1, **env).stderr
-    assert wheelmill_json(tmp_path, "cache", "prune", "--older-than", 7, **env)["freed"] == 100
-    assert wheelmill_json(tmp_path, "cache", "prune", "envs", **env)["freed"] == 20
-    assert cache.sizes()["wheels"] == 3
+    pruned = wheelmill_json(tmp_path, "cache", "prune", "--older-than", 7, **env)
+    assert pruned["freed"] == size[old]
+    assert wheelmill_json(tmp_path, "cache", "prune", "envs", **env)["freed"] == size[new]
+    assert cache.sizes()["wheels"] == size[kept]
     assert "mean 'envs'" in wheelmill(tmp_path, "cache", "prune", "env", expect=2, **env).stderr
+
+
+@pytest.mark.parametrize(
+    ("area", "damage"),
+    [
+        ("wheels", lambda path: path.write_text("wrong")),
+        ("wheels", lambda path: path.unlink()),
+        ("toolchains", lambda path: path.write_text("cut")),
+        ("toolchains", lambda path: path.with_name(".wheelmill-complete").write_text('{"fi')),
+    ],
+)
+def test_a_damaged_entry_is_made_again_and_an_added_file_is_no_damage(tmp_path, area, damage):
+    fills = []
+
+    def entry():
+        def fill(folder):
+            fills.append((folder / "file").write_text("whole"))
+
+        return Cache(tmp_path, Reporter()).entry(area, "a", fill)
+
+    (entry() / "added").touch()
+    damage(entry() / "file")
+    assert len(fills) == 1
+    assert ((entry() / "file").read_text(), len(fills)) == ("whole", 2)
+
+
+@pytest.mark.parametrize("store", ["downloads/packages/nvcc", "elsewhere"])
+def test_damage_that_an_installers_own_cache_shares_is_never_sealed_in(tmp_path, store):
+    download = tmp_path / store / "file"
+
+    def fill(folder):
+        if not download.exists():
+            download.parent.mkdir(parents=True)
+            download.write_text("whole")
+        (folder / "file").hardlink_to(download)
+
+    (Cache(tmp_path, Reporter()).entry("toolchains", "a", fill) / "file").write_text("cut")
+    if store == "elsewhere":
+        for _ in range(2):
+            with pytest.raises(StepError, match="uv cache clean"):
+                Cache(tmp_path, Reporter()).entry("toolchains", "a", fill)
+        shutil.rmtree(download.parent)
+    entry = Cache(tmp_path, Reporter()).entry("toolchains", "a", fill)
+    assert (entry / "file").read_text() == "whole"

@@ -81,9 +81,17 @@ def test_each_wheel_holds_just_its_gpus(built):
     assert read_facts(dist / PURE).libraries == ()
 
 
-def test_a_group_reuses_the_device_code_of_the_whole(built):
-    # Only the host half of the one .cu file is new, as it embeds the chosen code.
-    assert built[1][SM80]["cache_misses"] <= 1 < built[1][SM80]["cache_hits"]
+def test_each_group_is_sliced_from_the_one_compile(built):
+    project, wheels = built
+    assert {name for name in wheels if wheels[name]["cache_misses"] is not None} == {WHOLE}
+    assert {name for name in wheels if wheels[name]["sliced"]} == {SM80, SM90}
+    record = json.loads(member(project / "dist" / SM80, ".dist-info/wheelmill.json"))
+    assert record["sliced_from"] == "8.0;9.0+PTX"
+
+
+def test_the_slice_command_gives_the_bytes_that_a_build_does(built, tmp_path):
+    wheelmill(tmp_path, "slice", built[0] / "dist" / WHOLE, "--gpus", "9.0", "--output", "out")
+    assert sha256_file(tmp_path / "out" / SM90) == built[1][SM90]["sha256"]
 
 
 def test_a_wheel_says_what_it_is_and_was_inspected(built):
@@ -123,14 +131,20 @@ def test_an_edit_recompiles_only_its_file_and_marks_the_wheel_dirty(build, copy)
     assert read_facts(copy / "dist" / SM90).record.dirty
 
 
-def test_one_failure_shows_the_compilers_error_and_spares_the_others(copy, scratch_cache):
+def test_one_failure_shows_the_compilers_error_and_spares_separate_compiles(copy, scratch_cache):
     with (copy / "csrc/scale.cu").open("a") as source:
         source.write("#if __CUDA_ARCH__ == 900\nint broken = no_such_name;\n#endif\n")
     arguments = ("build", "--variant", "sm80,sm90")
     result = wheelmill(copy, *arguments, expect=1, WHEELMILL_CACHE_DIR=scratch_cache)
     assert 'error: identifier "no_such_name" is undefined' in result.stderr
     assert f"Full log: {scratch_cache}/logs/" in result.stderr
+    assert "slice = false" in result.stderr
+    assert result.stderr.count("FAILED Compile") == 1
+    assert not any(copy.glob("dist/*.whl"))
+    replace_in(copy / "pyproject.toml", "pure-env", "slice = false\npure-env")
+    wheelmill(copy, *arguments, expect=1, WHEELMILL_CACHE_DIR=scratch_cache)
     assert [path.name for path in copy.glob("dist/*.whl")] == [SM80]
+    assert not read_facts(copy / "dist" / SM80).record.sliced_from
 
 
 def test_a_build_that_ignores_the_gpu_list_never_reaches_dist(build, copy):
@@ -196,7 +210,7 @@ def test_an_sdist_builds_without_a_matrix(built, build, tmp_path):
         (["--variant", "sm90"], {"WHEELMILL_GPUS": "8.0"}, "replaces the matrix's variants"),
         (["."], {}, "--cuda 12.8 --gpus 9.0"),
         (["matrix.yaml", "--cuda", "12.8", "--gpus", "9.0"], {}, "not a readable sdist"),
-        ([".", "--cuda", "11.8", "--gpus", "9.0"], {}, "no table of GPU targets"),
+        ([".", "--cuda", "11.8", "--gpus", "9.0"], {}, "Use 12.1 or later"),
     ],
 )
 def test_bad_usage_is_refused_before_anything_compiles(copy, arguments, env, complaint):

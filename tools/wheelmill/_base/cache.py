@@ -1,21 +1,27 @@
-"""The user cache: folders that are either complete or absent, shared safely between processes."""
+"""The user cache: folders that are either whole or made again, shared safely between processes."""
 
 import os
 import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, ReadWriteLock, Timeout
+from filelock import BaseFileLock, FileLock, ReadWriteLock, Timeout
 
+from wheelmill._base import seal
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import empty_folder
 from wheelmill._base.reporter import Reporter
 
 # Installed programs hold their own path, so a folder cannot be filled elsewhere and renamed.
-# This file is written last instead, and touched at each use.
+# This file, which lists the others, is written last instead, and touched at each use.
 _COMPLETE = ".wheelmill-complete"
+# Toolchains and environments are too large to hash at each use, and are checked by size.
+_HASHED_AREAS = ("sdists", "wheels", "solved")
+_SCRATCH = "scratch-"
 
 AREAS = {
     "toolchains": "compilers and Pythons",
@@ -31,10 +37,25 @@ AREAS = {
 }
 
 
+class Scratch:
+    """A folder that lasts as long as this object does."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, lock = folder, FileLock(folder / "lock", thread_local=False)
+        lock.acquire()
+        weakref.finalize(self, self._remove, folder, lock)
+
+    @staticmethod
+    def _remove(folder: Path, lock: BaseFileLock) -> None:
+        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class Cache:
     root: Path
     reporter: Reporter
+    _checked: set[Path] = field(default_factory=set, compare=False, repr=False)
 
     def area(self, name: str) -> Path:
         assert name in AREAS
@@ -45,18 +66,63 @@ class Cache:
         path.unlink(missing_ok=True)
         return path
 
-    def entry(self, area: str, name: str, fill: Callable[[Path], object]) -> Path:
-        """The folder, after calling `fill` on an empty one unless that was done before."""
+    def entry(
+        self,
+        area: str,
+        name: str,
+        fill: Callable[[Path], object],
+        is_current: Callable[[Path], bool] = lambda _: True,
+    ) -> Path:
+        """The folder, after calling `fill` on an empty one unless an earlier result still holds."""
         folder = self.area(area) / name
         with self.exclusive(f"{area}-{name}"):
             if not (folder / _COMPLETE).exists():
-                try:
-                    fill(empty_folder(folder))
-                except BaseException:
-                    shutil.rmtree(folder, ignore_errors=True)
-                    raise
+                self._fill(folder, fill)
+            elif folder not in self._checked and (
+                damaged := seal.damaged_files(folder / _COMPLETE)
+            ):
+                self._mend(folder, fill, damaged)
+            elif not is_current(folder):
+                self._fill(folder, fill)
+            self._checked.add(folder)
             (folder / _COMPLETE).touch()
         return folder
+
+    def _fill(self, folder: Path, fill: Callable[[Path], object]) -> None:
+        (folder / _COMPLETE).unlink(missing_ok=True)
+        try:
+            fill(empty_folder(folder))
+            seal.write_seal(folder / _COMPLETE, with_hashes=folder.parent.name in _HASHED_AREAS)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def _mend(self, folder: Path, fill: Callable[[Path], object], damaged: Sequence[Path]) -> None:
+        self.reporter.note(f"The cache's {damaged[0]} is damaged or gone, so it is made again.")
+        # Installers link files from their own caches, which then have the same damage.
+        linked = {path: path.stat() for path in damaged if path.is_file()}
+        linked = {path: status for path, status in linked.items() if status.st_nlink > 1}
+        for package in self.area("downloads").glob("packages/*"):
+            twins = (package / path.relative_to(folder) for path in linked)
+            if any(t.is_file() and t.samefile(path) for t, path in zip(twins, linked, strict=True)):
+                shutil.rmtree(package)
+        old_seal = (folder / _COMPLETE).read_bytes()
+        self._fill(folder, fill)
+        for path, old in linked.items():
+            new = path.stat() if path.is_file() else None
+            if new and os.path.samestat(new, old) and new.st_mtime_ns == old.st_mtime_ns:
+                (folder / _COMPLETE).write_bytes(old_seal)  # the new one vouches for the damage
+                raise StepError(f"{path} is damaged in uv's cache too. Run `uv cache clean` first.")
+
+    def scratch(self) -> Scratch:
+        """Those that killed processes left are swept here."""
+        work = self.area("work")
+        work.mkdir(parents=True, exist_ok=True)
+        with self.exclusive(_SCRATCH):
+            for old in work.glob(f"{_SCRATCH}*"):
+                with suppress(Timeout), FileLock(old / "lock").acquire(blocking=False):
+                    shutil.rmtree(old, ignore_errors=True)
+            return Scratch(Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=work)))
 
     @contextmanager
     def exclusive(self, name: str) -> Iterator[None]:

@@ -17,6 +17,14 @@ def sha256_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def change_mark(path: Path) -> tuple[int, ...] | None:
+    """It differs after any write, even one that puts the old bytes and time back."""
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def digest(*parts: object) -> str:
     """A short cache key for values whose repr is stable."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

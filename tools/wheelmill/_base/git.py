@@ -10,7 +10,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import EPOCH
 from wheelmill._base.process import capture, run
 
-_SUBMODULE_MODE = "160000"
+_SUBMODULE_MODE, _LINK_MODE = "160000", "120000"
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,57 @@ def git_output(folder: Path, *arguments: str) -> str | None:
     return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
 
 
+def check_git_answers(folder: Path) -> None:
+    """Without git, a checkout has no commit, and the files that it ignores look like source."""
+    places = (folder, *folder.parents)
+    if not (top := next((place for place in places if _is_checkout(place)), None)):
+        return
+    if not shutil.which("git"):
+        raise InputError(f"{top} is a git checkout, but git is not on PATH. Install git.")
+    result = capture(["git", "--no-optional-locks", "-C", folder, "ls-files", "--", ".git"])
+    if result.returncode:
+        reason = os.fsdecode(result.stderr).strip()
+        raise InputError(f"git cannot read the checkout {top}. It says:\n{reason}")
+
+
+def _is_checkout(folder: Path) -> bool:
+    return (folder / ".git").is_file() or (folder / ".git/HEAD").exists()
+
+
 def read_commit(folder: Path) -> Commit | None:
     """Dirty means that a tracked file changed anywhere, or that `folder` has an untracked one."""
+    check_git_answers(folder)
     head = git_output(folder, "log", "-1", "--no-show-signature", "--format=%H %ct")
     if not head or not git_output(folder, "ls-files"):
         return None
     sha, timestamp = head.split()
-    changed = git_output(folder, "status", "--porcelain", "--untracked-files=no")
-    untracked = git_output(folder, "ls-files", "--others", "--exclude-standard")
-    return Commit(sha, int(timestamp), bool(changed or untracked))
+    status = ("status", "--porcelain", "--untracked-files=no", "--ignore-submodules=untracked")
+    is_dirty = git_output(folder, *status) != "" or _has_hidden_changes(folder)
+    return Commit(sha, int(timestamp), is_dirty)
+
+
+def _has_hidden_changes(folder: Path) -> bool:
+    """What `git status` passes over: new files, and those that it was told not to look at."""
+    if git_output(folder, "ls-files", "--others", "--exclude-standard"):
+        return True
+    for entry in (git_output(folder, "ls-files", "-z", "-v", "--stage") or "").split("\0")[:-1]:
+        fields, name = entry.split("\t", 1)
+        flag, mode, blob, _ = fields.split()
+        if mode == _SUBMODULE_MODE:
+            if (folder / name / ".git").exists() and _has_hidden_changes(folder / name):
+                return True
+            continue
+        is_overlooked = flag != "H" and mode != _LINK_MODE and (folder / name).exists()
+        if is_overlooked and git_output(folder, "hash-object", "--", name) != blob:
+            return True
+    return False
+
+
+def submodules_of(folder: Path) -> dict[str, Path]:
+    """By name, as its .gitmodules lists them."""
+    listing = git_output(folder, "config", "-z", "-f", ".gitmodules", "--get-regexp", r"\.path$")
+    entries = (entry.partition("\n") for entry in (listing or "").split("\0")[:-1])
+    return {key[len("submodule.") : -len(".path")]: folder / path for key, _, path in entries}
 
 
 def commit_everything(folder: Path) -> None:
@@ -51,6 +93,7 @@ def commit_everything(folder: Path) -> None:
 
 def list_files(folder: Path, is_needed: Callable[[Path], bool]) -> list[str] | None:
     """Every file that git does not ignore, submodules included. None if git tracks nothing here."""
+    check_git_answers(folder)
     staged = git_output(folder, "ls-files", "-z", "--stage")
     if not staged:
         return None

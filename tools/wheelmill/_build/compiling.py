@@ -4,10 +4,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from wheelmill._base.errors import StepError
-from wheelmill._base.files import code_digest, digest
+from wheelmill._base.files import code_digest, digest, sha256_file
+from wheelmill._base.reporter import Reporter
 from wheelmill._build.backend import Answers, Backend, work_folder
 from wheelmill._build.engines.protocol import Compiled, Engine
 from wheelmill._build.hints import may_miss_a_file, named_as_missing
@@ -17,8 +19,10 @@ from wheelmill._build.repair import repair
 from wheelmill._build.sccache import CacheCounts
 from wheelmill._build.sdist import Files, Sdist
 from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._targets.gpus import Target
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.read import read_facts
 
 # The keys of [tool.wheelmill] that reach the compile or the repair, other than through the pins.
@@ -33,7 +37,12 @@ class Repaired:
     wheel: Path
     journal: Journal
     files: Files  # what it was built from
+    targets: tuple[Target, ...]
     counts: CacheCounts | None  # None: nothing was compiled, or sccache was off
+
+    @cached_property
+    def facts(self) -> Facts:
+        return read_facts(self.wheel, for_gate=False)
 
 
 class _BackendError(StepError):
@@ -45,12 +54,33 @@ class _BackendError(StepError):
 class Cell:
     """Wheels that differ only in their GPUs. What one finds out holds for the rest."""
 
-    def __init__(self, sdist: Sdist, pins: tuple[Pin, ...], workshop: Workshop) -> None:
+    def __init__(
+        self, sdist: Sdist, pins: tuple[Pin, ...], workshop: Workshop, is_clean: bool
+    ) -> None:
         self._sdist, self._pins, self._workshop = sdist, pins, workshop
+        self._is_clean = is_clean
+        self._outcomes: dict[tuple[Target, ...], Repaired | StepError] = {}
         self._answers: Answers = {}
         self._unprepared: StepError | None = None
 
     def compile(self, variant: Variant, engine: Engine) -> Repaired:
+        """Each GPU list is compiled once, whether that works or not."""
+        if isinstance(outcome := self._outcomes.get(variant.targets), StepError):
+            raise outcome
+        if outcome:
+            return outcome
+        try:
+            repaired = self._compile(variant, engine)
+        except StepError as error:
+            self._outcomes[variant.targets] = error
+            raise
+        self._outcomes[variant.targets] = replace(repaired, counts=None)
+        return repaired
+
+    def failed_in_backend(self, variant: Variant) -> bool:
+        return isinstance(self._outcomes.get(variant.targets), _BackendError)
+
+    def _compile(self, variant: Variant, engine: Engine) -> Repaired:
         sdist, may_use_tree = self._sdist, variant.package.declared.adjusts("from-tree")
         reason = sdist.why_unfit if may_use_tree else None
         if not reason:
@@ -95,10 +125,24 @@ class Cell:
                 backend.journal.write(folder)
             counts = compiled.counts
 
-        folder = self._workshop.cache.entry("wheels", f"{variant.name}-{key}", fill)
+        def is_current(folder: Path) -> bool:
+            return not self._is_clean and not self._has_outside_change(variant, folder)
+
+        folder = self._workshop.cache.entry("wheels", f"{variant.name}-{key}", fill, is_current)
         journal = Journal(variant.name, self._workshop.reporter)
         journal.read(folder)
-        return Repaired(next(folder.glob("*.whl")), journal, files, counts)
+        return Repaired(next(folder.glob("*.whl")), journal, files, variant.targets, counts)
+
+    def _has_outside_change(self, variant: Variant, folder: Path) -> bool:
+        """No key can hold the files beyond the project that a compile turns out to read."""
+        journal = Journal(variant.name, Reporter())
+        journal.read(folder)
+        for name, sha256 in journal.outside_files.items():
+            if not Path(name).is_file() or sha256_file(Path(name)) != sha256:
+                message = f"{variant.name} is compiled again, since {name} has changed."
+                self._workshop.reporter.note_once(message, message)
+                return True
+        return False
 
     @contextmanager
     def _backend(self, variant: Variant, files: Files, title: str) -> Iterator[Backend]:
@@ -107,6 +151,7 @@ class Cell:
             log = workshop.cache.new_log(variant.wheel.removesuffix(".whl"))
             journal = Journal(variant.name, workshop.reporter)
             backend = Backend(workshop, variant, work, log, progress, journal, self._answers)
+            backend.is_clean = self._is_clean
             files.lay_out(backend)
             try:
                 yield backend

@@ -3,14 +3,14 @@
 import itertools
 import os
 import re
-import shutil
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import digest, sha256_file
+from wheelmill._base.files import digest, empty_folder, sha256_file
 from wheelmill._base.git import git_output
 from wheelmill._base.process import run
 from wheelmill._build.archives import unpack_archive, unpack_sdist
@@ -24,9 +24,10 @@ from wheelmill._project.address import (
 )
 from wheelmill._project.package import Tree
 from wheelmill._project.schema import PackageEntry
-from wheelmill._project.source import read_source, read_tree
+from wheelmill._project.snapshot import frozen
+from wheelmill._project.source import ChangedError, Source, hash_files, read_source, read_whole
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.checkouts import hash_of_files, pinned_checkout
+from wheelmill._toolchain.checkouts import pinned_checkout
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.record import Recipe, Upstream
@@ -35,15 +36,35 @@ from wheelmill._wheel.record import Recipe, Upstream
 _NOT_IN_RECIPE = {"path", "source", "python", "torch", "patches", "extra_sources", "test"}
 
 
-def fetch(entry: PackageEntry, root: Path, workshop: Workshop) -> Tree:
-    """Paths in `entry` start at `root`."""
+@dataclass(frozen=True)
+class _Extra:
+    source: Source
+    is_file: bool
+
+    @property
+    def sha256(self) -> str:
+        return next(iter(self.source.contents.values()))[1] if self.is_file else self.source.sha256
+
+    def copy_to(self, place: Path, scratch: Path) -> None:
+        if not self.is_file:
+            self.source.copy_to(place)
+            return
+        self.source.copy_to(scratch)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        (scratch / self.source.files[0]).replace(place)
+
+
+def fetch(
+    entry: PackageEntry, root: Path, workshop: Workshop, outputs: Sequence[Path] = ()
+) -> Tree:
+    """Paths in `entry` start at `root`. `outputs` are folders of ours that may lie in a project."""
     if entry.path:
         tree = Tree((root / entry.path).resolve())
     else:
         tree = _fetched(parse_address(str(entry.source), root), workshop, unpack_sdist)
     if not (tree.upstream or entry.patches or entry.extra_sources):
         return tree
-    patches = {name: _patch_file(root / name) for name in entry.patches}
+    patches = {name: _read_patch(root / name) for name in entry.patches}
     extras = {
         inner_path(place, "extra source"): _extra(parse_address(text, root), workshop)
         for place, text in entry.extra_sources.items()
@@ -51,11 +72,11 @@ def fetch(entry: PackageEntry, root: Path, workshop: Workshop) -> Tree:
     given = sorted(entry.model_fields_set - _NOT_IN_RECIPE)
     recipe = Recipe(
         settings=digest([(name, getattr(entry, name)) for name in given]),
-        patches={Path(name).as_posix(): sha256_file(path) for name, path in patches.items()},
-        extra_sources={place: _hash_of(extra) for place, extra in extras.items()},
+        patches={Path(name).as_posix(): sha256(text).hexdigest() for name, text in patches.items()},
+        extra_sources={place: extra.sha256 for place, extra in extras.items()},
     )
     tree = replace(tree, recipe=recipe)
-    return _altered(tree, list(patches.values()), extras, workshop) if patches or extras else tree
+    return _altered(tree, patches, extras, workshop, outputs) if patches or extras else tree
 
 
 def source_needs(entry: PackageEntry, root: Path) -> list[Need]:
@@ -80,55 +101,63 @@ def _fetched(address: Address, workshop: Workshop, unpack: Callable[[Path, Path]
         return Tree(address)
     else:
         archive, name = address, address.name
-    sha256 = sha256_file(archive)
+    checksum = sha256_file(archive)
 
     def fill(folder: Path) -> None:
         with workshop.reporter.step(f"Unpack {name}"):
             unpack(archive, folder / "src")
+        if sha256_file(archive) != checksum:
+            raise ChangedError(f"{archive} changed while it was read. Run again.")
 
-    folder = workshop.cache.entry("sdists", f"{unpack.__name__}-{sha256[:16]}", fill) / "src"
-    return Tree(folder, folder, Upstream(name, sha256))
+    folder = workshop.cache.entry("sdists", f"{unpack.__name__}-{checksum[:16]}", fill) / "src"
+    return Tree(folder, folder, Upstream(name, checksum))
 
 
-def _patch_file(path: Path) -> Path:
+def _read_patch(path: Path) -> bytes:
     if not path.is_file():
         raise InputError(f"The patch {path} does not exist. Correct its path.")
-    return path.resolve()
+    return path.read_bytes()
 
 
-def _extra(address: Address, workshop: Workshop) -> Path:
+def _extra(address: Address, workshop: Workshop) -> _Extra:
     """An archive is unpacked. Any other file is taken as it is."""
     if isinstance(address, Path) and not address.name.endswith(ARCHIVE_SUFFIXES):
-        return address
-    return _fetched(address, workshop, unpack_archive).folder
+        if address.is_file():
+            return _Extra(hash_files(address.parent, [address.name]), is_file=True)
+        folder = address
+    else:
+        folder = _fetched(address, workshop, unpack_archive).folder
+    return _Extra(read_source(folder, ()), is_file=False)
 
 
-def _hash_of(extra: Path) -> str:
-    return hash_of_files(extra) if extra.is_dir() else sha256_file(extra)
-
-
-def _altered(tree: Tree, patches: list[Path], extras: dict[str, Path], workshop: Workshop) -> Tree:
-    source = read_tree(tree, (workshop.cache.root,), [tree.folder / place for place in extras])
-    subfolder = tree.folder.relative_to(source.folder)
+def _altered(
+    tree: Tree,
+    patches: Mapping[str, bytes],
+    extras: Mapping[str, _Extra],
+    workshop: Workshop,
+    outputs: Sequence[Path],
+) -> Tree:
+    prefix, supplied = _prefix_of(tree), [tree.folder / place for place in extras]
+    snapshot = frozen(tree, workshop.cache, outputs, supplied).snapshot
+    assert snapshot and tree.recipe
+    source, subfolder, scratch = snapshot.source, snapshot.subfolder, snapshot.scratch.folder
 
     def fill(entry: Path) -> None:
         top = entry / source.folder.name
         source.copy_to(top)
         for place, extra in extras.items():
-            if extra.is_dir():
-                read_source(extra, ()).copy_to(top / subfolder / place, with_git=False)
-            else:
-                (top / subfolder / place).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(extra, top / subfolder / place)
-        for patch in patches:
-            _apply(patch, top / subfolder, top, _prefix_of(tree))
+            extra.copy_to(top / subfolder / place, scratch / "extras")
+        for name, text in patches.items():
+            patch = empty_folder(scratch / "patches") / Path(name).name
+            patch.write_bytes(text)
+            _apply(patch, top / subfolder, top, prefix)
 
-    assert tree.recipe
-    key = digest(
-        source.folder, source.digest, subfolder, tree.recipe.patches, tree.recipe.extra_sources
-    )
+    laid_over = (tree.recipe.patches, tree.recipe.extra_sources)
+    key = digest(source.folder.name, source.digest, subfolder, prefix, laid_over)
     top = workshop.cache.entry("sdists", f"patched-{key}", fill) / source.folder.name
-    return replace(tree, folder=top / subfolder, root=top, origin=tree.folder)
+    patched = replace(snapshot, source=read_whole(top))
+    origin = None if tree.root else tree.folder
+    return replace(tree, folder=top / subfolder, root=top, origin=origin, snapshot=patched)
 
 
 def _prefix_of(tree: Tree) -> Path:

@@ -1,40 +1,32 @@
-"""Take variants through the stages. A failure ends one wheel, and the others go on."""
+"""Take variants through the stages. A failed step ends the wheels that need it, and no others."""
 
-import itertools
-import re
-import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
-from wheelmill._build.archives import pack_sdist
+from wheelmill._base.files import copy_file, sha256_file
+from wheelmill._build import delivery
 from wheelmill._build.compiling import Cell, Repaired
+from wheelmill._build.engines.choose import choose_engines
 from wheelmill._build.engines.protocol import Engine
-from wheelmill._build.hints import gate_hints
-from wheelmill._build.journal import Journal
-from wheelmill._build.libraries import bundling_notes
-from wheelmill._build.sbom import SBOM_FILE, render_sbom
+from wheelmill._build.finishing import Finisher
 from wheelmill._build.sccache import CacheCounts
 from wheelmill._build.sdist import Sdist, make_sdist
-from wheelmill._build.stamp import stamp
+from wheelmill._build.slicing.sections import UnsliceableError
 from wheelmill._gate.finding import Finding
-from wheelmill._gate.judge import judge
-from wheelmill._gate.promise import Promise
-from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
+from wheelmill._plan.cells import compiled_for, leading_variant, sdist_maker
+from wheelmill._plan.plan import Plan
+from wheelmill._plan.variant import PureVariant, Variant
+from wheelmill._project.matrix import MATRIX_FILE
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
+from wheelmill._targets.spelling import format_targets
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.workshop import Workshop
-from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import Result, save_result
-from wheelmill._wheel.read import read_facts
-from wheelmill._wheel.record import RECORD_FILE, BuildRecord
-
-_RECORDED_TOOLS = re.compile("cuda-nvcc|gxx_linux|sysroot_linux|nvidia-|cmake|scikit-|setuptools")
 
 
 @dataclass(frozen=True)
@@ -46,55 +38,56 @@ class Built:
     counts: CacheCounts | None = None
     findings: tuple[Finding, ...] = ()
     error: str | None = None
+    is_slice: bool = False
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    plan: Plan
     workshop: Workshop
-    engine_for: Mapping[str, Engine]  # by planned file name
+    engine: str  # the name of the user's choice
     dist: Path
     # With no matrix to keep to, a wheel is named for the Pythons and torches that it serves.
     is_adhoc: bool = False
+    is_clean: bool = False  # nothing that an earlier run made is used
     _cells: dict[object, Cell] = field(default_factory=dict)
+    _sdists: dict[str, Sdist | StepError] = field(default_factory=dict)  # by their makers' wheels
 
     def build(self, variants: Sequence[Variant]) -> list[Built]:
         """The results, in the order of `variants`."""
+        inputs = {variant.wheel: self._engine_for(variant).inputs() for variant in variants}
         try:
             self.dist.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             message = f"Cannot write to {self.dist}: {error.strerror}. Give another --output."
             raise InputError(message) from None
-        inputs = {v.wheel: self.engine_for[v.wheel].inputs() for v in variants}
-        results: dict[str, Built] = {}
-        for _, of_package in itertools.groupby(variants, lambda variant: variant.name):
-            ordered = sorted(of_package, key=_build_order)
-            self._note_overruled_torch(ordered)
-            try:
-                sdist = make_sdist(ordered[0], self.workshop, self.dist)
-            except StepError as error:
-                results |= {v.wheel: Built(v, "failed", error=str(error)) for v in ordered}
-                continue
-            for variant in ordered:
-                started = time.monotonic()
-                try:
-                    built = self._build(variant, sdist, inputs[variant.wheel])
-                except StepError as error:
-                    built = Built(variant, "failed", error=str(error))
-                results[variant.wheel] = replace(built, seconds=time.monotonic() - started)
+        self._note_overruled_torch(variants)
+        for variant in variants:
+            self._check_replaceable(variant)
+        # Now, since a build that is killed has no later chance.
+        for variant in filter(self._may_be_outdated, variants):
+            delivery.set_aside(self.dist / variant.wheel)
+        names = list(dict.fromkeys(variant.name for variant in variants))
+        results = {}
+        for variant in sorted(variants, key=lambda v: (names.index(v.name), _build_order(v))):
+            results[variant.wheel] = self._result(variant, inputs[variant.wheel])
         return [results[variant.wheel] for variant in variants]
 
     def deliver_sdist(self, variant: Variant) -> Path:
-        sdist = make_sdist(variant, self.workshop, self.dist)
-        packed, commit = sdist.entry / variant.sdist, variant.package.commit()
-        if not packed.exists():
-            with self.workshop.reporter.step(f"Pack {variant.sdist}"):
-                pack_sdist(sdist.contents.project, packed)
+        destination, commit = self.dist / variant.sdist, variant.package.commit()
+        delivery.set_aside(destination)
+        sdist = self._sdist(leading_variant(variant, self.plan))
+        packed = sdist.packed(variant.sdist, self.workshop)
         if sdist.why_unfit:
             self.workshop.reporter.note(f"{packed.name} is unfit to publish: {sdist.why_unfit}.")
         origin = {"commit": commit.sha, "dirty": str(commit.dirty).lower()} if commit else {}
-        copy_file(packed, self.dist / packed.name)
+        copy_file(packed, destination)
         save_result(self.dist, Result(packed.name, sha256_file(packed), "built", "passed", origin))
-        return self.dist / packed.name
+        delivery.discard_earlier(destination)
+        return destination
+
+    def _engine_for(self, variant: Variant) -> Engine:
+        return choose_engines(self.engine, [variant], self.workshop)[variant.wheel]
 
     def _note_overruled_torch(self, variants: Sequence[Variant]) -> None:
         for variant in variants:
@@ -106,16 +99,72 @@ class Pipeline:
                         f"{variant.torch}. If it does not compile, choose a torch that it allows.",
                     )
 
-    def _build(self, variant: Variant, sdist: Sdist, pins: tuple[Pin, ...]) -> Built:
-        engine = self.engine_for[variant.wheel]
+    def _check_replaceable(self, variant: Variant) -> None:
+        """A wheel that is built with no matrix has the name of a matrix's all-GPU wheel."""
+        places = (Path.cwd(), self.dist.resolve().parent)
+        if self.is_adhoc and any((place / MATRIX_FILE).exists() for place in places):
+            delivery.check_replaceable(self.dist / variant.wheel, variant.targets)
+
+    def _may_be_outdated(self, variant: Variant) -> bool:
+        old, commit = delivery.record_in(self.dist / variant.wheel), variant.package.commit()
+        return not (old and commit and old.commit == commit.sha) or old.dirty or commit.dirty
+
+    def _result(self, variant: Variant, pins: tuple[Pin, ...]) -> Built:
+        started = time.monotonic()
+        try:
+            built = self._build(variant, pins)
+        except StepError as error:
+            delivery.set_aside(self.dist / variant.wheel)
+            message = variant.package.tree.in_users_words(str(error))
+            if earlier := delivery.earlier_copy(self.dist / variant.wheel):
+                message += f"\nThe wheel of an earlier build was moved to {earlier}"
+            built = Built(variant, "failed", error=message)
+        return replace(built, seconds=time.monotonic() - started)
+
+    def _sdist(self, variant: Variant) -> Sdist:
+        maker = sdist_maker(variant, self.plan)
+        if maker.wheel not in self._sdists:
+            try:
+                self._sdists[maker.wheel] = make_sdist(maker, self.workshop, self.is_clean)
+            except StepError as error:
+                self._sdists[maker.wheel] = error
+        if isinstance(sdist := self._sdists[maker.wheel], StepError):
+            raise sdist
+        return sdist
+
+    def _build(self, variant: Variant, pins: tuple[Pin, ...]) -> Built:
+        sdist, engine = self._sdist(variant), self._engine_for(variant)
         key = (sdist.entry, engine.name, pins, variant.tag, variant.python, variant.torch)
-        cell = self._cells.setdefault(key, Cell(sdist, pins, self.workshop))
-        repaired = cell.compile(variant, engine)
+        cell = self._cells.setdefault(key, Cell(sdist, pins, self.workshop, self.is_clean))
+        whole = compiled_for(variant, self.plan)
+        try:
+            repaired = cell.compile(whole, self._engine_for(whole))
+        except StepError as error:
+            if whole is variant or not cell.failed_in_backend(whole):
+                raise
+            raise StepError(
+                f"{error}\nhint: Each group is sliced from one compile for "
+                f"{format_targets(whole.targets)}. `--gpus LIST` compiles for fewer, and "
+                "slice = false under [tool.wheelmill] compiles each group by itself."
+            ) from None
+        try:
+            return self._finish(variant, repaired, pins)
+        except UnsliceableError as error:
+            message = f"{variant.name}: Each group is compiled by itself, since {error}."
+            self.workshop.reporter.note_once((variant.name, "unsliceable"), message)
+            return self._finish(variant, cell.compile(variant, engine), pins)
+
+    def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> Built:
         if "torch-pin" in repaired.journal.adjustments and self.is_adhoc:
             package = replace(variant.package, torch_abi="none")
             variant = replace(variant, package=package, torch=None)
-        built = self._finish(self._with_tag_of(repaired.wheel, variant), repaired, pins)
-        return replace(built, counts=repaired.counts)
+        variant = self._with_tag_of(repaired.wheel, variant)
+        self._check_replaceable(variant)
+        finisher = Finisher(variant, repaired, pins, self.workshop, self.dist)
+        built = Built(variant, "built", finisher.destination, is_slice=finisher.is_slice)
+        if finisher.keep_earlier():
+            return replace(built, status="up to date", counts=repaired.counts)
+        return replace(built, findings=finisher.finish(), counts=repaired.counts)
 
     def _with_tag_of(self, wheel: Path, variant: Variant) -> Variant:
         made = {f"{tag.interpreter}-{tag.abi}" for tag in WheelName.parse(wheel.name).tags}
@@ -132,68 +181,8 @@ class Pipeline:
             f'Set python-tag = "{min(made)}" under [tool.wheelmill], or drop a wrong one.'
         )
 
-    def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> Built:
-        """Stamp the wheel and put it through the gate, unless dist/ has just that result."""
-        destination, wheel, journal = self.dist / variant.wheel, repaired.wheel, repaired.journal
-        record = _record(variant, pins, journal).to_json()
-        extra_files = {RECORD_FILE: record, SBOM_FILE: render_sbom(variant, pins)}
-        key = digest(variant.wheel, extra_files, variant.size_budget, code_digest(""))
-        receipt = wheel.with_name(f"passed-{key}")
-        old = DistFile.read(destination) if receipt.exists() and destination.exists() else None
-        if old and old.outcome_at("inspected") == "passed" and old.sha256 == receipt.read_text():
-            return Built(variant, "up to date", destination)
-        promise = replace(Promise.of(variant), source=repaired.files.project, is_build=True)
-        with (
-            tempfile.TemporaryDirectory(dir=wheel.parent) as scratch,
-            self.workshop.reporter.step(f"Verify {variant.wheel}"),
-        ):
-            candidate = Path(scratch, variant.wheel)
-            torch = None if "torch-pin" in journal.adjustments else variant.pinned_torch
-            stamp(wheel, variant, torch, extra_files, candidate)
-            facts = read_facts(candidate)
-            verdict = judge(facts, promise)
-            if errors := verdict.errors:
-                kept = self.workshop.cache.area("logs") / variant.wheel
-                copy_file(candidate, kept)
-                lines = "".join(f"  [{f.check}] {f.path}: {f.message}\n" for f in errors)
-                hints = gate_hints(errors, facts, variant.package)
-                raise StepError(f"The gate refused the wheel:\n{lines}It is kept at {kept}{hints}")
-            for note in bundling_notes(facts):
-                self.workshop.reporter.note_once(note, f"{variant.name}: {note}")
-            sha256 = sha256_file(candidate)
-            copy_file(candidate, destination)
-        save_result(self.dist, Result(variant.wheel, sha256, "inspected", "passed"))
-        write_text(receipt, sha256)
-        return Built(variant, "built", destination, findings=verdict.findings)
-
 
 def _build_order(variant: Variant) -> tuple[object, ...]:
-    """Cell by cell, with the widest wheel first: the rest then find their code in the cache."""
+    """Cell by cell, with the widest wheel first: the rest are made from its compile."""
     cell = (str(variant.label.cuda), variant.tag, str(variant.torch))
     return (variant.platform != Platform.host(), cell, -len(variant.targets))
-
-
-def _record(variant: Variant, pins: tuple[Pin, ...], journal: Journal) -> BuildRecord:
-    tree, declared = variant.package.tree, variant.package.declared
-    # Upstream and recipe say it all. A farm's commit would change wheels that nothing else does.
-    commit = None if tree.upstream else variant.package.commit()
-    tools = {pin.name: pin.version for pin in pins if _RECORDED_TOOLS.match(pin.name)}
-    is_cuda = isinstance(variant, CudaVariant)
-    if is_cuda and variant.torch:
-        tools["torch"] = variant.torch
-    return BuildRecord(
-        label=variant.label,
-        cuda=variant.label.cuda,
-        targets=variant.targets,
-        gpu_exceptions=(*declared.gpu_exceptions, *journal.gpu_exceptions) if is_cuda else (),
-        publishable=variant.label.is_publishable,
-        commit=commit.sha if commit else None,
-        dirty=bool(commit and commit.dirty),
-        toolchain=tools,
-        adjustments=journal.adjustments,
-        upstream=tree.upstream,
-        recipe=tree.recipe,
-        driver_waiver=declared.links_driver,
-        has_kernels=declared.kernels,
-        waivers=declared.waivers,
-    )

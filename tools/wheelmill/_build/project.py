@@ -1,24 +1,25 @@
 """A project to plan, lock or build: from its matrix, or from the one that some flags stand for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import change_mark
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.engines.choose import choose_engines
 from wheelmill._build.fetch import fetch, source_needs
 from wheelmill._build.pipeline import Built, Pipeline
 from wheelmill._build.sdist import identify
 from wheelmill._build.shell import open_shell
-from wheelmill._plan.plan import Plan, make_plan
+from wheelmill._plan.plan import Fetch, Plan, make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import Variant
 from wheelmill._project.document import Document
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import Package, load_package
 from wheelmill._project.schema import DEFAULT_TORCH
+from wheelmill._project.snapshot import frozen
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import CUSTOM
 from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
@@ -37,24 +38,47 @@ class Project:
     matrix: Matrix
     workshop: Workshop
     is_adhoc: bool = False
+    # The matrix and the lock, as they were when read. They must belong with the sources.
+    read_from: Mapping[Path, object] = field(default_factory=dict)
 
     @property
     def dist(self) -> Path:
         return self.matrix.document.path.parent / "dist"
 
     def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
+        get = partial(fetch, root=self.matrix.root, workshop=self.workshop, outputs=[self.dist])
+        return self._plan(get, nightly, targets)
+
+    def _plan(self, get: Fetch, nightly: bool, targets: tuple[Target, ...] | None) -> Plan:
         ask_backend = partial(identify, workshop=self.workshop)
         plan = make_plan(
             self.matrix,
             nightly=nightly,
             targets=targets,
             identify=ask_backend,
-            fetch=partial(fetch, root=self.matrix.root, workshop=self.workshop),
+            fetch=get,
             locked_arches=self.workshop.pins.locked_arches,
         )
         for note in plan.notes:
             self.workshop.reporter.note(note)
         return plan
+
+    def _plan_of_snapshots(
+        self, dist: Path, nightly: bool, targets: tuple[Target, ...] | None
+    ) -> Plan:
+        """All are taken first, since planning one package can take minutes."""
+        workshop, outputs, trees = self.workshop, [dist.resolve()], {}
+        entries = list(enumerate(self.matrix.spec.packages))
+        for index, entry in sorted(entries, key=lambda item: not item[1].path):
+            try:
+                tree = fetch(entry, self.matrix.root, workshop, outputs)
+                trees[id(entry)] = frozen(tree, workshop.cache, outputs)
+            except InputError as error:
+                raise self.matrix.document.error(("packages", index), str(error)) from None
+            for path, mark in self.read_from.items() if entry.path else ():
+                if change_mark(path) != mark:
+                    raise StepError(f"{path} changed just after it was read. Run again.")
+        return self._plan(lambda entry: trees[id(entry)], nightly, targets)
 
     def build(
         self,
@@ -63,6 +87,7 @@ class Project:
         nightly: bool,
         engine: str | None,
         dist: Path,
+        is_clean: bool = False,
     ) -> tuple[list[Built], list[Path]]:
         """The chosen wheels, and their sdists. `targets` take the place of the matrix's groups."""
         workshop = self.workshop
@@ -70,12 +95,12 @@ class Project:
         if targets:
             _check_override(targets, selection, workshop.reporter)
         with workshop.cache.in_use():
-            plan = self.plan(nightly=nightly, targets=targets)
+            plan = self._plan_of_snapshots(dist, nightly, targets)
             variants = selection.variants(plan, Platform.host(), workshop.reporter)
             for variant in variants:
                 _check_targets(variant)
-            engines = choose_engines(engine or self.matrix.spec.engine, variants, workshop)
-            pipeline = Pipeline(workshop, engines, dist, is_adhoc=self.is_adhoc)
+            engine = engine or self.matrix.spec.engine
+            pipeline = Pipeline(plan, workshop, engine, dist, self.is_adhoc, is_clean)
             wheels = pipeline.build(variants)
             return wheels, list(map(pipeline.deliver_sdist, selection.sdists(plan)))
 
@@ -84,13 +109,13 @@ class Project:
         workshop = self.workshop
         targets = None if self.is_adhoc else targets or workshop.settings.targets
         with workshop.cache.in_use():
-            plan = self.plan(targets=targets)
+            plan = self._plan_of_snapshots(self.dist, False, targets)
             variants = selection.variants(plan, Platform.host(), workshop.reporter)
             if len(names := dict.fromkeys(variant.name for variant in variants)) > 1:
                 raise InputError(f"Choose a package with --package: {', '.join(names)}.")
             variant = max(variants, key=lambda variant: len(variant.targets))
             _check_targets(variant)
-            return open_shell(variant, workshop, self.dist)
+            return open_shell(variant, workshop)
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on this machine, and say what became of each entry."""
@@ -113,9 +138,11 @@ class Project:
 
 
 def open_project(path: Path | None, reporter: Reporter) -> Project:
-    matrix = load_matrix(path or MATRIX_FILE)
+    file = Path(path or MATRIX_FILE)
+    read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
+    matrix = load_matrix(file)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
-    return Project(matrix, Workshop(settings, lock, reporter))
+    return Project(matrix, Workshop(settings, lock, reporter), read_from=read_from)
 
 
 def open_source(

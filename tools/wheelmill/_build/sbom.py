@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from wheelmill._base.errors import InputError
 from wheelmill._plan.variant import Variant
 from wheelmill._toolchain.lockfile import Pin
 
@@ -13,11 +14,22 @@ _LINKABLE = ("cuda-cudart-static", "nvidia-cuda-runtime", "libstdcxx-devel", "li
 
 
 def render_sbom(variant: Variant, pins: Sequence[Pin]) -> str:
-    """It has no time or serial number, which would differ between equal builds."""
-    release = f"pkg:pypi/{variant.name}@{quote(variant.full_version)}"
-    wheel = f"{release}?file_name={quote(variant.wheel)}"
     components = {component["purl"]: component for component in map(_component, pins)}
-    linked = [purl for purl, component in components.items() if component["scope"] == "required"]
+    return _document(variant.name, variant.full_version, variant.wheel, list(components.values()))
+
+
+def renamed_sbom(content: bytes, name: str, version: str, file: str) -> str:
+    """The same components, for a wheel that was cut from the one that `content` describes."""
+    try:
+        return _document(name, version, file, json.loads(content)["components"])
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"The wheel's {SBOM_FILE} is damaged. Build the wheel again.") from None
+
+
+def _document(name: str, version: str, file: str, components: list[dict[str, object]]) -> str:
+    """It has no time or serial number, which would differ between equal builds."""
+    wheel = f"pkg:pypi/{name}@{quote(version)}?file_name={quote(file)}"
+    linked = [component["purl"] for component in components if component["scope"] == "required"]
     document = {
         "bomFormat": "CycloneDX",
         "specVersion": "1.6",
@@ -27,12 +39,12 @@ def render_sbom(variant: Variant, pins: Sequence[Pin]) -> str:
             "component": {
                 "type": "library",
                 "bom-ref": wheel,
-                "name": variant.name,
-                "version": variant.full_version,
+                "name": name,
+                "version": version,
                 "purl": wheel,
             },
         },
-        "components": list(components.values()),
+        "components": components,
         "dependencies": [{"ref": wheel, "dependsOn": linked}],
     }
     return json.dumps(document, indent=1) + "\n"

@@ -4,20 +4,23 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeGuard
 
 import tomlkit
 
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import code_digest, digest, write_text
-from wheelmill._base.git import commit_everything, git_output
-from wheelmill._build.archives import unpack_sdist
+from wheelmill._base.git import commit_everything
+from wheelmill._base.history import History
+from wheelmill._build.archives import pack_sdist, unpack_sdist
 from wheelmill._build.backend import Backend, build_venv, work_folder
 from wheelmill._build.compilers import compiler_env
 from wheelmill._build.journal import Journal
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
 from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.package import Package
-from wheelmill._project.source import Source, read_tree, read_whole
+from wheelmill._project.package import Tree
+from wheelmill._project.snapshot import frozen
+from wheelmill._project.source import Source, read_whole
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.workshop import Workshop
@@ -33,10 +36,12 @@ class Files:
     source: Source
     subfolder: Path = Path()  # the project's, within it
     nightly: _Nightly = None
+    history: History | None = None
 
     @property
     def key(self) -> str:
-        return digest(self.source.digest, self.subfolder.as_posix(), self.nightly)
+        history = self.history and self.history.key
+        return digest(self.source.digest, self.subfolder.as_posix(), self.nightly, history)
 
     @property
     def project(self) -> Path:
@@ -44,6 +49,8 @@ class Files:
 
     def lay_out(self, backend: Backend) -> None:
         self.source.copy_to(backend.work / "src")
+        if self.history:
+            self.history.attach(backend.work / "src", backend.work / "git")
         backend.subfolder = self.subfolder
         if self.nightly:
             _set_version(backend.project, *self.nightly)
@@ -67,26 +74,34 @@ class Sdist:
     def why_unfit(self) -> str | None:
         """Known once a wheel has failed from it, and been built from the tree."""
         path = self.entry / "unfit"
-        return path.read_text(encoding="utf-8") if path.exists() else None
+        return path.read_text("utf-8", "replace") if path.exists() else None
 
     def mark_unfit(self, reason: str) -> None:
         write_text(self.entry / "unfit", reason)
 
+    def packed(self, name: str, workshop: Workshop) -> Path:
+        def fill(folder: Path) -> None:
+            with workshop.reporter.step(f"Pack {name}"):
+                pack_sdist(self.contents.project, folder / name)
+
+        key = digest(name, self.contents.key, code_digest("_build"))
+        return workshop.cache.entry("sdists", f"packed-{key}", fill) / name
+
 
 def identify(setup: CudaSetup, workshop: Workshop) -> Identity:
     """Learn a name and version that only the build backend knows."""
-    tree = _tree_of(setup.package, (workshop.cache.root,), nightly=None)
-    return _identity_of(_entry(setup, tree, workshop) / "src", setup)
+    tree = frozen(setup.package.tree, workshop.cache)
+    return _identity_of(_entry(setup, _files_of(tree, nightly=None), workshop) / "src", setup)
 
 
-def project_files(variant: Variant, workshop: Workshop, dist: Path) -> Files:
+def project_files(variant: Variant) -> Files:
     nightly = (variant.identity.version, variant.version) if variant.nightly else None
-    return _tree_of(variant.package, (workshop.cache.root, dist.resolve()), nightly)
+    return _files_of(variant.package.tree, nightly)
 
 
-def make_sdist(variant: Variant, workshop: Workshop, dist: Path) -> Sdist:
-    tree = project_files(variant, workshop, dist)
-    entry = _entry(variant, tree, workshop)
+def make_sdist(variant: Variant, workshop: Workshop, is_clean: bool) -> Sdist:
+    tree = project_files(variant)
+    entry = _entry(variant, tree, workshop, is_clean)
     made = _identity_of(entry / "src", variant)
     if (name := f"{made.file_stem}-{made.version}.tar.gz") != variant.sdist:
         advice = "Make the project's version the same however it is read."
@@ -96,28 +111,38 @@ def make_sdist(variant: Variant, workshop: Workshop, dist: Path) -> Sdist:
     return Sdist(entry, Files(read_whole(entry / "src")), tree)
 
 
-def _tree_of(package: Package, outputs: tuple[Path, ...], nightly: _Nightly) -> Files:
-    source = read_tree(package.tree, outputs)
-    return Files(source, package.folder.relative_to(source.folder), nightly)
+def _files_of(tree: Tree, nightly: _Nightly) -> Files:
+    assert tree.snapshot, "only a plan that is made for building has one"
+    return Files(tree.snapshot.source, tree.snapshot.subfolder, nightly, tree.snapshot.history)
 
 
-def _entry(setup: Setup, tree: Files, workshop: Workshop) -> Path:
-    package, declared = setup.package, setup.package.declared
-    # A version that the backend computes may come from tags, which no file shows.
-    describe = ("describe", "--tags", "--always")
-    tags = None if package.identity else git_output(package.folder, *describe)
-    requirements = workshop.pins.of(needs.build_requirements(package))
-    settings = (declared.env, declared.config_settings, declared.no_adjust)
-    key = digest(tree.key, tags, settings, requirements, code_digest("_build"))
+def _entry(setup: Setup, tree: Files, workshop: Workshop, is_clean: bool = False) -> Path:
+    is_sdist_already = "PKG-INFO" in tree.source.contents and not tree.nightly
 
     def fill(folder: Path) -> None:
-        if (tree.source.folder / "PKG-INFO").is_file() and not tree.nightly:
-            tree.source.copy_to(folder / "src", with_git=False)  # an unpacked sdist already
+        if is_sdist_already:
+            tree.source.copy_to(folder / "src")
         else:
             _build(setup, tree, workshop, folder / "src")
         _identity_of(folder / "src", setup)
 
-    return workshop.cache.entry("sdists", key, fill)
+    key = digest(tree.key, None if is_sdist_already else _seen_by_backend(setup, workshop))
+    return workshop.cache.entry("sdists", key, fill, lambda _: not is_clean)
+
+
+def _seen_by_backend(setup: Setup, workshop: Workshop) -> tuple[object, ...]:
+    """All that may change what it packs, besides the files."""
+    package, declared = setup.package, setup.package.declared
+    requirements = workshop.pins.of(needs.build_requirements(package))
+    settings = (declared.env, declared.pure_env, declared.config_settings, declared.no_adjust)
+    gpus = (setup.cuda, setup.targets) if isinstance(setup, CudaSetup) else None
+    toolkit = (declared.toolchain, declared.gcc) if _gets_toolkit(setup) else None
+    return setup.python, setup.torch, gpus, toolkit, settings, requirements, code_digest("_build")
+
+
+def _gets_toolkit(setup: Setup) -> TypeGuard[CudaSetup]:
+    is_wanted = isinstance(setup, CudaSetup) and setup.package.sdist_needs_toolkit
+    return is_wanted and Platform.host().is_linux
 
 
 def _identity_of(sdist: Path, setup: Setup) -> Identity:
@@ -129,7 +154,7 @@ def _identity_of(sdist: Path, setup: Setup) -> Identity:
 def _build(setup: Setup, tree: Files, workshop: Workshop, to: Path) -> None:
     package, host, toolchain = setup.package, Platform.host(), None
     build_venv(setup, workshop)
-    if isinstance(setup, CudaSetup) and host.is_linux and package.sdist_needs_toolkit:
+    if _gets_toolkit(setup):
         toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, package.declared)
     with (
         work_folder(workshop, f"sdist-{digest(package.title)}") as work,

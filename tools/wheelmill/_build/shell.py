@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
@@ -19,7 +18,7 @@ from wheelmill._toolchain.workshop import Workshop
 _BUILD_COMMAND = "build-wheel"
 
 
-def open_shell(variant: Variant, workshop: Workshop, dist: Path) -> int:
+def open_shell(variant: Variant, workshop: Workshop) -> int:
     """It starts from the project's own files, so it opens even where no sdist can be made."""
     engine = choose_engines(HostRunner.name, [variant], workshop)[variant.wheel]
     if not isinstance(engine, LinuxEngine) or not isinstance(variant, CudaVariant):
@@ -28,7 +27,7 @@ def open_shell(variant: Variant, workshop: Workshop, dist: Path) -> int:
     log, journal = workshop.cache.new_log("shell"), Journal(variant.name, workshop.reporter)
     with work_folder(workshop, variant.name) as work:
         backend = Backend(workshop, variant, work, log, lambda _: None, journal)
-        project_files(variant, workshop, dist).lay_out(backend)
+        project_files(variant).lay_out(backend)
         with compile_cache(variant, backend, engine.configure(backend)):
             venv = _venv(backend)
             _write_build_command(backend, venv)

@@ -30,7 +30,7 @@ def declaration(
     """TOML for units with the same targets, selecting none of their library's others."""
     targets = tuple(sorted({target for unit in group for target in unit.fatbin.targets}))
     tables: list[str] = []
-    for selectors in _selectors(group, library_units):
+    for selectors in selectors_for(group, library_units):
         if len(tables) == _MAX_TABLES:
             tables.append("# and more: run again after adding these, or widen a pattern")
             break
@@ -40,7 +40,7 @@ def declaration(
     return "If that is on purpose, add to pyproject.toml, with your reason:\n" + "\n".join(tables)
 
 
-def _selectors(group: Sequence[Unit], library_units: Sequence[Unit]) -> Iterator[dict[str, str]]:
+def selectors_for(group: Sequence[Unit], library_units: Sequence[Unit]) -> Iterator[dict[str, str]]:
     if group[0].is_loose:
         yield from ({"library": unit.library.path} for unit in group)  # a pattern already
         return

@@ -15,6 +15,7 @@ from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.identity import Identity, read_identity
 from wheelmill._project.pyproject import Declarations, Pyproject, TorchAbi, overlaid, read_toml
 from wheelmill._project.schema import PackageEntry
+from wheelmill._project.source import Snapshot
 from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._wheel.record import Recipe, Upstream
 from wheelmill._wheel.requirements import Requirements, without_torch
@@ -28,7 +29,12 @@ class Tree:
     root: Path | None = None  # the checkout that `folder` lies in, where wheelmill made that
     upstream: Upstream | None = None  # None: it is the user's own project
     recipe: Recipe | None = None  # what was laid over it
-    origin: Path | None = None  # the user's own folder, where `folder` is a patched copy of it
+    origin: Path | None = None  # the user's own folder, where `folder` is a copy of it
+    snapshot: Snapshot | None = None  # set once `folder` can no longer change
+
+    def in_users_words(self, message: str) -> str:
+        """With the user's own folder in place of its copy."""
+        return message.replace(str(self.folder), str(self.origin)) if self.origin else message
 
 
 @dataclass(frozen=True)
@@ -64,16 +70,28 @@ class Package:
 
     def commit(self) -> Commit | None:
         """Of the user's own checkout, or of upstream's."""
-        return read_commit(self.tree.origin or self.folder)
+        return self.tree.snapshot.commit if self.tree.snapshot else read_commit(self.folder)
 
 
 def load_package(place: Path | Tree, entry: PackageEntry | None = None) -> Package:
     """`entry` is what a matrix adds to the package's own declarations."""
     tree = place if isinstance(place, Tree) else Tree(place)
+    try:
+        return _load(tree, entry)
+    except InputError as error:
+        raise InputError(tree.in_users_words(str(error))) from None
+
+
+def check_is_project(tree: Tree) -> None:
     folder = tree.folder
     if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
         where = tree.upstream.source if tree.upstream else folder
         raise InputError(f"{where} has no pyproject.toml or setup.py. Name the project's folder.")
+
+
+def _load(tree: Tree, entry: PackageEntry | None) -> Package:
+    check_is_project(tree)
+    folder = tree.folder
     path = folder / "pyproject.toml"
     pyproject = read_toml(path, Pyproject) if path.is_file() else Pyproject()
     declared = overlaid(pyproject.declared, entry) if entry else pyproject.declared

@@ -78,6 +78,7 @@ class Declarations(Section):
     toolchain: OneOrMore[str] = ()
     gcc: PositiveInt | None = None
     debug_symbols: bool = False
+    slice: bool = True
     memory_per_job: Size = 3 * 10**9
     no_adjust: Words[Annotated[Adjustment, fields.one_of(*ADJUSTMENTS)]] = ()
     kernels: bool = True

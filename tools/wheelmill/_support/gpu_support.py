@@ -36,7 +36,7 @@ class Unit:
 
     @property
     def is_nvidias(self) -> bool:
-        return isinstance(self.library, Library) and _is_nvidias(self.library)
+        return isinstance(self.library, Library) and is_nvidias_library(self.library)
 
     @property
     def working_kernels(self) -> frozenset[str]:
@@ -70,7 +70,7 @@ class DriverNeed:
 
 def units_of(library: Library, exceptions: Sequence[GpuException]) -> list[Unit]:
     fatbins = _with_kernels(library)
-    if fatbins and _is_nvidias(library):
+    if fatbins and is_nvidias_library(library):
         # NVIDIA's libraries keep fatbins for each GPU apart, and choose among them as they run.
         fatbins = [_merged(fatbins)]
     return [Unit(library, fatbin, _selecting(exceptions, library, fatbin)) for fatbin in fatbins]
@@ -106,7 +106,7 @@ def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> lis
 def own_units(facts: Facts, units: Sequence[Unit]) -> list[Unit]:
     """NVIDIA's kernels are a wheel's own only where it has no library but NVIDIA's."""
     own = [unit for unit in units if not unit.is_nvidias]
-    return own if own or not all(map(_is_nvidias, facts.libraries)) else list(units)
+    return own if own or not all(map(is_nvidias_library, facts.libraries)) else list(units)
 
 
 def own_gpus(units: Iterable[Unit]) -> tuple[Arch, ...]:
@@ -127,8 +127,9 @@ def pattern_for(paths: Sequence[str]) -> str:
     return posixpath.join(glob.escape(posixpath.commonpath(paths)), name)
 
 
-def _is_nvidias(library: Library) -> bool:
-    return is_toolkit(library.name) and not library.is_extension_module
+def is_nvidias_library(library: Library) -> bool:
+    names = filter(None, (library.name, library.soname))
+    return any(map(is_toolkit, names)) and not library.is_extension_module
 
 
 def _with_kernels(file: Library | LooseCode) -> list[Fatbin]:

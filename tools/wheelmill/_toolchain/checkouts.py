@@ -1,13 +1,12 @@
 """Check a git repository out at one commit, with its submodules."""
 
-import hashlib
 import tempfile
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import digest, sha256_file
+from wheelmill._base.files import digest
 from wheelmill._base.git import git_output
 from wheelmill._base.process import run
 from wheelmill._project.source import read_source
@@ -26,18 +25,13 @@ def solve(need: Need, cache: Cache) -> Pin:
         commit = git_output(Path(folder), "rev-parse", "--verify", "-q", f"{revision}^{{commit}}")
     if not commit:
         raise InputError(f"{url} has no branch, tag or commit '{revision}'. Correct the address.")
-    return Pin("commit", commit, hash_of_files(_checkout(url, commit, cache)))
+    return Pin("commit", commit, read_source(_checkout(url, commit, cache), ()).sha256)
 
 
 def pinned_checkout(need: Need, pin: Pin, cache: Cache) -> Path:
     folder = _checkout(need.specs[0], pin.version, cache)
-    check_hash(f"{need.specs[0]} at {pin.version}", hash_of_files(folder), pin.sha256)
+    check_hash(f"{need.specs[0]} at {pin.version}", read_source(folder, ()).sha256, pin.sha256)
     return folder
-
-
-def hash_of_files(folder: Path) -> str:
-    lines = (f"{sha256_file(folder / name)} {name}\n" for name in read_source(folder, ()).files)
-    return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
 
 
 def _checkout(url: str, commit: str, cache: Cache) -> Path:

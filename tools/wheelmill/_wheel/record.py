@@ -125,6 +125,7 @@ class BuildRecord:
     driver_waiver: str | None = None  # why it may link the driver
     has_kernels: bool = True
     waivers: tuple[Waiver, ...] = ()
+    sliced_from: tuple[Target, ...] = ()  # what the wheel that it was cut from was compiled for
 
     def to_json(self) -> str:
         fields = {
@@ -144,6 +145,7 @@ class BuildRecord:
             "links_driver": self.driver_waiver,
             "no_kernels": not self.has_kernels,
             "waivers": [waiver.to_table() for waiver in self.waivers],
+            "sliced_from": format_targets(self.sliced_from),
         }
         return _FORMAT.to_json(fields | {key: value for key, value in optional.items() if value})
 
@@ -168,4 +170,5 @@ class BuildRecord:
             driver_waiver=str(fields["links_driver"]) if "links_driver" in fields else None,
             has_kernels=not fields.get("no_kernels"),
             waivers=tuple(map(Waiver.from_table, fields.get("waivers", ()))),
+            sliced_from=parse_targets(fields["sliced_from"]) if "sliced_from" in fields else (),
         )

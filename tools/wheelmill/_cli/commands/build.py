@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     scope.add_argument("--all", action="store_true", help="every file in the plan")
     add_nightly_flag(parser)
     add("--engine", choices=("native", "cibuildwheel"), help="default: the matrix's")
+    add("--clean", action="store_true", help="compile again, and use nothing compiled earlier")
     add("--output", type=Path, metavar="DIR", help="default: dist")
 
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> bool:
     scope: Scope = "all" if args.all else "pypi" if args.pypi else "labelled"
     project, selection, targets = open_chosen(args, args.platform, scope)
     dist = args.output or project.dist
-    results, sdists = project.build(selection, targets, args.nightly, args.engine, dist)
+    results, sdists = project.build(selection, targets, args.nightly, args.engine, dist, args.clean)
     _report(results, sdists, args)
     return not any(result.error for result in results)
 
@@ -69,14 +70,19 @@ def _title(variant: Variant) -> str:
     return f"none ({variant.name} {variant.full_version}, {variant.platform}{python})"
 
 
+def _how_made(result: Built) -> str:
+    if counts := result.counts:
+        return f"{counts.hits} hit, {counts.misses} missed"
+    return "sliced" if result.is_slice else ""
+
+
 def _row(result: Built) -> tuple[str, ...]:
-    counts = result.counts
     return (
         result.variant.wheel if result.path else _title(result.variant),
         format_targets(result.variant.targets),
         format_size(result.path.stat().st_size) if result.path else "",
         format_duration(result.seconds),
-        f"{counts.hits} hit, {counts.misses} missed" if counts else "",
+        _how_made(result),
         result.status,
     )
 
@@ -85,6 +91,7 @@ def _describe(result: Built) -> dict[str, object]:
     return {
         "wheel": result.variant.wheel,
         "status": result.status,
+        "sliced": result.is_slice,
         "path": result.path,
         "sha256": sha256_file(result.path) if result.path else None,
         "size": result.path.stat().st_size if result.path else None,

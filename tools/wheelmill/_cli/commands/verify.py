@@ -2,25 +2,19 @@
 
 import argparse
 import re
-import shutil
-import sys
-import textwrap
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from wheelmill._base.errors import InputError, listing
+from wheelmill._base.errors import InputError
 from wheelmill._base.units import parse_size
 from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, open_matrix, read_config
 from wheelmill._cli.output import print_json
-from wheelmill._gate.judge import Verdict, judge
+from wheelmill._cli.verdicts import print_verdict
+from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_subject, wheels_in
-
-_WIDEST_TEXT = 100
-_INDENT = "  "
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +42,7 @@ def run(args: argparse.Namespace) -> bool:
         verdict = judge(facts, promise)
         verdicts.append((facts.name, verdict))
         if not args.json:
-            _print_verdict(facts.name, verdict)
+            print_verdict(facts.name, verdict)
         if args.github:
             from wheelmill._cli.annotations import report_verdict
 
@@ -79,35 +73,3 @@ def _promise_from_flags(args: argparse.Namespace) -> Promise:
         source=args.source,
         driver=None if args.driver is None else int(args.driver[:3]),
     )
-
-
-def _print_verdict(name: str, verdict: Verdict) -> None:
-    print(name)
-    for finding in verdict.findings:
-        prose, *declaration = finding.message.split("\n")
-        print(f"\n{finding.severity}: {finding.check}\n{_wrapped(prose)}")
-        for line in declaration:
-            print(f"{_INDENT * 2}{line}")
-    if verdict.findings:
-        print()
-    for row in verdict.waived:
-        paths = listing([row.finding.path, *row.finding.other_paths])
-        print(f"waived: {row.finding.check}: {paths}: {row.reason}")
-    for skip in verdict.skipped:
-        print(f"skipped: {skip.check}: {skip.reason}")
-    counts = Counter(finding.severity for finding in verdict.findings)
-    found = ", ".join(f"{counts[s]} {s}{'s' * (counts[s] != 1)}" for s in ("error", "warning"))
-    skipped = len({skip.check for skip in verdict.skipped})
-    print(
-        f"{'ok' if verdict.ok else 'FAILED'}: {found}. "
-        f"Checks passed: {len(verdict.passed)}. Skipped wholly or in part: {skipped}.\n"
-    )
-
-
-def _wrapped(text: str) -> str:
-    """A log keeps each message on one line, so that it can be searched."""
-    if not sys.stdout.isatty():
-        return _INDENT + text
-    width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT) - len(_INDENT)
-    lines = textwrap.wrap(text, max(width, 20), break_long_words=False, break_on_hyphens=False)
-    return textwrap.indent("\n".join(lines), _INDENT)

@@ -13,6 +13,7 @@ from wheelmill._support.coverage import Coverage
 from wheelmill._support.gpu_support import Unit, grouped_units, own_gpus, own_units
 from wheelmill._support.run_time import has_compiler_or_sources
 from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
+from wheelmill._targets.slices import kept_in_slice
 from wheelmill._targets.spelling import format_targets
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts
@@ -43,13 +44,14 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
         yield Skipped(_CHECK, "no GPUs are promised, so files were only compared. Pass --gpus.")
     absent = [gpu for gpu in promise.gpus if not any(unit.serves(gpu) for unit in units)]
     missing = _missing_gpus(groups, units, promise)
+    sliced_from = facts.record.sliced_from if facts.record else ()
     for group in groups:
         yield from fatbin_entries.check_unknown(group, promise)
         yield from _gaps(group, missing, promise, absent)
         yield from _missing_forms(group, promise)
         if not group[0].is_bundled and not group[0].is_loose:
             yield from empty_kernels.check(group, promise)
-            yield from _undeclared(group, promise) if promise.is_full_list else ()
+            yield from _undeclared(group, promise, sliced_from) if promise.is_full_list else ()
     excused = [gpu for gpu in absent if not any(unit.is_meant_for(gpu) for unit in units)]
     if excused:
         message = (
@@ -187,7 +189,8 @@ def _missing_forms(units: Sequence[Unit], promise: Promise) -> Outcomes:
             yield Finding(_CHECK, "error", path, message)
 
 
-def _undeclared(units: Sequence[Unit], promise: Promise) -> Outcomes:
+def _undeclared(units: Sequence[Unit], promise: Promise, sliced_from: Sequence[Target]) -> Outcomes:
+    compiled = {Target(target.arch.plain, target.kind) for target in sliced_from}
     extra: set[Target] = set()
     group = []
     for unit in units:
@@ -196,6 +199,10 @@ def _undeclared(units: Sequence[Unit], promise: Promise) -> Outcomes:
         unasked = {t for t in unit.fatbin.targets if Target(t.arch.plain, t.kind) not in plain}
         if not promise.is_build:
             unasked -= {best_code(unit.fatbin.targets, gpu) for gpu in promise.gpus}
+        if compiled:
+            # A slice keeps what the driver prefers, and a file with a gap stays whole.
+            kept = kept_in_slice(unit.fatbin.targets, promise.targets or ()) or unit.fatbin.targets
+            unasked -= {t for t in kept if Target(t.arch.plain, t.kind) in compiled}
         if unasked:
             extra |= unasked
             group.append(unit)

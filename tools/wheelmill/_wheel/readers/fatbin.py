@@ -54,7 +54,49 @@ class _Entry(NamedTuple):
     unpacked_size: int
 
 
+class EntryPlace(NamedTuple):
+    offset: int
+    size: int
+    target: Target
+
+
+class FatbinPlace(NamedTuple):
+    """Where a fatbin's parts lie in its file."""
+
+    offset: int
+    entries_start: int
+    end: int
+    entries: tuple[EntryPlace, ...]
+    unknown_entries: tuple[str, ...]
+
+    def header_for(self, entries_size: int) -> bytes:
+        """What to write at `offset`, once its entries have that size."""
+        header_size = self.entries_start - self.offset
+        return _FATBIN.pack(FATBIN_MAGIC, _FATBIN_VERSION, header_size, entries_size)
+
+
 def read_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[Fatbin]:
+    for _, start, end, unknown in _spans(file, offset, size):
+        yield Fatbin((), unknown_entries=unknown) if unknown else _read_fatbin(file, start, end)
+
+
+def locate_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[FatbinPlace]:
+    """The same fatbins in the same order, from their headers alone."""
+    for header, start, end, unknown in _spans(file, offset, size):
+        entries = [] if unknown else list(_entries(file, start, end))
+        places = tuple(
+            EntryPlace(at, entry.header_size + entry.payload_size, _target_of(entry))
+            for at, entry in entries
+            if not _why_unknown(entry)
+        )
+        reasons = filter(None, (_why_unknown(entry) for _, entry in entries))
+        yield FatbinPlace(header, start, end, places, (*unknown, *reasons))
+
+
+def _spans(
+    file: IO[bytes], offset: int, size: int
+) -> Iterator[tuple[int, int, int, tuple[str, ...]]]:
+    """Each fatbin's offset, where its entries start and end, and why they cannot be read."""
     end = offset + size
     if end > size_of(file):
         raise CorruptError("the device code runs past the end of the file")
@@ -66,10 +108,8 @@ def read_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[Fatbin]:
         fatbin_end = offset + header_size + entries_size
         if header_size < _FATBIN.size or fatbin_end > end:
             raise CorruptError(f"the fatbin at byte {offset} does not fit its section")
-        if version == _FATBIN_VERSION:
-            yield _read_fatbin(file, offset + header_size, fatbin_end)
-        else:
-            yield Fatbin((), unknown_entries=(f"a fatbin of format version {version}",))
+        unknown = () if version == _FATBIN_VERSION else (f"a fatbin of format version {version}",)
+        yield offset, offset + header_size, fatbin_end, unknown
         offset = fatbin_end
 
 
@@ -125,9 +165,14 @@ def _why_unknown(entry: _Entry) -> str | None:
     return None
 
 
-def _read_image(entry: _Entry, payload: bytes, *, find_ptx_kernels: bool) -> Image:
+def _target_of(entry: _Entry) -> Target:
     arch = Arch.from_number(entry.arch, _SUFFIXES[entry.flags & _SUFFIX_FLAGS])
-    target = Target(arch, _KINDS[entry.kind])
+    return Target(arch, _KINDS[entry.kind])
+
+
+def _read_image(entry: _Entry, payload: bytes, *, find_ptx_kernels: bool) -> Image:
+    target = _target_of(entry)
+    arch = target.arch
     size = entry.header_size + entry.payload_size
     compression = _COMPRESSIONS[entry.flags & _ENCODING_FLAGS]
     data = _unpack(entry, payload, compression) if compression else payload

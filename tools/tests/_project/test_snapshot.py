@@ -1,0 +1,178 @@
+"""Files, hash and commit are taken together, and the checkout is left alone afterwards."""
+
+import gc
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from helpers.projects import commit_all, git
+from wheelmill._base.cache import Cache
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.reporter import Reporter
+from wheelmill._project import snapshot
+from wheelmill._project.package import Tree, load_package
+
+
+class Notes(Reporter):
+    def __init__(self):
+        super().__init__()
+        self.notes = []
+
+    def note(self, message):
+        self.notes.append(message)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache", Notes())
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "demo"
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text('[project]\nname = "demo"\nversion = "1"\n')
+    (folder / ".gitignore").write_text("secret\n")
+    (folder / "secret").write_text("a password")
+    git(folder, "init", "--initial-branch=main")
+    for text in ("old", "new"):
+        (folder / "a.cu").write_text(text)
+        commit_all(folder)
+        git(folder, "tag", text)
+    return folder
+
+
+def head(folder):
+    return git(folder, "rev-parse", "HEAD").strip()
+
+
+def everything_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def laid_out(tree, work):
+    tree.snapshot.source.copy_to(work / "src")
+    tree.snapshot.history.attach(work / "src", work / "git")
+    return work / "src"
+
+
+def test_it_outlives_the_checkout(checkout, cache, tmp_path):
+    commit, tree = head(checkout), snapshot.frozen(Tree(checkout), cache)
+    shutil.rmtree(checkout)
+    taken = load_package(tree).commit()
+    assert (taken.sha, taken.dirty) == (commit, False)
+    copy = laid_out(tree, tmp_path / "work")
+    assert sorted(path.name for path in copy.iterdir()) == [
+        ".git",
+        ".gitignore",
+        "a.cu",
+        "pyproject.toml",
+    ]
+    assert git(copy, "describe", "--tags", "--dirty") == "new\n"
+    assert git(copy, "show", "old:a.cu") == "old"
+
+
+@pytest.mark.parametrize("kind", ["shallow", "worktree", "detached"])
+def test_git_answers_alike_in_other_kinds_of_checkout(checkout, cache, tmp_path, kind):
+    other = tmp_path / "other"
+    if kind == "worktree":
+        git(checkout, "worktree", "add", other)
+    else:
+        git(tmp_path, "clone", *["--depth=1"] * (kind == "shallow"), checkout.as_uri(), other)
+    if kind == "detached":
+        git(other, "checkout", "old")
+    copy = laid_out(snapshot.frozen(Tree(other), cache), tmp_path / "work")
+    for question in ("describe --tags --dirty", "log --oneline", "status --short", "ls-files"):
+        assert git(copy, *question.split()) == git(other, *question.split())
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+@pytest.mark.parametrize("moment", ["hash_files", "read_commit", "copy_history"])
+def test_a_switch_of_branch_while_it_is_taken(checkout, cache, monkeypatch, moment, is_undone):
+    original = getattr(snapshot, moment)
+
+    def switching(*arguments):
+        monkeypatch.setattr(snapshot, moment, original)
+        git(checkout, "checkout", "old")
+        answer = original(*arguments)
+        if is_undone:
+            git(checkout, "checkout", "main")
+        return answer
+
+    monkeypatch.setattr(snapshot, moment, switching)
+    tree = snapshot.frozen(Tree(checkout), cache)
+    assert (tree.snapshot.commit.sha, tree.snapshot.commit.dirty) == (head(checkout), False)
+    assert (tree.folder / "a.cu").read_text() == ("new" if is_undone else "old")
+
+
+def test_a_file_that_never_rests_is_named(checkout, cache, monkeypatch):
+    def writing(folder):
+        with (checkout / "a.cu").open("a") as file:
+            file.write("more")
+
+    monkeypatch.setattr(snapshot, "read_commit", writing)
+    with pytest.raises(StepError, match=r"kept changing .*\(a\.cu\)"):
+        snapshot.frozen(Tree(checkout), cache)
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_git_is_told_to_overlook_is_dirty(checkout, cache, flag):
+    git(checkout, "update-index", flag, "a.cu")
+    assert not snapshot.frozen(Tree(checkout), cache).snapshot.commit.dirty
+    (checkout / "a.cu").write_text("edited")
+    assert snapshot.frozen(Tree(checkout), cache).snapshot.commit.dirty
+
+
+def test_no_git_command_of_a_build_reaches_the_checkout(checkout, cache, tmp_path):
+    git(tmp_path, "clone", checkout, "library")
+    git(checkout, "-c", "protocol.file.allow=always", "submodule", "add", "../library", "lib")
+    commit_all(checkout)
+    before = everything_in(checkout)
+    copy = laid_out(snapshot.frozen(Tree(checkout), cache), tmp_path / "work")
+    for command in ("submodule update --init --recursive", "tag -d old", "checkout -b mine", "gc"):
+        git(copy, *command.split())
+    assert (copy / "lib/a.cu").read_text() == "new"
+    assert everything_in(checkout) == before
+
+
+def test_a_dangling_link_is_named(checkout, cache):
+    (checkout / "kernel.cuh").symlink_to("../gone/kernel.cuh")
+    assert "kernel.cuh" not in snapshot.frozen(Tree(checkout), cache).snapshot.source.files
+    assert "link to nothing: kernel.cuh" in cache.reporter.notes[0]
+
+
+def test_without_git_a_checkout_is_refused(checkout, cache, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match="git is not on PATH"):
+        snapshot.frozen(Tree(checkout), cache)
+    shutil.rmtree(checkout / ".git")
+    assert snapshot.frozen(Tree(checkout), cache).snapshot.commit is None
+
+
+def test_a_refusal_of_gits_is_passed_on(checkout, cache, monkeypatch):
+    # git's own switch for its tests, since only root can give a folder to another user.
+    settings = {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+    for name, value in {**settings, "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(subprocess.CalledProcessError):
+        head(checkout)
+    with pytest.raises(InputError, match=r"(?s)dubious ownership.*safe\.directory"):
+        snapshot.frozen(Tree(checkout), cache)
+
+
+def test_errors_name_the_users_file_and_not_the_copy(checkout, cache):
+    (checkout / "pyproject.toml").write_text("[project")
+    with pytest.raises(InputError, match=f"^{checkout}/pyproject.toml is not valid"):
+        load_package(snapshot.frozen(Tree(checkout), cache))
+
+
+def test_copies_last_just_as_long_as_they_are_used(checkout, cache):
+    (cache.area("work") / "scratch-of-a-killed-run/files").mkdir(parents=True)
+    first, second = (snapshot.frozen(Tree(checkout), cache) for _ in range(2))
+    assert first.folder.is_dir() and second.folder.is_dir()
+    del first, second
+    gc.collect()
+    assert list(cache.area("work").iterdir()) == []

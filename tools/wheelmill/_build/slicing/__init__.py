@@ -1,0 +1,1 @@
+"""Cut the wheel for some GPUs out of a wheel for more, with no compiler and no linker."""

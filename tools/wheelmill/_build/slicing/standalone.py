@@ -1,0 +1,209 @@
+"""Slice anyone's finished wheel, give it a new label, and put it through the gate."""
+
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wheelmill._base.errors import InputError, StepError, listing
+from wheelmill._base.files import copy_file, sha256_file
+from wheelmill._build.delivery import check_replaceable
+from wheelmill._build.sbom import SBOM_FILE, renamed_sbom
+from wheelmill._build.slicing.members import left_whole, slice_members
+from wheelmill._build.slicing.sections import UnsliceableError
+from wheelmill._gate.checks import packaging
+from wheelmill._gate.declare import selectors_for
+from wheelmill._gate.finding import Finding, Skipped
+from wheelmill._gate.judge import Verdict, judge
+from wheelmill._gate.promise import Promise
+from wheelmill._support.coverage import Coverage
+from wheelmill._support.gpu_support import Unit, declared_units, own_units
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Target, describe_gpu
+from wheelmill._targets.label import CUSTOM, Label
+from wheelmill._targets.slices import kept_in_slice
+from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.toolkits import gpus_named
+from wheelmill._wheel.evidence import Outcome, Result, save_result
+from wheelmill._wheel.facts import Distribution, Facts
+from wheelmill._wheel.pack import read_info_file, repack, with_version
+from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.record import RECORD_FILE, BuildRecord, GpuException, Upstream
+
+_FOR_OTHER_GPUS = "the wheel that this was sliced from has this code for such GPUs alone"
+_GPU_PART = re.compile(r"(sm|ptx)\d+[af]?")
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    path: Path | None  # None: the gate refused it
+    verdict: Verdict
+    notes: tuple[str, ...]
+
+
+def slice_wheel(wheel: Path, targets: tuple[Target, ...], declared: Promise, output: Path) -> Slice:
+    """`declared` holds the exceptions and waivers that the user adds to the wheel's own."""
+    facts = read_facts(wheel)
+    if facts.kind != "wheel" or not (distribution := facts.distribution):
+        raise InputError(f"{wheel} is not a wheel. Name a .whl file.")
+    _check_unharmed(wheel, facts)
+    units = declared_units(facts, declared.gpu_exceptions)
+    _check_has_code(facts, units, targets)
+    needed, for_others = _part_by_need(units, targets)
+    record = _record(wheel, facts, units, targets, declared)
+    exceptions = (*record.gpu_exceptions, *_exceptions(for_others, units, targets))
+    record = replace(record, gpu_exceptions=tuple(dict.fromkeys(exceptions)))
+    version = _version(distribution, record.label)
+    stem = f"{wheel.name.split('-')[0]}-{version}"
+    name = "-".join([stem, *wheel.name.split("-")[2:]])
+    if (output / name).resolve() == wheel.resolve():
+        raise InputError(f"The slice would replace {wheel} itself. Give another --output.")
+    check_replaceable(output / name, targets)
+
+    with tempfile.TemporaryDirectory() as folder:
+        candidate = Path(folder, name)
+        try:
+            replaced = slice_members(wheel, facts, targets, needed, Path(folder))
+        except UnsliceableError as error:
+            raise StepError(f"Cannot slice {wheel.name}: {error}. Use it whole.") from None
+        info_files = {
+            "METADATA": with_version(read_info_file(wheel, "METADATA") or b"", version),
+            RECORD_FILE: record.to_json().encode(),
+        }
+        if sbom := read_info_file(wheel, SBOM_FILE):
+            info_files[SBOM_FILE] = renamed_sbom(sbom, distribution.name, version, name).encode()
+        repack(wheel, candidate, stem, info_files, replaced)
+        strict = judge(read_facts(candidate), declared)
+        verdict = strict if strict.ok else _sparing_inherited(strict, judge(facts, declared))
+        if verdict.ok:
+            copy_file(candidate, output / name)
+            outcome: Outcome = "passed" if strict.ok else "failed"
+            detail = "\n".join(error.message for error in strict.errors)
+            result = Result(name, sha256_file(candidate), "inspected", outcome, detail=detail)
+            save_result(output, result)
+    notes = left_whole(facts)
+    if for_others:
+        notes.append(
+            f"{len(for_others)} of {len(units)} source files had no code for some of these GPUs "
+            "in the original either, and seem to be for other GPUs on purpose."
+        )
+    return Slice(name, output / name if verdict.ok else None, verdict, tuple(notes))
+
+
+def _sparing_inherited(verdict: Verdict, of_original: Verdict) -> Verdict:
+    """Whoever slices another's wheel cannot mend it. But its GPUs must work, and it must import."""
+    inherited = {(error.check, error.path) for error in of_original.errors}
+
+    def weighed(finding: Finding) -> Finding:
+        is_fatal = finding.stops_import or finding.check in ("gpu-coverage", "driver-floor")
+        if (
+            finding.severity != "error"
+            or is_fatal
+            or (finding.check, finding.path) not in inherited
+        ):
+            return finding
+        message = f"An error that the original has too, and `verify` will report: {finding.message}"
+        return replace(finding, severity="warning", message=message)
+
+    spared = (Skipped(e.check, "the original fails it.") for e in verdict.errors if weighed(e) != e)
+    skipped = tuple(dict.fromkeys((*verdict.skipped, *spared)))
+    return replace(verdict, findings=tuple(map(weighed, verdict.findings)), skipped=skipped)
+
+
+def _check_has_code(facts: Facts, units: Sequence[Unit], targets: Sequence[Target]) -> None:
+    own = [unit for unit in own_units(facts, units) if not unit.is_nvidias]
+    if not own:
+        raise InputError(f"{facts.name} has no kernels of its own, so there is nothing to slice.")
+    if any(unit.fatbin.unknown_entries for unit in own):
+        return
+    if lacking := [gpu for gpu in gpus_named(targets) if not any(u.serves(gpu) for u in own)]:
+        held = format_targets({code for unit in own for code in unit.fatbin.targets})
+        raise InputError(
+            f"{facts.name} has no code that runs on {listing(map(describe_gpu, lacking))}, and "
+            f"slicing only takes code away. Choose among what it holds: {held}."
+        )
+
+
+def _check_unharmed(wheel: Path, facts: Facts) -> None:
+    """A new RECORD would vouch for a member that was changed behind the old one."""
+    findings = packaging.check_manifest(facts, Promise())
+    if errors := [f for f in findings if isinstance(f, Finding) and f.severity == "error"]:
+        raise StepError(f"Cannot slice {wheel.name}: {errors[0].message}")
+
+
+def _part_by_need(
+    units: Sequence[Unit], targets: Sequence[Target]
+) -> tuple[list[Unit], list[Unit]]:
+    """The code that all promised GPUs should run, and what only its bytes show to be for others."""
+    coverage, gpus = Coverage(units), gpus_named(targets)
+    gaps = {id(unit) for gpu in gpus for unit in coverage.gaps(gpu)}
+    for_others = [
+        unit
+        for unit in units
+        if id(unit) not in gaps
+        and any(unit.is_meant_for(gpu) and not unit.serves(gpu) for gpu in gpus)
+    ]
+    return [unit for unit in units if id(unit) in gaps], for_others
+
+
+def _exceptions(
+    for_others: Sequence[Unit], units: Sequence[Unit], targets: Sequence[Target]
+) -> Iterator[GpuException]:
+    """For the files that stay in the slice, and serve only some of its GPUs."""
+    alike: dict[tuple[str, frozenset[Target]], list[Unit]] = defaultdict(list)
+    for unit in for_others:
+        if unit.is_loose or unit.is_nvidias or kept_in_slice(unit.fatbin.targets, targets):
+            alike[unit.library.path, unit.fatbin.targets].append(unit)
+    for (path, held), group in alike.items():
+        beside = [unit for unit in units if unit.library.path == path]
+        for selectors in selectors_for(group, beside):
+            yield GpuException(tuple(sorted(held)), _FOR_OTHER_GPUS, **selectors, cuda=None)
+
+
+def _record(
+    wheel: Path, facts: Facts, units: Sequence[Unit], targets: tuple[Target, ...], declared: Promise
+) -> BuildRecord:
+    held = {code for unit in units if not unit.is_nvidias for code in unit.fatbin.targets}
+    old = facts.record or BuildRecord(
+        label=facts.label,
+        cuda=facts.named_cuda or _only_toolkit(units),
+        targets=tuple(sorted(held)),
+        upstream=Upstream(wheel.name, sha256_file(wheel)),
+    )
+    return replace(
+        old,
+        label=_label(old, targets),
+        targets=targets,
+        sliced_from=old.sliced_from or old.targets,
+        gpu_exceptions=(*old.gpu_exceptions, *declared.gpu_exceptions),
+        waivers=tuple(dict.fromkeys((*old.waivers, *declared.waivers))),
+        driver_waiver=declared.driver_waiver or old.driver_waiver,
+    )
+
+
+def _only_toolkit(units: Sequence[Unit]) -> Cuda | None:
+    images = (image for unit in units if not unit.is_bundled for image in unit.fatbin.images)
+    toolkits = {image.toolkit for image in images if image.target.kind == "cubin"}
+    return toolkits.pop() if len(toolkits) == 1 else None
+
+
+def _label(old: BuildRecord, targets: Sequence[Target]) -> Label:
+    """The old one, with these GPUs in place of any that it names."""
+    gpus = [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets]
+    text = old.label.text or (old.cuda.label if old.cuda else "")
+    parts = [part for part in text.split(".") if part and not _GPU_PART.fullmatch(part)]
+    if not parts or not re.fullmatch(r"cu\d+", parts[0]):
+        return Label(".".join([*parts, *gpus]))
+    cuda, *rest = parts
+    if old.toolchain:  # wheelmill built it, so a word after the CUDA version is a group's name
+        rest = [part for part in rest if part != old.label.group]
+    return Label(".".join([cuda, *([] if old.publishable else [CUSTOM]), *gpus, *rest]))
+
+
+def _version(distribution: Distribution, label: Label) -> str:
+    """A nightly's commit stays at the end."""
+    commit = (distribution.version.local or "").removeprefix(distribution.label.text)
+    return f"{distribution.release}+{label}{commit}"

@@ -1,0 +1,48 @@
+"""A cell is the variants that differ only in their GPUs. One compile serves them all."""
+
+from dataclasses import replace
+
+from wheelmill._plan.plan import Plan
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._targets.label import ALL
+
+
+def compiled_for(variant: Variant, plan: Plan) -> Variant:
+    """What is compiled to make the variant: itself, or a wider one to slice it from.
+
+    It does not depend on which wheels are chosen, so neither do a group's bytes.
+    """
+    if not isinstance(variant, CudaVariant) or not variant.package.declared.slice:
+        return variant
+    cell = (other for other in _of_package(variant, plan) if _cell_of(other) == _cell_of(variant))
+    every = tuple(sorted({target for other in cell for target in other.targets}))
+    if every == variant.targets:
+        return variant
+    return replace(variant, group=ALL, targets=every, kind="cuda")
+
+
+def sdist_maker(variant: Variant, plan: Plan) -> Variant:
+    """The variant whose settings make the sdist that this one is built from.
+
+    A setup.py may list its CUDA sources only when it finds a toolkit, or only for some GPUs. So it
+    is always a CUDA variant, and the widest. Those of one CUDA version and torch share it.
+    """
+    like = variant if isinstance(variant, CudaVariant) else leading_variant(variant, plan)
+    if not isinstance(like, CudaVariant):
+        return like
+    alike = (v for v in _of_package(like, plan) if (v.cuda, v.torch) == (like.cuda, like.torch))
+    return max(alike, key=lambda other: len(other.targets))
+
+
+def leading_variant(variant: Variant, plan: Plan) -> Variant:
+    """The package's default variant, or else its first. Its sdist is the one to publish."""
+    own = _of_package(variant, plan)
+    return min(own, key=lambda other: other.kind != "default") if own else variant
+
+
+def _of_package(variant: Variant, plan: Plan) -> list[CudaVariant]:
+    return [v for v in plan.variants if isinstance(v, CudaVariant) and v.name == variant.name]
+
+
+def _cell_of(variant: CudaVariant) -> tuple[object, ...]:
+    return variant.cuda, variant.platform, variant.python, variant.torch
