@@ -105,7 +105,7 @@ def test_checks_that_a_bare_library_cannot_have_are_skipped_not_passed(cli, comp
     assert skipped == {
         *("platform-tag", "loading", "python-abi", "metadata", "record", "python-source", "size")
     }
-    assert "Checks passed: 9." in cli("verify", library, "--gpus", "8.0", "--cuda", "12.8")[1]
+    assert "Checks passed: 10." in cli("verify", library, "--gpus", "8.0", "--cuda", "12.8")[1]
 
 
 def test_the_promise_comes_from_the_matrix(cli, wheel, compiler):

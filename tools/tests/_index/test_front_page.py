@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from helpers.releases import SM80, SM90, record_as_tested
+from helpers.variants import torch_wheel
 
 pytestmark = pytest.mark.integration
 MARKUP = """<img src=x onerror="document.title='ran'"></script>'"""
@@ -102,6 +103,56 @@ def test_it_is_one_page_that_fits_a_phone(visit, serve, has_script):
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     assert page.inner_text("header p") == MARKUP
     assert page.title() == "Install demo"
-    assert page.is_visible("form") == has_script
+    assert page.is_visible("#chooser") == has_script
+    assert page.is_visible(".auto")
     assert len(offered(page)) == (2 if has_script else 4)
     assert all(page.url in command for command in offered(page))
+
+
+@pytest.fixture
+def farm(visit, compiler, tmp_path):
+    """Beside `demo`, a package with wheels for each torch and Python."""
+    for torch, python in (
+        ("2.10.0", "cp312-cp312"),
+        ("2.10.0", "cp314-cp314"),
+        ("2.11.0", "cp314-cp314"),
+        ("2.11.0", "cp314-cp314t"),
+        ("2.17.0.dev20261220", "cp314-cp314"),
+    ):
+        for label, gpus in (("cu128", "8.0;9.0"), ("cu128.sm90", "9.0")):
+            torch_wheel(compiler, tmp_path / "dist", label, gpus, torch, python, name="ops")
+    torch_wheel(compiler, tmp_path / "dist", "cu130", "9.0", "2.11.0", "cp314-cp314", name="ops")
+    return visit
+
+
+def test_a_farm_leads_with_the_command_for_the_package_torch_and_python(farm):
+    page = farm(viewport=PHONE)
+    first = page.locator(".command:visible code").first
+    assert first.inner_text().startswith('uv pip install "demo==1.0+auto" ')
+    assert not page.is_visible("[name=torch]")
+
+    page.click("nav >> text=ops")
+    page.wait_for_selector("[name=torch]")
+    assert '"ops==1.0+auto.cu13.torch2.11"' in first.inner_text(), "the latest release on PyPI"
+    page.select_option("[name=torch]", "2.10.0")
+    page.select_option("[name=python]", "3.12")
+    assert first.inner_text() == (
+        f'uv pip install "ops==1.0+auto.cu12.torch2.10" --index {page.url.split("#")[0]}auto/ '
+        "--preview-features wheel-variants"
+    )
+    rows = page.locator("tbody tr:visible").all_inner_texts()
+    assert [row.split()[0] for row in rows] == ["cu128-torch2.10", "cu128-sm90-torch2.10"]
+    assert all("cp312" in row for row in rows)
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+    page.select_option("[name=python]", "3.14t")
+    assert not page.locator(".command:visible").count()
+    assert "torch 2.10.0 with Python 3.14t" in page.inner_text("#verdict")
+
+    page.select_option("[name=torch]", "2.11.0")
+    page.select_option("[name=cuda]", "12.8")
+    note = page.inner_text(".auto:visible")
+    assert "PyPI has no torch 2.11.0 for CUDA 12" in note
+    assert note.endswith("/cu128.")
+    assert all("cp314t" in row for row in page.locator("tbody tr:visible").all_inner_texts())
+    assert "cp314t" in page.locator("article.first:visible").get_attribute("id")

@@ -69,16 +69,16 @@ def test_a_run_keeps_what_another_wrote_since_it_began(cli, dist, site, monkeypa
     def after_another_run(*arguments, **options):
         monkeypatch.undo()
         cli("index", dist("1.3"), "--output", site, "--unyank", "1.1")
-        return update.write_site(*arguments, **options)
+        return update.locked(*arguments, **options)
 
-    monkeypatch.setattr(update, "write_site", after_another_run)
+    monkeypatch.setattr(update, "locked", after_another_run)
     assert cli("index", dist("1.2"), "--output", site)[0] == 0
     assert (releases(site), yanks(site)) == (["1.0", "1.1", "1.2", "1.3"], {})
     assert (site / "cu128/demo/index.html").read_text().count("<a ") == 4
 
 
 def test_a_run_waits_while_another_writes(dist, site):
-    arguments = (site, dist("1.2"), None, None, None, [], Reporter())
+    arguments = (site, update.Change(dist("1.2")), Reporter())
     run = threading.Thread(target=update.update_site, args=arguments)
     before = snapshot(site)
     with FileLock(site / site_module._LOCK_FILE):
@@ -104,12 +104,13 @@ def test_the_next_run_completes_one_that_was_killed_at_any_write(cli, dist, site
     new, whole = dist("1.2"), shutil.copytree(site, tmp_path / "whole")
     cli("index", new, "--output", whole)
     for writes in range(1, 100):
-        copy = shutil.copytree(site, tmp_path / f"killed{writes}")
+        run = tmp_path / f"killed{writes}"  # with the site, and the run's temporary files
+        copy, env = shutil.copytree(site, run / "site"), os.environ | {"TMPDIR": str(run)}
         command = [sys.executable, "-c", KILLED_RUN, str(writes), "index", new, "--output", copy]
-        if subprocess.run(command, check=False).returncode == 0:
+        if subprocess.run(command, env=env, check=False).returncode == 0:
             break
-        assert list(copy.rglob("*.partial"))
-        assert all((copy / e.folder / e.file).is_file() for e in read_catalog(copy).wheels)
+        assert list(run.rglob("*.partial"))
+        assert all((copy / e.folder / e.file).is_file() for e in read_catalog(copy).files)
         assert cli("index", new, "--output", copy)[0] == 0
         assert snapshot(copy) == snapshot(whole)
     assert 10 < writes < 99

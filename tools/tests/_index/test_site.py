@@ -32,7 +32,7 @@ def page(site, variant="cu128-sm90"):
 
 def test_each_variant_is_an_index_of_its_own(site, serve, tmp_path):
     assert {p.name for p in site.iterdir() if p.is_dir()} == {
-        *("cu128", "cu128-sm80", "cu128-sm90", "pure")
+        *("cu128", "cu128-sm80", "cu128-sm90", "pure", "auto")
     }
     assert 'href="demo/"' in (site / "cu128-sm90/index.html").read_text()
     links = read_links(f"{serve(site / 'cu128-sm90')}demo/", None)
@@ -83,7 +83,7 @@ def test_a_new_folder_keeps_the_previous_site(cli, wheels, site, serve, tmp_path
     dist, new = wheels.release(tmp_path / "next", "1.1"), tmp_path / "new"
     previous = serve(site) if is_served else site
     assert cli("index", dist, "--output", new, "--previous", previous)[0] == 0
-    assert len(list(new.rglob("*.whl"))) == len(list(new.rglob("*.metadata"))) == 8
+    assert len(list(new.rglob("*.whl"))) == len(list(new.rglob("*.metadata"))) == 16
     assert page(new, "cu128-sm80").count("data-yanked") == 1
 
     (site / "cu128-sm90/demo" / SM90).write_text("damaged")

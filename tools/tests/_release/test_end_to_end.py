@@ -17,7 +17,9 @@ print(m.version("tiny"), record["variant"], tiny.library is not None)
 """
 
 
-def test_two_releases_reach_pip_and_uv(sample_project, pypiserver, serve, login, tmp_path):
+def test_two_releases_reach_pip_and_uv(
+    sample_project, pypiserver, serve, login, tmp_path, monkeypatch
+):
     folder, server, deployed = sample_project(), pypiserver(), tmp_path / "deployed"
     site = serve(deployed)
     with (folder / "matrix.yaml").open("a") as matrix:
@@ -34,7 +36,10 @@ def test_two_releases_reach_pip_and_uv(sample_project, pypiserver, serve, login,
         (folder / "site").rename(deployed)
         shutil.rmtree(folder / "dist")
     assert len(list(server.folder.iterdir())) == 6
+    wheelmill(tmp_path, "verify", *deployed.glob("auto/tiny/*.whl"))
 
+    monkeypatch.setenv("NV_VARIANT_PROVIDER_FORCE_SM_ARCH", "9.0")
+    monkeypatch.setenv("NV_VARIANT_PROVIDER_FORCE_CUDA_DRIVER_VERSION", "12.8")
     hopper = ("--index", site, "--gpus", "H100", "--driver", "570")
     (advice,) = wheelmill_json(tmp_path, "doctor", *hopper)["packages"]
     for tool, index_flag in (("pip", "--index-url"), ("uv", "--default-index")):
@@ -46,6 +51,9 @@ def test_two_releases_reach_pip_and_uv(sample_project, pypiserver, serve, login,
         for offer, label in (("smallest", "cu128.sm90"), ("recommended", "cu128")):
             user.paste(advice[offer][tool])
             assert user.evaluate(WHAT_LOADED) == f"1.1.0+{label} {label} True"
+        user.paste(advice["auto"][tool]["command"])
+        label = "cu128.sm90" if tool == "uv" else "cu128"
+        assert user.evaluate(WHAT_LOADED) == f"1.1.0+auto {label} True"
         for variant, label in VARIANTS.items():
             for wanted, version in (("tiny<1.1", "1.0.0"), ("tiny", "1.1.0")):
                 user.install(wanted, "--force-reinstall", index_flag, f"{site}{variant}/")

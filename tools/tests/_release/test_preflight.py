@@ -49,7 +49,7 @@ def test_a_dry_run_writes_nothing_and_an_upload_writes_what_it_said(project, pub
     assert publish("--upload")[0] == 0
     said = {file["file"]: file["sha256"] for file in report["destinations"][0]["files"]}
     assert said == {p.name: sha256_file(p) for p in (project.folder / "site").rglob("*.whl")}
-    assert len(said) == 5
+    assert (len(said), sum("+auto" in name for name in said)) == (9, 4)
 
 
 def test_every_fault_is_reported_at_once(project, publish):

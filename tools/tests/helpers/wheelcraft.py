@@ -18,6 +18,7 @@ def make_wheel(
     folder,
     files,
     *,
+    name="demo",
     version="1.0",
     tag=LINUX,
     requires=(),
@@ -27,8 +28,10 @@ def make_wheel(
     executable=(),
 ):
     """`files` maps members to text, bytes or paths. `edit` changes them after RECORD is written."""
-    info = f"demo-{version}.dist-info"
-    metadata = f"Metadata-Version: 2.1\nName: demo\nVersion: {version}\nRequires-Python: {python}\n"
+    info = f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata += f"Requires-Python: {python}\n"
+    path = folder / f"{name}-{version}-{tag}.whl"
     members = {
         "demo/__init__.py": "",
         f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {line}\n" for line in requires),
@@ -42,7 +45,6 @@ def make_wheel(
     if edit:
         edit(members)
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"demo-{version}-{tag}.whl"
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in members.items():
             archive.writestr(name, data)

@@ -11,12 +11,14 @@ from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
 from wheelmill._index.advice import Advice, advise
+from wheelmill._index.auto_choice import AutoAdvice, advise_auto
 from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
 from wheelmill._support.diagnosis import diagnose
 from wheelmill._support.machine import Machine
 from wheelmill._support.profile import Profile, newest_symbol_version
 from wheelmill._support.remark import Remark
 from wheelmill._support.torch_fit import diagnose_torch
+from wheelmill._support.variant_fit import cuda_of_driver
 from wheelmill._wheel.facts import Facts
 
 _GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")
@@ -36,7 +38,25 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
         cpus = " or ".join(profile.cpus)
         message = f"Its libraries are for {cpus}, not {machine.platform.machine}."
         remarks.append(Remark("platform", "fails", message))
+    remarks += _on_variant(facts, machine)
     return remarks + [remark_on(finding, machine) for finding in verdict.findings]
+
+
+def _on_variant(facts: Facts, machine: Machine) -> list[Remark]:
+    """Whether it runs is told by its code. This tells whether an installer would take it."""
+    wheel = facts.distribution
+    if not wheel or not (properties := wheel.variant_properties):
+        return []
+    about = f"It is the wheel variant {wheel.stated_variant} ({properties})"
+    gpu = max((device.arch for device in machine.devices), default=None)
+    if gpu:
+        cuda = cuda_of_driver(machine.driver.major) if machine.driver else None
+        is_offered = properties.takes_gpu(gpu) and (not cuda or properties.takes_driver(cuda))
+    else:
+        is_offered = not properties.gpu_values and not properties.oldest_cuda
+    if not is_offered:
+        return [Remark("variant", "warning", f"{about}, which installers do not take here.")]
+    return [Remark("variant", "ok", f"{about}.")]
 
 
 def remark_on(finding: Finding, machine: Machine) -> Remark:
@@ -62,7 +82,9 @@ def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
     return finding.check == "driver-link" and not machine.driver and not machine.devices
 
 
-def consult_index(site: SiteLocation, names: Sequence[str], machine: Machine) -> dict[str, Advice]:
+def consult_index(
+    site: SiteLocation, names: Sequence[str], machine: Machine
+) -> dict[str, tuple[Advice, AutoAdvice]]:
     """Advice on the current release of each package that is named, or else of all."""
     try:
         catalog = read_catalog(site)
@@ -77,4 +99,8 @@ def consult_index(site: SiteLocation, names: Sequence[str], machine: Machine) ->
         if canonicalize_name(name) not in catalog.names:
             raise InputError(f"The index has no package '{name}'. {suggest(name, catalog.names)}")
     wanted = map(canonicalize_name, names or catalog.names)
-    return {name: advise(catalog.current(name), machine) for name in wanted}
+    advices = {name: advise(catalog.current(name), machine) for name in wanted}
+    return {
+        name: (advice, advise_auto(catalog.current_auto(name), advice))
+        for name, advice in advices.items()
+    }

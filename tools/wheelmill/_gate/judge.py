@@ -17,6 +17,7 @@ from wheelmill._gate.checks import (
     python_abi,
     python_source,
     torch_abi,
+    wheel_variant,
 )
 from wheelmill._gate.finding import Finding, Outcomes, Skipped
 from wheelmill._gate.harm import weighed
@@ -90,4 +91,5 @@ def _checks(walked: Walk) -> dict[str, Callable[[Facts, Promise], Outcomes]]:
         "python-source": python_source.check,
         "size": packaging.check_size,
         "hygiene": hygiene.check,
+        "variant": wheel_variant.check,
     }

@@ -35,6 +35,17 @@ class Advice:
     def has_code(self, entry: Entry) -> bool:
         return _has_code(entry, self.machine)
 
+    def is_as_good(self, entry: Entry) -> bool:
+        """Whether it serves the machine as well as the recommended wheel, whatever its size."""
+        if not self.recommended or not self.fits(entry):
+            return False
+        best, own = (_merit(e, self.remarks, self.machine) for e in (self.recommended, entry))
+        return own >= best
+
+    def among(self, entries: Sequence[Entry]) -> "Advice":
+        """The advice for the same machine, if only these of the wheels were there."""
+        return _choose(entries, self.remarks, self.machine)
+
     def torch_pin(self, entry: Entry) -> str | None:
         """What to install with the wheel, lest it bring a torch that cannot run."""
         if not brings_torch(entry.profile, self.machine):
@@ -61,25 +72,18 @@ class Advice:
 
 
 def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
-    remarks = {entry.file: _remarks(entry, machine) for entry in entries}
+    return _choose(entries, {entry.file: _remarks(entry, machine) for entry in entries}, machine)
+
+
+def _choose(
+    entries: Sequence[Entry], remarks: Mapping[str, list[Remark]], machine: Machine
+) -> Advice:
     fitting = [entry for entry in entries if not failures(remarks[entry.file])]
     if not fitting:
         return Advice(entries, None, None, remarks, [], machine)
 
-    def merit(entry: Entry) -> tuple[bool, bool, int, int, bool]:
-        """What no saving in size makes up for."""
-        supports = (entry.profile.support(gpu.arch) for gpu in machine.devices)
-        native = sum(support.level == "native" for support in supports)
-        limits = sum(r.topic == "driver" and r.status == "warning" for r in remarks[entry.file])
-        # With no code for this machine, the pure wheel beats one with code for another.
-        is_pure = not entry.profile.code
-        return (
-            _has_code(entry, machine),
-            is_pure,
-            -limits,
-            native,
-            bool(entry.wheel.version.local),
-        )
+    def merit(entry: Entry) -> tuple[tuple[bool, bool, int, int], bool]:
+        return _merit(entry, remarks, machine), bool(entry.wheel.version.local)
 
     def preference(entry: Entry) -> tuple[bool, bool, list[int]]:
         profile, torch = entry.profile, machine.torch
@@ -108,6 +112,18 @@ def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
     return Advice(
         entries, recommended, smallest if is_smaller else None, remarks, obstacles, machine
     )
+
+
+def _merit(
+    entry: Entry, remarks: Mapping[str, list[Remark]], machine: Machine
+) -> tuple[bool, bool, int, int]:
+    """What no saving in size makes up for."""
+    supports = (entry.profile.support(gpu.arch) for gpu in machine.devices)
+    native = sum(support.level == "native" for support in supports)
+    limits = sum(r.topic == "driver" and r.status == "warning" for r in remarks[entry.file])
+    # With no code for this machine, the pure wheel beats one with code for another.
+    is_pure = not entry.profile.code
+    return (_has_code(entry, machine), is_pure, -limits, native)
 
 
 def _remarks(entry: Entry, machine: Machine) -> list[Remark]:

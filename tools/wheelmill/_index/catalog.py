@@ -15,7 +15,7 @@ from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.stored import DamagedError, StoredFormat
-from wheelmill._index.entry import Entry
+from wheelmill._index.entry import AutoEntry, Entry
 
 CATALOG_FILE = "wheelmill-index.json"
 REBUILD = "make it anew from the published files with `wheelmill index --rebuild`"
@@ -31,9 +31,21 @@ SiteAddress = Annotated[str, Field(pattern=r"^(?i:https?)://[!-~]+/$")]
 class Catalog(BaseModel, frozen=True):
     url: SiteAddress | None = None
     wheels: tuple[Entry, ...]
+    auto: tuple[AutoEntry, ...] = ()
 
     def to_json(self) -> str:
-        return _FORMAT.to_json(self.model_dump(mode="json", exclude_none=True), indent=1)
+        unused = None if self.auto else {"auto"}
+        fields = self.model_dump(mode="json", exclude_none=True, exclude=unused)
+        return _FORMAT.to_json(fields, indent=1)
+
+    @property
+    def files(self) -> tuple[Entry, ...]:
+        return (*self.wheels, *self.auto)
+
+    @property
+    def offered(self) -> tuple[Entry, ...]:
+        """Every file, with the yank that its page shows."""
+        return (*self.wheels, *_as_offered(self.auto))
 
     @property
     def names(self) -> list[str]:
@@ -54,12 +66,23 @@ class Catalog(BaseModel, frozen=True):
         newest = max((entry.wheel.release for entry in final or offered), default=None)
         return [entry for entry in offered if entry.wheel.release == newest]
 
+    def current_auto(self, name: str) -> list[AutoEntry]:
+        """What `auto` offers of the current release."""
+        releases = {(name, entry.wheel.release) for entry in self.current(name)}
+        copies = (e for e in self.auto if (e.wheel.name, e.wheel.release) in releases)
+        return [entry for entry in _as_offered(copies) if entry.yanked is None]
+
     def adding(self, entries: Iterable[Entry]) -> Self:
         """Nothing is ever dropped, and a name never changes its bytes."""
-        wheels = {entry.file: entry for entry in self.wheels}
+        files = {entry.file: entry for entry in self.files}
         for entry in entries:
-            wheels[entry.file] = wheels.get(entry.file, entry).merged_with(entry)
-        return self.model_copy(update={"wheels": tuple(wheels[file] for file in sorted(wheels))})
+            files[entry.file] = files.get(entry.file, entry).merged_with(entry)
+        listed = [files[file] for file in sorted(files)]
+        wheels = tuple(entry for entry in listed if not isinstance(entry, AutoEntry))
+        # A copy is yanked with the wheel that it is made from.
+        copies = (entry for entry in listed if isinstance(entry, AutoEntry))
+        auto = tuple(copy.following(files.get(copy.source, copy)) for copy in copies)
+        return self.model_copy(update={"wheels": wheels, "auto": auto})
 
     def yanking(self, what: str, reason: str | None) -> Self:
         """`what` is a release, one variant's version or a file. No reason takes a yank back."""
@@ -67,8 +90,8 @@ class Catalog(BaseModel, frozen=True):
         def names_of(entry: Entry) -> tuple[str, ...]:
             return (entry.file, str(entry.wheel.version), str(entry.wheel.release))
 
-        known = dict.fromkeys(name for entry in self.wheels for name in names_of(entry)[1:])
-        if not any(what in names_of(entry) for entry in self.wheels):
+        known = dict.fromkeys(name for entry in self.files for name in names_of(entry)[1:])
+        if not any(what in names_of(entry) for entry in self.files):
             raise InputError(f"The index has no version or file '{what}'. {suggest(what, known)}")
         if reason and (found := _NOT_TEXT.search(reason)):
             raise InputError(
@@ -76,13 +99,30 @@ class Catalog(BaseModel, frozen=True):
                 f"{found.start() + 1}. Write it in UTF-8, with no control characters."
             )
         # Later than every decision so far, even if the machine that took one had a fast clock.
-        earlier = (e.yank_decided + timedelta.resolution for e in self.wheels if e.yank_decided)
+        earlier = (e.yank_decided + timedelta.resolution for e in self.files if e.yank_decided)
         decision = {"yanked": reason, "yank_decided": max([datetime.now(UTC), *earlier])}
-        wheels = tuple(
-            entry.model_copy(update=decision) if what in names_of(entry) else entry
-            for entry in self.wheels
+        named = (entry for entry in self.files if what in names_of(entry))
+        return self.adding(entry.model_copy(update=decision) for entry in named)
+
+
+def _as_offered(copies: Iterable[AutoEntry]) -> list[AutoEntry]:
+    """Where a yank leaves no plain wheel, installers must not slip to the one with no GPU code."""
+    copies = list(copies)
+    plain = [entry for entry in copies if not entry.properties and not entry.is_pure]
+    served = {(e.wheel.name, e.wheel.version, e.audience) for e in plain if e.yanked is None}
+    gone = {
+        (entry.wheel.name, entry.wheel.release): entry
+        for entry in plain
+        if (entry.wheel.name, entry.wheel.version, entry.audience) not in served
+    }
+    offered = []
+    for entry in copies:
+        lost = gone.get((entry.wheel.name, entry.wheel.release))
+        is_held_back = lost and entry.is_pure and entry.yanked is None
+        offered.append(
+            entry.model_copy(update={"yanked": lost.yanked}) if lost and is_held_back else entry
         )
-        return self.model_copy(update={"wheels": wheels})
+    return offered
 
 
 def by_index(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
@@ -138,5 +178,16 @@ def merged(*catalogs: Catalog | None) -> Catalog:
     """All that any of them lists, under the address of the last that has one."""
     whole = Catalog(wheels=())
     for catalog in filter(None, catalogs):
-        whole = whole.adding(catalog.wheels).model_copy(update={"url": catalog.url or whole.url})
+        hashes = {copy.file: copy.sha256 for copy in whole.auto}
+        labels = {copy.label_key: copy.properties for copy in whole.auto}
+        # Two sites that got different wheels of a release may have given two copies one name.
+        # The first keeps it, and the other is made again under a new name when it is next at hand.
+        copies = (
+            copy
+            for copy in catalog.auto
+            if hashes.get(copy.file, copy.sha256) == copy.sha256
+            and labels.get(copy.label_key, copy.properties) == copy.properties
+        )
+        whole = whole.adding([*catalog.wheels, *copies])
+        whole = whole.model_copy(update={"url": catalog.url or whole.url})
     return whole

@@ -1,10 +1,11 @@
-"""The commands that install exactly one wheel."""
+"""The commands that install exactly one wheel, and those that let the installer choose."""
 
 import re
 import shlex
 from urllib.parse import quote
 
 from wheelmill._index.entry import Entry
+from wheelmill._targets.wheel_variants import UV_FLAGS
 
 
 def install_commands(entry: Entry, site: str, torch_pin: str | None = None) -> dict[str, str]:
@@ -17,10 +18,11 @@ def install_commands(entry: Entry, site: str, torch_pin: str | None = None) -> d
     if entry.wheel.version.local:
         pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
         index = _quoted(f"{site}{entry.wheel.index_name}/")
-        return {
-            "pip": f"pip install {pin} --extra-index-url {index}",
-            "uv": f"uv pip install {pin} --index {index}",
-        }
+        pip = f"pip install {pin} --extra-index-url {index}"
+        uv = f"uv pip install {pin} --index {index}"
+        if entry.wheel.is_auto:
+            return {"uv": f"{uv} {UV_FLAGS}", "pip": pip}
+        return {"pip": pip, "uv": uv}
     # Every variant would satisfy a pin of the bare version.
     url = entry.url or f"{site}{entry.folder}/{quote(entry.file)}"
     pin = _quoted(f"{entry.wheel.name} @ {url}") + torch

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any, Self
 
+from packaging.version import Version
 from pydantic import (
     AfterValidator,
     AwareDatetime,
@@ -18,11 +19,18 @@ from pydantic_core.core_schema import ValidationInfo
 
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._support.profile import Profile
-from wheelmill._targets.label import WheelName
+from wheelmill._support.torch_fit import pinned_major
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.label import AUTO, WheelName, torch_label
+from wheelmill._targets.platform import ANY_PLATFORM, Platform
+from wheelmill._targets.wheel_variants import Properties
 from wheelmill._wheel.dist import DistFile, read_metadata
 from wheelmill._wheel.evidence import Level, Result
+from wheelmill._wheel.pack import read_info_file
 
 METADATA_SUFFIX = ".metadata"
+# In a copy's .dist-info, it holds the name of the wheel that the copy is made from.
+SOURCE_FILE = "wheelmill-source.txt"
 _FILE_NAME = re.compile(r"\w[\w.+!-]*\.whl", re.ASCII)
 
 
@@ -39,6 +47,10 @@ def _read_profile(value: Any, entry: ValidationInfo) -> Profile:
     # A bad file name is missing here, and has an error of its own.
     file = entry.data.get("file")
     return Profile.from_json(value, WheelName.parse(file).tags if file else frozenset())
+
+
+def _read_properties(value: Any) -> Properties:
+    return value if isinstance(value, Properties) else Properties.from_json(value)
 
 
 def _writable(text: str) -> str:
@@ -89,18 +101,81 @@ class Entry(BaseModel, frozen=True):
                 f"The index already lists {self.file} with other bytes. "
                 "A published name never changes: release a new version."
             )
-        last = other if _order_of_decision(other) > _order_of_decision(self) else self
         trials = tuple(dict.fromkeys((*self.trials, *other.trials)))
-        update = {"yanked": last.yanked, "yank_decided": last.yank_decided, "trials": trials}
-        return self.model_copy(update=update)
+        return self.following(other).model_copy(update={"trials": trials})
+
+    def following(self, other: "Entry") -> Self:
+        """With the other's yank or unyank, if that is the later one."""
+        if _order_of_decision(other) <= _order_of_decision(self):
+            return self
+        return self.model_copy(update={"yanked": other.yanked, "yank_decided": other.yank_decided})
 
     @cached_property
     def wheel(self) -> WheelName:
         return WheelName.parse(self.file)
 
+    @cached_property
+    def audience(self) -> frozenset[tuple[str, str, Platform]]:
+        """The Pythons and platforms that it is for, whatever its glibc."""
+        return frozenset(
+            (t.interpreter, t.abi, Platform.of_tag(t.platform)) for t in self.wheel.tags
+        )
+
+    @cached_property
+    def auto_version(self) -> Version:
+        """That of its copies in the index `auto`, such as 1.0+auto or 1.0+auto.cu12.torch2.10."""
+        profile, wheel = self.profile, self.wheel
+        parts = [AUTO]
+        if major := max(profile.linked_cuda or profile.brought_cuda, default=pinned_major(profile)):
+            parts.append(Cuda(major).label)
+        if profile.needs_torch and profile.torch[0].is_one_series:
+            pin = profile.torch[0].pin
+            named = Version(pin) if pin else Version(min(profile.torch[0].named).base_version)
+            parts.append(torch_label(named))
+        elif wheel.label.torch:
+            parts.append(torch_label(wheel.label.torch))
+        if wheel.label.cxx11_abi is not None:
+            parts.append(f"cxx11abi{wheel.label.cxx11_abi}")
+        nightly_commit = (wheel.version.local or "").removeprefix(wheel.label.text)
+        return Version(f"{wheel.release}+{'.'.join(parts)}{nightly_commit}")
+
+    @property
+    def is_pure(self) -> bool:
+        return self.wheel.platforms == (ANY_PLATFORM,)
+
     @property
     def folder(self) -> str:
         return f"{self.wheel.index_name}/{self.wheel.name}"
+
+
+class AutoEntry(Entry, frozen=True):
+    """A file of the index `auto`: a copy of a listed wheel, as a wheel variant or a plain one."""
+
+    source: Annotated[str, AfterValidator(_checked_name)]  # the name of that wheel
+    properties: (
+        Annotated[Properties, PlainValidator(_read_properties), PlainSerializer(Properties.to_json)]
+        | None
+    ) = None
+
+    @property
+    def label_key(self) -> tuple[object, ...]:
+        """Files that share this must share their properties."""
+        return (self.wheel.name, self.wheel.version, self.wheel.variant)
+
+
+def read_entry(wheel: DistFile) -> Entry:
+    return read_auto_entry(wheel) if wheel.distribution.is_auto else Entry.of(wheel)
+
+
+def read_auto_entry(wheel: DistFile) -> AutoEntry:
+    source = (read_info_file(wheel.path, SOURCE_FILE) or b"").decode("ascii", "replace").strip()
+    if not _FILE_NAME.fullmatch(source):
+        raise InputError(
+            f"{wheel.facts.name} has the local version +{AUTO}, which is kept for the copies that "
+            "`wheelmill index` makes. Give it another."
+        )
+    properties = wheel.distribution.variant_properties
+    return AutoEntry(**dict(Entry.of(wheel)), source=source, properties=properties)
 
 
 def _order_of_decision(entry: Entry) -> tuple[datetime, bool, str]:

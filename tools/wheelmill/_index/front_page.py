@@ -6,13 +6,14 @@ from dataclasses import asdict, replace
 from typing import NamedTuple
 from urllib.parse import quote
 
+from packaging.tags import Tag
 from packaging.version import Version
 
 from wheelmill._base.units import format_size
 from wheelmill._index.catalog import Catalog, by_index
-from wheelmill._index.chooser import answers, torch_choice
+from wheelmill._index.chooser import Choices, answers, pythons_served, torch_choice
 from wheelmill._index.commands import install_commands
-from wheelmill._index.entry import Entry
+from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._index.published import Memo
 from wheelmill._support.torch_fit import PYPI_TORCHES, torch_to_install_first
 from wheelmill._targets.cuda import Cuda
@@ -22,6 +23,7 @@ from wheelmill._targets.toolkits import driver_for_cubins
 
 # Where the site's address is not known, the page's script puts its own in place of this.
 _UNKNOWN_SITE = "ADDRESS_OF_THIS_PAGE/"
+_NAMES_IN_A_TITLE = 3
 _TESTED = {"gpu": "Run on a GPU", "imported": "Imported", "inspected": "Inspected"}
 _TITLES = {
     LINUX_X86_64: "Linux x86-64",
@@ -43,51 +45,108 @@ _COLUMNS.append(_Column(FUTURE_GPU, None, "Later GPUs", "A later GPU"))
 
 
 def front_page_context(catalog: Catalog) -> dict[str, object]:
-    site = catalog.url or _UNKNOWN_SITE
-    current = sorted((e for name in catalog.names for e in catalog.current(name)), key=_order)
-    platforms = sorted({p for e in current for p in e.wheel.platforms} - {ANY_PLATFORM}, key=_rank)
-    cudas = sorted({entry.profile.cuda for entry in current if entry.profile.cuda})
-    torches = sorted(set(filter(None, map(torch_choice, current))))
+    site, names = catalog.url or _UNKNOWN_SITE, catalog.names
+    current = {name: sorted(catalog.current(name), key=_order) for name in names}
+    copies = {name: catalog.current_auto(name) for name in names}
+    entries = [entry for name in names for entry in current[name]]
     return {
-        "title": ", ".join(catalog.names),
+        "title": ", ".join(names) if len(names) <= _NAMES_IN_A_TITLE else f"{len(names)} packages",
         "site": site,
         "unknown_site": None if catalog.url else _UNKNOWN_SITE,
-        "packages": [_package(catalog, name, current, site) for name in catalog.names],
+        "packages": [_package(catalog, name, current[name], copies[name], site) for name in names],
         "gpus": _COLUMNS,
-        "first_gpu": max(_COLUMNS, key=lambda column: _popularity(column, current)).gpu,
-        "cudas": cudas,
-        "platforms": {platform: _TITLES.get(platform, platform) for platform in platforms},
-        "torches": torches,
-        "answers": answers(current, cudas, platforms, torches),
+        "first_gpu": max(_COLUMNS, key=lambda column: _popularity(column, entries)).gpu,
+        "forms": {name: _form(current[name], copies[name]) for name in names},
         "memo": Memo.of(catalog).model_dump(mode="json", exclude_defaults=True),
-        "has_default": any(entry.wheel.index_name == "default" for entry in current),
+        "has_auto": any(copies.values()),
+        "has_default": any(entry.wheel.index_name == "default" for entry in entries),
     }
 
 
-def _package(catalog: Catalog, name: str, current: Sequence[Entry], site: str) -> dict[str, object]:
-    entries = [entry for entry in current if entry.wheel.name == name]
+def _form(entries: Sequence[Entry], copies: Sequence[AutoEntry]) -> dict[str, object]:
+    """Each question's values with their titles, and the answers."""
+    choices = Choices.of(entries)
+    titles = _TITLES | {ANY_PLATFORM: "macOS or other"}
+    options = {
+        "torch": [(torch or "",) * 2 for torch in choices.torch],
+        "python": [(python or "",) * 2 for python in choices.python],
+        "platform": [(str(p), titles.get(p, str(p))) for p in choices.platform],
+        "cuda": [(str(cuda or ""),) * 2 for cuda in choices.cuda],
+    }
+    pins_cuda = any(copy.wheel.label.cuda for copy in copies)
+    return {
+        "options": options,
+        "pinsCuda": pins_cuda,
+        "usualCuda": {torch: _usual_cuda(entries, torch) for torch in choices.torch if torch},
+        **answers(entries, copies, choices),
+    }
+
+
+def _usual_cuda(entries: Sequence[Entry], torch: str) -> str | None:
+    """The oldest that has wheels for this torch as PyPI builds it, or else for any build of it."""
+    profiles = (entry.profile for entry in entries if torch_choice(entry) == torch)
+    cudas = [(bool(torch_to_install_first(p)), p.cuda) for p in profiles if p.cuda]
+    return str(min(cudas)[1]) if cudas else None
+
+
+def _package(
+    catalog: Catalog, name: str, entries: Sequence[Entry], copies: Sequence[AutoEntry], site: str
+) -> dict[str, object]:
+    versions = sorted({copy.wheel.version for copy in copies}, reverse=True)
+    choices = Choices.of(entries)
     return {
         "name": name,
         "version": entries[0].wheel.release if entries else None,
         "summary": entries[0].summary if entries else "",
-        "wheels": [_wheel(entry, site) for entry in entries],
+        "autos": [
+            _auto([copy for copy in copies if copy.wheel.version == version], entries, site)
+            for version in versions
+        ],
+        "wheels": [_wheel(entry, choices, site) for entry in entries],
         "columns": [column for column in _COLUMNS if _popularity(column, entries)],
-        "releases": [_release(*release) for release in catalog.releases(name).items()],
+        "releases": [
+            _release(catalog, name, *release) for release in catalog.releases(name).items()
+        ],
     }
 
 
-def _release(version: Version, entries: Sequence[Entry]) -> dict[str, object]:
-    indexes = by_index(sorted(entries, key=_order))
+def _auto(copies: Sequence[AutoEntry], entries: Sequence[Entry], site: str) -> dict[str, object]:
+    """The one command, for the copies of one version."""
+    first = min(copies, key=lambda c: (c.is_pure, bool(c.properties), c.profile.oldest_driver or 0))
+    commands = install_commands(first, site)
+    if all(copy.properties for copy in copies):
+        del commands["pip"]
+    label = first.wheel.label
+    # Its name has lost the toolkit's minor version, which the address of torch's index needs.
+    source = next((entry for entry in entries if entry.file == first.source), first)
+    torch = torch_choice(first) or label.torch
+    needs = (torch and f"torch {torch}", label.cuda and f"CUDA {label.cuda}")
+    return {
+        "pin": f"{first.wheel.name}=={first.wheel.version}",
+        "commands": commands,
+        "chooses": any(copy.properties for copy in copies),
+        "is_pure": first.is_pure,
+        "is_for": " and ".join(need for need in needs if need),
+        "torch_first": torch_to_install_first(source.profile),
+        "old_driver_pin": _old_driver_pin(first),
+    }
+
+
+def _release(
+    catalog: Catalog, name: str, version: Version, entries: Sequence[Entry]
+) -> dict[str, object]:
+    copies = (c for c in catalog.auto if (c.wheel.name, c.wheel.release) == (name, version))
+    indexes = by_index([*copies, *sorted(entries, key=_order)])
     is_yanked = {name: all(e.yanked is not None for e in indexes[name]) for name in indexes}
     reasons = sorted({entry.yanked for entry in entries if entry.yanked is not None})
     return {"version": version, "variants": is_yanked, "yanked": reasons}
 
 
-def _wheel(entry: Entry, site: str) -> dict[str, object]:
+def _wheel(entry: Entry, choices: Choices, site: str) -> dict[str, object]:
     profile, passed = entry.profile, entry.trials
     level = next((level for level in _TESTED if any(t.level == level for t in passed)), None)
     tags = (tag for tag in entry.wheel.tags if tag.interpreter not in ("py2", "py3"))
-    pythons = {f"{tag.interpreter}+" if tag.abi == "abi3" else tag.interpreter for tag in tags}
+    pythons = set(map(_python_title, tags))
     titles = [_TITLES.get(platform, str(platform)) for platform in entry.wheel.platforms]
     needs = (
         profile.python and f"Python {profile.python}",
@@ -98,6 +157,8 @@ def _wheel(entry: Entry, site: str) -> dict[str, object]:
         "entry": entry,
         "href": entry.url or quote(f"{entry.folder}/{entry.file}"),
         "platform": ", ".join([*titles, *sorted(pythons)]),
+        "torch": torch_choice(entry) or "",
+        "pythons": " ".join(pythons_served(entry, choices)),
         "size": format_size(entry.size),
         "driver": profile.oldest_driver,
         "gpus": _served(entry),
@@ -110,6 +171,12 @@ def _wheel(entry: Entry, site: str) -> dict[str, object]:
         "commands": install_commands(entry, site),
         "is_labelled": bool(entry.wheel.version.local),
     }
+
+
+def _python_title(tag: Tag) -> str:
+    if tag.abi == "abi3":
+        return f"{tag.interpreter}+"
+    return tag.abi if tag.abi == f"{tag.interpreter}t" else tag.interpreter
 
 
 def _old_driver_pin(entry: Entry) -> tuple[int, str | None] | None:
@@ -140,5 +207,6 @@ def _rank(platform: Platform) -> tuple[int, str]:
 def _order(entry: Entry) -> tuple[object, ...]:
     wheel, cuda = entry.wheel, entry.profile.cuda or Cuda(0)
     # The all-GPU wheel, then the groups from the oldest GPU on.
-    index = [part.zfill(9) for part in re.split(r"(\d+)", wheel.index_name)]
+    names = (wheel.label.without_torch, wheel.index_name)
+    index = [re.sub(r"\d+", lambda number: number[0].zfill(9), name) for name in names]
     return (not wheel.version.local, _rank(wheel.platforms[0]), cuda, index, entry.file)

@@ -26,7 +26,7 @@ class Memo(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, catalog: Catalog) -> Self:
-        times = {entry.file: entry.yank_decided for entry in catalog.wheels if entry.yank_decided}
+        times = {entry.file: entry.yank_decided for entry in catalog.files if entry.yank_decided}
         return cls(url=catalog.url, yank_decided=times)
 
 

@@ -12,7 +12,7 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import Catalog, SiteLocation, intact_catalog, merged
-from wheelmill._index.entry import Entry
+from wheelmill._index.entry import read_entry
 from wheelmill._index.published import Listing, read_listings, read_memo
 from wheelmill._wheel.dist import DistFile
 
@@ -40,24 +40,28 @@ def _from_pages(
     entries = {}
     for listing in listings:
         with reporter.step(f"Reading {listing.file}"), _copy_of(listing, sites, wheels) as wheel:
-            entry = Entry.of(wheel)
+            entry = read_entry(wheel)
         shown = {
             "url": listing.url,
             "metadata_sha256": entry.metadata_sha256 if listing.has_metadata else None,
             "yanked": listing.yanked,
             "yank_decided": memo.yank_decided.get(entry.file),
         }
-        entries[entry.file] = Entry.model_validate({**dict(entry), **shown})
+        entries[entry.file] = entry.model_validate({**dict(entry), **shown})
     for path in sorted(site.glob("*/*/*.whl")) if isinstance(site, Path) else ():
         if path.name not in entries:
-            entries[path.name] = Entry.of(DistFile.read(path))
+            entries[path.name] = read_entry(DistFile.read(path))
             reporter.note(f"No page lists {path}. It is added, and if it was yanked, that is lost.")
-    found = {f"{entry.folder}/" for entry in (*entries.values(), *map(Entry.of, wheels))}
+    found = {f"{entry.folder}/" for entry in (*entries.values(), *map(read_entry, wheels))}
     if lost := [page for page in lost_pages if page not in found]:
         raise StepError(
             f"The front page of {site} names {lost[0]}, but that page and its wheels are gone. "
             "Put the released files in a folder, and name that as DIST."
         )
+    for entry in entries.values():
+        if entry.wheel.is_auto and entry.is_pure and not entry.yank_decided:
+            # Its page shows the yank of a plain wheel, for as long as that lasts.
+            entries[entry.file] = entry.model_copy(update={"yanked": None})
     return Catalog(url=memo.url, wheels=()).adding(entries.values())
 
 

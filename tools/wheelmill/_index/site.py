@@ -58,7 +58,7 @@ def gather_files(
 ) -> None:
     """Put in place each wheel that the site serves itself: from `wheels`, or the previous site."""
     if entries := list(entries):
-        with _locked(folder, Reporter()):
+        with locked(folder, Reporter()):
             _gather(folder, entries, wheels, previous)
 
 
@@ -71,20 +71,28 @@ def write_site(
     is_rebuilt: bool = False,  # the folder's own catalog may be damaged
 ) -> Catalog:
     """Add `catalog` to what the folder lists by now, and return the whole."""
-    with _locked(folder, reporter or Reporter()):
-        catalog = merged((intact_catalog if is_rebuilt else read_catalog)(folder), catalog)
+    with locked(folder, reporter or Reporter()):
+        catalog = caught_up(catalog, folder, is_rebuilt)
         pages = render_pages(catalog)
-        _gather(folder, catalog.wheels, wheels, previous)
+        _gather(folder, catalog.files, wheels, previous)
         write_text(folder / CATALOG_FILE, catalog.to_json())
         for path, text in pages.items():
             write_text(folder / path, text)
     return catalog
 
 
+def caught_up(catalog: Catalog, folder: Path, is_rebuilt: bool) -> Catalog:
+    """With what other runs have written to the folder since it was read."""
+    listed = intact_catalog(folder) if is_rebuilt else read_catalog(folder)
+    whole = merged(catalog, listed)
+    return whole.model_copy(update={"url": catalog.url or whole.url})
+
+
 @contextmanager
-def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+def locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+    """A run that holds the lock may take it again."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK_FILE)
+    lock = FileLock(folder.resolve() / _LOCK_FILE, is_singleton=True)
     try:
         held = lock.acquire(blocking=False)
     except Timeout:
@@ -104,11 +112,11 @@ def _gather(
     wheels: Iterable[DistFile],
     previous: SiteLocation | None,
 ) -> None:
-    sources = {wheel.name: wheel.path for wheel in wheels}
+    sources = {wheel.sha256: wheel.path for wheel in wheels}
     for entry in (entry for entry in entries if not entry.url):
         wheel = folder / entry.folder / entry.file
         if not wheel.is_file() or sha256_file(wheel) != entry.sha256:
-            _fetch(entry, wheel, sources.get(entry.file), previous)
+            _fetch(entry, wheel, sources.get(entry.sha256), previous)
         with atomic_path(wheel.with_name(wheel.name + METADATA_SUFFIX)) as partial:
             partial.write_bytes(read_metadata(wheel))
 

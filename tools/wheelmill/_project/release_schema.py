@@ -63,6 +63,7 @@ class IndexSection(Section):
     folder: str = Field("site", min_length=1)
     url: Annotated[str, _address_or(PAGES)] | None = None
     files: Annotated[str, fields.one_of("beside", "github")] = "beside"
+    auto: bool = True
     first: Annotated[Version, fields.from_text(_parse_version)] | None = None
 
 

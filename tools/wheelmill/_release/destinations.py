@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.reporter import Reporter
+from wheelmill._index.auto_files import auto_files_of_release
 from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import Api, find_repository
@@ -77,13 +78,17 @@ def open_destinations(
     elif section.repository:
         repository = Repository(section.repository, release)
     feeds_index = bool(section.index and section.index.files == "github")
-    files = (*release.files, *(_metadata_files(release, scratch) if feeds_index else ()))
+    root, files, copies = matrix.document.path.parent, release.files, []
+    if section.index and section.index.auto:
+        site = root / section.index.folder
+        copies = auto_files_of_release(release.wheels, site, scratch, reporter)
+    if feeds_index:
+        files = (*files, *copies, *_metadata_files((*release.wheels, *copies), scratch))
     slug = (section.github and section.github.repository) or find_repository(matrix.root)
     github = GithubRelease(slug, release, files, feeds_index, Api(reporter))
-    root = matrix.document.path.parent
     index = None
     if section.index:
-        index = StaticIndex(section.index, release, root, github.pages_address)
+        index = StaticIndex(section.index, release, root, github.pages_address, copies)
     leave_draft = bool(section.github and section.github.state == "draft")
     destinations = Destinations(
         github if section.github else None, repository, index, leave_draft, scratch
@@ -97,9 +102,9 @@ def open_destinations(
     return destinations
 
 
-def _metadata_files(release: Release, scratch: Path) -> Iterator[DistFile]:
+def _metadata_files(wheels: Sequence[DistFile], scratch: Path) -> Iterator[DistFile]:
     """Installers look for a wheel's metadata at the wheel's own address (PEP 658)."""
-    for wheel in release.wheels:
+    for wheel in wheels:
         path = scratch / (wheel.name + METADATA_SUFFIX)
         path.write_bytes(read_metadata(wheel.path))
         yield DistFile.read(path)

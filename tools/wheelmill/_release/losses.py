@@ -20,7 +20,7 @@ def previous_release(files: Iterable[str], package: str, version: Version) -> li
     for file in files:
         with suppress(ValueError):  # not a wheel
             wheel = WheelName.parse(file)
-            if wheel.name == package and wheel.release < version:
+            if wheel.name == package and wheel.release < version and not wheel.is_auto:
                 releases.setdefault(wheel.release, []).append(file)
     last = max(releases, key=lambda release: (not release.is_prerelease, release), default=None)
     return releases[last] if last else []

@@ -36,15 +36,15 @@ def _differences(site: Catalog, url: str) -> Iterator[str]:
     if not (served := read_catalog(url)):
         yield f"{url} has no {CATALOG_FILE}."
         return
-    listed = {entry.file: entry for entry in served.wheels}
-    if absent := [entry for entry in site.wheels if entry.file not in listed]:
+    listed = {entry.file: entry for entry in served.offered}
+    if absent := [entry for entry in site.offered if entry.file not in listed]:
         yield f"{url} serves an old index, without {_releases(absent)}."
         return
-    if stale := [e for e in merged(served, site).wheels if e.yanked != listed[e.file].yanked]:
+    if stale := [e for e in merged(served, site).offered if e.yanked != listed[e.file].yanked]:
         yield f"{url} serves an old index, without the last yank or unyank of {_releases(stale)}."
-    for folder in sorted({entry.folder for entry in site.wheels}):
+    for folder in sorted({entry.folder for entry in site.offered}):
         yield from _page_differences(
-            f"{url}{folder}/", [e for e in served.wheels if e.folder == folder]
+            f"{url}{folder}/", [e for e in served.offered if e.folder == folder]
         )
 
 

@@ -1,6 +1,6 @@
 """The static index, as a destination. It goes last."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from wheelmill._base import http
@@ -9,7 +9,7 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.catalog import CATALOG_FILE, REBUILD, Catalog, merged, read_catalog
-from wheelmill._index.entry import Entry
+from wheelmill._index.entry import Entry, read_auto_entry, read_entry
 from wheelmill._index.site import gather_files, linked_to, write_site
 from wheelmill._project.release_schema import PAGES, IndexSection
 from wheelmill._release.model import Release, Survey
@@ -22,11 +22,17 @@ class StaticIndex:
     name = "index"
 
     def __init__(
-        self, section: IndexSection, release: Release, root: Path, find_pages: Callable[[], str]
+        self,
+        section: IndexSection,
+        release: Release,
+        root: Path,
+        find_pages: Callable[[], str],
+        copies: Sequence[DistFile],
     ) -> None:
         self._section, self._release, self._find_pages = section, release, find_pages
         self.folder = root / section.folder
-        self.files = release.wheels
+        self.files = (*release.wheels, *copies)
+        self._copies = tuple(map(read_auto_entry, copies))  # for the index `auto`
         self.may_be_new: Callable[[], bool] = lambda: False
         self._restored: list[DistFile] = []
         self._url = None if section.url in (None, PAGES) else as_folder(str(section.url))
@@ -51,7 +57,7 @@ class StaticIndex:
 
     @property
     def earlier(self) -> tuple[Entry, ...]:
-        return self._previous.wheels
+        return self._previous.files
 
     def broken_rules(self) -> Iterator[str]:
         if self.folder.resolve().is_relative_to(self._release.dist.resolve()):
@@ -73,8 +79,11 @@ class StaticIndex:
         self._previous = merged(served, local)
         names = {file.name for file in self.files}
         entries = self._previous.wheels
+        # A copy that is listed stays, even if another zlib would pack it otherwise.
+        listed = {copy.file for copy in self._previous.auto}
+        kept = {copy.file: copy.sha256 for copy in self._copies if copy.file in listed}
         return Survey(
-            published={entry.file: entry.sha256 for entry in entries if entry.file in names},
+            published={entry.file: entry.sha256 for entry in entries if entry.file in names} | kept,
             other_files=tuple(e.file for e in entries if e.file not in names and e.yanked is None),
             problems=tuple(self._size_problems()),
             remarks=() if local or served else ("There is no index yet, so this starts one.",),
@@ -96,7 +105,7 @@ class StaticIndex:
 
     def restore(self, wheel: DistFile, address: str | None, reporter: Reporter) -> None:
         """List an earlier release's wheel: at that address, or else beside the pages."""
-        entry = Entry.of(wheel)
+        entry = read_entry(wheel)
         if address:
             entry = linked_to(entry, address, reporter)
         self._previous = self._previous.adding([entry])
@@ -105,7 +114,7 @@ class StaticIndex:
     def gather_earlier_files(self) -> None:
         """Before any upload, so that a lost file stops the release while it still can."""
         names = {file.name for file in self.files}
-        earlier = (entry for entry in self._previous.wheels if entry.file not in names)
+        earlier = (entry for entry in self._previous.files if entry.file not in names)
         gather_files(self.folder, earlier, self._restored, self._url)
 
     def write(self, addresses: Mapping[str, str], reporter: Reporter) -> None:
@@ -113,14 +122,15 @@ class StaticIndex:
         with reporter.step("Writing the index"):
             entries = [
                 linked_to(entry, addresses[entry.file], reporter) if addresses else entry
-                for entry in self._release.entries.values()
+                for entry in (*self._release.entries.values(), *self._copies)
             ]
-            catalog = self._previous.adding(entries).model_copy(update={"url": self._url})
+            catalog = merged(self._previous, Catalog(wheels=()).adding(entries))
+            catalog = catalog.model_copy(update={"url": self._url})
             write_site(self.folder, catalog, self.files, self._url)
 
     def _size_problems(self) -> Iterator[str]:
-        added = [] if self.links_to_github else self._release.entries.values()
-        sizes = {e.file: e.size for e in (*self._previous.wheels, *added) if not e.url}
+        added = () if self.links_to_github else (*self._release.entries.values(), *self._copies)
+        sizes = {e.file: e.size for e in (*self._previous.files, *added) if not e.url}
         if self._section.url == PAGES and sum(sizes.values()) > _PAGES_SITE_LIMIT:
             yield (
                 f"The site would be {format_size(sum(sizes.values()))}, and GitHub Pages stops at "

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from packaging.tags import Tag
@@ -13,9 +13,12 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target, best_code
 from wheelmill._targets.platform import ANY_PLATFORM, Platform, platforms_of
 from wheelmill._targets.toolkits import gpus_named
+from wheelmill._targets.wheel_variants import split_label
 
 # What stands in place of a GPU group: all of them, an overridden list, or no GPU code.
 ALL, CUSTOM, PURE = "all", "custom", "pure"
+# The index from which the installer chooses by itself, and the start of its files' local versions.
+AUTO = "auto"
 
 _CUDA = re.compile(
     r"(?<![a-z])cu(?:da)?_?(?P<major>1[0-9]|[89](?=[0-9]))(?:\.?(?P<minor>[0-9]))?(?![0-9])"
@@ -35,6 +38,12 @@ def without_cuda_version(name: str) -> str:
     return _CUDA.sub("cuda", name.lower())
 
 
+def torch_label(torch: Version) -> str:
+    """Each night's ABI is its own, so its wheel must not take the release's name."""
+    night = f".dev{torch.dev}" if torch.is_devrelease else ""
+    return f"torch{torch.major}.{torch.minor}{night}"
+
+
 @dataclass(frozen=True)
 class Label:
     """A local version, ours or anyone's, without a nightly's commit. It may be empty."""
@@ -49,10 +58,7 @@ class Label:
         if group == CUSTOM:
             parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets]
         if torch:
-            version = Version(torch)
-            parts.append(f"torch{version.major}.{version.minor}")
-            # Each night's ABI is its own, so its wheel must not take the release's name.
-            parts += [f"dev{version.dev}"] if version.is_devrelease else []
+            parts.append(torch_label(Version(torch)))
         return cls(".".join(parts))
 
     @classmethod
@@ -68,8 +74,17 @@ class Label:
         return cuda_in_name(self.text)
 
     @property
+    def without_torch(self) -> str:
+        return re.sub(r"\.?torch\d+\.\d+(\.dev\d+)?$", "", self.text)
+
+    @property
     def group(self) -> str:
-        return re.sub(r"^cu\d+\.?|torch\d+\.\d+(\.dev\d+)?$", "", self.text).split(".")[0] or ALL
+        return re.sub(r"^cu\d+\.?", "", self.without_torch).split(".")[0] or ALL
+
+    @property
+    def names_a_group(self) -> bool:
+        """False for an all-GPU wheel, whatever else its label says, as in cu12torch2.8."""
+        return bool(self.targets or (re.match(r"cu\d+\.", self.text) and self.group != ALL))
 
     @property
     def is_publishable(self) -> bool:
@@ -104,12 +119,15 @@ class WheelName:
     name: str  # of the package, normalised
     version: Version
     tags: frozenset[Tag]
+    build: int = field(default=0, kw_only=True)  # the number in its build tag
+    variant: str | None = field(default=None, kw_only=True)  # the label of a wheel variant
 
     @staticmethod
     def parse(file: str) -> "WheelName":
         """Raises ValueError for any other file's name."""
-        name, version, _, tags = parse_wheel_filename(file)
-        return WheelName(name, version, tags)
+        file, variant = split_label(file)
+        name, version, build, tags = parse_wheel_filename(file)
+        return WheelName(name, version, tags, build=build[0] if build else 0, variant=variant)
 
     @property
     def release(self) -> Version:
@@ -124,8 +142,15 @@ class WheelName:
         return platforms_of(self.tags)
 
     @property
+    def is_auto(self) -> bool:
+        """Whether it is a copy of another wheel, made for the index `auto`."""
+        return self.label.text.split(".")[0] == AUTO
+
+    @property
     def index_name(self) -> str:
         """The index that lists it: cu128-sm90 for +cu128.sm90."""
+        if self.is_auto:
+            return AUTO
         if self.version.local:
             return re.sub(r"\.(?=[a-z])", "-", self.label.text)
         return PURE if self.platforms == (ANY_PLATFORM,) else "default"

@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import Label, WheelName, cuda_in_name
+from wheelmill._targets.wheel_variants import Properties
 from wheelmill._wheel.record import BuildRecord
 from wheelmill._wheel.requirements import Requirements, TorchRange
 
@@ -207,6 +208,10 @@ class Distribution(WheelName):
     requires_python: SpecifierSet | None = None
     invalid_fields: tuple[str, ...] = ()
     manifest: Mapping[str, tuple[str, str]] | None = None  # the file RECORD: path -> (hash, size)
+    # What its variant.json says, or else why that cannot be read.
+    stated_variant: str | None = None
+    variant_properties: Properties | None = None
+    variant_fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -241,7 +246,11 @@ class Facts:
 
     @property
     def label(self) -> Label:
-        return self.distribution.label if self.distribution else Label("")
+        """All that its name promises: a wheel variant's label, and its local version."""
+        names = (
+            (self.distribution.variant, self.distribution.label.text) if self.distribution else ()
+        )
+        return Label(".".join(filter(None, names)))
 
     @property
     def named_cuda(self) -> Cuda | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from wheelmill._base.errors import InputError
+from wheelmill._targets.wheel_variants import VARIANT_FILE
 from wheelmill._wheel.facts import Facts, File, Library, LooseCode, Unread
 from wheelmill._wheel.readers.bounded import CorruptError, printable
 from wheelmill._wheel.readers.content import CudaSource, read_content
@@ -26,7 +27,7 @@ from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
 _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 _FILE_NAME = re.compile(r"\.(whl|zip|gz|dll|pyd|so)(\.\d+)*$")
-_DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE)
+_DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE, VARIANT_FILE)
 _MAX_DIST_INFO_FILE_SIZE = 64 << 20
 _RECORD_ALGORITHMS = frozenset(
     name for name in hashlib.algorithms_guaranteed if not name.startswith(("shake", "md5", "sha1"))

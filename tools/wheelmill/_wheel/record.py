@@ -16,7 +16,7 @@ RECORD_FILE = "wheelmill.json"
 CHECK_NAMES = (
     *("gpu-coverage", "driver-floor", "driver-link", "vendored-library", "rpath", "exec-stack"),
     *("platform-tag", "loading", "cuda-label", "python-abi", "torch-abi", "metadata", "record"),
-    *("python-source", "size", "hygiene"),
+    *("python-source", "size", "hygiene", "variant"),
 )
 _FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")

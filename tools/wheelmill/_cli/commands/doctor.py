@@ -10,6 +10,7 @@ from wheelmill._cli.output import print_json
 from wheelmill._doctor.consult import consult_index, diagnose_facts
 from wheelmill._doctor.describe import NONE, describe_machine
 from wheelmill._index.advice import Advice
+from wheelmill._index.auto_choice import AutoAdvice, describe_picks
 from wheelmill._index.catalog import SiteLocation, address_of, locate
 from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
@@ -73,15 +74,16 @@ def _diagnose(subjects: Sequence[str], machine: Machine, as_json: bool) -> bool:
 
 def _choose(location: SiteLocation, names: Sequence[str], machine: Machine, as_json: bool) -> bool:
     advices, site = consult_index(location, names, machine), address_of(location)
-    is_ok = all(advice.ok for advice in advices.values())
+    is_ok = all(advice.ok for advice, _ in advices.values())
     if as_json:
-        packages = [_advice_fields(name, advice, site) for name, advice in advices.items()]
+        packages = [_advice_fields(name, *pair, site) for name, pair in advices.items()]
         print_json({"ok": is_ok, "machine": _machine_fields(machine), "packages": packages})
         return is_ok
     _print_machine(machine)
-    for name, advice in advices.items():
+    for name, (advice, auto) in advices.items():
         if advice.entries:
-            _print_advice(advice, site)
+            _print_auto(auto, advice, site)
+            _print_advice(advice, site, is_alternative=bool(_auto_commands(auto, advice, site)))
         else:
             print(f"\nEvery release of {name} is yanked.")
     return is_ok
@@ -91,19 +93,35 @@ def _verdict(name: str, remarks: list[Remark]) -> dict[str, object]:
     return {"name": name, "ok": not failures(remarks), "remarks": list(map(asdict, remarks))}
 
 
-def _advice_fields(name: str, advice: Advice, site: str) -> dict[str, object]:
+def _advice_fields(name: str, advice: Advice, auto: AutoAdvice, site: str) -> dict[str, object]:
     def offer(entry: Entry | None) -> dict[str, object] | None:
         if not entry:
             return None
         commands = install_commands(entry, site, advice.torch_pin(entry))
         return {"wheel": entry.file, "variant": entry.wheel.index_name, **commands}
 
+    commands = _auto_commands(auto, advice, site)
+    by_tool = {
+        tool: {"command": command, "wheels": [pick.copy.file for pick in auto.picks_of(tool)]}
+        for tool, command in commands.items()
+    }
     return {
         "name": name,
+        "auto": by_tool or None,
         "recommended": offer(advice.recommended),
         "smallest": offer(advice.smallest or advice.recommended),
         "remarks": [asdict(remark) for remark in advice.obstacles],
         "wheels": [_verdict(file, remarks) for file, remarks in advice.remarks.items()],
+    }
+
+
+def _auto_commands(auto: AutoAdvice, advice: Advice, site: str) -> dict[str, str]:
+    """By each tool that would choose well, unless all that it would get is the pure wheel."""
+    firsts = {tool: picks[0] for tool in ("uv", "pip") if (picks := auto.picks_of(tool))}
+    return {
+        tool: install_commands(pick.copy, site, advice.torch_pin(pick.source))[tool]
+        for tool, pick in firsts.items()
+        if advice.ok and not pick.source.is_pure
     }
 
 
@@ -131,7 +149,15 @@ def _print_remarks(remarks: Sequence[Remark]) -> None:
         print(f"  {remark.status:<8} {remark.message}")
 
 
-def _print_advice(advice: Advice, site: str) -> None:
+def _print_auto(auto: AutoAdvice, advice: Advice, site: str) -> None:
+    if commands := _auto_commands(auto, advice, site):
+        wheel = advice.entries[0].wheel
+        print(f"\nInstall {wheel.name} {wheel.release}, and let the installer choose:")
+    for tool, command in commands.items():
+        print(f"  {command}\n    Here it takes {describe_picks(auto.picks_of(tool))}.")
+
+
+def _print_advice(advice: Advice, site: str, is_alternative: bool) -> None:
     entries = advice.entries
     release = f"{entries[0].wheel.name} {entries[0].wheel.release}"
     if first := advice.recommended:
@@ -139,7 +165,8 @@ def _print_advice(advice: Advice, site: str) -> None:
         title = f"for GPUs {held}" if advice.has_code(first) else "with no GPU code"
         if first.profile.compiles_at_run_time and not advice.has_code(first):
             title = "which compiles its kernels as it runs"
-        _print_offer(f"Install {release}, {title}", first, advice, site)
+        start = "Or name the wheel" if is_alternative else f"Install {release},"
+        _print_offer(f"{start} {title}", first, advice, site)
         _print_remarks(advice.obstacles)
     else:
         print(f"\nNo wheel of {release} will run.")

@@ -8,7 +8,8 @@ from wheelmill._base.errors import InputError
 from wheelmill._cli.output import print_json, print_table
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._index.catalog import Catalog, address_of, by_index, locate
-from wheelmill._index.update import update_site
+from wheelmill._index.update import Change, update_site
+from wheelmill._targets.label import AUTO
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--yank", action="append", default=[], metavar="VERSION", help="or one wheel's file name")
     add("--reason", help="why, for installers to show")
     add("--unyank", action="append", default=[], metavar="VERSION", help="take a yank back")
+    auto = parser.add_mutually_exclusive_group().add_argument
+    auto("--no-auto", action="store_true", help="add nothing to auto/, which holds copies")
+    auto("--auto-files", type=Path, metavar="DIR", help="keep the new copies here too, to upload")
     add("--rebuild", action="store_true", help="restore a lost catalog from the published files")
 
 
@@ -31,22 +35,31 @@ def run(args: argparse.Namespace) -> bool:
     yanks += [(what, None) for what in args.unyank]
     previous = locate(args.previous) if args.previous else None
     url, files_url = (u and as_folder(check_address(u)) for u in (args.url, args.files_url))
-    site = update_site(
-        args.output, args.dist, previous, url, files_url, yanks, TerminalReporter(), args.rebuild
+    change = Change(
+        dist=args.dist,
+        previous=previous,
+        url=url,
+        files_url=files_url,
+        yanks=yanks,
+        rebuild=args.rebuild,
+        auto=not args.no_auto,
+        auto_files=args.auto_files,
     )
+    site = update_site(args.output, change, TerminalReporter())
     _print(site, args)
     return True
 
 
 def _print(catalog: Catalog, args: argparse.Namespace) -> None:
-    site, listed, rows = catalog.url or address_of(args.output), [], []
-    for name, entries in sorted(by_index(catalog.wheels).items()):
+    site, listed, rows = catalog.url or address_of(args.output), {}, []
+    for name, entries in sorted(by_index(catalog.offered).items()):
         files = [entry.file for entry in entries]
         yanked = [entry.file for entry in entries if entry.yanked is not None]
-        listed.append({"variant": name, "url": f"{site}{name}/", "files": files, "yanked": yanked})
+        listed[name] = {"variant": name, "url": f"{site}{name}/", "files": files, "yanked": yanked}
         rows.append((f"{site}{name}/", str(len(files)), str(len(yanked))))
     if args.json:
-        print_json({"ok": True, "indexes": listed})
+        auto = listed.pop(AUTO, None)
+        print_json({"ok": True, "indexes": list(listed.values()), "auto": auto})
     else:
         print_table(("Index", "Wheels", "Yanked"), rows)
         print(f"Front page: {args.output / 'index.html'}")

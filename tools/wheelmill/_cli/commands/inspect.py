@@ -13,7 +13,7 @@ from wheelmill._support.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
 from wheelmill._targets.toolkits import is_driver_known
-from wheelmill._wheel.facts import Facts, Fatbin, Image, Library
+from wheelmill._wheel.facts import Distribution, Facts, Fatbin, Image, Library
 from wheelmill._wheel.read import read_subject
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
@@ -88,7 +88,15 @@ def _as_json(facts: Facts, profile: Profile) -> dict[str, object]:
             for model, row in _grid(profile).items()
         ],
         "needs": {**{key: getattr(profile, key) for key in measured}, "torch": torch},
+        "wheel_variant": _variant(facts.distribution),
     }
+
+
+def _variant(wheel: Distribution | None) -> dict[str, object] | None:
+    if not wheel or not (label := wheel.variant or wheel.stated_variant):
+        return None
+    properties = wheel.variant_properties
+    return {"label": label, "properties": properties.to_json() if properties else None}
 
 
 def _grid(profile: Profile) -> dict[GpuModel, GpuSupport]:
@@ -179,6 +187,9 @@ def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
     if facts.distribution:
         tags = sorted({f"{tag.interpreter}-{tag.abi}" for tag in facts.distribution.tags})
         yield "Python", f"{profile.python or 'any version'}, tagged {', '.join(tags)}"
+    if (wheel := facts.distribution) and (label := wheel.variant or wheel.stated_variant):
+        said = wheel.variant_properties or wheel.variant_fault or "it has no variant.json"
+        yield "Wheel variant", f"{label}: {said}"
     if facts.torch_ranges or profile.torch_abi:
         declared = next((torch.specifier or "any" for torch in facts.torch_ranges), "not declared")
         abi = f", {profile.torch_abi} ABI" if profile.torch_abi else ""

@@ -1,9 +1,49 @@
 "use strict";
-const form = document.getElementById("chooser");
+const fields = Object.fromEntries([...document.querySelectorAll("select")].map((s) => [s.name, s]));
 const verdict = document.getElementById("verdict");
+const outcome = document.getElementById("outcome");
 const cards = [...document.querySelectorAll("article")];
-// wheelmill has chosen for every state of the form, as its doctor would.
-const answers = JSON.parse(document.getElementById("answers").textContent);
+// For each package, wheelmill has chosen for every state of the form, as its doctor would.
+const forms = JSON.parse(document.getElementById("forms").textContent);
+let current;
+let isCudaChosen = false;
+
+function showOnly(selector, isShown) {
+  for (const element of document.querySelectorAll(selector)) element.hidden = !isShown(element.dataset);
+}
+
+function openPackage(name) {
+  current = forms[name];
+  showOnly("[data-package]", (data) => data.package === name);
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.dataset.name === name ? "true" : null;
+  }
+  for (const [question, options] of Object.entries(current.options)) {
+    const select = fields[question];
+    const chosen = select.value;
+    select.replaceChildren(...options.map(([value, title]) => new Option(title, value, false, value === chosen)));
+    select.parentElement.hidden = options[0][0] === "";
+  }
+  // A question stands above the one command only if that depends on it.
+  if (current.pinsCuda) fields.python.parentElement.after(fields.cuda.parentElement);
+  else fields.gpu.parentElement.after(fields.cuda.parentElement);
+  choose();
+}
+
+// Until the user chooses a CUDA version, it follows the torch.
+function suggestCuda() {
+  const usual = current.usualCuda[fields.torch.value];
+  if (usual && !isCudaChosen) fields.cuda.value = usual;
+}
+
+function narrowTable() {
+  const torch = fields.torch.value;
+  const python = fields.python.value;
+  showOnly("tbody tr", (row) =>
+    ["", torch].includes(row.torch) && (!python || row.pythons.split(" ").includes(python)));
+  const words = [torch && `torch ${torch}`, python && `Python ${python}`].filter(Boolean).join(" and ");
+  for (const note of document.querySelectorAll(".narrowed")) note.textContent = words && `for ${words}`;
+}
 
 function show(offers, gpu) {
   for (const card of cards) card.hidden = true;
@@ -20,16 +60,25 @@ function show(offers, gpu) {
 }
 
 function choose() {
-  const values = ["package", "gpu", "cuda", "platform", "torch"].map((name) => form.elements[name].value);
-  const answer = answers[values.join(" ")] ?? { verdict: "Every release is yanked.", offers: [] };
+  suggestCuda();
+  const place = ["torch", "python", "platform", "gpu", "cuda"]
+    .reduce((sum, name) => sum * fields[name].length + fields[name].selectedIndex, 0);
+  const answer = current.answers[current.places[place]];
+  showOnly(".auto", (data) => data.pin === answer.auto);
+  document.querySelector("#exact h2").hidden = !answer.auto;
   verdict.textContent = answer.verdict;
-  show(answer.offers, form.elements.gpu.value);
+  outcome.textContent = answer.outcome ?? "";
+  show(answer.offers, fields.gpu.value);
+  narrowTable();
 }
 
 function showLinked() {
-  const linked = cards.find((card) => `#${card.id}` === decodeURIComponent(location.hash));
+  const target = decodeURIComponent(location.hash.slice(1));
+  const linked = cards.find((card) => card.id === target);
+  const name = linked?.dataset.owner ?? target.replace(/\/$/, "");
+  if (Object.hasOwn(forms, name)) openPackage(name);
   if (!linked) return;
-  verdict.textContent = "";
+  verdict.textContent = outcome.textContent = "";
   show([[linked.id, "Picked from the table"]], "");
   linked.scrollIntoView({ block: "nearest" });
 }
@@ -62,11 +111,17 @@ for (const button of document.querySelectorAll("button")) {
   button.addEventListener("click", () => copy(button));
 }
 document.body.classList.add("scripted");
-form.hidden = false;
-form.addEventListener("change", () => {
-  history.replaceState(null, "", location.pathname + location.search);
-  choose();
-});
+// With a script, a package's link opens it in place, and does not jump to its table.
+for (const heading of document.querySelectorAll("#wheels h2")) heading.removeAttribute("id");
+for (const form of document.forms) {
+  form.hidden = false;
+  form.addEventListener("change", (event) => {
+    isCudaChosen ||= event.target === fields.cuda;
+    const linked = cards.find((card) => `#${card.id}` === decodeURIComponent(location.hash));
+    if (linked) history.replaceState(null, "", `#${linked.dataset.owner}/`);
+    choose();
+  });
+}
 addEventListener("hashchange", showLinked);
-choose();
+openPackage(Object.keys(forms)[0]);
 showLinked();

@@ -16,6 +16,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._targets.versions import allowed_pythons
+from wheelmill._targets.wheel_variants import VARIANT_FILE, read_variant
 from wheelmill._wheel.facts import Distribution
 from wheelmill._wheel.readers.bounded import CorruptError, printable
 from wheelmill._wheel.requirements import Requirements
@@ -49,12 +50,20 @@ def read_distribution(
     wheel_tags = frozenset().union(*parse_all("Tag", parse_tag))
     required = tuple(parse_all("Requires-Dist", Requirement))
     requires_python = next(iter(parse_all("Requires-Python", SpecifierSet)), None)
+    variant, properties, variant_fault = None, None, None
+    try:
+        if VARIANT_FILE in texts:
+            variant, properties = read_variant(texts[VARIANT_FILE])
+    except ValueError as error:
+        variant_fault = printable(str(error))
     try:
         if wheel_name:
             named = WheelName.parse(printable(wheel_name))
         else:
             stem, _, version = dist_infos[0].removesuffix(".dist-info").rpartition("-")
-            named = WheelName(canonicalize_name(stem), Version(version), wheel_tags)
+            named = WheelName(
+                canonicalize_name(stem), Version(version), wheel_tags, variant=variant
+            )
     except InvalidVersion:
         raise InputError(f"'{dist_infos[0]}' is not named NAME-VERSION.dist-info.") from None
     except ValueError as error:
@@ -72,6 +81,9 @@ def read_distribution(
         requires_python=requires_python,
         invalid_fields=tuple(invalid),
         manifest=parse_manifest(texts["RECORD"]) if "RECORD" in texts else None,
+        stated_variant=variant,
+        variant_properties=properties,
+        variant_fault=variant_fault,
     )
 
 

@@ -1,0 +1,164 @@
+"""Which copies of a release's wheels go into the index `auto`, and under which names.
+
+An installer chooses among the files of one version. So the copies share a local version, `+auto`,
+and keep in it only what no installer can choose by: the torch, and the CUDA libraries, that a wheel
+must be loaded with (`Entry.auto_version`).
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+
+from packaging.version import Version
+
+from wheelmill._base.errors import listing
+from wheelmill._base.reporter import Reporter
+from wheelmill._index.catalog import Catalog
+from wheelmill._index.entry import AutoEntry, Entry
+from wheelmill._support.variant_fit import offered_gpus, properties_for
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch
+from wheelmill._targets.platform import LINUX_X86_64
+from wheelmill._targets.wheel_variants import Properties
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Entry
+    build: int = 0  # a later plain wheel outranks an earlier by this
+    variant: tuple[str, Properties] | None = None
+
+    @property
+    def version(self) -> Version:
+        return self.source.auto_version
+
+    @property
+    def stem(self) -> str:
+        return f"{self.source.wheel.name.replace('-', '_')}-{self.version}"
+
+    @property
+    def file(self) -> str:
+        tags = self.source.file.removesuffix(".whl").split("-")[-3:]
+        parts = [self.stem, self.build, *tags, self.variant and self.variant[0]]
+        return "-".join(str(part) for part in parts if part) + ".whl"
+
+
+def plan_copies(catalog: Catalog, at_hand: Collection[str], reporter: Reporter) -> list[Copy]:
+    """The copies that the catalog lacks, of those of its wheels whose names are `at_hand`."""
+    wheels = [entry for entry in catalog.wheels if entry.file in at_hand and _is_for_auto(entry)]
+    sources = {entry.file: entry for entry in catalog.wheels}
+    made = [_as_copy(entry, sources.get(entry.source, entry)) for entry in catalog.auto]
+    new: list[Copy] = []
+    # The pure wheel goes last, as it depends on the others. The commonest gets the plainest label.
+    rivals_of: dict[object, list[Entry]] = {}
+    for entry in sorted(wheels, key=lambda e: (e.is_pure, LINUX_X86_64 not in e.wheel.platforms)):
+        rivals_of.setdefault(_slot(entry), []).append(entry)
+    for slot, rivals in rivals_of.items():
+        first = rivals[0]
+        if first.is_pure and _lacks_a_plain_wheel(first, catalog.wheels, [*made, *new]):
+            continue
+        plains = [copy for copy in made if _slot(copy.source) == slot and not copy.variant]
+        earlier = max(plains, key=lambda copy: copy.build, default=None)
+        plain = _plain(rivals, earlier)
+        if not plain:
+            reporter.note(
+                f"auto/ has no plain wheel beside {first.file}, since the release has no all-GPU "
+                "wheel like it. Only uv can install from there, and only on the groups' GPUs."
+            )
+        elif plain is not earlier:
+            new.append(plain)
+        for entry, properties in _variants(rivals, plain, reporter):
+            known = [*made, *new]
+            if not any(copy.variant and copy.source.file == entry.file for copy in known):
+                new.append(Copy(entry, variant=(_label(entry, properties, known), properties)))
+    return new
+
+
+def _is_for_auto(entry: Entry) -> bool:
+    """A label such as rocm6 or cpu is for users who ask for it."""
+    return bool(not entry.wheel.version.local or entry.wheel.label.cuda or entry.profile.code)
+
+
+def _as_copy(entry: AutoEntry, source: Entry) -> Copy:
+    label, properties = entry.wheel.variant, entry.properties
+    return Copy(source, entry.wheel.build, (label, properties) if label and properties else None)
+
+
+def _slot(entry: Entry) -> object:
+    """Equal for the wheels among which an installer would have to choose."""
+    return (entry.wheel.name, entry.auto_version, entry.audience)
+
+
+def _plain(rivals: Sequence[Entry], earlier: Copy | None) -> Copy | None:
+    best = max((e for e in rivals if not e.wheel.label.names_a_group), key=_merit, default=None)
+    if not best or (earlier and _merit(best) <= _merit(earlier.source)):
+        return earlier
+    return Copy(best, build=earlier.build + 1 if earlier else 0)
+
+
+def _merit(entry: Entry) -> tuple[bool, bool, int, int, int]:
+    """The most drivers, then the most GPUs, then the oldest toolkit, whose PTX asks least."""
+    profile, cuda = entry.profile, entry.profile.cuda or Cuda(0)
+    age = -(100 * cuda.major + (cuda.minor or 0))
+    driver = profile.oldest_driver or 0
+    return (entry.yanked is None, bool(profile.code), -driver, profile.reach, age)
+
+
+def _variants(
+    rivals: Sequence[Entry], plain: Copy | None, reporter: Reporter
+) -> Iterator[tuple[Entry, Properties]]:
+    """Each group's wheel, and an all-GPU wheel where some GPU has machine code in no other."""
+    groups = [entry for entry in rivals if entry.wheel.label.names_a_group]
+    others = [entry for entry in rivals if entry not in groups and entry.wheel.version.local]
+    served = (
+        {gpu for gpu in plain.source.profile.gpus if _is_native(plain.source, gpu)}
+        if plain
+        else set()
+    )
+    for entry in (*groups, *sorted(others, key=_merit, reverse=True)):
+        properties = None if entry.profile.compiles_at_run_time else properties_for(entry.profile)
+        offered = offered_gpus(properties, entry.profile) if properties else []
+        if entry in groups:
+            _note_gpus_left_out(entry, offered, reporter)
+        if properties and (entry in groups or not served.issuperset(offered)):
+            served.update(offered)
+            yield entry, properties
+
+
+def _is_native(entry: Entry, gpu: Arch) -> bool:
+    return entry.profile.support(gpu).level == "native"
+
+
+def _note_gpus_left_out(entry: Entry, offered: Collection[Arch], reporter: Reporter) -> None:
+    if entry.profile.compiles_at_run_time or not entry.profile.code:
+        reporter.note(f"auto/ leaves out {entry.file}: its files do not tell which GPUs it is for.")
+    elif left := sorted({target.arch.plain for target in entry.profile.code} - set(offered)):
+        reporter.note(
+            f"auto/ does not offer {entry.file} to GPU {listing(left)}: a wheel variant for that "
+            "would also reach a GPU of its generation on which this wheel does not fully run."
+        )
+
+
+def _label(entry: Entry, properties: Properties, known: Iterable[Copy]) -> str:
+    """Within a version, a label stands for one set of properties, and names one file."""
+    label = entry.wheel.label.without_torch or "gpu"
+    if not entry.wheel.label.names_a_group:
+        label += "_all"  # sorts after cu128.NAME, so a group wins a tie
+    taken = {
+        copy.variant[0]
+        for copy in known
+        if copy.variant
+        and (copy.source.wheel.name, copy.version) == (entry.wheel.name, entry.auto_version)
+        and (copy.variant[1] != properties or copy.source.wheel.tags == entry.wheel.tags)
+    }
+    by_platform = f"{label}.{entry.wheel.platforms[0].machine or 'any'}"
+    choices = chain([label, by_platform], (f"{by_platform}.{n}" for n in count(2)))
+    return next(choice for choice in choices if choice not in taken)
+
+
+def _lacks_a_plain_wheel(pure: Entry, wheels: Iterable[Entry], copies: Iterable[Copy]) -> bool:
+    """Then pip would take the pure wheel, and say nothing, where users expect GPU code."""
+    release = (pure.wheel.name, pure.wheel.release)
+    others = (e for e in wheels if (e.wheel.name, e.wheel.release) == release and not e.is_pure)
+    plain = {_slot(copy.source) for copy in copies if not copy.variant}
+    return any(_slot(entry) not in plain for entry in others if _is_for_auto(entry))
