@@ -134,6 +134,15 @@ def test_an_import_that_the_wheel_does_not_require_is_named(sample_project):
     assert "--set dependencies=iniconfig" in wheelmill(project, "test", expect=1).stderr
 
 
+def test_a_warning_about_a_module_is_not_taken_for_the_cause(sample_project):
+    project, warning = sample_project("plain"), "No module named 'numpy'"  # as torch gives it
+    append(project / "plain/__init__.py", f"__import__('warnings').warn({warning!r})\n1 / 0\n")
+    build(project)
+    said = wheelmill(project, "test", expect=1).stderr
+    assert warning in said
+    assert "dependencies=numpy" not in said
+
+
 def test_a_dependency_is_compiled_only_when_asked(publish, sample_project):
     name = unique("needed")
     script = f"from setuptools import setup\nsetup(name='{name}', version='1.0', py_modules=[])"

@@ -145,7 +145,7 @@ class Trial:
         return found, "; ".join([detail, *self.remarks])
 
     def _undeclared_hint(self, error: str) -> str:
-        found = re.search(r"No module named '(\w+)'", error)
+        found = re.search(r"ModuleNotFoundError: No module named '(\w+)'", error)
         if not found or found[1] in self.wheel.facts.modules:
             return ""
         setting = shlex.quote(f"dependencies={requirement_for(found[1])}")
