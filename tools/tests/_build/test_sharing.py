@@ -38,6 +38,7 @@ class Bench:
             **{"work": str(work), "project": str(project), "cache": str(self.workshop.cache.root)},
             **{"sccache": str(self.sccache), "cross_runtime": "", "link_flags": [], "off": []},
             **{"codes": ["sm_90"], "gpus": ["90"], "reach": {}, "exceptions": []},
+            **{"torch_folders": [], "stand_ins": []},
             **dict.fromkeys(("cxx_standard", "debug_symbols", "expects_kernels", "is_clean")),
         }
         backend = SimpleNamespace(workshop=self.workshop, setup=SimpleNamespace(python=python))

@@ -17,17 +17,17 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import EPOCH, digest, empty_folder
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
+from wheelmill._build.build_torch import check_slim_torch_served, torch_folder
 from wheelmill._build.hints import cpu_only_message, with_hints
 from wheelmill._build.idle import IdleWatch, repeating
-from wheelmill._build.inside.shared import CPU_ONLY
+from wheelmill._build.inside.shared import CPU_ONLY, JOURNAL_FILE
 from wheelmill._build.journal import Journal
 from wheelmill._plan.variant import CudaSetup, Setup
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.placeholders import fill_placeholders
-from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import Venv, create_venv, torch_layer
-from wheelmill._toolchain.torch_index import torch_of
+from wheelmill._toolchain.envs import Venv, create_venv
+from wheelmill._toolchain.nvidia_stubs import JOURNAL_VARIABLE
 from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.requirements import without_torch
@@ -75,6 +75,7 @@ class Backend:
             "PYTHONUNBUFFERED": "1",
             "GIT_OPTIONAL_LOCKS": "0",
             "SKBUILD_BUILD_DIR": str(self.work / "build"),
+            JOURNAL_VARIABLE: str(self.work / JOURNAL_FILE),
         }
 
     def env(self, venv: Venv) -> dict[str, str]:
@@ -110,6 +111,20 @@ class Backend:
     def build(self, kind: _Kind) -> Path:
         with self._builder(kind, self.venv_for(kind)) as builder:
             return Path(builder.build(kind, self.work / "out", self.config_settings()))
+
+    def build_sdist(self) -> Path:
+        try:
+            sdist = self.build("sdist")
+        except StepError:
+            self.check_torch(None)
+            raise
+        self.check_torch(sdist)
+        return sdist
+
+    def check_torch(self, made: Path | None) -> None:
+        """Ask `with_enough_torch` for another try if a slim torch fell short. None: it failed."""
+        used = self.journal.stand_ins
+        check_slim_torch_served(self.setup, self.workshop, used, self.read_log(), made)
 
     def venv_for(self, kind: _Kind) -> Venv:
         if kind not in self.answers:
@@ -168,17 +183,10 @@ class Backend:
             raise InputError(f"{package.folder}: {error}") from None
 
 
-def whole_torch(setup: Setup, workshop: Workshop) -> Path | None:
-    """The folder that it is installed in, if the build needs more than its headers."""
-    if not setup.torch or setup.package.declared.torch_headers_only:
-        return None
-    return torch_layer(workshop, torch_of(setup, workshop), setup.python, Platform.host())
-
-
 def build_venv(setup: Setup, workshop: Workshop, more: Sequence[str] = ()) -> Venv:
     """The locked build requirements, and `more` that the backend asked for as it ran."""
     pins = workshop.pins.of(needs.build_requirements(setup.package))
-    python, torch = workshop.python(setup.python), whole_torch(setup, workshop)
+    python, torch = workshop.python(setup.python), torch_folder(setup, workshop)
     layers, what = (torch,) if torch else (), "Installing the build requirements"
 
     def fill(folder: Path) -> None:

@@ -11,6 +11,7 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, digest, sha256_file
 from wheelmill._base.reporter import Reporter
 from wheelmill._build.backend import Answers, Backend, work_folder
+from wheelmill._build.build_torch import with_enough_torch
 from wheelmill._build.engines.protocol import Compiled, Engine
 from wheelmill._build.hints import may_miss_a_file, named_as_missing
 from wheelmill._build.journal import Journal
@@ -128,7 +129,8 @@ class Cell:
         def is_current(folder: Path) -> bool:
             return not self._is_clean and not self._has_outside_change(variant, folder)
 
-        folder = self._workshop.cache.entry("wheels", f"{variant.name}-{key}", fill, is_current)
+        cache, name = self._workshop.cache, f"{variant.name}-{key}"
+        folder = with_enough_torch(lambda: cache.entry("wheels", name, fill, is_current))
         journal = Journal(variant.name, self._workshop.reporter)
         journal.read(folder)
         return Repaired(next(folder.glob("*.whl")), journal, files, variant.targets, counts)

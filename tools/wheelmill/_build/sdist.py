@@ -14,6 +14,7 @@ from wheelmill._base.git import commit_everything
 from wheelmill._base.history import History
 from wheelmill._build.archives import pack_sdist, unpack_sdist
 from wheelmill._build.backend import Backend, build_venv, work_folder
+from wheelmill._build.build_torch import with_enough_torch
 from wheelmill._build.compilers import compiler_env
 from wheelmill._build.journal import Journal
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
@@ -127,7 +128,9 @@ def _entry(setup: Setup, tree: Files, workshop: Workshop, is_clean: bool = False
         _identity_of(folder / "src", setup)
 
     key = digest(tree.key, None if is_sdist_already else _seen_by_backend(setup, workshop))
-    return workshop.cache.entry("sdists", key, fill, lambda _: not is_clean)
+    return with_enough_torch(
+        lambda: workshop.cache.entry("sdists", key, fill, lambda _: not is_clean)
+    )
 
 
 def _seen_by_backend(setup: Setup, workshop: Workshop) -> tuple[object, ...]:
@@ -170,7 +173,7 @@ def _build(setup: Setup, tree: Files, workshop: Workshop, to: Path) -> None:
         if isinstance(setup, CudaSetup) and toolchain:
             backend.extra_env |= compiler_env(toolchain, setup, backend, sccache=None)
         try:
-            unpack_sdist(backend.build("sdist"), to)
+            unpack_sdist(backend.build_sdist(), to)
         except StepError as error:
             raise StepError(backend.explained(error)) from None
 

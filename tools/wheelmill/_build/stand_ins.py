@@ -7,13 +7,15 @@ import statistics
 from pathlib import Path
 
 from wheelmill._base.files import code_digest
-from wheelmill._build.backend import Backend, whole_torch
+from wheelmill._build.backend import Backend
+from wheelmill._build.build_torch import torch_folder
 from wheelmill._build.inside import host, launcher, shared
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._support.gpu_support import as_glob
 from wheelmill._targets.gpus import Target, runs_on
 from wheelmill._targets.spelling import nvcc_code
 from wheelmill._targets.toolkits import KNOWN_GPUS, gpus_named
+from wheelmill._toolchain.slim_torch import stand_ins_of
 from wheelmill._toolchain.workshop import Toolchain
 from wheelmill._wheel.record import GpuException
 
@@ -63,7 +65,9 @@ def config_for(
     sccache: Path | None,
     link_flags: list[str],
 ) -> shared.Config:
-    declared, torch = setup.package.declared, whole_torch(setup, backend.workshop)
+    declared, torch = setup.package.declared, torch_folder(setup, backend.workshop)
+    # A slim torch's headers lie in the tree that its links lead to.
+    folders = {torch, (torch / "torch/include").resolve().parents[1]} if torch else set()
     suffixed = (arch for arch in sorted(toolchain.arches) if arch.suffix)
     return {
         "tools": {"gcc": str(toolchain.cc), "g++": str(toolchain.cxx), "nvcc": str(toolchain.nvcc)},
@@ -83,6 +87,8 @@ def config_for(
         "debug_symbols": declared.debug_symbols,
         "expects_kernels": declared.kernels,
         "is_clean": backend.is_clean,
+        "torch_folders": sorted(map(str, folders)),
+        "stand_ins": list(map(str, stand_ins_of(torch))) if torch else [],
     }
 
 

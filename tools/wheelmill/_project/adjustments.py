@@ -18,5 +18,6 @@ Adjustment = Literal[
     "rpath",
     "hidden-archives",
     "python-headers",
+    "slim-torch",
 ]
 ADJUSTMENTS: tuple[Adjustment, ...] = get_args(Adjustment)

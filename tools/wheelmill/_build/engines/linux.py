@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
 from wheelmill._build import sccache
-from wheelmill._build.backend import Backend, build_venv, whole_torch
+from wheelmill._build.backend import Backend, build_venv
+from wheelmill._build.build_torch import torch_folder
 from wheelmill._build.cmake_probes import shared_probes
 from wheelmill._build.compilers import compiler_env
 from wheelmill._build.engines.protocol import Compiled
@@ -103,8 +104,13 @@ class LinuxEngine:
     def compile(self, backend: Backend) -> Compiled:
         variant, toolchain, cacher = self.variant, self._toolchain(), self.configure(backend)
         with shared_probes((variant.name, toolchain, variant.python), backend.work / "build"):
-            compiled = self.runner.run(variant, backend, cacher)
-        torch = whole_torch(variant, self.workshop)
+            try:
+                compiled = self.runner.run(variant, backend, cacher)
+            except StepError:
+                backend.check_torch(None)
+                raise
+            backend.check_torch(compiled.wheel)
+        torch = torch_folder(variant, self.workshop)
         return replace(compiled, library_folders=toolchain.library_folders, torch=torch)
 
     def _toolchain(self) -> Toolchain:
@@ -117,7 +123,7 @@ class LinuxEngine:
         return None
 
     def _torch_env(self, toolchain: Toolchain) -> dict[str, str]:
-        variant, torch = self.variant, whole_torch(self.variant, self.workshop)
+        variant, torch = self.variant, torch_folder(self.variant, self.workshop)
         if not variant.torch:
             return {}
         if not torch:
@@ -126,6 +132,8 @@ class LinuxEngine:
         headers = [toolchain.cuda_target_dir / "include", *filter(Path.is_dir, folders)]
         return {
             "TORCH_INSTALL_PREFIX": str(torch / "torch"),
+            # scikit-build-core searches the build's own site-packages, and torch is not in that.
+            "Torch_DIR": str(torch / "torch/share/cmake/Torch"),
             "CPLUS_INCLUDE_PATH": ":".join(map(str, headers)),
         }
 

@@ -47,7 +47,9 @@ def run(command: list[str], source: str | None, is_nvcc: bool, config: Config) -
                 continue
             for reason in sorted(set(_lines(call, host.WHY_WHOLE))):
                 _say(source, reason)
-            reads.report_outside([*_lines(call, host.READ), *named, *option_files], started, config)
+            read = {*_lines(call, host.READ), *named, *option_files}
+            reads.report_outside(read, started, config)
+            reads.refuse_stand_ins(read, config)
         sys.stdout.buffer.write(done.stdout or b"")
         sys.stderr.buffer.write(done.stderr or b"")
         return done.returncode if done.returncode >= 0 else 128 - done.returncode

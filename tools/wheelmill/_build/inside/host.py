@@ -44,6 +44,9 @@ class Step:
         # -MMD leaves out whatever -isystem leads to.
         arguments = ["-MD" if word == "-MMD" else word for word in arguments]
         arguments = [*self._call["warnings"], *arguments]
+        sites = python_free.site_packages_pattern(self._config).findall(" ".join(arguments))
+        for site in sorted({*sites, *self._config["torch_folders"]}):
+            arguments.append(f"-ffile-prefix-map={site}={python_free.COMMON_SITE_PACKAGES}")
         output = value_of("-o", arguments)
         if "-MD" in arguments and output and not any(w.startswith("-MF") for w in arguments):
             arguments += ["-MF", f"{os.path.splitext(output)[0]}.d"]
@@ -68,7 +71,7 @@ class Step:
     def _python_free(self, arguments: list[str]) -> str | None:
         """A file with the text to compile, unless the source is to be compiled as it is."""
         is_device = any(word.startswith("-D__CUDA_ARCH__=") for word in arguments)
-        half, cache = DEVICE if is_device else HOST, self._config["cache"]
+        half, config = DEVICE if is_device else HOST, self._config
         if half not in self._call["python_free"]:
             return None
         # What sccache has hashed is what gets compiled.
@@ -79,13 +82,11 @@ class Step:
         flags = [
             word for before, word in pairs if word not in ("-c", "-P", "-o") and before != "-o"
         ]
-        for site in set(re.findall(re.escape(cache) + python_free.SITE_PACKAGES, " ".join(flags))):
-            flags.append(f"-ffile-prefix-map={site}={python_free.COMMON_SITE_PACKAGES}")
         done = self._spawn([f"-I{python_free.SHADOWS}", *flags, "-E"], is_captured=True)
         text = None
         try:
             if not done.returncode:
-                text = python_free.without_python(done.stdout.decode("latin-1"), cache, is_device)
+                text = python_free.without_python(done.stdout.decode("latin-1"), config, is_device)
         except python_free.NeedsPythonError as error:
             self._append(WHY_WHOLE, f"its {half} code is compiled for each Python, as {error}\n")
         if text:

@@ -9,7 +9,8 @@ A source that needs a missing declaration does not compile, and is then compiled
 import os
 import re
 
-SITE_PACKAGES = r"/envs/build-\w+/lib/python[\d.]+t?/site-packages"
+from .shared import Config
+
 COMMON_SITE_PACKAGES = "/wheelmill/site-packages"
 # Before the real headers on the include path.
 SHADOWS = f"{os.path.dirname(__file__)}/shadows"
@@ -33,11 +34,17 @@ class NeedsPythonError(Exception):
     """It holds the reason."""
 
 
-def without_python(text: str, cache: str, is_device: bool) -> str | None:
+def site_packages_pattern(config: Config) -> re.Pattern[str]:
+    """The folders that hold the same headers under another name for each Python."""
+    venv = re.escape(config["cache"]) + r"/envs/build-\w+/lib/python[\d.]+t?/site-packages"
+    return re.compile(f"(?:{'|'.join([venv, *map(re.escape, config['torch_folders'])])})(?=/)")
+
+
+def without_python(text: str, config: Config, is_device: bool) -> str | None:
     """None if the text holds nothing of one Python's."""
     _, *parts = _MARKER.split(f"\n{text}")
     files = set(parts[1::4])
-    site_packages = re.compile(re.escape(cache) + SITE_PACKAGES)
+    cache, site_packages = config["cache"], site_packages_pattern(config)
     if not any(_PYTHON_HEADER.search(file) or site_packages.match(file) for file in files):
         return None
     if any(_MARKER.search(found[2]) for found in _RAW_STRING.finditer(text)):

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterable
 
-from .shared import OUTSIDE, Config, report
+from .shared import OUTSIDE, STAND_IN, Config, report
 
 _WORD = re.compile(r"(?:\\.|[^\s\\])+")
 
@@ -35,6 +36,15 @@ def sha256_of(path: str) -> str:
         while block := file.read(1 << 20):
             sha256.update(block)
     return sha256.hexdigest()
+
+
+def refuse_stand_ins(paths: Iterable[str], config: Config) -> None:
+    real = {os.path.realpath(path) for path in paths if "/include/" not in path}
+    names = sorted(map(os.path.basename, real.intersection(config["stand_ins"])))
+    for name in names:
+        report(config, STAND_IN, name)
+    if names:
+        sys.exit(f"error: the slim torch lacks {names[0]}. For a whole one: --no-adjust slim-torch")
 
 
 def report_outside(paths: Iterable[str], started: int, config: Config) -> None:

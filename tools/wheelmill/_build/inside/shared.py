@@ -6,7 +6,7 @@ from typing import TypedDict
 
 CONFIG_FILE, JOURNAL_FILE = "inside.json", "journal"
 # The kinds of line in the journal, besides each adjustment's name.
-LINKED, KEPT, OUTSIDE = "linked", "kept", "outside"
+LINKED, KEPT, OUTSIDE, STAND_IN = "linked", "kept", "outside", "stand-in"
 CPU_ONLY = "error: wheelmill stopped this build, which has no CUDA source."
 
 
@@ -36,6 +36,8 @@ class Config(TypedDict):
     debug_symbols: bool
     expects_kernels: bool
     is_clean: bool
+    torch_folders: list[str]  # each site-packages that holds a part of it
+    stand_ins: list[str]  # the files of a slim torch that are not the real ones
 
 
 def read_config() -> Config:
