@@ -94,6 +94,16 @@ def _write_cmake_toolchain(toolchain: Toolchain, home: Path) -> Path:
     if toolchain.cross_runtime:
         machine = toolchain.target.machine
         lines += ["set(CMAKE_SYSTEM_NAME Linux)", f"set(CMAKE_SYSTEM_PROCESSOR {machine})"]
+    else:
+        # A program of `try_run`, as in find_package(Torch), must find the toolkit's libraries.
+        prefixes = filter(None, (toolchain.cuda_target_dir, toolchain.extras))
+        folders = ";".join(str(prefix / "lib") for prefix in prefixes)
+        lines += [
+            "get_property(_wheelmill_is_trial GLOBAL PROPERTY IN_TRY_COMPILE)",
+            "if(_wheelmill_is_trial)",
+            f'  list(APPEND CMAKE_BUILD_RPATH "{folders}")',
+            "endif()",
+        ]
     path = home / "toolchain.cmake"
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
     return path
