@@ -104,17 +104,7 @@ jobs:
           restore-keys: sccache-${{ matrix.name }}-
       # --all adds PyPI's wheel to the cell that has compiled its code anyway.
       - name: Build
-        if: runner.os == 'Linux'
         run: nox -s "$SESSION" -- --all --platform "$PLATFORM" --torch "$TORCH"
-      - name: Build with MSVC
-        if: runner.os == 'Windows'
-        shell: pwsh
-        run: |
-          $vswhere = "${env:ProgramFiles(x86)}/Microsoft Visual Studio/Installer/vswhere.exe"
-          $studio = & $vswhere -latest -products '*' -property installationPath
-          $arguments = '-s', $env:SESSION, '--', '--all', "--platform=$env:PLATFORM", "--torch=$env:TORCH"
-          & "$studio/Common7/Tools/Launch-VsDevShell.ps1" -Arch amd64 -SkipAutomaticLocation
-          nox @arguments
       - uses: actions/upload-artifact@v7
         with:
           name: part-${{ matrix.name }}

@@ -33,6 +33,19 @@ def test_toolkit_of_another_version_is_refused(toolchain):
         windows.find_toolkit(Cuda(13, 0), {"CUDA_PATH": str(toolchain.prefix)})
 
 
+def test_another_msvc_does_not_get_the_cached_wheel(
+    toolchain, variant, workshop, tmp_path, monkeypatch
+):
+    (tmp_path / "cl").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("CUDA_PATH", str(toolchain.prefix))
+    names = set()
+    for version in ("14.29.30133", "14.44.35207"):
+        monkeypatch.setenv("VCTOOLSVERSION", version)
+        names.add(windows.WindowsEngine(variant, workshop).name)
+    assert len(names) == 2
+
+
 def test_cibuildwheel_accepts_the_options(tmp_path):
     command = [sys.executable, "-m", "cibuildwheel", "--print-build-identifiers"]
     command += ["--only", "cp312-win_amd64", "--config-file"]
@@ -43,7 +56,7 @@ def test_cibuildwheel_accepts_the_options(tmp_path):
 def test_host_flags_stay_out_and_msvc_variables_stay_in(toolchain, variant, tmp_path, monkeypatch):
     for name in ("CL", "NVCC_APPEND_FLAGS", "CUDAARCHS", "INCLUDE"):
         monkeypatch.setenv(name, "host")
-    env = windows.build_env(variant, tmp_path, toolchain.nvcc, None)
+    env = windows.build_env(variant, tmp_path, toolchain.nvcc, None, {})
     assert {name for name, text in env.items() if text == "host"} == {"INCLUDE"}
     assert env["CUDAARCHS"] == "80-real"
 
@@ -52,7 +65,7 @@ def test_launcher_names_the_source_in_its_fatbin(toolchain, variant, tmp_path):
     source, fatbin = tmp_path / "src/gpu code/a.cu", tmp_path / "a.fatbin"
     source.parent.mkdir(parents=True)
     source.write_text("__global__ void kernel() {}")
-    env = windows.build_env(variant, tmp_path, toolchain.nvcc, None)
+    env = windows.build_env(variant, tmp_path, toolchain.nvcc, None, {})
     command = [toolchain.nvcc, f"-ccbin={toolchain.cxx}", "-arch=sm_80", "-fatbin", source]
     launcher = env["CMAKE_CUDA_COMPILER_LAUNCHER"].split(";")
     subprocess.run([*launcher, *command, "-o", fatbin], check=True)

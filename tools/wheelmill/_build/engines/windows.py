@@ -12,7 +12,7 @@ from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
 from wheelmill._build.backend import Backend
 from wheelmill._build.compilers import target_env
-from wheelmill._build.engines import cibw, name_source
+from wheelmill._build.engines import cibw, msvc, name_source
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._build.parallelism import jobs_env
 from wheelmill._plan.variant import CudaVariant, Variant
@@ -31,17 +31,15 @@ _COMPILER_FLAGS = r"_?CL_?|_?LINK_?|(C|CXX|CUDA|LD)FLAGS|NVCC_\w+|PYTHONPATH"
 class WindowsEngine:
     def __init__(self, variant: CudaVariant, workshop: Workshop) -> None:
         self._variant, self._workshop, self.name = variant, workshop, cibw.engine_name()
-        if not shutil.which("cl"):
-            raise InputError(
-                "MSVC's cl.exe is not on PATH. Run this from Visual Studio's "
-                "x64 Native Tools Command Prompt."
-            )
         if variant.package.declared.toolchain:
             raise InputError(
                 f"{variant.name} asks for toolchain packages, which install on Linux "
                 "only. Exclude its Windows wheels in the matrix."
             )
         self._nvcc = find_toolkit(variant.cuda, os.environ)
+        self._toolset = msvc.choose_toolset(variant.cuda, self._nvcc, os.environ)
+        version = self._toolset.version if self._toolset else os.environ.get("VCTOOLSVERSION")
+        self.name += f"-msvc-{version}"
         if variant.torch:
             self.name += f"-{torch_of(variant, workshop).key}"
 
@@ -51,12 +49,17 @@ class WindowsEngine:
     def prepare(self) -> None:
         cibw.note_ignored_variables(self._workshop.reporter)
         self._workshop.reporter.note("sccache is off: it comes with the Linux toolchains only.")
+        if toolset := self._toolset:
+            self._workshop.reporter.note_once(
+                toolset, f"Using MSVC {toolset.version} of {toolset.studio}."
+            )
         self._torch()
 
     def compile(self, backend: Backend) -> Compiled:
         torch, work = self._torch(), backend.work
         (work / "locked.txt").write_text(requirements_text(self.inputs()), encoding="utf-8")
-        ours = build_env(self._variant, work, self._nvcc, torch) | jobs_env(backend)
+        prompt = self._toolset.variables(os.environ) if self._toolset else {}
+        ours = build_env(self._variant, work, self._nvcc, torch, prompt) | jobs_env(backend)
         env = backend.with_package_env(ours)
         wheel = cibw.build_wheel(backend, "win_amd64", OPTIONS, env, backend.show_progress)
         return Compiled(wheel, torch=torch)
@@ -85,9 +88,11 @@ def find_toolkit(cuda: Cuda, env: Mapping[str, str]) -> Path:
     )
 
 
-def build_env(variant: Variant, work: Path, nvcc: Path, torch: Path | None) -> dict[str, str]:
+def build_env(
+    variant: Variant, work: Path, nvcc: Path, torch: Path | None, prompt: Mapping[str, str]
+) -> dict[str, str]:
     """MSVC needs its prompt's variables, so all are kept but those that add compiler flags."""
-    env = cibw.cibw_env(without=_COMPILER_FLAGS)
+    env = cibw.cibw_env(without=_COMPILER_FLAGS) | dict(prompt)
     launcher = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
     env |= {
         "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),
