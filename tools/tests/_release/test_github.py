@@ -136,25 +136,39 @@ def deploy(project, tmp_path):
     (project.folder / "site").rename(tmp_path / "deployed")
 
 
-@pytest.mark.parametrize("files", ["github", "beside"])
+@pytest.mark.parametrize(("files", "lost"), [("github", "1.1"), ("beside", "0.9")])
 def test_a_release_whose_site_was_never_deployed_is_kept(
-    project, github, prepare, publish, tmp_path, files
+    project, github, prepare, publish, tmp_path, files, lost
 ):
-    for version in ("1.0", "1.1", "1.2"):
+    for version in ("1.0", lost, "1.2"):
         project.prepare(f"{{github: public, index: {{url: pages, files: {files}}}}}", version)
         github.refs[f"tags/v{version}"] = project.commit
         code, text = publish("--upload")
         assert code == 0, text
-        if version == "1.1":
+        if version == lost:
             shutil.rmtree(project.folder / "site")
         else:
             deploy(project, tmp_path)
-    assert "The index lacks demo 1.1. It is restored" in text
+    assert f"The index lacks demo {lost}. It is restored" in text
     releases = read_catalog(github.pages_url).releases("demo")
     assert [len(wheels) for wheels in releases.values()] == [5, 5, 5]
     user = Installer("pip", tmp_path / "venv", f"{github.pages_url}cu128-sm90/")
-    user.install("demo==1.1")
-    assert user.version_of("demo") == "1.1+cu128.sm90"
+    user.install(f"demo=={lost}")
+    assert user.version_of("demo") == f"{lost}+cu128.sm90"
+
+
+def test_a_deployment_that_pages_ignores_is_found(project, github, prepare, publish, cli, tmp_path):
+    site, github.pages_folder = project.folder / "site", tmp_path / "deployed"
+    prepare()
+    assert publish("--upload")[0] == 0
+    prepare(version="1.1")
+    github.deploy_pages(site, project.commit, "branch")
+    assert publish("--upload")[0] == 0
+    github.deploy_pages(site, project.commit, "tag")
+    code, text = cli("confirm", site)
+    assert (code, "serves an old index, without demo 1.1" in text) == (1, True)
+    github.deploy_pages(site, project.commit, "branch")
+    assert cli("confirm", site)[0] == 0
 
 
 def test_another_site_on_pages_is_not_replaced_unasked(project, github, prepare, publish, tmp_path):

@@ -29,7 +29,7 @@ Json = dict[str, Any]
 
 class GithubRelease:
     name = "github"
-    holds_every_wheel = True
+    holds_every_wheel = lists_oldest_first = True
 
     def __init__(
         self,
@@ -82,6 +82,7 @@ class GithubRelease:
         # Drafts are found only by listing, and several can share a tag.
         ours = [page for page in pages if page["tag_name"] == self._release.tag]
         self._page = min(ours, key=lambda page: (page["draft"], page["id"]), default=None)
+        pages.sort(key=lambda page: page["id"])
         others = (page for page in pages if page not in ours and not page["draft"])
         assets = (asset for page in others for asset in page["assets"])
         self._other_assets = {a["name"]: a for a in assets if a["state"] == "uploaded"}

@@ -83,6 +83,7 @@ class Store(Destination, Protocol):
     """A destination that holds the files themselves."""
 
     holds_every_wheel: bool
+    lists_oldest_first: bool  # the survey's other files
 
     def download(self, name: str, path: Path) -> None:
         """One of the survey's other files."""

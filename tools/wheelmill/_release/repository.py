@@ -43,6 +43,7 @@ _NAME_IS_TAKEN = re.compile(r"already exists?|\b409 Conflict", re.IGNORECASE)
 
 class Repository:
     name = "repository"
+    lists_oldest_first = False
 
     def __init__(self, section: RepositorySection, release: Release) -> None:
         self._section, self._release = section, release

@@ -40,10 +40,11 @@ def keep_unlisted(
     listed = index.earlier
     seen = {*release.planned, *(entry.file for entry in listed)}
     for store in _stores(destinations):
-        files = (f for f in destinations.surveys[store.name].other_files if f not in seen)
+        files = destinations.surveys[store.name].other_files
         is_whole = store.holds_every_wheel and (store.name == "github" or not index.links_to_github)
-        packages = release.packages if is_whole else ()
-        for file, wheel in _in_the_era_of(listed, packages, _wheels(files)):
+        for file, wheel in _since_the_index_began(listed, store, files):
+            if file in seen:
+                continue
             seen.add(file)
             what, word = f"{wheel.name} {wheel.release}", f"release-{wheel.release}"
             if word in accepted:
@@ -74,18 +75,17 @@ def _wheels(files: Iterable[str]) -> dict[str, WheelName]:
     return wheels
 
 
-def _in_the_era_of(
-    listed: Collection[Entry], packages: Collection[str], wheels: dict[str, WheelName]
+def _since_the_index_began(
+    listed: Collection[Entry], store: Store, files: Iterable[str]
 ) -> Iterator[tuple[str, WheelName]]:
-    """Those from the index's first version of their package on, and all of these new `packages`."""
-    first: dict[str, Version] = {}
+    """Told by the order of upload where that is known, and by the index's first versions."""
+    names, first = {entry.file for entry in listed}, dict[str, Version]()
     for known in (entry.wheel for entry in listed):
         first[known.name] = min(known.release, first.get(known.name, known.release))
-    for file, wheel in sorted(wheels.items()):
-        if wheel.name in first:
-            if wheel.release >= first[wheel.name]:
-                yield file, wheel
-        elif listed and wheel.name in packages:
+    has_begun = False
+    for file, wheel in _wheels(files).items():
+        has_begun |= store.lists_oldest_first and file in names
+        if has_begun or (wheel.name in first and wheel.release >= first[wheel.name]):
             yield file, wheel
 
 
