@@ -5,7 +5,7 @@ name: Build
 on:
   push:
     branches: [main]
-    tags: ["**", "!v*"]  # for v*, release.yml calls this workflow
+    tags: ["**", "!v*"]  # for a release's tag, release.yml calls this workflow
   pull_request:
   merge_group:
   workflow_dispatch:
@@ -211,6 +211,9 @@ jobs:
           || needs.test.result != 'success'
           || needs.gpu.result != 'success' && needs.gpu.result != 'skipped'
         run: echo "::error::A build or test did not pass. Rerun the failed jobs." && exit 1
+      - name: Say that no wheel ran on a GPU
+        if: needs.gpu.result == 'skipped' && github.event_name != 'pull_request'
+        run: echo "::notice::No wheel ran on a GPU. The variable GPU_RUNNER names a runner for that."
       - *download
       - *merge
       - uses: actions/upload-artifact@v7

@@ -1,5 +1,6 @@
-# A tag builds, tests and publishes everything that matrix.yaml plans. docs/release.md has the setup.
-# If `publish` fails midway, rerun that job alone: it goes on from the same files.
+# A tag builds, tests and publishes everything that matrix.yaml plans. If a job fails midway, rerun
+# that job alone: it goes on from the same files. Started by hand, it yanks, or deploys the index.
+# wheelmill's docs/release.md has the setup.
 name: Release
 
 on:
@@ -8,18 +9,24 @@ on:
   workflow_dispatch:
     inputs:
       yank:
-        description: The version or wheel to yank from the index
-        required: true
+        description: A version or wheel to yank from the index
       reason:
         description: Why, for installers to show
-        required: true
+      unyank:
+        description: A version or wheel whose yank is taken back
+      run:
+        description: The ID of a release's run, to deploy its index
 
 permissions: {}
 
-# Each run adds to the index that the last one deployed.
+# Releases take turns, and so do deployments, since each adds to the last.
 concurrency:
-  group: release
-  cancel-in-progress: false
+  group: release-${{ github.event_name }}
+  queue: max  # by default, a third run would cancel the one that is waiting
+
+defaults:
+  run:
+    shell: bash
 
 jobs:
   build:
@@ -32,8 +39,10 @@ jobs:
   publish:
     name: publish
     needs: build
+    # Without this, a skipped `gpu` job in the build would skip every job after it.
+    if: ${{ !cancelled() && needs.build.result == 'success' }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 120
     environment: release
     permissions:
       attestations: write  # to store the provenance
@@ -41,7 +50,9 @@ jobs:
       id-token: write  # for trusted publishing, and to sign
       pages: read  # to learn the index's address
     outputs:
-      has-site: ${{ steps.site.outcome == 'success' }}
+      pages: ${{ steps.publish.outputs.pages }}
+    env:
+      HAS_PASSWORD: ${{ secrets.TWINE_PASSWORD != '' }}
     steps:
       - &checkout
         uses: actions/checkout@v7
@@ -52,74 +63,124 @@ jobs:
       - &python
         uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
-      - &wheelmill
-        name: Install wheelmill
-        run: python -m pip install .
+          python-version: "3.12"  # runs nox and wheelmill
+      - &nox
+        name: Install nox
+        run: python -m pip install "nox[uv]"
       - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist
       # A signature goes into a public log, so nothing is signed that would then be refused.
       - name: Rehearse
-        run: wheelmill publish
-        env: &github-token
+        run: nox -s publish-wheels
+        env: &logins
           GH_TOKEN: ${{ github.token }}
+          # Neither is needed for PyPI's trusted publishing.
+          TWINE_USERNAME: ${{ secrets.TWINE_USERNAME }}
+          TWINE_PASSWORD: ${{ secrets.TWINE_PASSWORD }}
       - name: Attest for GitHub
+        if: ${{ !github.event.repository.private }}
         uses: actions/attest@v4
         with:
           subject-path: |
             dist/*.whl
             dist/*.tar.gz
-      - name: Attest for PyPI
-        run: pipx run pypi-attestations==0.0.31 sign dist/*.whl dist/*.tar.gz
+      - name: Attest for PyPI, which takes that from a trusted publisher only
+        if: ${{ !github.event.repository.private && env.HAS_PASSWORD == 'false' }}
+        run: |
+          shopt -s nullglob
+          pipx run pypi-attestations==0.0.31 sign dist/*.whl dist/*.tar.gz
       - name: Publish
-        run: wheelmill publish --upload
-        env: *github-token
+        id: publish
+        run: nox -s publish-wheels -- --upload
+        env: *logins
       # There is none while the release is left a draft.
-      - id: site
-        if: hashFiles('site/index.html') != ''
-        uses: actions/upload-pages-artifact@v5
+      - if: steps.publish.outputs.site
+        uses: actions/upload-artifact@v7
         with:
-          path: site
+          name: site
+          path: ${{ steps.publish.outputs.site }}
+          if-no-files-found: error
+          overwrite: true
 
-  yank:
-    name: yank
-    if: github.event_name == 'workflow_dispatch'
+  # Pages ignores a tag's deployment of a commit that it has deployed before, and reports success.
+  # So a run on the default branch deploys, and this one ends when it sees the result.
+  index:
+    name: have the index deployed
+    needs: publish
+    if: >-
+      !cancelled() && needs.publish.result == 'success' && needs.publish.outputs.pages == 'true'
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 45
     permissions:
+      actions: write  # to start that run
       contents: read
-      pages: read  # to learn the index's address
     steps:
       - *checkout
       - *python
-      - *wheelmill
-      - id: pages
-        uses: actions/configure-pages@v6
-      - name: Yank
-        run: wheelmill index --output site --previous "$SITE" --yank="$WHAT" --reason="$REASON"
-        env:
-          SITE: ${{ steps.pages.outputs.base_url }}
-          WHAT: ${{ inputs.yank }}
-          REASON: ${{ inputs.reason }}
-      - uses: actions/upload-pages-artifact@v5
+      - *nox
+      - uses: actions/download-artifact@v8
         with:
-          path: site
+          name: site
+          path: ${{ runner.temp }}/site
+      - name: Start the deployment
+        run: |
+          workflow=${GITHUB_WORKFLOW_REF%%@*}
+          gh api "repos/$GITHUB_REPOSITORY/actions/workflows/${workflow##*/}/dispatches" \
+            --raw-field "ref=$BRANCH" --raw-field "inputs[run]=$GITHUB_RUN_ID"
+        env:
+          GH_TOKEN: ${{ github.token }}
+          BRANCH: ${{ github.event.repository.default_branch }}
+      - name: Wait until the release is served
+        run: nox -s confirm-index -- "$RUNNER_TEMP/site" --wait 1800
 
   deploy:
     name: deploy the index
-    needs: [publish, yank]
-    if: >-
-      !cancelled() && (needs.publish.outputs.has-site == 'true' || needs.yank.result == 'success')
+    if: github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 45
     environment:
       name: github-pages
       url: ${{ steps.deploy.outputs.page_url }}
     permissions:
+      actions: read  # to get the site from the release's run
+      contents: read
       id-token: write  # to show Pages which run deploys
       pages: write  # to deploy
     steps:
+      - *checkout
+      - *python
+      - *nox
+      - id: pages
+        uses: actions/configure-pages@v6
+      - if: inputs.run
+        uses: actions/download-artifact@v8
+        with:
+          name: site
+          path: ${{ runner.temp }}/site
+          run-id: ${{ inputs.run }}
+          github-token: ${{ github.token }}
+      - name: Add what is served now, and yank
+        run: |
+          words=(--output "$RUNNER_TEMP/site" --url "$SITE")
+          status=$(curl -sSL -o /dev/null -w '%{http_code}' "$SITE/wheelmill-index.json")
+          if [ "$status" != 404 ]; then words+=(--previous "$SITE"); fi
+          if [ -n "$YANK" ]; then words+=(--yank="$YANK" --reason="$REASON"); fi
+          if [ -n "$UNYANK" ]; then words+=(--unyank="$UNYANK"); fi
+          nox -s index-wheels -- "${words[@]}"
+        env:
+          SITE: ${{ steps.pages.outputs.base_url }}
+          YANK: ${{ inputs.yank }}
+          REASON: ${{ inputs.reason }}
+          UNYANK: ${{ inputs.unyank }}
+      - uses: actions/upload-pages-artifact@v5
+        with:
+          name: pages-${{ github.run_attempt }}  # Pages refuses two of one name
+          path: ${{ runner.temp }}/site
       - id: deploy
         uses: actions/deploy-pages@v5
+        with:
+          artifact_name: pages-${{ github.run_attempt }}
+      - name: Check what is served
+        run: nox -s confirm-index -- "$RUNNER_TEMP/site"

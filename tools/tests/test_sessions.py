@@ -21,6 +21,9 @@ def test_each_cuda_version_gets_a_session(tmp_path):
         "build-pypi",
         "test-wheels",
         "release",
+        "publish-wheels",
+        "index-wheels",
+        "confirm-index",
     ]
 
 

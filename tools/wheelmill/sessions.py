@@ -19,10 +19,12 @@ from wheelmill._project.document import read_document
 from wheelmill._targets.cuda import Cuda
 
 __all__ = ["add_sessions"]
+_WITHOUT_MATRIX = ("index", "confirm")
 
 
 def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] = ()) -> None:
-    """Add `plan`, a `build-cuXYZ` per CUDA version, `build-pypi`, `test-wheels` and `release`.
+    """Add `plan`, a `build-cuXYZ` per CUDA version, `build-pypi`, `test-wheels` and `release`, and
+    the release workflow's `publish-wheels`, `index-wheels` and `confirm-index`.
 
     They run the wheelmill that is installed beside nox. With `install`, the arguments of a
     `pip install` that gives another, each session installs that one into its own environment.
@@ -34,7 +36,8 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
         if install and "--current-torch" not in session.posargs:
             session.install(*install)
             python = "python"
-        words = (command, "--matrix", str(matrix), *arguments)
+        flags = () if command in _WITHOUT_MATRIX else ("--matrix", str(matrix))
+        words = (command, *flags, *arguments)
         session.run(python, "-m", "wheelmill", *words, external=True, stderr=None)
 
     def register(name: str, summary: str, body: Callable[[nox.Session], None]) -> None:
@@ -58,6 +61,10 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
     register("build-pypi", summary, runs("build", "--pypi"))
     register("test-wheels", "Install each wheel in dist/ and test it.", runs("test"))
     register("release", "Build, test and publish. A dry run without -- --upload", release)
+    summary = "Publish dist/ as it is. A dry run without -- --upload"
+    register("publish-wheels", summary, runs("publish"))
+    register("index-wheels", "Add to a static index, or yank from it.", runs("index"))
+    register("confirm-index", "Check that the deployed index is being served.", runs("confirm"))
 
 
 def _cuda_versions(matrix: Path) -> list[Cuda]:

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from helpers.projects import REPOSITORY, SAMPLES, commit_all, git, wheelmill, wheelmill_json
-from helpers.workflow import read_workflow, run_workflow
+from helpers.wheelcraft import make_wheel
+from helpers.workflow import Actions, read_workflow
 from wheelmill._base.files import sha256_file
-from wheelmill._init.automation import WORKFLOW
+from wheelmill._init.automation import RELEASE_WORKFLOW, WORKFLOW
 from wheelmill._init.first_files import write_new
 from wheelmill._toolchain.uv import run_uv
 from wheelmill._wheel.evidence import load_results, outcome_at
@@ -44,10 +45,15 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
-def test_workflow_is_ours_but_for_the_projects_branch(locked):
-    wheelmill(locked, "init", *ELSEWHERE)
+def test_workflows_are_ours_but_for_the_projects_branch(locked):
+    said = wheelmill(locked, "init", *ELSEWHERE).stdout
+    assert "trusted publisher: this repository, the workflow release-wheels.yml" in said
+    assert "choose GitHub Actions as the source" in said
+    ours = read_workflow(REPOSITORY / ".github/workflows/release.yml")
+    ours["jobs"]["build"]["uses"] = f"./{WORKFLOW}"
+    assert read_workflow(locked / RELEASE_WORKFLOW) == ours
     ours = read_workflow(REPOSITORY / ".github/workflows/build.yml")
-    ours["on"]["push"] = {"branches": ["trunk"], "tags": ["**"]}
+    ours["on"]["push"] = {"branches": ["trunk"], "tags": ["**", "!v*"]}
     assert read_workflow(locked / WORKFLOW) == ours
     assert f'"wheelmill @ {ELSEWHERE[1]}"' in (locked / "noxfile.py").read_text()
 
@@ -66,6 +72,38 @@ def test_nothing_is_replaced_and_what_is_left_to_do_is_said(locked):
     assert wheelmill_json(locked, "init")["written"] == []
     assert "drop --cuda" in wheelmill(locked, "init", "--cuda", "13.0", expect=2).stderr
     assert contents(locked) == before
+
+
+def test_a_kept_matrix_and_workflow_shape_the_release_workflow(locked):
+    matrix = (SAMPLES / "tiny/matrix.yaml").read_text()
+    (locked / "matrix.yaml").write_text(matrix + "release: {tag: 'tiny-{version}'}\n")
+    (locked / WORKFLOW).parent.mkdir(parents=True)
+    (locked / WORKFLOW).write_text("on: push\n")
+    said = wheelmill(locked, "init", *ELSEWHERE).stderr
+    assert "wheels.yml cannot be called by" in said
+    assert "The matrix names no place to release to" in said
+    assert read_workflow(locked / RELEASE_WORKFLOW)["on"]["push"] == {"tags": ["tiny-*"]}
+
+
+@pytest.mark.parametrize("has_gitignore", [False, True])
+def test_the_site_is_ignored_after_init(locked, tmp_path, cli, has_gitignore):
+    if has_gitignore:
+        (locked / ".gitignore").write_text("*.o")
+    said = wheelmill(locked, "init", *ELSEWHERE).stderr
+    assert ("Add /site/ to .gitignore" in said) == has_gitignore
+    commit_all(locked)
+    make_wheel(tmp_path / "dist", {})
+    assert cli("index", tmp_path / "dist", "--output", locked / "site")[0] == 0
+    assert not git(locked, "status", "--porcelain")
+
+
+def test_a_site_folder_of_the_projects_own_is_left_alone(locked):
+    (locked / "site").mkdir()
+    (locked / "site/manual.html").touch()
+    commit_all(locked)
+    wheelmill(locked, "init", *ELSEWHERE)
+    assert "folder: wheel-index" in (locked / "matrix.yaml").read_text()
+    assert (locked / ".gitignore").read_text().endswith("__pycache__/\n/wheel-index/\n")
 
 
 def test_local_origin_is_flagged(locked):
@@ -100,11 +138,12 @@ def test_folder_without_a_project_is_refused(tmp_path, folder):
 
 
 @pytest.mark.integration
-def test_wheel_made_from_our_sdist_holds_the_workflow(tmp_path):
-    run_uv("build", "--out-dir", tmp_path, REPOSITORY, what="Building wheelmill")
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        packed = wheel.read("wheelmill/_init/build.yml")
-    assert packed == (REPOSITORY / ".github/workflows/build.yml").read_bytes()
+def test_wheels_from_our_sdist_and_our_checkout_hold_the_workflows(our_wheel, tmp_path):
+    run_uv("build", "--wheel", "--out-dir", tmp_path, REPOSITORY, what="Building wheelmill")
+    for wheel in (our_wheel, tmp_path / our_wheel.name):
+        for name in ("workflows/build.yml", "workflows/release.yml", "actionlint.yaml"):
+            packed = zipfile.Path(wheel, f"wheelmill/_init/{Path(name).name}")
+            assert packed.read_bytes() == (REPOSITORY / ".github" / name).read_bytes()
 
 
 @pytest.mark.integration
@@ -112,7 +151,7 @@ def test_generated_workflow_passes_the_linters(locked):
     wheelmill(locked, "init", *ELSEWHERE)
     zizmor = Path(sys.executable).with_name("zizmor")
     subprocess.run([zizmor, "--offline", "--strict-collection", "."], cwd=locked, check=True)
-    actionlint = [sys.executable, REPOSITORY / "tools/run_actionlint.py", WORKFLOW]
+    actionlint = [sys.executable, REPOSITORY / "tools/run_actionlint.py"]
     subprocess.run(actionlint, cwd=locked, check=True)
 
 
@@ -130,7 +169,9 @@ def test_generated_workflow_builds_and_tests_the_whole_plan(project, tmp_path):
         pytest.skip("jq is not installed")
     wheelmill(project, "init", *FROM_HERE)
     commit_all(project)
-    dist, ran = run_workflow(project, WORKFLOW, tmp_path / "github")
+    run = Actions(project, tmp_path / "github").push(WORKFLOW)
+    assert "failure" not in run.results.values()
+    dist, ran = run.artifacts / "dist", run.ran
 
     plan = wheelmill_json(project, "plan")
     planned = {variant["wheel"] for variant in plan["variants"]} | {*plan["sdists"], ".evidence"}

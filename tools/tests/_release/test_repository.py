@@ -217,7 +217,10 @@ def test_attestations_are_sent_and_an_echoed_password_is_hidden(project, publish
     assert b'name="attestations"\r\n\r\n[{"version": 1}]' in forms[-1]
 
 
-def test_no_login_names_the_variables(project, pypiserver, publish):
+@pytest.mark.parametrize("empty", [(), ("TWINE_USERNAME", "TWINE_PASSWORD")])
+def test_no_login_names_the_variables(project, pypiserver, publish, monkeypatch, empty):
+    for name in empty:  # as a workflow gives a secret that is not set
+        monkeypatch.setenv(name, "")
     prepare(project, pypiserver())
     code, text = publish("--upload")
     assert code == 1

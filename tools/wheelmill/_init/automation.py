@@ -1,14 +1,20 @@
-"""The noxfile and the workflow, and what to say of files that were there already."""
+"""The noxfile and the workflows, and what to say of files that were there already."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
+from wheelmill._base.files import atomic_path
 from wheelmill._base.git import git_output
+from wheelmill._project.release_schema import PAGES, PYPI_NAMES, ReleaseSection
 
 NOXFILE, WORKFLOW = "noxfile.py", ".github/workflows/wheels.yml"
+# Many a project has a release.yml of its own.
+RELEASE_WORKFLOW = ".github/workflows/release-wheels.yml"
+_OUR_NAMES = {"build.yml": Path(WORKFLOW).name, "release.yml": Path(RELEASE_WORKFLOW).name}
 _IGNORED = ("/dist/", "/.nox/", "/.env", "__pycache__/")
 _PUSH_FILTERS = re.compile(r"(?<=^  push:\n)(?:    .*\n)+", re.MULTILINE)
 _NOXFILE_TEXT = '''\
@@ -25,30 +31,52 @@ add_sessions("matrix.yaml")
 _ZIZMOR_TEXT = f"""\
 rules:
   unpinned-uses:
-    # It uses GitHub's own actions only, by their version tags.
-    ignore: [{Path(WORKFLOW).name}]
+    # They use GitHub's own actions only, by their version tags.
+    ignore: [{", ".join(_OUR_NAMES.values())}]
 """
 
 
 def render_noxfile(origin: str) -> str:
-    """nox installs what its header lists, so the workflow needs to know nothing of wheelmill."""
+    """nox installs what its header lists, so the workflows need to know nothing of wheelmill."""
     return _NOXFILE_TEXT.format(requirement=json.dumps(f"wheelmill @ {origin}"))
 
 
-def render_repository_files(root: Path) -> dict[str, str]:
+def render_repository_files(root: Path, release: ReleaseSection) -> dict[str, str]:
+    tags = release.tag.format(version="*")
+    branch = re.sub(r"[+!]", r"\\\g<0>", _default_branch(root))
+    site = _site_folder(root, release)
+    ignored = (*_IGNORED, _pattern_for(site)) if site else _IGNORED
     return {
-        WORKFLOW: _render_workflow(_default_branch(root)),
+        WORKFLOW: _like_ours("build.yml", branches=[branch], tags=["**", f"!{tags}"]),
+        RELEASE_WORKFLOW: _like_ours("release.yml", tags=[tags]),
+        ".github/actionlint.yaml": _like_ours("actionlint.yaml"),
         ".github/zizmor.yml": _ZIZMOR_TEXT,
-        ".gitignore": "".join(f"{pattern}\n" for pattern in _IGNORED),
+        ".gitignore": "".join(f"{pattern}\n" for pattern in ignored),
     }
 
 
-def _render_workflow(branch: str) -> str:
-    """build.yml here is a link to wheelmill's own workflow. Only the push filters differ."""
-    text = files(__package__).joinpath("build.yml").read_text(encoding="utf-8")
-    pattern = re.sub(r"[+!]", r"\\\g<0>", branch)
-    filters = f'    branches: [{json.dumps(pattern, ensure_ascii=False)}]\n    tags: ["**"]\n'
+def _like_ours(name: str, **push_filters: list[str]) -> str:
+    """The files here are links to wheelmill's own. Only names and push filters differ."""
+    text = files(__package__).joinpath(name).read_text(encoding="utf-8")
+    for ours, theirs in _OUR_NAMES.items():
+        text = text.replace(ours, theirs)
+    filters = "".join(
+        f"    {key}: {json.dumps(patterns, ensure_ascii=False)}\n"
+        for key, patterns in push_filters.items()
+    )
     return _PUSH_FILTERS.sub(lambda _: filters, text)
+
+
+def _site_folder(root: Path, release: ReleaseSection) -> str | None:
+    """Where the index is written, unless that is outside the project or git tracks it."""
+    folder = (root / (release.index.folder if release.index else "site")).resolve()
+    if root not in folder.parents or git_output(root, "ls-files", "--", str(folder)):
+        return None
+    return folder.relative_to(root).as_posix()
+
+
+def _pattern_for(folder: str) -> str:
+    return re.sub(r"[][*?\\]", r"\\\g<0>", f"/{folder}/")
 
 
 def _default_branch(root: Path) -> str:
@@ -59,14 +87,58 @@ def _default_branch(root: Path) -> str:
     return next((name for name in ("main", "master") if name in local), current or "main")
 
 
-def remaining_work(root: Path) -> Iterator[str]:
+def remaining_work(root: Path, release: ReleaseSection) -> Iterator[str]:
     """What the user still has to add to files that were kept."""
+    again = "Move it away, run `wheelmill init` again, and copy your own"
     if b"add_sessions" not in (root / NOXFILE).read_bytes():
         yield (
-            f"{NOXFILE} has none of wheelmill's sessions, which the workflow runs. Move it away, "
-            "run `wheelmill init` again, and copy your own sessions into the new one."
+            f"{NOXFILE} has none of wheelmill's sessions, which the workflows run. "
+            f"{again} sessions into the new one."
+        )
+    if b"workflow_call" not in (root / WORKFLOW).read_bytes():
+        yield f"{WORKFLOW} cannot be called by {RELEASE_WORKFLOW}. {again} jobs into the new one."
+    if not (release.repository or release.github or release.index):
+        yield (
+            f"The matrix names no place to release to, so {RELEASE_WORKFLOW} would fail. Add "
+            "`release: {repository: pypi, github: public, index: {url: pages, files: github}}`."
         )
     if git_output(root, "rev-parse", "--git-dir"):
         paths = (pattern.lstrip("/") for pattern in _IGNORED)
         if missing := [path for path in paths if not git_output(root, "check-ignore", path)]:
             yield f"Add {', '.join(missing)} to .gitignore, or builds count as uncommitted changes."
+
+
+def ignore_site(root: Path, release: ReleaseSection) -> str | None:
+    """Where a kept .gitignore would let the site into the sdist. Says what was done."""
+    site = _site_folder(root, release)
+    excludes = git_output(root, "rev-parse", "--git-path", "info/exclude")
+    if not (site and excludes) or git_output(root, "check-ignore", f"{site}/"):
+        return None
+    inside = git_output(root, "rev-parse", "--show-prefix") or ""
+    old = (root / excludes).read_bytes() if (root / excludes).exists() else b""
+    with atomic_path(root / excludes) as partial:
+        partial.write_bytes(old + os.fsencode(f"\n{_pattern_for(inside + site)}\n"))
+    return (
+        f"Add {_pattern_for(site)} to .gitignore, or the index's wheels enter the sdist. "
+        f"In this clone, {excludes} now ignores it."
+    )
+
+
+def setup_steps(release: ReleaseSection) -> Iterator[str]:
+    """What the release workflow needs of GitHub and PyPI, once."""
+    repository, index = release.repository, release.index
+    if repository and repository.url in PYPI_NAMES:
+        yield (
+            f"On {'PyPI' if repository.url == 'pypi' else 'TestPyPI'}, under Publishing, add a "
+            f"trusted publisher: this repository, the workflow {Path(RELEASE_WORKFLOW).name} and "
+            "the environment release."
+        )
+    elif repository:
+        yield "On GitHub, add the repository's login as secrets: TWINE_USERNAME, TWINE_PASSWORD."
+    if index and index.url == PAGES:
+        yield (
+            "On GitHub, under Settings, Pages, choose GitHub Actions as the source. "
+            "The index becomes the repository's whole Pages site."
+        )
+    if index and index.files == "github":
+        yield "Keep the repository public, since the index links to the files of its releases."

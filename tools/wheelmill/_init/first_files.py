@@ -14,7 +14,7 @@ from wheelmill._base.reporter import Reporter
 from wheelmill._build.project import Project
 from wheelmill._init import automation, origin
 from wheelmill._init.automation import NOXFILE
-from wheelmill._init.first_matrix import Wishes, render_matrix
+from wheelmill._init.first_matrix import Wishes, render_matrix, render_release
 from wheelmill._project.document import parse_document
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import load_package
@@ -29,6 +29,7 @@ class Initialised:
     matrix: Matrix
     written: list[str]
     kept: list[str]
+    setup: list[str]  # what is left to do on GitHub and PyPI
 
 
 def initialise(
@@ -39,7 +40,7 @@ def initialise(
         raise InputError(f"{folder} is not a folder. Name the project's folder.")
     folder = folder.resolve()
     root = _find_root(folder)
-    files, notes = automation.render_repository_files(root), []
+    files, notes = {}, []
     if _is_missing(root / NOXFILE, wheelmill=wheelmill):
         source = origin.given_origin(wheelmill) if wheelmill else origin.installed_origin()
         files[NOXFILE] = automation.render_noxfile(source)
@@ -49,7 +50,8 @@ def initialise(
                 "Before you push, put a git+https:// address of wheelmill in its header."
             )
     if _is_missing(root / MATRIX_FILE, cuda=wishes.cuda, gpus=wishes.targets, torch=wishes.torch):
-        text = render_matrix(load_package(folder), folder.relative_to(root).as_posix(), wishes)
+        path = folder.relative_to(root).as_posix()
+        text = render_matrix(load_package(folder), path, wishes) + render_release(root)
         files[MATRIX_FILE.name] = text
         matrix = parse_matrix(parse_document(text.encode(), root / MATRIX_FILE))
     else:
@@ -58,12 +60,15 @@ def initialise(
         files[LOCK_FILE] = _render_lock(matrix, reporter)
     elif MATRIX_FILE.name in files:
         notes.append(f"{LOCK_FILE} is older than the new matrix. Run `wheelmill lock`.")
+    release = matrix.spec.release
+    files |= automation.render_repository_files(root, release)
 
     written = write_new(root, files)
-    for note in (*notes, *automation.remaining_work(root)):
+    notes += automation.remaining_work(root, release)
+    for note in filter(None, (*notes, automation.ignore_site(root, release))):
         reporter.note(note)
     kept = {*files, MATRIX_FILE.name, LOCK_FILE, NOXFILE} - set(written)
-    return Initialised(matrix, sorted(written), sorted(kept))
+    return Initialised(matrix, sorted(written), sorted(kept), list(automation.setup_steps(release)))
 
 
 def _is_missing(path: Path, **flags: object) -> bool:

@@ -3,12 +3,14 @@
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.git import git_output
 from wheelmill._project.package import Package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets import versions
@@ -66,6 +68,20 @@ def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
     lines += ["", "# The variant that goes to PyPI, without a local version."]
     lines += [f"default: {{cuda: {cuda}, gpus: all}}", "", "tests:"]
     lines.append(f"  - {{python: {python}{f', torch: {torch}' if torch else ''}}}")
+    return "\n".join(lines) + "\n"
+
+
+def render_release(root: Path) -> str:
+    # A project's own site/ must be neither ignored nor written to.
+    folder = ", folder: wheel-index" if git_output(root, "ls-files", "--", "site") else ""
+    lines = [
+        "",
+        "# Where a version's tag sends the files. Delete each line that you do not want.",
+        "release:",
+        "  repository: pypi  # the sdist and the default variant",
+        "  github: public  # every file, on this repository's release page",
+        f"  index: {{url: pages, files: github{folder}}}  # on GitHub Pages, for pip and uv",
+    ]
     return "\n".join(lines) + "\n"
 
 

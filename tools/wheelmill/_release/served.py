@@ -27,8 +27,8 @@ def confirm_served(site: Catalog, url: str, patience: float, reporter: Reporter)
                 return
             progress(problem)
         raise StepError(
-            f"{problem}\nDeploy the whole folder again. GitHub Pages can ignore a deployment of a "
-            "commit that it has deployed before, so there, deploy from a new commit."
+            f"{problem}\nDeploy the whole folder again. GitHub Pages can ignore a tag's deployment "
+            "of a commit that it has deployed before, so there, deploy from the default branch."
         )
 
 

@@ -32,10 +32,16 @@ def run(args: argparse.Namespace) -> bool:
     done = initialise(args.folder, wishes, args.wheelmill, TerminalReporter())
     root = done.matrix.root
     if args.json:
-        print_json({"root": str(root), "written": done.written, "kept": done.kept})
+        print_json(
+            {"root": str(root), "written": done.written, "kept": done.kept, "setup": done.setup}
+        )
         return True
     results = dict.fromkeys(done.written, "written") | dict.fromkeys(done.kept, "kept as it was")
     rows = sorted((os.path.relpath(root / name), result) for name, result in results.items())
     print_table(("File", "Result"), rows)
     print(f"\nNext, in {root}: nox -s build-{done.matrix.spec.cuda[0].label} test-wheels")
+    tag = done.matrix.spec.release.tag.format(version="VERSION")
+    print(f"To release, commit these files, and push the tag {tag}.")
+    if done.setup:
+        print("\nBefore the first release:", *(f"  - {step}" for step in done.setup), sep="\n")
     return True

@@ -1,0 +1,1 @@
+../../../.github/actionlint.yaml
