@@ -16,13 +16,14 @@ import pytest
 from helpers.meddling import FIXES, meddled
 from helpers.projects import WHEELMILL, commit_all, git
 from wheelmill._base.files import sha256_file
+from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.read import read_facts
 
 pytestmark = pytest.mark.integration
 
-MATRIX = "packages: [.]\ncuda: 12.8\ngpus: {sm90: 9.0}\ntests: [python: 3.10]\n"
-MATRIX += "release: {index: site}\n"
+MATRIX = "packages: [.]\ncuda: 12.8\ngpus: {sm90: 9.0}\nrelease: {index: site}\n"
+MATRIX += f"tests: [python: {RUNNING_PYTHON}]\n"  # which is the one for a test with no matrix
 MARKED = {
     "src/tiny/__init__.py": 'MARK = "{}"\n',
     "csrc/check.cpp": 'extern "C" {{ auto tiny_mark = "{}"; }}\n',
@@ -62,6 +63,7 @@ class Maintainer:
         self.failed = set()  # hashes of wheels that failed their smoke script
         (folder / "matrix.yaml").write_text(MATRIX)
         (folder / ".env").write_text(f"WHEELMILL_CACHE_DIR={cache}\n")
+        self.run("lock")
         self.commit()
 
     def run(self, *arguments, expect=(0,), folder=None, **meddling):
@@ -79,7 +81,8 @@ class Maintainer:
         return MARK.search(text.encode())[0].decode()
 
     def wheels(self):
-        return sorted(self.dist.glob(f"tiny-1.{self.version}.0*.whl"))
+        """Those that a plain `build` makes."""
+        return sorted(self.dist.glob(f"tiny-1.{self.version}.0+cu*.whl"))
 
     def edit(self):
         mark = f"mark-{uuid.uuid4().hex[:12]}"
@@ -151,7 +154,7 @@ class Maintainer:
         # With no matrix, nothing names the smoke script.
         (elsewhere := self.dist / ".elsewhere").mkdir(exist_ok=True)
         shutil.copy(self.folder / ".env", elsewhere)
-        self.run("test", *self.wheels(), "--python", "3.10", folder=elsewhere, expect=(0, 1))
+        self.run("test", *self.wheels(), folder=elsewhere, expect=(0, 1))
 
     def _prepare_release(self):
         self.version += 1
@@ -162,7 +165,7 @@ class Maintainer:
         git(self.folder, "tag", f"v1.{self.version}.0")
         shutil.rmtree(self.dist, ignore_errors=True)
         self.run("build", "--all")
-        return {wheel.name: sha256_file(wheel) for wheel in self.wheels()}
+        return {wheel.name: sha256_file(wheel) for wheel in self.dist.glob("*.whl")}
 
     def release(self):
         files = self._prepare_release()
@@ -185,7 +188,7 @@ class Maintainer:
         self.dist.rename(other)
         second = self._prepare_release()
         rival = [*WHEELMILL, "index", other, "--output", self.site]
-        self.run("index", self.dist, "--output", self.site, at="the site is locked", do=rival)
+        self.run("index", self.dist, "--output", self.site, at="the lock is asked for", do=rival)
         self.released |= first | second
 
     def yank_or_unyank(self):

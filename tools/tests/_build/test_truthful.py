@@ -102,7 +102,8 @@ def test_the_pure_wheel_first_still_gives_the_whole_sdist(sample_project, scratc
 def test_files_beyond_the_sources_are_part_of_the_key(project, tmp_path):
     header, blob = tmp_path / "outside.h", project / "csrc/blob.txt"
     included = f'#include "{header}"\nextern "C" {{ auto tiny_word = WORD; }}\n'
-    included += 'asm(".section .rodata\\n.incbin \\"" BLOB "\\"\\n.text");\n'
+    included += 'asm(".section .rodata; .globl tiny_blob; tiny_blob:"\n'
+    included += '    ".incbin \\"" BLOB "\\"; .text");\n'
     append(project / "csrc/check.cpp", included)
     definition = (
         'target_compile_definitions(tiny PRIVATE BLOB="${CMAKE_SOURCE_DIR}/csrc/blob.txt")\n'
@@ -112,7 +113,7 @@ def test_files_beyond_the_sources_are_part_of_the_key(project, tmp_path):
         header.write_text(f'#define WORD "{word}"\n')
         blob.write_text(content)
         (wheel,) = wheelmill_json(project, "build", "--gpus", "9.0")["wheels"]
-        library = member(wheel["path"], "tiny/libtiny.so")
+        library = member(project / wheel["path"], "tiny/libtiny.so")
         assert (word.encode() in library, content.encode() in library) == (True, True)
     (clean,) = wheelmill_json(project, "build", "--gpus", "9.0", "--clean")["wheels"]
     assert (clean["status"], clean["cache_hits"], clean["sha256"]) == ("built", 0, wheel["sha256"])

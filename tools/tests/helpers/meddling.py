@@ -22,7 +22,7 @@ MOMENTS = {
     "an entry is sealed": "wheelmill._base.seal.write_seal",
     "the wheel is stamped": "wheelmill._build.finishing.stamp",
     "the gate's result is saved": "wheelmill._build.finishing.save_result",
-    "the site is locked": "wheelmill._index.update.write_site",
+    "the lock is asked for": "wheelmill._index.update.locked",
     "the site's files are copied": "wheelmill._index.site.read_metadata",
     "the catalog is written": "wheelmill._index.site.write_text",
 }
