@@ -77,6 +77,19 @@ def test_cmake_finds_it(sample_project):
     assert "libtorch_cuda.so" in built.facts.libraries[0].needed
 
 
+def test_another_python_adds_none_of_torchs_large_libraries(sample_project):
+    """Those of torch 2.10 have another hash in each Python's wheel."""
+    project = sample_project("legacy")
+    before_setup(
+        project,
+        "import os; library = os.path.dirname(torch.__file__) + '/lib/libtorch_cuda.so'\n"
+        "raise SystemExit(f'it is a link: {os.path.islink(library)}')",
+    )
+    for python in ("3.12", "3.13"):
+        said = build(project, "--torch", "2.10.0", "-v", python=python, expect=1).said
+        assert "it is a link: True" in said
+
+
 def test_a_module_in_a_cu_file_shares_its_kernels_between_pythons(sample_project):
     project = sample_project("legacy")
     (project / "csrc/twice.cu").write_text(BINDINGS)

@@ -32,6 +32,7 @@ _PLACEHOLDERS_FILE = "placeholders.txt"
 _BINARY = re.compile(r"\.(so(\.[\d.]+)?|a|bc|ltoir|cubin|fatbin)$|/bin/.*[^/]$")
 # Importing torch calls these, and they are small.
 _KEPT_BINARY = re.compile(r"/lib(cudart|cupti)\.so")
+_PYTHON_FREE_LIBRARY = re.compile(r"torch/lib/(?!.*python)[^/]+\.so")
 _DOWNLOADS_AT_ONCE = 4
 _Package = dict[str, Any]  # as a pylock.toml has it
 
@@ -104,14 +105,27 @@ def _fetch_headers(package: _Package, folder: Path, workshop: Workshop) -> list[
 
 
 def _fetch_differences(package: _Package, tree: Path, folder: Path, workshop: Workshop) -> None:
-    held = set(map(tuple, csv.reader(_manifest_of(tree).read_text("utf-8").splitlines())))
+    held = set(map(_identity, _rows(_manifest_of(tree).read_text("utf-8"))))
 
     def choose(wheel: zipfile.ZipFile) -> Collection[str]:
         (manifest,) = (n for n in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/RECORD", n))
-        rows = filter(None, csv.reader(wheel.read(manifest).decode().splitlines()))
-        return {row[0] for row in rows if tuple(row) not in held or ".dist-info/" in row[0]}
+        rows = _rows(wheel.read(manifest).decode())
+        return {row[0] for row in rows if _identity(row) not in held or ".dist-info/" in row[0]}
 
     _unpack(package, choose, folder, workshop)
+
+
+def _rows(manifest: str) -> list[list[str]]:
+    return list(filter(None, csv.reader(manifest.splitlines())))
+
+
+def _identity(row: list[str]) -> tuple[str, ...]:
+    """Some torches compile their libraries again for each Python, to another hash at one size.
+
+    A build only loads those and links to them, so no byte of theirs reaches a wheel.
+    """
+    name, _, size = row
+    return (name, size) if _PYTHON_FREE_LIBRARY.fullmatch(name) else tuple(row)
 
 
 def _unpack(package: _Package, choose: "Choice", folder: Path, workshop: Workshop) -> None:
