@@ -9,7 +9,6 @@ caches, uv's too, and runs the project's setup.py on this machine.
 """
 
 import argparse
-import json
 import os
 import resource
 import subprocess
@@ -26,8 +25,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 
 @dataclass(frozen=True)
 class Cost:
-    wall: float = 0
-    cpu: float = 0  # of all processes, which other work on the machine changes less
+    wall: float
+    cpu: float  # of all processes, which other work on the machine changes less
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.wall + other.wall, self.cpu + other.cpu)
@@ -71,20 +70,15 @@ def _gigabytes(*folders: Path) -> str:
 
 
 def time_matrix(mill: Mill, args: argparse.Namespace) -> None:
-    def cold_build(*selection: str, sccache: str = "on") -> Cost:
+    def cold_build(*selection: str) -> Cost:
         mill.run("cache", "prune", "sdists", "wheels", "sccache")
-        options = ("--matrix", args.matrix, "--cuda", args.cuda)
-        return mill.build(*options, *selection, WHEELMILL_SCCACHE=sccache)
+        return mill.build("--matrix", args.matrix, "--cuda", args.cuda, *selection)
 
-    planned = json.loads(mill.run("plan", "--matrix", args.matrix))["variants"]
-    groups = list(dict.fromkeys(v["group"] for v in planned if v["cuda"] == args.cuda))
-    cold_build("--variant", groups[0])  # installs the toolchain
+    print(f"with nothing installed      {cold_build()}", flush=True)
+    count = len(list(mill.folder.glob("dist/*.whl")))
     alone = cold_build("--variant", "all")
     print(f"all-GPU wheel alone         {alone}", flush=True)
-    together = cold_build()
-    print(f"{len(groups)} wheels together           {together.against(alone)}", flush=True)
-    apart = sum((cold_build("--variant", group, sccache="off") for group in groups), Cost())
-    print(f"{len(groups)} separate uncached builds  {apart.against(alone)}")
+    print(f"{count:2} wheels together          {cold_build().against(alone)}")
 
 
 def time_project(mill: Mill, args: argparse.Namespace) -> None:
