@@ -1,5 +1,7 @@
 """Builds with the slim torch, and with a whole one where that falls short."""
 
+import re
+
 import pytest
 
 from helpers.building import WITH_TORCH, append, build
@@ -83,11 +85,13 @@ def test_another_python_adds_none_of_torchs_large_libraries(sample_project):
     before_setup(
         project,
         "import os; library = os.path.dirname(torch.__file__) + '/lib/libtorch_cuda.so'\n"
-        "raise SystemExit(f'it is a link: {os.path.islink(library)}')",
+        "raise SystemExit(f'it lies in {os.path.realpath(library)}')",
     )
+    places = set()
     for python in ("3.12", "3.13"):
         said = build(project, "--torch", "2.10.0", "-v", python=python, expect=1).said
-        assert "it is a link: True" in said
+        places.add(re.search(r"it lies in (/\S+)", said)[1])
+    assert len(places) == 1
 
 
 def test_a_module_in_a_cu_file_shares_its_kernels_between_pythons(sample_project):

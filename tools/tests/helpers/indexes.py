@@ -41,13 +41,16 @@ def add_relabelled(index, torch, cuda):
     about = torch.locate_file("torch/version.py").read_text()
     about = re.sub(r"(?m)^(cuda\b.*= ).*", rf"\1'{cuda}'", about)
     metadata = re.sub(r"(?m)^Version: .*", f"Version: {version}", torch.read_text("METADATA"))
-    texts = {"torch/version.py": about, f"{info}/METADATA": metadata, f"{info}/RECORD": ""}
+    texts = {"torch/version.py": about, f"{info}/METADATA": metadata}
     texts[f"{info}/WHEEL"] = torch.read_text("WHEEL")
+    folders = ("torch", "torchgen", "functorch")
+    kept = [file for file in torch.files if file.parts[0] in folders and str(file) not in texts]
+    rows = [f"{file},sha256={file.hash.value},{file.size}" for file in kept if file.hash]
+    texts[f"{info}/RECORD"] = "\n".join(rows)
     (index / "torch").mkdir(parents=True)
     with zipfile.ZipFile(index / "torch" / f"torch-{version}-{tag}.whl", "w") as wheel:
-        for file in torch.files:
-            if file.parts[0] in ("torch", "torchgen", "functorch") and str(file) not in texts:
-                wheel.write(file.locate(), str(file))
+        for file in kept:
+            wheel.write(file.locate(), str(file))
         for path, text in texts.items():
             wheel.writestr(path, text)
     list_wheels(index / "torch")

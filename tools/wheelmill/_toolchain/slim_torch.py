@@ -46,7 +46,7 @@ def slim_torch(workshop: Workshop, torch: TorchBuild, python: str, toolchain: To
     def fill_tree(folder: Path) -> None:
         with workshop.reporter.step(f"Install torch {torch.version} without NVIDIA's libraries"):
             torch.install_alone(python, platform, folder, workshop.cache.new_log(folder.name))
-            packages = filter(_is_nvidias, _dependencies(folder, torch, python))
+            packages = filter(_is_nvidias, _dependencies(folder, python, workshop))
             with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
                 left_out = pool.map(lambda each: _fetch_headers(each, folder, workshop), packages)
                 names = sorted(name for names in left_out for name in names)
@@ -57,10 +57,10 @@ def slim_torch(workshop: Workshop, torch: TorchBuild, python: str, toolchain: To
         with workshop.reporter.step(f"Fit torch {torch.version} to Python {python}"):
             (package,) = torch.index.find(torch.requirement, python, platform)
             _fetch_differences(package, tree, folder, workshop)
-            small = [p for p in _dependencies(folder, torch, python) if not _is_nvidias(p)]
+            small = [p for p in _dependencies(folder, python, workshop) if not _is_nvidias(p)]
             wanted = [f"{package['name']}=={package['version']}" for package in small]
             log = workshop.cache.new_log(folder.name)
-            Index().install_alone(wanted, python, platform, folder, log)
+            Index(find_python=workshop.python).install_alone(wanted, python, platform, folder, log)
             _link_the_rest(tree, folder)
             code = f"import sys; sys.path.append({str(folder)!r}); import torch"
             run([interpreter, "-I", "-c", code], what="Importing it", log=log, env={})
@@ -82,11 +82,12 @@ def _is_nvidias(package: _Package) -> bool:
     return str(package["name"]).startswith("nvidia-")
 
 
-def _dependencies(folder: Path, torch: TorchBuild, python: str) -> list[_Package]:
+def _dependencies(folder: Path, python: str, workshop: Workshop) -> list[_Package]:
     """All that the torch in `folder` brings with it, but for triton."""
     (installed,) = distributions(name="torch", path=[str(folder)])
     wanted = [text for text in installed.requires or () if not re.match(TRITON, text)]
-    return uv.resolve(wanted, "--only-binary=:all:", *uv.target_options(python, Platform.host()))
+    target = uv.target_options(python, Platform.host(), workshop.python)
+    return uv.resolve(wanted, "--only-binary=:all:", *target)
 
 
 def _fetch_headers(package: _Package, folder: Path, workshop: Workshop) -> list[str]:
@@ -110,13 +111,15 @@ def _fetch_differences(package: _Package, tree: Path, folder: Path, workshop: Wo
     def choose(wheel: zipfile.ZipFile) -> Collection[str]:
         (manifest,) = (n for n in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/RECORD", n))
         rows = _rows(wheel.read(manifest).decode())
-        return {row[0] for row in rows if _identity(row) not in held or ".dist-info/" in row[0]}
+        shared = {row[0] for row in rows if _identity(row) in held and ".dist-info/" not in row[0]}
+        return set(wheel.namelist()) - shared
 
     _unpack(package, choose, folder, workshop)
 
 
 def _rows(manifest: str) -> list[list[str]]:
-    return list(filter(None, csv.reader(manifest.splitlines())))
+    """Those with a hash: nothing else is known to be alike."""
+    return [row for row in csv.reader(manifest.splitlines()) if row and row[1]]
 
 
 def _identity(row: list[str]) -> tuple[str, ...]:
