@@ -1,6 +1,7 @@
 """Builds with the slim torch, and with a whole one where that falls short."""
 
 import re
+import uuid
 
 import pytest
 
@@ -97,7 +98,8 @@ def test_another_python_adds_none_of_torchs_large_libraries(sample_project):
 def test_a_module_in_a_cu_file_shares_its_kernels_between_pythons(sample_project):
     project = sample_project("legacy")
     (project / "csrc/twice.cu").write_text(BINDINGS)
-    (project / "csrc/ops.cpp").write_text("")
+    # New each time, or an earlier run's object would be the hit.
+    (project / "csrc/ops.cpp").write_text(f"int fresh_{uuid.uuid4().hex};\n")
     (project / "legacy_ops/__init__.py").write_text("import torch\nfrom ._C import fill\n")
     first = build(project, *WITH_TORCH)
     second = build(project, *WITH_TORCH, python="3.12")
@@ -105,5 +107,5 @@ def test_a_module_in_a_cu_file_shares_its_kernels_between_pythons(sample_project
     assert first.facts.libraries[0].fatbins[0].kernels
     hashes = [list(built.facts.fatbin_hashes.values()) for built in (first, second, plain)]
     assert hashes[0] == hashes[1] == hashes[2]
-    assert second.cache_hits >= 3  # cicc, ptxas and the empty file
+    assert second.cache_hits >= 3  # cicc, ptxas and ops.cpp
     assert wheelmill_json(project, "test", first.path)["ok"]

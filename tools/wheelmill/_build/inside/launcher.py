@@ -160,9 +160,16 @@ def _source_name(source: str, config: Config) -> str:
 
 def _alike_for_each_python(arguments: list[str]) -> list[str]:
     """setuptools passes on the flags that its Python was built with."""
-    kept = (word for word in arguments if not word.startswith(_CONDA_BUILD_MAP))
-    # From 3.12 on it is the latter, which only adds that pointers wrap too.
-    return ["-fno-strict-overflow" if word == "-fwrapv" else word for word in kept]
+    kept: list[str] = []
+    for word in arguments:
+        if word == "-fwrapv":
+            # From 3.12 on it is this flag, which only adds that pointers wrap too. It then comes
+            # before -DNDEBUG, and sccache's key holds their order.
+            place = -1 if kept[-1:] == ["-DNDEBUG"] else len(kept)
+            kept.insert(place, "-fno-strict-overflow")
+        elif not word.startswith(_CONDA_BUILD_MAP):
+            kept.append(word)
+    return kept
 
 
 def _without_dropped_flags(arguments: list[str]) -> list[str]:
