@@ -150,13 +150,14 @@ def redis(tmp_path):
 
 def test_a_second_machine_is_served_by_redis(sample_project, new_cache, redis, tmp_path):
     first, env = sample_project(), {"WHEELMILL_CACHE_DIR": new_cache()}
-    wheelmill(first, "build", "--all", SCCACHE_REDIS_ENDPOINT=redis, **env)
+    cold = wheelmill_json(first, "build", "--all", SCCACHE_REDIS_ENDPOINT=redis, **env)["wheels"]
+    assert any(wheel["cache_misses"] for wheel in cold)
     wheelmill(first, "cache", "prune", "sdists", "wheels", "sccache", "work", "toolchains", **env)
     git(tmp_path, "clone", first, "second")
     second = tmp_path / "second"
     wheels = wheelmill_json(second, "build", "--all", SCCACHE_REDIS_ENDPOINT=redis, **env)["wheels"]
     assert sum(wheel["cache_misses"] or 0 for wheel in wheels) == 0
-    assert sum(wheel["cache_hits"] or 0 for wheel in wheels) > 10
+    assert [bool(w["cache_hits"]) for w in wheels] == [bool(w["cache_misses"]) for w in cold]
     assert hashes(first) == hashes(second)
 
 

@@ -73,9 +73,11 @@ def test_container_builds_the_same_bytes_as_the_native_engine(sample_project, en
     outside = wheelmill_json(project, *arguments, "--engine", "native")["wheels"]
 
     assert {w["wheel"]: w["sha256"] for w in outside} == {n: w["sha256"] for n, w in inside.items()}
-    first, second = (next(w for n, w in inside.items() if s in n) for s in ("cu128-", "sm90"))
-    assert first["cache_misses"] > 0
-    assert second["cache_hits"] > 0
+    (compiled,) = (wheel for wheel in inside.values() if wheel["cache_misses"])
+    assert "+cu128-" in compiled["wheel"]
+    # The next container finds the objects of the last.
+    (again,) = wheelmill_json(project, "build", "--gpus", "9.0", **env)["wheels"]
+    assert again["cache_hits"] > 0
     assert not containers()
 
 
@@ -103,7 +105,8 @@ def test_dead_store_falls_back_aloud_and_keeps_its_password(sample_project, env,
     store = {"SCCACHE_REDIS_ENDPOINT": "redis://127.0.0.1:6379", "SCCACHE_REDIS_PASSWORD": "s3same"}
     result = wheelmill(project, *BUILD, **env, **store)
     (wheel,) = project.glob("dist/*.whl")
-    log = (workshop.cache.area("logs") / f"{wheel.stem}.log").read_text()
+    compiled = wheel.stem.replace(".sm90", "")  # the wheel that it was sliced from
+    log = (workshop.cache.area("logs") / f"{compiled}.log").read_text()
     assert "The shared compile cache is off" in result.stderr
     assert "--env=SCCACHE_REDIS_PASSWORD" in log
     assert "s3same" not in log + result.stderr
