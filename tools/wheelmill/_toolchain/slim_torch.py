@@ -4,7 +4,6 @@ Each Python sees it through a folder of links, which also holds the few files in
 Python's wheel differs, and torch's small dependencies.
 """
 
-import csv
 import re
 import zipfile
 from collections.abc import Collection
@@ -23,6 +22,7 @@ from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.nvidia_stubs import write_placeholder, write_stubs
 from wheelmill._toolchain.torch_index import TorchBuild
 from wheelmill._toolchain.workshop import Toolchain, Workshop
+from wheelmill._wheel.readers.distribution import parse_manifest
 
 if TYPE_CHECKING:
     from wheelmill._base.remote_zip import Choice
@@ -106,29 +106,27 @@ def _fetch_headers(package: _Package, folder: Path, workshop: Workshop) -> list[
 
 
 def _fetch_differences(package: _Package, tree: Path, folder: Path, workshop: Workshop) -> None:
-    held = set(map(_identity, _rows(_manifest_of(tree).read_text("utf-8"))))
+    held = _identities(_manifest_of(tree).read_bytes())
 
     def choose(wheel: zipfile.ZipFile) -> Collection[str]:
         (manifest,) = (n for n in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/RECORD", n))
-        rows = _rows(wheel.read(manifest).decode())
-        shared = {row[0] for row in rows if _identity(row) in held and ".dist-info/" not in row[0]}
-        return set(wheel.namelist()) - shared
+        alike = held & _identities(wheel.read(manifest))
+        return set(wheel.namelist()) - {name for name, *_ in alike if ".dist-info/" not in name}
 
     _unpack(package, choose, folder, workshop)
 
 
-def _rows(manifest: str) -> list[list[str]]:
-    """Those with a hash: nothing else is known to be alike."""
-    return [row for row in csv.reader(manifest.splitlines()) if row and row[1]]
+def _identities(manifest: bytes) -> set[tuple[str, ...]]:
+    """What makes each file the same as another wheel's. One with no hash is like no other.
 
-
-def _identity(row: list[str]) -> tuple[str, ...]:
-    """Some torches compile their libraries again for each Python, to another hash at one size.
-
+    Some torches compile their libraries again for each Python, to another hash at one size.
     A build only loads those and links to them, so no byte of theirs reaches a wheel.
     """
-    name, _, size = row
-    return (name, size) if _PYTHON_FREE_LIBRARY.fullmatch(name) else tuple(row)
+    return {
+        (name, size) if _PYTHON_FREE_LIBRARY.fullmatch(name) else (name, size, file_hash)
+        for name, (file_hash, size) in parse_manifest(manifest).items()
+        if file_hash
+    }
 
 
 def _unpack(package: _Package, choose: "Choice", folder: Path, workshop: Workshop) -> None:
