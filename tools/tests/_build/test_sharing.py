@@ -77,10 +77,11 @@ def bench(workshop, toolchain_for, tmp_path):
 
 def test_a_source_that_only_includes_python_is_compiled_once(bench):
     files = {"a.cpp": '#include <Python.h>\nint size() { return strlen("PyObject"); }\n'}
-    old = bench.run(OLD, "g++ -Wno-unused-result -DNDEBUG -fwrapv -MMD -MF old.d -c a.cpp", files)
-    new = bench.run(NEW, "g++ -fno-strict-overflow -DNDEBUG -MMD -MF new.d -c a.cpp", files)
+    before, since = "-Wno-unused-result -DNDEBUG -fwrapv -O2", "-fno-strict-overflow -DNDEBUG -O2"
+    old = bench.run(OLD, f"g++ {before} -MMD -MF old.d -c a.cpp", files)
+    new = bench.run(NEW, f"g++ {since} -MMD -MF new.d -c a.cpp", files)
     assert "Python.h" in (bench.work / "src/new.d").read_text()
-    alone = bench.run(NEW, "g++ -fno-strict-overflow -DNDEBUG -c a.cpp", files, sccache="")
+    alone = bench.run(NEW, f"g++ {since} -c a.cpp", files, sccache="")
     assert old.misses
     assert not new.misses
     assert old.made == new.made == alone.made

@@ -157,7 +157,8 @@ def test_a_second_machine_is_served_by_redis(sample_project, new_cache, redis, t
     second = tmp_path / "second"
     wheels = wheelmill_json(second, "build", "--all", SCCACHE_REDIS_ENDPOINT=redis, **env)["wheels"]
     assert sum(wheel["cache_misses"] or 0 for wheel in wheels) == 0
-    assert [bool(w["cache_hits"]) for w in wheels] == [bool(w["cache_misses"]) for w in cold]
+    steps = sum((wheel["cache_hits"] or 0) + (wheel["cache_misses"] or 0) for wheel in cold)
+    assert sum(wheel["cache_hits"] or 0 for wheel in wheels) == steps
     assert hashes(first) == hashes(second)
 
 
