@@ -36,7 +36,7 @@ def codes_in(command):
 
 def test_it_names_a_source_and_sets_the_host_compiler():
     command, _ = launch("nvcc", "-ccbin theirs", "/c/w/src/a b,c.cu")
-    assert command[:3] == ["sccache", "real-nvcc", "-ccbin=/c/w/cuda/host/g++"]
+    assert command[:3] == ["sccache", "/c/w/cuda/host/nvcc", "-ccbin=/c/w/cuda/host/g++"]
     assert "-Xfatbin=--ident=a%20b%2Cc.cu" in command
     assert "theirs" not in command
 

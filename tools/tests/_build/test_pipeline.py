@@ -131,6 +131,19 @@ def test_an_edit_recompiles_only_its_file_and_marks_the_wheel_dirty(build, copy)
     assert read_facts(copy / "dist" / SM90).record.dirty
 
 
+def test_one_ptx_may_be_assembled_for_several_gpus(build, copy, new_cache):
+    with (copy / "CMakeLists.txt").open("a") as cmake:
+        cmake.write("set_target_properties(tiny PROPERTIES CUDA_ARCHITECTURES OFF)\n")
+        flag = "-gencode=arch=compute_80,code=[sm_80,sm_86,sm_89]"
+        cmake.write(f'string(APPEND CMAKE_CUDA_FLAGS " {flag}")\n')
+    (cached,) = build(copy, "--gpus", "8.0;8.6;8.9").values()
+    assert images(copy / cached["path"]) == ["cubin sm_80", "cubin sm_86", "cubin sm_89"]
+    assert cached["cache_hits"] >= 2
+    env = {"WHEELMILL_CACHE_DIR": new_cache(), "WHEELMILL_SCCACHE": "off"}
+    (plain,) = build(copy, "--gpus", "8.0;8.6;8.9", **env).values()
+    assert plain["sha256"] == cached["sha256"]
+
+
 def test_one_failure_shows_the_compilers_error_and_spares_separate_compiles(copy, scratch_cache):
     with (copy / "csrc/scale.cu").open("a") as source:
         source.write("#if __CUDA_ARCH__ == 900\nint broken = no_such_name;\n#endif\n")

@@ -5,7 +5,6 @@ from pathlib import Path
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
 from wheelmill._build.backend import Backend
-from wheelmill._build.sccache import nvcc_for_sccache
 from wheelmill._build.stand_ins import config_for, install_stand_ins
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._targets.gpus import Target
@@ -43,9 +42,6 @@ def compiler_env(
         folders = [*(prefix / "lib" for prefix in extras), toolchain.driver_stub.parent]
         link_flags += [f"-L{folder}" for folder in folders]
     config = config_for(toolchain, setup, backend, sccache, link_flags)
-    if sccache:
-        nvcc = nvcc_for_sccache(toolchain.nvcc, setup.cuda, home / "for-sccache")
-        config["tools"]["nvcc"] = str(nvcc)
     hooks = install_stand_ins(tools, config, backend)
     trimming = [*_HIDDEN_ARCHIVES] if declared.adjusts("hidden-archives") else []
     trimming += [] if declared.debug_symbols else ["-s"]

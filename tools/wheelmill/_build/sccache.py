@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shlex
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -12,23 +11,9 @@ from pathlib import Path
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run, spawn
 from wheelmill._base.reporter import Reporter
-from wheelmill._targets.cuda import Cuda
 
 _STARTUP_SECONDS = 30
 _LOCAL_SETTINGS = ("SCCACHE_DIR", "SCCACHE_CACHE_SIZE")
-_FIRST_WITH_NEW_STEPS = Cuda(13, 3)
-# sccache runs the steps that `nvcc --dryrun` lists. It takes the word before cicc's -o for the
-# input, so flags between the two move forward. And it wants a cubin of every ptxas, so the one
-# that only checks PTX is dropped.
-_EDIT_STEPS = r"""
-case " $* " in *" --dryrun "*) ;; *) exec "$nvcc" "$@" ;; esac
-steps=$("$nvcc" "$@" 2>&1)
-status=$?
-printf '%s\n' "$steps" | sed -E \
-    -e '/^#\$ [^ ]*cicc/ s/( "[^"]*\.ii")(( +-[^ ]+)+)( +-o )/\2\1\4/' \
-    -e '/^#\$ ptxas / { / -o /!d; }' >&2
-exit $status
-"""
 
 
 @dataclass(frozen=True)
@@ -40,18 +25,6 @@ class CacheCounts:
     def from_stats(cls, text: str) -> "CacheCounts":
         stats = json.loads(text)["stats"]
         return cls(*(sum(stats[key]["counts"].values()) for key in ("cache_hits", "cache_misses")))
-
-
-def nvcc_for_sccache(nvcc: Path, cuda: Cuda, folder: Path) -> Path:
-    """That nvcc, or a script in `folder` that shows sccache its steps in the form that it knows."""
-    if cuda < _FIRST_WITH_NEW_STEPS:
-        return nvcc
-    # Its path tells toolchains apart, as that of nvcc does.
-    script = folder / nvcc.parents[1].name / "nvcc"
-    script.parent.mkdir(parents=True)
-    script.write_text(f"#!/bin/sh\nnvcc={shlex.quote(str(nvcc))}\n{_EDIT_STEPS}", encoding="utf-8")
-    script.chmod(0o755)
-    return script
 
 
 @contextlib.contextmanager

@@ -37,10 +37,15 @@ def install_stand_ins(tools: Path, config: shared.Config, backend: Backend) -> P
     folder = Path(host.folder_of(config))
     folder.mkdir()
     _write_program(folder / "step", _python_script(python, hooks, "host"))
-    for name in ("gcc", "g++"):
+    _write_program(folder / "nvcc-steps", _python_script(python, hooks, "nvcc_steps"))
+    nvcc = f'{config["tools"]["nvcc"]} "$@"'
+    listing = f'case " $* " in *" --dryrun "*) exec {folder}/nvcc-steps {nvcc} ;; esac'
+    scripts = {gcc: f'exec {folder}/step {gcc} "$@"' for gcc in ("gcc", "g++")}
+    scripts["nvcc"] = f"{listing}\nexec {nvcc}"
+    for name, script in scripts.items():
         # sccache knows a compiler by its bytes. These name all behind it, and no Python.
         identity = f"{config['tools'][name]} {code_digest('_build/inside')}"
-        _write_program(folder / name, f'#!/bin/sh\n# {identity}\nexec {folder}/step {name} "$@"\n')
+        _write_program(folder / name, f"#!/bin/sh\n# {identity}\n{script}\n")
     assembler = f'exec {tools}/as --MD "${host.ASSEMBLER_RULES}.$$" "$@"'
     _write_program(folder / "as", f"#!/bin/sh\n{assembler}\n")
     return hooks

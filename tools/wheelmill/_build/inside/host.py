@@ -31,7 +31,7 @@ class Call(TypedDict):
 
 
 def folder_of(config: Config) -> str:
-    """Where it is installed as gcc and g++, beside the assembler's stand-in."""
+    """Where it is installed as gcc and g++, beside the stand-ins for nvcc and the assembler."""
     return f"{config['work']}/cuda/host"
 
 

@@ -58,8 +58,9 @@ def command_for(tool: str, arguments: list[str], config: Config, events: Events)
         # Not every build passes LDFLAGS on, and nvcc knows none of them.
         arguments = [*arguments, *(flag for flag in config["link_flags"] if flag not in arguments)]
         flags += ["-forward-unknown-to-host-compiler"] if tool == "nvcc" else []
-    cache = [config["sccache"]] if name and config["sccache"] else []
-    return [*cache, tools[tool], *flags, *arguments]
+    if name and config["sccache"]:
+        return [config["sccache"], f"{host.folder_of(config)}/{tool}", *flags, *arguments]
+    return [tools[tool], *flags, *arguments]
 
 
 def _nvcc_flags(name: str | None, is_compile: bool, gcc: list[str], config: Config) -> list[str]:
