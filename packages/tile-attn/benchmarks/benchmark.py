@@ -10,8 +10,7 @@ from pathlib import Path
 
 import torch
 from suites import SUITES, Table
-
-import tile_attn
+from timing import setup
 
 
 def markdown(table: Table) -> str:
@@ -63,10 +62,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU and a CUDA build of torch")
 
-    caption = (
-        f"{torch.cuda.get_device_name()}, tile-attn {tile_attn.__version__}, "
-        f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    )
+    caption = setup()
     print(caption, end="\n\n")
     tables = []
     for name in arguments.suites or SUITES:

@@ -113,9 +113,9 @@ def rates(title: str, cases: Iterable[Case], peers: list[str], backward: bool = 
     return Table(title, "TFLOP/s", ["tile-attn", *peers], rows)
 
 
-def portable(title: str, cases: Iterable[Case]) -> Table:
+def portable(title: str, cases: Iterable[Case], backward: bool = False) -> Table:
     with portable_kernels():
-        return rates(title, cases, ["SDPA flash"])
+        return rates(title, cases, ["SDPA flash"], backward)
 
 
 def sparse() -> Table:
@@ -243,6 +243,7 @@ SUITES = {
     "few-key-heads": few_key_heads,
     "portable": partial(portable, "Forward, mma.sync kernel", GRID),
     "off-grid-portable": partial(portable, "Forward, mma.sync kernel, off the grid", OFF_GRID),
+    "portable-backward": partial(portable, "Backward, mma.sync kernel", GRID, backward=True),
     "sparse": sparse,
     "decode": decode,
     "paged": paged,

@@ -1,18 +1,29 @@
 """Timing that treats rivals alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
+import tile_attn
+
 Work = Callable[[], object]
 
 ROUNDS = 3
-SECONDS_PER_ROUND = 0.015
+SECONDS_PER_ROUND = 0.034  # So each rival is timed for at least 100 ms.
+QUEUED_CALLS = 40  # More could fill the launch queue, and let the host's time in.
 REST_SECONDS = 0.02
 CYCLES_PER_SECOND = 2e9
-LEAST_HEAD_START = 2e-4  # Seconds for each call.
+LEAST_HEAD_START = 5e-5  # Seconds for each call.
+
+
+def setup() -> str:
+    return (
+        f"{torch.cuda.get_device_name()}, tile-attn {tile_attn.__version__}, "
+        f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    )
 
 
 def _device_seconds(
@@ -36,16 +47,17 @@ def device_seconds(rivals: Sequence[Work]) -> list[float]:
     A GPU slows down as it draws power, so the rivals take turns, each after the same rest.
     """
     flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
-    estimates = [min(_device_seconds(work, 2, flush, LEAST_HEAD_START)) for work in rivals]
     # A backward pass can take the host longer than the GPU.
-    slowest_host = max(host_seconds(work, calls=1, runs=3) for work in rivals)
-    head_start = LEAST_HEAD_START + 2 * slowest_host
+    head_starts = [LEAST_HEAD_START + 1.5 * host_seconds(work, calls=1, runs=3) for work in rivals]
     samples: list[list[float]] = [[] for _ in rivals]
     for _ in range(ROUNDS):
-        for work, estimate, times in zip(rivals, estimates, samples, strict=True):
+        for work, head_start, times in zip(rivals, head_starts, samples, strict=True):
             time.sleep(REST_SECONDS)
-            repeats = min(max(int(SECONDS_PER_ROUND / estimate), 2), 30)
-            times += _device_seconds(work, repeats, flush, head_start)
+            turn = _device_seconds(work, 2, flush, head_start)
+            while (left := SECONDS_PER_ROUND - sum(turn)) > 0:
+                repeats = min(math.ceil(left / min(turn)), QUEUED_CALLS)
+                turn += _device_seconds(work, repeats, flush, head_start)
+            times += turn
     return [statistics.median(times) for times in samples]
 
 

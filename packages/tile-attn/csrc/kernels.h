@@ -10,8 +10,10 @@ int usable_capability(int device);
 
 void portable_forward_fp16(const ForwardParams& params, Queue& queue);
 void portable_forward_bf16(const ForwardParams& params, Queue& queue);
-void portable_decode_fp16(const DecodeParams& params, Queue& queue);
-void portable_decode_bf16(const DecodeParams& params, Queue& queue);
+void portable_backward_fp16(const BackwardParams& params, Queue& queue);
+void portable_backward_bf16(const BackwardParams& params, Queue& queue);
+void portable_decode_fp16(const ForwardParams& params, Queue& queue);
+void portable_decode_bf16(const ForwardParams& params, Queue& queue);
 
 // Only builds that target compute capability 9.0 have these. In the others they fail.
 bool has_hopper_kernels();
@@ -19,5 +21,7 @@ void hopper_forward_fp16(const ForwardParams& params, Queue& queue);
 void hopper_forward_bf16(const ForwardParams& params, Queue& queue);
 void hopper_backward_fp16(const BackwardParams& params, Queue& queue);
 void hopper_backward_bf16(const BackwardParams& params, Queue& queue);
+void hopper_decode_fp16(const ForwardParams& params, Queue& queue);
+void hopper_decode_bf16(const ForwardParams& params, Queue& queue);
 
 }  // namespace tile_attn

@@ -11,6 +11,14 @@ constexpr int kMaxLength = 1 << 29;
 // The decode kernel numbers the threads that merge its splits in 32 bits.
 constexpr int kMaxDecodeQueries = INT32_MAX / 512;
 
+constexpr int kMaxDim = 256;
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// The decode kernel also takes wider heads, if the values are the first columns of the keys.
+constexpr int kMaxLatentDim = 576;
+constexpr int kMaxLatentValueDim = 512;
+
 // A [batch, length, heads, dim] tensor of 16-bit elements whose rows are contiguous and start on
 // 16-byte boundaries. Strides count elements.
 struct View {
@@ -20,11 +28,55 @@ struct View {
   int64_t head_stride;
 };
 
+// ALiBi's slope for each head of each row of the batch, or of each packed sequence.
+struct Slopes {
+  const float* data;  // Null for none.
+  int64_t batch_stride;
+  int64_t head_stride;
+};
+
+// A boolean [batch, heads, q_len, k_len] tensor. A stride is zero where it is broadcast.
+struct Mask {
+  const uint8_t* data;  // Null for none.
+  int64_t batch_stride;
+  int64_t head_stride;
+  int64_t query_stride;
+  int64_t key_stride;
+};
+
+// The random bits that each weight gets.
+constexpr int kDropoutBits = 15;
+
+struct Dropout {
+  const int64_t* seed = nullptr;  // On the device. Null for no dropout.
+  uint32_t threshold = 0;         // A weight is kept if its random bits are at least this.
+  float gain = 1.f;               // Of the weights that are kept.
+};
+
+// With a cache, k and v are [pages, page_size, kv_heads, dim], and the problem's k_len is the most
+// keys that a row of the batch can have. Without a page table, row i has page i alone.
+struct Cache {
+  const int* lengths;     // [batch]. Null if k and v are no cache.
+  const int* starts;      // [batch]: the slots to skip at the start of each row. May be null.
+  const int* page_table;  // [batch, row_pages]. May be null.
+  int row_pages;
+  int pages;
+  int page_size;
+};
+
+// TMA copies pages whose size is a multiple of this, into rows that its swizzle keeps together.
+constexpr int kPageGranule = 8;
+
+inline int64_t rows_between_pages(const View& view, const Cache& cache) {
+  return cache.pages > 1 ? view.batch_stride / view.row_stride : 0;
+}
+
 struct Problem {
   int batch;
   int heads;
   int kv_heads;
   int dim;
+  int v_dim;
   int q_len;
   int k_len;
   // Packed sequences lie end to end in a batch of one, and the offsets hold their `sequences + 1`
@@ -36,7 +88,38 @@ struct Problem {
   int window_left;
   int window_right;
   float scale;
+  float scale_log2;  // The same times log2(e), which the kernels then need no register for.
+  float softcap;     // Zero for none.
+  Slopes slopes;
+  Mask mask;
+  Dropout dropout;
+  Cache cache;
 };
+
+inline int widest_dim(const Problem& problem) {
+  return problem.dim > problem.v_dim ? problem.dim : problem.v_dim;
+}
+
+// A kernel is compiled with the score transform, or without it.
+enum class Variant { kPlain, kGeneral };
+
+inline bool transforms_scores(const Problem& problem) {
+  return problem.softcap > 0.f || problem.slopes.data || problem.mask.data || problem.dropout.seed;
+}
+
+// Sequences that fit the smallest tile would leave most of any other empty.
+constexpr int kShortLength = 64;
+constexpr int kShortDim = 64;
+
+inline bool is_short(const Problem& problem) {
+  return problem.q_len <= kShortLength && problem.k_len <= kShortLength &&
+         widest_dim(problem) <= kShortDim && !problem.q_offsets && !transforms_scores(problem);
+}
+
+// Whether the queries that share a key head are more than one warp's 16 rows.
+inline bool has_tall_groups(const Problem& problem) {
+  return int64_t{problem.q_len} * (problem.heads / problem.kv_heads) > 16;
+}
 
 // What the backward pass needs of a row's softmax. Their sum, the log-sum-exp, would not do: beside
 // a huge peak, float32 has no digits left for the rest.
@@ -61,26 +144,6 @@ struct BackwardParams {
   const float* lse_grad;  // Null if the log-sum-exp was not used.
   float* row_dots;        // If not null, gets each row's product of out and its gradient.
   bool deterministic;
-};
-
-// ALiBi's slope for each row of the batch and each head.
-struct Slopes {
-  const float* data;  // Null for none.
-  int64_t batch_stride;
-  int64_t head_stride;
-};
-
-// Here k and v are [pages, page_size, kv_heads, dim], and the problem's k_len is the most keys that
-// a row of the batch can have. Without a page table, row i has page i alone.
-struct DecodeParams {
-  ForwardParams forward;
-  const int* lengths;     // [batch], or null if every row is full.
-  const int* starts;      // [batch]: the slots to skip at the start of each row. May be null.
-  const int* page_table;  // [batch, k_len / page_size]
-  int pages;
-  int page_size;
-  float softcap;  // Zero for none.
-  Slopes slopes;
 };
 
 // Where a launch runs. `scratch` lends device memory that stays valid for work on that stream.

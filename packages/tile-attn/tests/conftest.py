@@ -99,7 +99,7 @@ def any_target(request, monkeypatch):
             stack.enter_context(_cuda.portable_kernels())
         elif not hopper:
             pytest.skip("needs a Hopper GPU and a build for it")
-        return Target("cuda", "cuda", gradients=name == "wgmma")
+        return Target("cuda", "cuda", gradients=True)
 
     with stack:
         yield set_up
@@ -117,7 +117,7 @@ def kernel(request, any_target):
     return any_target(request.param)
 
 
-@pytest.fixture(params=["cpu", "wgmma", "triton"])
+@pytest.fixture(params=["cpu", "mma", "wgmma", "triton"])
 def trainable(request, any_target):
     """Each implementation of the backward pass."""
     return any_target(request.param)
@@ -137,7 +137,7 @@ def every(request, any_target):
 
 @pytest.fixture(params=["cpu", "torch-gpu", "mma", "triton"])
 def decoder(request, any_target):
-    """Each implementation of `decode`. One kernel serves all GPUs, and it has no gradients."""
+    """Each implementation of `decode`. For few rows one kernel serves all GPUs."""
     return dataclasses.replace(any_target(request.param), gradients=False)
 
 

@@ -102,10 +102,9 @@ def test_each_option_changes_the_result_or_is_refused(every, function):
     assert keywords - set(Options._fields) <= {"backend", "page_table"}
 
     plain = attend(*inputs, backend=every.backend)
-    left_to_triton = {"softcap", "alibi_slopes", "mask", "dropout_p"}
     for name in sorted(keywords & set(changes)):
         options = {name: changes[name], "backend": every.backend}
-        if every.backend == "cuda" and function != "decode" and name in left_to_triton:
+        if every.backend == "cuda" and name == "mask":
             with pytest.raises(RuntimeError, match=name):
                 attend(*inputs, **options)
         else:
@@ -147,8 +146,7 @@ def test_kernels_are_the_default(kernel):
     [
         ({"dtype": torch.float32}, {}, "not torch.float32"),
         ({}, {"scale": 0.0}, "positive scale"),
-        ({}, {"softcap": 5.0}, "softcap"),
-        ({}, {"dropout_p": 0.1}, "dropout"),
+        ({}, {"softcap": 1e35}, "smaller softcap"),
     ],
 )
 def test_what_the_kernels_leave_to_triton(kernel, shape, options, reason):

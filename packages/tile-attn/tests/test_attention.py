@@ -38,6 +38,28 @@ def test_head_dims(target, dim):
     target.check(*target.inputs(150, 170, dim=dim), causal=True)
 
 
+@pytest.mark.parametrize(
+    ("dim", "v_dim"), [(192, 128), (136, 72), (64, 128), (128, 40), (24, 250), (256, 64), (20, 3)]
+)
+@pytest.mark.parametrize("queries", [5, 300])
+def test_a_value_dim_of_its_own(target, dim, v_dim, queries):
+    q, k, _ = target.inputs(queries, 330, heads=16, dim=dim)
+    target.check(q, k, target.randn(*k.shape[:3], v_dim), causal=True)
+
+
+@pytest.mark.parametrize(("queries", "dim"), [(9, 64), (40, 128), (300, 256)])
+@pytest.mark.parametrize("options", [{}, {"window": (2100, 0)}], ids=["full", "window"])
+def test_few_tiles_of_queries_and_many_keys(kernel, queries, dim, options):
+    """The decode kernel takes these, and leaves what the backward pass needs."""
+    kernel.check(*kernel.inputs(queries, 3000, dim=dim), sinks=kernel.randn(4), **options)
+
+
+@pytest.mark.parametrize(("queries", "keys", "dim"), [(49, 49, 32), (64, 20, 64), (20, 64, 8)])
+@pytest.mark.parametrize("options", [{}, {"window": (9, 0)}], ids=["full", "window"])
+def test_many_short_sequences(kernel, queries, keys, dim, options):
+    kernel.check(*kernel.inputs(queries, keys, batch=300, dim=dim), **options)
+
+
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 80, 81, 127, 128, 129, 191, 193])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_lengths_around_tile_edges(target, length, dim):

@@ -10,9 +10,9 @@ from attention_reference import assert_near, leaves, paginate
 import tile_attn
 
 
-@pytest.fixture(params=["cpu", "mma"])
+@pytest.fixture(params=["cpu", "mma", "wgmma"])
 def target(request, any_target):
-    """There is one decode kernel for all GPUs, and it has no gradients."""
+    """The decode kernel has no gradients."""
     return dataclasses.replace(any_target(request.param), gradients=False)
 
 
@@ -70,6 +70,73 @@ def test_page_sizes(target, page_size):
 def test_several_new_tokens(target, heads, kv_heads, options):
     shape = {"heads": heads, "kv_heads": kv_heads}
     check_decode(target, [3, 131, 470], tokens=7, shape=shape, **options)
+
+
+@pytest.mark.parametrize("dim", [40, 128, 256])
+@pytest.mark.parametrize("page_size", [None, 5, 16])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 64), (3, 7), (9, 16)])
+def test_rows_that_take_several_warps(target, dim, page_size, tokens, heads):
+    shape = {"heads": 2 * heads, "dim": dim}
+    lengths = [0, 9, 131, 1440]
+    check_decode(target, lengths, capacity=1440, tokens=tokens, page_size=page_size, shape=shape)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_options_in_rows_that_take_several_warps(target, dim):
+    options = score_options(target, "softcap alibi_slopes sinks", 3) | {"window": (700, 0)}
+    shape = {"dim": dim, "dtype": torch.float16}
+    check_decode(
+        target, [5, 333, 1440], capacity=1440, tokens=20, page_size=16, shape=shape, **options
+    )
+
+
+@pytest.mark.parametrize("dim", [64, 128, 200])
+@pytest.mark.parametrize("page_size", [None, 8, 16, 48, 256, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": False, "softcap": 3.0}, {"window": (90, 0)}], ids=str
+)
+def test_many_new_tokens(kernel, dim, page_size, options):
+    """On Hopper the forward kernel takes these, but for a window or an odd page size."""
+    target = dataclasses.replace(kernel, gradients=False)
+    options = options | score_options(target, "alibi_slopes sinks", 5)
+    lengths, shape = [0, 70, 150, 601, 768], {"dim": dim}
+    check_decode(
+        target, lengths, capacity=768, tokens=400, page_size=page_size, shape=shape, **options
+    )
+
+
+@pytest.mark.parametrize("layout", ["heads first", "stacked", "one row"])
+def test_many_new_tokens_and_a_strided_cache(kernel, layout):
+    batch = 1 if layout == "one row" else 3
+    q, k, v = kernel.inputs(130, 300, batch=batch, heads=32)
+    if layout == "heads first":
+        k, v = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in (k, v))
+    elif layout == "stacked":
+        k, v = torch.stack([k, v], dim=1).unbind(1)
+    out = tile_attn.decode(q, k, v, torch.full((batch,), 211, device="cuda"), backend="cuda")
+    assert_near([out], [kernel.attention(q, k[:, :211], v[:, :211], causal=True)])
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(576, 512), (320, 256), (288, 40), (192, 128)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 128), (2, 5)])
+@pytest.mark.parametrize("capacity", [112, 1600])
+def test_values_that_are_the_first_columns_of_the_keys(target, dim, v_dim, tokens, heads, capacity):
+    q, k, _ = target.inputs(tokens, capacity, heads=heads, kv_heads=1, dim=dim)
+    lengths = [37, capacity]
+    k[0, 37:] = math.nan
+
+    def ours(q, k):
+        pages, _, table = paginate(k, k, 16)
+        counts = torch.tensor(lengths, device=q.device)
+        options = {"page_table": table, "return_lse": True, "backend": target.backend}
+        return tile_attn.decode(q, pages, pages[..., :v_dim], counts, **options)
+
+    def row_by_row(attend, q, k):
+        rows = [(q[row, None], k[row, None, :length]) for row, length in enumerate(lengths)]
+        results = [attend(q, k, k[..., :v_dim], causal=True) for q, k in rows]
+        return map(torch.cat, zip(*results, strict=True))
+
+    target.compare(ours, row_by_row, (q, k))
 
 
 @pytest.mark.parametrize("lengths", [[20000], [20000, 5, 7001]])

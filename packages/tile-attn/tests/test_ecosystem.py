@@ -161,7 +161,9 @@ def test_opcheck(any_target, name):
     checks = [(ops.forward.default, call)]
     if target.gradients:
         out, lse, statistics = ops.forward(target.backend, *call)
-        checks.append((ops.backward.default, (*call, out, statistics, torch.randn_like(q), lse)))
+        checks.append(
+            (ops.backward.default, (*call, out, statistics, torch.randn_like(q), lse, False))
+        )
     if target.backend == "cuda":
         lengths = torch.tensor([5, 21], device="cuda")
         checks.append((ops.forward.default, _checks.cache_call(q, k, v, lengths, None, options)))

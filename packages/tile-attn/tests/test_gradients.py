@@ -12,8 +12,7 @@ import tile_attn
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (500, 200)}], ids=["full", "causal", "window"]
 )
-def test_deterministic_gradients_have_equal_bits(any_target, dim, options):
-    kernel = any_target("wgmma")
+def test_deterministic_gradients_have_equal_bits(kernel, dim, options):
     inputs = leaves(kernel.inputs(1900, 2100, batch=3, heads=8, kv_heads=4, dim=dim))
     upstream = torch.randn_like(inputs[0])
 
@@ -27,11 +26,21 @@ def test_deterministic_gradients_have_equal_bits(any_target, dim, options):
         assert all(map(torch.equal, first, gradients(True)))
 
 
+@pytest.mark.parametrize("options", [{}, {"window": (300, 0)}], ids=["full", "window"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_wide_keys_and_narrower_values_in_many_tiles(kernel, options, dtype):
+    q, k, v = kernel.inputs(900, 1100, heads=24, kv_heads=12, dim=192, dtype=dtype)
+    inputs = leaves([q, k, v[..., :128]])
+    kernel.check(*inputs, **options)
+    out = kernel.attention(*inputs, deterministic=True, **options)
+    first, second = (torch.autograd.grad(out, inputs, out, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(16, 4, 256), (24, 2, 128), (48, 1, 64), (32, 8, 250)]
 )
-def test_few_key_heads_are_shared_out(any_target, heads, kv_heads, dim):
-    kernel = any_target("wgmma")
+def test_few_key_heads_are_shared_out(kernel, heads, kv_heads, dim):
     inputs = kernel.inputs(1100, 530, heads=heads, kv_heads=kv_heads, dim=dim)
     kernel.check(*inputs, causal=True, sinks=kernel.randn(heads))
     out = kernel.attention(*leaves(inputs), deterministic=True)
@@ -39,15 +48,14 @@ def test_few_key_heads_are_shared_out(any_target, heads, kv_heads, dim):
     assert all(map(torch.equal, first, second))
 
 
-def test_deterministic_packed_sequences(any_target):
-    trainable = any_target("wgmma")
-    inputs = leaves(t[0] for t in trainable.inputs(1000, 1000, batch=1))
+def test_deterministic_packed_sequences(kernel):
+    inputs = leaves(t[0] for t in kernel.inputs(1000, 1000, batch=1))
     q_offsets = torch.tensor([0, 500, 500, 990], device="cuda")
     k_offsets = torch.tensor([0, 400, 600, 1000], device="cuda")
 
     def gradients(deterministic):
         out = tile_attn.attention_varlen(
-            *inputs, q_offsets, k_offsets, deterministic=deterministic, backend=trainable.backend
+            *inputs, q_offsets, k_offsets, deterministic=deterministic, backend=kernel.backend
         )
         return torch.autograd.grad(out, inputs, inputs[0])
 

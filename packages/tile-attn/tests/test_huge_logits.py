@@ -40,6 +40,19 @@ def test_each_row_takes_the_value_of_its_best_key(kernel, dtype, size, dim):
     check_exact(kernel, huge_inputs(kernel, dtype, size, 200, 330, batch=1, dim=dim), causal=True)
 
 
+@pytest.mark.parametrize("queries", [3, 40], ids=["decoded", "short"])
+def test_the_same_where_the_two_passes_take_other_kernels(kernel, queries):
+    check_exact(kernel, huge_inputs(kernel, torch.bfloat16, 1e5, queries, 330, batch=1))
+    check_exact(kernel, huge_inputs(kernel, torch.bfloat16, 1e5, queries, 50, batch=1))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_same_under_a_mask(kernel, dim):
+    mask = torch.rand(200, 330, device="cuda") < 0.5
+    inputs = huge_inputs(kernel, torch.bfloat16, 1e5, 200, 330, batch=1, dim=dim)
+    check_exact(kernel, inputs, mask=mask)
+
+
 @pytest.mark.parametrize("dtype", [None, torch.float32], ids=["16-bit", "fp32"])
 @pytest.mark.parametrize("options", [{}, {"causal": True}], ids=["full", "causal"])
 def test_the_same_on_the_general_back_ends(general, dtype, options):

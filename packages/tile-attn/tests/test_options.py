@@ -1,9 +1,10 @@
-"""The options that the CUDA kernels leave to Triton and PyTorch."""
+"""The options on Triton and PyTorch, in the dtypes and forms that the CUDA kernels leave."""
 
 import math
 
 import pytest
 import torch
+from attention_reference import assert_near, leaves, reference
 
 from tile_attn import _torch
 
@@ -63,6 +64,50 @@ def test_gradients_of_mask_slopes_and_lse(plain):
         return plain.attention(q, k, v, mask=mask, alibi_slopes=slopes, return_lse=True)
 
     assert torch.autograd.gradcheck(attend, [t.requires_grad_() for t in inputs], fast_mode=True)
+
+
+@pytest.mark.parametrize("shape", [(4, 70, 80), (2, 1, 1, 80), (2, 4, 70, 1), (2, 4, 70, 80)])
+def test_gradient_of_a_learned_bias(general, shape):
+    inputs = leaves([*general.inputs(70, 80, dim=16), general.randn(*shape)])
+    precise = leaves(t.detach().double() for t in inputs)
+    options = {"window": (40, 5), "softcap": 4.0}
+    out, lse = general.attention(*inputs[:3], mask=inputs[3], return_lse=True, **options)
+    exact, exact_lse = reference(*precise[:3], mask=precise[3], **options)
+    gradients = torch.autograd.grad(out.float().square().sum() + lse.sum(), inputs)
+    assert gradients[3].dtype == inputs[3].dtype
+    assert_near(gradients, torch.autograd.grad(exact.square().sum() + exact_lse.sum(), precise))
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.bfloat16], ids=["boolean", "learned"])
+def test_a_new_length_scale_or_window_needs_no_compile(gpu, any_target, monkeypatch, mask_dtype):
+    target = any_target("triton")
+
+    def train(queries, keys, **options):
+        inputs = leaves(target.inputs(queries, keys, heads=3, kv_heads=1, dim=24))
+        mask = target.randn(3, queries, keys, dtype=mask_dtype)
+        out = target.attention(
+            *inputs, mask=mask.requires_grad_(mask.is_floating_point()), **options
+        )
+        out.backward(torch.randn_like(out))
+
+    train(64, 64)
+    compiles = []
+    monkeypatch.setattr(
+        "triton.knobs.runtime.jit_cache_hook", lambda **about: compiles.append(about["repr"])
+    )
+    train(1, 1, scale=1)
+    train(33, 70, window=(1, 16))
+    train(1, 48, scale=0.3, causal=True)
+    assert compiles == []
+    train(64, 64, softcap=1.0, dropout_p=0.5, alibi_slopes=torch.ones(3, device="cuda"))
+    assert compiles
+
+
+def test_a_deterministic_learned_bias_is_left_to_pytorch(any_target):
+    target = any_target("triton")
+    bias = target.randn(5, 5).requires_grad_()
+    with pytest.raises(RuntimeError, match="no fixed order"):
+        target.attention(*target.inputs(5, 5), mask=bias, deterministic=True)
 
 
 def test_dropout_follows_the_seed_in_both_passes(general):

@@ -118,12 +118,12 @@ def test_an_exported_kernel_raises_for_a_gradient_that_it_lacks(any_target):
     target = any_target("triton")
 
     class Biased(torch.nn.Module):
-        def forward(self, q, k, v, mask):
-            return tile_attn.attention(q, k, v, mask=mask, backend="triton")
+        def forward(self, q, k, v, slopes):
+            return tile_attn.attention(q, k, v, alibi_slopes=slopes, backend="triton")
 
-    *qkv, mask = *target.inputs(5, 5), target.randn(5, 5)
-    out = torch.export.export(Biased(), (*qkv, mask)).module()(*qkv, mask.requires_grad_())
-    with pytest.raises(RuntimeError, match="no gradient for mask"):
+    *qkv, slopes = *target.inputs(5, 5), target.randn(4)
+    out = torch.export.export(Biased(), (*qkv, slopes)).module()(*qkv, slopes.requires_grad_())
+    with pytest.raises(RuntimeError, match="no gradient for alibi_slopes"):
         out.sum().backward()
 
 
@@ -143,11 +143,7 @@ def test_vmap_over_masks_that_need_a_gradient(general):
         lambda q, mask: reference(q.double(), k.double(), v.double(), mask=mask)[0], (None, 0)
     )
     assert_same_function(lambda q: ours(q, masks), lambda q: exact(q, masks), [q])
-    if general.backend == "torch":
-        assert_same_function(ours, exact, [q, masks])
-    else:
-        with pytest.raises(RuntimeError, match=r"cannot serve this call: .*no gradient for mask"):
-            ours(q, masks.requires_grad_())
+    assert_same_function(ours, exact, [q, masks])
 
 
 def test_vmap_over_the_lengths_of_a_cache(decoder):

@@ -84,16 +84,20 @@ def test_few_key_heads(kernel):
     check_packed(kernel, [500, 0, 130], [400, 7, 300], padding=(5, 20), heads=32, causal=True)
 
 
-def test_slopes_for_each_sequence(general):
-    q, k, v = general.inputs(20, 20, dtype=torch.float32)
-    slopes = torch.rand(2, 4, device=general.device)
-    offsets = torch.tensor([0, 20, 40], device=general.device)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_cap_and_slopes(kernel, dim):
+    options = {"softcap": 2.0, "alibi_slopes": torch.rand(4, device="cuda") / 8, "window": (150, 9)}
+    check_packed(kernel, [0, 270, 5, 90], [3, 330, 0, 9], padding=(70, 3), dim=dim, **options)
+
+
+def test_slopes_for_each_sequence(every):
+    q, k, v = every.inputs(20, 20)
+    slopes = torch.rand(2, 4, device=every.device)
+    offsets = torch.tensor([0, 20, 40], device=every.device)
     packed = tile_attn.attention_varlen(
-        *(t.flatten(0, 1) for t in (q, k, v)), offsets, alibi_slopes=slopes, backend=general.backend
+        *(t.flatten(0, 1) for t in (q, k, v)), offsets, alibi_slopes=slopes, backend=every.backend
     )
-    torch.testing.assert_close(
-        packed, general.attention(q, k, v, alibi_slopes=slopes).flatten(0, 1)
-    )
+    torch.testing.assert_close(packed, every.attention(q, k, v, alibi_slopes=slopes).flatten(0, 1))
 
 
 def test_offsets_out_of_range_touch_no_other_memory(kernel):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <initializer_list>
 #include <optional>
 
@@ -26,9 +27,11 @@ inline void check_like(const Tensor& tensor, const char* name, const Tensor& q) 
   check_beside(tensor, name, q);
 }
 
-inline void check_output(const Tensor& tensor, const char* name, const Tensor& q) {
+inline void check_output(const Tensor& tensor, const char* name, const Problem& problem,
+                         const Tensor& q) {
   check_like(tensor, name, q);
-  STD_TORCH_CHECK(shape_of(tensor) == shape_of(q), name, " must have the shape of q");
+  STD_TORCH_CHECK(shape_of(tensor) == output_shape(q, problem), name,
+                  " must have the shape of q, with the head dim of v");
 }
 
 inline float* checked_floats(const Tensor& tensor, const char* name,
@@ -66,8 +69,57 @@ inline RowStatistic* checked_statistics(const OptionalTensor& tensor, const Prob
 inline Slopes checked_slopes(const OptionalTensor& slopes, const Problem& problem,
                              const Tensor& q) {
   if (!slopes) return {};
-  return {checked_floats(*slopes, "alibi_slopes", {problem.batch, problem.heads}, q),
-          slopes->stride(0), slopes->stride(1)};
+  const int sequences = problem.q_offsets ? problem.sequences : problem.batch;
+  return {checked_floats(*slopes, "alibi_slopes", {sequences, problem.heads}, q), slopes->stride(0),
+          slopes->stride(1)};
+}
+
+inline Mask checked_mask(const OptionalTensor& mask, const Problem& problem, const Tensor& q) {
+  if (!mask) return {};
+  check_beside(*mask, "mask", q);
+  STD_TORCH_CHECK(dtype_code(*mask) == aoti_torch_dtype_bool() && mask->dim() == 4,
+                  "mask must be a boolean tensor of rank 4");
+  STD_TORCH_CHECK(!problem.q_offsets, "packed sequences take no mask");
+  const int64_t sizes[] = {problem.batch, problem.heads, problem.q_len, problem.k_len};
+  const auto stride = [&](int axis) -> int64_t {
+    if (mask->size(axis) == 1) return 0;
+    STD_TORCH_CHECK(mask->size(axis) == sizes[axis],
+                    "mask must broadcast to [batch, heads, queries, keys]");
+    return mask->stride(axis);
+  };
+  const auto* data = problem.k_len > 0 ? static_cast<const uint8_t*>(mask->data_ptr()) : nullptr;
+  return {data, stride(0), stride(1), stride(2), stride(3)};
+}
+
+inline Dropout checked_dropout(double probability, const OptionalTensor& seed, const Tensor& q) {
+  if (probability == 0) return {};
+  STD_TORCH_CHECK(probability > 0 && probability < 1, "dropout_p must be at least 0 and below 1");
+  STD_TORCH_CHECK(seed && dtype_code(*seed) == aoti_torch_dtype_int64() && seed->numel() == 1,
+                  "dropout needs a seed, which is one int64");
+  check_beside(*seed, "seed", q);
+  // The gain is that of the rounded probability, so that the mean weight stays what it was.
+  constexpr double kOutcomes = 1 << kDropoutBits;
+  const double dropped = std::min(std::round(probability * kOutcomes), kOutcomes - 1);
+  return {static_cast<const int64_t*>(seed->data_ptr()), static_cast<uint32_t>(dropped),
+          static_cast<float>(kOutcomes / (kOutcomes - dropped))};
+}
+
+// Call this once the batch is known.
+inline void add_transform(Problem& problem, const Tensor& q, double softcap,
+                          const OptionalTensor& slopes, const OptionalTensor& mask = {},
+                          double dropout_p = 0, const OptionalTensor& seed = {}) {
+  STD_TORCH_CHECK(softcap >= 0, "softcap must be positive, or zero for none");
+  problem.softcap = static_cast<float>(softcap);
+  problem.slopes = checked_slopes(slopes, problem, q);
+  problem.mask = checked_mask(mask, problem, q);
+  problem.dropout = checked_dropout(dropout_p, seed, q);
+}
+
+// Whether v is the first columns of k.
+inline bool is_latent(const Tensor& k, const Tensor& v) {
+  const auto k_strides = k.strides(), v_strides = v.strides();
+  return k.data_ptr() == v.data_ptr() && v.size(3) <= k.size(3) &&
+         std::equal(k_strides.begin(), k_strides.end(), v_strides.begin());
 }
 
 inline const int* checked_integers(const Tensor& tensor, const char* name, int rank,
@@ -85,7 +137,7 @@ inline int window_side(int64_t side, int64_t length) {
 }
 
 inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
-                               int64_t window_left, int64_t window_right) {
+                               int64_t window_left, int64_t window_right, bool decodes = false) {
   STD_TORCH_CHECK(q.is_cuda(), "q must be a CUDA tensor");
   STD_TORCH_CHECK(is_bf16(q) || dtype_code(q) == aoti_torch_dtype_float16(),
                   "q must be float16 or bfloat16");
@@ -94,10 +146,17 @@ inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v
   check_like(v, "v", q);
   const auto [batch, q_len, heads, dim] = shape_of(q);
   const auto [k_batch, k_len, kv_heads, k_dim] = shape_of(k);
-  STD_TORCH_CHECK(shape_of(v) == shape_of(k), "v must have the shape of k");
+  const int64_t v_dim = v.size(3);
+  STD_TORCH_CHECK((shape_of(v) == std::array{k_batch, k_len, kv_heads, v_dim}),
+                  "v must have the shape of k, but for the head dim");
   STD_TORCH_CHECK(k_dim == dim, "k must have the head dim of q");
-  STD_TORCH_CHECK(dim > 0 && dim <= 256 && dim % 8 == 0,
-                  "the head dim of q must be a multiple of 8 up to 256, not ", dim);
+  const bool latent = decodes && dim > kMaxDim && is_latent(k, v);
+  const auto check_dim = [](int64_t size, const char* name, int most) {
+    STD_TORCH_CHECK(size > 0 && size <= most && size % 8 == 0, "the head dim of ", name,
+                    " must be a multiple of 8 up to ", most, ", not ", size);
+  };
+  check_dim(dim, "q", latent ? kMaxLatentDim : kMaxDim);
+  check_dim(v_dim, "v", latent ? kMaxLatentValueDim : kMaxDim);
   STD_TORCH_CHECK(kv_heads > 0 && heads % kv_heads == 0, "the heads of k must divide those of q");
   STD_TORCH_CHECK(std::max({batch, k_batch, heads, batch * heads, q_len, k_len}) < kMaxLength,
                   "the lengths, and batch times heads, must be below ", kMaxLength);
@@ -108,11 +167,15 @@ inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v
   problem.heads = static_cast<int>(heads);
   problem.kv_heads = static_cast<int>(kv_heads);
   problem.dim = static_cast<int>(dim);
+  problem.v_dim = static_cast<int>(v_dim);
+  problem.cache.pages = static_cast<int>(k_batch);
+  problem.cache.page_size = static_cast<int>(k_len);
   problem.q_len = static_cast<int>(q_len);
   problem.k_len = static_cast<int>(k_len);
   problem.window_left = window_side(window_left, k_len);
   problem.window_right = window_side(window_right, q_len);
   problem.scale = static_cast<float>(scale);
+  problem.scale_log2 = problem.scale * kLog2E;
   return problem;
 }
 
@@ -131,32 +194,30 @@ inline void add_batch(Problem& problem, const Tensor& q, const Tensor& k,
 }
 
 // The problem, and where each row's keys lie.
-inline DecodeParams checked_cache(const Tensor& q, const Tensor& k, const Tensor& v,
-                                  const Tensor& lengths, const OptionalTensor& starts,
-                                  const OptionalTensor& page_table, double scale,
-                                  int64_t window_left, int64_t window_right) {
-  DecodeParams params{};
-  Problem& problem = params.forward.problem =
-      checked_problem(q, k, v, scale, window_left, window_right);
-  params.pages = static_cast<int>(k.size(0));
-  params.page_size = problem.k_len;
-  params.lengths = checked_integers(lengths, "lengths", 1, q);
+inline Problem checked_cache(const Tensor& q, const Tensor& k, const Tensor& v,
+                             const Tensor& lengths, const OptionalTensor& starts,
+                             const OptionalTensor& page_table, double scale, int64_t window_left,
+                             int64_t window_right) {
+  Problem problem = checked_problem(q, k, v, scale, window_left, window_right, /*decodes=*/true);
+  Cache& cache = problem.cache;
+  cache.lengths = checked_integers(lengths, "lengths", 1, q);
   STD_TORCH_CHECK(lengths.size(0) == problem.batch, "lengths must have the batch size of q");
   if (starts) {
-    params.starts = checked_integers(*starts, "starts", 1, q);
+    cache.starts = checked_integers(*starts, "starts", 1, q);
     STD_TORCH_CHECK(starts->size(0) == problem.batch, "starts must have the batch size of q");
   }
   if (!page_table) {
     add_batch(problem, q, k, std::nullopt, std::nullopt);
-    return params;
+    return problem;
   }
-  params.page_table = checked_integers(*page_table, "page_table", 2, q);
+  cache.page_table = checked_integers(*page_table, "page_table", 2, q);
   STD_TORCH_CHECK(page_table->size(0) == problem.batch, "page_table must have the batch size of q");
-  const int64_t capacity = params.pages > 0 ? page_table->size(1) * params.page_size : 0;
+  const int64_t capacity = cache.pages > 0 ? page_table->size(1) * cache.page_size : 0;
   STD_TORCH_CHECK(capacity < kMaxLength, "page_table must span fewer than ", kMaxLength, " keys");
+  cache.row_pages = static_cast<int>(page_table->size(1));
   problem.k_len = static_cast<int>(capacity);
   problem.window_left = window_side(window_left, capacity);
-  return params;
+  return problem;
 }
 
 }  // namespace tile_attn

@@ -39,58 +39,96 @@ ForwardParams forward_params(const Problem& problem, const Tensor& q, const Tens
           .sinks = checked_array(sinks, "sinks", {problem.heads}, q)};
 }
 
-// The forward kernels read the keys once for each query head, and never split a row's keys. With so
-// few queries the decode kernel, which stacks heads in tiles of 16 rows, reads them no more often.
-bool decodes_faster(const ForwardParams& params) {
-  constexpr int kFewQueries = 8;
-  const Problem& problem = params.problem;
+// The forward kernels compute about twice as fast as the decode kernel, but they neither stack
+// heads in a tile nor split a row's keys. They need queries that fill half of a tile, and tiles
+// that fill half of a large GPU.
+bool fills_forward_tiles(const Problem& problem) {
+  constexpr int kTileRows = 128, kFewestTiles = 64;
+  const int64_t tiles =
+      int64_t{problem.batch} * problem.heads * ((problem.q_len - 1) / kTileRows + 1);
+  return 2 * problem.q_len >= kTileRows && tiles >= kFewestTiles;
+}
+
+// For a few queries the decode kernel reads the keys no more often than a forward kernel. For more,
+// it needs keys enough to split, and no mask, in which it skips no blocks.
+bool decodes_faster(const Problem& problem) {
+  constexpr int kFewQueries = 8, kManyKeys = 2048;
   const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
-  const bool decodable = !problem.q_offsets && !params.statistics && queries <= kMaxDecodeQueries;
-  return decodable && problem.q_len <= kFewQueries;
+  if (problem.q_offsets || problem.dropout.seed || queries > kMaxDecodeQueries) return false;
+  if (problem.q_len <= kFewQueries) return true;
+  const int earlier_keys = std::min(problem.k_len - problem.q_len, problem.window_left);
+  return earlier_keys >= kManyKeys && !problem.mask.data && !fills_forward_tiles(problem);
+}
+
+// TMA cannot describe a tensor with no rows, and Hopper's tiles are too large for short sequences.
+bool takes_hopper_kernel(const Problem& problem, int device) {
+  return problem.k_len > 0 && !is_short(problem) && runs_hopper_kernels(device);
+}
+
+// Hopper's forward kernel can blank the slots after a row's keys, but not those before them.
+bool tma_reads_cache(const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  const Cache& cache = problem.cache;
+  const auto is_run_of_rows = [&](const View& view) {
+    return view.row_stride > 0 && (cache.pages == 1 || view.batch_stride % view.row_stride == 0) &&
+           rows_between_pages(view, cache) < kMaxLength / cache.pages;
+  };
+  return problem.k_len > 0 && problem.dim <= kMaxDim && !cache.starts &&
+         problem.window_left >= problem.k_len &&
+         (!cache.page_table || cache.page_size % kPageGranule == 0) && is_run_of_rows(params.k) &&
+         is_run_of_rows(params.v);
+}
+
+// wgmma takes 64 rows at once, which pays where the mma.sync kernel would need several warps.
+auto decode_kernel(const Problem& problem, bool bf16, bool portable, int device) {
+  const bool tall = has_tall_groups(problem) || problem.dim > kMaxDim;
+  if (!portable && tall && runs_hopper_kernels(device)) {
+    return bf16 ? hopper_decode_bf16 : hopper_decode_fp16;
+  }
+  return bf16 ? portable_decode_bf16 : portable_decode_fp16;
 }
 
 // Results that only some callers want are passed in, and are filled if they are.
 Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalTensor k_offsets,
                double scale, int64_t window_left, int64_t window_right, bool portable,
-               OptionalTensor sinks, OptionalTensor lse, OptionalTensor statistics) {
+               OptionalTensor sinks, OptionalTensor lse, OptionalTensor statistics, double softcap,
+               OptionalTensor alibi_slopes, OptionalTensor mask, double dropout_p,
+               OptionalTensor seed) {
   STD_TORCH_CHECK(lse || !statistics, "statistics need lse");
   Problem problem = checked_problem(q, k, v, scale, window_left, window_right);
   add_batch(problem, q, k, q_offsets, k_offsets);
+  add_transform(problem, q, softcap, alibi_slopes, mask, dropout_p, seed);
   TorchQueue queue(q.get_device_index());
-  const Tensor out = allocate_like(q);
+  const Tensor out = allocate_output(q, problem);
   if (q.numel() == 0) return out;
 
   ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, queue);
   params.statistics = checked_statistics(statistics, problem, q);
-  if (!portable && decodes_faster(params)) {
-    const DecodeParams full_cache{
-        .forward = params, .pages = problem.batch, .page_size = problem.k_len};
-    (is_bf16(q) ? portable_decode_bf16 : portable_decode_fp16)(full_cache, queue);
+  if (decodes_faster(problem)) {
+    decode_kernel(problem, is_bf16(q), portable, queue.device)(params, queue);
     return out;
   }
 
   auto kernel = is_bf16(q) ? portable_forward_bf16 : portable_forward_fp16;
-  // TMA cannot describe a tensor with no rows.
-  if (!portable && problem.k_len > 0 && runs_hopper_kernels(queue.device)) {
+  if (!portable && takes_hopper_kernel(problem, queue.device)) {
     kernel = is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16;
   }
   kernel(params, queue);
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor> backward(Tensor q, Tensor k, Tensor v, Tensor out,
-                                            Tensor statistics, Tensor out_grad,
-                                            OptionalTensor lse_grad, OptionalTensor q_offsets,
-                                            OptionalTensor k_offsets, double scale,
-                                            int64_t window_left, int64_t window_right,
-                                            bool deterministic, OptionalTensor row_dots) {
+std::tuple<Tensor, Tensor, Tensor> backward(
+    Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics, Tensor out_grad,
+    OptionalTensor lse_grad, OptionalTensor q_offsets, OptionalTensor k_offsets, double scale,
+    int64_t window_left, int64_t window_right, bool portable, bool deterministic,
+    OptionalTensor row_dots, double softcap, OptionalTensor alibi_slopes, OptionalTensor mask,
+    double dropout_p, OptionalTensor seed) {
   Problem problem = checked_problem(q, k, v, scale, window_left, window_right);
   add_batch(problem, q, k, q_offsets, k_offsets);
-  check_output(out, "out", q);
-  check_output(out_grad, "out_grad", q);
+  add_transform(problem, q, softcap, alibi_slopes, mask, dropout_p, seed);
+  check_output(out, "out", problem, q);
+  check_output(out_grad, "out_grad", problem, q);
   TorchQueue queue(q.get_device_index());
-  STD_TORCH_CHECK(runs_hopper_kernels(queue.device),
-                  "the backward kernel needs a Hopper GPU and a build for it");
   const std::array gradients{allocate_like(q), allocate_like(k), allocate_like(v)};
   const auto& [q_grad, k_grad, v_grad] = gradients;
   if (q.numel() == 0 || k.numel() == 0) {
@@ -98,7 +136,10 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor q, Tensor k, Tensor v, Tensor
       TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(gradient.get()));
     return {q_grad, k_grad, v_grad};
   }
-  const auto kernel = is_bf16(q) ? hopper_backward_bf16 : hopper_backward_fp16;
+  auto kernel = is_bf16(q) ? portable_backward_bf16 : portable_backward_fp16;
+  if (!portable && takes_hopper_kernel(problem, queue.device)) {
+    kernel = is_bf16(q) ? hopper_backward_bf16 : hopper_backward_fp16;
+  }
   kernel({.problem = problem,
           .q = queue.readable(q),
           .k = queue.readable(k),
@@ -118,19 +159,22 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor q, Tensor k, Tensor v, Tensor
 
 Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_table, double scale,
               int64_t window_left, int64_t window_right, OptionalTensor starts, double softcap,
-              OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse) {
-  DecodeParams params =
+              OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse,
+              bool portable) {
+  Problem problem =
       checked_cache(q, k, v, lengths, starts, page_table, scale, window_left, window_right);
-  const Problem problem = params.forward.problem;
-  STD_TORCH_CHECK(softcap >= 0, "softcap must be positive, or zero for none");
-  params.softcap = static_cast<float>(softcap);
-  params.slopes = checked_slopes(alibi_slopes, problem, q);
+  add_transform(problem, q, softcap, alibi_slopes);
   TorchQueue queue(q.get_device_index());
-  const Tensor out = allocate_like(q);
+  const Tensor out = allocate_output(q, problem);
   if (q.numel() == 0) return out;
 
-  params.forward = forward_params(problem, q, k, v, sinks, out, lse, queue);
-  (is_bf16(q) ? portable_decode_bf16 : portable_decode_fp16)(params, queue);
+  const ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, queue);
+  auto kernel = decode_kernel(problem, is_bf16(q), portable, queue.device);
+  if (!portable && fills_forward_tiles(problem) && tma_reads_cache(params) &&
+      runs_hopper_kernels(queue.device)) {
+    kernel = is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16;
+  }
+  kernel(params, queue);
   return out;
 }
 
@@ -145,15 +189,18 @@ STABLE_TORCH_LIBRARY(tile_attn, library) {
   library.def(
       "forward(Tensor q, Tensor k, Tensor v, Tensor? q_offsets, Tensor? k_offsets, float scale, "
       "int window_left, int window_right, bool portable, Tensor? sinks, "
-      "Tensor(a!)? lse, Tensor(b!)? statistics) -> Tensor");
+      "Tensor(a!)? lse, Tensor(b!)? statistics, float softcap=0., Tensor? alibi_slopes=None, "
+      "Tensor? mask=None, float dropout_p=0., Tensor? seed=None) -> Tensor");
   library.def(
       "backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics, Tensor out_grad, "
       "Tensor? lse_grad, Tensor? q_offsets, Tensor? k_offsets, float scale, int window_left, "
-      "int window_right, bool deterministic, Tensor(a!)? row_dots) -> (Tensor, Tensor, Tensor)");
+      "int window_right, bool portable, bool deterministic, Tensor(a!)? row_dots, float "
+      "softcap=0., Tensor? alibi_slopes=None, Tensor? mask=None, float dropout_p=0., Tensor? "
+      "seed=None) -> (Tensor, Tensor, Tensor)");
   library.def(
       "decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? page_table, float scale, "
       "int window_left, int window_right, Tensor? starts, float softcap, Tensor? alibi_slopes, "
-      "Tensor? sinks, Tensor(a!)? lse) -> Tensor");
+      "Tensor? sinks, Tensor(a!)? lse, bool portable) -> Tensor");
 }
 
 // Registered for every device, so that a tensor on the wrong one gets an error that names it.

@@ -45,6 +45,14 @@ inline Tensor allocate_like(const Tensor& tensor) {
   return allocate(shape_of(tensor), dtype_code(tensor), tensor.get_device_index());
 }
 
+inline std::array<int64_t, 4> output_shape(const Tensor& q, const Problem& problem) {
+  return {q.size(0), q.size(1), q.size(2), problem.v_dim};
+}
+
+inline Tensor allocate_output(const Tensor& q, const Problem& problem) {
+  return allocate(output_shape(q, problem), dtype_code(q), q.get_device_index());
+}
+
 // An axis of one element may have any stride, so it gets one that every kernel accepts.
 inline View view_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes(), strides = tensor.strides();

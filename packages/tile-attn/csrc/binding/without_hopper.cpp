@@ -15,5 +15,7 @@ void hopper_forward_fp16(const ForwardParams&, Queue&) { absent(); }
 void hopper_forward_bf16(const ForwardParams&, Queue&) { absent(); }
 void hopper_backward_fp16(const BackwardParams&, Queue&) { absent(); }
 void hopper_backward_bf16(const BackwardParams&, Queue&) { absent(); }
+void hopper_decode_fp16(const ForwardParams&, Queue&) { absent(); }
+void hopper_decode_bf16(const ForwardParams&, Queue&) { absent(); }
 
 }  // namespace tile_attn

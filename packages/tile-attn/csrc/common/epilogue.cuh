@@ -3,6 +3,7 @@
 
 #include "common/scheduler.cuh"
 #include "common/softmax.cuh"
+#include "common/transform.cuh"
 
 namespace tile_attn {
 
@@ -67,14 +68,32 @@ TILE_DEVICE void store_statistics(const ForwardParams& params, const Tile& tile,
 }
 
 // Normalises and stores a warp's 16 output rows, from `row` on, and their statistics.
-template <class Element, int kDim>
+template <class Element, bool kGeneral, int kDim>
 TILE_DEVICE void store_output(const ForwardParams& params, const Tile& tile, int row,
                               Accumulator<kDim>& out, const SoftmaxResult& softmax) {
-  out.scale_rows(softmax.normaliser());
+  out.scale_rows(softmax.normaliser(dropout_gain<kGeneral>(params.problem)));
   store_rows(narrow<Element>(out),
              row_pointer(params.out, tile.batch, tile.queries.start, tile.head),
-             params.out.row_stride, row, tile.queries.length, params.problem.dim);
+             params.out.row_stride, row, tile.queries.length, params.problem.v_dim);
   store_statistics(params, tile, row, softmax);
+}
+
+// Stores the gradients of a warp's 16 keys, from the tile's row `row` on. Where warps share out the
+// head dim, `part` says which share these are.
+template <class Element, bool kGeneral, int kDim, int kValueDim>
+TILE_DEVICE void store_key_gradients(const BackwardParams& params, const Tile& tile, int row,
+                                     Accumulator<kDim>& k_grad, Accumulator<kValueDim>& v_grad,
+                                     int part) {
+  const Problem& problem = params.problem;
+  const auto store = [&](const View& view, auto& gradient, float factor, int column, int dim) {
+    gradient.scale_rows({{factor, factor}});
+    store_rows(narrow<Element>(gradient),
+               row_pointer(view, tile.batch, tile.keys.start, tile.kv_head) + column,
+               view.row_stride, tile.row + row, tile.keys.length, dim - column);
+  };
+  const float gain = dropout_gain<kGeneral>(problem);
+  store(params.k_grad, k_grad, gain * problem.scale, part * kDim, problem.dim);
+  store(params.v_grad, v_grad, gain, part * kValueDim, problem.v_dim);
 }
 
 }  // namespace tile_attn

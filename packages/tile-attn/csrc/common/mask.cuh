@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/fragment.cuh"
-#include "params.h"
+#include "common/scheduler.cuh"
 
 namespace tile_attn {
 
@@ -18,22 +18,20 @@ struct Band {
   int high;
   int columns;
 
-  static TILE_DEVICE Band keys_of_queries(const Problem& problem, int q_len, int k_len) {
-    const int diagonal = k_len - q_len;
-    return {diagonal - problem.window_left, diagonal + problem.window_right, k_len};
-  }
-
-  static TILE_DEVICE Band queries_of_keys(const Problem& problem, int q_len, int k_len) {
-    const int diagonal = q_len - k_len;
-    return {diagonal - problem.window_right, diagonal + problem.window_left, q_len};
+  // `kAxis` says whether the rows are queries or keys.
+  template <Axis kAxis>
+  static TILE_DEVICE Band of(const Problem& problem, int q_len, int k_len) {
+    if constexpr (kAxis == Axis::kKeys) {
+      return {q_len - k_len - problem.window_right, q_len - k_len + problem.window_left, q_len};
+    }
+    return {k_len - q_len - problem.window_left, k_len - q_len + problem.window_right, k_len};
   }
 
   // The column blocks that `rows` rows from `row` on can see. Never empty: rows that see nothing
   // get one fully masked block, which spares every kernel a special case.
-  template <int kBlock>
-  TILE_DEVICE BlockRange blocks(int row, int rows) const {
-    const int end = max(ceil_div(clamp(row + rows + high, 0, columns), kBlock), 1);
-    return {min(max(row + low, 0) / kBlock, end - 1), end};
+  TILE_DEVICE BlockRange blocks(int row, int rows, int block) const {
+    const int end = max(ceil_div(clamp(row + rows + high, 0, columns), block), 1);
+    return {min(max(row + low, 0) / block, end - 1), end};
   }
 
   // Stacked groups of `rows` rows share the blocks `all`, and must go through equally many. If each

@@ -9,7 +9,6 @@
 
 namespace tile_attn {
 
-constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 constexpr unsigned kWholeWarp = 0xffffffffu;
 
@@ -55,6 +54,12 @@ TILE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 TILE_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+TILE_DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -41,6 +41,11 @@ TILE_DEVICE bool is_padding(const Problem& problem, int segment) {
   return problem.q_offsets && (segment == 0 || segment > problem.sequences);
 }
 
+// The row of the batch, or the packed sequence. Padding counts as the nearest one.
+TILE_DEVICE int sequence_of(const Problem& problem, const Tile& tile) {
+  return problem.q_offsets ? clamp(tile.segment - 1, 0, problem.sequences - 1) : tile.batch;
+}
+
 TILE_DEVICE Span segment_span(const int* offsets, int sequences, int total, int segment) {
   const int start = segment_start(offsets, sequences, total, segment);
   return {start, max(segment_start(offsets, sequences, total, segment + 1) - start, 0)};
@@ -48,15 +53,22 @@ TILE_DEVICE Span segment_span(const int* offsets, int sequences, int total, int 
 
 // Drops the keys before a query tile's window, so that its blocks start where the window does and
 // it meets as few as possible. The diagonal is counted from the end, and so stays where it is.
+// A mask and dropout count keys from the start, so with them all keys stay.
 TILE_DEVICE void trim_keys(const Problem& problem, Tile& tile) {
+  if (problem.mask.data || problem.dropout.seed) return;
   const int unseen =
       max(tile.row + tile.keys.length - tile.queries.length - problem.window_left, 0);
   tile.keys = {tile.keys.start + unseen, tile.keys.length - unseen};
 }
 
+// Query rows left over, in steps of 64, hang off the top, where a causal mask makes them cheap.
+TILE_DEVICE int overhang(int queries, int tile_rows) {
+  return (ceil_div(queries, tile_rows) * tile_rows - queries) / 64 * 64;
+}
+
 inline bool tiles_cost_the_same(const Problem& problem) {
-  return !problem.q_offsets && problem.window_left >= problem.k_len &&
-         problem.window_right >= problem.q_len;
+  return !problem.q_offsets && !problem.mask.data && !problem.cache.lengths &&
+         problem.window_left >= problem.k_len && problem.window_right >= problem.q_len;
 }
 
 // Which rows are cut into tiles. A tile of keys stands for all query heads of its group.
@@ -122,9 +134,9 @@ class TileOrder {
     tile.kv_head = head / sharing;
     tile.head = kOverKeys ? head * (problem.heads / problem.kv_heads) : head;
 
-    // Query rows left over, in steps of 64, hang off the top, where a causal mask makes them cheap.
-    const int overhang = (tiles * kRows - tile.queries.length) / 64 * 64;
-    tile.row = kOverKeys ? index / width * kRows : (tiles - 1 - index / width) * kRows - overhang;
+    tile.row = kOverKeys
+                   ? index / width * kRows
+                   : (tiles - 1 - index / width) * kRows - overhang(tile.queries.length, kRows);
     if constexpr (!kOverKeys) trim_keys(problem, tile);
     return true;
   }

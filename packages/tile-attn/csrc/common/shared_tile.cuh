@@ -24,6 +24,11 @@ struct SharedTile {
   // The tile that lies `count` tiles further on.
   TILE_DEVICE SharedTile operator[](int count) const { return {address + count * kBytes}; }
 
+  // What is left from a row, which is a multiple of 8, and from a panel on.
+  TILE_DEVICE SharedTile from(int row, int panel = 0) const {
+    return {address + panel * kPanelBytes + row * kPanelRowBytes};
+  }
+
   // The address of columns 8 * index to 8 * index + 7 of a row.
   TILE_DEVICE uint32_t chunk(int row, int index) const {
     return address + index / 8 * kPanelBytes + row * kPanelRowBytes + (index ^ row) % 8 * 16;
@@ -40,11 +45,19 @@ struct SharedTile {
     return chunk(row + lane_index() % 16, lane_index() / 16);
   }
 
-  TILE_DEVICE Operand<kColumns> load_rows(int row) const {
-    const uint32_t origin = operand_origin(row);
-    Operand<kColumns> result;
+  // The same for the block at (0, column), with its rows taken as the Operand's columns.
+  TILE_DEVICE uint32_t transposed_origin(int column) const {
+    const int lane = lane_index();
+    return chunk(lane % 8 + lane / 16 * 8, column / 8 + lane / 8 % 2);
+  }
+
+  // `column` is a multiple of `kWidth`.
+  template <int kWidth = kColumns>
+  TILE_DEVICE Operand<kWidth> load_rows(int row, int column = 0) const {
+    const uint32_t origin = step(operand_origin(row), 0, column / 8);
+    Operand<kWidth> result;
 #pragma unroll
-    for (int k = 0; k < kColumns / 16; ++k) {
+    for (int k = 0; k < kWidth / 16; ++k) {
       load_matrices(result.pairs + 4 * k, step(origin, 0, 2 * k));
     }
     return result;

@@ -40,17 +40,19 @@ TILE_DEVICE RowResult conclude(RowSum row, float scale_log2) {
 struct SoftmaxResult {
   RowResult of[2];
 
-  TILE_DEVICE RowValues normaliser() const { return {{of[0].normaliser, of[1].normaliser}}; }
+  TILE_DEVICE RowValues normaliser(float gain) const {
+    return {{of[0].normaliser * gain, of[1].normaliser * gain}};
+  }
 };
 
-// A head's sink as a raw score, which `scale` brings back to the logit that it is.
-TILE_DEVICE float raw_sink(const ForwardParams& params, int head, float scale) {
-  return params.sinks ? __fdividef(__ldg(params.sinks + head), scale) : minus_infinity();
+// A head's sink as a raw score, which the scale brings back to the logit that it is.
+TILE_DEVICE float raw_sink(const ForwardParams& params, int head) {
+  if (!params.sinks) return minus_infinity();
+  return __fdividef(__ldg(params.sinks + head), params.problem.scale);
 }
 
 TILE_DEVICE float raw_sink(const ForwardParams& params, const Tile& tile) {
-  if (is_padding(params.problem, tile.segment)) return minus_infinity();
-  return raw_sink(params, tile.head, params.problem.scale);
+  return is_padding(params.problem, tile.segment) ? minus_infinity() : raw_sink(params, tile.head);
 }
 
 // Where absorb() has its branch for huge peaks. The result is the same, but a branch keeps the

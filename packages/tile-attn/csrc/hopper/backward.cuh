@@ -3,9 +3,9 @@
 // their gradients are already in registers as the left factors of v's and k's gradients.
 #pragma once
 
+#include "common/key_copies.cuh"
+#include "common/score_gradient.cuh"
 #include "hopper/jobs.cuh"
-#include "hopper/key_copies.cuh"
-#include "hopper/query_gradient.cuh"
 #include "hopper/tile_sizes.cuh"
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"
@@ -17,7 +17,8 @@ struct BackwardArguments {
   TensorMap q, k, v, out_grad;
   BackwardParams params;
   TileOrder<Shape::kKeys, Axis::kKeys> order;
-  QueryBlock<Shape>* blocks;
+  MaskTable mask;
+  QueryBlock<typename Shape::Sums>* blocks;
   int* claimed;
   int* progress;  // One counter for each job, if the order of additions matters.
   int group;      // Query heads for each key head.
@@ -29,13 +30,15 @@ template <class Shape>
 struct BackwardStorage {
   using QueryTile = typename Shape::QueryTile;
   using KeyTile = typename Shape::KeyTile;
+  using OutputTile = typename Shape::OutputTile;
+  using ValueTile = typename Shape::ValueTile;
   using ScoreTile = typename Shape::ScoreTile;
   using QueryRing = Ring<Shape::kStages>;
   using KeyRing = Ring<Shape::kKeyStages>;
 
   uint8_t k_bytes[Shape::kKeyStages][KeyTile::kBytes];
-  uint8_t v_bytes[KeyTile::kBytes];
-  uint8_t q_bytes[Shape::kStages][2][QueryTile::kBytes];
+  uint8_t v_bytes[ValueTile::kBytes];
+  uint8_t q_bytes[Shape::kStages][QueryTile::kBytes + OutputTile::kBytes];
   uint8_t score_bytes[2][ScoreTile::kBytes];
   BlockStatistics<Shape::kQueries> statistics[Shape::kStages];
   uint8_t k_barriers[KeyRing::kBytes];
@@ -48,11 +51,11 @@ struct BackwardStorage {
   TILE_DEVICE KeyTile k(uint32_t job) {
     return KeyTile{shared_address(k_bytes)}[KeyRing::stage(job)];
   }
-  TILE_DEVICE KeyTile v() { return {shared_address(v_bytes)}; }
+  TILE_DEVICE ValueTile v() { return {shared_address(v_bytes)}; }
   TILE_DEVICE QueryTile q(uint32_t use) {
-    return QueryTile{shared_address(q_bytes)}[2 * QueryRing::stage(use)];
+    return {shared_address(q_bytes) + QueryRing::stage(use) * uint32_t{sizeof(q_bytes[0])}};
   }
-  TILE_DEVICE QueryTile out_grad(uint32_t use) { return q(use)[1]; }
+  TILE_DEVICE OutputTile out_grad(uint32_t use) { return {q(use)[1].address}; }
   TILE_DEVICE auto& rows(uint32_t use) { return statistics[QueryRing::stage(use)]; }
   TILE_DEVICE ScoreTile score_grad(uint32_t use) {
     return ScoreTile{shared_address(score_bytes)}[use % 2];
@@ -77,11 +80,10 @@ TILE_DEVICE void schedule(const BackwardArguments<Shape>& args, BackwardStorage<
   shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
     const Tile tile = job.tile;
     prefetch_tile<typename Shape::KeyTile>(args.k, stored_keys(args, tile), tile.row);
-    prefetch_tile<typename Shape::KeyTile>(args.v, stored_keys(args, tile), tile.row);
-    // Without queries there are no statistics to read, not even for a fully masked block.
-    const Band band = Band::queries_of_keys(problem, tile.queries.length, tile.keys.length);
-    job.blocks = tile.queries.length == 0 ? BlockRange{1, 1}
-                                          : band.blocks<Shape::kQueries>(tile.row, Shape::kKeys);
+    prefetch_tile<typename Shape::ValueTile>(args.v, stored_keys(args, tile), tile.row);
+    job.route =
+        args.mask.template route<Shape::kKeys, Shape::kQueries, Axis::kKeys, Shape::kGeneral>(
+            problem, tile);
   });
 }
 
@@ -102,15 +104,17 @@ TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shap
     for (int head = 0; head < args.group; ++head) {
       Origin queries = query_origin(problem, job.tile);
       queries.head += head;
-      const int first = first_query_block<Shape>(problem, job.tile) + head * args.slots;
+      const int first =
+          first_query_block<typename Shape::Sums>(problem, job.tile) + head * args.slots;
 #pragma unroll 1
-      for (int block = job.blocks.end - 1; block >= job.blocks.first; --block, ++use) {
+      for (int step = job.route.steps.end - 1; step >= job.route.steps.first; --step, ++use) {
+        const int block = job.route.at<Shape::kGeneral>(step).index;
         const Barrier full = shared.q_ring().full(use);
         shared.q_ring().await_empty(use);
-        full.arrive_expecting(2 * Shape::QueryTile::kBytes + sizeof(shared.rows(use)));
+        full.arrive_expecting(sizeof(shared.q_bytes[0]) + sizeof(shared.rows(use)));
+        copy_bytes(&shared.rows(use), &args.blocks[first + block], sizeof(shared.rows(use)), full);
         copy_tile(shared.q(use), args.q, queries, block * Shape::kQueries, full);
         copy_tile(shared.out_grad(use), args.out_grad, queries, block * Shape::kQueries, full);
-        copy_bytes(&shared.rows(use), &args.blocks[first + block], sizeof(shared.rows(use)), full);
       }
     }
     shared.jobs.request_next();
@@ -125,26 +129,22 @@ TILE_DEVICE void order_additions(const BackwardArguments<Shape>& args,
   for (uint32_t jobs = 0, use = 0;; ++jobs) {
     const Job& job = shared.jobs.await(jobs);
     const Tile tile = job.tile;
-    const BlockRange blocks = job.blocks;
-    if (blocks.end == 0) return;
+    const Route route = job.route;
+    if (job.is_stop()) return;
     shared.jobs.request_next();
-    const int slot = (tile.batch * problem.kv_heads + tile.kv_head) *
-                         slot_count<Shape::kKeys>(problem, problem.k_len) +
-                     first_slot<Shape::kKeys>(tile.keys.start, tile.segment) +
-                     tile.row / Shape::kKeys;
-    Progress progress(args.progress + slot, tile.row == 0);
+    Progress progress(args.progress + key_slot<Shape::kKeys>(problem, tile), tile.row == 0);
 #pragma unroll 1
     for (int head = 0; head < args.group; ++head) {
 #pragma unroll 1
-      for (int block = blocks.end - 1; block >= blocks.first; --block) {
-        const int position = (head + 1) * args.slots - block;
+      for (int step = route.steps.end - 1; step >= route.steps.first; --step) {
+        const int position = (head + 1) * args.slots - route.at<Shape::kGeneral>(step).index;
         progress.await_previous(position);
         shared.addition_ring().full(use).arrive();
         shared.addition_ring().await_empty(++use);
         progress.pass(position);
       }
     }
-    progress.pass(INT_MAX);
+    progress.finish(Shape::kGeneral && route.list);
   }
 }
 
@@ -160,7 +160,8 @@ class BackwardConsumer {
   TILE_DEVICE void run() {
     for (;; ++jobs_) {
       shared_.k_ring().await_full(jobs_);
-      const int end = warp_uniform(job().blocks.end), first = warp_uniform(job().blocks.first);
+      const int end = warp_uniform(job().route.steps.end),
+                first = warp_uniform(job().route.steps.first);
       if (end == 0) return;
       begin_job();
 
@@ -168,10 +169,10 @@ class BackwardConsumer {
         Place place{0, end - 1};
         step<false>(place, place);
 #pragma unroll 1
-        while (place.block > first || place.head + 1 < args_.group) {
+        while (place.step > first || place.head + 1 < args_.group) {
           const Place previous = place;
-          place = place.block > first ? Place{place.head, place.block - 1}
-                                      : Place{place.head + 1, end - 1};
+          place = place.step > first ? Place{place.head, place.step - 1}
+                                     : Place{place.head + 1, end - 1};
           step<true>(place, previous);
         }
         shared_.v_ring().release(jobs_);
@@ -185,158 +186,179 @@ class BackwardConsumer {
   }
 
  private:
-  using Scores = Accumulator<Shape::kQueries>;
-  static constexpr int kOwnPieces = Shape::kPieces / 2;
+  static constexpr int kStep = Shape::kStep;
+  using Gradient = ScoreGradient<kStep, Shape::kQueries, Shape::kGeneral>;
+  using Part = Accumulator<Shape::kPartColumns>;
+  static constexpr int kOwnParts = Shape::kOwnParts;
 
   // A block of queries of one head of the group.
   struct Place {
     int head;
-    int block;
+    int step;
   };
 
   TILE_DEVICE const Job& job() const { return shared_.jobs[jobs_]; }
   TILE_DEVICE int group() const { return warp_ / 4; }
   TILE_DEVICE int group_row() const { return Shape::kSplitsDim ? 0 : group() * kWarpgroupRows; }
   TILE_DEVICE int warp_row() const { return group_row() + 16 * (warp_ % 4); }
-  TILE_DEVICE int own_panel() const { return Shape::kSplitsDim ? group() * Shape::kPanels / 2 : 0; }
+  TILE_DEVICE int half() const { return Shape::kSplitsDim ? group() : 0; }
+  TILE_DEVICE Block block_at(Place place) const {
+    return job().route.template at<Shape::kGeneral>(place.step);
+  }
+
+  // Zero, as far as ptxas cannot tell. It would otherwise keep every descriptor of k and v in a
+  // register for the whole job, and wide heads have more of them than there are uniform registers.
+  TILE_DEVICE int varying_zero() const { return Shape::kDim > 128 ? use_ >> 31 : 0; }
+  TILE_DEVICE auto keys() const { return shared_.k(jobs_)[varying_zero()]; }
+  TILE_DEVICE auto values() const { return shared_.v()[varying_zero()]; }
 
   TILE_DEVICE void begin_job() {
     const Problem& problem = args_.params.problem;
     const Tile& tile = job().tile;
     row_ = warp_uniform(tile.row) + warp_row();
     keys_ = warp_uniform(tile.keys.length);
-    band_ = Band::queries_of_keys(problem, warp_uniform(tile.queries.length), keys_);
-    first_block_ = warp_uniform(first_query_block<Shape>(problem, tile));
+    band_ = Band::of<Axis::kKeys>(problem, warp_uniform(tile.queries.length), keys_);
+    first_block_ = warp_uniform(first_query_block<typename Shape::Sums>(problem, tile));
     k_grad_.clear();
     v_grad_.clear();
     shared_.v_ring().await_full(jobs_);
   }
 
-  template <bool kHasPrevious>
-  TILE_DEVICE void step(Place place, Place previous) {
-    Scores weights, score_grad;
-    shared_.q_ring().await_full(use_);
-    start_product<Element, Into::kOverwrite>(weights, over_columns(shared_.k(jobs_), group_row()),
-                                             over_columns(shared_.q(use_)));
-    start_product<Element, Into::kOverwrite>(score_grad, over_columns(shared_.v(), group_row()),
-                                             over_columns(shared_.out_grad(use_)));
-    const bool subtracts_peaks = warp_uniform(shared_.rows(use_).subtracts_peaks);
+  // For `kStep` queries from the block's `query` on, starts v's gradient and returns that of the
+  // scores.
+  TILE_DEVICE Operand<kStep> differentiate(Place place, int query) {
+    Accumulator<kStep> weights, score_grad;
+    constexpr Into kInto = Shape::kGeneral ? Into::kOverwrite : Into::kAdd;
+    if constexpr (kInto == Into::kAdd) {
+      Gradient::start(score_grad, shared_.rows(use_), query);
+      pin(score_grad);
+    }
+    start_product<Element, Into::kOverwrite>(weights, over_columns(keys(), group_row()),
+                                             over_columns(shared_.q(use_), query));
+    start_product<Element, kInto>(score_grad, over_columns(values(), group_row()),
+                                  over_columns(shared_.out_grad(use_), query));
+    const Problem& problem = args_.params.problem;
+    const Block block = block_at(place);
+    const Gradient softmax{problem,
+                           {problem, args_.mask, job().tile, job().tile.head + place.head, row_,
+                            block.index * Shape::kQueries + query, block.partial},
+                           band_,
+                           keys_,
+                           shared_.rows(use_),
+                           query,
+                           warp_uniform(shared_.rows(use_).subtracts_peaks) != 0};
     await_product<1>(weights);
-    recompute_weights(weights, place.block, subtracts_peaks);
+    softmax.begin(weights);
     pin(weights);
     await_product<0>(score_grad);
-    // Using rounded weights here would free registers, but costs q's gradient its accuracy.
-    for_each_column(shared_.rows(use_).delta, [&](int i, float delta) {
-      score_grad.values[i] = weights.values[i] * (score_grad.values[i] - delta);
-    });
+    softmax.finish(weights, score_grad);
     auto narrow_weights = narrow<Element>(weights);
     auto narrow_grad = narrow<Element>(score_grad);
     pin(narrow_grad);
-    start_product<Element, Into::kAdd>(v_grad_, narrow_weights,
-                                       over_rows(shared_.out_grad(use_), own_panel()));
+    start_key_gradient(v_grad_, narrow_weights, shared_.out_grad(use_), query);
+    return narrow_grad;
+  }
 
+  template <int kColumns, class Rows>
+  TILE_DEVICE void start_key_gradient(Accumulator<kColumns>& sums, Operand<kStep>& left, Rows right,
+                                      int query) {
+    const auto own_columns = over_rows(right, half() * kColumns / kPanelColumns);
+    start_product<Element, Into::kAdd>(sums, left, own_columns.template rows_from<kStep>(query));
+  }
+
+  template <bool kHasPrevious>
+  TILE_DEVICE void step(Place place, Place previous) {
+    int query = 0;
+    Operand<kStep> score_grad;
     const auto start_k_grad = [&] {
-      start_product<Element, Into::kAdd>(k_grad_, narrow_grad,
-                                         over_rows(shared_.q(use_), own_panel()));
+      start_key_gradient(k_grad_, score_grad, shared_.q(use_), query);
     };
     const auto share_score_grad = [&] {
-      shared_.score_ring().await_empty(use_);
-      if (!Shape::kSplitsDim || group() == 0)
-        share_rows(shared_.score_grad(use_), warp_row(), narrow_grad);
-      shared_.score_ring().full(use_).arrive_as_warp();
+      if (query == 0) shared_.score_ring().await_empty(use_);
+      if (!Shape::kSplitsDim || group() == 0) {
+        share_rows(shared_.score_grad(use_), warp_row(), score_grad, query);
+      }
+      if (query + kStep == Shape::kQueries) shared_.score_ring().full(use_).arrive_as_warp();
     };
 
+    shared_.q_ring().await_full(use_);
+    if constexpr (kStep < Shape::kQueries) {
+      score_grad = differentiate(place, query);
+      start_k_grad();
+      share_score_grad();
+      query += kStep;
+    }
+    score_grad = differentiate(place, query);
     if constexpr (kHasPrevious) {
-      Piece piece;
+      Part part;
       shared_.score_ring().await_full(use_ - 1);
-      start_piece(piece, 0);
-      if constexpr (kOwnPieces == 2) {
-        share_score_grad();
-        await_product<0>(piece);
-        add_piece(piece, 0, previous);
-        start_piece(piece, 1);
-        start_k_grad();
-      } else {
-        start_k_grad();
-        share_score_grad();
+      start_part(part, 0);
+      if constexpr (kOwnParts > 1) share_score_grad();
+#pragma unroll
+      for (int own = 1; own < kOwnParts; ++own) {
+        await_product<0>(part);
+        add_part(part, own - 1, previous);
+        start_part(part, own);
       }
-      await_product<1>(piece);
-      add_piece(piece, kOwnPieces - 1, previous);
+      start_k_grad();
+      if constexpr (kOwnParts == 1) share_score_grad();
+      await_product<1>(part);
+      add_part(part, kOwnParts - 1, previous);
     } else {
       start_k_grad();
       share_score_grad();
     }
     await_product<0>(k_grad_);
     pin(v_grad_);
-    shared_.q_ring().release(use_++);
+    // Every lane read the statistics, and racecheck takes no lane's arrival for another's.
+    shared_.q_ring().empty(use_++).arrive();
   }
 
-  // Calls `visit(i, value)` with the value of the column of each of the thread's scores.
-  template <class Visit>
-  static TILE_DEVICE void for_each_column(const float* values, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; i += 4) {
-      const float2 pair = *reinterpret_cast<const float2*>(values + column_of(i) + lane_column());
-#pragma unroll
-      for (int j = 0; j < 4; ++j) visit(i + j, j % 2 ? pair.y : pair.x);
-    }
+  // Where this group's `own`-th part of q's gradient lies.
+  TILE_DEVICE int stack_of(int own) const {
+    return Shape::kPartsPerStack == 2 ? own : group() * kOwnParts + own;
+  }
+  TILE_DEVICE int part_column() const {
+    return Shape::kPartsPerStack == 2 ? group() * Shape::kPartColumns : 0;
   }
 
-  TILE_DEVICE void recompute_weights(Scores& scores, int block, bool subtracts_peaks) {
-    band_.apply(scores, row_, block * Shape::kQueries);
-    hide_rows(scores, row_, keys_);
-    if (subtracts_peaks) {
-      for_each_column(shared_.rows(use_).peak,
-                      [&](int i, float peak) { scores.values[i] -= peak; });
-    }
-    const float scale_log2 = args_.params.problem.scale * kLog2E;
-    for_each_column(shared_.rows(use_).shift, [&](int i, float shift) {
-      scores.values[i] = fast_exp2(fmaf(scores.values[i], scale_log2, -shift));
-    });
-  }
-
-  // Starts one of this group's pieces of the previous block's query gradient.
-  TILE_DEVICE void start_piece(Piece& piece, int own) {
-    const int index = group() * kOwnPieces + own;
+  // Starts one of this group's parts of the previous block's query gradient.
+  TILE_DEVICE void start_part(Part& part, int own) {
     start_product<Element, Into::kOverwrite>(
-        piece, over_rows(shared_.score_grad(use_ - 1), index / Shape::kPanels),
-        over_rows(shared_.k(jobs_), index % Shape::kPanels));
+        part, over_rows(shared_.score_grad(use_ - 1), stack_of(own) / Shape::kPanels),
+        over_rows(keys(), stack_of(own) % Shape::kPanels, part_column()));
   }
 
-  TILE_DEVICE void add_piece(const Piece& piece, int own, Place place) {
-    const bool last = own == kOwnPieces - 1;
+  TILE_DEVICE void add_part(const Part& part, int own, Place place) {
+    const bool last = own == kOwnParts - 1;
     if (last) shared_.score_ring().release(use_ - 1);
     if (own == 0 && args_.progress) shared_.addition_ring().await_full(use_ - 1);
-    args_.blocks[first_block_ + place.head * args_.slots + place.block]
-        .sums[group() * kOwnPieces + own][warp_ % 4]
-        .add(piece);
+    const int piece = 4 * stack_of(own) + warp_ % 4;
+    // Where the shape's dim fills its panels, a test would cost more than it saves.
+    const int columns =
+        Shape::kDim == Shape::kPanels * kPanelColumns
+            ? kPanelColumns
+            : Shape::Sums::columns_of(piece, args_.params.problem.dim) - part_column();
+    args_.blocks[first_block_ + place.head * args_.slots + block_at(place).index].sums[piece].add(
+        part, part_column(), columns);
     if (last) shared_.addition_ring().release(use_ - 1);
   }
 
   TILE_DEVICE void finish_query_gradient(Place place) {
     shared_.score_ring().await_full(use_ - 1);
 #pragma unroll
-    for (int own = 0; own < kOwnPieces; ++own) {
-      Piece piece;
-      start_piece(piece, own);
-      await_product<0>(piece);
-      add_piece(piece, own, place);
+    for (int own = 0; own < kOwnParts; ++own) {
+      Part part;
+      start_part(part, own);
+      await_product<0>(part);
+      add_part(part, own, place);
     }
   }
 
   TILE_DEVICE void store() {
-    const BackwardParams& params = args_.params;
     const Tile tile = job().tile;
-    const int column = own_panel() * kPanelColumns;
-    const auto store_to = [&](const View& view, const Accumulator<Shape::kOwnDim>& gradient) {
-      store_rows(narrow<Element>(gradient),
-                 row_pointer(view, tile.batch, tile.keys.start, tile.kv_head) + column,
-                 view.row_stride, tile.row + warp_row(), tile.keys.length,
-                 params.problem.dim - column);
-    };
-    k_grad_.scale_rows({{params.problem.scale, params.problem.scale}});
-    store_to(params.k_grad, k_grad_);
-    store_to(params.v_grad, v_grad_);
+    store_key_gradients<Element, Shape::kGeneral>(args_.params, tile, warp_row(), k_grad_, v_grad_,
+                                                  half());
     __syncwarp();
   }
 
@@ -347,7 +369,8 @@ class BackwardConsumer {
   uint32_t use_ = 0;
   int row_, keys_, first_block_;
   Band band_;
-  Accumulator<Shape::kOwnDim> k_grad_, v_grad_;
+  Accumulator<Shape::kOwnDim> k_grad_;
+  Accumulator<Shape::kOwnValueDim> v_grad_;
 };
 
 template <class Element, class Shape>
@@ -364,7 +387,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shared.addition_ring().init(1, Shape::kWarps);
     shared.k_ring().init(1, Shape::kWarps);
     shared.v_ring().init(1, Shape::kWarps);
-    shared.q_ring().init(1, Shape::kWarps);
+    shared.q_ring().init(1, 32 * Shape::kWarps);
     shared.score_ring().init(Shape::kWarps, Shape::kWarps);
   }
   publish_barriers();
@@ -385,32 +408,30 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   constexpr int kSharedBytes = sizeof(BackwardStorage<Shape>);
   static_assert(kSharedBytes <= kSharedLimit);
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, queue.device);
-  const int copies = key_head_copies<Shape>(whole.problem, multiprocessors);
+  const int copies = key_head_copies(whole.problem, Shape::kKeys, multiprocessors);
   const BackwardParams params = copies > 1 ? with_copies(whole, copies, queue) : whole;
   const Problem& problem = params.problem;
-  const TileOrder<Shape::kQueries> query_order(problem, queue.device);
   const TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
-  auto* blocks = scratch<QueryBlock<Shape>>(queue, query_order.count());
   int* counters = zeroed_counters(queue, 1 + (params.deterministic ? order.count() : 0));
+  const QueryGradient<Element, typename Shape::Sums> q_grad(params, queue);
 
   const BackwardArguments<Shape> args{
-      describe(params.q, problem, problem.q_len, problem.heads, Shape::kQueries),
-      describe(params.k, problem, problem.k_len, whole.problem.kv_heads, Shape::kKeys),
-      describe(params.v, problem, problem.k_len, whole.problem.kv_heads, Shape::kKeys),
-      describe(params.out_grad, problem, problem.q_len, problem.heads, Shape::kQueries),
+      describe(params.q, query_rows(problem), problem.heads, problem.dim, Shape::kQueries),
+      describe(params.k, key_rows(problem), whole.problem.kv_heads, problem.dim, Shape::kKeys),
+      describe(params.v, key_rows(problem), whole.problem.kv_heads, problem.v_dim, Shape::kKeys),
+      describe(params.out_grad, query_rows(problem), problem.heads, problem.v_dim, Shape::kQueries),
       params,
       order,
-      blocks,
+      tabulate_mask(problem, {Axis::kKeys, Shape::kKeys, Shape::kQueries}, queue),
+      q_grad.blocks(),
       counters,
       params.deterministic ? counters + 1 : nullptr,
       problem.heads / problem.kv_heads,
       slot_count<Shape::kQueries>(problem, problem.q_len),
       copies};
-  const Grid over_queries{query_order.count(), Shape::kPieces * kWarpgroupThreads};
-  launch<prepare_kernel<Element, Shape>>(over_queries, queue, params, query_order, blocks);
   launch<backward_kernel<Element, Shape>>(
       {min(order.count(), multiprocessors), Shape::kThreads, kSharedBytes}, queue, args);
-  launch<round_kernel<Element, Shape>>(over_queries, queue, params, query_order, blocks);
+  q_grad.round(queue);
   if (copies > 1) sum_copies<Element>(params, whole, queue);
 }
 

@@ -68,7 +68,11 @@ struct Ring {
   TILE_DEVICE void await_full(uint32_t use) const { full(use).wait(use / kStages % 2); }
   TILE_DEVICE void await_empty(uint32_t use) const { empty(use).wait(~(use / kStages) % 2); }
 
-  TILE_DEVICE void release(uint32_t use) const { empty(use).arrive_as_warp(); }
+  // For a whole warp, whose other lanes may have read the buffer too.
+  TILE_DEVICE void release(uint32_t use) const {
+    __syncwarp();
+    empty(use).arrive_as_warp();
+  }
 };
 
 TILE_DEVICE void named_sync(int id, int threads) {

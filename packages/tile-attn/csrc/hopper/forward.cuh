@@ -4,7 +4,8 @@
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "common/mask.cuh"
+#include "common/transform.cuh"
+#include "hopper/cache.cuh"
 #include "hopper/jobs.cuh"
 #include "hopper/tile_sizes.cuh"
 #include "hopper/tma.cuh"
@@ -17,6 +18,8 @@ struct ForwardArguments {
   TensorMap q, k, v, out;
   ForwardParams params;
   TileOrder<Shape::kRows> order;
+  MaskTable mask;
+  CacheLayout k_cache, v_cache;
   int* claimed;
 };
 
@@ -24,13 +27,14 @@ template <class Shape>
 struct ForwardStorage {
   using QueryTile = typename Shape::QueryTile;
   using KeyTile = typename Shape::KeyTile;
+  using ValueTile = typename Shape::ValueTile;
   using OutputTile = typename Shape::OutputTile;
   using KeyRing = Ring<Shape::kKeyStages>;
   using ValueRing = Ring<Shape::kValueStages>;
 
   uint8_t q_bytes[Shape::kGroups][QueryTile::kBytes];
   uint8_t k_bytes[Shape::kKeyStages][KeyTile::kBytes];
-  uint8_t v_bytes[Shape::kValueStages][KeyTile::kBytes];
+  uint8_t v_bytes[Shape::kValueStages][ValueTile::kBytes];
   uint8_t out_bytes[Shape::kStagesOutput ? 4 * Shape::kGroups * OutputTile::kBytes : 8];
   uint8_t q_barriers[Shape::kGroups][Ring<1>::kBytes];
   uint8_t k_barriers[KeyRing::kBytes];
@@ -41,8 +45,8 @@ struct ForwardStorage {
   TILE_DEVICE KeyTile k(uint32_t use) {
     return KeyTile{shared_address(k_bytes)}[KeyRing::stage(use)];
   }
-  TILE_DEVICE KeyTile v(uint32_t use) {
-    return KeyTile{shared_address(v_bytes)}[ValueRing::stage(use)];
+  TILE_DEVICE ValueTile v(uint32_t use) {
+    return ValueTile{shared_address(v_bytes)}[ValueRing::stage(use)];
   }
   TILE_DEVICE OutputTile out(int warp) { return OutputTile{shared_address(out_bytes)}[warp]; }
   TILE_DEVICE Ring<1> q_ring(int group) { return {shared_address(q_barriers[group])}; }
@@ -56,25 +60,35 @@ TILE_DEVICE int checked_row(const Tile& tile, int offset) {
   return tile.row + offset < 0 ? tile.queries.length : tile.row + offset;
 }
 
+// Keys and values then come from two further warps.
+template <class Shape>
+TILE_DEVICE bool reads_cache(const ForwardArguments<Shape>& args) {
+  return Shape::kGeneral && args.params.problem.cache.lengths;
+}
+
 // Hands out jobs, and warms L2 with their queries, whose buffer frees up late.
 template <class Shape>
 TILE_DEVICE void schedule(const ForwardArguments<Shape>& args, ForwardStorage<Shape>& shared) {
   const Problem& problem = args.params.problem;
   shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
+    if (reads_cache(args)) {
+      job.tile.keys.length = clamp(__ldg(problem.cache.lengths + job.tile.batch), 0, problem.k_len);
+    }
     const Tile tile = job.tile;
     for (int row = 0; row < Shape::kRows; row += kWarpgroupRows) {
       prefetch_tile<typename Shape::QueryTile>(args.q, query_origin(problem, tile),
                                                checked_row(tile, row));
     }
     job.sink = raw_sink(args.params, tile);
-    job.blocks = Band::keys_of_queries(problem, tile.queries.length, tile.keys.length)
-                     .blocks<Shape::kKeys>(tile.row, Shape::kRows);
+    job.route =
+        args.mask.template route<Shape::kRows, Shape::kKeys, Axis::kQueries, Shape::kGeneral>(
+            problem, tile);
   });
 }
 
 template <class Shape>
 TILE_DEVICE void load(const ForwardArguments<Shape>& args, ForwardStorage<Shape>& shared) {
-  constexpr int kLeadBlocks = 2;
+  const Problem& problem = args.params.problem;
   for (uint32_t jobs = 0, use = 0;; ++jobs) {
     const Job job = shared.jobs.await(jobs);
     if (job.is_stop()) {
@@ -85,22 +99,29 @@ TILE_DEVICE void load(const ForwardArguments<Shape>& args, ForwardStorage<Shape>
       return;
     }
 
-    const Origin queries = query_origin(args.params.problem, job.tile);
-    const Origin keys = key_origin(args.params.problem, job.tile);
-    const int last = job.blocks.end - 1;
-    // The queries' buffer frees up late, so the keys that any group starts with go before them.
-    const int with_queries = Shape::kStaggers ? max(last - 1, job.blocks.first) : last;
-#pragma unroll 1
-    for (int block = last; block >= job.blocks.first; --block, ++use) {
-      const int key = block * Shape::kKeys;
-      load_tile(shared.k(use), args.k, keys, key, shared.k_ring(), use);
-      if (block == with_queries) {
-        for (int group = 0; group < Shape::kGroups; ++group) {
-          load_tile(shared.q(group), args.q, queries, checked_row(job.tile, group * kWarpgroupRows),
-                    shared.q_ring(group), jobs, Reuse::kNone);
-        }
+    const Origin queries = query_origin(problem, job.tile);
+    const auto load_queries = [&] {
+      for (int group = 0; group < Shape::kGroups; ++group) {
+        load_tile(shared.q(group), args.q, queries, checked_row(job.tile, group * kWarpgroupRows),
+                  shared.q_ring(group), jobs, Reuse::kNone);
       }
-      if (block == min(job.blocks.first + kLeadBlocks, with_queries)) shared.jobs.request_next();
+    };
+    if (reads_cache(args)) {
+      load_queries();
+      shared.jobs.request_next();
+      continue;
+    }
+
+    const Origin keys = key_origin(problem, job.tile);
+    const int first = job.route.steps.first, last = job.route.steps.end - 1;
+    // The queries' buffer frees up late, so the keys that any group starts with go before them.
+    const int with_queries = Shape::kStaggers ? max(last - 1, first) : last;
+#pragma unroll 1
+    for (int step = last; step >= first; --step, ++use) {
+      const int key = job.route.at<Shape::kGeneral>(step).index * Shape::kKeys;
+      load_tile(shared.k(use), args.k, keys, key, shared.k_ring(), use);
+      if (step == with_queries) load_queries();
+      if (step == min(first + kLeadBlocks, with_queries)) shared.jobs.request_next();
       load_tile(shared.v(use), args.v, keys, key, shared.v_ring(), use);
     }
   }
@@ -121,6 +142,7 @@ class ForwardConsumer {
     Scores scores;
     start_scores(scores);
     turns_.pass();
+    prepare_transform();
     await_product<0>(scores);
     weigh(scores, true);
     weights_ = narrow<Element>(scores);
@@ -128,7 +150,7 @@ class ForwardConsumer {
 
     while (true) {
 #pragma unroll 1
-      while (block_ >= first_block_) {
+      while (step_ >= first_step_) {
         const uint32_t weighed = use_ - 1;
         start_both(scores, weighed);
         const RowValues correction = weigh(scores, false);
@@ -155,6 +177,7 @@ class ForwardConsumer {
       weigh(scores, true);
       await_values(weighed);
       weights_ = narrow<Element>(scores);
+      if constexpr (Shape::kGeneral) pin(weights_);  // Or the scores are spilled for the store.
       store(finished);
       out_.clear();
     }
@@ -164,23 +187,23 @@ class ForwardConsumer {
   using Scores = Accumulator<Shape::kKeys>;
 
   TILE_DEVICE int group() const { return warp_ / 4; }
-  TILE_DEVICE float scale_log2() const { return args_.params.problem.scale * kLog2E; }
+  TILE_DEVICE float scale_log2() const { return args_.params.problem.scale_log2; }
 
   TILE_DEVICE bool begin_job() {
     shared_.q_ring(group()).await_full(jobs_);
     const Job& job = shared_.jobs[jobs_++];
-    block_ = warp_uniform(job.blocks.end) - 1;
-    if (block_ < 0) return false;
-    first_block_ = warp_uniform(job.blocks.first);
+    step_ = warp_uniform(job.route.steps.end) - 1;
+    if (step_ < 0) return false;
+    first_step_ = warp_uniform(job.route.steps.first);
     row_ = warp_uniform(job.tile.row) + 16 * warp_;
-    band_ = Band::keys_of_queries(args_.params.problem, warp_uniform(job.tile.queries.length),
-                                  warp_uniform(job.tile.keys.length));
+    band_ = Band::of<Axis::kQueries>(args_.params.problem, warp_uniform(job.tile.queries.length),
+                                     warp_uniform(job.tile.keys.length));
     if constexpr (Shape::kStaggers) {
       const BlockRange own = band_.share<Shape::kKeys, Shape::kGroups>(
-          {first_block_, block_ + 1}, row_ - 16 * warp_, kWarpgroupRows, group());
-      if (own.end == block_) skip_block();
-      skips_first_ = own.first != first_block_;
-      first_block_ = own.first;
+          {first_step_, step_ + 1}, row_ - 16 * warp_, kWarpgroupRows, group());
+      if (own.end == step_) skip_block();
+      skips_first_ = own.first != first_step_;
+      first_step_ = own.first;
     }
     softmax_ = OnlineSoftmax({{job.sink, job.sink}});
     if constexpr (Shape::kQueriesInRegisters) {
@@ -195,7 +218,7 @@ class ForwardConsumer {
     shared_.v_ring().await_full(use_);
     shared_.k_ring().release(use_);
     shared_.v_ring().release(use_++);
-    --block_;
+    --step_;
   }
 
   TILE_DEVICE void start_scores(Scores& scores) {
@@ -213,6 +236,13 @@ class ForwardConsumer {
     start_product<Element, Into::kAdd>(out_, weights_, over_rows(shared_.v(use)));
   }
 
+  TILE_DEVICE void prepare_transform() {
+    const Job& job = shared_.jobs[jobs_ - 1];
+    const Block block = job.route.at<Shape::kGeneral>(step_);
+    transform_ = {args_.params.problem,       args_.mask,   job.tile, job.tile.head, row_,
+                  block.index * Shape::kKeys, block.partial};
+  }
+
   // One turn. Returns once the scores are ready.
   TILE_DEVICE void start_both(Scores& scores, uint32_t weighed) {
     // A barrier costs time either on the tensor cores or in the softmax's chain.
@@ -221,16 +251,19 @@ class ForwardConsumer {
     if constexpr (!Shape::kBoundByProducts) shared_.v_ring().await_full(weighed);
     start_values(weighed);
     turns_.pass();
+    prepare_transform();
     await_product<1>(scores);
   }
 
   // Turns finished scores into weights, and moves on to the next block.
   TILE_DEVICE RowValues weigh(Scores& scores, bool opens_job) {
     shared_.k_ring().release(use_++);
-    const bool queries_read = Shape::kQueriesInRegisters ? opens_job : block_ == first_block_;
+    const bool queries_read = Shape::kQueriesInRegisters ? opens_job : step_ == first_step_;
     if (queries_read) shared_.q_ring(group()).release(0);
-    band_.apply(scores, row_, block_-- * Shape::kKeys);
+    --step_;
+    transform_.apply(scores, args_.params.problem, band_);
     const RowValues correction = softmax_.absorb(scores, scale_log2());
+    transform_.drop(scores, args_.params.problem);
     pin(scores);
     return correction;
   }
@@ -246,14 +279,14 @@ class ForwardConsumer {
     const SoftmaxResult result = softmax.finish(scale_log2());
     const int row = tile.row + 16 * warp_;
     if constexpr (Shape::kStagesOutput) {
-      out_.scale_rows(result.normaliser());
+      out_.scale_rows(result.normaliser(dropout_gain<Shape::kGeneral>(args_.params.problem)));
       await_stores();
       share_rows(shared_.out(warp_), 0, narrow<Element>(out_));
       store_tile(args_.out, query_origin(args_.params.problem, tile), checked_row(tile, 16 * warp_),
                  shared_.out(warp_));
       store_statistics(args_.params, tile, row, result);
     } else {
-      store_output<Element>(args_.params, tile, row, out_, result);
+      store_output<Element, Shape::kGeneral>(args_.params, tile, row, out_, result);
     }
     __syncwarp();  // Or ptxas takes the main loop for divergent, and shuns uniform registers.
   }
@@ -264,13 +297,14 @@ class ForwardConsumer {
   const Turns<Shape::kGroups> turns_;
   uint32_t jobs_ = 0;
   uint32_t use_ = 0;  // Key blocks whose scores are done.
-  int block_, first_block_, row_;
+  int step_, first_step_, row_;
   bool skips_first_ = false;
   Band band_;
+  ScoreTransform<Shape::kKeys, Axis::kQueries, Shape::kGeneral> transform_;
   OnlineSoftmax softmax_;
   Operand<Shape::kDim> queries_;
   Operand<Shape::kKeys> weights_;
-  Accumulator<Shape::kDim> out_;
+  Accumulator<Shape::kValueDim> out_;
 };
 
 template <class Element, class Shape>
@@ -285,7 +319,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     prefetch_map(args.k);
     prefetch_map(args.v);
     for (int group = 0; group < Shape::kGroups; ++group) shared.q_ring(group).init(1, 4);
-    shared.jobs.init();
+    shared.jobs.init(reads_cache(args) ? 3 : 1);
     shared.k_ring().init(1, 4 * Shape::kGroups);
     shared.v_ring().init(1, 4 * Shape::kGroups);
   }
@@ -295,6 +329,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shrink_registers<Shape::kProducerRegisters>();
     if (warp == 0 && elect_one()) load(args, shared);
     if (warp == 1 && elect_one()) schedule(args, shared);
+    if (warp == 2 && reads_cache(args)) {
+      stream_cache<Shape::kKeys>(args.params.problem, shared.jobs, args.k, args.k_cache,
+                                 shared.k_ring(), [&](uint32_t use) { return shared.k(use); });
+    }
+    if (warp == 3 && reads_cache(args)) {
+      stream_cache<Shape::kKeys>(args.params.problem, shared.jobs, args.v, args.v_cache,
+                                 shared.v_ring(), [&](uint32_t use) { return shared.v(use); });
+    }
   } else {
     grow_registers<Shape::kConsumerRegisters>();
     ForwardConsumer<Element, Shape>(args, shared, warp - 4).run();
@@ -312,13 +354,26 @@ void launch_forward(const ForwardParams& params, Queue& queue) {
   const bool uneven = order.count() > blocks && !tiles_cost_the_same(problem);
   int* claimed = uneven ? zeroed_counters(queue, 1) : nullptr;
 
+  const Cache& cache = problem.cache;
+  const auto layout_of = [&](const View& view) {
+    return cache.lengths ? CacheLayout::of(view, cache, Shape::kKeys)
+                         : CacheLayout{0, Shape::kKeys};
+  };
+  const auto describe_keys = [&](const View& view, int dim) {
+    const CacheLayout layout = layout_of(view);
+    const Rows rows = cache.lengths ? layout.rows(cache) : key_rows(problem);
+    return describe(view, rows, problem.kv_heads, dim, layout.copy_keys);
+  };
   const ForwardArguments<Shape> args{
-      describe(params.q, problem, problem.q_len, problem.heads, kWarpgroupRows),
-      describe(params.k, problem, problem.k_len, problem.kv_heads, Shape::kKeys),
-      describe(params.v, problem, problem.k_len, problem.kv_heads, Shape::kKeys),
-      describe(params.out, problem, problem.q_len, problem.heads, 16),
+      describe(params.q, query_rows(problem), problem.heads, problem.dim, kWarpgroupRows),
+      describe_keys(params.k, problem.dim),
+      describe_keys(params.v, problem.v_dim),
+      describe(params.out, query_rows(problem), problem.heads, problem.v_dim, 16),
       params,
       order,
+      tabulate_mask(problem, {Axis::kQueries, Shape::kRows, Shape::kKeys}, queue),
+      layout_of(params.k),
+      layout_of(params.v),
       claimed};
   launch<forward_kernel<Element, Shape>>({blocks, Shape::kThreads, kSharedBytes}, queue, args);
 }

@@ -2,19 +2,22 @@
 // the loader needs it, which hides the atomic and the divisions without claiming work too early.
 #pragma once
 
-#include "common/mask.cuh"
+#include "common/mask_table.cuh"
 #include "common/scheduler.cuh"
 #include "hopper/barrier.cuh"
 
 namespace tile_attn::hopper {
 
+// How many blocks before the end of a job the forward kernel asks for the next.
+constexpr int kLeadBlocks = 2;
+
 // A tile, and the blocks of the other axis that it meets.
 struct Job {
+  Route route;
   Tile tile;
-  BlockRange blocks;
   float sink;  // As a raw score. The backward pass needs none.
 
-  TILE_DEVICE bool is_stop() const { return blocks.end == 0; }
+  TILE_DEVICE bool is_stop() const { return route.steps.end == 0; }
 };
 
 // Lives in shared memory. Consumers read a job after the first of its loads has reached them.
@@ -36,7 +39,7 @@ class JobQueue {
       if (found) {
         complete(job);
       } else {
-        job.blocks = {0, 0};
+        job.route.steps = {0, 0};
       }
       ring().full(count).arrive();
       if (!found) return;

@@ -1,17 +1,22 @@
-// Tile sizes of the wgmma kernels.
+// Tile sizes of the wgmma kernels. Each table takes the first row that holds the problem.
 #pragma once
 
+#include "common/query_gradient.cuh"
 #include "common/shared_tile.cuh"
 #include "hopper/barrier.cuh"
+#include "portable/tile_sizes.cuh"
 
 namespace tile_attn::hopper {
 
 constexpr int kSharedLimit = 227 * 1024;
 
 // `kGroups` consumer warpgroups own 64 query rows each, and share blocks of `kKeys` keys.
-template <int kDim_, int kGroups_, int kKeys_, int kKeyStages_, int kValueStages_>
+template <int kDim_, int kValueDim_, int kGroups_, int kKeys_, int kKeyStages_, int kValueStages_,
+          Variant kVariant>
 struct ForwardShape {
   static constexpr int kDim = kDim_;
+  static constexpr int kValueDim = kValueDim_;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr int kGroups = kGroups_;
   static constexpr int kKeys = kKeys_;
   static constexpr int kKeyStages = kKeyStages_;
@@ -23,37 +28,63 @@ struct ForwardShape {
 
   using QueryTile = SharedTile<kWarpgroupRows, kDim>;
   using KeyTile = SharedTile<kKeys, kDim>;
-  using OutputTile = SharedTile<16, kDim>;
+  using ValueTile = SharedTile<kKeys, kValueDim>;
+  using OutputTile = SharedTile<16, kValueDim>;
 
   static constexpr bool kBoundByProducts = kDim > 128;
   // Groups may work a block apart where the tile is taller than a block, and the rings are deep.
   static constexpr bool kStaggers = kRows > kKeys&& kKeyStages >= 4 && kValueStages >= 4;
+  static_assert(!(kStaggers && kGeneral), "a mask's blocks are not consecutive");
   // Where they fit: it spares shared memory's bandwidth, and frees their buffer for the next job.
-  static constexpr bool kQueriesInRegisters = kGroups == 2 && kDim <= 128;
+  static constexpr bool kQueriesInRegisters = kGroups == 2 && kDim <= (kGeneral ? 64 : 128);
   // The output leaves by TMA where shared memory has room for it.
-  static constexpr bool kStagesOutput =
-      2 * kGroups * QueryTile::kBytes + (kKeyStages + kValueStages) * KeyTile::kBytes <
-      kSharedLimit;
+  static constexpr bool kStagesOutput = kGroups * (QueryTile::kBytes + 4 * OutputTile::kBytes) +
+                                            kKeyStages * KeyTile::kBytes +
+                                            kValueStages * ValueTile::kBytes <
+                                        kSharedLimit;
 };
 
-// Calls `run` with the smallest shape that holds the head dim.
+// Tiles of 192 queries by 96 keys can waste more on short sequences than a dim of 96 saves on 128.
+inline bool fills_tall_tiles(const Problem& problem) {
+  const auto work = [&](int rows, int keys, int dim) {
+    return 1.f * ceil_div(problem.q_len, rows) * rows * ceil_div(problem.k_len, keys) * keys * dim;
+  };
+  return work(192, 96, 96) < work(128, 128, 128);
+}
+
 template <class Run>
 void with_forward_shape(const Problem& problem, Run run) {
-  if (problem.dim <= 64) return run(ForwardShape<64, 3, 128, 4, 4>{});
-  if (problem.dim <= 96) return run(ForwardShape<96, 3, 96, 3, 2>{});
-  if (problem.dim <= 128) return run(ForwardShape<128, 2, 128, 3, 2>{});
-  if (problem.dim <= 192) return run(ForwardShape<192, 2, 96, 2, 2>{});
-  return run(ForwardShape<256, 2, 80, 2, 2>{});
+  const int dim = widest_dim(problem);
+  // clang-format off
+  //                                         dim  v_dim groups keys k and v stages
+  if (transforms_scores(problem) || problem.cache.lengths) {
+    if (dim <= 64)   return run(ForwardShape< 64,  64,  2,     128, 4, 4, Variant::kGeneral>{});
+    if (dim <= 128)  return run(ForwardShape<128, 128,  2,     128, 3, 2, Variant::kGeneral>{});
+                     return run(ForwardShape<256, 256,  2,      80, 2, 2, Variant::kGeneral>{});
+  }
+  if (dim <= 64)     return run(ForwardShape< 64,  64,  3,     128, 4, 4, Variant::kPlain>{});
+  if (dim <= 96 && fills_tall_tiles(problem))
+                     return run(ForwardShape< 96,  96,  3,      96, 3, 2, Variant::kPlain>{});
+  if (dim <= 128)    return run(ForwardShape<128, 128,  2,     128, 3, 2, Variant::kPlain>{});
+  if (dim <= 192 && problem.v_dim <= 128)
+                     return run(ForwardShape<192, 128,  2,     128, 2, 2, Variant::kPlain>{});
+  if (dim <= 192)    return run(ForwardShape<192, 192,  2,      96, 2, 2, Variant::kPlain>{});
+                     return run(ForwardShape<256, 256,  2,      80, 2, 2, Variant::kPlain>{});
+  // clang-format on
 }
 
 // Two consumer warpgroups keep the gradients of `kKeys` keys in registers while blocks of
 // `kQueries` queries stream past. Each owns 64 of the keys or, where the registers allow only 64
 // keys in all, half of the head dim; both then compute the same scores.
-template <int kDim_, int kKeys_, int kQueries_, int kStages_, int kKeyStages_>
+template <int kDim_, int kValueDim_, int kKeys_, int kQueries_, int kStep_, int kStages_,
+          int kKeyStages_, Variant kVariant>
 struct BackwardShape {
   static constexpr int kDim = kDim_;
+  static constexpr int kValueDim = kValueDim_;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr int kKeys = kKeys_;
   static constexpr int kQueries = kQueries_;
+  static constexpr int kStep = kStep_;  // The queries whose scores fit the registers: all, or half.
   static constexpr int kStages = kStages_;
   static constexpr int kKeyStages = kKeyStages_;
   static constexpr int kWarps = 8;
@@ -62,22 +93,54 @@ struct BackwardShape {
   static constexpr int kConsumerRegisters = 240;
   static constexpr bool kSplitsDim = kKeys == kWarpgroupRows;
   static constexpr int kOwnDim = kSplitsDim ? kDim / 2 : kDim;
+  static constexpr int kOwnValueDim = kSplitsDim ? kValueDim / 2 : kValueDim;
 
   using QueryTile = SharedTile<kQueries, kDim>;
   using KeyTile = SharedTile<kKeys, kDim>;
+  using OutputTile = SharedTile<kQueries, kValueDim>;
+  using ValueTile = SharedTile<kKeys, kValueDim>;
   using ScoreTile = SharedTile<kKeys, kQueries>;
+  using Sums = SumLayout<kQueries, kDim, Family::kHopper>;
 
-  // A block's share of q's gradient is computed in pieces of 64 queries by one panel.
+  // The groups take turns with the parts of q's gradient. A part is 64 queries by one panel or, if
+  // those are odd in number, by half of one.
   static constexpr int kPanels = QueryTile::kPanels;
-  static constexpr int kPieces = kQueries / kWarpgroupRows * kPanels;
+  static constexpr int kStacks = kQueries / kWarpgroupRows * kPanels;
+  static constexpr int kPartsPerStack = 1 + kStacks % 2;
+  static constexpr int kPartColumns = kPanelColumns / kPartsPerStack;
+  static constexpr int kOwnParts = kStacks * kPartsPerStack / 2;
 };
 
 template <class Run>
 void with_backward_shape(const Problem& problem, Run run) {
-  if (problem.dim <= 64) return run(BackwardShape<64, 128, 128, 3, 2>{});
-  if (problem.dim <= 96) return run(BackwardShape<96, 128, 64, 3, 2>{});
-  if (problem.dim <= 128) return run(BackwardShape<128, 128, 64, 3, 2>{});
-  return run(BackwardShape<256, 64, 64, 2, 1>{});
+  const int dim = widest_dim(problem);
+  // clang-format off
+  //                                          dim  v_dim keys queries step q and k stages
+  if (transforms_scores(problem)) {
+    if (dim <= 64)   return run(BackwardShape< 64,  64,  128, 128,     64, 3, 2, Variant::kGeneral>{});
+    if (dim <= 128)  return run(BackwardShape<128, 128,  128,  64,     64, 3, 2, Variant::kGeneral>{});
+                     return run(BackwardShape<256, 256,   64,  64,     64, 2, 1, Variant::kGeneral>{});
+  }
+  if (dim <= 64)     return run(BackwardShape< 64,  64,  128, 128,    128, 3, 2, Variant::kPlain>{});
+  if (dim <= 96)     return run(BackwardShape< 96,  96,  128,  64,     64, 3, 2, Variant::kPlain>{});
+  if (dim <= 128)    return run(BackwardShape<128, 128,  128,  64,     64, 3, 2, Variant::kPlain>{});
+  if (dim <= 192 && problem.v_dim <= 128)
+                     return run(BackwardShape<192, 128,  128,  64,     32, 2, 1, Variant::kPlain>{});
+                     return run(BackwardShape<256, 256,   64,  64,     64, 2, 1, Variant::kPlain>{});
+  // clang-format on
+}
+
+template <class Run>
+void with_decode_shape(const Problem& problem, Run run) {
+  using portable::DecodeShape;
+  const int dim = widest_dim(problem);
+  // clang-format off
+  //                                         dim  slabs keys stages
+  if (dim <= 64)      return run(DecodeShape< 64, 4,    64,  4, Variant::kGeneral>{});
+  if (dim <= 128)     return run(DecodeShape<128, 4,    64,  3, Variant::kGeneral>{});
+  if (dim <= kMaxDim) return run(DecodeShape<256, 4,    32,  2, Variant::kGeneral>{});
+                      return run(DecodeShape<576, 4,    64,  2, Variant::kGeneral>{});
+  // clang-format on
 }
 
 }  // namespace tile_attn::hopper

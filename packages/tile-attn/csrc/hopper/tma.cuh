@@ -37,15 +37,29 @@ inline decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+// The first two axes of a tensor.
+struct Rows {
+  int batch;
+  int length;
+  bool packed;
+};
+
+inline Rows query_rows(const Problem& problem) {
+  return {problem.batch, problem.q_len, problem.q_offsets != nullptr};
+}
+
+inline Rows key_rows(const Problem& problem) {
+  return {problem.batch, problem.k_len, problem.k_offsets != nullptr};
+}
+
 // Describes a tensor for copies of one panel of `tile_rows` rows.
-inline TensorMap describe(const View& view, const Problem& problem, int length, int heads,
-                          int tile_rows) {
-  const bool packed = problem.q_offsets;
+inline TensorMap describe(const View& view, Rows rows, int heads, int dim, int tile_rows) {
+  const auto [batch, length, packed] = rows;
   const auto bytes = [](int64_t stride) { return static_cast<cuuint64_t>(2 * stride); };
   const auto count = [](int size) { return static_cast<cuuint64_t>(size); };
   const cuuint64_t row_bytes = bytes(view.row_stride);
-  const cuuint64_t sizes[] = {count(problem.dim), count(packed ? kPackedRows : length),
-                              count(heads), count(packed ? length + 1 : problem.batch),
+  const cuuint64_t sizes[] = {count(dim), count(packed ? kPackedRows : length), count(heads),
+                              count(packed ? length + 1 : batch),
                               count(packed ? kPackedRows + 1 : 1)};
   const cuuint64_t strides[] = {row_bytes, bytes(view.head_stride),
                                 packed ? row_bytes : bytes(view.batch_stride),
@@ -69,9 +83,12 @@ struct Origin {
   int batch;
   int wrap;
 
-  static TILE_DEVICE Origin of(const Problem& problem, int batch, Span span, int head) {
-    if (!problem.q_offsets) return {span.start, head, batch, 0};
+  static TILE_DEVICE Origin packed(Span span, int head) {
     return {kPackedRows - span.length, head, span.start + span.length, kPackedRows};
+  }
+
+  static TILE_DEVICE Origin of(const Problem& problem, int batch, Span span, int head) {
+    return problem.q_offsets ? packed(span, head) : Origin{span.start, head, batch, 0};
   }
 };
 

@@ -13,6 +13,13 @@ template <int kDepth, int kPanelBytes, bool kFlipped>
 struct Factor {
   uint32_t address;
 
+  // The `kRows` terms from row `row` on.
+  template <int kRows>
+  TILE_DEVICE Factor<kRows, kPanelBytes, true> rows_from(int row) const {
+    static_assert(kFlipped);
+    return {address + row * kPanelRowBytes};
+  }
+
   // The low word of the descriptor of the 16 terms from `depth` on.
   TILE_DEVICE uint32_t descriptor(int depth) const {
     const int offset = kFlipped ? depth * kPanelRowBytes
@@ -27,10 +34,12 @@ TILE_DEVICE auto over_columns(SharedTile<kRows, kColumns> tile, int row = 0) {
   return Factor<kColumns, kRows * kPanelRowBytes, false>{tile.address + row * kPanelRowBytes};
 }
 
-// Sums over the tile's rows, for its columns from panel `panel` on.
+// Sums over the tile's rows, for its columns from panel `panel` on. A product that stays within
+// that panel may start at a later `column` of it.
 template <int kRows, int kColumns>
-TILE_DEVICE auto over_rows(SharedTile<kRows, kColumns> tile, int panel = 0) {
-  return Factor<kRows, kRows * kPanelRowBytes, true>{tile.address + panel * tile.kPanelBytes};
+TILE_DEVICE auto over_rows(SharedTile<kRows, kColumns> tile, int panel = 0, int column = 0) {
+  return Factor<kRows, kRows * kPanelRowBytes, true>{tile.address + panel * tile.kPanelBytes +
+                                                     2 * column};
 }
 
 // Keeps the compiler from moving uses of registers across the start or the end of a product.
@@ -57,17 +66,17 @@ TILE_DEVICE void await_product(Accumulator<kColumns>& sum) {
 }
 
 // Writes a warp's 16 rows where wgmma can read them, once a barrier has followed.
-template <int kRows, int kColumns>
-TILE_DEVICE void share_rows(SharedTile<kRows, kColumns> tile, int row,
-                            const Operand<kColumns>& rows) {
+template <int kRows, int kColumns, int kWidth>
+TILE_DEVICE void share_rows(SharedTile<kRows, kColumns> tile, int row, const Operand<kWidth>& rows,
+                            int column = 0) {
   const uint32_t origin = tile.operand_origin(row);
 #pragma unroll
-  for (int k = 0; k < kColumns / 16; ++k) {
+  for (int k = 0; k < kWidth / 16; ++k) {
     const uint32_t* pairs = rows.pairs + 4 * k;
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
-                 : "r"(tile.step(origin, 0, 2 * k)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
-                   "r"(pairs[3])
+                 : "r"(tile.step(origin, 0, column / 8 + 2 * k)), "r"(pairs[0]), "r"(pairs[1]),
+                   "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
   }
   fence_async_proxy();

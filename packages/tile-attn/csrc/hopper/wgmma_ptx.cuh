@@ -13,8 +13,9 @@ template <int kColumns>
 struct Wgmma;
 
 // clang-format off
-#define TILE_NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define TILE_NAMES_16 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define TILE_NAMES_32 TILE_NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TILE_NAMES_40 TILE_NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39"
@@ -34,7 +35,8 @@ struct Wgmma;
 #define TILE_EIGHT(i) \
   "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
   "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
-#define TILE_SUMS_32 TILE_EIGHT(0), TILE_EIGHT(8), TILE_EIGHT(16), TILE_EIGHT(24)
+#define TILE_SUMS_16 TILE_EIGHT(0), TILE_EIGHT(8)
+#define TILE_SUMS_32 TILE_SUMS_16, TILE_EIGHT(16), TILE_EIGHT(24)
 #define TILE_SUMS_40 TILE_SUMS_32, TILE_EIGHT(32)
 #define TILE_SUMS_48 TILE_SUMS_40, TILE_EIGHT(40)
 #define TILE_SUMS_64 TILE_SUMS_48, TILE_EIGHT(48), TILE_EIGHT(56)
@@ -77,6 +79,7 @@ struct Wgmma;
     } \
   };
 
+TILE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 TILE_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 TILE_WGMMA(80, 40, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 TILE_WGMMA(96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")

@@ -1,135 +1,38 @@
 // Attention of a few new tokens to a cache, which is bound by memory. The query heads that share a
 // key head become the rows of one tile, so that the cache is read once. Each row of the batch is
-// split among single-warp blocks that never wait for each other, and a second kernel merges them
-// if there are several.
+// split among small blocks that never wait for each other, and a second kernel merges them if
+// there are several.
+//
+// `Products` holds the queries and multiplies. Hopper runs this kernel too, with its own.
 #pragma once
 
+#include "portable/decode_inputs.cuh"
+#include "portable/splits.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
 namespace tile_attn::portable {
 
-struct DecodeArguments {
-  DecodeParams params;
-  int group;      // Query heads for each key head.
-  int row_tiles;  // For each key head.
-  int splits;
-  // Both are null for one split.
-  float* partial_out;    // [batch, heads, q_len, splits, dim], not normalised.
-  RowSum* partial_sums;  // [batch, heads, q_len, splits]
-};
-
-// A cap or a bias works on scaled scores, which leaves the softmax nothing to scale.
-TILE_HOST_DEVICE bool adjusts_scores(const DecodeParams& params) {
-  return params.softcap > 0.f || params.slopes.data;
-}
-
-TILE_DEVICE float softmax_scale(const DecodeParams& params) {
-  return adjusts_scores(params) ? 1.f : params.forward.problem.scale;
-}
-
-// How one row of the batch is shared out. Lengths live on the GPU, so short rows leave splits idle.
-struct Splitting {
-  static constexpr int kGranule = 32;
-  static constexpr int kFewestKeys = 4 * kGranule;
-
-  int length, first_key, keys_each, used;
-
-  TILE_DEVICE Splitting(const DecodeArguments& args, int batch) {
-    const Problem& problem = args.params.forward.problem;
-    const int* lengths = args.params.lengths;
-    length = lengths ? clamp(__ldg(lengths + batch), 0, problem.k_len) : problem.k_len;
-    const int start = args.params.starts ? clamp(__ldg(args.params.starts + batch), 0, length) : 0;
-    first_key = max(length - problem.q_len - problem.window_left, start);
-    keys_each = ceil_div(length - first_key, args.splits * kGranule) * kGranule;
-    if (keys_each < kFewestKeys) keys_each = kFewestKeys;
-    used = max(ceil_div(length - first_key, keys_each), 1);  // The first holds the sink.
-  }
-};
-
-// Starts a warp's copy of a tile whose row r is at `pointer_of(r)`. Rows from `rows` on are zeros.
-template <int kRows, int kColumns, class PointerOf>
-TILE_DEVICE void gather_tile(SharedTile<kRows, kColumns> tile, int rows, int columns,
-                             PointerOf pointer_of) {
-  const int chunk = lane_index() % 8;
-#pragma unroll
-  for (int pass = 0; pass < kRows; pass += 4) {
-    const int row = pass + lane_index() / 8;
-    const uint16_t* source = pointer_of(row) + 8 * chunk;
-#pragma unroll
-    for (int column = 0; column < kColumns; column += kPanelColumns) {
-      copy_async(tile.step(tile.chunk(row, chunk), 0, column / 8), source + column,
-                 row < rows && 8 * chunk + column < columns);
-    }
-  }
-}
-
-// Walks through the keys and values of one row, a block at a time. Each lane follows one key of the
-// block, and looks up its page a block ahead, so that no copy waits for the table.
+// The mask's bits for a warp's tile from `key` on. Its two rows start at `rows`.
 template <int kKeys>
-class CacheReader {
- public:
-  TILE_DEVICE CacheReader(const DecodeParams& params, int batch, int kv_head, int first, int end)
-      : params_(params), kv_head_(kv_head), left_(end - first), page_(batch) {
-    slot_ = first + lane_index();
-    if (!params.page_table) return;
-    entry_ = batch * (params.forward.problem.k_len / params.page_size) + slot_ / params.page_size;
-    slot_ %= params.page_size;
-    look_up();
-  }
-
-  // Starts loading the next block, if there is one: keys into `k_tile`, values into the tile after.
-  template <class KeyTile>
-  TILE_DEVICE void load_next(KeyTile k_tile) {
-    if (left_ <= 0) return;
-    const int page = clamp(page_, 0, params_.pages - 1);
-    const auto gather = [&](KeyTile tile, const View& view) {
-      const auto own = reinterpret_cast<uintptr_t>(row_pointer(view, page, slot_, kv_head_));
-      gather_tile(tile, left_, params_.forward.problem.dim, [&](int row) {
-        return reinterpret_cast<const uint16_t*>(__shfl_sync(kWholeWarp, own, row));
-      });
-    };
-    gather(k_tile, params_.forward.k);
-    gather(k_tile[1], params_.forward.v);
-
-    left_ -= kKeys;
-    slot_ += kKeys;
-    if (!params_.page_table) return;
-    entry_ += slot_ / params_.page_size;
-    slot_ %= params_.page_size;
-    look_up();
-  }
-
- private:
-  TILE_DEVICE void look_up() {
-    if (lane_index() < left_) page_ = __ldg(params_.page_table + entry_);
-  }
-
-  const DecodeParams& params_;
-  const int kv_head_;
-  int left_;  // Keys not yet loaded.
-  int page_, slot_;
-  int entry_ = 0;  // Of the page table.
-};
-
-template <int kColumns>
-TILE_DEVICE void scale_and_cap(Accumulator<kColumns>& scores, float scale, float softcap) {
-  if (softcap == 0.f) return scores.scale_rows({{scale, scale}});
-  const float inner_scale = scale / softcap;
+TILE_DEVICE LaneBits<kKeys> read_mask(const Problem& problem, const uint8_t* const (&rows)[2],
+                                      int key) {
+  LaneBits<kKeys> bits{};
 #pragma unroll
-  for (int i = 0; i < scores.kSize; ++i)
-    scores.values[i] = softcap * tanhf(scores.values[i] * inner_scale);
+  for (int i = 0; i < kKeys / 2; ++i) {
+    const int own_key = min(key + lane_column() + column_of(i), problem.k_len - 1);
+    if (__ldg(rows[half_of(i)] + own_key * problem.mask.key_stride)) bits.words[0] |= 1u << i;
+  }
+  return bits;
 }
 
-// Even a branch around the cap and the bias slows down a single warp, so they have their own
-// kernel.
-template <class Element, class Shape, bool kAdjustsScores>
-__global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) {
-  constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages;
+template <class Element, class Shape, class Products>
+__global__ void __launch_bounds__(32 * Shape::kWarps) decode_kernel(const DecodeArguments args) {
+  constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kWarps = Shape::kWarps;
+  constexpr bool kGeneral = Shape::kGeneral;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
-  const typename Shape::QueryTile q_tile{shared_address(shared)};
-  const typename Shape::KeyTile stages{q_tile[1].address};
-  const Problem& problem = args.params.forward.problem;
+  const typename Shape::KeyTile stages{shared_address(shared)};
+  const Problem& problem = args.params.problem;
 
   // Neighbouring blocks read neighbouring memory: the same keys of the same or the next head.
   int index = blockIdx.x;
@@ -138,24 +41,34 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
     index /= count;
     return digit;
   };
-  const int first_row = take(args.row_tiles) * Shape::kRows;
+  const int warp = kWarps == 1 ? 0 : warp_uniform(threadIdx.x / 32);
+  const int first_column = warp / Shape::kSlabs * Shape::kOwnDim;
+  const int tile_row = take(args.row_tiles) * Shape::kRows;
+  const int first_row = tile_row + warp % Shape::kSlabs * 16;
   const int kv_head = take(problem.kv_heads), split = take(args.splits), batch = index;
   const Splitting splitting(args, batch);
   if (split >= splitting.used) return;
-  const int first_key = splitting.first_key + split * splitting.keys_each;
-  const int end = min(first_key + splitting.keys_each, splitting.length);
+  int first_key = splitting.first_key + split * splitting.keys_each;
+  int end = min(first_key + splitting.keys_each, splitting.end_key);
+  // Among many new tokens, those of one tile see only some of the keys.
+  if constexpr (kWarps > 1) {
+    const Band band = Band::of<Axis::kQueries>(problem, problem.q_len, splitting.length);
+    first_key = max(first_key, tile_row / args.group + band.low);
+    end = min(end, (tile_row + Shape::kRows - 1) / args.group + band.high + 1);
+  }
 
   const int rows = problem.q_len * args.group - first_row;
   const auto token_of = [&](int row) { return (first_row + row) / args.group; };
   const auto head_of = [&](int row) {
     return kv_head * args.group + (first_row + row) % args.group;
   };
-  gather_tile(q_tile, rows, problem.dim, [&](int row) {
-    return row_pointer(args.params.forward.q, batch, token_of(row), head_of(row));
+  const Products products(shared + Shape::kBytesInFlight, warp, rows, problem.dim, [&](int row) {
+    return row_pointer(args.params.q, batch, token_of(row), head_of(row));
   });
-  CacheReader<kKeys> cache(args.params, batch, kv_head, first_key, end);
+  CacheReader<Shape> cache(args.params, batch, kv_head, first_key, end, warp);
+  const auto stage_of = [&](int block) { return stages[block % kStages * Shape::kTilesPerStage]; };
   const auto load_block = [&](int block) {
-    cache.load_next(stages[block % kStages * 2]);
+    cache.load_next(stage_of(block));
     commit_copies();
   };
 #pragma unroll 1
@@ -163,56 +76,66 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
 
   int diagonal[2], lowest[2], highest[2];
   RowValues slope{}, sink;
+  const uint8_t* mask_rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     diagonal[half] = splitting.length - problem.q_len + token_of(row_of_half(half));
     lowest[half] = diagonal[half] - problem.window_left;
     highest[half] = min(diagonal[half] + problem.window_right, end - 1);
-    sink.of[half] =
-        split == 0 && row_of_half(half) < rows
-            ? raw_sink(args.params.forward, head_of(row_of_half(half)), softmax_scale(args.params))
-            : minus_infinity();
-    if (const Slopes& slopes = args.params.slopes; kAdjustsScores && slopes.data) {
-      slope.of[half] = __ldg(slopes.data + batch * slopes.batch_stride +
-                             head_of(row_of_half(half)) * slopes.head_stride);
-    }
+    const int head = head_of(row_of_half(half));
+    sink.of[half] = split == 0 ? raw_sink(args.params, head) : minus_infinity();
+    if (kGeneral && problem.slopes.data) slope.of[half] = raw_slope(problem, batch, head);
+    const Mask& mask = problem.mask;
+    mask_rows[half] = mask.data + batch * mask.batch_stride + head * mask.head_stride +
+                      min(token_of(row_of_half(half)), problem.q_len - 1) * mask.query_stride;
   }
 
-  const float scale_log2 = softmax_scale(args.params) * kLog2E;
+  const float scale_log2 = problem.scale_log2;
   OnlineSoftmax softmax(sink);
-  Accumulator<Shape::kDim> out[1];
+  Accumulator<Shape::kOwnDim> out[1];
   out[0].clear();
-#pragma unroll 1
-  for (int block = 0; first_key + block * kKeys < end; ++block) {
-    const auto k_tile = stages[block % kStages * 2];
-    await_warp_copies<kStages - 1>();
-    Accumulator<kKeys> scores[1];
-    multiply_keys<Element>(scores, q_tile, 0, k_tile);
-    const int lane_key = first_key + block * kKeys + lane_column();
-    if constexpr (kAdjustsScores) {
-      scale_and_cap(scores[0], problem.scale, args.params.softcap);
-#pragma unroll
-      for (int i = 0; i < scores[0].kSize; ++i) {
-        const int distance = abs(lane_key + column_of(i) - diagonal[half_of(i)]);
-        scores[0].values[i] -= slope.of[half_of(i)] * distance;
+  const bool idle = kWarps > 1 && !Products::kByWarpgroup && rows <= 0;
+  const auto attend = [&](auto k_tile, int key) {
+    Accumulator<kKeys> scores[1] = {};
+    if (!idle) products.template score<Element>(scores, k_tile);
+    products.complete(scores);
+    if (idle) return;
+    if constexpr (kGeneral) {
+      if (problem.softcap > 0.f) cap_scores(scores[0], problem);
+      if (problem.slopes.data) {
+        subtract_distances(scores[0], slope,
+                           {{float(key - diagonal[0]), float(key - diagonal[1])}});
+      }
+      if (splitting.reads_mask) {
+        read_mask<kKeys>(problem, mask_rows, key).hide_the_rest(scores[0]);
       }
     }
+    if (key < max(lowest[0], lowest[1]) || key + kKeys - 1 > min(highest[0], highest[1])) {
 #pragma unroll
-    for (int i = 0; i < scores[0].kSize; ++i) {
-      const int key = lane_key + column_of(i);
-      if (key < lowest[half_of(i)] || key > highest[half_of(i)])
-        scores[0].values[i] = minus_infinity();
+      for (int i = 0; i < scores[0].kSize; ++i) {
+        const int own_key = key + lane_column() + column_of(i);
+        if (own_key < lowest[half_of(i)] || own_key > highest[half_of(i)])
+          scores[0].values[i] = minus_infinity();
+      }
     }
     const RowValues correction = softmax.absorb(scores[0], scale_log2);
     if (changes_any_row(correction)) out[0].scale_rows(correction);
-    const Operand<kKeys> weights[] = {narrow<Element>(scores[0])};
-    multiply_values<Element>(out, weights, k_tile[1]);
-    __syncwarp();
+    Operand<kKeys> weights[] = {narrow<Element>(scores[0])};
+    const auto v_tile = Shape::kLatent ? k_tile.from(0, first_column / kPanelColumns) : k_tile[1];
+    Products::template weigh<Element>(out, weights, v_tile);
+  };
+#pragma unroll 1
+  for (int block = 0; first_key + block * kKeys < end; ++block) {
+    await_copies_but<kStages - 1>();
+    Products::publish_copies();
+    sync_block<kWarps>();
+    attend(stage_of(block), first_key + block * kKeys);
+    sync_block<kWarps>();
     load_block(block + kStages);
   }
 
   allow_next_kernel();
-  const ForwardParams& tensors = args.params.forward;
+  const ForwardParams& tensors = args.params;
   const RowSum sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -223,13 +146,15 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
     const auto for_each_pair = [&](auto store) {
 #pragma unroll
       for (int i = 2 * half; i < out[0].kSize; i += 4) {
-        if (column_of(i) < problem.dim)
-          store(lane_column() + column_of(i), out[0].values[i], out[0].values[i + 1]);
+        if (first_column + column_of(i) < problem.v_dim)
+          store(first_column + lane_column() + column_of(i), out[0].values[i],
+                out[0].values[i + 1]);
       }
     };
+    const bool leads = lane_column() == 0 && first_column == 0;
     if (args.splits == 1) {
       const RowResult result = conclude(sums[half], scale_log2);
-      if (tensors.lse && lane_column() == 0) tensors.lse[query] = result.lse;
+      if (leads) store_result(tensors, query, result);
       uint16_t* target = row_pointer(tensors.out, batch, token_of(row), head_of(row));
       for_each_pair([&](int column, float low, float high) {
         *reinterpret_cast<uint32_t*>(target + column) =
@@ -237,8 +162,8 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
       });
     } else {
       const int64_t partial = query * args.splits + split;
-      if (lane_column() == 0) args.partial_sums[partial] = sums[half];
-      float* target = args.partial_out + partial * problem.dim;
+      if (leads) args.partial_sums[partial] = sums[half];
+      float* target = args.partial_out + partial * problem.v_dim;
       for_each_pair([&](int column, float low, float high) {
         *reinterpret_cast<float2*>(target + column) = {low, high};
       });
@@ -246,123 +171,60 @@ __global__ void __launch_bounds__(32) decode_kernel(const DecodeArguments args) 
   }
 }
 
-// Four columns of a row's weighted values, and the sum of its weights, over some of the splits.
-struct Blend {
-  float4 values{};
-  RowSum weights{minus_infinity(), 0.f};
-
-  TILE_DEVICE void absorb(const Blend& other, float scale_log2) {
-    const float highest = fmaxf(weights.peak, other.weights.peak);
-    const float finite = finite_peak(highest);
-    const float mine = fast_exp2((weights.peak - finite) * scale_log2);
-    const float theirs = fast_exp2((other.weights.peak - finite) * scale_log2);
-    const auto mix = [&](float a, float b) { return a * mine + b * theirs; };
-    values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
-              mix(values.z, other.values.z), mix(values.w, other.values.w)};
-    weights = {highest, mix(weights.sum, other.weights.sum)};
-  }
-
-  TILE_DEVICE Blend of_lane(int bit) const {
-    const auto fetch = [&](float value) { return __shfl_xor_sync(kWholeWarp, value, bit); };
-    return {{fetch(values.x), fetch(values.y), fetch(values.z), fetch(values.w)},
-            {fetch(weights.peak), fetch(weights.sum)}};
-  }
-};
-
-constexpr int kMergeThreads = 128;
-
-// `lanes` neighbouring threads share four columns of one query, and take the splits in turn.
-template <class Element>
-__global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const DecodeArguments args, int lanes) {
-  const ForwardParams& tensors = args.params.forward;
-  const Problem& problem = tensors.problem;
-  const int thread = blockIdx.x * kMergeThreads + threadIdx.x;
-  const int column = thread / lanes % (problem.dim / 4) * 4,
-            query = thread / lanes / (problem.dim / 4);
-  const int batch = query / problem.q_len / problem.heads;
-  const int used = batch < problem.batch ? Splitting(args, batch).used : 0;
-  const float scale_log2 = softmax_scale(args.params) * kLog2E;
-
-  await_previous_kernel();
-  Blend blend;
-#pragma unroll 4
-  for (int split = thread % lanes; split < used; split += lanes) {
-    const int64_t partial = int64_t{query} * args.splits + split;
-    blend.absorb(
-        {*reinterpret_cast<const float4*>(args.partial_out + partial * problem.dim + column),
-         args.partial_sums[partial]},
-        scale_log2);
-  }
-  for (int bit = 1; bit < lanes; bit *= 2) blend.absorb(blend.of_lane(bit), scale_log2);
-  if (batch >= problem.batch || thread % lanes != 0) return;
-
-  const int head = query / problem.q_len % problem.heads;
-  const RowResult result = conclude(blend.weights, scale_log2);
-  const float factor = result.normaliser;
-  uint16_t* row = row_pointer(tensors.out, batch, query % problem.q_len, head);
-  *reinterpret_cast<uint2*>(row + column) = {
-      Element::pack(blend.values.x * factor, blend.values.y * factor),
-      Element::pack(blend.values.z * factor, blend.values.w * factor)};
-  if (tensors.lse && column == 0) tensors.lse[query] = result.lse;
-}
-
 // A contiguous cache is read fastest by the fewest streams that keep memory busy. Otherwise splits
 // fill the GPU a whole number of times, and long rows get a few, lest one finish last, alone.
 template <class Shape>
-int choose_splits(const DecodeParams& params, int64_t tiles, int device) {
-  const Problem& problem = params.forward.problem;
+int choose_splits(const ForwardParams& params, int64_t tiles, int shared_bytes, int device) {
+  const Problem& problem = params.problem;
   constexpr int kReservedBytes = 1024, kSaturatingBytes = 96 * 1024, kLongestStream = 8192;
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device);
-  const int resident =
-      multiprocessors * (device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) /
-                         (Shape::kSharedBytes + kReservedBytes));
+  const int fitting = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) /
+                      (shared_bytes + kReservedBytes);
+  // One latent block takes all registers.
+  const int resident = multiprocessors * (Shape::kLatent ? 1 : fitting);
   const int streams = min(multiprocessors * (kSaturatingBytes / Shape::kBytesInFlight), resident);
   const int keys = min(problem.k_len, problem.window_left + problem.q_len);
 
   int64_t splits = streams / tiles;
-  if (params.page_table || 10 * splits * tiles < 9 * streams || keys > splits * kLongestStream) {
-    const int64_t waves = (min(max(keys / 2048, 1), 8) * tiles + resident - 1) / resident;
+  const bool streams_evenly = Shape::kWarps == 1 && !problem.cache.page_table && !problem.mask.data;
+  if (!streams_evenly || 10 * splits * tiles < 9 * streams || keys > splits * kLongestStream) {
+    // Each split leaves a tile of float32 results, so taller tiles take longer splits.
+    constexpr int kKeysEach = Shape::kWarps == 1 ? 2048 : 4096;
+    const int64_t waves = (min(max(keys / kKeysEach, 1), 8) * tiles + resident - 1) / resident;
     splits = waves * resident / tiles;
   }
   return max(min(static_cast<int>(splits), keys / Splitting::kFewestKeys), 1);
 }
 
-template <class Element, class Shape>
-void launch_decode(const DecodeParams& params, Queue& queue) {
-  const Problem& problem = params.forward.problem;
+template <class Element, class Shape, class Products>
+void launch_decode(const ForwardParams& params, Queue& queue) {
+  constexpr int kSharedBytes = Shape::kBytesInFlight + Products::kSharedBytes;
+  static_assert(kSharedBytes <= Products::kSharedLimit);
+  const Problem& problem = params.problem;
   const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
   if (queries > kMaxDecodeQueries) fail("decode so many queries", "use attention");
   const int group = problem.heads / problem.kv_heads;
   const int row_tiles = ceil_div(problem.q_len * group, Shape::kRows);
   const int tiles = problem.batch * problem.kv_heads * row_tiles;
-  const int splits = choose_splits<Shape>(params, tiles, queue.device);
-  DecodeArguments args{params, group, row_tiles, splits, nullptr, nullptr};
+  const int splits = choose_splits<Shape>(params, tiles, kSharedBytes, queue.device);
+  DecodeArguments args{params, group, row_tiles, splits, find_visible_keys(problem, queue)};
   if (splits > 1) {
-    args.partial_out = scratch<float>(queue, queries * splits * (problem.dim + 2));
+    args.partial_out = scratch<float>(queue, queries * splits * (problem.v_dim + 2));
     args.partial_sums =
-        reinterpret_cast<RowSum*>(args.partial_out + queries * splits * problem.dim);
+        reinterpret_cast<RowSum*>(args.partial_out + queries * splits * problem.v_dim);
   }
-  const Grid grid{tiles * splits, 32, Shape::kSharedBytes};
-  if (adjusts_scores(params)) {
-    launch<decode_kernel<Element, Shape, true>>(grid, queue, args);
-  } else {
-    launch<decode_kernel<Element, Shape, false>>(grid, queue, args);
-  }
-  if (splits == 1) return;
-
-  int lanes = 1;
-  while (lanes < 32 && 4 * lanes < splits) lanes *= 2;
-  const int threads = static_cast<int>(queries) * (problem.dim / 4) * lanes;
-  launch<merge_kernel<Element>>(
-      {ceil_div(threads, kMergeThreads), kMergeThreads, 0, /*starts_early=*/true}, queue, args,
-      lanes);
+  launch<decode_kernel<Element, Shape, Products>>(
+      {tiles * splits, 32 * Shape::kWarps, kSharedBytes}, queue, args);
+  if (splits > 1) merge_splits<Element>(args, queue);
 }
 
 template <class Element>
-void decode(const DecodeParams& params, Queue& queue) {
-  with_decode_shape(params.forward.problem.dim,
-                    [&](auto shape) { launch_decode<Element, decltype(shape)>(params, queue); });
+void decode(const ForwardParams& params, Queue& queue) {
+  with_decode_shape(params.problem, [&](auto shape) {
+    using Shape = decltype(shape);
+    using Products = std::conditional_t<Shape::kLatent, HalvedQueries<Shape>, SharedQueries<Shape>>;
+    launch_decode<Element, Shape, Products>(params, queue);
+  });
 }
 
 }  // namespace tile_attn::portable

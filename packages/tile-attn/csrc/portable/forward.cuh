@@ -2,16 +2,19 @@
 // queries. Values load while scores are computed, and the next keys while values are summed.
 #pragma once
 
-#include "common/mask.cuh"
+#include "common/transform.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
 namespace tile_attn::portable {
 
 template <class Element, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads)
-    forward_kernel(const ForwardParams params, const TileOrder<Shape::kRows> order) {
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
+    forward_kernel(const ForwardParams params, const TileOrder<Shape::kRows> order,
+                   const MaskTable mask) {
+  constexpr bool kGeneral = Shape::kGeneral;
   constexpr int kSlabs = Shape::kSlabs, kKeys = Shape::kKeys, kThreads = Shape::kThreads;
+  using Transform = ScoreTransform<kKeys, Axis::kQueries, kGeneral>;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
   const typename Shape::QueryTile q_tile{shared_address(shared)};
   const typename Shape::KeyTile k_tile{q_tile[1].address}, v_tile = k_tile[1];
@@ -19,19 +22,16 @@ __global__ void __launch_bounds__(Shape::kThreads)
   const Problem& problem = params.problem;
   Tile tile;
   if (!order.locate(problem, blockIdx.x, tile)) return;
-  const auto matrix = [&](const View& view, Span span, int head) {
-    return Matrix{row_pointer(view, tile.batch, span.start, head), view.row_stride, span.length,
-                  problem.dim};
-  };
-  const Matrix k = matrix(params.k, tile.keys, tile.kv_head);
-  const Matrix v = matrix(params.v, tile.keys, tile.kv_head);
-  const Band band = Band::keys_of_queries(problem, tile.queries.length, tile.keys.length);
-  const BlockRange blocks = band.blocks<kKeys>(tile.row, Shape::kRows);
+  const Matrix q = Matrix::of(params.q, tile.batch, tile.queries, tile.head, problem.dim);
+  const Matrix k = Matrix::of(params.k, tile.batch, tile.keys, tile.kv_head, problem.dim);
+  const Matrix v = Matrix::of(params.v, tile.batch, tile.keys, tile.kv_head, problem.v_dim);
+  const Band band = Band::of<Axis::kQueries>(problem, tile.queries.length, tile.keys.length);
+  const Route route = mask.route<Shape::kRows, kKeys, Axis::kQueries, kGeneral>(problem, tile);
   const int warp_row = warp_uniform(threadIdx.x / 32) * 16 * kSlabs;
-  const float scale_log2 = problem.scale * kLog2E;
+  const float scale_log2 = problem.scale_log2;
 
-  load_tile<kThreads>(q_tile, matrix(params.q, tile.queries, tile.head), tile.row);
-  load_tile<kThreads>(k_tile, k, (blocks.end - 1) * kKeys);
+  load_tile<kThreads>(q_tile, q, tile.row);
+  load_tile<kThreads>(k_tile, k, route.at<kGeneral>(route.steps.end - 1).index * kKeys);
 
   const float sink = raw_sink(params, tile);
   OnlineSoftmax softmax[kSlabs];
@@ -43,23 +43,31 @@ __global__ void __launch_bounds__(Shape::kThreads)
   }
 
 #pragma unroll 1
-  for (int block = blocks.end - 1; block >= blocks.first; --block) {
+  for (int step = route.steps.end - 1; step >= route.steps.first; --step) {
+    const Block block = route.at<kGeneral>(step);
     await_copies();
-    load_tile<kThreads>(v_tile, v, block * kKeys);
-    Accumulator<kKeys> scores[kSlabs];
-    multiply_keys<Element>(scores, q_tile, warp_row, k_tile);
+    load_tile<kThreads>(v_tile, v, block.index * kKeys);
+    Transform transforms[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      band.apply(scores[slab], tile.row + warp_row + 16 * slab, block * kKeys);
+      transforms[slab] = Transform(problem, mask, tile, tile.head, tile.row + warp_row + 16 * slab,
+                                   block.index * kKeys, block.partial);
     }
+    Accumulator<kKeys> scores[kSlabs] = {};
+    multiply_keys<Element>(scores, q_tile, warp_row, k_tile);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) transforms[slab].apply(scores[slab], problem, band);
 
     await_copies();
-    if (block > blocks.first) load_tile<kThreads>(k_tile, k, (block - 1) * kKeys);
+    if (step > route.steps.first) {
+      load_tile<kThreads>(k_tile, k, route.at<kGeneral>(step - 1).index * kKeys);
+    }
     Operand<kKeys> weights[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       out[slab].scale_rows(
           softmax[slab].absorb<Subtraction::kAfterCorrection>(scores[slab], scale_log2));
+      transforms[slab].drop(scores[slab], problem);
       weights[slab] = narrow<Element>(scores[slab]);
     }
     multiply_values<Element>(out, weights, v_tile);
@@ -67,21 +75,23 @@ __global__ void __launch_bounds__(Shape::kThreads)
 
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
-    store_output<Element>(params, tile, tile.row + warp_row + 16 * slab, out[slab],
-                          softmax[slab].finish(scale_log2));
+    store_output<Element, kGeneral>(params, tile, tile.row + warp_row + 16 * slab, out[slab],
+                                    softmax[slab].finish(scale_log2));
   }
 }
 
 template <class Element, class Shape>
 void launch_forward(const ForwardParams& params, Queue& queue) {
   const TileOrder<Shape::kRows> order(params.problem, queue.device);
+  const MaskTable mask =
+      tabulate_mask(params.problem, {Axis::kQueries, Shape::kRows, Shape::kKeys}, queue);
   launch<forward_kernel<Element, Shape>>({order.count(), Shape::kThreads, Shape::kSharedBytes},
-                                         queue, params, order);
+                                         queue, params, order, mask);
 }
 
 template <class Element>
 void forward(const ForwardParams& params, Queue& queue) {
-  with_forward_shape(params.problem.dim,
+  with_forward_shape(params.problem,
                      [&](auto shape) { launch_forward<Element, decltype(shape)>(params, queue); });
 }
 

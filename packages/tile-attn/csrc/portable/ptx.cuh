@@ -21,11 +21,19 @@ TILE_DEVICE void await_copies() {
 
 TILE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until all but the latest `kPending` commits of every thread in the warp have landed.
+// Waits until all but the latest `kPending` commits of this thread have landed.
 template <int kPending>
-TILE_DEVICE void await_warp_copies() {
+TILE_DEVICE void await_copies_but() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-  __syncwarp();
+}
+
+template <int kWarps>
+TILE_DEVICE void sync_block() {
+  if constexpr (kWarps == 1) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
 }
 
 // From compute capability 9.0 on, a kernel may be launched while the previous one still runs, which

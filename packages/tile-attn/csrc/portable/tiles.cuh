@@ -13,6 +13,10 @@ struct Matrix {
   int64_t row_stride;
   int rows;
   int columns;
+
+  static TILE_DEVICE Matrix of(const View& view, int batch, Span span, int head, int dim) {
+    return {row_pointer(view, batch, span.start, head), view.row_stride, span.length, dim};
+  }
 };
 
 // Starts copying the matrix from `row` on. What lies outside it becomes zero.
@@ -42,15 +46,25 @@ TILE_DEVICE void load_tile(SharedTile<kRows, kColumns> tile, const Matrix& matri
   }
 }
 
-// scores = q[row : row + 16 * kSlabs] * transpose(k). A slab is 16 rows.
-template <class Element, int kSlabs, int kRows, int kKeys, int kDim>
-TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], SharedTile<kRows, kDim> q,
-                               int row, SharedTile<kKeys, kDim> k) {
-  const int lane = lane_index();
-  const uint32_t q_origin = q.operand_origin(row);
-  const uint32_t k_origin = k.chunk(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+// Writes a warp's 16 rows at (row, column) of a tile. `column` is a multiple of their width.
+template <int kRows, int kColumns, int kWidth>
+TILE_DEVICE void write_rows(SharedTile<kRows, kColumns> tile, int row, int column,
+                            const Operand<kWidth>& rows) {
+  const uint32_t origin = tile.chunk(row + row_of_half(0), column / 8) + 2 * lane_column();
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) scores[slab].clear();
+  for (int i = 0; i < rows.kSize; ++i) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(tile.step(origin, i % 2 * 8, i / 2)),
+                 "r"(rows.pairs[i])
+                 : "memory");
+  }
+}
+
+// scores += q[row : row + 16 * kSlabs] * transpose(k[:kKeys]). A slab is 16 rows.
+template <class Element, int kSlabs, int kRows, int kKeys, int kTileKeys, int kDim>
+TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], SharedTile<kRows, kDim> q,
+                               int row, SharedTile<kTileKeys, kDim> k) {
+  const uint32_t q_origin = q.operand_origin(row);
+  const uint32_t k_origin = k.transposed_origin(0);
 #pragma unroll
   for (int depth = 0; depth < kDim; depth += 16) {
     uint32_t a[kSlabs][4];
@@ -71,12 +85,34 @@ TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], SharedTile<
   }
 }
 
-// out += weights * v
-template <class Element, int kSlabs, int kKeys, int kDim>
+// The same for slabs that are already in registers, and k's columns from `column` on. That is a
+// multiple of 32.
+template <class Element, int kSlabs, int kKeys, int kDim, int kTileKeys, int kTileDim>
+TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs],
+                               const Operand<kDim> (&q)[kSlabs], SharedTile<kTileKeys, kTileDim> k,
+                               int column = 0) {
+  const uint32_t origins[] = {k.transposed_origin(column), k.transposed_origin(column + 32)};
+#pragma unroll
+  for (int depth = 0; depth < kDim; depth += 16) {
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      uint32_t b[4];
+      load_matrices(b, k.step(origins[depth / 32 % 2], key, (depth / 64 * 64 + depth % 32) / 8));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        mma<Element>(scores[slab].values + key / 2, q[slab].pairs + depth / 4, b);
+        mma<Element>(scores[slab].values + key / 2 + 4, q[slab].pairs + depth / 4, b + 2);
+      }
+    }
+  }
+}
+
+// out += weights * v[:kKeys, first : first + kDim], where `first` is a multiple of kDim.
+template <class Element, int kSlabs, int kKeys, int kDim, int kTileKeys, int kTileDim>
 TILE_DEVICE void multiply_values(Accumulator<kDim> (&out)[kSlabs],
                                  const Operand<kKeys> (&weights)[kSlabs],
-                                 SharedTile<kKeys, kDim> v) {
-  const uint32_t origin = v.operand_origin(0);
+                                 SharedTile<kTileKeys, kTileDim> v, int first = 0) {
+  const uint32_t origin = v.step(v.operand_origin(0), 0, first / 8);
 #pragma unroll
   for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll

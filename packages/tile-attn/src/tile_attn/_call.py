@@ -1,9 +1,11 @@
 """One attention call: the options as the caller gave them, and the form that back ends take."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 UNLIMITED = -1
 
@@ -62,6 +64,7 @@ class Upstream(NamedTuple):
     statistics: Tensor  # [batch, heads, queries, 2], which only the back end that made them reads.
     out_grad: Tensor
     lse_grad: Tensor | None
+    wants_mask_grad: bool
 
 
 class Axes(NamedTuple):
@@ -93,6 +96,24 @@ def first_used(call: Call, features: tuple[str, ...]) -> str | None:
         if getattr(call, name) is not None:
             return name
     return None
+
+
+def with_seed(call: Call) -> Call:
+    """Draw dropout's seed on the device, so that it follows torch's, also when a graph replays."""
+    if call.dropout_p is None:
+        return call
+    return call._replace(seed=torch.randint(2**62, (1,), device=call.q.device))
+
+
+def with_padded_dims(call: Call, multiple: int, run: Callable[[Call], Results]) -> Results:
+    """Run a call with zeros that bring its head dims to a multiple."""
+    q, k, v = (pad(tensor, (0, -tensor.shape[3] % multiple)) for tensor in (call.q, call.k, call.v))
+    out, lse = run(call._replace(q=q, k=k, v=v))
+    return out[..., : call.v.shape[3]].contiguous(), lse
+
+
+def is_deterministic(call: Call) -> bool:
+    return call.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

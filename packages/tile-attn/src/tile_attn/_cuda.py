@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from tile_attn import _call, _library, _ops
 from tile_attn._call import Call, Results, Upstream
 
 MAX_DIM = 256
-_MIN_SCALE = 1e-30  # The kernels take maxima before scaling, in float32.
-_NOT_IN_FORWARD = _call.features_outside("sinks", *_call.PACKING)
-_NOT_IN_DECODE = _call.features_outside("sinks", "softcap", "alibi_slopes", *_call.CACHE)
+_MAX_LATENT_DIMS = (576, 512)
+_MIN_SCALE = 1e-30  # The kernels take maxima and apply the cap before scaling, in float32.
+_SCORE_OPTIONS = ("sinks", "softcap", "alibi_slopes")
+_NOT_IN_FORWARD = _call.features_outside(*_SCORE_OPTIONS, "mask", "dropout_p", *_call.PACKING)
+_NOT_IN_DECODE = _call.features_outside(*_SCORE_OPTIONS, *_call.CACHE)
 _NO_DECODE_GRADIENT = "the decode kernel computes no gradients"
-_NO_BACKWARD = "the backward kernel needs a Hopper GPU and a build for it"
 
 _force_portable = False
 
@@ -28,7 +28,7 @@ if _library.LOAD_FAILURE is None:
 
 @contextlib.contextmanager
 def portable_kernels() -> Iterator[None]:
-    """Run the mma.sync forward kernel even on Hopper, to test or time it."""
+    """Run the mma.sync kernels even on Hopper, to test or time them."""
     global _force_portable
     previous, _force_portable = _force_portable, True
     try:
@@ -42,35 +42,51 @@ def refusal(call: Call) -> str | None:
     q = call.q
     if not q.is_cuda:
         return f"the tensors are on {q.device}, not on an NVIDIA GPU"
-    failure, hopper = _library.support(q.get_device())
+    failure = _library.support(q.get_device())[0]
     if failure is not None:
         return failure
     dtype = q.dtype
     if dtype != torch.bfloat16 and dtype != torch.float16:
         return f"the kernels take float16 and bfloat16, not {dtype}"
-    dim = q.shape[3]
-    if dim > MAX_DIM or call.v.shape[3] != dim:
-        return f"the kernels need one head dim for q, k and v, of at most {MAX_DIM}"
+    decodes = call.lengths is not None
+    fits = q.shape[3] <= MAX_DIM and 0 < call.v.shape[3] <= MAX_DIM
+    if not fits and not (decodes and _is_latent(call)):
+        return f"the kernels take head dims of at most {MAX_DIM}"
     if call.scale < _MIN_SCALE:
         return "the kernels need a positive scale"
-    decodes = call.lengths is not None
+    if call.softcap is not None and call.scale < _MIN_SCALE * call.softcap:
+        return "the kernels need a smaller softcap"
     feature = _call.first_used(call, _NOT_IN_DECODE if decodes else _NOT_IN_FORWARD)
     if feature is not None:
         return f"the kernels take no {feature}"
-    if (decodes or not hopper) and _call.needs_gradient(
-        q, call.k, call.v, call.sinks, call.alibi_slopes
-    ):
-        return _NO_DECODE_GRADIENT if decodes else _NO_BACKWARD
+    if call.mask is not None and call.mask.dtype != torch.bool:
+        return "the kernels take a boolean mask, not an additive one"
+    if call.alibi_slopes is not None and _call.needs_gradient(call.alibi_slopes):
+        return "the kernels compute no gradient for alibi_slopes"
+    if decodes and _call.needs_gradient(q, call.k, call.v, call.sinks):
+        return _NO_DECODE_GRADIENT
     return None
+
+
+def _is_latent(call: Call) -> bool:
+    """Whether v is the first columns of k, and both fit the widest decode kernel."""
+    k, v = call.k, call.v
+    dims = (k.shape[3], v.shape[3])
+    if any(
+        dim % 8 or not 0 < dim <= most for dim, most in zip(dims, _MAX_LATENT_DIMS, strict=True)
+    ):
+        return False
+    # A traced tensor has no address.
+    if dims[1] > dims[0] or _ops.is_watched(k) or _ops.is_watched(v):
+        return False
+    return k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
 
 
 def run(call: Call) -> Results:
     q = call.q
-    dim = q.shape[3]
-    if dim % 8:  # Rows must be whole 16-byte chunks.
-        q, k, v = (pad(tensor, (0, -dim % 8)) for tensor in (q, call.k, call.v))
-        out, lse = run(call._replace(q=q, k=k, v=v))
-        return out[..., :dim].contiguous(), lse
+    if q.shape[3] % 8 or call.v.shape[3] % 8:  # Rows must be whole 16-byte chunks.
+        return _call.with_padded_dims(call, 8, run)
+    call = _call.with_seed(call)
     if _ops.is_watched(q) or _call.needs_gradient(q, call.k, call.v, call.sinks):
         return _ops.run("cuda", call)
     lse = _ops.empty_lse(call) if call.return_lse else None
@@ -86,17 +102,22 @@ def _attend(call: Call, lse: Tensor | None, statistics: Tensor | None) -> Tensor
         if call.lengths is None:
             out = _forward_kernel(
                 call.q, call.k, call.v, _contiguous(call.q_offsets), _contiguous(call.k_offsets),
-                call.scale, call.left, call.right, _force_portable, sinks, lse, statistics)
+                call.scale, call.left, call.right, _force_portable, sinks, lse, statistics,
+                *_transform(call))
         else:
-            slopes = None if call.alibi_slopes is None else call.alibi_slopes.float()
             out = _decode_kernel(
                 call.q, call.k, call.v, call.lengths.contiguous(), _contiguous(call.page_table),
-                call.scale, call.left, call.right, _contiguous(call.starts), call.softcap or 0.0,
-                slopes, sinks, lse)
+                call.scale, call.left, call.right, _contiguous(call.starts), *_transform(call)[:2],
+                sinks, lse, _force_portable)
         # fmt: on
     except RuntimeError as error:
         raise _with_its_type(error) from None
     return out
+
+
+def _transform(call: Call) -> tuple[float, Tensor | None, Tensor | None, float, Tensor | None]:
+    slopes = None if call.alibi_slopes is None else call.alibi_slopes.float()
+    return call.softcap or 0.0, slopes, call.mask, call.dropout_p or 0.0, call.seed
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,22 +127,21 @@ def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     # An exported call, for one, picks its back end before it is known what needs a gradient.
-    if call.lengths is not None or not _library.support(call.q.get_device())[1]:
-        reason = _NO_BACKWARD if call.lengths is None else _NO_DECODE_GRADIENT
-        raise RuntimeError(f"{reason}: pass backend='triton'")
+    if call.lengths is not None:
+        raise RuntimeError(f"{_NO_DECODE_GRADIENT}: pass backend='triton'")
     row_dots = None if call.sinks is None else _ops.empty_lse(call).zero_()
-    deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
+    deterministic = _call.is_deterministic(call)
     try:
         # fmt: off
         q_grad, k_grad, v_grad = _backward_kernel(
             call.q, call.k, call.v, upstream.out, upstream.statistics.contiguous(),
             upstream.out_grad, _contiguous(upstream.lse_grad), _contiguous(call.q_offsets),
-            _contiguous(call.k_offsets), call.scale, call.left, call.right, deterministic,
-            row_dots)
+            _contiguous(call.k_offsets), call.scale, call.left, call.right, _force_portable,
+            deterministic, row_dots, *_transform(call))
         # fmt: on
     except RuntimeError as error:
         raise _with_its_type(error) from None
-    return q_grad, k_grad, v_grad, row_dots
+    return q_grad, k_grad, v_grad, row_dots, None
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -15,8 +15,9 @@ from torch.autograd import forward_ad
 from tile_attn import _vmap
 from tile_attn._call import Call, Upstream, needs_gradient
 
-# Of q, k and v and, if there are sinks, each row's product of the output and its gradient.
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+# Those of q, k and v; if there are sinks, each row's product of the output and its gradient; and
+# that of the mask, if it is wanted.
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 class Kernels(NamedTuple):
@@ -26,9 +27,9 @@ class Kernels(NamedTuple):
 
 KERNELS: dict[str, Kernels] = {}
 
-_DIFFERENTIABLE = ("q", "k", "v", "sinks")
+_DIFFERENTIABLE = ("q", "k", "v", "sinks", "mask")
 _FORWARD_RESULTS = ("out", "lse", "statistics")
-_BACKWARD_RESULTS = ("q", "k", "v", "row_dots")
+_BACKWARD_RESULTS = ("q", "k", "v", "row_dots", "mask")
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -50,8 +51,8 @@ def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     # The op costs the host several times what its kernel does, so eager calls go round it.
     if is_watched(call.q) or not _is_plain(call):
         results = _forward_op(backend, *call)
-    elif needs_gradient(call.q, call.k, call.v, call.sinks):
-        results = _EagerForward.apply(backend, call, call.q, call.k, call.v, call.sinks)
+    elif needs_gradient(*(differentiable := (call.q, call.k, call.v, call.sinks, call.mask))):
+        results = _EagerForward.apply(backend, call, *differentiable)
     else:
         results = KERNELS[backend].forward(call)
     return results[0], results[1]
@@ -85,7 +86,7 @@ def empty_statistics(call: Call) -> Tensor:
     return call.q.new_empty((batch, heads, rows, 2), dtype=torch.float32)
 
 
-def _no_row_dots(call: Call) -> Tensor:
+def _placeholder(call: Call) -> Tensor:
     """An op must return a tensor, and vmap wants it to have the heads."""
     return call.q.new_empty((call.q.shape[0], call.q.shape[2], 0), dtype=torch.float32)
 
@@ -101,8 +102,8 @@ def _forward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _backward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
     call, upstream = _split(arguments)
-    q_grad, k_grad, v_grad, row_dots = KERNELS[backend].backward(call, upstream)
-    return q_grad, k_grad, v_grad, _no_row_dots(call) if row_dots is None else row_dots
+    results = KERNELS[backend].backward(call, upstream)
+    return tuple(_placeholder(call) if result is None else result for result in results)
 
 
 def _forward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
@@ -113,9 +114,11 @@ def _forward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _backward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-    call, _ = _split(arguments)
-    row_dots = _no_row_dots(call) if call.sinks is None else empty_lse(call)
-    return *(t.new_empty(t.shape) for t in (call.q, call.k, call.v)), row_dots
+    call, upstream = _split(arguments)
+    row_dots = _placeholder(call) if call.sinks is None else empty_lse(call)
+    mask = call.mask if upstream.wants_mask_grad else None
+    mask_grad = _placeholder(call) if mask is None else mask.new_empty(mask.shape)
+    return *(t.new_empty(t.shape) for t in (call.q, call.k, call.v)), row_dots, mask_grad
 
 
 class _Pass(torch.autograd.Function):
@@ -162,9 +165,11 @@ class _Forward(_Pass):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        found = dict(zip(_DIFFERENTIABLE, _gradients(ctx, *gradients[:2]), strict=True))
+        wanted = list(compress(Call._fields, ctx.needs_input_grad[1:]))
+        results = _gradients(ctx, gradients[0], gradients[1], "mask" in wanted)
+        found = dict(zip(_DIFFERENTIABLE, results, strict=True))
         # An exported call, for one, picks its back end before it is known what needs a gradient.
-        for name in compress(Call._fields, ctx.needs_input_grad[1:]):
+        for name in wanted:
             if name not in found:
                 raise RuntimeError(
                     f"tile_attn's kernels compute no gradient for {name}: pass backend='torch'"
@@ -189,7 +194,7 @@ class _EagerForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return None, None, *_gradients(ctx, *gradients)
+        return None, None, *_gradients(ctx, gradients[0], gradients[1], ctx.needs_input_grad[-1])
 
 
 def _save(ctx: Any, backend: str, call: Call, results: tuple[Tensor, ...]) -> None:
@@ -199,20 +204,22 @@ def _save(ctx: Any, backend: str, call: Call, results: tuple[Tensor, ...]) -> No
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Any, ...]:
+def _gradients(
+    ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None, wants_mask_grad: bool
+) -> tuple[Any, ...]:
     """Those of the differentiable arguments."""
     tensors, numbers = iter(ctx.saved_tensors), iter(ctx.numbers)
     out, lse, statistics = islice(tensors, len(_FORWARD_RESULTS))
     call = Call._make([next(tensors if is_tensor else numbers) for is_tensor in _HOLDS_TENSOR])
     out_grad = torch.zeros_like(out) if out_grad is None else out_grad
-    upstream = Upstream(out, statistics, out_grad, lse_grad)
+    upstream = Upstream(out, statistics, out_grad, lse_grad, wants_mask_grad)
     if torch.is_grad_enabled() or is_watched(out) or not _is_plain(upstream):
-        *gradients, row_dots = _backward_op(ctx.backend, *call, *upstream)
+        *gradients, row_dots, mask_grad = _backward_op(ctx.backend, *call, *upstream)
     else:
-        *gradients, row_dots = KERNELS[ctx.backend].backward(call, upstream)
-    if call.sinks is None:
-        return *gradients, None
-    return *gradients, _sinks_gradient(call.sinks, lse, lse_grad, row_dots)
+        *gradients, row_dots, mask_grad = KERNELS[ctx.backend].backward(call, upstream)
+    sinks = call.sinks
+    sinks_grad = None if sinks is None else _sinks_gradient(sinks, lse, lse_grad, row_dots)
+    return *gradients, sinks_grad, mask_grad if wants_mask_grad else None
 
 
 def _sinks_gradient(

@@ -4,16 +4,21 @@ import torch
 from torch import Tensor
 
 from tile_attn import _cache, _call, _ops
-from tile_attn._call import Call, Upstream
+from tile_attn._call import Call, Results, Upstream
 from tile_attn._cuda import MAX_DIM
 from tile_attn._triton_support import failure
 
 # Tests turn this on, with TRITON_INTERPRET=1, to run the kernels on CPU tensors.
 INTERPRETED = False
 
+# Triton compiles anew, and loads more slowly, where this does not divide a stride. So head dims and
+# the rows of a mask are padded to it, and no stride's divisibility depends on a length.
+ALIGNMENT = 16
+
 _NOT_SERVED = _call.features_outside(
     "softcap", "alibi_slopes", "sinks", "mask", "dropout_p", *_call.PACKING, *_call.CACHE
 )
+_NO_DETERMINISTIC_MASK = "the Triton kernels add up the gradient of a mask in no fixed order"
 
 
 def refusal(call: Call) -> str | None:
@@ -29,17 +34,18 @@ def refusal(call: Call) -> str | None:
     feature = _call.first_used(call, _NOT_SERVED)
     if feature is not None:
         return f"the Triton kernels take no {feature}"
-    if _call.needs_gradient(call.mask, call.alibi_slopes):
-        return "the Triton kernels compute no gradient for mask or alibi_slopes"
+    if _call.needs_gradient(call.alibi_slopes):
+        return "the Triton kernels compute no gradient for alibi_slopes"
+    if _call.needs_gradient(call.mask) and _call.is_deterministic(call):
+        return _NO_DETERMINISTIC_MASK
     return None
 
 
-def run(call: Call) -> tuple[Tensor, Tensor]:
+def run(call: Call) -> Results:
     call = _cache.as_dense(call)
-    if call.dropout_p is not None:
-        # Drawn on the device, so that it follows torch's seed and changes when a graph replays.
-        call = call._replace(seed=torch.randint(2**62, (1,), device=call.q.device))
-    return _ops.run("triton", call)
+    if call.q.shape[3] % ALIGNMENT or call.v.shape[3] % ALIGNMENT:
+        return _call.with_padded_dims(call, ALIGNMENT, run)
+    return _ops.run("triton", _call.with_seed(call))
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,6 +57,9 @@ def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     from tile_attn import _triton_launch
 
+    # An exported call, for one, picks its back end before it is known what needs a gradient.
+    if upstream.wants_mask_grad and _call.is_deterministic(call):
+        raise RuntimeError(f"{_NO_DETERMINISTIC_MASK}: pass backend='torch'")
     return _triton_launch.backward(call, upstream)
 
 

@@ -2,43 +2,153 @@
 
 import contextlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tile_attn import _ops, _triton_kernels
 from tile_attn._call import UNLIMITED, Call, Upstream
+from tile_attn._triton import ALIGNMENT
+
+_SURVEY_STEP = 128  # The keys that `find_spans` reads at a time.
+
+
+class Tiles(NamedTuple):
+    block: int  # The rows that a program owns.
+    step: int  # The rows of the other axis that it takes at a time.
+    warps: int
+    stages: int
+
+
+def _tiles(kernel: Any, call: Call) -> Tiles:
+    """The fastest that were tried, of those that fit the smallest GPU's shared memory.
+
+    All kernels have one block, since they share a mask's spans.
+    """
+    width, element_size = _width(max(call.q.shape[3], call.v.shape[3])), call.q.element_size()
+    if element_size == 2 and width <= 128:
+        deep = width <= 64 or kernel is _triton_kernels.forward
+        return Tiles(block=64, step=32, warps=4, stages=3 if deep else 2)
+    row_bytes = width * element_size
+    block = min(2**14 // row_bytes, 32)
+    stages = 2 if row_bytes * block < 2**14 or kernel is _triton_kernels.forward else 1
+    return Tiles(block, block, warps=4, stages=stages)
+
+
+def _is_all_written(call: Call) -> bool:
+    """The kernels visit neither the padding of a packed batch nor an empty call."""
+    return call.q_offsets is None and call.q.numel() > 0 and call.k.numel() > 0
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     batch, queries, heads, _ = call.q.shape
-    # The kernels do not visit the padding of a packed batch.
-    out = call.q.new_zeros((batch, queries, heads, call.v.shape[3]))
-    lse = _ops.empty_lse(call).fill_(-math.inf)
-    statistics = _ops.empty_statistics(call).zero_()
+    out = call.q.new_empty((batch, queries, heads, call.v.shape[3]))
+    lse, statistics = _ops.empty_lse(call), _ops.empty_statistics(call)
+    if not _is_all_written(call):
+        out.zero_()
+        lse.fill_(-math.inf)
+        statistics.zero_()
     sinks = None if call.sinks is None else call.sinks.contiguous()
-    _launch(_triton_kernels.forward, call, _view(out), lse, statistics, sinks)
+    call = _with_aligned_inputs(call)
+    mask = _mask_and_spans(call)
+    _launch(_triton_kernels.forward, call, mask, _view(out), lse, statistics, sinks)
     return out, lse, statistics
 
 
 def backward(call: Call, upstream: Upstream) -> _ops.Gradients:
-    q_grad, k_grad, v_grad = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
-    row_dots = (upstream.out.float() * upstream.out_grad).sum(-1).mT.contiguous()
-    delta = row_dots if upstream.lse_grad is None else (row_dots - upstream.lse_grad).contiguous()
-    shared = (_view(upstream.out_grad), upstream.statistics.contiguous(), delta)
-    _launch(_triton_kernels.query_gradient, call, *shared, _view(q_grad))
-    gradients = (_view(k_grad), _view(v_grad))
-    _launch(_triton_kernels.key_gradients, call, *shared, *gradients, over_keys=True)
-    return q_grad, k_grad, v_grad, None if call.sinks is None else row_dots
+    allocate = call.q.new_empty if _is_all_written(call) else call.q.new_zeros
+    q_grad, k_grad, v_grad = (allocate(tensor.shape) for tensor in (call.q, call.k, call.v))
+    row_dots = None if call.sinks is None else _ops.empty_lse(call).zero_()
+    lse_grad = _ops.empty_lse(call).zero_()  # Zeros, and not None, spare a compile.
+    if upstream.lse_grad is not None:
+        lse_grad.copy_(upstream.lse_grad)
+    learned = call.mask if upstream.wants_mask_grad else None
+    mask_sums = None if learned is None else _aligned_like(learned, torch.float32).zero_()
+    call = _with_aligned_inputs(call)
+    mask = _mask_and_spans(call)
+
+    out, out_grad = _view(_aligned(upstream.out)), _view(_aligned(upstream.out_grad))
+    shared = (out_grad, upstream.statistics.contiguous(), _ops.empty_lse(call))
+    of_queries = (out, lse_grad, row_dots, _view(q_grad), _mask_view(mask_sums, call))
+    _launch(_triton_kernels.query_gradient, call, mask, *shared, *of_queries)
+    of_keys = (_view(k_grad), _view(v_grad))
+    _launch(_triton_kernels.key_gradients, call, mask, *shared, *of_keys, over_keys=True)
+    mask_grad = None
+    if learned is not None and mask_sums is not None:
+        mask_grad = learned.new_empty(learned.shape).copy_(mask_sums)
+    return q_grad, k_grad, v_grad, row_dots, mask_grad
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:
     return (tensor, *tensor.stride())
 
 
+def _round_up(count: int) -> int:
+    return count + -count % ALIGNMENT
+
+
+def _aligned_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    *rows, columns = tensor.shape
+    return tensor.new_empty((*rows, _round_up(columns)), dtype=dtype)[..., :columns]
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A copy, unless each row is already made of whole, aligned runs."""
+    batch_stride, middle_stride, row_stride, step = tensor.stride()
+    bits = batch_stride | middle_stride | row_stride | tensor.shape[3] | tensor.data_ptr()
+    if step == 1 and bits % ALIGNMENT == 0:
+        return tensor
+    return _aligned_like(tensor, tensor.dtype).copy_(tensor)
+
+
+def _with_aligned_inputs(call: Call) -> Call:
+    mask = call.mask
+    if mask is not None:
+        mask = _aligned(mask[tuple(slice(None if stride else 1) for stride in mask.stride())])
+    return call._replace(q=_aligned(call.q), k=_aligned(call.k), v=_aligned(call.v), mask=mask)
+
+
+def _mask_view(mask: Tensor | None, call: Call) -> tuple[Any, ...] | None:
+    """An aligned mask may be read past its last key, up to the end of that run."""
+    if mask is None:
+        return None
+    batch, queries, heads, _ = call.q.shape
+    keys = call.k.shape[1]
+    return (*_view(mask.expand(batch, heads, queries, keys)), _round_up(keys))
+
+
+def _mask_and_spans(call: Call) -> tuple[Any, ...] | None:
+    view = _mask_view(call.mask, call)
+    if call.mask is None or view is None or call.q.numel() == 0 or call.k.numel() == 0:
+        return None
+    batch, queries, heads, _ = call.q.shape
+    block = _tiles(_triton_kernels.forward, call).block
+    slots = math.ceil(queries / block)
+    own_batch, own_heads = call.mask.shape[:2]
+    spans = call.mask.new_empty((own_batch, own_heads, _round_up(2 * slots)), dtype=torch.int32)
+    mask = (*view, spans, *spans.expand(batch, heads, -1).stride()[:2])
+    with _on_device(call.q):
+        _triton_kernels.find_spans[(own_batch * own_heads * slots,)](
+            mask, own_heads, slots, *_limits(call), BLOCK=block, STEP=_SURVEY_STEP
+        )
+    return mask
+
+
+def _limits(call: Call) -> tuple[int, int, int, int]:
+    """The queries, the keys, and the sides of the window."""
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    left = keys if call.left == UNLIMITED else min(call.left, keys)
+    right = queries if call.right == UNLIMITED else min(call.right, queries)
+    return queries, keys, left, right
+
+
+def _on_device(q: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext()
+
+
 def _width(dim: int) -> int:
-    return max(1 << (dim - 1).bit_length(), 16)
+    return max(1 << (dim - 1).bit_length(), ALIGNMENT)
 
 
 def _owners(offsets: Tensor, block: int, slots: int) -> Tensor:
@@ -48,7 +158,7 @@ def _owners(offsets: Tensor, block: int, slots: int) -> Tensor:
     return (torch.searchsorted(first_slots, slot, right=True) - 1).clamp(min=0).int()
 
 
-def _launch(kernel: Any, call: Call, *rest: object, over_keys: bool = False) -> None:
+def _launch(kernel: Any, call: Call, mask: object, *rest: object, over_keys: bool = False) -> None:
     q, k, v, q_offsets, k_offsets = call.q, call.k, call.v, call.q_offsets, call.k_offsets
     batch, queries, heads, dim = q.shape
     _, keys, kv_heads, v_dim = v.shape
@@ -56,9 +166,7 @@ def _launch(kernel: Any, call: Call, *rest: object, over_keys: bool = False) -> 
     if q.numel() == 0 or no_sequences or (keys == 0 and (over_keys or call.sinks is None)):
         return
 
-    # Tiles of at most 16 KiB, so that every kernel fits the smallest GPU's shared memory.
-    row_bytes = _width(max(dim, v_dim)) * q.element_size()
-    block = min(2**14 // row_bytes, 64 if q.element_size() == 2 else 32)
+    block, step, warps, stages = _tiles(kernel, call)
     slots = math.ceil((keys if over_keys else queries) / block)
     packing = None
     if q_offsets is not None and k_offsets is not None:
@@ -67,26 +175,25 @@ def _launch(kernel: Any, call: Call, *rest: object, over_keys: bool = False) -> 
         owners = _owners(k_offsets if over_keys else q_offsets, block, slots)
         packing = (owners, q_offsets, k_offsets)
 
-    left = keys if call.left == UNLIMITED else min(call.left, keys)
-    right = queries if call.right == UNLIMITED else min(call.right, queries)
-    with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext():
+    with _on_device(q):
         kernel[(batch * (kv_heads if over_keys else heads) * slots,)](
             _view(q),
             _view(k),
             _view(v),
             *rest,
             packing,
-            None if call.mask is None else _view(call.mask.expand(batch, heads, queries, keys)),
+            mask,
             None if call.alibi_slopes is None else _view(call.alibi_slopes),
             call.softcap,
             None if call.seed is None else (call.seed, call.dropout_p),
             call.scale,
-            *(heads, heads // kv_heads, slots, queries, keys, left, right),
+            *(heads, heads // kv_heads, slots, *_limits(call)),
             DIM=dim,
             V_DIM=v_dim,
             WIDTH=_width(dim),
             V_WIDTH=_width(v_dim),
             BLOCK=block,
-            num_warps=4,
-            num_stages=2 if row_bytes * block < 2**14 or kernel is _triton_kernels.forward else 1,
+            STEP=step,
+            num_warps=warps,
+            num_stages=stages,
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from tile_attn._attention import attention, attention_varlen
 from tile_attn._call import Window, top_left_causal
 from tile_attn._transformers import models, packing
+from tile_attn._transformers.masks import StructuredMask
 
 # Models hand all their keyword arguments on to attention. These have no bearing on it.
 IGNORED = {
@@ -85,8 +86,8 @@ def attend(
             "tile_attn forms no attention weights: for them, use attn_implementation='eager'",
             stacklevel=2,
         )
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if q.shape[0] == 1:  # Learned queries are shared by the batch.
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] == 1 != k.shape[0]:  # Learned queries are shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
 
     # A mask holds the causal order and the window. Without one, the layer's flags do.
@@ -102,7 +103,12 @@ def attend(
             k, v, _, (_, right) = top_left_causal(q, k, v, None)
             window = (reach, right)
     keys = k.shape[1]
-    mask = None if mask is None else mask[..., :keys]
+    structured = None if has_offsets else _usable_structure(mask, q, k)
+    if structured is not None:
+        window = structured.structure[:2]
+        mask = structured.labels[:, None, None] if structured.structure.padded else None
+    elif mask is not None and (mask.shape[-1] != keys or type(mask) is not Tensor):
+        mask = mask[..., :keys]
 
     options: dict[str, Any] = {
         "scale": scaling,
@@ -115,8 +121,11 @@ def attend(
     documents: packing.Offsets | Tensor | None
     if has_offsets:
         documents = packing.from_offsets(cu_seq_lens_q, cu_seq_lens_k, q, k, mask)
+    elif structured is not None and structured.structure.packed:
+        documents = packing.Offsets(structured.offsets, structured.offsets)
     else:
-        documents = packing.from_positions(module, position_ids, q, k, mask)
+        whole_mask = mask if structured is None or mask is None else structured
+        documents = packing.from_positions(module, position_ids, q, k, whole_mask)
 
     if isinstance(documents, packing.Offsets):
         if mask is None and position_bias is None and indices is None:
@@ -131,6 +140,14 @@ def attend(
     if position_bias is not None:
         mask = _add_bias(mask, position_bias[..., :keys])
     return attention(q, k, v, mask=mask, **options), None
+
+
+def _usable_structure(mask: Tensor | None, q: Tensor, k: Tensor) -> StructuredMask | None:
+    """A mask that has been written out may have been changed too."""
+    if torch.compiler.is_compiling() or not isinstance(mask, StructuredMask):
+        return None
+    fits = mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])
+    return mask if fits and mask.written is None else None
 
 
 def _refuse_unknown(arguments: dict[str, Any]) -> None:

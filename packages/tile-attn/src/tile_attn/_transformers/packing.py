@@ -57,7 +57,7 @@ def from_positions(
     if positions.ndim != 2 or positions.shape[1] != length or positions.shape[0] not in (1, batch):
         return None  # These are the coordinates of image patches, or the like.
 
-    if _can_wait_for(positions):
+    if can_wait_for(positions):
         offsets = _read_once(layer, positions, batch)
         if offsets is None:
             return None
@@ -73,10 +73,16 @@ def from_positions(
     return _same_document(documents, documents)
 
 
-def _can_wait_for(tensor: Tensor) -> bool:
+def can_wait_for(tensor: Tensor) -> bool:
     if _ops.is_watched(tensor) or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def offsets_of(restarts: Tensor) -> Tensor:
+    """`restarts` says of each token after a row's first whether it starts a document."""
+    starts = pad(restarts, (1, 0), value=True)
+    return pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
 
 
 def _restarts(positions: Tensor) -> Tensor:
@@ -124,8 +130,7 @@ def _read_once(layer: object, positions: Tensor, batch: int) -> Tensor | None:
     """
     reading: _Reading | None = _readings.get(positions)  # type: ignore[no-untyped-call]
     if reading is None or reading.batch != batch or id(layer) in reading.layers:
-        starts = pad(_restarts(positions), (1, 0), value=True).expand(batch, -1)
-        offsets = pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
+        offsets = offsets_of(_restarts(positions).expand(batch, -1))
         reading = _Reading(offsets if len(offsets) > batch + 1 else None, batch, set())
         _readings[positions] = reading
     reading.layers.add(id(layer))

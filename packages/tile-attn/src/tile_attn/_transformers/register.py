@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from tile_attn._transformers import attend, models
+from tile_attn._transformers import attend, masks, models
 
 NAME = "tile_attn"
 
@@ -25,20 +25,9 @@ def register_transformers(*, ignore: Iterable[str] = ()) -> str:
     transformers = importlib.import_module("transformers")
     transformers.AttentionInterface.register(NAME, attend.attend)
     # Without a mask function under the same name, padding would be dropped silently.
-    transformers.AttentionMaskInterface.register(NAME, _mask_builder())
+    transformers.AttentionMaskInterface.register(NAME, masks.builder())
     _check_on_loading(transformers.PreTrainedModel)
     return NAME
-
-
-def _mask_builder() -> Any:
-    masks = importlib.import_module("transformers.masking_utils")
-
-    def build_mask(*arguments: Any, **options: Any) -> Any:
-        if models.takes_lean_masks(type(options.get("config"))):
-            return masks.sdpa_mask(*arguments, **options)
-        return masks.eager_mask(*arguments, **options | {"allow_is_bidirectional_skip": False})
-
-    return build_mask
 
 
 @functools.cache

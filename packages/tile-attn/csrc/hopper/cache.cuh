@@ -1,0 +1,68 @@
+// Keys and values that lie in a cache. A block is put together from one copy for each page, or part
+// of a page. Each is addressed as a packed sequence, so that TMA gives zeros past the row's length.
+#pragma once
+
+#include "hopper/jobs.cuh"
+#include "hopper/tma.cuh"
+
+namespace tile_attn::hopper {
+
+// The keys of one copy, which never straddles two pages or two blocks.
+inline int keys_per_copy(const Cache& cache, int block_keys) {
+  if (!cache.page_table) return block_keys;
+  int keys = block_keys;
+  while (block_keys % keys != 0 || cache.page_size % keys != 0) keys -= kPageGranule;
+  return keys;
+}
+
+// k or v, as one long run of rows.
+struct CacheLayout {
+  int page_rows;  // From the start of one page to that of the next.
+  int copy_keys;
+
+  static CacheLayout of(const View& view, const Cache& cache, int block_keys) {
+    return {static_cast<int>(rows_between_pages(view, cache)), keys_per_copy(cache, block_keys)};
+  }
+
+  Rows rows(const Cache& cache) const {
+    return {1, (cache.pages - 1) * page_rows + cache.page_size, /*packed=*/true};
+  }
+};
+
+// The whole life of a warp that loads the keys, or the values, of every job. Each lane looks up the
+// page of one copy. `stage_of(use)` is the tile to fill.
+template <int kKeys, int kStages, class StageOf>
+TILE_DEVICE void stream_cache(const Problem& problem, JobQueue& jobs, const TensorMap& map,
+                              CacheLayout layout, Ring<kStages> ring, StageOf stage_of) {
+  static_assert(kKeys <= 32 * kPageGranule);
+  const Cache& cache = problem.cache;
+  const int row = lane_index() * layout.copy_keys;
+  for (uint32_t count = 0, use = 0;; ++count) {
+    const Job& job = jobs.await(count);
+    if (job.is_stop()) return;
+    const int batch = job.tile.batch, kv_head = job.tile.kv_head, length = job.tile.keys.length;
+    const BlockRange blocks = job.route.steps;
+#pragma unroll 1
+    for (int block = blocks.end - 1; block >= blocks.first; --block, ++use) {
+      const int key = block * kKeys + row;
+      Span span{0, row < kKeys ? clamp(length - key, 0, layout.copy_keys) : 0};
+      if (span.length > 0) {
+        const int entry = batch * cache.row_pages + key / cache.page_size;
+        const int page = cache.page_table ? __ldg(cache.page_table + entry) : batch;
+        span.start = clamp(page, 0, cache.pages - 1) * layout.page_rows + key % cache.page_size;
+      }
+      const auto stage = stage_of(use);
+      ring.await_empty(use);
+      if (lane_index() == 0) ring.full(use).arrive_expecting(stage.kBytes);
+      __syncwarp();
+      if (row < kKeys) {
+        copy_tile(stage.from(row), map, Origin::packed(span, kv_head), 0, ring.full(use));
+      }
+      if (lane_index() == 0 && block == min(blocks.first + kLeadBlocks, blocks.end - 1)) {
+        jobs.request_next();
+      }
+    }
+  }
+}
+
+}  // namespace tile_attn::hopper

@@ -1,0 +1,174 @@
+// How the decode kernel gets at its queries, and at the keys and values of a cache.
+#pragma once
+
+#include "portable/tile_sizes.cuh"
+#include "portable/tiles.cuh"
+
+namespace tile_attn::portable {
+
+// Starts a warp's copy of `kCount` rows of a tile, from `first` on. The r-th of them is at
+// `pointer_of(r)`, or is zeros if r is not below `rows`.
+template <int kCount, int kRows, int kColumns, class PointerOf>
+TILE_DEVICE void gather_rows(SharedTile<kRows, kColumns> tile, int first, int rows, int columns,
+                             PointerOf pointer_of) {
+  const int chunk = lane_index() % 8;
+#pragma unroll
+  for (int pass = 0; pass < kCount; pass += 4) {
+    const int row = pass + lane_index() / 8;
+    const uint16_t* source = pointer_of(row) + 8 * chunk;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      copy_async(tile.step(tile.chunk(first + row, chunk), 0, column / 8), source + column,
+                 row < rows && 8 * chunk + column < columns);
+    }
+  }
+}
+
+// Walks through the keys and values of one row, a block at a time. Each warp loads an equal share
+// of a block. A lane follows one key, and looks up its page a block ahead, so that no copy waits
+// for the table.
+template <class Shape>
+class CacheReader {
+ public:
+  TILE_DEVICE CacheReader(const ForwardParams& params, int batch, int kv_head, int first, int end,
+                          int warp)
+      : params_(params),
+        kv_head_(kv_head),
+        share_(warp * kOwnKeys),
+        left_(end - first),
+        page_(batch) {
+    slot_ = first + share_ + lane_index();
+    if (!cache().page_table) return;
+    entry_ = batch * cache().row_pages + slot_ / cache().page_size;
+    slot_ %= cache().page_size;
+    look_up();
+  }
+
+  // Starts loading the next block, if there is one: keys into `k_tile`, values into the tile after.
+  template <class KeyTile>
+  TILE_DEVICE void load_next(KeyTile k_tile) {
+    if (left_ <= 0) return;
+    const int page = clamp(page_, 0, cache().pages - 1);
+    const auto gather = [&](KeyTile tile, const View& view, int dim) {
+      const auto own = reinterpret_cast<uintptr_t>(row_pointer(view, page, slot_, kv_head_));
+      gather_rows<kOwnKeys>(tile, share_, left_ - share_, dim, [&](int row) {
+        return reinterpret_cast<const uint16_t*>(__shfl_sync(kWholeWarp, own, row));
+      });
+    };
+    gather(k_tile, params_.k, params_.problem.dim);
+    if constexpr (!Shape::kLatent) gather(k_tile[1], params_.v, params_.problem.v_dim);
+
+    left_ -= kKeys;
+    slot_ += kKeys;
+    if (!cache().page_table) return;
+    entry_ += slot_ / cache().page_size;
+    slot_ %= cache().page_size;
+    look_up();
+  }
+
+ private:
+  static constexpr int kKeys = Shape::kKeys, kOwnKeys = kKeys / Shape::kWarps;
+
+  TILE_DEVICE const Cache& cache() const { return params_.problem.cache; }
+
+  TILE_DEVICE void look_up() {
+    if (share_ + lane_index() < left_) page_ = __ldg(cache().page_table + entry_);
+  }
+
+  const ForwardParams& params_;
+  const int kv_head_;
+  const int share_;  // Where this warp's keys start in a block.
+  int left_;         // Keys not yet loaded.
+  int page_, slot_;
+  int entry_ = 0;  // Of the page table.
+};
+
+// What the decode kernel's products have in common where each warp makes its own.
+struct WarpProducts {
+  static constexpr bool kByWarpgroup = false;
+  static constexpr int kSharedLimit = portable::kSharedLimit;
+
+  static TILE_DEVICE void publish_copies() {}
+
+  template <class Scores>
+  TILE_DEVICE void complete(Scores&) const {}
+
+  template <class Element, class Out, class Weights, class ValueTile>
+  static TILE_DEVICE void weigh(Out& out, Weights& weights, ValueTile values) {
+    multiply_values<Element>(out, weights, values);
+  }
+};
+
+// A warp's 16 queries, in shared memory. They have arrived once the first keys have.
+template <class Shape>
+class SharedQueries : public WarpProducts {
+ public:
+  static constexpr int kSharedBytes = Shape::QueryTile::kBytes;
+
+  template <class PointerOf>
+  TILE_DEVICE SharedQueries(uint8_t* room, int warp, int rows, int dim, PointerOf pointer_of)
+      : tile_{shared_address(room)}, row_(16 * warp) {
+    gather_rows<16>(tile_, row_, rows, dim, pointer_of);
+  }
+
+  template <class Element>
+  TILE_DEVICE void score(Accumulator<Shape::kKeys> (&scores)[1],
+                         typename Shape::KeyTile keys) const {
+    multiply_keys<Element>(scores, tile_, row_, keys);
+  }
+
+ private:
+  const typename Shape::QueryTile tile_;
+  const int row_;
+};
+
+// The same, with the columns halved between the registers of two warps, which add up their scores.
+template <class Shape>
+class HalvedQueries : public WarpProducts {
+ public:
+  static constexpr int kSharedBytes = Shape::kWarps * 16 * Shape::kKeys * sizeof(float);
+
+  template <class PointerOf>
+  TILE_DEVICE HalvedQueries(uint8_t* room, int warp, int rows, int dim, PointerOf pointer_of)
+      : exchange_(reinterpret_cast<float*>(room) + lane_index()), warp_(warp) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_of_half(half);
+      const auto* pairs =
+          reinterpret_cast<const uint32_t*>(pointer_of(row) + first_column() + lane_column());
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 8) {
+        const bool real = row < rows && first_column() + column < dim;
+        queries_[0].pairs[column / 4 + half] = real ? __ldg(pairs + column / 2) : 0;
+      }
+    }
+  }
+
+  template <class Element>
+  TILE_DEVICE void score(Accumulator<Shape::kKeys> (&scores)[1],
+                         typename Shape::KeyTile keys) const {
+    multiply_keys<Element>(scores, queries_, keys, first_column());
+  }
+
+  // The whole block calls this, with a barrier between two calls.
+  TILE_DEVICE void complete(Accumulator<Shape::kKeys> (&scores)[1]) const {
+    constexpr int kSize = Accumulator<Shape::kKeys>::kSize;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) exchange_[(warp_ * kSize + i) * 32] = scores[0].values[i];
+    __syncthreads();
+    const int partner = (warp_ + Shape::kSlabs) % Shape::kWarps;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) scores[0].values[i] += exchange_[(partner * kSize + i) * 32];
+  }
+
+ private:
+  static constexpr int kColumns = Shape::kDim / 2;
+
+  TILE_DEVICE int first_column() const { return warp_ / Shape::kSlabs * kColumns; }
+
+  float* const exchange_;
+  const int warp_;
+  Operand<kColumns> queries_[1];
+};
+
+}  // namespace tile_attn::portable
