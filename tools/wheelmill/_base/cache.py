@@ -30,6 +30,7 @@ AREAS = {
     "sdists": "source archives",
     "wheels": "compiled wheels",
     "sccache": "compiled objects",
+    "triton": "compiled Triton kernels",
     "downloads": "conda packages and their index",
     "work": "build folders",
     "logs": "logs",

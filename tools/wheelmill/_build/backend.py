@@ -14,7 +14,7 @@ from build import BuildBackendException, BuildException, ProjectBuilder
 
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import EPOCH, digest, empty_folder
+from wheelmill._base.files import EPOCH, empty_folder
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
 from wheelmill._build.build_torch import check_slim_torch_served, torch_folder
@@ -26,9 +26,8 @@ from wheelmill._plan.variant import CudaSetup, Setup
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.placeholders import fill_placeholders
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import Venv, create_venv
+from wheelmill._toolchain.envs import Venv, locked_venv
 from wheelmill._toolchain.nvidia_stubs import JOURNAL_VARIABLE
-from wheelmill._toolchain.uv import requirements_text
 from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.requirements import without_torch
 
@@ -185,21 +184,8 @@ class Backend:
 
 def build_venv(setup: Setup, workshop: Workshop, more: Sequence[str] = ()) -> Venv:
     """The locked build requirements, and `more` that the backend asked for as it ran."""
-    pins = workshop.pins.of(needs.build_requirements(setup.package))
-    python, torch = workshop.python(setup.python), torch_folder(setup, workshop)
-    layers, what = (torch,) if torch else (), "Installing the build requirements"
-
-    def fill(folder: Path) -> None:
-        log, locked = workshop.cache.new_log(folder.name), folder / "locked.txt"
-        venv = create_venv(folder, python, layers, log)
-        locked.write_text(requirements_text(pins), encoding="utf-8")
-        # With no layers: a locked version must win over the one that came with torch.
-        Venv(folder, ()).install("--require-hashes", "--no-deps", "-r", locked, what=what, log=log)
-        if more:
-            venv.install(*more, what=what, log=log)
-
-    name = f"build-{digest(python, pins, layers, list(more))}"
-    return Venv(workshop.cache.entry("envs", name, fill), layers)
+    need = needs.build_requirements(setup.package)
+    return locked_venv(workshop, need, setup.python, torch_folder(setup, workshop), more)
 
 
 @contextmanager

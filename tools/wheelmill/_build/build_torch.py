@@ -29,6 +29,10 @@ def torch_folder(setup: Setup, workshop: Workshop) -> Path | None:
     """Its site-packages, if the build needs more than its headers."""
     if not setup.torch or setup.package.declared.torch_headers_only:
         return None
+    return importable_torch(setup, workshop)
+
+
+def importable_torch(setup: Setup, workshop: Workshop) -> Path:
     torch, host = torch_of(setup, workshop), Platform.host()
     if isinstance(setup, CudaSetup) and _is_slim(setup, workshop):
         toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, setup.package.declared)
@@ -41,9 +45,9 @@ def torch_folder(setup: Setup, workshop: Workshop) -> Path | None:
 
 
 def _is_slim(setup: Setup, workshop: Workshop) -> bool:
-    """Stubs need a compiler, which the build of a pure wheel lacks."""
-    declared = setup.package.declared
-    if not setup.torch or declared.torch_headers_only or not declared.adjusts("slim-torch"):
+    """Stubs need a compiler, which a pure wheel and one of Triton's kernels alone lack."""
+    package = setup.package
+    if not setup.torch or package.is_triton_only or not package.declared.adjusts("slim-torch"):
         return False
     is_unserved = _unserved & {setup.package.title, torch_of(setup, workshop).key}
     return isinstance(setup, CudaSetup) and Platform.host().is_linux and not is_unserved
@@ -53,7 +57,7 @@ def check_slim_torch_served(
     setup: Setup, workshop: Workshop, used: set[str], log: str, made: Path | None
 ) -> None:
     """After a backend has run. `used` names the stand-ins that it called, or linked against."""
-    if not _is_slim(setup, workshop):
+    if setup.package.declared.torch_headers_only or not _is_slim(setup, workshop):
         return
     used = used | (_stand_ins_in(made) if made and made.suffix == ".whl" else set())
     if not made:

@@ -19,6 +19,7 @@ from wheelmill._build.libraries import check_made_here, links_torch
 from wheelmill._build.repair import repair
 from wheelmill._build.sccache import CacheCounts
 from wheelmill._build.sdist import Files, Sdist
+from wheelmill._build.triton.stage import with_triton_kernels
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._targets.gpus import Target
 from wheelmill._toolchain.lockfile import Pin
@@ -71,7 +72,7 @@ class Cell:
         if outcome:
             return outcome
         try:
-            repaired = self._compile(variant, engine)
+            repaired = self._with_triton(self._compile(variant, engine), variant)
         except StepError as error:
             self._outcomes[variant.targets] = error
             raise
@@ -98,6 +99,13 @@ class Cell:
         text = f"Built from the project's own files. {_unfit(reason)}"
         repaired.journal.adjusted("from-tree", text)
         return repaired
+
+    def _with_triton(self, repaired: Repaired, variant: Variant) -> Repaired:
+        if not isinstance(variant, CudaVariant) or not variant.has_triton:
+            return repaired
+        tree, workshop = self._sdist.tree, self._workshop
+        wheel = with_triton_kernels(repaired.wheel, variant, tree, workshop, self._is_clean)
+        return replace(repaired, wheel=wheel)
 
     def _blame_sdist(self, log: str) -> str | None:
         if names := named_as_missing(self._sdist.left_out, log):

@@ -25,7 +25,9 @@ from wheelmill._wheel.evidence import Result, load_results, outcome_at, save_res
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
-_RECORDED_TOOLS = re.compile("cuda-nvcc|gxx_linux|sysroot_linux|nvidia-|cmake|scikit-|setuptools")
+_RECORDED_TOOLS = re.compile(
+    "cuda-nvcc|gxx_linux|sysroot_linux|nvidia-|cmake|scikit-|setuptools|triton$"
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Finisher:
         delivery.discard_earlier(self.destination)
         return verdict.findings
 
-    def _sliced(self, promise: Promise, scratch: Path) -> dict[str, Path]:
+    def _sliced(self, promise: Promise, scratch: Path) -> dict[str, Path | None]:
         wheel, facts = self.repaired.wheel, self.repaired.facts
         units = declared_units(facts, self._record().gpu_exceptions)
         needed = [unit for unit in units if any(map(unit.is_meant_for, promise.gpus))]

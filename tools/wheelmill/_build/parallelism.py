@@ -38,8 +38,12 @@ def _container_limits(name: str) -> Iterator[tuple[int, ...]]:
             yield tuple(map(int, (_CGROUPS / group / name).read_text().split()))
 
 
-def jobs_env(backend: Backend) -> dict[str, str]:
+def job_count(backend: Backend) -> int:
     each = backend.setup.package.declared.memory_per_job
-    count = backend.workshop.settings.jobs or budget_jobs(usable_cores(), usable_memory(), each)
+    return backend.workshop.settings.jobs or budget_jobs(usable_cores(), usable_memory(), each)
+
+
+def jobs_env(backend: Backend) -> dict[str, str]:
+    count = job_count(backend)
     backend.progress(f"{count} at a time")
     return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}

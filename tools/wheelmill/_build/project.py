@@ -170,13 +170,13 @@ def open_source(
 
 
 def _torches(package: Package, given: Sequence[str], reporter: Reporter) -> list[str]:
-    if package.torch_abi == "none":
+    if package.torch_abi == "none" and not package.declared.triton:
         if given:
             reporter.note(
                 f"{package.title} does not build against torch, so --torch has no effect."
             )
     elif not given:
-        if package.declared.torch_headers_only:
+        if package.declared.torch_headers_only or package.torch_abi == "none":
             return [DEFAULT_TORCH]
         raise InputError(
             f"{package.title} builds against torch, since {package.why_torch}. "

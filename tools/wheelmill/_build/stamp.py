@@ -19,7 +19,7 @@ def stamp(
     torch: str | None,
     extra_files: Mapping[str, str],
     output: Path,
-    replaced: Mapping[str, Path] | None = None,
+    replaced: Mapping[str, Path | None] | None = None,
 ) -> None:
     """`torch` is the one to pin, and `extra_files` go into .dist-info."""
     _check_version(wheel, variant)

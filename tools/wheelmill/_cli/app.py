@@ -24,6 +24,7 @@ _COMMANDS = {
     "lock": "pin the toolchains that the matrix needs",
     "build": "build, repair and verify wheels",
     "slice": "cut a wheel for fewer GPUs out of anyone's wheel",
+    "triton": "write the file by which a package launches precompiled Triton kernels",
     "shell": "open a shell with the environment that a build has",
     "inspect": "show what a wheel holds and which GPUs it runs on",
     "verify": "check a wheel's claims against its bytes",

@@ -88,6 +88,7 @@ def make_plan(
         if pure.package.declared.pure_env is not None:
             variants.append(pure)
     notes += [*check_exclusions(matrix, every_cell), *dict.fromkeys(_defaults_off_pypi(variants))]
+    notes += dict.fromkeys(_triton_notes(matrix, variants))
     _check_whole(matrix, variants)
     return Plan(matrix, tuple(variants), tuple(notes))
 
@@ -119,8 +120,11 @@ def _pure_variant(
     """The package's other variants are derived from it, whether it is shipped or not."""
     spec, entry = matrix.spec, matrix.spec.packages[index]
     torch = None
-    if package.torch_abi != "none":
+    if package.torch_abi != "none" or package.declared.triton:
         torch = entry.torch[0] if entry.torch else spec.torch.build
+        if not torch and package.declared.triton:
+            message = "The Triton script needs a torch. Say which: `torch: {build: 2.10.0}`."
+            raise matrix.document.error(("packages", index), message)
         if not torch:
             message = (
                 f"This package builds against torch, since {package.why_torch}. "
@@ -208,7 +212,8 @@ def _groups(matrix: Matrix, cell: CudaVariant, locked_arches: LockedArches) -> l
         variants.append(variant)
     if variants and ALL not in spec.groups and not is_excluded(spec, cell):
         every = {target for variant in variants for target in variant.targets}
-        every.add(Target(max(every).arch.plain, "ptx"))  # for later GPUs
+        if not cell.package.is_triton_only:  # where the JIT serves later GPUs
+            every.add(Target(max(every).arch.plain, "ptx"))  # for later GPUs
         variants.append(replace(cell, targets=tuple(sorted(every)), size_budget=spec.size.all))
     return variants
 
@@ -239,6 +244,19 @@ def _defaults_off_pypi(variants: list[Variant]) -> Iterator[str]:
                 f"{variant.torch} for CUDA {variant.cuda.major}, which PyPI lacks, so a plain "
                 "install of it will not work. Choose another CUDA version under 'default'."
             )
+
+
+def _triton_notes(matrix: Matrix, variants: list[Variant]) -> Iterator[str]:
+    for variant in (v for v in variants if isinstance(v, CudaVariant)):
+        has_ptx = any(target.kind == "ptx" for target in variant.targets)
+        if variant.package.is_triton_only and (has_ptx or not variant.platform.is_linux):
+            message = (
+                f"{variant.name} has only Triton kernels, which are precompiled for Linux and "
+                f"never to PTX. Take {'+PTX' if has_ptx else variant.platform} out."
+            )
+            raise matrix.document.error(("gpus" if has_ptx else "platforms",), message)
+        if variant.package.declared.triton and not variant.has_triton:
+            yield f"On {variant.platform}, {variant.name} has no precompiled Triton kernels."
 
 
 def _check_whole(matrix: Matrix, variants: list[Variant]) -> None:

@@ -104,6 +104,11 @@ class CudaVariant(_Planned, CudaSetup):
         return self.torch if self.package.torch_abi == "unstable" else None
 
     @property
+    def has_triton(self) -> bool:
+        """Triton compiles on Linux alone, and Windows wheels are built on Windows."""
+        return bool(self.package.declared.triton) and self.platform.is_linux
+
+    @property
     def label(self) -> Label:
         return Label.of(self.cuda, self.group, self.targets, self.pinned_torch)
 
@@ -119,7 +124,7 @@ class CudaVariant(_Planned, CudaSetup):
         return f"{python_tag}-{self.platform.wheel_tag(self.glibc)}"
 
     def why_not_buildable_on(self, host: Platform) -> str | None:
-        if host == self.platform:
+        if host == self.platform or (self.package.is_triton_only and host.is_linux):
             return None
         if reason := why_no_cross_toolchain(self.cuda, host, self.platform):
             return reason

@@ -10,6 +10,10 @@ from pathlib import Path
 
 _TOP_SCRIPTS = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "meson.build")
 _NATIVE_SCRIPTS = ("CMakeLists.txt", "*.cmake", "meson.build", "meson.options", "meson_options.txt")
+_NATIVE_TOP_SCRIPTS = ("CMakeLists.txt", "meson.build", "Cargo.toml")
+_COMPILES = re.compile(
+    r"(?m)^[^#\n]*?(ext[_-]modules|build_ext|scikit.build|skbuild|maturin|mesonpy)"
+)
 _USES_TORCH = re.compile(
     r"(?m)^[^#\n]*?(\bimport torch\b|\bfrom torch[\w.]* import|(?i:find_package)\s*\(\s*Torch\b"
     r"|TORCH_INSTALL_PREFIX|(?:find_spec|import_module|__import__)\(\\?['\"]torch\b)"
@@ -42,6 +46,11 @@ class BuildFiles:
             if found := _USES_TORCH.search(_text(path)):
                 return f"{path.relative_to(self.folder).as_posix()} has `{found[1]}`"
         return None
+
+    def compiles_something(self) -> bool:
+        """By its scripts, since a project may hold C++ that its wheel has no use for."""
+        is_native = any((self.folder / name).is_file() for name in _NATIVE_TOP_SCRIPTS)
+        return is_native or any(_COMPILES.search(text) for text in self._top_scripts())
 
     def mentions_torch(self) -> bool:
         return any(re.search(r"(?i)\btorch\b", text) for text in self._top_scripts())

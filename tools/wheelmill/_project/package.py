@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.git import Commit, read_commit
+from wheelmill._project.address import inner_path
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.identity import Identity, read_identity
 from wheelmill._project.pyproject import Declarations, Pyproject, TorchAbi, overlaid, read_toml
@@ -50,6 +51,7 @@ class Package:
     torch_abi: TorchAbi
     why_torch: str | None
     python_tag: str | None  # None: one wheel per Python version
+    is_triton_only: bool = False  # it has precompiled Triton kernels, and nothing for a compiler
 
     @property
     def folder(self) -> Path:
@@ -66,7 +68,8 @@ class Package:
     @property
     def sdist_needs_toolkit(self) -> bool:
         """A setup.py lists its CUDA sources only when it finds one, and Meson configures first."""
-        return (self.folder / "setup.py").is_file() or self.build_backend == "mesonpy"
+        has_script = (self.folder / "setup.py").is_file() or self.build_backend == "mesonpy"
+        return has_script and not self.is_triton_only
 
     def commit(self) -> Commit | None:
         """Of the user's own checkout, or of upstream's."""
@@ -105,6 +108,8 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
 
     build_requires = _replaced_by(build_requires, declared.build_requires)
     why_torch = _why_torch(folder, declared, parsed(build_requires), bool(entry and entry.torch))
+    is_triton_only = _is_triton_only(folder, declared)
+    python_tag = declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder)
     return Package(
         tree=tree,
         identity=read_identity(folder, project.name, project.version),
@@ -115,10 +120,23 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
         requires_python=project.requires_python,
         declared=declared,
         # The safe guess, since it only makes a pin tighter. The built symbols have the last word.
-        torch_abi=declared.torch_abi or ("unstable" if why_torch else "none"),
+        torch_abi=declared.torch_abi
+        or ("unstable" if why_torch and not is_triton_only else "none"),
         why_torch=why_torch,
-        python_tag=declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder),
+        python_tag=python_tag or ("py3-none" if is_triton_only else None),
+        is_triton_only=is_triton_only,
     )
+
+
+def _is_triton_only(folder: Path, declared: Declarations) -> bool:
+    if not declared.triton:
+        return False
+    if not (folder / inner_path(declared.triton.script, "Triton script")).is_file():
+        raise InputError(
+            f"{folder} has no {declared.triton.script}, which [tool.wheelmill.triton] names as its "
+            "script. Give the path from the project's folder."
+        )
+    return not BuildFiles(folder).compiles_something()
 
 
 def _replaced_by(own: tuple[str, ...], given: tuple[str, ...]) -> tuple[str, ...]:

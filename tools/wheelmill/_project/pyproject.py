@@ -66,6 +66,12 @@ class SuiteDeclarations(Section):
     from_source: Words[str] = ()
 
 
+class TritonDeclarations(Section):
+    script: str
+    requires: OneOrMore[_Requirement] = ()
+    configs: dict[str, OneOrMore[dict[str, bool | int | float | str]]] = Field(default_factory=dict)
+
+
 class Declarations(Section):
     torch_abi: TorchAbi | None = None
     torch_headers_only: bool = False
@@ -85,6 +91,7 @@ class Declarations(Section):
     links_driver: Annotated[str, fields.from_text(_checked_reason)] | None = None
     gpu_exceptions: OneOrMore[Annotated[GpuException, _from_table(GpuException.from_table)]] = ()
     waivers: OneOrMore[Annotated[Waiver, _from_table(_waiver)]] = ()
+    triton: TritonDeclarations | None = None
     test: SuiteDeclarations = SuiteDeclarations()
 
     def adjusts(self, adjustment: Adjustment) -> bool:

@@ -48,8 +48,12 @@ def _gpus(profile: Profile, machine: Machine) -> Iterator[Remark]:
     elif not devices:
         yield Remark("gpu", "fails", "There is no NVIDIA GPU with a working driver for its code.")
     else:
-        for gpu in devices:
-            yield from _gpu(profile, gpu, machine)
+        for remark in (remark for gpu in devices for remark in _gpu(profile, gpu, machine)):
+            if profile.falls_back_to_jit and remark.status in ("partly", "fails"):
+                message = f"{remark.message} Triton's JIT must stand in, which needs a C compiler."
+                yield Remark(remark.topic, "warning", message)
+            else:
+                yield remark
 
 
 def _gpu(profile: Profile, gpu: Device, machine: Machine) -> Iterator[Remark]:

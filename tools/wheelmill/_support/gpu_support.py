@@ -18,6 +18,10 @@ from wheelmill._wheel.record import GpuException
 _SAMPLE_FOLDERS = frozenset(("test", "tests", "testdata", "example", "examples", "samples"))
 
 
+class TritonKernel(LooseCode):
+    """All the cubins of one precompiled Triton kernel. Its name stands for a path."""
+
+
 @dataclass(frozen=True)
 class Unit:
     """Device code that loads as one: a GPU either has all of its kernels or none."""
@@ -29,6 +33,10 @@ class Unit:
     @property
     def is_loose(self) -> bool:
         return isinstance(self.library, LooseCode)
+
+    @property
+    def is_triton(self) -> bool:
+        return isinstance(self.library, TritonKernel)
 
     @property
     def is_bundled(self) -> bool:
@@ -91,6 +99,18 @@ def loose_units(facts: Facts, exceptions: Sequence[GpuException]) -> list[Unit]:
     return units
 
 
+def triton_units(facts: Facts, exceptions: Sequence[GpuException]) -> list[Unit]:
+    images: dict[str, list[Image]] = defaultdict(list)
+    for cubin in (cubin for folder in facts.triton for cubin in folder.cubins):
+        images[cubin.kernel] += [cubin.code] if cubin.code else []
+    units = []
+    for name, own in images.items():
+        fatbin = _merged([Fatbin(tuple(own))])
+        kernel = TritonKernel(name, sum(image.size for image in own), (fatbin,))
+        units.append(Unit(kernel, fatbin, _selecting(exceptions, kernel, fatbin)))
+    return units
+
+
 def grouped_units(facts: Facts, exceptions: Sequence[GpuException]) -> list[list[Unit]]:
     """Those of each library that has some, and then those of the loose files."""
     groups = [units_of(library, exceptions) for library in facts.libraries]
@@ -98,9 +118,13 @@ def grouped_units(facts: Facts, exceptions: Sequence[GpuException]) -> list[list
 
 
 def declared_units(facts: Facts, exceptions: Iterable[GpuException] = ()) -> list[Unit]:
-    """The exceptions in the wheel's record always count."""
+    """The exceptions in the wheel's record always count.
+
+    Triton's kernels can be compiled later, so they count only where there are no others.
+    """
     declared = [*exceptions, *(facts.record.gpu_exceptions if facts.record else ())]
-    return [unit for group in grouped_units(facts, declared) for unit in group]
+    units = [unit for group in grouped_units(facts, declared) for unit in group]
+    return units or triton_units(facts, declared)
 
 
 def own_units(facts: Facts, units: Sequence[Unit]) -> list[Unit]:

@@ -27,7 +27,7 @@ from wheelmill._wheel.requirements import TorchRange
 
 _NO_SUPPORT = GpuSupport("none")
 _LAST_DRIVER_AT_FIRST = 595
-_FLAGS = ("torch_is_optional", "compiles_at_run_time")
+_FLAGS = ("torch_is_optional", "compiles_at_run_time", "falls_back_to_jit")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Profile:
     torch_abi: str | None = None  # stable or unstable, where some library calls torch
     torch_is_optional: bool = False  # only an extra names it
     compiles_at_run_time: bool = False  # and none of its own libraries holds a kernel
+    falls_back_to_jit: bool = False  # all its code is Triton's, which other GPUs can compile
     # An index does not keep these two. Its entries have them in their tags and in `torch`.
     cpus: tuple[str, ...] = ()
     stable_torch_since: Version | None = None
@@ -55,7 +56,8 @@ class Profile:
         libraries, distribution = facts.libraries, facts.distribution
         units = declared_units(facts, exceptions)
         own = own_units(facts, units)
-        compiles = all(unit.is_loose for unit in own) and has_compiler_or_sources(facts)
+        is_triton = any(unit.is_triton for unit in own)
+        compiles = not is_triton and all(u.is_loose for u in own) and has_compiler_or_sources(facts)
         if compiles:
             units = own  # a bundled library of NVIDIA's says nothing of the kernels to come
         code = sorted({target for unit in units for target in unit.fatbin.targets})
@@ -89,6 +91,7 @@ class Profile:
             torch_abi="unstable" if is_unstable else "stable" if since else None,
             torch_is_optional=bool(facts.torch_ranges) and not is_required,
             compiles_at_run_time=compiles,
+            falls_back_to_jit=is_triton,
             cpus=tuple(sorted({library.machine for library in libraries})),
             stable_torch_since=since,
         )

@@ -83,6 +83,16 @@ def describe_gpu(arch: Arch) -> str:
     return f"{arch.plain} ({model.names[0]})" if model else str(arch.plain)
 
 
+# The most that one block may have, in KiB, by the CUDA programming guide.
+_SHARED_MEMORY = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 99}
+_SHARED_MEMORY |= dict.fromkeys((90, 100, 103, 110), 227)
+
+
+def most_shared_memory(gpu: Arch) -> int:
+    """In bytes. A GPU that is not listed gets the most, and only a launch on it can tell."""
+    return 1024 * _SHARED_MEMORY.get(int(gpu.plain.code), max(_SHARED_MEMORY.values()))
+
+
 # NVIDIA promises no binary compatibility to or from these parts.
 TEGRA = frozenset(map(Arch.from_number, (32, 53, 62, 72, 87, 88, 101, 110)))
 

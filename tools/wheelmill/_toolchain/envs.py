@@ -8,10 +8,12 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from wheelmill._base.files import digest
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.indexes import Index
+from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.torch_index import TorchBuild
-from wheelmill._toolchain.uv import NotOnIndexError, run_uv, target_options
+from wheelmill._toolchain.uv import NotOnIndexError, requirements_text, run_uv, target_options
 from wheelmill._toolchain.workshop import Workshop
 
 
@@ -42,6 +44,26 @@ def create_venv(folder: Path, python: Path, layers: Sequence[Path], log: Path) -
     lines = (f"import site; site.addsitedir({str(layer)!r})\n" for layer in layers)
     (venv.site_packages / "wheelmill-layers.pth").write_text("".join(lines), encoding="utf-8")
     return venv
+
+
+def locked_venv(
+    workshop: Workshop, need: Need, version: str, torch: Path | None, more: Sequence[str] = ()
+) -> Venv:
+    """What the lock pins for `need`, and `more`, over the torch in that folder."""
+    pins, python = workshop.pins.of(need), workshop.python(version)
+    layers, what = (torch,) if torch else (), "Installing the build requirements"
+
+    def fill(folder: Path) -> None:
+        log, locked = workshop.cache.new_log(folder.name), folder / "locked.txt"
+        venv = create_venv(folder, python, layers, log)
+        locked.write_text(requirements_text(pins), encoding="utf-8")
+        # With no layers: a locked version must win over the one that came with torch.
+        Venv(folder, ()).install("--require-hashes", "--no-deps", "-r", locked, what=what, log=log)
+        if more:
+            venv.install(*more, what=what, log=log)
+
+    name = f"build-{digest(python, pins, layers, list(more))}"
+    return Venv(workshop.cache.entry("envs", name, fill), layers)
 
 
 def write_excludes(folder: Path, layers: Sequence[Path], keep: Collection[str] = ()) -> list[str]:

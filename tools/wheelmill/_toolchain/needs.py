@@ -13,7 +13,9 @@ from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import gcc_for
+from wheelmill._targets.triton import triton_for
 from wheelmill._targets.versions import is_free_threaded, is_nightly
+from wheelmill._wheel.requirements import without_torch
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,21 @@ def build_requirements(package: Package) -> Need:
     return Need("requirements", f"build-requires-{digest(specs)[:6]}", "any", specs)
 
 
+@dataclass(frozen=True)
+class BesideTorchNeed(Need):
+    """torch comes from elsewhere, so neither it nor what it brings is pinned."""
+
+
+def triton(setup: CudaSetup) -> Need:
+    """Triton, and all else that the package's script imports."""
+    package, declared = setup.package, setup.package.declared.triton
+    assert declared
+    # The Triton that users must have for the JIT need not be the one that compiles here.
+    own = (str(each) for each in package.requirements.all if "triton" not in each.name.lower())
+    specs = (triton_for(setup.cuda), *without_torch((*own, *declared.requires)))
+    return BesideTorchNeed("requirements", f"triton-{digest(specs)[:6]}", "any", specs)
+
+
 def source(address: Published | GitAddress) -> Need:
     if isinstance(address, Published):
         return Need("sdist", f"source-{address.name}-{address.version}", "any", (str(address),))
@@ -105,6 +122,10 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
     package, target = variant.package, variant.platform
     needs = [build_requirements(package), python(variant.python, host)]
     if not isinstance(variant, CudaVariant):
+        return needs
+    if variant.has_triton:
+        needs.append(triton(variant))
+    if package.is_triton_only:
         return needs
     if variant.torch and package.declared.torch_headers_only:
         needs.append(torch_headers(variant))

@@ -16,7 +16,7 @@ from wheelmill._base.process import run
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import OLDEST_PYTHON, is_free_threaded
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.needs import Need
+from wheelmill._toolchain.needs import BesideTorchNeed, Need
 
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
@@ -66,7 +66,12 @@ def target_options(
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
-    return pins_of(resolve(need.specs, "--universal", "--python-version", OLDEST_PYTHON))
+    options = ["--universal", "--python-version", OLDEST_PYTHON]
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(need, BesideTorchNeed):
+            (excluded := Path(folder, "excluded.txt")).write_text("torch", encoding="utf-8")
+            options += ["--excludes", excluded.as_uri()]
+        return pins_of(resolve(need.specs, *options))
 
 
 def pins_of(packages: Iterable[dict[str, Any]]) -> tuple[Pin, ...]:

@@ -133,6 +133,29 @@ class LooseCode:
 
 
 @dataclass(frozen=True)
+class TritonCubin:
+    """One launch of a Triton kernel, as a manifest lists it."""
+
+    kernel: str  # such as package.module:name
+    path: str
+    entry: str
+    sha256: str
+    shared_memory: int
+    code: Image | None = None  # what the file really holds
+
+
+@dataclass(frozen=True)
+class TritonFolder:
+    """The precompiled Triton kernels for one target."""
+
+    path: str
+    target: Target
+    triton: str  # the version that compiled them
+    cubins: tuple[TritonCubin, ...]
+    sources: Mapping[str, str]  # the SHA-256 of each module that they were compiled from
+
+
+@dataclass(frozen=True)
 class Unread:
     """A file that may hold code, and why it was not read."""
 
@@ -222,6 +245,7 @@ class Facts:
     files: Mapping[str, File] = field(default_factory=dict)
     libraries: tuple[Library, ...] = ()
     loose_code: tuple[LooseCode, ...] = ()
+    triton: tuple[TritonFolder, ...] = ()  # their cubins are not among `loose_code`
     python_files: tuple[PythonFile, ...] = ()
     # By each outermost module, what importing it does, in order.
     traces: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)

@@ -40,19 +40,21 @@ def repack(
     output: Path,
     stem: str,
     info_files: Mapping[str, bytes],
-    replaced: Mapping[str, Path] | None = None,
+    replaced: Mapping[str, Path | None] | None = None,
 ) -> None:
     """`stem` is the copy's NAME-VERSION, and `info_files` go into its .dist-info.
 
-    `replaced` gives new content for members, by their names in `wheel`.
+    `replaced` gives new content for members, by their names in `wheel`. It may name new ones, and
+    None takes one out.
     """
     info, replaced = f"{stem}.dist-info", replaced or {}
     written = {f"{info}/{name}": content for name, content in info_files.items()}
     with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(output, "w") as packed:
+        listed = [*map(zipfile.ZipInfo, replaced), *source.infolist()]
         members = {
             _NAMED_FOLDER.sub(stem, member.filename): member
-            for member in source.infolist()
-            if not member.is_dir()
+            for member in listed
+            if not member.is_dir() and replaced.get(member.filename, wheel)
         }
         names = {*members, *written} - {f"{info}/{name}" for name in _MANIFESTS}
         rows = []

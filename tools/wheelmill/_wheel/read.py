@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +16,15 @@ from typing import Literal
 
 from wheelmill._base.errors import InputError
 from wheelmill._targets.wheel_variants import VARIANT_FILE
-from wheelmill._wheel.facts import Facts, File, Library, LooseCode, Unread
+from wheelmill._wheel.facts import (
+    Facts,
+    File,
+    Library,
+    LooseCode,
+    TritonCubin,
+    TritonFolder,
+    Unread,
+)
 from wheelmill._wheel.readers.bounded import CorruptError, printable
 from wheelmill._wheel.readers.content import CudaSource, read_content
 from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
@@ -177,13 +185,17 @@ def _read_members(
         libraries = tuple(content for content in contents if isinstance(content, Library))
         python_files, traces = python.read(libraries)
     record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
+    loose = {content.path: content for content in contents if isinstance(content, LooseCode)}
+    triton = tuple(_with_code(c, loose) for c in contents if isinstance(c, TritonFolder))
+    tritons = {cubin.path for folder in triton for cubin in folder.cubins}
     return Facts(
         name=printable(name),
         kind=kind,
         size=sum(member.size for member in members),
         files=files,
         libraries=libraries,
-        loose_code=tuple(content for content in contents if isinstance(content, LooseCode)),
+        loose_code=tuple(file for file in loose.values() if file.path not in tritons),
+        triton=triton,
         python_files=python_files,
         traces=traces,
         cuda_includes={c.path: c.includes for c in contents if isinstance(c, CudaSource)},
@@ -191,6 +203,14 @@ def _read_members(
         distribution=distribution,
         record=None if record is None else BuildRecord.from_json(record),
     )
+
+
+def _with_code(folder: TritonFolder, loose: Mapping[str, LooseCode]) -> TritonFolder:
+    def completed(cubin: TritonCubin) -> TritonCubin:
+        fatbins = loose[cubin.path].fatbins if cubin.path in loose else ()
+        return replace(cubin, code=next((i for fatbin in fatbins for i in fatbin.images), None))
+
+    return replace(folder, cubins=tuple(map(completed, folder.cubins)))
 
 
 @contextmanager

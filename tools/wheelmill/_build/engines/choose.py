@@ -9,7 +9,7 @@ from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
 from wheelmill._build.engines.protocol import Compiled, Engine
 from wheelmill._build.engines.windows import WindowsEngine
-from wheelmill._plan.variant import PureVariant, Variant
+from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
@@ -18,14 +18,17 @@ from wheelmill._toolchain.workshop import Workshop
 
 @dataclass
 class PureEngine:
-    """It needs no toolchain, so it runs on any system."""
+    """For a wheel that the backend compiles nothing into. It needs no toolchain."""
 
-    variant: PureVariant
+    variant: Variant
     workshop: Workshop
     name: str = "pure"
 
     def inputs(self) -> tuple[Pin, ...]:
-        return self.workshop.pins.of(needs.build_requirements(self.variant.package))
+        wanted = [needs.build_requirements(self.variant.package)]
+        if isinstance(self.variant, CudaVariant):
+            wanted.append(needs.triton(self.variant))
+        return tuple(pin for need in wanted for pin in self.workshop.pins.of(need))
 
     def prepare(self) -> None:
         build_venv(self.variant, self.workshop)
@@ -42,7 +45,7 @@ def choose_engines(name: str, variants: Sequence[Variant], workshop: Workshop) -
             raise InputError(
                 f"Cannot build {variant.wheel} here: {reason}. Build it on {variant.platform}."
             )
-        if isinstance(variant, PureVariant):
+        if isinstance(variant, PureVariant) or variant.package.is_triton_only:
             engines[variant.wheel] = PureEngine(variant, workshop)
         elif variant.platform.is_linux:
             runner = HostRunner() if name == HostRunner.name else ContainerRunner()

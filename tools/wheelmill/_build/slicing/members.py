@@ -9,23 +9,25 @@ from wheelmill._base.errors import listing
 from wheelmill._build.slicing.rewrite import slice_file
 from wheelmill._build.slicing.sections import UnsliceableError
 from wheelmill._support.gpu_support import Unit, is_nvidias_library
-from wheelmill._targets.gpus import Target
+from wheelmill._targets.gpus import Target, runs_on
+from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts, Library, LooseCode
 from wheelmill._wheel.readers.bounded import CorruptError, printable
 
 
 def slice_members(
     wheel: Path, facts: Facts, targets: Collection[Target], needed: Sequence[Unit], scratch: Path
-) -> dict[str, Path]:
-    """The new content of each member that changed, as a file in `scratch`.
+) -> dict[str, Path | None]:
+    """The new content of each member that changed, as a file in `scratch`, or None if it goes.
 
     `needed` is the device code that the promised GPUs should be able to run.
     """
     check_sliceable(facts)
     needed_fatbins = {id(unit.fatbin) for unit in needed}
-    replaced = {}
+    replaced: dict[str, Path | None] = {}
     with zipfile.ZipFile(wheel) as archive:
         members = {printable(name): name for name in archive.namelist()}
+        replaced |= dict.fromkeys(members[path] for path in _triton_for_others(facts, targets))
         for number, file in enumerate(_sliceable(facts)):
             # A package opens a loose file by its name, and might not cope with an empty one.
             whole = [
@@ -43,6 +45,14 @@ def slice_members(
             if is_changed:
                 replaced[member] = path
     return replaced
+
+
+def _triton_for_others(facts: Facts, targets: Collection[Target]) -> list[str]:
+    """The launcher looks for the folders that its GPU can run, so the rest can simply go."""
+    gpus = gpus_named(targets)
+    idle = (f for f in facts.triton if not any(runs_on(f.target, gpu) for gpu in gpus))
+    folders = tuple(f"{folder.path}/" for folder in idle)
+    return [path for path in facts.files if path.startswith(folders)]
 
 
 def check_sliceable(facts: Facts) -> None:

@@ -13,7 +13,15 @@ from wheelmill._support.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
 from wheelmill._targets.toolkits import is_driver_known
-from wheelmill._wheel.facts import Distribution, Facts, Fatbin, Image, Library
+from wheelmill._wheel.facts import (
+    Distribution,
+    Facts,
+    Fatbin,
+    Image,
+    Library,
+    TritonCubin,
+    TritonFolder,
+)
 from wheelmill._wheel.read import read_subject
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
@@ -74,6 +82,11 @@ def _as_json(facts: Facts, profile: Profile) -> dict[str, object]:
             {"path": file.path, "size": file.size, **_code(file.fatbins, _toolkits(file.fatbins))}
             for file in facts.loose_code
         ],
+        "triton": [
+            {"kernel": kernel, "arch": f"sm_{folder.target.arch.code}", "triton": folder.triton}
+            | {"launches": len(cubins), "size": _size_of(cubins)}
+            for kernel, folder, cubins in _triton_rows(facts)
+        ],
         "compiles_at_run_time": profile.compiles_at_run_time,
         "unread": [{"path": file.path, "reason": file.reason} for file in facts.unread],
         "gpus": [
@@ -97,6 +110,17 @@ def _variant(wheel: Distribution | None) -> dict[str, object] | None:
         return None
     properties = wheel.variant_properties
     return {"label": label, "properties": properties.to_json() if properties else None}
+
+
+def _triton_rows(facts: Facts) -> Iterator[tuple[str, TritonFolder, list[TritonCubin]]]:
+    for kernel in sorted({cubin.kernel for folder in facts.triton for cubin in folder.cubins}):
+        for folder in sorted(facts.triton, key=lambda folder: folder.target):
+            if cubins := [cubin for cubin in folder.cubins if cubin.kernel == kernel]:
+                yield kernel, folder, cubins
+
+
+def _size_of(cubins: Iterable[TritonCubin]) -> int:
+    return sum({cubin.path: cubin.code.size for cubin in cubins if cubin.code}.values())
 
 
 def _grid(profile: Profile) -> dict[GpuModel, GpuSupport]:
@@ -136,6 +160,18 @@ def _print_report(facts: Facts, profile: Profile) -> None:
         count = "a loose file" if len(loose) == 1 else f"{len(loose)} loose files"
         about = f"{count}, {format_size(sum(file.size for file in loose))}"
         _print_code(pattern_for([file.path for file in loose]), about, fatbins, _toolkits(fatbins))
+    if facts.triton:
+        print(f"\nTriton kernels, precompiled by Triton {facts.triton[0].triton}")
+        launches = (
+            (
+                kernel,
+                f"sm_{folder.target.arch.code}",
+                str(len(cubins)),
+                format_size(_size_of(cubins)),
+            )
+            for kernel, folder, cubins in _triton_rows(facts)
+        )
+        print_table(("Kernel", "Target", "Launches", "Unpacked size"), launches)
     print()
     if profile.compiles_at_run_time:
         print("It can compile kernels as it runs, so the GPUs that it supports are unknown.")
@@ -147,6 +183,8 @@ def _print_report(facts: Facts, profile: Profile) -> None:
         print_table(("GPU", "Such as", "Runs", "Oldest driver"), rows)
         if any(row.for_other_gpus for row in _grid(profile).values()):
             print("Source files that are for other GPUs only do not count against a GPU.")
+        if profile.falls_back_to_jit:
+            print("Other GPUs need Triton's JIT, and for that a C compiler.")
         print()
     elif facts.loose_code or any(library.fatbins for library in facts.libraries):
         print("None of that code holds a kernel that the package runs.")

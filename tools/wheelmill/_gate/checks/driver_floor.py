@@ -7,7 +7,14 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.checks.cuda_label import promised_cuda
 from wheelmill._gate.finding import Finding, Outcomes, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import DriverNeed, Unit, driver_needs, loose_units, units_of
+from wheelmill._support.gpu_support import (
+    DriverNeed,
+    Unit,
+    driver_needs,
+    loose_units,
+    triton_units,
+    units_of,
+)
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, describe_gpu
 from wheelmill._targets.toolkits import driver_for_cubins, driver_for_gpu, driver_for_ptx
@@ -31,7 +38,8 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
         yield from _check_units(
             library.path, units, promised_cuda(facts, library, promise), promise
         )
-    for unit in loose_units(facts, promise.gpu_exceptions):
+    exceptions = promise.gpu_exceptions
+    for unit in (*loose_units(facts, exceptions), *triton_units(facts, exceptions)):
         yield from _check_units(
             unit.library.path, [unit], promise.cuda or facts.named_cuda, promise
         )

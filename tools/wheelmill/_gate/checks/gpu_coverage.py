@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks import empty_kernels, fatbin_entries, stale_exceptions
+from wheelmill._gate.checks import empty_kernels, fatbin_entries, stale_exceptions, triton_kernels
 from wheelmill._gate.declare import declaration, name_of
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._support.coverage import Coverage
-from wheelmill._support.gpu_support import Unit, grouped_units, own_gpus, own_units
+from wheelmill._support.gpu_support import Unit, grouped_units, own_gpus, own_units, triton_units
 from wheelmill._support.run_time import has_compiler_or_sources
 from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
 from wheelmill._targets.slices import kept_in_slice
@@ -20,6 +20,7 @@ from wheelmill._wheel.facts import Facts
 
 _CHECK = "gpu-coverage"
 _LAUNCH_FAILS = "fails with 'no kernel image is available for execution on the device'"
+_NO_PROMISE = "no GPUs are promised, so files were only compared. Pass --gpus."
 _IGNORED_LIST = (
     "The build ignored the GPU list: look for a fixed -gencode, -arch, "
     "CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST in the project, or for ready-made objects."
@@ -29,19 +30,28 @@ _IGNORED_LIST = (
 def check(facts: Facts, promise: Promise) -> Outcomes:
     groups = grouped_units(facts, promise.gpu_exceptions)
     units = [unit for group in groups for unit in group]
+    triton = triton_units(facts, promise.gpu_exceptions)
     yield from fatbin_entries.check_misnamed(facts)
+    yield from triton_kernels.check(facts, triton, promise)
+    if triton and not units:
+        yield from _broken_label(facts, triton) if promise.is_full_list else ()
+        yield from stale_exceptions.check(facts, triton, promise)
+        if promise.targets is None:
+            yield Skipped(_CHECK, _NO_PROMISE)
+        return
     if promise.has_kernels is False and all(unit.is_bundled or unit.is_loose for unit in units):
         yield Skipped(_CHECK, "the package is declared to have no kernels of its own.")
         return
     if promise.is_full_list:
         yield from _broken_label(facts, units)
     # A build compiles something, so not even a wheel of NVIDIA's libraries alone will do.
-    if not own_units(facts, units) or (promise.is_build and all(u.is_nvidias for u in units)):
+    is_bare = not own_units(facts, units) or (promise.is_build and all(u.is_nvidias for u in units))
+    if is_bare and not triton:
         yield from _no_kernels(facts, units, promise)
     if not units:
         return
     if promise.targets is None:
-        yield Skipped(_CHECK, "no GPUs are promised, so files were only compared. Pass --gpus.")
+        yield Skipped(_CHECK, _NO_PROMISE)
     absent = [gpu for gpu in promise.gpus if not any(unit.serves(gpu) for unit in units)]
     missing = _missing_gpus(groups, units, promise)
     sliced_from = facts.record.sliced_from if facts.record else ()
@@ -59,7 +69,7 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
             f"{_LAUNCH_FAILS}. Compile for it, or take it out of the promise."
         )
         yield Finding(_CHECK, "error", facts.name, message)
-    yield from stale_exceptions.check(facts, units, promise)
+    yield from stale_exceptions.check(facts, [*units, *triton], promise)
 
 
 def _broken_label(facts: Facts, units: Sequence[Unit]) -> Outcomes:

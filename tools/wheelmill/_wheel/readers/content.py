@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO
 
-from wheelmill._wheel.facts import Library, LooseCode, Unread
+from wheelmill._wheel.facts import Library, LooseCode, TritonFolder, Unread
 from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.elf import read_elf
 from wheelmill._wheel.readers.loose import is_loose_code, read_loose_code
 from wheelmill._wheel.readers.members import Member
 from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, PythonSources
+from wheelmill._wheel.triton_manifest import is_manifest, read_manifest
 
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
@@ -21,6 +22,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _LINK_TEXT = re.compile(rb"[\w./+-]+\n?")
 _LOCAL_INCLUDE = re.compile(rb'#include "([\w+-]+\.cuh)"')
 _INCLUDES_LIE_WITHIN = 16 << 10
+_MAX_MANIFEST_SIZE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class CudaSource:
     includes: tuple[str, ...]  # headers that it expects beside it
 
 
-Content = Library | LooseCode | CudaSource | Unread | None
+Content = Library | LooseCode | TritonFolder | CudaSource | Unread | None
 
 
 def read_content(member: Member, chunks: Iterator[bytes], python: PythonSources) -> Content:
@@ -38,6 +40,8 @@ def read_content(member: Member, chunks: Iterator[bytes], python: PythonSources)
     if is_loose_code(member.path, head):
         with _seekable(member, chain([head], chunks)) as file:
             return read_loose_code(member.path, file)
+    if is_manifest(member.path) and member.size <= _MAX_MANIFEST_SIZE:
+        return read_manifest(member.path, b"".join([head, *chunks]))
     is_named_as_library = _LIBRARY_NAME.search(member.path) is not None
     is_program = head.startswith(b"MZ") and member.path.lower().endswith((".exe", ".dll", ".pyd"))
     if head.startswith(b"\x7fELF") or is_program:

@@ -1,0 +1,1 @@
+"""Compile a package's Triton kernels with no GPU, and put them into its wheel."""

@@ -1,0 +1,132 @@
+"""Launch the cubin whose guards match, or say why there is none."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from . import context, driver, guards, wrappers
+from .guards import MissError
+from .shelf import Cubin, entries_for
+from .signature import Signature
+
+_SHOWN_MISMATCHES = 3
+
+
+class Launcher:
+    """`_precompiled.py` in the package's source calls this, so its two methods stay as they are."""
+
+    def __init__(self, name: str, load_kernel: Callable[[], Any]) -> None:
+        self._name, self._load_kernel = name, load_kernel
+        self._on_device: dict[int, Any] = {}  # what has a `run`, or the reason for nothing
+
+    def why_unavailable(self, device: int) -> str | None:
+        runner = self._runner(device)
+        return runner if isinstance(runner, str) else None
+
+    def launch(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        try:
+            runner = self._runner(driver.current_device())
+            if isinstance(runner, _Runner):
+                runner.launch(grid, args, kwargs)
+            elif isinstance(runner, str):
+                return runner
+            else:
+                runner.run(*args, grid=grid, warmup=False, **kwargs)
+        except MissError as miss:
+            return str(miss)
+        return None
+
+    def _runner(self, device: int) -> Any:
+        if device not in self._on_device:
+            try:
+                self._on_device[device] = self._prepare(device)
+            except MissError as miss:
+                self._on_device[device] = str(miss)
+        return self._on_device[device]
+
+    def _prepare(self, device: int) -> Any:
+        entries = entries_for(self._name, device)
+        nearest, kernel = entries[0][1], None
+        if nearest["must_import"] or self._name.partition(":")[0] in sys.modules:
+            try:
+                kernel = self._load_kernel()
+            except ImportError as error:
+                raise MissError(f"{nearest['must_import']}, and importing says: {error}") from None
+        core = None if kernel is None else wrappers.innermost(kernel)
+        if change := next(context.changes(nearest["context"], core), None):
+            raise MissError(change)
+        cubins = [
+            Cubin(folder, fields, device)
+            for folder, entry in entries
+            if entry["context"] == nearest["context"]
+            for fields in entry["cubins"]
+        ]
+        runner = _Runner(Signature(nearest["signature"]), nearest["context"], cubins, device)
+        return (
+            runner if kernel is None else wrappers.rewrapped(kernel, runner, wrappers.time_on_gpu)
+        )
+
+
+class _Match:
+    """A cubin, and which of a launch's numbers it takes."""
+
+    def __init__(self, cubin: Cubin, formats: Sequence[str]) -> None:
+        # Triton's trailing pointers to scratch memory are null, since no such kernel is shipped.
+        layout = struct.Struct("".join(formats) + "Q" * cubin.scratch_pointers)
+        self._function, self._formats = cubin.function(layout.size), formats
+        self._pack, self._scratch = layout.pack, [0] * cubin.scratch_pointers
+
+    def launch(self, grid: Sequence[int], numbers: Sequence[Any]) -> None:
+        x, y, z = (*grid, 1, 1)[:3]
+        if not (0 <= x < 2**31 and 0 <= y < 2**16 and 0 <= z < 2**16):
+            raise MissError(f"no GPU takes the grid {(x, y, z)}")
+        try:
+            parameters = self._pack(*itertools.compress(numbers, self._formats), *self._scratch)
+        except (struct.error, OverflowError) as error:
+            raise MissError(f"a number does not fit its parameter: {error}") from None
+        if x and y and z:
+            self._function.launch(x, y, z, parameters)
+
+
+class _Runner:
+    """It stands where Triton's JIT function would."""
+
+    def __init__(
+        self, signature: Signature, found: Mapping[str, Any], cubins: Sequence[Cubin], device: int
+    ) -> None:
+        self._signature, self._cubins, self._device = signature, cubins, device
+        self._constants = found["constants"]
+        self._answers: dict[tuple[Any, ...], _Match | str] = {}
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        self.launch(grid, args, kwargs)
+
+    def launch(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        named = self._signature.bind(args, kwargs)
+        traits, numbers = self._signature.read(named)
+        if (answer := self._answers.get(traits)) is None:
+            answer = self._answers[traits] = self._choose(named)
+        if isinstance(answer, str):
+            raise MissError(answer)
+        if self._constants and (change := next(context.changed_globals(self._constants), None)):
+            raise MissError(change)
+        answer.launch(grid(named) if callable(grid) else grid, numbers)
+
+    def _choose(self, named: Mapping[str, Any]) -> _Match | str:
+        for name, value in named.items():
+            if any(tensor.get_device() != self._device for tensor in guards.tensors_in([value])):
+                return f"{name} is not on the current GPU, cuda:{self._device}"
+        judged = [(cubin.mismatches(named), cubin) for cubin in self._cubins]
+        faults, best = min(judged, key=lambda pair: (len(pair[0]), -pair[1].assumptions))
+        if faults:
+            shown = "; ".join(faults[:_SHOWN_MISMATCHES])
+            return f"no precompiled launch matches (for the nearest, {shown})"
+        each = (guards.formats(best.guards[name], named[name]) for name in self._signature.passed)
+        try:
+            return _Match(best, list(itertools.chain.from_iterable(each)))
+        except MissError as miss:
+            return str(miss)

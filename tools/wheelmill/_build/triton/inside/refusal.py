@@ -1,0 +1,5 @@
+"""Why a launch cannot be precompiled."""
+
+
+class RefusalError(Exception):
+    """Its text follows "since"."""
