@@ -1,19 +1,15 @@
-"""The back end for whatever the CUDA kernels leave on a GPU. Triton compiles it on first use."""
+"""The back end for whatever the CUDA kernels leave on a GPU."""
 
 import torch
-from torch import Tensor
 
-from tile_attn import _cache, _call, _ops
+from tile_attn import _cache, _call, _ops, _triton_launch, _triton_shipped
 from tile_attn._call import Call, Results, Upstream
 from tile_attn._cuda import MAX_DIM
+from tile_attn._triton_launch import ALIGNMENT
 from tile_attn._triton_support import failure
 
 # Tests turn this on, with TRITON_INTERPRET=1, to run the kernels on CPU tensors.
 INTERPRETED = False
-
-# Triton compiles anew, and loads more slowly, where this does not divide a stride. So head dims and
-# the rows of a mask are padded to it, and no stride's divisibility depends on a length.
-ALIGNMENT = 16
 
 _NOT_SERVED = _call.features_outside(
     "softcap", "alibi_slopes", "sinks", "mask", "dropout_p", *_call.PACKING, *_call.CACHE
@@ -23,7 +19,7 @@ _NO_DETERMINISTIC_MASK = "the Triton kernels add up the gradient of a mask in no
 
 def refusal(call: Call) -> str | None:
     q = call.q
-    if not INTERPRETED:
+    if not INTERPRETED and not _triton_shipped.covers(call):
         reason = failure(q.get_device()) if q.is_cuda else f"the tensors are on {q.device}"
         if reason is not None:
             return reason
@@ -48,19 +44,11 @@ def run(call: Call) -> Results:
     return _ops.run("triton", _call.with_seed(call))
 
 
-def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    from tile_attn import _triton_launch  # Importing triton is slow.
-
-    return _triton_launch.forward(call)
-
-
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
-    from tile_attn import _triton_launch
-
     # An exported call, for one, picks its back end before it is known what needs a gradient.
     if upstream.wants_mask_grad and _call.is_deterministic(call):
         raise RuntimeError(f"{_NO_DETERMINISTIC_MASK}: pass backend='torch'")
     return _triton_launch.backward(call, upstream)
 
 
-_ops.KERNELS["triton"] = _ops.Kernels(_forward, _backward)
+_ops.KERNELS["triton"] = _ops.Kernels(_triton_launch.forward, _backward)

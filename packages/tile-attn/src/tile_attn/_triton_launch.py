@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tile_attn import _ops, _triton_kernels
+from tile_attn import _ops, _triton_shipped
 from tile_attn._call import UNLIMITED, Call, Upstream
-from tile_attn._triton import ALIGNMENT
+from tile_attn._precompiled import precompiled
 
+# Triton compiles anew, and loads more slowly, where this does not divide a stride. So head dims and
+# the rows of a mask are padded to it, and no stride's divisibility depends on a length.
+ALIGNMENT = 16
 _SURVEY_STEP = 128  # The keys that `find_spans` reads at a time.
 
 
@@ -21,18 +24,18 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def _tiles(kernel: Any, call: Call) -> Tiles:
+def _tiles(kernel: precompiled, call: Call) -> Tiles:
     """The fastest that were tried, of those that fit the smallest GPU's shared memory.
 
     All kernels have one block, since they share a mask's spans.
     """
     width, element_size = _width(max(call.q.shape[3], call.v.shape[3])), call.q.element_size()
     if element_size == 2 and width <= 128:
-        deep = width <= 64 or kernel is _triton_kernels.forward
+        deep = width <= 64 or kernel is _triton_shipped.forward
         return Tiles(block=64, step=32, warps=4, stages=3 if deep else 2)
     row_bytes = width * element_size
     block = min(2**14 // row_bytes, 32)
-    stages = 2 if row_bytes * block < 2**14 or kernel is _triton_kernels.forward else 1
+    stages = 2 if row_bytes * block < 2**14 or kernel is _triton_shipped.forward else 1
     return Tiles(block, block, warps=4, stages=stages)
 
 
@@ -52,7 +55,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     sinks = None if call.sinks is None else call.sinks.contiguous()
     call = _with_aligned_inputs(call)
     mask = _mask_and_spans(call)
-    _launch(_triton_kernels.forward, call, mask, _view(out), lse, statistics, sinks)
+    _launch(_triton_shipped.forward, call, mask, _view(out), lse, statistics, sinks)
     return out, lse, statistics
 
 
@@ -71,9 +74,9 @@ def backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     out, out_grad = _view(_aligned(upstream.out)), _view(_aligned(upstream.out_grad))
     shared = (out_grad, upstream.statistics.contiguous(), _ops.empty_lse(call))
     of_queries = (out, lse_grad, row_dots, _view(q_grad), _mask_view(mask_sums, call))
-    _launch(_triton_kernels.query_gradient, call, mask, *shared, *of_queries)
+    _launch(_triton_shipped.query_gradient, call, mask, *shared, *of_queries)
     of_keys = (_view(k_grad), _view(v_grad))
-    _launch(_triton_kernels.key_gradients, call, mask, *shared, *of_keys, over_keys=True)
+    _launch(_triton_shipped.key_gradients, call, mask, *shared, *of_keys, over_keys=True)
     mask_grad = None
     if learned is not None and mask_sums is not None:
         mask_grad = learned.new_empty(learned.shape).copy_(mask_sums)
@@ -123,13 +126,13 @@ def _mask_and_spans(call: Call) -> tuple[Any, ...] | None:
     if call.mask is None or view is None or call.q.numel() == 0 or call.k.numel() == 0:
         return None
     batch, queries, heads, _ = call.q.shape
-    block = _tiles(_triton_kernels.forward, call).block
+    block = _tiles(_triton_shipped.forward, call).block
     slots = math.ceil(queries / block)
     own_batch, own_heads = call.mask.shape[:2]
     spans = call.mask.new_empty((own_batch, own_heads, _round_up(2 * slots)), dtype=torch.int32)
     mask = (*view, spans, *spans.expand(batch, heads, -1).stride()[:2])
     with _on_device(call.q):
-        _triton_kernels.find_spans[(own_batch * own_heads * slots,)](
+        _triton_shipped.find_spans[(own_batch * own_heads * slots,)](
             mask, own_heads, slots, *_limits(call), BLOCK=block, STEP=_SURVEY_STEP
         )
     return mask
@@ -158,7 +161,9 @@ def _owners(offsets: Tensor, block: int, slots: int) -> Tensor:
     return (torch.searchsorted(first_slots, slot, right=True) - 1).clamp(min=0).int()
 
 
-def _launch(kernel: Any, call: Call, mask: object, *rest: object, over_keys: bool = False) -> None:
+def _launch(
+    kernel: precompiled, call: Call, mask: object, *rest: object, over_keys: bool = False
+) -> None:
     q, k, v, q_offsets, k_offsets = call.q, call.k, call.v, call.q_offsets, call.k_offsets
     batch, queries, heads, dim = q.shape
     _, keys, kv_heads, v_dim = v.shape

@@ -1,0 +1,110 @@
+"""Launch Triton kernels from the machine code in this package's wheel, or else by Triton's JIT.
+
+`wheelmill triton` wrote this file. Commit it: without such code, as in an editable install, it
+simply uses the JIT. The variable PRECOMPILED_TRITON changes what it does:
+
+    log     say on stderr how each kernel is launched, and why
+    only    raise an error in place of using the JIT
+    off     always use the JIT
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+import torch
+
+_CARRIED = f"{__package__}._precompiled_kernels"
+
+
+class precompiled:
+    """A kernel that is launched as Triton's are: `kernel[grid](*arguments)`.
+
+    Give it the kernel, as its outermost decorator. Or give it the name "package.module:kernel",
+    and that module, with Triton, is imported only if it is needed.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._is_named = kernel, isinstance(kernel, str)
+        while hasattr(kernel, "fn"):
+            kernel = kernel.fn
+        self.name: str = kernel if self._is_named else f"{kernel.__module__}:{kernel.__qualname__}"
+        self.last_launch: str | None = None  # "precompiled", or "JIT, since ..."
+        self._logged: set[str] = set()
+
+    @property
+    def jit(self) -> Any:
+        """The kernel as Triton made it."""
+        return _find(self._kernel) if self._is_named else self._kernel
+
+    def __getitem__(self, grid: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.jit[grid]
+        return functools.partial(self._launch, grid)
+
+    def why_unavailable(self, device: int) -> str | None:
+        """None if there is code of this kernel for that GPU. It may still not suit every call."""
+        reason: str | None = self._why_off(_mode()) or self._launcher.why_unavailable(device)
+        return reason
+
+    def try_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> str | None:
+        """Launch the precompiled code, or else return the reason why not."""
+        mode = _mode()
+        reason: str | None = self._why_off(mode) or self._launcher.launch(grid, args, kwargs)
+        if reason is None:
+            self._report("precompiled", mode)
+        return reason
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+        reason = self.try_launch(grid, *args, **kwargs)
+        if reason is None:
+            return
+        if _mode() == "only":
+            raise RuntimeError(f"{self.name} needs Triton's JIT, since {reason}.")
+        self._report(f"JIT, since {reason}", _mode())
+        try:
+            kernel = self.jit
+        except ImportError as error:
+            raise ImportError(f"{self.name} needs Triton's JIT, since {reason}: {error}") from error
+        kernel[grid](*args, **kwargs)
+
+    def _why_off(self, mode: str) -> str | None:
+        if mode == "off":
+            return "PRECOMPILED_TRITON is off"
+        return None if self._launcher else "this installation holds no precompiled kernels"
+
+    def _report(self, how: str, mode: str) -> None:
+        self.last_launch = how
+        if mode == "log" and how not in self._logged:
+            self._logged.add(how)
+            print(f"{self.name}: {how}", file=sys.stderr)
+
+    @functools.cached_property
+    def _launcher(self) -> Any:
+        try:
+            carried = importlib.import_module(_CARRIED)
+        except ModuleNotFoundError as error:
+            if error.name != _CARRIED:
+                raise
+            return None
+        return carried.Launcher(self.name, lambda: self.jit)
+
+
+def _mode() -> str:
+    mode = os.environ.get("PRECOMPILED_TRITON", "").strip().lower()
+    if mode not in ("", "log", "only", "off"):
+        raise ValueError(f"PRECOMPILED_TRITON is {mode!r}. Set it to log, only or off.")
+    return mode
+
+
+def _find(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+# torch.compile then calls it, and does not try to trace an import.
+_find._dynamo_marked_constant = True  # type: ignore[attr-defined]
