@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,11 +27,25 @@ print(tile_attn.explain(q, q, q, mask=mask, softcap=3.0).refusals["triton"])
 
 
 @pytest.fixture
-def shipped(gpu, monkeypatch):
-    if importlib.util.find_spec("tile_attn._precompiled_kernels") is None:
+def shelf():
+    found = importlib.util.find_spec("tile_attn._precompiled_kernels")
+    if found is None:
         pytest.skip("this install holds no precompiled Triton kernels")
+    return Path(found.origin).parent
+
+
+@pytest.fixture
+def shipped(gpu, shelf, monkeypatch):
     monkeypatch.setenv("PRECOMPILED_TRITON", "only")
     return Target("triton", "cuda", gradients=True)
+
+
+def test_every_gpu_of_the_wheel_has_code_for_the_promised_calls(shelf):
+    targets = [folder.name.removeprefix("sm_").rstrip("af") for folder in shelf.glob("sm_*")]
+    assert targets
+    for target in targets:
+        script = Path(__file__).with_name("shipped_calls.py")
+        subprocess.run([sys.executable, script, target[:-1], target[-1]], check=True)
 
 
 @pytest.mark.parametrize("dtype", _triton_shipped.DTYPES, ids=str)
