@@ -1,4 +1,6 @@
-# Every wheel that this repository ships. `wheelmill plan` lists them; docs/matrix.md has each key.
+# yaml-language-server: $schema=tools/wheelmill/_project/matrix.schema.json
+# Every wheel that this repository ships. `wheelmill plan` lists them.
+# docs/reference/matrix.md has the keys.
 schema: 1
 
 packages:
@@ -38,7 +40,7 @@ tests:
   - {python: 3.10, torch: 2.9.0}   # torch for CUDA 12
   - {python: 3.14, torch: 2.16.0}  # torch for CUDA 13
 
-# Where `nox -s release -- --upload` sends them. docs/release.md has each key.
+# Where `nox -s release -- --upload` sends them. docs/guides/releasing.md has the steps.
 release:
   repository: pypi
   github: public  # of this checkout's remote

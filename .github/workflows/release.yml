@@ -1,6 +1,6 @@
 # A tag builds, tests and publishes everything that matrix.yaml plans. If a job fails midway, rerun
 # that job alone: it goes on from the same files. Started by hand, it yanks, or deploys the index.
-# wheelmill's docs/release.md has the setup.
+# wheelmill's docs/guides/releasing.md has the setup.
 name: Release
 
 on:

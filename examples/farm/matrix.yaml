@@ -1,5 +1,5 @@
 # A farm: other people's packages, built from their sdists and served from one index.
-# docs/porting.md says how to run it.
+# docs/guides/farm.md says how to run it.
 schema: 1
 
 packages:

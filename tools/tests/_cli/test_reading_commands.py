@@ -10,7 +10,6 @@ import pytest
 from helpers.wheelcraft import LIBRARY
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._wheel.record import CHECK_NAMES
 
 REPOSITORY = Path(__file__).parents[3]
 HOPPER_ONLY = """
@@ -163,8 +162,3 @@ def test_verify_loads_nothing_heavy(mixed):
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "elftools" in loaded
     assert {"torch", "rattler", "pydantic", "auditwheel", "requests", "rich"}.isdisjoint(loaded)
-
-
-def test_the_manual_explains_every_check():
-    lines = (REPOSITORY / "docs/checks.md").read_text().splitlines()
-    assert {f"## {name}" for name in CHECK_NAMES} <= set(lines)

@@ -12,6 +12,7 @@ from helpers.workflow import Actions, read_workflow
 from wheelmill._base.files import sha256_file
 from wheelmill._init.automation import RELEASE_WORKFLOW, WORKFLOW
 from wheelmill._init.first_files import write_new
+from wheelmill._project.editor_schema import schema_text
 from wheelmill._toolchain.uv import run_uv
 from wheelmill._wheel.evidence import load_results, outcome_at
 
@@ -56,6 +57,8 @@ def test_workflows_are_ours_but_for_the_projects_branch(locked):
     ours["on"]["push"] = {"branches": ["trunk"], "tags": ["**", "!v*"]}
     assert read_workflow(locked / WORKFLOW) == ours
     assert f'"wheelmill @ {ELSEWHERE[1]}"' in (locked / "noxfile.py").read_text()
+    first_line = (locked / "matrix.yaml").read_text().splitlines()[0]
+    assert (locked / first_line.partition("$schema=")[2]).read_text() == schema_text()
 
 
 def test_nothing_is_replaced_and_what_is_left_to_do_is_said(locked):

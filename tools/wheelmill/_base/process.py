@@ -22,7 +22,7 @@ _ERROR_LINE = re.compile(
 )
 COMPILER_ERROR = re.compile(
     r"(\d\)?|\w): (fatal |catastrophic )?error( #[\w-]+)?:|^CMake Error|undefined reference"
-    r"|: cannot find -l|^(nvcc|ptxas|nvlink) .*(fatal|error)",
+    r"|: cannot find -l|^(nvcc|ptxas|nvlink|fatbinary) .*(fatal|error)",
     re.MULTILINE,
 )
 _EXCERPT_LINES = 30

@@ -75,7 +75,7 @@ class Finisher:
             if errors := verdict.errors:
                 kept = self.workshop.cache.area("logs") / variant.wheel
                 copy_file(candidate, kept)
-                lines = "".join(f"  [{f.check}] {f.path}: {f.message}\n" for f in errors)
+                lines = "".join(f"  {error}\n" for error in errors)
                 hints = gate_hints(errors, facts, variant.package)
                 raise StepError(f"The gate refused the wheel:\n{lines}It is kept at {kept}{hints}")
             for note in bundling_notes(facts):

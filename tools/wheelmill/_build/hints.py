@@ -48,7 +48,7 @@ def gate_hints(errors: Sequence[Finding], facts: Facts, package: Package) -> str
     """The flags for what the gate, which knows no flags of a build, can only describe."""
     checks, hints = {error.check for error in errors}, ""
     if "driver-link" in checks:
-        hints += "\nhint: If it needs the driver, say why: --set links-driver='it calls its API'"
+        hints += "\nhint: With no matrix, give that reason as --set links-driver='it calls its API'"
     if "gpu-coverage" in checks and not any(library.images for library in facts.libraries):
         hints += f"\n{cpu_only_message(package)}"
     return hints

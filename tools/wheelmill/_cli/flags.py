@@ -13,12 +13,15 @@ from wheelmill._gate.promise import Promise
 if TYPE_CHECKING:
     from wheelmill._build.project import Project
 
-SUBJECT_HELP = "a wheel, a library, a folder, or an installed name or .dist-info"
+SUBJECT_HELP = "a wheel, a library, a folder, or an installed package's name or .dist-info"
 
 
 def add_config_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="a TOML file with a [tool.wheelmill] table"
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="take waivers and exceptions from this file's [tool.wheelmill] table",
     )
 
 
@@ -39,7 +42,9 @@ def read_config(path: Path | None) -> Promise:
 
 
 def add_matrix_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--matrix", type=Path, metavar="FILE", help="default: ./matrix.yaml")
+    parser.add_argument(
+        "--matrix", type=Path, metavar="FILE", help="the matrix to read (default: ./matrix.yaml)"
+    )
 
 
 def add_list_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
@@ -51,7 +56,7 @@ def add_list_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help
 
 def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--nightly", action="store_true", help="add a dev version, and the commit to the label"
+        "--nightly", action="store_true", help="use a dev version, with the commit in its label"
     )
 
 

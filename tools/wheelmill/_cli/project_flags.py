@@ -20,14 +20,14 @@ from wheelmill._targets.spelling import parse_targets
 _SOURCE_HELP = "a folder, an sdist, NAME==VERSION or a git address, to build with no matrix"
 # Each may be repeated: its flags, what it takes, and what it is.
 _LEVERS = (
-    (["--env"], "NAME=VALUE", "a variable; {gpus} and its kin stand for the GPU list"),
-    (["-C", "--config-settings", "--config-setting"], "KEY=VALUE", "a setting for the backend"),
-    (["--build-requires"], "REQUIREMENT", "one more Python package for the build"),
-    (["--toolchain"], "PACKAGE", "one more conda-forge package, like libcublas-dev"),
-    (["--patch"], "FILE", "a patch to apply to a copy of the sources"),
-    (["--extra-source"], "PLACE=SOURCE", "files to put at that place in the project"),
-    (["--no-adjust"], "NAME", f"leave something as the project has it: {', '.join(ADJUSTMENTS)}"),
-    (["--set"], "KEY=VALUE", "any key of [tool.wheelmill], like kernels=false"),
+    (["--env"], "NAME=VALUE", "set a variable, in which {gpus} stands for the GPU list"),
+    (["-C", "--config-settings", "--config-setting"], "KEY=VALUE", "pass a setting to the backend"),
+    (["--build-requires"], "REQUIREMENT", "add a Python package to the build"),
+    (["--toolchain"], "PACKAGE", "add a conda-forge package, like libcublas-dev"),
+    (["--patch"], "FILE", "apply a patch to a copy of the sources"),
+    (["--extra-source"], "PLACE=SOURCE", "put files at that place in the project"),
+    (["--no-adjust"], "NAME", f"turn off an adjustment: {', '.join(ADJUSTMENTS)}"),
+    (["--set"], "KEY=VALUE", "set any key of [tool.wheelmill], like kernels=false"),
 )
 
 
@@ -35,19 +35,21 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="?", metavar="SOURCE", help=_SOURCE_HELP)
     add_matrix_flag(parser)
-    add_list_flag(parser, "--cuda", "VERSION", "default: every one in the matrix")
-    add_list_flag(parser, "--variant", "GROUP", "a GPU group, all (the all-GPU wheel) or pure")
-    add_list_flag(parser, "--package", "NAME", "default: every one in the matrix")
-    add("--gpus", metavar="LIST", help='like "8.0;9.0"; overrides the matrix')
-    add_list_flag(parser, "--torch", "VERSION", "one of the matrix's, or the one for SOURCE")
-    add_list_flag(parser, "--python", "VERSION", "with SOURCE; default: the one running wheelmill")
+    add_list_flag(parser, "--cuda", "VERSION", "the CUDA version (default: all in the matrix)")
+    add_list_flag(
+        parser, "--variant", "GROUP", "only this GPU group, or all (the all-GPU wheel) or pure"
+    )
+    add_list_flag(parser, "--package", "NAME", "only this package of the matrix")
+    add("--gpus", metavar="LIST", help='the GPUs, like "8.0;9.0", in place of the matrix\'s groups')
+    add_list_flag(parser, "--torch", "VERSION", "the torch for SOURCE, or one of the matrix's")
+    add_list_flag(parser, "--python", "VERSION", "the Python for SOURCE (default: the running one)")
     add("-v", "--verbose", action="store_true", help="show the build's output as it runs")
     levers = parser.add_argument_group("levers on the build of a SOURCE")
     for flags, metavar, summary in _LEVERS:
         levers.add_argument(*flags, action="append", default=[], metavar=metavar, help=summary)
-    levers.add_argument("--gcc", metavar="MAJOR", help="the host compiler's version, like 12")
+    levers.add_argument("--gcc", metavar="MAJOR", help="use this version of GCC, like 12")
     levers.add_argument(
-        "--debug-symbols", action="store_true", help="compile with them, unstripped"
+        "--debug-symbols", action="store_true", help="compile with debug symbols, and strip nothing"
     )
 
 

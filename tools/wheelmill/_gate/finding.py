@@ -25,6 +25,10 @@ class Finding:
     cause: str | None = None  # findings with the same are shown once; by default, the same words
     other_paths: tuple[str, ...] = ()  # of those that it stands for
 
+    def __str__(self) -> str:
+        place = "" if self.path in self.message else f"{self.path}: "
+        return f"[{self.check}] {place}{self.message}"
+
     def to_json(self) -> dict[str, object]:
         fields = {key: getattr(self, key) for key in ("check", "severity", "path", "message")}
         return fields | ({"other_paths": self.other_paths} if self.other_paths else {})

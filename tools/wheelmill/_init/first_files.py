@@ -16,6 +16,7 @@ from wheelmill._init import automation, origin
 from wheelmill._init.automation import NOXFILE
 from wheelmill._init.first_matrix import Wishes, render_matrix, render_release
 from wheelmill._project.document import parse_document
+from wheelmill._project.editor_schema import SCHEMA_FILE, schema_text
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._toolchain.lockfile import LOCK_FILE
@@ -52,7 +53,7 @@ def initialise(
     if _is_missing(root / MATRIX_FILE, cuda=wishes.cuda, gpus=wishes.targets, torch=wishes.torch):
         path = folder.relative_to(root).as_posix()
         text = render_matrix(load_package(folder), path, wishes) + render_release(root)
-        files[MATRIX_FILE.name] = text
+        files |= {MATRIX_FILE.name: text, SCHEMA_FILE: schema_text()}
         matrix = parse_matrix(parse_document(text.encode(), root / MATRIX_FILE))
     else:
         matrix = load_matrix(root / MATRIX_FILE)

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.git import git_output
+from wheelmill._project.editor_schema import SCHEMA_FILE, editor_comment
 from wheelmill._project.package import Package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets import versions
@@ -46,6 +47,7 @@ def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
     cuda = cuda or _DEFAULT_CUDA
     is_plain = re.fullmatch(r"[\w./][\w./-]*", path, re.ASCII)
     lines = [
+        editor_comment(Path(SCHEMA_FILE)),
         "# Every wheel that this project ships: `wheelmill plan` lists them.",
         "# After a change, run `wheelmill lock`.",
         "schema: 1",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
@@ -64,7 +64,9 @@ class Section(Table):
         return {key: v for key, v in table.items() if v != "" or known[key].is_required()}
 
 
-def from_text(parse: Callable[[str], object]) -> PlainValidator:
+def from_text(parse: Callable[[str], object], shown_as: object = str) -> PlainValidator:
+    """`shown_as` is the type that an editor is told of."""
+
     def validate(value: object) -> object:
         if not isinstance(value, str):
             raise problem("Expected one value here, in quotes.")
@@ -73,7 +75,7 @@ def from_text(parse: Callable[[str], object]) -> PlainValidator:
         except InputError as error:
             raise problem(str(error)) from None
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=shown_as)
 
 
 def matching(pattern: str, complaint: str) -> PlainValidator:
@@ -91,7 +93,7 @@ def one_of(*choices: str) -> PlainValidator:
             raise InputError(f"Unknown value '{text}'. {suggest(text, choices)}")
         return text
 
-    return from_text(parse)
+    return from_text(parse, Literal[choices])
 
 
 def short_for(key: str) -> BeforeValidator:
@@ -125,4 +127,6 @@ TorchVersion = Annotated[str, from_text(parse_torch)]
 Specifiers = Annotated[SpecifierSet, from_text(_parse_range)]
 PlatformName = Annotated[Platform, from_text(parse_platform)]
 Size = Annotated[int, from_text(parse_size)]
-TargetList = Annotated[tuple[Target, ...], PlainValidator(_target_list)]
+TargetList = Annotated[
+    tuple[Target, ...], PlainValidator(_target_list, json_schema_input_type=str | list[str])
+]

@@ -16,20 +16,20 @@ from wheelmill._project import fields
 from wheelmill._project.adjustments import ADJUSTMENTS, Adjustment
 from wheelmill._project.fields import OneOrMore, Section, Size, Specifiers, Table, Words
 from wheelmill._project.placeholders import check_placeholders
-from wheelmill._wheel.record import CHECK_NAMES, GpuException, Waiver
+from wheelmill._wheel.record import CHECK_NAMES, EXCEPTION_KEYS, WAIVER_KEYS, GpuException, Waiver
 
 _Model = TypeVar("_Model", bound=Table)
 TorchAbi = Literal["stable", "unstable", "none"]
 
 
-def _from_table(read: Callable[[object], object]) -> PlainValidator:
+def _from_table(read: Callable[[object], object], keys: tuple[str, ...]) -> PlainValidator:
     def validate(table: object) -> object:
         try:
             return read(table)
         except InputError as error:
             raise fields.problem(str(error)) from None
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=dict[Literal[keys], str])  # type: ignore[valid-type]
 
 
 def _waiver(table: object) -> Waiver:
@@ -89,8 +89,10 @@ class Declarations(Section):
     no_adjust: Words[Annotated[Adjustment, fields.one_of(*ADJUSTMENTS)]] = ()
     kernels: bool = True
     links_driver: Annotated[str, fields.from_text(_checked_reason)] | None = None
-    gpu_exceptions: OneOrMore[Annotated[GpuException, _from_table(GpuException.from_table)]] = ()
-    waivers: OneOrMore[Annotated[Waiver, _from_table(_waiver)]] = ()
+    gpu_exceptions: OneOrMore[
+        Annotated[GpuException, _from_table(GpuException.from_table, EXCEPTION_KEYS)]
+    ] = ()
+    waivers: OneOrMore[Annotated[Waiver, _from_table(_waiver, WAIVER_KEYS)]] = ()
     triton: TritonDeclarations | None = None
     test: SuiteDeclarations = SuiteDeclarations()
 

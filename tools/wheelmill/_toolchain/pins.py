@@ -55,7 +55,7 @@ class Pins:
             self._noted.add(need)
             self._cache.reporter.note(
                 f"{self._lock.name} does not pin {need.key}, so it is solved for this machine. "
-                "`wheelmill lock`, run here, pins all that the matrix needs here."
+                "`wheelmill lock`, run here, pins it if the matrix names it."
             )
 
         if need.kind == "git":  # a branch moves, so an answer is kept for this run alone

@@ -21,8 +21,8 @@ CHECK_NAMES = (
 _FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")
 _OPTIONAL_EXCEPTION_KEYS = (*_EXCEPTION_SELECTORS, "cuda")
-_EXCEPTION_KEYS = (*_OPTIONAL_EXCEPTION_KEYS, "gpus", "reason")
-_WAIVER_KEYS = ("check", "path", "words", "reason")
+EXCEPTION_KEYS = (*_OPTIONAL_EXCEPTION_KEYS, "gpus", "reason")
+WAIVER_KEYS = ("check", "path", "words", "reason")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class GpuException:
     @classmethod
     def from_table(cls, table: object) -> "GpuException":
         """Read one `[[tool.wheelmill.gpu-exceptions]]` table, or its copy in a record."""
-        table = _texts(table, _EXCEPTION_KEYS, "a GPU exception")
+        table = _texts(table, EXCEPTION_KEYS, "a GPU exception")
         if table.keys().isdisjoint(_EXCEPTION_SELECTORS) or not {"gpus", "reason"} <= table.keys():
             raise InputError(
                 "A GPU exception needs gpus, a reason, and a library, a source or a kernel."
@@ -71,7 +71,7 @@ class Waiver:
     @classmethod
     def from_table(cls, table: object) -> "Waiver":
         """Read one `[[tool.wheelmill.waivers]]` table, or its copy in a record."""
-        texts = _texts(table, _WAIVER_KEYS, "a waiver")
+        texts = _texts(table, WAIVER_KEYS, "a waiver")
         if not {"check", "reason"} <= texts.keys():
             raise InputError("A waiver needs the name of a check, and a reason.")
         return cls(**texts)

@@ -18,14 +18,27 @@ from wheelmill._targets.spelling import format_targets
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_project_flags(parser)
-    add_list_flag(parser, "--platform", "NAME", "like linux-aarch64, or all; default: this machine")
+    add_list_flag(
+        parser,
+        "--platform",
+        "NAME",
+        "build for this platform, like linux-aarch64, or for all (default: this machine's)",
+    )
     scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--pypi", action="store_true", help="the sdist, pure and default wheels")
-    scope.add_argument("--all", action="store_true", help="every file in the plan")
+    scope.add_argument(
+        "--pypi", action="store_true", help="build the sdist, the pure wheel and the default wheel"
+    )
+    scope.add_argument(
+        "--all", action="store_true", help="build all of the plan that this machine can"
+    )
     add_nightly_flag(parser)
-    add("--engine", choices=("native", "cibuildwheel"), help="default: the matrix's")
+    add(
+        "--engine",
+        choices=("native", "cibuildwheel"),
+        help="what runs the compile (default: the matrix's choice, or native)",
+    )
     add("--clean", action="store_true", help="compile again, and use nothing compiled earlier")
-    add("--output", type=Path, metavar="DIR", help="default: dist")
+    add("--output", type=Path, metavar="DIR", help="where the wheels go (default: dist)")
 
 
 def run(args: argparse.Namespace) -> bool:
@@ -40,8 +53,7 @@ def run(args: argparse.Namespace) -> bool:
 def _report(results: list[Built], sdists: list[Path], args: argparse.Namespace) -> None:
     for result in results:
         for finding in result.findings:
-            where = f"{result.variant.wheel}: [{finding.check}] {finding.path}"
-            print(f"{finding.severity}: {where}: {finding.message}", file=sys.stderr)
+            print(f"{finding.severity}: {result.variant.wheel}: {finding}", file=sys.stderr)
     _print_errors(results)
     if args.json:
         ok = not any(result.error for result in results)
@@ -53,12 +65,13 @@ def _report(results: list[Built], sdists: list[Path], args: argparse.Namespace) 
 
 
 def _print_errors(results: list[Built]) -> None:
-    """Wheels that failed alike, but for their log's name, share one message."""
+    """Wheels that failed alike, but for their own names, share one message."""
     alike: dict[str, list[Built]] = {}
     for result in results:
         if result.error:
             lines = (line for line in result.error.splitlines() if "error" in line.lower())
-            alike.setdefault(next(lines, result.error), []).append(result)
+            nameless = result.error.replace(result.variant.wheel, "")
+            alike.setdefault(next(lines, nameless), []).append(result)
     for group in alike.values():
         names = "\n       ".join(result.variant.wheel for result in group)
         print(f"\nerror: {names}\n{group[0].error}\n", file=sys.stderr)

@@ -16,9 +16,21 @@ _SECONDS_PER_DAY = 86400
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("action", nargs="?", choices=("show", "prune"), default="show")
-    add("areas", nargs="*", metavar="AREA", help=f"default: {', '.join(AREAS)}")
-    add("--older-than", type=float, default=0, metavar="DAYS", help="prune only what lay unused")
+    add(
+        "action",
+        nargs="?",
+        choices=("show", "prune"),
+        default="show",
+        help="what to do (default: show)",
+    )
+    add("areas", nargs="*", metavar="AREA", help=f"only these of {', '.join(AREAS)}")
+    add(
+        "--older-than",
+        type=float,
+        default=0,
+        metavar="DAYS",
+        help="prune only what has not been used for so long",
+    )
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -13,9 +13,16 @@ from wheelmill._release.served import USUAL_PATIENCE, confirm_served
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("site", type=Path, nargs="?", default=Path("site"), metavar="DIR", help="default: site")
-    add("--url", help="where it is served; default: the address that it was written for")
-    wait = f"how long an old copy may be served; default: {USUAL_PATIENCE}"
+    add(
+        "site",
+        type=Path,
+        nargs="?",
+        default=Path("site"),
+        metavar="DIR",
+        help="the folder that was deployed (default: site)",
+    )
+    add("--url", help="where it is served (default: the address that it was written for)")
+    wait = f"how long an old copy may be served (default: {USUAL_PATIENCE})"
     add("--wait", type=int, default=USUAL_PATIENCE, metavar="SECONDS", help=wait)
 
 

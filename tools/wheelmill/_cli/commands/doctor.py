@@ -26,12 +26,12 @@ _VERDICTS = {
     "unknown": "will run, as far as is known",
 }
 _MACHINE_FLAGS = {
-    "gpus": f"like 9.0, 'A100, RTX 4090' or {NONE}",
-    "driver": "like 550.54",
-    "platform": "like linux-aarch64, windows-amd64 or macos-arm64",
-    "glibc": "like 2.28",
-    "python": "like 3.12",
-    "torch": f"like 2.10.0, 2.10.0+cu128 or {NONE}",
+    "gpus": f"its GPUs, like 9.0, 'A100, RTX 4090' or {NONE}",
+    "driver": "its driver, like 550.54",
+    "platform": "its platform, like linux-aarch64, windows-amd64 or macos-arm64",
+    "glibc": "its glibc, like 2.28",
+    "python": "its Python, like 3.12",
+    "torch": f"its torch, like 2.10.0, 2.10.0+cu128 or {NONE}",
 }
 
 
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("subjects", nargs="*", metavar="WHEEL|NAME", help="a wheel, or an installed package")
     add("--index", metavar="URL|DIR", help="choose a wheel from the site of `wheelmill index`")
-    group = parser.add_argument_group("another machine")
+    group = parser.add_argument_group("to describe another machine")
     for name, example in _MACHINE_FLAGS.items():
         group.add_argument(f"--{name}", help=example)
 

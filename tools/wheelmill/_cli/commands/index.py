@@ -15,16 +15,33 @@ from wheelmill._targets.label import AUTO
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dist", type=Path, nargs="?", metavar="DIST", help="a folder of wheels to add")
-    add("--output", type=Path, required=True, metavar="DIR", help="what it lists already is kept")
+    add(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the site's folder; what it lists already is kept",
+    )
     add("--url", help="where the site will be served, for the commands on its front page")
     add("--files-url", metavar="URL", help="link to the wheels there, instead of copying them")
     add("--previous", metavar="URL|DIR", help="keep the releases of this site too")
-    add("--yank", action="append", default=[], metavar="VERSION", help="or one wheel's file name")
-    add("--reason", help="why, for installers to show")
+    add(
+        "--yank",
+        action="append",
+        default=[],
+        metavar="VERSION",
+        help="yank a version, or one wheel by its file name",
+    )
+    add("--reason", help="why it is yanked, for installers to show")
     add("--unyank", action="append", default=[], metavar="VERSION", help="take a yank back")
     auto = parser.add_mutually_exclusive_group().add_argument
-    auto("--no-auto", action="store_true", help="add nothing to auto/, which holds copies")
-    auto("--auto-files", type=Path, metavar="DIR", help="keep the new copies here too, to upload")
+    auto("--no-auto", action="store_true", help="add no copies of the wheels to auto/")
+    auto(
+        "--auto-files",
+        type=Path,
+        metavar="DIR",
+        help="keep the new copies for auto/ here too, so that you can upload them",
+    )
     add("--rebuild", action="store_true", help="restore a lost catalog from the published files")
 
 

@@ -16,11 +16,30 @@ from wheelmill._targets.versions import parse_torch
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER", help="default: this one")
-    add("--cuda", metavar="VERSION", help="default: torch's own, or else 12.8")
-    add("--gpus", metavar="LIST", help='like "8.0;9.0"; default: four groups')
-    add("--torch", metavar="VERSION", help=f"default: {DEFAULT_TORCH}, if allowed")
-    add("--wheelmill", metavar="URL", help="where nox gets wheelmill; default: as this one was got")
+    add(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path(),
+        metavar="FOLDER",
+        help="the project's folder (default: this one)",
+    )
+    add(
+        "--cuda",
+        metavar="VERSION",
+        help="the CUDA version (default: the one that torch was built with, or else 12.8)",
+    )
+    add("--gpus", metavar="LIST", help='one list of GPUs, like "8.0;9.0" (default: four groups)')
+    add(
+        "--torch",
+        metavar="VERSION",
+        help=f"the torch to build with (default: {DEFAULT_TORCH}, or the newest allowed)",
+    )
+    add(
+        "--wheelmill",
+        metavar="URL",
+        help="where nox gets wheelmill (default: where this one came from)",
+    )
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -22,8 +22,19 @@ from wheelmill._release.preflight import Preflight
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--upload", action="store_true", help="send the files; without it, this is a dry run")
-    add("--dist", type=Path, metavar="DIR", help="default: dist/ beside the matrix")
-    add("--accept-loss", action="append", default=[], metavar="WHAT", help="as `losses` names it")
+    add(
+        "--dist",
+        type=Path,
+        metavar="DIR",
+        help="the files to publish (default: dist/ beside the matrix)",
+    )
+    add(
+        "--accept-loss",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="go on although users lose this, such as GPU 7.5",
+    )
     add("--new-index", action="store_true", help="go on although there is no previous index")
     add_matrix_flag(parser)
     add_nightly_flag(parser)

@@ -17,7 +17,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("wheel", type=Path, metavar="WHEEL", help="anyone's wheel with CUDA kernels")
     add("--gpus", required=True, metavar="LIST", help='the GPUs to keep, such as "8.0;8.6"')
-    add("--output", type=Path, default=Path("dist"), metavar="DIR", help="default: dist")
+    add(
+        "--output",
+        type=Path,
+        default=Path("dist"),
+        metavar="DIR",
+        help="where the new wheel goes (default: dist)",
+    )
     add_config_flag(parser)
 
 

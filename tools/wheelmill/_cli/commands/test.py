@@ -22,9 +22,15 @@ from wheelmill._wheel.evidence import Result
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("wheels", nargs="*", type=Path, metavar="WHEEL", help="default: all in dist")
+    add(
+        "wheels",
+        nargs="*",
+        type=Path,
+        metavar="WHEEL",
+        help="the wheels to test (default: all in --dist)",
+    )
     add_matrix_flag(parser)
-    add("--dist", type=Path, metavar="DIR", help="default: dist")
+    add("--dist", type=Path, metavar="DIR", help="the folder of built wheels (default: dist)")
     add_list_flag(parser, "--cuda", "VERSION", "only the wheels of this CUDA version")
     add_list_flag(parser, "--variant", "GROUP", "only a GPU group, all (the all-GPU wheel) or pure")
     add_list_flag(parser, "--platform", "NAME", "only the wheels of this platform")
@@ -34,8 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--current-torch", action="store_true", help="use this interpreter's torch, and no network"
     )
     add("--cpu-suite", action="store_true", help="also run the package's tests with no GPU visible")
-    add_list_flag(parser, "--skip-imports", "PATTERN", "modules to leave out, like pkg.jax*")
-    add_list_flag(parser, "--from-source", "NAME", "a dependency that may be built from its sdist")
+    add_list_flag(parser, "--skip-imports", "PATTERN", "do not import these modules, like pkg.jax*")
+    add_list_flag(parser, "--from-source", "NAME", "let this dependency be built from its sdist")
     add("--require-gpu", action="store_true", help="fail if nothing ran on a GPU")
 
 

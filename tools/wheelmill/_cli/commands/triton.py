@@ -9,7 +9,7 @@ from wheelmill._cli.output import print_json
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folder", type=Path, metavar="FOLDER", help="the package's own, such as src/my_package"
+        "folder", type=Path, metavar="FOLDER", help="the package's folder, such as src/my_package"
     )
 
 

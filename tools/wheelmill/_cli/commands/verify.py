@@ -27,7 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--matrix", type=Path, metavar="FILE", help="take each wheel's promise from this matrix")
     add("--source", type=Path, metavar="DIR", help="scan this project, and read its pyproject.toml")
     add_config_flag(parser)
-    add("--github", action="store_true", help="write annotations and a job summary too")
+    add(
+        "--github",
+        action="store_true",
+        help="also write annotations and a job summary for GitHub Actions",
+    )
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -1,1 +1,1 @@
-"""The checks, each a function of the Facts and the Promise. docs/checks.md explains them."""
+"""The checks, each a function of the Facts and the Promise. The manual explains them."""

@@ -1,0 +1,91 @@
+"""The list of commands. Only the chosen one is imported, so that light ones start fast."""
+
+import argparse
+import importlib
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str  # what follows its name
+
+
+COMMANDS = {
+    "init": Command(
+        "write a first matrix, lock, noxfile and workflows for a project",
+        '--cuda 12.8 --gpus "8.0;9.0"',
+    ),
+    "plan": Command("show every wheel that the matrix implies", "--matrix matrix.yaml"),
+    "lock": Command("pin the toolchains that the matrix needs", "--upgrade"),
+    "build": Command(
+        "build, repair and verify wheels",
+        "causal-conv1d==1.7.0 --cuda 12.8 --gpus 9.0 --torch 2.10.0",
+    ),
+    "slice": Command(
+        "cut a wheel for fewer GPUs out of anyone's wheel", "some.whl --gpus 9.0 --output sliced"
+    ),
+    "triton": Command(
+        "write the file by which a package launches precompiled Triton kernels", "src/my_package"
+    ),
+    "shell": Command(
+        "open a shell with the environment that a build has", ". --cuda 12.8 --gpus 9.0"
+    ),
+    "inspect": Command("show what a wheel holds and which GPUs it runs on", "some.whl"),
+    "verify": Command("check a wheel's claims against its bytes", 'dist/ --gpus "8.0;9.0"'),
+    "diff": Command("show what users lose or gain between two wheels", "old.whl new.whl"),
+    "test": Command(
+        "install built wheels into clean environments and test them", "--variant sm90 --require-gpu"
+    ),
+    "index": Command(
+        "write a static site from which pip and uv install the wheels",
+        "dist --output site --url https://example.org/whl/",
+    ),
+    "publish": Command("check a release, and upload it when told to", "--upload"),
+    "confirm": Command("check that a deployed index is the one being served", "site --wait 60"),
+    "doctor": Command(
+        "say whether a wheel will run on a machine, and if not, why",
+        "some.whl --gpus A100 --driver 550",
+    ),
+    "cache": Command("show or prune the caches", "prune --older-than 30"),
+    "schema": Command(
+        "write the JSON Schema by which an editor completes matrix.yaml", "matrix.schema.json"
+    ),
+}
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"wheelmill {version('wheelmill')}")
+        parser.exit()
+
+
+def top_parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="wheelmill",
+        description="A factory for CUDA wheels. Each command has a --help of its own.",
+        epilog='example:\n  wheelmill build path/to/project --cuda 12.8 --gpus "8.0;9.0"',
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, example) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example:\n  wheelmill {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if name == chosen:
+            add_flags(command, name)
+    return parser
+
+
+def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    module = importlib.import_module(f"wheelmill._cli.commands.{command}")
+    module.configure(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=module.run)
