@@ -1,3 +1,5 @@
+import atexit
+import gc
 import shutil
 import uuid
 
@@ -24,6 +26,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "workshop" in item.fixturenames:
             item.add_marker("toolchain")
+
+
+def pytest_unconfigure():
+    # The command line registers this, and Triton would then report its objects as leaked.
+    atexit.unregister(gc.freeze)
 
 
 @pytest.fixture(scope="session", autouse=True)
