@@ -88,8 +88,9 @@ class _Writer:
 
     def _table(self, form: Node, path: str) -> Node:
         values, required = form.get("additionalProperties", {}), form.get("required", [])
-        named = dict.fromkeys(form.get("propertyNames", {}).get("enum", ()), values)
-        if not (named := form.get("properties", named)):
+        allowed_names = form.get("propertyNames", {}).get("enum", ())
+        named: Node = form.get("properties", dict.fromkeys(allowed_names, values))
+        if not named:
             return {"additionalProperties": self.node(values, path, is_optional=True)}
         properties = {}
         for name, shape in named.items():
