@@ -56,6 +56,25 @@ def test_so_does_a_packed_one():
 
 
 @pytest.mark.parametrize(
+    ("inner", "positions", "kind"),
+    [
+        (WINDOW, POSITIONS, StructuredMask),
+        (WINDOW, POSITIONS + 7, StructuredMask),
+        (WINDOW, POSITIONS * 2, torch.Tensor),
+        (theirs.and_masks(WINDOW, PACKED), POSITIONS, torch.Tensor),
+    ],
+    ids=["from zero", "from seven", "with gaps", "documents by position"],
+)
+def test_sides_that_are_counted_in_positions(inner, positions, kind):
+    if not hasattr(theirs, "remap_positions_for_packed_sequence"):
+        pytest.skip("this transformers counts in indices only")
+    remapped = theirs.remap_positions_for_packed_sequence(inner, positions)
+    ours, dense = both_masks(mask_function=theirs.and_masks(remapped, PACKED))
+    assert type(ours) is kind
+    assert torch.equal(ours, dense)
+
+
+@pytest.mark.parametrize(
     "changes",
     [
         {"mask_function": theirs.or_masks(WINDOW, PACKED)},

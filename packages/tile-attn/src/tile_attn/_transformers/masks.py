@@ -2,8 +2,9 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -139,8 +140,16 @@ def _structured(theirs: Any, options: dict[str, Any]) -> StructuredMask | None:
 
 def _read(theirs: Any, function: Any) -> tuple[int | None, int | None, Tensor | None] | None:
     """The sides and the documents of a mask function, if all its parts are known."""
-    lefts, rights, documents = [], [], []
+    documents, others = [], []
     for part in _parts(theirs, function):
+        is_packing = _comes_from(theirs.packed_sequence_mask_function, part)
+        (documents if is_packing else others).append(part)
+    if len(documents) > 1:
+        return None
+    labels = _captured(documents[0]) if documents else None
+
+    lefts, rights = [], []
+    for part in chain.from_iterable(_by_index(theirs, other, labels) for other in others):
         if part is theirs.causal_mask_function:
             rights.append(0)
         elif _comes_from(theirs.sliding_window_overlay, part):
@@ -148,13 +157,27 @@ def _read(theirs: Any, function: Any) -> tuple[int | None, int | None, Tensor | 
         elif _comes_from(theirs.sliding_window_bidirectional_overlay, part):
             lefts.append(_captured(part))
             rights.append(_captured(part))
-        elif _comes_from(theirs.packed_sequence_mask_function, part):
-            documents.append(_captured(part))
         elif part is not theirs.bidirectional_mask_function:
             return None
-    if len(documents) > 1 or any(type(side) is not int or side < 0 for side in lefts + rights):
+    if any(type(side) is not int or side < 0 for side in lefts + rights):
         return None
-    return min(lefts, default=None), min(rights, default=None), next(iter(documents), None)
+    return min(lefts, default=None), min(rights, default=None), labels
+
+
+def _by_index(theirs: Any, part: Any, labels: Tensor | None) -> Iterable[Any]:
+    """Newer transformers count a packed row's sides in positions, and older ones in indices.
+
+    The two agree if the positions rise by one within each document.
+    """
+    remap = getattr(theirs, "remap_positions_for_packed_sequence", None)
+    if remap is None or labels is None or not _comes_from(remap, part, values=2):
+        return [part]
+    captured = inspect.getclosurevars(part).nonlocals
+    positions = captured.get("position_ids")
+    if positions is None or positions.shape != labels.shape or not can_wait_for(labels):
+        return [part]
+    agree = ((positions.diff() == 1) | (labels.diff() != 0)).all()
+    return _parts(theirs, captured.get("mask_function")) if agree else [part]
 
 
 def _parts(theirs: Any, function: Any) -> Iterator[Any]:
@@ -165,9 +188,9 @@ def _parts(theirs: Any, function: Any) -> Iterator[Any]:
         yield function
 
 
-def _comes_from(factory: Any, function: Any) -> bool:
-    """Whether a function is a closure that the factory made around one value."""
-    if not inspect.isfunction(function) or len(function.__closure__ or ()) != 1:
+def _comes_from(factory: Any, function: Any, values: int = 1) -> bool:
+    """Whether a function is a closure that the factory made around so many values."""
+    if not inspect.isfunction(function) or len(function.__closure__ or ()) != values:
         return False
     return any(function.__code__ is constant for constant in factory.__code__.co_consts)
 
