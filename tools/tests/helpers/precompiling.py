@@ -16,6 +16,7 @@ from wheelmill._targets.gpus import Arch
 
 _HEAD = "import os\nimport torch\nimport triton\nimport triton.language as tl\n"
 _CPU = -1  # what get_device() gives
+_INTERPRET = "TRITON_INTERPRET"  # tile-attn's tests set it for the whole run
 
 
 def write_package(site, name, **modules):
@@ -44,6 +45,7 @@ def answer_of(package, gpu, served=(), configs=None, **env):
     orders |= {"carried_module": f"{package.name}._precompiled_kernels"}
     (site / "orders.json").write_text(json.dumps(orders | {"tools": "", "is_clean": False}))
     env = os.environ | {"TRITON_CACHE_DIR": str(site / "cache"), "CC": "/bin/false", **env}
+    env.pop(_INTERPRET, None)
     command = [sys.executable, "-m", "inside", "orders.json"]
     done = subprocess.run(command, cwd=site, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -67,6 +69,7 @@ def import_afresh(package, monkeypatch, gpu=(8, 0), shared_memory=99 * 1024):
     for name in [name for name in sys.modules if name.partition(".")[0] == package.name]:
         del sys.modules[name]
     monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.delenv(_INTERPRET, raising=False)
     driver, launches = importlib.import_module(f"{package.name}._precompiled_kernels.driver"), []
 
     def load(device, cubin, entry, threads, shared, size):

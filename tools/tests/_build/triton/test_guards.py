@@ -13,6 +13,8 @@ from helpers.projects import replace_in
 
 torch = pytest.importorskip("torch")
 tl = pytest.importorskip("triton.language")
+# Triton imports this late, and fails if TRITON_INTERPRET has changed since its own import.
+pytest.importorskip("triton.experimental.gluon")
 pytestmark = pytest.mark.toolchain
 
 KERNELS = """
