@@ -71,7 +71,7 @@ def _gigabytes(*folders: Path) -> str:
 
 def time_matrix(mill: Mill, args: argparse.Namespace) -> None:
     def cold_build(*selection: str) -> Cost:
-        mill.run("cache", "prune", "sdists", "wheels", "sccache")
+        mill.run("cache", "prune", "sdists", "wheels", "sccache", "triton")
         return mill.build("--matrix", args.matrix, "--cuda", args.cuda, *selection)
 
     print(f"with nothing installed      {cold_build()}", flush=True)

@@ -140,7 +140,8 @@ def _structured(theirs: Any, options: dict[str, Any]) -> StructuredMask | None:
 
 def _read(theirs: Any, function: Any) -> tuple[int | None, int | None, Tensor | None] | None:
     """The sides and the documents of a mask function, if all its parts are known."""
-    documents, others = [], []
+    documents: list[Any] = []
+    others: list[Any] = []
     for part in _parts(theirs, function):
         is_packing = _comes_from(theirs.packed_sequence_mask_function, part)
         (documents if is_packing else others).append(part)
