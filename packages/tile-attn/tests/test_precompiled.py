@@ -12,7 +12,7 @@ import torch
 from attention_reference import Target, assert_near, leaves, reference
 
 import tile_attn
-from tile_attn import _triton_shipped
+from tile_attn import _triton_shipped, _triton_support
 
 WITHOUT_TRITON = """
 import sys
@@ -95,7 +95,8 @@ def test_a_graph_and_the_compiler(shipped):
 
 
 def test_another_call_asks_for_the_jit_and_says_why(shipped):
-    pytest.importorskip("triton")
+    if reason := _triton_support.failure(torch.cuda.current_device()):
+        pytest.skip(reason)
     with pytest.raises(RuntimeError, match=r"needs Triton's JIT, since .* DIM is 32, not"):
         shipped.attention(*shipped.inputs(9, 9, dim=32), mask=shipped.randn(9, 9))
 
