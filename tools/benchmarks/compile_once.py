@@ -1,17 +1,20 @@
 """What does a whole release cost, against its one all-GPU wheel?
 
-    python tools/benchmarks/compile_once.py [--cuda 12.8] [--matrix matrix.yaml] [--rounds 3]
+    python tools/benchmarks/compile_once.py [--cuda 12.8] [--matrix matrix.yaml]
     python tools/benchmarks/compile_once.py --project [NAME==VERSION] [--python 3.12 3.13 3.14]
 
-The first times a matrix's wheels in several rounds, with the toolchain installed and nothing
-compiled. The second times a published project for several Pythons, in the matrix's GPU groups. It
-starts from empty caches, uv's too, and runs the project's setup.py on this machine.
+The first times a matrix's wheels, with the toolchain installed and nothing compiled. The second
+times a published project for several Pythons, in the matrix's GPU groups. It starts from empty
+caches, uv's too, and runs the project's setup.py on this machine.
+
+In both, the release goes on from its first wheel, so it pays for starting wheelmill twice. Two cold
+builds of the same wheel can differ by more than all the other wheels cost.
 """
 
 import argparse
 import os
 import resource
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,11 +67,6 @@ def _cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _median(costs: list[Cost]) -> Cost:
-    wall = statistics.median(cost.wall for cost in costs)
-    return Cost(wall, statistics.median(cost.cpu for cost in costs))
-
-
 def _gigabytes(*folders: Path) -> str:
     """A file with several links counts once."""
     total = subprocess.check_output(["du", "-scB1", *folders], text=True).split()[-2]
@@ -76,29 +74,18 @@ def _gigabytes(*folders: Path) -> str:
 
 
 def time_matrix(mill: Mill, args: argparse.Namespace) -> None:
-    def cold_build(*selection: str) -> Cost:
-        mill.run("cache", "prune", "sdists", "wheels", "sccache", "triton")
-        return mill.build("--matrix", args.matrix, "--cuda", args.cuda, *selection)
-
-    print(f"with nothing installed      {cold_build()}", flush=True)
+    options = ("--matrix", args.matrix, "--cuda", args.cuda)
+    print(f"with nothing installed  {mill.build(*options)}", flush=True)
+    mill.run("cache", "prune", "sdists", "wheels", "sccache", "triton")
+    shutil.rmtree(mill.folder / "dist")
+    alone = mill.build(*options, "--variant", "all")
+    print(f"all-GPU wheel alone     {alone}", flush=True)
+    release = alone + mill.build(*options)
     count = len(list(mill.folder.glob("dist/*.whl")))
-    alone: list[Cost] = []
-    together: list[Cost] = []
-    turns = [
-        ("all-GPU wheel alone", ["--variant", "all"], alone),
-        (f"{count} wheels", [], together),
-    ]
-    for _ in range(args.rounds):
-        for title, selection, costs in turns:
-            costs.append(cold_build(*selection))
-            print(f"{title:28}{costs[-1]}", flush=True)
-        turns.reverse()  # A machine's speed drifts, which must not favour the one that goes first.
-    print(f"median, alone               {_median(alone)}")
-    print(f"median, together            {_median(together).against(_median(alone))}")
+    print(f"{count:2} wheels               {release.against(alone)}")
 
 
 def time_project(mill: Mill, args: argparse.Namespace) -> None:
-    """The release goes on from its first wheel, so it pays for starting wheelmill twice."""
     groups = YAML(typ="safe").load(args.matrix)["gpus"]
     caches = (mill.folder / "cache", mill.folder / "uv")
 
@@ -123,7 +110,6 @@ def main() -> None:
     )
     parser.add_argument("--cuda", default="12.8")
     parser.add_argument("--matrix", type=Path, default=REPOSITORY / "matrix.yaml")
-    parser.add_argument("--rounds", type=int, default=3, help="how often to time a matrix's builds")
     parser.add_argument("--project", nargs="?", const="torchsort==0.1.9", metavar="NAME==VERSION")
     parser.add_argument("--python", nargs="+", default=["3.12", "3.13", "3.14"])
     parser.add_argument("--torch", default="2.10.0")
@@ -133,8 +119,6 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.checkout / "tools/wheelmill").is_dir():
         parser.error(f"{args.checkout} has no tools/wheelmill. Give the root of a checkout.")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1.")
     print(f"CUDA {args.cuda}, {len(os.sched_getaffinity(0))} cores", flush=True)
     with tempfile.TemporaryDirectory(prefix="compile-once-") as folder:
         mill = Mill(args.checkout.resolve(), Path(folder))
