@@ -1,15 +1,17 @@
 """The back end that runs the precompiled CUDA kernels."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from tile_attn import _call, _library, _ops
-from tile_attn._call import Call, Results, Upstream
+from tile_attn._call import UNLIMITED, Call, Results, Upstream
 
 MAX_DIM = 256
+_DTYPES = (torch.bfloat16, torch.float16)
 _MAX_LATENT_DIMS = (576, 512)
 _MIN_SCALE = 1e-30  # The kernels take maxima and apply the cap before scaling, in float32.
 _SCORE_OPTIONS = ("sinks", "softcap", "alibi_slopes")
@@ -45,9 +47,8 @@ def refusal(call: Call) -> str | None:
     failure = _library.support(q.get_device())[0]
     if failure is not None:
         return failure
-    dtype = q.dtype
-    if dtype != torch.bfloat16 and dtype != torch.float16:
-        return f"the kernels take float16 and bfloat16, not {dtype}"
+    if q.dtype not in _DTYPES:
+        return f"the kernels take float16 and bfloat16, not {q.dtype}"
     decodes = call.lengths is not None
     fits = q.shape[3] <= MAX_DIM and 0 < call.v.shape[3] <= MAX_DIM
     if not fits and not (decodes and _is_latent(call)):
@@ -91,6 +92,33 @@ def run(call: Call) -> Results:
         return _ops.run("cuda", call)
     lse = _ops.empty_lse(call) if call.return_lse else None
     return _attend(call, lse, None), lse
+
+
+def try_directly(q: Tensor, k: Tensor, v: Tensor, scale: float | None, left: int) -> Tensor | None:
+    """Attend with no options, at the least cost to the host. None means: go through `attention`.
+
+    Python checks only what is often untrue, since the binding checks all that the kernels assume.
+    """
+    if _ops.is_watched(q) or not q.is_cuda or q.dtype not in _DTYPES:
+        return None
+    if _call.needs_gradient(q, k, v) or torch.is_autocast_enabled():
+        return None
+    dim, v_dim = q.shape[3], v.shape[3]
+    if dim % 8 or v_dim % 8 or not 0 < dim <= MAX_DIM or left < UNLIMITED:
+        return None
+    if scale is None:
+        scale = 1 / math.sqrt(dim)
+    elif type(scale) is not float or not _MIN_SCALE <= scale < math.inf:
+        return None
+    if _library.support(q.get_device())[0] is not None:
+        return None
+    try:
+        out: Tensor = _forward_kernel(
+            q, k, v, None, None, scale, left, UNLIMITED, _force_portable, None, None, None
+        )
+    except RuntimeError:  # `attention` finds another back end, or says what is wrong.
+        return None
+    return out
 
 
 def _attend(call: Call, lse: Tensor | None, statistics: Tensor | None) -> Tensor:

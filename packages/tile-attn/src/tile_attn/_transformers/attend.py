@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tile_attn import _cuda
 from tile_attn._attention import attention, attention_varlen
-from tile_attn._call import Window, top_left_causal
+from tile_attn._call import UNLIMITED, Window, top_left_causal
 from tile_attn._transformers import models, packing
 from tile_attn._transformers.masks import StructuredMask
 
@@ -90,13 +91,21 @@ def attend(
     if q.shape[0] == 1 != k.shape[0]:  # Learned queries are shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
 
-    # A mask holds the causal order and the window. Without one, the layer's flags do.
     mask = attention_mask
-    window: Window | None = None
     has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    reach = None if sliding_window is None else sliding_window - 1
+    # A step of generation waits for the host, so the plain one takes the shortest way.
+    sees_all_in_reach = mask is None and indices is None and not has_offsets
+    has_plain_scores = position_bias is None and s_aux is None and not softcap and not dropout
+    if sees_all_in_reach and has_plain_scores and q.shape[1] == 1:
+        out = _cuda.try_directly(q, k, v, scaling, UNLIMITED if reach is None else reach)
+        if out is not None:
+            return out, None
+
+    # A mask holds the causal order and the window. Without one, the layer's flags do.
+    window: Window | None = None
     if mask is None:
         causal = _is_causal(module) if is_causal is None else is_causal
-        reach = None if sliding_window is None else sliding_window - 1
         window = (reach, 0 if causal else reach)
         if causal and q.shape[1] > 1 and not has_offsets:
             # A causal mask is left out where SDPA's flag, which aligns top-left, can replace it.
