@@ -14,17 +14,27 @@ from timing import Work, device_seconds, host_seconds, setup
 
 import tile_attn
 
-SHAPES = ((1, 128, 4, 64), (16, 512, 12, 64), (2, 4096, 16, 128))
+SMALL = (1, 128, 4, 64)
+LARGE = ((16, 512, 12, 64), (2, 4096, 16, 128))
+MASKS = ("additive mask", "boolean mask", "learned bias")
+MODES = ("only", "off")  # of PRECOMPILED_TRITON
 
 
-def training_step(shape: tuple[int, ...], mode: str) -> Work:
+def training_step(shape: tuple[int, ...], kind: str, mode: str) -> Work:
     randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    inputs = [randn(shape, requires_grad=True) for _ in range(3)]
-    mask, upstream = randn(shape[1], shape[1]), randn(shape)
+    _, length, heads, _ = shape
+    q, k, v = (randn(shape, requires_grad=True) for _ in range(3))
+    trained, mask, upstream = [q, k, v], randn(length, length), randn(shape)
+    if kind == "boolean mask":
+        mask = mask > 0
+    elif kind == "learned bias":
+        mask = randn(heads, length, length, requires_grad=True)
+        trained.append(mask)
 
     def step() -> None:
         os.environ["PRECOMPILED_TRITON"] = mode
-        torch.autograd.grad(tile_attn.attention(*inputs, mask=mask), inputs, upstream)
+        out = tile_attn.attention(q, k, v, mask=mask, backend="triton")
+        torch.autograd.grad(out, trained, upstream)
 
     return step
 
@@ -53,16 +63,14 @@ def main() -> None:
     def show(title: str, ours: float, jit: float) -> None:
         print(f"| {title} | {1e3 * ours:.3f} | {1e3 * jit:.3f} | {ours / jit:.2f} |", flush=True)
 
-    for shape in SHAPES:
-        rivals = [training_step(shape, mode) for mode in ("only", "off")]
-        first = list(map(first_seconds, rivals))
-        title = "{}x{}, {}, {}".format(*shape)
-        if shape == SHAPES[0]:
-            show(f"The first call, {title}", *first)
-            turns = [host_seconds(work, calls=20) for work in itertools.chain(rivals, rivals)]
-            show(f"Host time, {title}", min(turns[::2]), min(turns[1::2]))
-        else:
-            show(f"GPU time, {title}", *device_seconds(rivals))
+    rivals = [training_step(SMALL, MASKS[0], mode) for mode in MODES]
+    title = "{}x{}, {}, {}, {}".format(*SMALL, MASKS[0])
+    show(f"The first call: {title}", *map(first_seconds, rivals))
+    turns = [host_seconds(work, calls=20) for work in itertools.chain(rivals, rivals)]
+    show(f"Host time: {title}", min(turns[::2]), min(turns[1::2]))
+    for shape, kind in itertools.product(LARGE, MASKS):
+        rivals = [training_step(shape, kind, mode) for mode in MODES]
+        show("GPU time: {}x{}, {}, {}, {}".format(*shape, kind), *device_seconds(rivals))
 
 
 if __name__ == "__main__":
