@@ -7,6 +7,7 @@ from wheelmill._plan.ci_jobs import plan_ci_jobs
 from wheelmill._plan.pairs import Pair, pairs_for_variant
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._project.pyproject import python_tag_for
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain import needs
@@ -46,6 +47,19 @@ def test_each_build_of_python_has_its_own_wheel_test_and_pin(plan):
 def test_a_free_threaded_wheel_is_never_tested_with_the_usual_python(plan, spelling):
     made = plan(f"packages: {{path: ., python: {spelling}}}\ntests: {{python: 3.14}}")
     assert pairs(made) == {"cp314-cp314t": [Pair("3.14t")]}
+
+
+@pytest.mark.parametrize("made", ["cp314-cp314", "cp314-cp314t", "cp311-abi3", "py3-none"])
+def test_the_advised_tag_overrides_a_wrong_reading_of_setup_py(plan, tmp_path, made):
+    option = '{"bdist_wheel": {"py_limited_api": "cp39"}} if is_limited else {}'
+    (tmp_path / "setup.py").write_text(f"setup(options={option})")
+    assert list(pairs(plan(f"packages: .\n{BOTH}"))) == ["cp39-abi3"]
+    entry = f"{{path: ., python-tag: {python_tag_for([made, 'py2-none'])}}}"
+    assert made in pairs(plan(f"packages: {entry}\n{BOTH}"))
+
+
+def test_no_tag_is_advised_that_a_matrix_would_refuse():
+    assert python_tag_for(["cp312-none", "cp312-cp313"]) is None
 
 
 def test_abi3_does_not_serve_a_free_threaded_python(plan):

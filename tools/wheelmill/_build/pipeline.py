@@ -21,6 +21,7 @@ from wheelmill._plan.cells import compiled_for, leading_variant, sdist_maker
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import PureVariant, Variant
 from wheelmill._project.matrix import MATRIX_FILE
+from wheelmill._project.pyproject import python_tag_for
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.spelling import format_targets
@@ -176,9 +177,11 @@ class Pipeline:
             return variant
         if self.is_adhoc:
             return replace(variant, package=replace(variant.package, python_tag=min(made)))
+        advice = "Set the backend to tag it for one Python, for abi3, or as py3-none."
+        if tag := python_tag_for(made):
+            advice = f"Add `python-tag: {tag}` to the package's entry in the matrix."
         raise StepError(
-            f"The plan has {variant.wheel}, but the backend made {wheel.name}. "
-            f'Set python-tag = "{min(made)}" under [tool.wheelmill], or drop a wrong one.'
+            f"The plan has {variant.wheel}, but the backend made {wheel.name}. {advice}"
         )
 
 

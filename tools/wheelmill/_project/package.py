@@ -14,7 +14,14 @@ from wheelmill._base.git import Commit, read_commit
 from wheelmill._project.address import inner_path
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.pyproject import Declarations, Pyproject, TorchAbi, overlaid, read_toml
+from wheelmill._project.pyproject import (
+    PER_PYTHON,
+    Declarations,
+    Pyproject,
+    TorchAbi,
+    overlaid,
+    read_toml,
+)
 from wheelmill._project.schema import PackageEntry
 from wheelmill._project.source import Snapshot
 from wheelmill._targets.platform import ANY_PLATFORM
@@ -110,6 +117,8 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
     why_torch = _why_torch(folder, declared, parsed(build_requires), bool(entry and entry.torch))
     is_triton_only = _is_triton_only(folder, declared)
     python_tag = declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder)
+    if python_tag == PER_PYTHON:
+        python_tag = None
     return Package(
         tree=tree,
         identity=read_identity(folder, project.name, project.version),

@@ -1,8 +1,9 @@
 """The parts of a pyproject.toml that wheelmill reads. The rest is for other tools to judge."""
 
 import difflib
+import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -72,10 +73,24 @@ class TritonDeclarations(Section):
     configs: dict[str, OneOrMore[dict[str, bool | int | float | str]]] = Field(default_factory=dict)
 
 
+PER_PYTHON = "per-python"
+_SHARED_TAG = r"py3-none|cp3\d+-abi3"
+
+
+def python_tag_for(made: Iterable[str]) -> str | None:
+    """The `python-tag` that plans a wheel with one of these tags, if any does."""
+    for tag in sorted(made):
+        if re.fullmatch(_SHARED_TAG, tag):
+            return tag
+        if re.fullmatch(r"(cp3\d+)-\1t?", tag):
+            return PER_PYTHON
+    return None
+
+
 class Declarations(Section):
     torch_abi: TorchAbi | None = None
     torch_headers_only: bool = False
-    python_tag: str | None = Field(default=None, pattern=r"^(py3-none|cp3\d+-abi3)$")
+    python_tag: str | None = Field(default=None, pattern=f"^({_SHARED_TAG}|{PER_PYTHON})$")
     env: dict[str, _Template] = Field(default_factory=dict)
     pure_env: dict[str, str] | None = None
     config_settings: dict[str, OneOrMore[_Template]] = Field(default_factory=dict)
