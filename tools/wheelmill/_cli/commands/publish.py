@@ -75,7 +75,8 @@ def _tell_workflow(destinations: Destinations) -> None:
 
 def _print_report(report: Preflight) -> None:
     release, destinations = report.release, report.destinations
-    print(f"\n{', '.join(release.packages)} {release.version} goes to")
+    packages = ", ".join(f"{name} {version}" for name, version in release.packages.items())
+    print(f"\nRelease {release.version} ({packages}) goes to")
     for place in destinations:
         is_draft = place is destinations.github and destinations.leave_draft
         print(f"  {place.name:<11} {place.address}{', left a draft' if is_draft else ''}")
