@@ -69,6 +69,13 @@ def test_a_failed_import_with_the_current_torch_is_cleared_by_a_whole_pass(tmp_p
     assert trying(wheel)[1] == "passed"
 
 
+@pytest.mark.parametrize("switch", ["TRITON_INTERPRET", "NUMBA_ENABLE_CUDASIM"])
+def test_the_shell_cannot_put_a_simulator_in_the_gpus_place(tmp_path, monkeypatch, trying, switch):
+    monkeypatch.setenv(switch, "1")
+    files = {"demo/kernels.py": FAILS_WHEN_TOLD.replace("DEMO_BROKEN", switch)}
+    assert trying(make_wheel(tmp_path, files, tag=PURE, record=RECORD))[1] == "passed"
+
+
 def test_a_helper_program_is_not_loaded_as_a_library(tmp_path, compiler, trying):
     source, files = tmp_path / "main.c", {LIBRARY: compiler.library()}
     source.write_text("int main() { return 0; }")

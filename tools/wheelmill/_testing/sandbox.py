@@ -29,6 +29,8 @@ from wheelmill._wheel.requirements import names_torch
 
 # A release runs the tests with its credentials set, and a failing test's output becomes evidence.
 _WITHHELD = f"(PYTHON|PYTEST_|VIRTUAL_ENV|CONDA_|TWINE_|GH_|ACTIONS_ID_TOKEN).*|{CREDENTIALS}"
+# With one of these left in the shell, kernels would run on the CPU and count as run on the GPU.
+_SIMULATORS = "TRITON_INTERPRET|NUMBA_ENABLE_CUDASIM"
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Sandbox:
     def __init__(self, folder: Path, base: Base, wheel: DistFile, log: Path, progress: Progress):
         self.folder, self.base = folder, base
         self._wheel, self._log, self._progress = wheel, log, progress
-        self._env = inherited_env(without=_WITHHELD)
+        self._env = inherited_env(without=f"{_WITHHELD}|{_SIMULATORS}")
         self._env |= {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         if base.emulator and base.pair:
             self.site = folder / "site"
