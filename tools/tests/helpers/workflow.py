@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 from helpers.expressions import expand, holds
 from helpers.github import SLUG, TOKEN
 from helpers.projects import git
+from wheelmill._base.environment import inherited_env
 
 # What the machine has already, what only saves time, and what only GitHub itself can do.
 _PASSED_OVER = ("Install nox", "setup-python", "cache", "attest")
@@ -160,7 +161,8 @@ class Machine:
         assert not any(word in step["run"] for word in _NEVER_RUN)
         output = self._temp / "output"
         output.write_text("")
-        env = {k: v for k, v in os.environ.items() if not k.startswith(("GITHUB_", "GH_ENTER"))}
+        # The nox that runs these tests would tell the job's nox to ignore its noxfile's header.
+        env = inherited_env(without="(GITHUB_|GH_ENTER|NOX_).*")
         for name in ("ref", "repository", "run_id", "workflow_ref"):
             env[f"GITHUB_{name.upper()}"] = str(self.context[f"github.{name}"])
         env |= job_env | {k: expand(text, self.context) for k, text in step.get("env", {}).items()}
