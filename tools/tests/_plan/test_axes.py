@@ -58,6 +58,14 @@ def test_the_advised_tag_overrides_a_wrong_reading_of_setup_py(plan, tmp_path, m
     assert made in pairs(plan(f"packages: {entry}\n{BOTH}"))
 
 
+def test_a_declared_tag_overrides_the_default_of_a_package_that_is_only_triton(plan, tmp_path):
+    (tmp_path / "calls.py").touch()
+    triton = 'triton.script = "calls.py"'
+    matrix = "packages: .\ntorch: {build: 2.11.0}\ntests: {python: 3.14}"
+    assert list(pairs(plan(matrix, triton))) == ["py3-none"]
+    assert list(pairs(plan(matrix, f'python-tag = "per-python"\n{triton}'))) == ["cp314-cp314"]
+
+
 def test_no_tag_is_advised_that_a_matrix_would_refuse():
     assert python_tag_for(["cp312-none", "cp312-cp313"]) is None
 

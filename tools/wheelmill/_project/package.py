@@ -117,8 +117,7 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
     why_torch = _why_torch(folder, declared, parsed(build_requires), bool(entry and entry.torch))
     is_triton_only = _is_triton_only(folder, declared)
     python_tag = declared.python_tag or _tag_of_py_api(pyproject.py_api) or _abi3_tag(folder)
-    if python_tag == PER_PYTHON:
-        python_tag = None
+    python_tag = python_tag or ("py3-none" if is_triton_only else PER_PYTHON)
     return Package(
         tree=tree,
         identity=read_identity(folder, project.name, project.version),
@@ -132,7 +131,7 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
         torch_abi=declared.torch_abi
         or ("unstable" if why_torch and not is_triton_only else "none"),
         why_torch=why_torch,
-        python_tag=python_tag or ("py3-none" if is_triton_only else None),
+        python_tag=None if python_tag == PER_PYTHON else python_tag,
         is_triton_only=is_triton_only,
     )
 
