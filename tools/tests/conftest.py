@@ -11,6 +11,7 @@ from helpers.projects import REPOSITORY, SAMPLES, commit_all, git
 from helpers.releases import wheels
 from helpers.servers import serve
 from helpers.wheelcraft import cli, wheel
+from wheelmill._base.environment import inherited_env
 from wheelmill._base.reporter import Reporter
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform, parse_platform
@@ -38,6 +39,15 @@ def _no_index_of_pytorch(tmp_path_factory):
     """No test may reach PyTorch's own index, so an empty folder takes its place."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WHEELMILL_TORCH_INDEX", tmp_path_factory.mktemp("no-torch").as_uri())
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_of_the_outer_nox():
+    """The nox that runs these tests would tell any that they start to ignore a noxfile's header."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in inherited_env(only="NOX_.*"):
+            patch.delenv(name)
         yield
 
 

@@ -161,8 +161,7 @@ class Machine:
         assert not any(word in step["run"] for word in _NEVER_RUN)
         output = self._temp / "output"
         output.write_text("")
-        # The nox that runs these tests would tell the job's nox to ignore its noxfile's header.
-        env = inherited_env(without="(GITHUB_|GH_ENTER|NOX_).*")
+        env = inherited_env(without="(GITHUB_|GH_ENTER).*")
         for name in ("ref", "repository", "run_id", "workflow_ref"):
             env[f"GITHUB_{name.upper()}"] = str(self.context[f"github.{name}"])
         env |= job_env | {k: expand(text, self.context) for k, text in step.get("env", {}).items()}
