@@ -128,12 +128,17 @@ struct alignas(8) RowStatistic {
   float log2_sum;  // Of the weights relative to the peak.
 };
 
+// Wrong indices, which only the GPU can see without a wait. Each has a byte in the host's memory,
+// which _faults.py reads. The kernels go on with the nearest index that is safe.
+enum class Fault { kOffsets, kLengths, kPages, kCount };
+
 struct ForwardParams {
   Problem problem;
   View q, k, v, out;
   float* lse;                // [batch, heads, q_len]; null if it is not wanted.
   const float* sinks;        // [heads], or null.
   RowStatistic* statistics;  // Beside lse, and laid out like it; null if no backward pass follows.
+  uint8_t* faults;           // Null only if there are no offsets and no cache.
 };
 
 struct BackwardParams {

@@ -51,6 +51,12 @@ def _repeatable():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _leaves_no_fault():
+    yield
+    tile_attn.synchronize()
+
+
 @pytest.fixture
 def gpu():
     if not torch.cuda.is_available():

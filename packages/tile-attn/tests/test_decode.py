@@ -225,16 +225,22 @@ def test_empty_cache(decoder, sinks):
     check_decode(decoder, [0, 0], capacity=0, **score_options(decoder, sinks, 2))
 
 
-@pytest.mark.parametrize("far", [99, 2**31, 2**32 + 1])
-def test_indices_out_of_range_are_clamped(decoder, far):
-    q, k, v = decoder.inputs(1, 16)
+@pytest.mark.parametrize("made", ["outside", "inside"])
+def test_latent_decode_keeps_its_kernel_when_compiled(kernel, made, monkeypatch):
+    q, k = kernel.randn(2, 1, 16, 576), kernel.randn(2, 256, 1, 576)
+    k, _, table = paginate(k, k, 64)
+    lengths = torch.tensor([256, 70], device="cuda")
 
-    def attend(lengths, table):
-        lengths, table = (torch.tensor(values, device=q.device) for values in (lengths, table))
-        return tile_attn.decode(q, k, v, lengths, page_table=table, backend=decoder.backend)
+    def attend(q, k, v):
+        return tile_attn.decode(q, k, k[..., :512] if v is None else v, lengths, page_table=table)
 
-    wild = attend([far, 2 - far], [[2 - far, far], [0, 1]])
-    assert torch.equal(wild, attend([32, 0], [[0, 1], [0, 1]]))
+    torch.compiler.reset()
+    compiled, expected = torch.compile(attend, fullgraph=True), attend(q, k, None)
+    with monkeypatch.context() as patch:
+        patch.setattr("tile_attn._torch.run", None)
+        assert torch.equal(compiled(q, k, k[..., :512] if made == "outside" else None), expected)
+    with pytest.warns(UserWarning, match="slower torch back end"):
+        assert_near([compiled(q, k, -k[..., :512])], [-expected])
 
 
 def test_graph_replays_as_the_cache_grows(any_target):

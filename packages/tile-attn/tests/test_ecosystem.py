@@ -160,7 +160,7 @@ def test_opcheck(any_target, name):
     ops = torch.ops.tile_attn_kernels
     checks = [(ops.forward.default, call)]
     if target.gradients:
-        out, lse, statistics = ops.forward(target.backend, *call)
+        out, lse, statistics, _ = ops.forward(target.backend, *call)
         checks.append(
             (ops.backward.default, (*call, out, statistics, torch.randn_like(q), lse, False))
         )

@@ -96,6 +96,14 @@ def test_hidden_blocks_are_not_read(kernel, dim):
     assert_near(*([each, *torch.autograd.grad(each, q, expected)] for each in (out, expected)))
 
 
+def test_a_nan_in_a_hidden_key_leaves_the_output_alone(every):
+    q, k, v = every.inputs(20, 40)
+    mask = torch.arange(40, device=q.device) % 3 != 1
+    expected = every.attention(q, k, v, mask=mask)
+    k[:, ~mask] = math.nan
+    assert torch.equal(every.attention(q, k, v, mask=mask), expected)
+
+
 @pytest.mark.parametrize("dim", DIMS)
 def test_deterministic_gradients_have_equal_bits(kernel, dim):
     inputs = leaves(kernel.inputs(1900, 2100, dim=dim))

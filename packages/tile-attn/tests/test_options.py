@@ -108,30 +108,3 @@ def test_a_deterministic_learned_bias_is_left_to_pytorch(any_target):
     bias = target.randn(5, 5).requires_grad_()
     with pytest.raises(RuntimeError, match="no fixed order"):
         target.attention(*target.inputs(5, 5), mask=bias, deterministic=True)
-
-
-def test_dropout_follows_the_seed_in_both_passes(general):
-    q, k, _ = (t.requires_grad_() for t in general.inputs(64, 64, heads=2, dtype=torch.float32))
-    # With the identity for values, the output is the matrix of weights.
-    v = torch.eye(64, device=general.device)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
-
-    def dropped(seed):
-        torch.manual_seed(seed)
-        return general.attention(q, k, v, dropout_p=0.25)
-
-    weights = dropped(1)
-    assert torch.equal(weights, dropped(1))
-    assert not torch.equal(weights, dropped(2))
-    kept = weights != 0
-    assert math.isclose(kept.float().mean().item(), 0.75, abs_tol=0.02)
-    softmax = torch.einsum("bqhd,bkhd->bqhk", q / 8, k).softmax(-1)
-    torch.testing.assert_close(weights, softmax * kept / 0.75)
-
-    inputs, upstream = (q, k, v), torch.randn_like(weights)
-    by_hand = torch.einsum("bqhk,bkhd->bqhd", softmax * kept / 0.75, v)
-    torch.testing.assert_close(
-        torch.autograd.grad(weights, inputs, upstream),
-        torch.autograd.grad(by_hand, inputs, upstream),
-        atol=1e-4,
-        rtol=1e-4,
-    )

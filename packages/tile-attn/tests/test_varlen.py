@@ -98,10 +98,3 @@ def test_slopes_for_each_sequence(every):
         *(t.flatten(0, 1) for t in (q, k, v)), offsets, alibi_slopes=slopes, backend=every.backend
     )
     torch.testing.assert_close(packed, every.attention(q, k, v, alibi_slopes=slopes).flatten(0, 1))
-
-
-def test_offsets_out_of_range_touch_no_other_memory(kernel):
-    q, k, v = (t[0] for t in kernel.inputs(100, 100, batch=1))
-    wild, tame = (torch.tensor(b, device="cuda") for b in ([-7, 30, 2**32 + 40], [0, 30, 100]))
-    outs = [tile_attn.attention_varlen(q, k, v, b, backend="cuda") for b in (wild, tame)]
-    assert torch.equal(*outs)

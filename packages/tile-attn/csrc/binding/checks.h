@@ -131,6 +131,16 @@ inline const int* checked_integers(const Tensor& tensor, const char* name, int r
   return static_cast<const int*>(tensor.data_ptr());
 }
 
+inline uint8_t* checked_faults(const OptionalTensor& faults, const Problem& problem,
+                               const Tensor& q) {
+  if (!problem.q_offsets && !problem.cache.lengths) return nullptr;
+  STD_TORCH_CHECK(faults && dtype_code(*faults) == aoti_torch_dtype_uint8() &&
+                      faults->is_contiguous() && faults->numel() >= static_cast<int>(Fault::kCount),
+                  "offsets and caches need faults, which is a uint8 for each kind of fault");
+  check_beside(*faults, "faults", q);
+  return static_cast<uint8_t*>(faults->data_ptr());
+}
+
 // A negative side means no limit.
 inline int window_side(int64_t side, int64_t length) {
   return static_cast<int>(side < 0 ? length : std::min(side, length));

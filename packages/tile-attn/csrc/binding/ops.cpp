@@ -29,14 +29,16 @@ bool probe(int64_t device) {
 
 ForwardParams forward_params(const Problem& problem, const Tensor& q, const Tensor& k,
                              const Tensor& v, const OptionalTensor& sinks, const Tensor& out,
-                             const OptionalTensor& lse, TorchQueue& queue) {
+                             const OptionalTensor& lse, const OptionalTensor& faults,
+                             TorchQueue& queue) {
   return {.problem = problem,
           .q = queue.readable(q),
           .k = queue.readable(k),
           .v = queue.readable(v),
           .out = view_of(out),
           .lse = checked_rows(lse, "lse", problem, q),
-          .sinks = checked_array(sinks, "sinks", {problem.heads}, q)};
+          .sinks = checked_array(sinks, "sinks", {problem.heads}, q),
+          .faults = checked_faults(faults, problem, q)};
 }
 
 // The forward kernels compute about twice as fast as the decode kernel, but they neither stack
@@ -93,7 +95,7 @@ Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalT
                double scale, int64_t window_left, int64_t window_right, bool portable,
                OptionalTensor sinks, OptionalTensor lse, OptionalTensor statistics, double softcap,
                OptionalTensor alibi_slopes, OptionalTensor mask, double dropout_p,
-               OptionalTensor seed) {
+               OptionalTensor seed, OptionalTensor faults) {
   STD_TORCH_CHECK(lse || !statistics, "statistics need lse");
   Problem problem = checked_problem(q, k, v, scale, window_left, window_right);
   add_batch(problem, q, k, q_offsets, k_offsets);
@@ -102,7 +104,7 @@ Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalT
   const Tensor out = allocate_output(q, problem);
   if (q.numel() == 0) return out;
 
-  ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, queue);
+  ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, faults, queue);
   params.statistics = checked_statistics(statistics, problem, q);
   if (decodes_faster(problem)) {
     decode_kernel(problem, is_bf16(q), portable, queue.device)(params, queue);
@@ -159,8 +161,8 @@ std::tuple<Tensor, Tensor, Tensor> backward(
 
 Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_table, double scale,
               int64_t window_left, int64_t window_right, OptionalTensor starts, double softcap,
-              OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse,
-              bool portable) {
+              OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse, bool portable,
+              OptionalTensor faults) {
   Problem problem =
       checked_cache(q, k, v, lengths, starts, page_table, scale, window_left, window_right);
   add_transform(problem, q, softcap, alibi_slopes);
@@ -168,7 +170,7 @@ Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_
   const Tensor out = allocate_output(q, problem);
   if (q.numel() == 0) return out;
 
-  const ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, queue);
+  const ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, faults, queue);
   auto kernel = decode_kernel(problem, is_bf16(q), portable, queue.device);
   if (!portable && fills_forward_tiles(problem) && tma_reads_cache(params) &&
       runs_hopper_kernels(queue.device)) {
@@ -190,7 +192,8 @@ STABLE_TORCH_LIBRARY(tile_attn, library) {
       "forward(Tensor q, Tensor k, Tensor v, Tensor? q_offsets, Tensor? k_offsets, float scale, "
       "int window_left, int window_right, bool portable, Tensor? sinks, "
       "Tensor(a!)? lse, Tensor(b!)? statistics, float softcap=0., Tensor? alibi_slopes=None, "
-      "Tensor? mask=None, float dropout_p=0., Tensor? seed=None) -> Tensor");
+      "Tensor? mask=None, float dropout_p=0., Tensor? seed=None, Tensor(c!)? faults=None) "
+      "-> Tensor");
   library.def(
       "backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics, Tensor out_grad, "
       "Tensor? lse_grad, Tensor? q_offsets, Tensor? k_offsets, float scale, int window_left, "
@@ -200,7 +203,7 @@ STABLE_TORCH_LIBRARY(tile_attn, library) {
   library.def(
       "decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? page_table, float scale, "
       "int window_left, int window_right, Tensor? starts, float softcap, Tensor? alibi_slopes, "
-      "Tensor? sinks, Tensor(a!)? lse, bool portable) -> Tensor");
+      "Tensor? sinks, Tensor(a!)? lse, bool portable, Tensor(b!)? faults) -> Tensor");
 }
 
 // Registered for every device, so that a tensor on the wrong one gets an error that names it.

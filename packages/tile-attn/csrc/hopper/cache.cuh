@@ -2,6 +2,7 @@
 // of a page. Each is addressed as a packed sequence, so that TMA gives zeros past the row's length.
 #pragma once
 
+#include "common/faults.cuh"
 #include "hopper/jobs.cuh"
 #include "hopper/tma.cuh"
 
@@ -32,10 +33,10 @@ struct CacheLayout {
 // The whole life of a warp that loads the keys, or the values, of every job. Each lane looks up the
 // page of one copy. `stage_of(use)` is the tile to fill.
 template <int kKeys, int kStages, class StageOf>
-TILE_DEVICE void stream_cache(const Problem& problem, JobQueue& jobs, const TensorMap& map,
+TILE_DEVICE void stream_cache(const ForwardParams& params, JobQueue& jobs, const TensorMap& map,
                               CacheLayout layout, Ring<kStages> ring, StageOf stage_of) {
   static_assert(kKeys <= 32 * kPageGranule);
-  const Cache& cache = problem.cache;
+  const Cache& cache = params.problem.cache;
   const int row = lane_index() * layout.copy_keys;
   for (uint32_t count = 0, use = 0;; ++count) {
     const Job& job = jobs.await(count);
@@ -49,7 +50,7 @@ TILE_DEVICE void stream_cache(const Problem& problem, JobQueue& jobs, const Tens
       if (span.length > 0) {
         const int entry = batch * cache.row_pages + key / cache.page_size;
         const int page = cache.page_table ? __ldg(cache.page_table + entry) : batch;
-        span.start = clamp(page, 0, cache.pages - 1) * layout.page_rows + key % cache.page_size;
+        span.start = checked_page(params, page) * layout.page_rows + key % cache.page_size;
       }
       const auto stage = stage_of(use);
       ring.await_empty(use);

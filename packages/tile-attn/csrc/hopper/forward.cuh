@@ -73,6 +73,7 @@ TILE_DEVICE void schedule(const ForwardArguments<Shape>& args, ForwardStorage<Sh
   shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
     if (reads_cache(args)) {
       job.tile.keys.length = clamp(__ldg(problem.cache.lengths + job.tile.batch), 0, problem.k_len);
+      check_length(args.params, job.tile.batch);
     }
     const Tile tile = job.tile;
     for (int row = 0; row < Shape::kRows; row += kWarpgroupRows) {
@@ -329,13 +330,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shrink_registers<Shape::kProducerRegisters>();
     if (warp == 0 && elect_one()) load(args, shared);
     if (warp == 1 && elect_one()) schedule(args, shared);
+    if (warp == 2) check_offsets(args.params, 32 * blockIdx.x + lane_index(), 32 * gridDim.x);
     if (warp == 2 && reads_cache(args)) {
-      stream_cache<Shape::kKeys>(args.params.problem, shared.jobs, args.k, args.k_cache,
-                                 shared.k_ring(), [&](uint32_t use) { return shared.k(use); });
+      stream_cache<Shape::kKeys>(args.params, shared.jobs, args.k, args.k_cache, shared.k_ring(),
+                                 [&](uint32_t use) { return shared.k(use); });
     }
     if (warp == 3 && reads_cache(args)) {
-      stream_cache<Shape::kKeys>(args.params.problem, shared.jobs, args.v, args.v_cache,
-                                 shared.v_ring(), [&](uint32_t use) { return shared.v(use); });
+      stream_cache<Shape::kKeys>(args.params, shared.jobs, args.v, args.v_cache, shared.v_ring(),
+                                 [&](uint32_t use) { return shared.v(use); });
     }
   } else {
     grow_registers<Shape::kConsumerRegisters>();

@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(32 * Shape::kWarps, Shape::kFewestBlocks)
   };
 #pragma unroll 1
   for (int block = 0; block < kStages; ++block) load_block(block);
+  if (split.index == 0) check_length(args.params, batch);
 
   int diagonal[2], lowest[2], highest[2];
   RowValues slope{}, sink;

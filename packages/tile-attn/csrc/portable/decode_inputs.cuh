@@ -1,6 +1,7 @@
 // How the decode kernel gets at its queries, and at the keys and values of a cache.
 #pragma once
 
+#include "common/faults.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
@@ -36,7 +37,7 @@ class CacheReader {
         kv_head_(kv_head),
         share_(warp * kOwnKeys),
         left_(end - first),
-        page_(batch) {
+        page_(cache().page_table ? 0 : batch) {
     slot_ = first + share_ + lane_index();
     if (!cache().page_table) return;
     entry_ = batch * cache().row_pages + slot_ / cache().page_size;
@@ -48,7 +49,7 @@ class CacheReader {
   template <class KeyTile>
   TILE_DEVICE void load_next(KeyTile k_tile) {
     if (left_ <= 0) return;
-    const int page = clamp(page_, 0, cache().pages - 1);
+    const int page = checked_page(params_, page_);
     const auto gather = [&](KeyTile tile, const View& view, int dim) {
       const auto own = reinterpret_cast<uintptr_t>(row_pointer(view, page, slot_, kv_head_));
       gather_rows<kOwnKeys>(tile, share_, left_ - share_, dim, [&](int row) {

@@ -2,6 +2,7 @@
 // queries. Values load while scores are computed, and the next keys while values are summed.
 #pragma once
 
+#include "common/faults.cuh"
 #include "common/transform.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
@@ -20,6 +21,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
   const typename Shape::KeyTile k_tile{q_tile[1].address}, v_tile = k_tile[1];
 
   const Problem& problem = params.problem;
+  check_offsets(params, int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                int64_t{gridDim.x} * kThreads);
   Tile tile;
   if (!order.locate(problem, blockIdx.x, tile)) return;
   const Matrix q = Matrix::of(params.q, tile.batch, tile.queries, tile.head, problem.dim);

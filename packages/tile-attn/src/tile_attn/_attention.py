@@ -80,7 +80,8 @@ def attention(
         sinks: [heads]. One more logit in each row's softmax, which has no value. It is not scaled
             or capped, and the log-sum-exp includes it.
         mask: Broadcasts to [batch, heads, queries, keys]. Boolean (True attends) or additive.
-        dropout_p: The probability of dropping a weight. It follows torch's seed.
+        dropout_p: The probability of dropping a weight. It follows torch's seed, and each back
+            end drops the same weights.
         deterministic: Give the same gradient bits on every run. The output always does.
         return_lse: Also return the log-sum-exp of the scores, as [batch, heads, queries].
         backend: Insist on one back end, or raise with the reason. None picks the fastest.
@@ -163,7 +164,8 @@ def attention_varlen(
     """Compute `attention` for sequences of different lengths, packed end to end.
 
     Rows outside every sequence are padding: their outputs and gradients are zero, and their
-    contents do not matter. The options are those of `attention`, applied to each sequence.
+    contents do not matter. The options are those of `attention`, applied to each sequence. On a
+    GPU, wrong offsets may make a later call raise instead of this one; see `synchronize`.
 
     Args:
         q: [query tokens, heads, dim].

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from tile_attn import _cuda, _library, _torch, _triton
+from tile_attn import _cuda, _dropout, _faults, _library, _torch, _triton
 from tile_attn._call import Call, Results
 
 
@@ -56,6 +57,8 @@ def run(call: Call, wanted: str | None) -> Results:
         from tile_attn import _dtensor  # Slow to import, and absent from some builds of torch.
 
         return _dtensor.run(call, lambda local: run(local, wanted))
+    if not torch.compiler.is_compiling():
+        _faults.raise_reported()
     name, refusals = choose(call, wanted)
     if refusals and call.q.is_cuda:
         # Triton is the intended home of the rarer options, but not of a wrong install.
@@ -63,6 +66,8 @@ def run(call: Call, wanted: str | None) -> Results:
             _warn_once(name, refusals["cuda"])
         elif name == "torch":
             _warn_once(name, f"{refusals['cuda']}, and {refusals['triton']}")
+    if call.dropout_p is not None and call.seed is None:
+        call = call._replace(seed=_dropout.draw_seed(call.q))
     return BACKENDS[name].run(call)
 
 

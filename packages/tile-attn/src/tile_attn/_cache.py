@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tile_attn._call import UNLIMITED, Call
+from tile_attn._faults import Fault, report
 
 
 def locate(
@@ -33,15 +34,25 @@ def as_dense(call: Call) -> Call:
     device = call.q.device
     room = capacity(call.k, call.page_table)
     visible = room if call.left == UNLIMITED else min(room, call.left + queries)
-    ends = call.lengths.clamp(0, room)[:, None]
+    ends = call.lengths.clamp(0, room)
+    wrong = ends != call.lengths
+    if call.starts is not None:
+        wrong = wrong | ((call.starts < 0) & (ends > 0))
+    ends = report(ends, wrong, Fault.LENGTHS)[:, None]
     slots = ends - visible + torch.arange(visible, device=device)
     used = slots >= (0 if call.starts is None else call.starts.clamp(min=0)[:, None])
 
     # Columns with no key read the row's last slot again. In an empty row even that may hold NaN,
     # which a zero weight would not cancel.
     slots = torch.where(used, slots, (ends - 1).clamp(min=0))
-    table = None if call.page_table is None else call.page_table.clamp(0, call.k.shape[0] - 1)
-    index = locate(call.k, table, torch.arange(batch, device=device)[:, None], slots)
-    k, v = (cache[index].masked_fill(~used[:, :, None, None], 0) for cache in (call.k, call.v))
+    pages, slots = locate(
+        call.k, call.page_table, torch.arange(batch, device=device)[:, None], slots
+    )
+    if call.page_table is not None:
+        real = pages.clamp(0, call.k.shape[0] - 1)
+        pages = report(real, used & (real != pages), Fault.PAGES)
+    k, v = (
+        cache[pages, slots].masked_fill(~used[..., None, None], 0) for cache in (call.k, call.v)
+    )
     mask = used[:, None, None]
     return call._replace(k=k, v=v, mask=mask, lengths=None, starts=None, page_table=None)

@@ -43,7 +43,7 @@ class Call(NamedTuple):
     sinks: Tensor | None = None
     mask: Tensor | None = None
     dropout_p: float | None = None
-    seed: Tensor | None = None  # Of dropout, drawn by a back end that needs one.
+    seed: Tensor | None = None  # Of dropout: one int64. If None, `_backends.run` draws it.
     # Packed sequences lie end to end in a batch of one, between these boundaries.
     q_offsets: Tensor | None = None
     k_offsets: Tensor | None = None
@@ -96,13 +96,6 @@ def first_used(call: Call, features: tuple[str, ...]) -> str | None:
         if getattr(call, name) is not None:
             return name
     return None
-
-
-def with_seed(call: Call) -> Call:
-    """Draw dropout's seed on the device, so that it follows torch's, also when a graph replays."""
-    if call.dropout_p is None:
-        return call
-    return call._replace(seed=torch.randint(2**62, (1,), device=call.q.device))
 
 
 def with_padded_dims(call: Call, multiple: int, run: Callable[[Call], Results]) -> Results:

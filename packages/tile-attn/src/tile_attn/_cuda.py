@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from tile_attn import _call, _library, _ops
+from tile_attn import _call, _faults, _library, _ops, _torch
 from tile_attn._call import UNLIMITED, Call, Results, Upstream
 
 MAX_DIM = 256
@@ -15,9 +16,15 @@ _DTYPES = (torch.bfloat16, torch.float16)
 _MAX_LATENT_DIMS = (576, 512)
 _MIN_SCALE = 1e-30  # The kernels take maxima and apply the cap before scaling, in float32.
 _SCORE_OPTIONS = ("sinks", "softcap", "alibi_slopes")
-_NOT_IN_FORWARD = _call.features_outside(*_SCORE_OPTIONS, "mask", "dropout_p", *_call.PACKING)
+_NOT_IN_FORWARD = _call.features_outside(
+    *_SCORE_OPTIONS, "mask", "dropout_p", "seed", *_call.PACKING
+)
 _NOT_IN_DECODE = _call.features_outside(*_SCORE_OPTIONS, *_call.CACHE)
 _NO_DECODE_GRADIENT = "the decode kernel computes no gradients"
+_NOT_LATENT = (
+    "tile_attn is using its slower torch back end: the kernels take head dims of at most "
+    f"{MAX_DIM}, unless v_cache is a view of the first columns of k_cache"
+)
 
 _force_portable = False
 
@@ -77,9 +84,11 @@ def _is_latent(call: Call) -> bool:
         dim % 8 or not 0 < dim <= most for dim, most in zip(dims, _MAX_LATENT_DIMS, strict=True)
     ):
         return False
-    # A traced tensor has no address.
-    if dims[1] > dims[0] or _ops.is_watched(k) or _ops.is_watched(v):
-        return False
+    # A traced tensor has no address, so there the op asks again when it runs.
+    return dims[1] <= dims[0] and (_ops.is_watched(k) or _ops.is_watched(v) or _overlap(k, v))
+
+
+def _overlap(k: Tensor, v: Tensor) -> bool:
     return k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
 
 
@@ -87,7 +96,6 @@ def run(call: Call) -> Results:
     q = call.q
     if q.shape[3] % 8 or call.v.shape[3] % 8:  # Rows must be whole 16-byte chunks.
         return _call.with_padded_dims(call, 8, run)
-    call = _call.with_seed(call)
     if _ops.is_watched(q) or _call.needs_gradient(q, call.k, call.v, call.sinks):
         return _ops.run("cuda", call)
     lse = _ops.empty_lse(call) if call.return_lse else None
@@ -128,15 +136,16 @@ def _attend(call: Call, lse: Tensor | None, statistics: Tensor | None) -> Tensor
     try:
         # fmt: off
         if call.lengths is None:
+            flags = None if call.q_offsets is None else _faults.flags_on(call.q.get_device())
             out = _forward_kernel(
                 call.q, call.k, call.v, _contiguous(call.q_offsets), _contiguous(call.k_offsets),
                 call.scale, call.left, call.right, _force_portable, sinks, lse, statistics,
-                *_transform(call))
+                *_transform(call), flags)
         else:
             out = _decode_kernel(
                 call.q, call.k, call.v, call.lengths.contiguous(), _contiguous(call.page_table),
                 call.scale, call.left, call.right, _contiguous(call.starts), *_transform(call)[:2],
-                sinks, lse, _force_portable)
+                sinks, lse, _force_portable, _faults.flags_on(call.q.get_device()))
         # fmt: on
     except RuntimeError as error:
         raise _with_its_type(error) from None
@@ -149,7 +158,11 @@ def _transform(call: Call) -> tuple[float, Tensor | None, Tensor | None, float, 
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    _faults.raise_reported()
     lse, statistics = _ops.empty_lse(call), _ops.empty_statistics(call)
+    if call.q.shape[3] > MAX_DIM and not _overlap(call.k, call.v):
+        warnings.warn(_NOT_LATENT, stacklevel=2)
+        return *_torch.run(call), statistics
     return _attend(call, lse, statistics), lse, statistics
 
 

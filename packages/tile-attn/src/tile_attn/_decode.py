@@ -61,10 +61,10 @@ def decode(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from one or a few new tokens to a cache that already holds their keys and values.
 
-    Nothing is read on the host, so a CUDA graph can replay the call as the cache grows. For the
-    same reason, lengths and page numbers that are out of range are clamped, not reported. Slots
-    past a row's length or before its window may hold anything. The other options are those of
-    `attention`.
+    Nothing is read on the host, so a CUDA graph can replay the call as the cache grows. On a
+    GPU, a length or page that is out of range therefore makes a later call raise; see
+    `synchronize`. Slots past a row's length or before its window may hold anything, and so may
+    their entries in the page table. The other options are those of `attention`.
 
     Args:
         q: [batch, new tokens, heads, dim].

@@ -28,7 +28,7 @@ class Kernels(NamedTuple):
 KERNELS: dict[str, Kernels] = {}
 
 _DIFFERENTIABLE = ("q", "k", "v", "sinks", "mask")
-_FORWARD_RESULTS = ("out", "lse", "statistics")
+_FORWARD_RESULTS = ("out", "lse", "statistics", "seed")
 _BACKWARD_RESULTS = ("q", "k", "v", "row_dots", "mask")
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -97,7 +97,13 @@ def _split(arguments: tuple[Any, ...]) -> tuple[Call, Upstream]:
 
 
 def _forward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-    return KERNELS[backend].forward(Call(*arguments))
+    call = Call(*arguments)
+    return *KERNELS[backend].forward(call), _seed_used(call)
+
+
+def _seed_used(call: Call) -> Tensor:
+    """A checkpoint that keeps the op's results then keeps the seed that belongs to them."""
+    return call.q.new_empty(0, dtype=torch.int64) if call.seed is None else call.seed.clone()
 
 
 def _backward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
@@ -110,7 +116,7 @@ def _forward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
     call = Call(*arguments)
     batch, queries, heads, _ = call.q.shape
     out = call.q.new_empty((batch, queries, heads, call.v.shape[3]))
-    return out, empty_lse(call), empty_statistics(call)
+    return out, empty_lse(call), empty_statistics(call), _seed_used(call)
 
 
 def _backward_shapes(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
@@ -160,7 +166,10 @@ class _Forward(_Pass):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _save(ctx, inputs[0], Call(*inputs[1:]), output)
+        call = Call(*inputs[1:])
+        if call.seed is not None:
+            call = call._replace(seed=output[3])
+        _save(ctx, inputs[0], call, output[:3])
         ctx.mark_non_differentiable(output[2])
 
     @staticmethod
@@ -209,7 +218,7 @@ def _gradients(
 ) -> tuple[Any, ...]:
     """Those of the differentiable arguments."""
     tensors, numbers = iter(ctx.saved_tensors), iter(ctx.numbers)
-    out, lse, statistics = islice(tensors, len(_FORWARD_RESULTS))
+    out, lse, statistics = islice(tensors, 3)
     call = Call._make([next(tensors if is_tensor else numbers) for is_tensor in _HOLDS_TENSOR])
     out_grad = torch.zeros_like(out) if out_grad is None else out_grad
     upstream = Upstream(out, statistics, out_grad, lse_grad, wants_mask_grad)
@@ -253,6 +262,25 @@ def _define(
     for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
         torch.library.impl(qualified, key, derivatives.apply, lib=_LIBRARY)
     return getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+
+
+def define_small(
+    schema: str, implementation: Callable[..., Any], shapes: Callable[..., Any], *tags: torch.Tag
+) -> Any:
+    """An op with one result and no gradient, which tracers do not look into."""
+    name = _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+    qualified, op = f"{_LIBRARY.ns}::{name}", getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
+        axes = tuple(axis if isinstance(axis, int) else None for axis in in_dims)
+        names = tuple(argument.name for argument in op._schema.arguments)
+        batch = _vmap.Batch(info.batch_size, names, arguments, axes)
+        return _vmap.one_by_one(lambda *values: (op(*values),), batch)[0], 0
+
+    torch.library.impl(qualified, "CompositeExplicitAutograd", implementation, lib=_LIBRARY)
+    torch.library.register_fake(qualified, shapes, lib=_LIBRARY)
+    torch.library.register_vmap(qualified, vmap, lib=_LIBRARY)
+    return op
 
 
 _forward_op = _define(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tile_attn import _cache
+from tile_attn import _cache, _dropout, _faults
 from tile_attn._call import UNLIMITED, Call, needs_gradient
 
 _SCORES_PER_CHUNK = 2**25
@@ -31,7 +31,8 @@ def run(call: Call) -> tuple[Tensor, Tensor]:
         return _packed(call, call.q_offsets, call.k_offsets)
 
 
-def _dense(call: Call) -> tuple[Tensor, Tensor]:
+def _dense(call: Call, sequence: int = 0) -> tuple[Tensor, Tensor]:
+    """`sequence` is the number of the first row of the batch, which dropout goes by."""
     batch, queries, heads, _ = call.q.shape
     precise = torch.promote_types(call.q.dtype, torch.float32)
     call = call._replace(
@@ -40,7 +41,7 @@ def _dense(call: Call) -> tuple[Tensor, Tensor]:
     )
     rows = max(_SCORES_PER_CHUNK // max(batch * heads * call.k.shape[2], 1), _MIN_CHUNK_ROWS)
     if queries <= rows:
-        return _chunk(call, 0, queries)
+        return _chunk(call, sequence, 0, queries)
 
     # torch.func forbids the hooks that recomputing needs.
     transformed = torch._C._are_functorch_transforms_active()
@@ -50,20 +51,21 @@ def _dense(call: Call) -> tuple[Tensor, Tensor]:
     for start in range(0, queries, rows):
         stop = min(start + rows, queries)
         if recompute:
-            # checkpoint restores the random state of the devices of its tensor arguments.
-            out, lse = checkpoint(_chunk_of, call.q, call, start, stop, use_reentrant=False)
+            out, lse = checkpoint(
+                _chunk_of, call.q, call, sequence, start, stop, use_reentrant=False
+            )
         else:
-            out, lse = _chunk(call, start, stop)
+            out, lse = _chunk(call, sequence, start, stop)
         outs.append(out)
         lses.append(lse)
     return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
 
 
-def _chunk_of(q: Tensor, call: Call, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    return _chunk(call._replace(q=q), start, stop)
+def _chunk_of(q: Tensor, call: Call, sequence: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    return _chunk(call._replace(q=q), sequence, start, stop)
 
 
-def _chunk(call: Call, start: int, stop: int) -> tuple[Tensor, Tensor]:
+def _chunk(call: Call, sequence: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Attend with queries start to stop. Here k and v are [batch, heads, length, dim]."""
     batch, queries, heads, dim = call.q.shape
     _, kv_heads, keys, v_dim = call.v.shape
@@ -84,8 +86,10 @@ def _chunk(call: Call, start: int, stop: int) -> tuple[Tensor, Tensor]:
         sinks = call.sinks.to(scores.dtype)[:, None, None].expand(batch, heads, rows, 1)
         weights, lse = softmax_with_lse(torch.cat([scores, sinks], dim=-1))
         weights = weights[..., :-1]
-    if call.dropout_p is not None:
-        weights = torch.dropout(weights, call.dropout_p, train=True)
+    if call.dropout_p is not None and call.seed is not None:
+        corner, sizes = (sequence, start, first), (batch, heads, rows, columns)
+        kept = _dropout.kept_block(call.seed, call.dropout_p, corner, sizes)
+        weights = torch.where(kept, weights * _dropout.gain(call.dropout_p), 0)
     out = weights.reshape(batch, kv_heads, grouped_rows, columns) @ call.v[:, :, first:end]
     return out.view(batch, heads, rows, v_dim).transpose(1, 2).to(call.q.dtype).contiguous(), lse
 
@@ -139,7 +143,7 @@ def _packed(call: Call, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Tensor, T
             sequence = call._replace(q=q, k=k, v=v, alibi_slopes=own_slopes)
         else:  # Queries before the first sequence and after the last see no keys.
             sequence = call._replace(q=q, k=k[:, :0], v=v[:, :0], alibi_slopes=None, sinks=None)
-        out, lse = _dense(sequence)
+        out, lse = _dense(sequence, max(segment - 1, 0))
         outs.append(out)
         lses.append(lse)
     return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
@@ -152,5 +156,5 @@ def _segments(name: str, offsets: Tensor, total: int) -> list[int]:
     bounds = [int(bound) for bound in offsets] if transformed else offsets.tolist()
     sizes = [high - low for low, high in pairwise([0, *bounds, total])]
     if min(sizes) < 0:
-        raise ValueError(f"{name} must not decrease, and must lie between 0 and {total}")
+        raise ValueError(f"{_faults.RULES[_faults.Fault.OFFSETS]}, which is {total} for {name}")
     return sizes

@@ -1,8 +1,9 @@
 """The back end for whatever the CUDA kernels leave on a GPU."""
 
 import torch
+from torch import Tensor
 
-from tile_attn import _cache, _call, _ops, _triton_launch, _triton_shipped
+from tile_attn import _cache, _call, _faults, _ops, _triton_launch, _triton_shipped
 from tile_attn._call import Call, Results, Upstream
 from tile_attn._cuda import MAX_DIM
 from tile_attn._triton_launch import ALIGNMENT
@@ -12,7 +13,7 @@ from tile_attn._triton_support import failure
 INTERPRETED = False
 
 _NOT_SERVED = _call.features_outside(
-    "softcap", "alibi_slopes", "sinks", "mask", "dropout_p", *_call.PACKING, *_call.CACHE
+    "softcap", "alibi_slopes", "sinks", "mask", "dropout_p", "seed", *_call.PACKING, *_call.CACHE
 )
 _NO_DETERMINISTIC_MASK = "the Triton kernels add up the gradient of a mask in no fixed order"
 
@@ -41,7 +42,16 @@ def run(call: Call) -> Results:
     call = _cache.as_dense(call)
     if call.q.shape[3] % ALIGNMENT or call.v.shape[3] % ALIGNMENT:
         return _call.with_padded_dims(call, ALIGNMENT, run)
-    return _ops.run("triton", _call.with_seed(call))
+    if call.q_offsets is not None and call.k_offsets is not None:
+        call = call._replace(
+            q_offsets=_checked(call.q_offsets, call.q), k_offsets=_checked(call.k_offsets, call.k)
+        )
+    return _ops.run("triton", call)
+
+
+def _checked(offsets: Tensor, tokens: Tensor) -> Tensor:
+    in_order = offsets.clamp(0, tokens.shape[1]).cummax(0).values
+    return _faults.report(in_order, in_order != offsets, _faults.Fault.OFFSETS)
 
 
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:

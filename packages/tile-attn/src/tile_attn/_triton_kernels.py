@@ -173,15 +173,28 @@ def _exp(x):
 
 
 @triton.jit
+def _scramble(x, y):
+    x, y = x.to(tl.uint32), y.to(tl.uint32)
+    multiplier = tl.full([], 0xD256D193, tl.uint32)
+    for turn in tl.static_range(1, 8):
+        key = tl.full([], turn * 0x9E3779B9 % 2**32, tl.uint32)
+        x, y = tl.umulhi(x, multiplier) ^ y ^ key, tl.mul(x, multiplier, sanitize_overflow=False)
+    return x, y
+
+
+@triton.jit
 def _drop(values, dropout, rows, columns, sequence, head):
-    """Dropout that depends on the position alone, so that every kernel drops the same weights."""
+    """Drops what `_dropout.kept` does. `dropout` is the seed, the threshold and the gain."""
     if dropout is not None:
-        zero = rows * 0 + columns * 0
-        bits = tl.philox(
-            tl.load(dropout[0]), zero + columns, zero + rows, zero + head, zero + sequence
-        )[0]
-        values = tl.where(tl.uint_to_uniform_float(bits) >= dropout[1], values, 0.0)
-        values *= 1 / (1 - dropout[1])
+        seed = tl.load(dropout[0])
+        of_rows, of_columns = _scramble(seed + sequence, (seed >> 32) + head)
+        x, y = tl.broadcast(
+            of_rows.to(tl.int64) + (rows & ~8), of_columns.to(tl.int64) + (columns & ~8)
+        )
+        early, late = _scramble(x, y)
+        word = tl.where((rows & 8) != 0, late, early)
+        bits = tl.where((columns & 8) != 0, word >> 16, word) & 0x7FFF
+        values = tl.where(bits.to(tl.float32) >= dropout[1], values * dropout[2], 0.0)
     return values
 
 

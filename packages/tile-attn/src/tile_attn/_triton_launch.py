@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tile_attn import _ops, _triton_shipped
+from tile_attn import _dropout, _ops, _triton_shipped
 from tile_attn._call import UNLIMITED, Call, Upstream
 from tile_attn._precompiled import precompiled
 
@@ -146,6 +146,13 @@ def _limits(call: Call) -> tuple[int, int, int, int]:
     return queries, keys, left, right
 
 
+def _dropout_of(call: Call) -> tuple[Tensor | None, float, float] | None:
+    """Triton would compile anew for some integers, so the threshold is a float."""
+    if call.dropout_p is None:
+        return None
+    return call.seed, float(_dropout.threshold(call.dropout_p)), _dropout.gain(call.dropout_p)
+
+
 def _on_device(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext()
 
@@ -190,7 +197,7 @@ def _launch(
             mask,
             None if call.alibi_slopes is None else _view(call.alibi_slopes),
             call.softcap,
-            None if call.seed is None else (call.seed, call.dropout_p),
+            _dropout_of(call),
             call.scale,
             *(heads, heads // kv_heads, slots, *_limits(call)),
             DIM=dim,

@@ -30,7 +30,7 @@ def apply(op: Op, batch: Batch, results: tuple[str, ...]) -> tuple[Any, Any]:
     """Return the op's results, which have these names, and the axis of the samples in each."""
     if all(_can_join(*argument) for argument in batch.arguments()):
         return _as_more_heads(op, batch, results)
-    return _one_by_one(op, batch), 0
+    return one_by_one(op, batch), 0
 
 
 def _can_join(name: str, value: Any, axis: int | None) -> bool:
@@ -51,13 +51,15 @@ def _as_more_heads(op: Op, batch: Batch, results: tuple[str, ...]) -> tuple[Any,
 
     axes: tuple[Any, ...] = tuple(AXES[name].heads for name in results)
     parted = tuple(
-        torch.unflatten(result, axis, (batch.samples, result.shape[axis] // batch.samples))
+        result
+        if axis is None
+        else torch.unflatten(result, axis, (batch.samples, result.shape[axis] // batch.samples))
         for result, axis in zip(op(*joined), axes, strict=True)
     )
     return parted, axes
 
 
-def _one_by_one(op: Op, batch: Batch) -> tuple[Tensor, ...]:
+def one_by_one(op: Op, batch: Batch) -> tuple[Tensor, ...]:
     def sample(index: int) -> list[Any]:
         return [
             value if axis is None else value.select(axis, index)
