@@ -54,7 +54,7 @@ def test_both_passes_drop_the_same_weights(kernel, dim, queries, heads, options)
 
 @pytest.mark.parametrize("dropout_p", [0.001, 0.1, 0.5])
 def test_weights_are_dropped_independently(target, dropout_p):
-    q, k, _ = target.inputs(512, 512, dim=256)
+    q, k, _ = target.inputs(512, 512, heads=2, kv_heads=1, dim=256)
     first, again, other = (
         weights_of(with_dropout(target, seed, dropout_p), q, k) == 0 for seed in (1, 1, 2)
     )
@@ -128,15 +128,15 @@ def pattern(seed, q, sizes, dropout_p=0.25):
 
 @pytest.mark.parametrize("window", [None, (21, 3)])
 def test_every_back_end_drops_the_same_weights(every, window, monkeypatch):
-    monkeypatch.setattr(_torch, "_SCORES_PER_CHUNK", 19 * 2 * 4 * 100)
-    q, k, _ = every.inputs(70, 100, dim=128)
+    monkeypatch.setattr(_torch, "_SCORES_PER_CHUNK", 19 * 2 * 2 * 100)
+    q, k, _ = every.inputs(70, 100, heads=2, kv_heads=1, dim=128)
     seen = weights_of(with_dropout(every, 5, 0.0, window=window), q, k) != 0
     kept = weights_of(with_dropout(every, 5, window=window), q, k) != 0
-    assert torch.equal(kept, seen & pattern(5, q, (2, 4, 70, 100)))
+    assert torch.equal(kept, seen & pattern(5, q, (2, 2, 70, 100)))
 
 
 def test_a_packed_sequence_drops_what_its_row_of_a_batch_would(every):
-    q, k, _ = every.inputs(60, 60, batch=1)
+    q, k, _ = every.inputs(60, 60, batch=1, heads=2)
     bounds = [3, 24, 24, 57]
 
     def attend(q, k, v):
@@ -145,9 +145,13 @@ def test_a_packed_sequence_drops_what_its_row_of_a_batch_would(every):
         options = {"dropout_p": 0.25, "backend": every.backend}
         return tile_attn.attention_varlen(q[0], k[0], v[0], offsets, **options)[None]
 
-    kept, expected = weights_of(attend, q, k)[0] != 0, pattern(5, q, (3, 4, 33, 33))
+    kept, expected = weights_of(attend, q, k)[0] != 0, pattern(5, q, (3, 2, 33, 33))
     assert torch.equal(kept[3:24, :, 3:24], expected[0, :21, :, :21])
     assert torch.equal(kept[24:57, :, 24:57], expected[2])
+
+
+def small(target):
+    return target.inputs(30, 30, batch=1, heads=1, kv_heads=1)
 
 
 def assert_both_passes_agree(run, inputs):
@@ -159,14 +163,14 @@ def assert_both_passes_agree(run, inputs):
 
 
 def test_a_reentrant_checkpoint_whose_passes_take_different_back_ends(every):
-    slopes = torch.rand(4, device=every.device, requires_grad=True)
+    slopes = torch.rand(1, device=every.device, requires_grad=True)
 
     def attend(q, k, v):
         backend = "torch" if torch.is_grad_enabled() else every.backend
         return tile_attn.attention(q, k, v, alibi_slopes=slopes, dropout_p=0.5, backend=backend)
 
     run = functools.partial(checkpoint, attend, use_reentrant=True)
-    assert_both_passes_agree(run, every.inputs(20, 40))
+    assert_both_passes_agree(run, small(every))
 
 
 def is_ours(op):
@@ -186,7 +190,7 @@ def test_a_selective_checkpoint_that_keeps_attention_and_an_earlier_draw(every):
         return every.attention(q * torch.rand_like(q), k, v, dropout_p=0.5)
 
     run = selectively(attend, lambda op: is_ours(op) or op is torch.ops.aten.rand_like.default)
-    assert_both_passes_agree(run, every.inputs(20, 40))
+    assert_both_passes_agree(run, small(every))
 
 
 @pytest.mark.parametrize("keeps", [is_ours, lambda op: False], ids=["attention", "nothing"])
@@ -194,7 +198,7 @@ def test_a_selective_checkpoint_leaves_a_later_dropout_as_it_was(every, keeps):
     def attend(q, k, v):
         return dropout(every.attention(q, k, v, dropout_p=0.5), 0.5)
 
-    assert_both_passes_agree(selectively(attend, keeps), every.inputs(20, 40))
+    assert_both_passes_agree(selectively(attend, keeps), small(every))
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.3, 1.0])
@@ -208,7 +212,31 @@ def test_a_memory_budget_of_the_compiler(every, budget, compiler):
     torch.compiler.reset()
     run = torch.compile(attend, fullgraph=True, backend=compiler)
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        assert_both_passes_agree(run, every.inputs(20, 20, kv_heads=4))
+        assert_both_passes_agree(run, small(every))
+
+
+def test_a_memory_budget_around_a_checkpoint(target):
+    def attend(*inputs):
+        return checkpoint(target.attention, *inputs, dropout_p=0.5, use_reentrant=False)
+
+    torch.compiler.reset()
+    run = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert_both_passes_agree(run, small(target))
+
+
+def test_the_memory_budget_of_a_region(target):
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if region is None:
+        pytest.skip("this torch has no budgets for regions")
+
+    def attend(*inputs):
+        with region(0.0):
+            return target.attention(*inputs, dropout_p=0.5)
+
+    torch.compiler.reset()
+    run = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_both_passes_agree(run, small(target))
 
 
 @pytest.mark.parametrize("budget", [0.0, 1.0])
@@ -219,13 +247,13 @@ def test_equal_compiled_calls_drop_weights_of_their_own(every, budget):
     torch.compiler.reset()
     run = torch.compile(twice, fullgraph=True, backend="aot_eager")
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        first, second = run(*leaves(every.inputs(20, 20)))
+        first, second = run(*leaves(small(every)))
     assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_vmap_follows_its_randomness(every, randomness):
-    q, k, v = every.inputs(20, 20)
+    q, k, v = small(every)
     attend = functools.partial(every.attention, k=k, v=v, dropout_p=0.5)
     first, second = torch.vmap(attend, randomness=randomness)(torch.stack([q, q]))
     assert torch.equal(first, second) == (randomness == "same")

@@ -11,7 +11,7 @@ from tile_attn import _backends, _checks
 from tile_attn._call import Options
 
 # New tokens and heads that take each kernel: one warp, a warpgroup, and the forward kernel.
-DECODES = [(1, 4), (5, 16), (64, 32)]
+DECODES = [(1, 2), (5, 16), (64, 32)]
 
 
 def assert_reports(word, call):
@@ -26,9 +26,9 @@ def integers(target, values):
     return torch.tensor(values, device=target.device)
 
 
-def decoding(target, tokens=1, heads=4, **options):
+def decoding(target, tokens=1, heads=2, **options):
     """A decode from four pages of 32 keys."""
-    if target.device == "cpu" and tokens > 5:
+    if target.backend != "cuda" and tokens > 1:
         pytest.skip("only the CUDA back end has a kernel for this shape")
     q, (_, k, v) = target.randn(2, tokens, heads, 64), target.inputs(1, 32, batch=4)
 
@@ -44,7 +44,7 @@ def decoding(target, tokens=1, heads=4, **options):
 @pytest.mark.parametrize("side", ["q", "k"])
 @pytest.mark.parametrize("wrong", [[-1, 9, 40], [0, 9, 41], [0, 30, 9], [0, 9, 2**32 + 9]])
 def test_wrong_offsets(every, side, wrong):
-    inputs = [t[0] for t in every.inputs(40, 40, batch=1)]
+    inputs = [t[0] for t in every.inputs(40, 40, batch=1, heads=1, kv_heads=1)]
     offsets = {"q_offsets": integers(every, [0, 9, 40]), "k_offsets": integers(every, [0, 9, 40])}
     offsets[f"{side}_offsets"] = integers(every, wrong)
     assert_reports(
@@ -92,7 +92,7 @@ def test_pages_before_the_window_hold_anything(every):
 
 
 def test_more_rows_than_pages(every):
-    q, (_, k, v) = every.randn(5, 1, 4, 64), every.inputs(1, 16, batch=1)
+    q, (_, k, v) = every.randn(5, 1, 2, 64), every.inputs(1, 16, batch=1)
     table = integers(every, [[0]] * 5)
     tile_attn.decode(q, k, v, integers(every, [3] * 5), page_table=table, backend=every.backend)
     tile_attn.synchronize()

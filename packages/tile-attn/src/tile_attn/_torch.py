@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tile_attn import _cache, _dropout, _faults
+from tile_attn import _cache, _dropout
 from tile_attn._call import UNLIMITED, Call, needs_gradient
 
 _SCORES_PER_CHUNK = 2**25
@@ -156,5 +156,5 @@ def _segments(name: str, offsets: Tensor, total: int) -> list[int]:
     bounds = [int(bound) for bound in offsets] if transformed else offsets.tolist()
     sizes = [high - low for low, high in pairwise([0, *bounds, total])]
     if min(sizes) < 0:
-        raise ValueError(f"{_faults.RULES[_faults.Fault.OFFSETS]}, which is {total} for {name}")
+        raise ValueError(f"{name} must not decrease, and must lie between 0 and {total}")
     return sizes
