@@ -1,5 +1,7 @@
 """What the backward pass must do beyond matching the reference, which every other test checks."""
 
+from functools import partial
+
 import pytest
 import torch
 from attention_reference import assert_near, leaves
@@ -68,26 +70,61 @@ def test_many_queries_of_few_keys_are_shared_out(
 
 @pytest.mark.parametrize("heads", [28, 32])
 def test_groups_that_overflow_the_cache_are_shared_out(kernel, heads):
-    """These have tiles enough to fill the GPU, so a deterministic pass shares out nothing."""
-    inputs = leaves(kernel.inputs(900, 900, batch=8, heads=heads, kv_heads=4, dim=128))
-    outs = (kernel.attention(*inputs, causal=True, deterministic=each) for each in (False, True))
-    assert_near(*(torch.autograd.grad(out, inputs, inputs[0]) for out in outs))
+    inputs = kernel.inputs(900, 900, batch=8, heads=heads, kv_heads=4, dim=128)
+    kernel.check(*inputs, causal=True)
 
 
-def test_deterministic_packed_sequences(kernel):
-    inputs = leaves(t[0] for t in kernel.inputs(1000, 1000, batch=1))
-    q_offsets = torch.tensor([0, 500, 500, 990], device="cuda")
-    k_offsets = torch.tensor([0, 400, 600, 1000], device="cuda")
+def assert_repeats_beside_other_work(attend, inputs):
+    upstream = torch.randn_like(inputs[0])
 
     def gradients(deterministic):
-        out = tile_attn.attention_varlen(
-            *inputs, q_offsets, k_offsets, deterministic=deterministic, backend=kernel.backend
-        )
-        return torch.autograd.grad(out, inputs, inputs[0])
+        return torch.autograd.grad(attend(*inputs, deterministic=deterministic), inputs, upstream)
 
     first = gradients(True)
     assert_near(first, gradients(False))
-    assert all(map(torch.equal, first, gradients(True)))
+    torch.cuda.synchronize()
+    # Passes on two streams leave each other only part of the GPU.
+    others = []
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 2:
+        with torch.cuda.stream(stream):
+            inputs = leaves(tensor.detach() for tensor in inputs)
+            others.append(gradients(True))
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "kv_heads", "dim"),
+    [(1500, 1500, 32, 32, 64), (1100, 1700, 64, 32, 128), (1300, 900, 32, 32, 256)],
+)
+@pytest.mark.parametrize("pattern", ["causal", "window", "later keys", "mask"])
+def test_deterministic_in_many_waves(kernel, queries, keys, heads, kv_heads, dim, pattern):
+    """With this many tiles, those along a diagonal go shortest first."""
+    inputs = leaves(kernel.inputs(queries, keys, batch=5, heads=heads, kv_heads=kv_heads, dim=dim))
+    # Tiles skip other blocks than their neighbours do, and some skip all.
+    rows, columns = (torch.arange(count, device="cuda") // 128 for count in (queries, keys))
+    mask = ((rows[:, None] + columns) % 3 == 0) & (columns != 4)
+    options = {
+        "causal": {"causal": True},
+        "window": {"window": (300, 100)},
+        "later keys": {"window": (0, None)},
+        "mask": {"mask": mask},
+    }
+    assert_repeats_beside_other_work(partial(kernel.attention, **options[pattern]), inputs)
+
+
+@pytest.mark.parametrize("heads", [4, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_deterministic_packed_sequences(kernel, heads, causal):
+    inputs = leaves(t[0] for t in kernel.inputs(2000, 2000, batch=1, heads=heads, kv_heads=heads))
+    attend = partial(
+        tile_attn.attention_varlen,
+        q_offsets=torch.tensor([0, 1000, 1000, 1030, 1990], device="cuda"),
+        k_offsets=torch.tensor([0, 768, 1200, 1200, 2000], device="cuda"),
+        causal=causal,
+        backend=kernel.backend,
+    )
+    assert_repeats_beside_other_work(attend, inputs)
 
 
 @pytest.mark.parametrize("use_output", [False, True])

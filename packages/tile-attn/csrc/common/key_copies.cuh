@@ -9,16 +9,14 @@
 namespace tile_attn {
 
 // Equal jobs run in waves, and the last wave takes as long as a full one.
-inline int copies_for_waves(const BackwardParams& params, int64_t jobs, int resident_blocks) {
+inline int copies_for_waves(const Problem& problem, int64_t jobs, int resident_blocks) {
   constexpr int kFewestRows = 512, kMostWaves = 16;
-  const Problem& problem = params.problem;
-  // Time is counted in query rows. Starting a job and storing its results takes some. In a fixed
-  // order, each tile also starts behind the previous one, by about a row for every two keys.
-  const int overhead = 256 + (params.deterministic ? problem.k_len / 2 : 0);
+  // Time is counted in query rows. Starting a job and storing its results takes some.
+  constexpr int kOverhead = 256;
   const int group = problem.heads / problem.kv_heads;
   const int64_t rows = int64_t{group} * problem.q_len;
   const auto waves = [&](int copies) { return (jobs * copies - 1) / resident_blocks + 1; };
-  const auto time = [&](int copies) { return waves(copies) * (rows / copies + overhead); };
+  const auto time = [&](int copies) { return waves(copies) * (rows / copies + kOverhead); };
   int best = 1;
   for (int copies = 2; rows / copies >= kFewestRows && waves(copies) <= kMostWaves; ++copies) {
     const bool shares_evenly = group % copies == 0 || copies % group == 0;
@@ -36,10 +34,11 @@ inline int copies_to_fill(const BackwardParams& params, int tile_keys, int resid
   if (int64_t{group} * problem.q_len < kRowsWorthSharing) return 1;
   const int64_t jobs =
       int64_t{problem.batch} * problem.kv_heads * ceil_div(problem.k_len, tile_keys);
-  if (tiles_cost_the_same(problem)) return copies_for_waves(params, jobs, resident_blocks);
+  if (tiles_cost_the_same(problem)) return copies_for_waves(problem, jobs, resident_blocks);
 
-  // Under a causal mask the longest job takes twice the mean, so nearly two balance out.
-  const int enough_jobs = resident_blocks * 7 / 4;
+  // Under a causal mask the longest job takes twice the mean, so nearly two balance out. In a
+  // fixed order the longest may start last, and half of it must then be little beside the whole.
+  const int enough_jobs = params.deterministic ? resident_blocks * 15 : resident_blocks * 7 / 4;
   int copies = 1;
   while (copies < group && (jobs * copies < enough_jobs || group % copies != 0)) ++copies;
   return copies;

@@ -237,45 +237,4 @@ class QueryGradient {
   QueryBlock<Layout>* const blocks_;
 };
 
-// The index of a tile of keys, which follows that of the previous tile of its sequence.
-template <int kKeys>
-TILE_DEVICE int key_slot(const Problem& problem, const Tile& tile) {
-  return (tile.batch * problem.kv_heads + tile.kv_head) *
-             slot_count<kKeys>(problem, problem.k_len) +
-         first_slot<kKeys>(tile.keys.start, tile.segment) + tile.row / kKeys;
-}
-
-// Makes the order of the additions, and so their rounding, the same on every run: a tile of keys
-// adds to a block only after the previous tile has passed that block. That tile was claimed
-// earlier, so it is running or about to, and the wait ends.
-class Progress {
- public:
-  // `counter` is the one at this tile's key_slot().
-  TILE_DEVICE Progress(int* counter, bool first_tile)
-      : counter_(counter), previous_(first_tile ? INT_MAX : 0) {}
-
-  TILE_DEVICE void await_previous(int position) {
-    while (previous_ < position) {
-      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];"
-                   : "=r"(previous_)
-                   : "l"(counter_ - 1)
-                   : "memory");
-    }
-  }
-
-  TILE_DEVICE void pass(int position) const {
-    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter_), "r"(position) : "memory");
-  }
-
-  // Under a mask, the next tile may share blocks with an earlier one that this tile never met.
-  TILE_DEVICE void finish(bool masked) {
-    if (masked) await_previous(INT_MAX);
-    pass(INT_MAX);
-  }
-
- private:
-  int* counter_;
-  int previous_;
-};
-
 }  // namespace tile_attn

@@ -110,11 +110,31 @@ class TileOrder {
     const int row_bytes = (kOverKeys ? 8 * heads_of_key_head(problem) : 4) * problem.dim;
     const bool sorted = !tiles_cost_the_same(problem);
     const int cache_bytes = sorted ? device_attribute(cudaDevAttrL2CacheSize, device) : 0;
-    cached_rows_ = cache_bytes / kSectionsInCache / row_bytes;
+    section_rows_ = cache_bytes / kSectionsInCache / row_bytes;
     closing_tiles_ = sorted ? 2 * device_attribute(cudaDevAttrMultiProcessorCount, device) : 1;
   }
 
+  // Makes tiles of keys that add to q's gradient in turn (see walk.cuh) seldom wait for each other.
+  void spread_out(const Problem& problem, int resident_blocks, int block_rows) {
+    // Under a causal mask, tiles that go longest first all start in the last block, and queue
+    // there. Shortest first they start apart, but a long one ends last, which only many waves hide.
+    constexpr int kFewestWaves = 6;
+    const bool last_is_shortest =
+        !tiles_cost_the_same(problem) &&
+        (problem.window_right < problem.q_len || problem.window_left >= problem.k_len);
+    stride_ = last_is_shortest && count_ >= kFewestWaves * resident_blocks ? -1 : 1;
+
+    // With this many heads in a section, a tile is claimed some blocks after the one before it.
+    // That covers the handover, and more would push the blocks between them out of L2.
+    const int lag_rows = (stride_ < 0 ? 2 : 4) * block_rows;
+    section_rows_ = max(section_rows_, resident_blocks * lag_rows / heads_of_key_head(problem));
+    closing_tiles_ = max(closing_tiles_, 2 * resident_blocks);
+  }
+
   TILE_HOST_DEVICE int count() const { return count_; }
+
+  // 1 if a head's tiles of keys go from its first to its last, and -1 if they go back.
+  TILE_DEVICE int stride() const { return stride_; }
 
   // Finds tile `index`. Returns false for the few indices of a packed batch that hold no rows.
   TILE_DEVICE bool locate(const Problem& problem, int index, Tile& tile) const {
@@ -133,7 +153,7 @@ class TileOrder {
     int first_head = all_heads - width;
     if (index < first_head * tiles) {
       const int early_heads = first_head;
-      width = clamp(cached_rows_ / reread, 1, problem.batch * problem.kv_heads) * sharing;
+      width = clamp(section_rows_ / reread, 1, problem.batch * problem.kv_heads) * sharing;
       first_head = index / (width * tiles) * width;
       width = min(width, early_heads - first_head);
     }
@@ -143,10 +163,11 @@ class TileOrder {
     tile.kv_head = head / sharing;
     tile.head = kOverKeys ? head / key_heads_of_head(problem) * heads_of_key_head(problem) : head;
 
-    tile.row = kOverKeys
-                   ? index / width * kRows
-                   : (tiles - 1 - index / width) * kRows - overhang(tile.queries.length, kRows);
-    if constexpr (!kOverKeys) trim_keys(problem, tile);
+    tile.row = (kOverKeys && stride_ > 0 ? index / width : tiles - 1 - index / width) * kRows;
+    if constexpr (!kOverKeys) {
+      tile.row -= overhang(tile.queries.length, kRows);
+      trim_keys(problem, tile);
+    }
     return true;
   }
 
@@ -180,8 +201,9 @@ class TileOrder {
   }
 
   int count_;
-  int cached_rows_;
+  int section_rows_;
   int closing_tiles_;
+  int stride_ = 1;
 };
 
 // The tiles of one persistent block. They go to whichever block asks first or, without a counter,

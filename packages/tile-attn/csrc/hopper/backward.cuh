@@ -5,6 +5,7 @@
 
 #include "common/key_copies.cuh"
 #include "common/score_gradient.cuh"
+#include "common/walk.cuh"
 #include "hopper/jobs.cuh"
 #include "hopper/tile_sizes.cuh"
 #include "hopper/tma.cuh"
@@ -100,22 +101,21 @@ TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shap
     load_tile(shared.k(jobs), args.k, keys, job.tile.row, shared.k_ring(), jobs, Reuse::kNone);
     load_tile(shared.v(), args.v, keys, job.tile.row, shared.v_ring(), jobs, Reuse::kNone);
 
+    const Walk walk(job.route.steps, args.order.stride());
+    const int heads = job.route.steps.first < job.route.steps.end ? args.group : 0;
 #pragma unroll 1
-    for (int head = 0; head < args.group; ++head) {
+    for (Place place = walk.first(); place.head < heads; place = walk.after(place), ++use) {
       Origin queries = query_origin(problem, job.tile);
-      queries.head += head;
-      const int first =
-          first_query_block<typename Shape::Sums>(problem, job.tile) + head * args.slots;
-#pragma unroll 1
-      for (int step = job.route.steps.end - 1; step >= job.route.steps.first; --step, ++use) {
-        const int block = job.route.at<Shape::kGeneral>(step).index;
-        const Barrier full = shared.q_ring().full(use);
-        shared.q_ring().await_empty(use);
-        full.arrive_expecting(sizeof(shared.q_bytes[0]) + sizeof(shared.rows(use)));
-        copy_bytes(&shared.rows(use), &args.blocks[first + block], sizeof(shared.rows(use)), full);
-        copy_tile(shared.q(use), args.q, queries, block * Shape::kQueries, full);
-        copy_tile(shared.out_grad(use), args.out_grad, queries, block * Shape::kQueries, full);
-      }
+      queries.head += place.head;
+      const int block = job.route.at<Shape::kGeneral>(place.step).index;
+      const int slot = first_query_block<typename Shape::Sums>(problem, job.tile) +
+                       place.head * args.slots + block;
+      const Barrier full = shared.q_ring().full(use);
+      shared.q_ring().await_empty(use);
+      full.arrive_expecting(sizeof(shared.q_bytes[0]) + sizeof(shared.rows(use)));
+      copy_bytes(&shared.rows(use), &args.blocks[slot], sizeof(shared.rows(use)), full);
+      copy_tile(shared.q(use), args.q, queries, block * Shape::kQueries, full);
+      copy_tile(shared.out_grad(use), args.out_grad, queries, block * Shape::kQueries, full);
     }
     shared.jobs.request_next();
   }
@@ -125,26 +125,31 @@ TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shap
 template <class Shape>
 TILE_DEVICE void order_additions(const BackwardArguments<Shape>& args,
                                  BackwardStorage<Shape>& shared) {
-  const Problem& problem = args.params.problem;
   for (uint32_t jobs = 0, use = 0;; ++jobs) {
     const Job& job = shared.jobs.await(jobs);
-    const Tile tile = job.tile;
-    const Route route = job.route;
     if (job.is_stop()) return;
+    const Route route = job.route;
+    Progress<Shape::kKeys> progress(args.progress, args.params.problem, job.tile,
+                                    args.order.stride(), Shape::kGeneral && route.list);
+    const Walk walk(route.steps, args.order.stride());
+    const int heads = route.steps.first < route.steps.end ? args.group : 0;
+    const auto approach = [&](Place place) {
+      if (place.head == heads) return progress.finish();
+      progress.move_to(place.head, route.at<Shape::kGeneral>(place.step).index, args.slots);
+      progress.await_turn();
+    };
+
+    Place place = walk.first();
+    approach(place);
+    // A job claimed any sooner would wait behind this one, and hold up all that follow it.
     shared.jobs.request_next();
-    Progress progress(args.progress + key_slot<Shape::kKeys>(problem, tile), tile.row == 0);
 #pragma unroll 1
-    for (int head = 0; head < args.group; ++head) {
-#pragma unroll 1
-      for (int step = route.steps.end - 1; step >= route.steps.first; --step) {
-        const int position = (head + 1) * args.slots - route.at<Shape::kGeneral>(step).index;
-        progress.await_previous(position);
-        shared.addition_ring().full(use).arrive();
-        shared.addition_ring().await_empty(++use);
-        progress.pass(position);
-      }
+    while (place.head < heads) {
+      shared.addition_ring().full(use).arrive();
+      shared.addition_ring().await_empty(++use);
+      place = walk.after(place);
+      approach(place);
     }
-    progress.finish(Shape::kGeneral && route.list);
   }
 }
 
@@ -166,13 +171,13 @@ class BackwardConsumer {
       begin_job();
 
       if (first < end) {
-        Place place{0, end - 1};
+        const Walk walk({first, end}, args_.order.stride());
+        Place place = walk.first();
         step<false>(place, place);
 #pragma unroll 1
-        while (place.step > first || place.head + 1 < args_.group) {
+        while (!walk.ends_head(place) || place.head + 1 < args_.group) {
           const Place previous = place;
-          place = place.step > first ? Place{place.head, place.step - 1}
-                                     : Place{place.head + 1, end - 1};
+          place = walk.after(place);
           step<true>(place, previous);
         }
         shared_.v_ring().release(jobs_);
@@ -190,12 +195,6 @@ class BackwardConsumer {
   using Gradient = ScoreGradient<kStep, Shape::kQueries, Shape::kGeneral>;
   using Part = Accumulator<Shape::kPartColumns>;
   static constexpr int kOwnParts = Shape::kOwnParts;
-
-  // A block of queries of one head of the group.
-  struct Place {
-    int head;
-    int step;
-  };
 
   TILE_DEVICE const Job& job() const { return shared_.jobs[jobs_]; }
   TILE_DEVICE int group() const { return warp_ / 4; }
@@ -408,15 +407,13 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   constexpr int kSharedBytes = sizeof(BackwardStorage<Shape>);
   static_assert(kSharedBytes <= kSharedLimit);
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, queue.device);
-  int copies = copies_to_fill(whole, Shape::kKeys, multiprocessors);
-  // Jobs that add in a fixed order wait for each other, and short ones would do little else.
-  if (!whole.deterministic) {
-    const int running_keys = multiprocessors * Shape::kKeys;
-    copies = max(copies, copies_to_stay_cached(whole.problem, running_keys, queue.device));
-  }
+  const int running_keys = multiprocessors * Shape::kKeys;
+  const int copies = max(copies_to_fill(whole, Shape::kKeys, multiprocessors),
+                         copies_to_stay_cached(whole.problem, running_keys, queue.device));
   const BackwardParams params = copies > 1 ? with_copies(whole, copies, queue) : whole;
   const Problem& problem = params.problem;
-  const TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
+  TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
+  if (params.deterministic) order.spread_out(problem, multiprocessors, Shape::kQueries);
   int* counters = zeroed_counters(queue, 1 + (params.deterministic ? order.count() : 0));
   const QueryGradient<Element, typename Shape::Sums> q_grad(whole, queue);
 

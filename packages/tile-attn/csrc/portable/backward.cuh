@@ -5,6 +5,7 @@
 
 #include "common/key_copies.cuh"
 #include "common/score_gradient.cuh"
+#include "common/walk.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
@@ -55,31 +56,32 @@ class BackwardTile {
     const Route route =
         args_.mask.template route<Shape::kKeys, kQueries, Axis::kKeys, kGeneral>(problem(), tile_);
     const bool orders = args_.progress && threadIdx.x == 0;
-    Progress progress(args_.progress + key_slot<Shape::kKeys>(problem(), tile_), tile_.row == 0);
+    Progress<Shape::kKeys> progress(args_.progress, problem(), tile_, args_.order.stride(),
+                                    kGeneral && route.list);
     load_keys();
 
-    const int last = route.steps.end - 1;
-    if (last >= route.steps.first) {
-      Block block = route.at<kGeneral>(last);
+    if (route.steps.first < route.steps.end) {
+      const Walk walk(route.steps, args_.order.stride());
+      Place place = walk.first();
+      Block block = route.at<kGeneral>(place.step);
       load_queries(0, block.index);
       await_copies();
 #pragma unroll 1
-      for (int head = 0, step = last; head < args_.group;) {
-        const int position = (head + 1) * args_.slots - block.index;
-        add_key_gradients(head, block);
-        if (orders) progress.await_previous(position);
+      while (place.head < args_.group) {
+        if (orders) progress.move_to(place.head, block.index, args_.slots);
+        add_key_gradients(place.head, block);
+        if (orders) progress.await_turn();
         __syncthreads();
 
-        const int done_head = head, done_block = block.index;
-        if (--step < route.steps.first) step = last, ++head;
-        block = route.at<kGeneral>(step);
-        if (head < args_.group) load_queries(head, block.index);
+        const int done_head = place.head, done_block = block.index;
+        place = walk.after(place);
+        block = route.at<kGeneral>(place.step);
+        if (place.head < args_.group) load_queries(place.head, block.index);
         add_query_gradient(done_head, done_block);
         await_copies();
-        if (orders) progress.pass(position);
       }
     }
-    if (orders) progress.finish(kGeneral && route.list);
+    if (orders) progress.finish();
     await_copies();
     store();
   }
@@ -289,7 +291,8 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   const int copies = copies_to_fill(whole, Shape::kKeys, resident);
   const BackwardParams params = copies > 1 ? with_copies(whole, copies, queue) : whole;
   const Problem& problem = params.problem;
-  const TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
+  TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
+  if (params.deterministic) order.spread_out(problem, resident, Shape::kQueries);
   const QueryGradient<Element, typename Shape::Sums> q_grad(whole, queue,
                                                             /*summed=*/!Shape::kShort);
   int* counters = params.deterministic ? zeroed_counters(queue, 1 + order.count()) : nullptr;
