@@ -14,6 +14,7 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +46,10 @@ class precompiled:
         if torch.compiler.is_dynamo_compiling():
             return self.jit[grid]
         return functools.partial(self._launch, grid)
+
+    def prepare(self, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> Prepared:
+        """A launch to make many times. Each tensor is a `Blank`, in `args` or in a tuple there."""
+        return Prepared(self, grid, args, kwargs)
 
     def why_unavailable(self, device: int) -> str | None:
         """None if there is code of this kernel for that GPU. It may still not suit every call."""
@@ -92,6 +97,53 @@ class precompiled:
                 raise
             return None
         return carried.Launcher(self.name, lambda: self.jit)
+
+
+class Blank:
+    """Stands for the tensor that each call of a prepared launch gives under this name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Prepared:
+    """Call it with the tensors by name. It reads and checks its other arguments only once."""
+
+    def __init__(
+        self, kernel: precompiled, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._kernel, self._grid, self._args, self._kwargs = kernel, grid, args, kwargs
+        self._names = list(_blanks_in(args))
+        self._repeat: Callable[[list[torch.Tensor]], bool] | None = None
+
+    def __call__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        kernel, given = self._kernel, [tensors[name] for name in self._names]
+        may_repeat = not torch.compiler.is_dynamo_compiling() and (mode := _mode()) != "off"
+        if may_repeat and self._repeat and self._repeat(given):
+            kernel._report("precompiled", mode)
+            return
+        args = _filled(self._args, tensors)
+        kernel[self._grid](*args, **self._kwargs)
+        if may_repeat and kernel.last_launch == "precompiled":
+            self._repeat = kernel._launcher.repeater(self._grid, args, self._kwargs, given)
+
+
+def _blanks_in(values: tuple[Any, ...]) -> Iterator[str]:
+    for value in values:
+        if type(value) is Blank:
+            yield value.name
+        elif isinstance(value, tuple):
+            yield from _blanks_in(value)
+
+
+def _filled(values: tuple[Any, ...], tensors: Mapping[str, torch.Tensor]) -> tuple[Any, ...]:
+    parts = list(values)
+    for index, value in enumerate(values):
+        if type(value) is Blank:
+            parts[index] = tensors[value.name]
+        elif isinstance(value, tuple):
+            parts[index] = _filled(value, tensors)
+    return type(values)(*parts) if hasattr(values, "_fields") else tuple(parts)
 
 
 def _mode() -> str:

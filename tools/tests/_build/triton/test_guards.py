@@ -143,6 +143,50 @@ def test_a_near_miss_is_refused_even_after_a_match(built, monkeypatch, reason):
     assert len(launches) == 1
 
 
+def prepared_probe(package, monkeypatch):
+    probe, usual, kernels, launches = open_probe(package, monkeypatch)
+    blank = importlib.import_module("probe._precompiled").Blank
+    rest = {name: value for name, value in usual().items() if name not in ("out", "view")}
+    launch = probe.prepare((3,), blank("out"), kernels.View(blank("x"), 1), **rest)
+    monkeypatch.setenv("PRECOMPILED_TRITON", "only")
+    same = torch.empty(64)
+    launch({"out": same, "x": same})
+    return probe, launch, kernels, launches
+
+
+def test_a_prepared_launch_passes_new_tensors_and_reads_nothing_else_again(built, monkeypatch):
+    probe, launch, _, launches = prepared_probe(built, monkeypatch)
+    monkeypatch.setattr(probe, "try_launch", None)
+    out, x = torch.empty(64), torch.empty(64)
+    launch({"x": x, "out": out, "unused": out})
+    first, second = launches
+    assert second.grid == first.grid == (3, 1, 1)
+    addresses = struct.pack("QQ", out.data_ptr(), x.data_ptr())
+    assert second.parameters == addresses + first.parameters[len(addresses) :]
+
+
+@pytest.mark.parametrize("reason", [reason for reason in NEAR_MISSES if reason.startswith("out")][:3])
+def test_a_prepared_launch_refuses_another_kind_of_tensor(built, monkeypatch, reason):
+    _, launch, kernels, launches = prepared_probe(built, monkeypatch)
+    with pytest.raises(RuntimeError, match=reason):
+        launch({"x": torch.empty(64), **NEAR_MISSES[reason](kernels)})
+    assert len(launches) == 1
+
+
+def test_a_prepared_launch_goes_to_the_jit_as_others_do(built, monkeypatch):
+    probe, launch, kernels, launches = prepared_probe(built, monkeypatch)
+    by_jit, tensors = [], {"out": torch.empty(64), "x": torch.empty(64)}
+    monkeypatch.setattr(kernels.probe, "run", lambda out, view, **rest: by_jit.append(view.tensor))
+    monkeypatch.setenv("PRECOMPILED_TRITON", "off")
+    launch(tensors)
+    monkeypatch.delenv("PRECOMPILED_TRITON")
+    kernels.SHIFT = tl.constexpr(4)
+    launch(tensors)
+    assert "SHIFT is 4" in probe.last_launch
+    assert [tensor is tensors["x"] for tensor in by_jit] == [True, True]
+    assert len(launches) == 1
+
+
 def test_whatever_matches_triton_would_have_specialised_at_least_as_far(built, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend

@@ -56,6 +56,9 @@ def record(script: str, carried_module: str) -> Recording:
             runner = wrappers.rewrapped(call.kernel, call, _launch_once)
             runner.run(*args, grid=grid, warmup=False, **kwargs)
 
+        def repeater(self, *launch: Any) -> None:
+            return None
+
     def pass_over(kernel: Any, *args: Any, **kwargs: Any) -> None:
         recording.unmarked.add(f"{kernel.fn.__module__}:{kernel.fn.__qualname__}")
 

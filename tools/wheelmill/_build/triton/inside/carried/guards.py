@@ -154,9 +154,10 @@ def assumptions(guard: Guard) -> int:
     return sum(map(assumptions, guard.get("parts", ()))) + bool({"constant", "multiple"} & {*guard})
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def passable_in(values: Iterable[Any]) -> Iterator[Any]:
+    """One for each number that `flatten` finds."""
     for value in values:
         if isinstance(value, tuple):
-            yield from tensors_in(value)
-        elif isinstance(value, Tensor):
+            yield from passable_in(value)
+        elif is_passable(value):
             yield value

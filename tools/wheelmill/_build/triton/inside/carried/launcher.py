@@ -8,16 +8,19 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from . import context, driver, guards, wrappers
 from .guards import MissError
 from .shelf import Cubin, entries_for
 from .signature import Signature
 
 _SHOWN_MISMATCHES = 3
+Repeat = Callable[[Sequence[Tensor]], bool]
 
 
 class Launcher:
-    """`_precompiled.py` in the package's source calls this, so its two methods stay as they are."""
+    """`_precompiled.py` in the package's source calls this, so its public methods stay as they are."""
 
     def __init__(self, name: str, load_kernel: Callable[[], Any]) -> None:
         self._name, self._load_kernel = name, load_kernel
@@ -39,6 +42,15 @@ class Launcher:
         except MissError as miss:
             return str(miss)
         return None
+
+    def repeater(
+        self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Tensor]
+    ) -> Repeat | None:
+        """What makes this launch with others in place of its `tensors`, and says if it could."""
+        runner = self._runner(driver.current_device())
+        if not isinstance(runner, _Runner) or callable(grid):  # these may look at the tensors
+            return None
+        return runner.repeater(grid, args, kwargs, tensors)
 
     def _runner(self, device: int) -> Any:
         if device not in self._on_device:
@@ -112,13 +124,45 @@ class _Runner:
             answer = self._answers[traits] = self._choose(named)
         if isinstance(answer, str):
             raise MissError(answer)
-        if self._constants and (change := next(context.changed_globals(self._constants), None)):
+        if self._constants and (change := self._changed_global()):
             raise MissError(change)
         answer.launch(grid(named) if callable(grid) else grid, numbers)
 
+    def repeater(
+        self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Tensor]
+    ) -> Repeat | None:
+        named = self._signature.bind(args, kwargs)
+        traits, numbers = self._signature.read(named)
+        match = self._answers.get(traits)
+        passed = list(guards.passable_in(named[name] for name in self._signature.passed))
+        places = [place for place, value in enumerate(passed) if isinstance(value, Tensor)]
+        are_all = [id(passed[place]) for place in places] == list(map(id, tensors))
+        if not isinstance(match, _Match) or not are_all:
+            return None
+        expected = [(t.dtype, t.data_ptr() % guards.MULTIPLE, self._device) for t in tensors]
+
+        def repeat(others: Sequence[Tensor]) -> bool:
+            if driver.current_device() != self._device:
+                return False
+            if self._constants and self._changed_global():
+                return False
+            own = numbers.copy()
+            for place, like, tensor in zip(places, expected, others, strict=True):
+                own[place] = address = tensor.data_ptr()
+                if (tensor.dtype, address % guards.MULTIPLE, tensor.get_device()) != like:
+                    return False
+            match.launch(grid, own)
+            return True
+
+        return repeat
+
+    def _changed_global(self) -> str | None:
+        return next(context.changed_globals(self._constants), None)
+
     def _choose(self, named: Mapping[str, Any]) -> _Match | str:
         for name, value in named.items():
-            if any(tensor.get_device() != self._device for tensor in guards.tensors_in([value])):
+            tensors = (part for part in guards.passable_in([value]) if isinstance(part, Tensor))
+            if any(tensor.get_device() != self._device for tensor in tensors):
                 return f"{name} is not on the current GPU, cuda:{self._device}"
         judged = [(cubin.mismatches(named), cubin) for cubin in self._cubins]
         faults, best = min(judged, key=lambda pair: (len(pair[0]), -pair[1].assumptions))
