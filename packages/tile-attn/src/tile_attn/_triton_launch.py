@@ -1,6 +1,11 @@
-"""Allocates for the Triton kernels, picks their tile sizes and launches them."""
+"""Allocates for the Triton kernels, picks their tile sizes and launches them.
+
+A launch has some sixty numbers, which take the host longer than a small call takes the GPU. So the
+launches of a pass are prepared once for each layout, and a call gives them only its tensors.
+"""
 
 import contextlib
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,12 +14,23 @@ from torch import Tensor
 
 from tile_attn import _dropout, _ops, _triton_shipped
 from tile_attn._call import UNLIMITED, Call, Upstream
-from tile_attn._precompiled import precompiled
+from tile_attn._precompiled import Blank, Prepared, precompiled
 
 # Triton compiles anew, and loads more slowly, where this does not divide a stride. So head dims and
 # the rows of a mask are padded to it, and no stride's divisibility depends on a length.
 ALIGNMENT = 16
 _SURVEY_STEP = 128  # The keys that `find_spans` reads at a time.
+
+_FORWARD = (_triton_shipped.forward,)
+_BACKWARD = (_triton_shipped.query_gradient, _triton_shipped.key_gradients)
+# The parameters of each kernel that lie between v and those that all have.
+_OWN_PARAMETERS = {
+    _triton_shipped.forward: "out lse statistics sinks",
+    _triton_shipped.query_gradient: (
+        "out_grad statistics delta out lse_grad row_dots q_grad mask_grad"
+    ),
+    _triton_shipped.key_gradients: "out_grad statistics delta k_grad v_grad",
+}
 
 
 class Tiles(NamedTuple):
@@ -24,16 +40,31 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def _tiles(kernel: precompiled, call: Call) -> Tiles:
+class Layout(NamedTuple):
+    """All that the launches of a pass depend on, apart from addresses."""
+
+    views: tuple[tuple[str, torch.Size, tuple[int, ...]], ...]  # Names, shapes and strides.
+    names: tuple[str, ...]  # Of all the tensors. Those that are no views are contiguous.
+    dtype: torch.dtype
+    boundaries: int  # Of a packed batch's sequences; otherwise 0.
+    left: int
+    right: int
+    scale: float
+    softcap: float | None
+    dropout_p: float | None
+
+
+@functools.cache
+def _tiles(kernel: precompiled, dim: int, v_dim: int, dtype: torch.dtype) -> Tiles:
     """The fastest that were tried, of those that fit the smallest GPU's shared memory.
 
     All kernels have one block, since they share a mask's spans.
     """
-    width, element_size = _width(max(call.q.shape[3], call.v.shape[3])), call.q.element_size()
-    if element_size == 2 and width <= 128:
+    width = _width(max(dim, v_dim))
+    if dtype.itemsize == 2 and width <= 128:
         deep = width <= 64 or kernel is _triton_shipped.forward
         return Tiles(block=64, step=32, warps=4, stages=3 if deep else 2)
-    row_bytes = width * element_size
+    row_bytes = width * dtype.itemsize
     block = min(2**14 // row_bytes, 32)
     stages = 2 if row_bytes * block < 2**14 or kernel is _triton_shipped.forward else 1
     return Tiles(block, block, warps=4, stages=stages)
@@ -52,39 +83,32 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
         out.zero_()
         lse.fill_(-math.inf)
         statistics.zero_()
-    sinks = None if call.sinks is None else call.sinks.contiguous()
-    call = _with_aligned_inputs(call)
-    mask = _mask_and_spans(call)
-    _launch(_triton_shipped.forward, call, mask, _view(out), lse, statistics, sinks)
+    arrays = {"lse": lse, "statistics": statistics}
+    if call.sinks is not None:
+        arrays["sinks"] = call.sinks.contiguous()
+    _launch(_FORWARD, call, {"out": out}, arrays)
     return out, lse, statistics
 
 
 def backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     allocate = call.q.new_empty if _is_all_written(call) else call.q.new_zeros
     q_grad, k_grad, v_grad = (allocate(tensor.shape) for tensor in (call.q, call.k, call.v))
-    row_dots = None if call.sinks is None else _ops.empty_lse(call).zero_()
-    lse_grad = _ops.empty_lse(call).zero_()  # Zeros, and not None, spare a compile.
+    views = {"q_grad": q_grad, "k_grad": k_grad, "v_grad": v_grad}
+    views["out"], views["out_grad"] = _aligned(upstream.out), _aligned(upstream.out_grad)
+    delta = _ops.empty_lse(call)
+    lse_grad = torch.zeros_like(delta)  # Zeros, and not None, spare a compile.
     if upstream.lse_grad is not None:
         lse_grad.copy_(upstream.lse_grad)
+    arrays = {"statistics": upstream.statistics.contiguous(), "delta": delta, "lse_grad": lse_grad}
+    if call.sinks is not None:
+        arrays["row_dots"] = torch.zeros_like(delta)
     learned = call.mask if upstream.wants_mask_grad else None
-    mask_sums = None if learned is None else _aligned_like(learned, torch.float32).zero_()
-    call = _with_aligned_inputs(call)
-    mask = _mask_and_spans(call)
+    if learned is not None:
+        views["mask_grad"] = _aligned_like(learned, torch.float32).zero_()
 
-    out, out_grad = _view(_aligned(upstream.out)), _view(_aligned(upstream.out_grad))
-    shared = (out_grad, upstream.statistics.contiguous(), _ops.empty_lse(call))
-    of_queries = (out, lse_grad, row_dots, _view(q_grad), _mask_view(mask_sums, call))
-    _launch(_triton_shipped.query_gradient, call, mask, *shared, *of_queries)
-    of_keys = (_view(k_grad), _view(v_grad))
-    _launch(_triton_shipped.key_gradients, call, mask, *shared, *of_keys, over_keys=True)
-    mask_grad = None
-    if learned is not None and mask_sums is not None:
-        mask_grad = learned.new_empty(learned.shape).copy_(mask_sums)
-    return q_grad, k_grad, v_grad, row_dots, mask_grad
-
-
-def _view(tensor: Tensor) -> tuple[Any, ...]:
-    return (tensor, *tensor.stride())
+    _launch(_BACKWARD, call, views, arrays)
+    mask_grad = None if learned is None else views["mask_grad"].to(learned.dtype).contiguous()
+    return q_grad, k_grad, v_grad, arrays.get("row_dots"), mask_grad
 
 
 def _round_up(count: int) -> int:
@@ -93,7 +117,8 @@ def _round_up(count: int) -> int:
 
 def _aligned_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     *rows, columns = tensor.shape
-    return tensor.new_empty((*rows, _round_up(columns)), dtype=dtype)[..., :columns]
+    padded = tensor.new_empty((*rows, _round_up(columns)), dtype=dtype)
+    return padded[..., :columns] if columns % ALIGNMENT else padded
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -105,101 +130,135 @@ def _aligned(tensor: Tensor) -> Tensor:
     return _aligned_like(tensor, tensor.dtype).copy_(tensor)
 
 
-def _with_aligned_inputs(call: Call) -> Call:
-    mask = call.mask
-    if mask is not None:
-        mask = _aligned(mask[tuple(slice(None if stride else 1) for stride in mask.stride())])
-    return call._replace(q=_aligned(call.q), k=_aligned(call.k), v=_aligned(call.v), mask=mask)
-
-
-def _mask_view(mask: Tensor | None, call: Call) -> tuple[Any, ...] | None:
-    """An aligned mask may be read past its last key, up to the end of that run."""
-    if mask is None:
-        return None
-    batch, queries, heads, _ = call.q.shape
-    keys = call.k.shape[1]
-    return (*_view(mask.expand(batch, heads, queries, keys)), _round_up(keys))
-
-
-def _mask_and_spans(call: Call) -> tuple[Any, ...] | None:
-    view = _mask_view(call.mask, call)
-    if call.mask is None or view is None or call.q.numel() == 0 or call.k.numel() == 0:
-        return None
-    batch, queries, heads, _ = call.q.shape
-    block = _tiles(_triton_shipped.forward, call).block
-    slots = math.ceil(queries / block)
-    own_batch, own_heads = call.mask.shape[:2]
-    spans = call.mask.new_empty((own_batch, own_heads, _round_up(2 * slots)), dtype=torch.int32)
-    mask = (*view, spans, *spans.expand(batch, heads, -1).stride()[:2])
-    with _on_device(call.q):
-        _triton_shipped.find_spans[(own_batch * own_heads * slots,)](
-            mask, own_heads, slots, *_limits(call), BLOCK=block, STEP=_SURVEY_STEP
-        )
-    return mask
-
-
-def _limits(call: Call) -> tuple[int, int, int, int]:
-    """The queries, the keys, and the sides of the window."""
-    queries, keys = call.q.shape[1], call.k.shape[1]
-    left = keys if call.left == UNLIMITED else min(call.left, keys)
-    right = queries if call.right == UNLIMITED else min(call.right, queries)
-    return queries, keys, left, right
-
-
-def _dropout_of(call: Call) -> tuple[Tensor | None, float, float] | None:
-    """Triton would compile anew for some integers, so the threshold is a float."""
-    if call.dropout_p is None:
-        return None
-    return call.seed, float(_dropout.threshold(call.dropout_p)), _dropout.gain(call.dropout_p)
+def _without_repeats(mask: Tensor) -> Tensor:
+    strides = mask.stride()
+    return mask if all(strides) else mask[tuple(slice(None if each else 1) for each in strides)]
 
 
 def _on_device(q: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext()
+    is_elsewhere = q.is_cuda and q.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(q.device) if is_elsewhere else contextlib.nullcontext()
 
 
 def _width(dim: int) -> int:
     return max(1 << (dim - 1).bit_length(), ALIGNMENT)
 
 
-def _owners(offsets: Tensor, block: int, slots: int) -> Tensor:
+def _slots(length: int, block: int, boundaries: int = 0) -> int:
+    return math.ceil(length / block) + boundaries
+
+
+def _owners(offsets: Tensor, length: int, block: int) -> Tensor:
     """The sequence of each slot. Sequence s owns the slots from offsets[s] // block + s on."""
     first_slots = offsets[:-1] // block + torch.arange(len(offsets) - 1, device=offsets.device)
-    slot = torch.arange(slots, device=offsets.device)
+    slot = torch.arange(_slots(length, block, len(offsets)), device=offsets.device)
     return (torch.searchsorted(first_slots, slot, right=True) - 1).clamp(min=0).int()
 
 
 def _launch(
-    kernel: precompiled, call: Call, mask: object, *rest: object, over_keys: bool = False
+    kernels: tuple[precompiled, ...],
+    call: Call,
+    views: dict[str, Tensor],
+    arrays: dict[str, Tensor],
 ) -> None:
-    q, k, v, q_offsets, k_offsets = call.q, call.k, call.v, call.q_offsets, call.k_offsets
-    batch, queries, heads, dim = q.shape
-    _, keys, kv_heads, v_dim = v.shape
-    no_sequences = q_offsets is not None and len(q_offsets) < 2
-    if q.numel() == 0 or no_sequences or (keys == 0 and (over_keys or call.sinks is None)):
+    """Adds the call's own tensors to those of a pass, and launches its kernels."""
+    q, q_offsets, k_offsets = call.q, call.q_offsets, call.k_offsets
+    _, queries, _, dim = q.shape
+    _, keys, _, v_dim = call.v.shape
+    boundaries = 0 if q_offsets is None else len(q_offsets)
+    if q.numel() == 0 or boundaries == 1 or (keys == 0 and call.sinks is None):
         return
 
-    block, step, warps, stages = _tiles(kernel, call)
-    slots = math.ceil((keys if over_keys else queries) / block)
-    packing = None
+    block = _tiles(_triton_shipped.forward, dim, v_dim, q.dtype).block
+    views.update(q=_aligned(q), k=_aligned(call.k), v=_aligned(call.v))
+    if call.mask is not None and keys > 0:
+        mask = views["mask"] = _aligned(_without_repeats(call.mask))
+        own_batch, own_heads, _, _ = mask.shape
+        room = _round_up(2 * _slots(queries, block))
+        views["spans"] = mask.new_empty((own_batch, own_heads, room), dtype=torch.int32)
+    if call.alibi_slopes is not None:
+        views["slopes"] = call.alibi_slopes
+    if call.seed is not None:
+        arrays["seed"] = call.seed
     if q_offsets is not None and k_offsets is not None:
-        q_offsets, k_offsets = q_offsets.clamp(0, queries), k_offsets.clamp(0, keys)
-        slots += len(q_offsets)
-        owners = _owners(k_offsets if over_keys else q_offsets, block, slots)
-        packing = (owners, q_offsets, k_offsets)
+        arrays.update(q_offsets=q_offsets.clamp(0, queries), k_offsets=k_offsets.clamp(0, keys))
+        arrays["q_owners"] = _owners(arrays["q_offsets"], queries, block)
+        if _triton_shipped.key_gradients in kernels:
+            arrays["k_owners"] = _owners(arrays["k_offsets"], keys, block)
 
+    tensors = views | arrays
+    layout = Layout(
+        tuple([(name, view.shape, view.stride()) for name, view in views.items()]),
+        tuple(tensors),
+        q.dtype,
+        boundaries,
+        call.left,
+        call.right,
+        call.scale,
+        call.softcap,
+        call.dropout_p,
+    )
     with _on_device(q):
-        kernel[(batch * (kv_heads if over_keys else heads) * slots,)](
-            _view(q),
-            _view(k),
-            _view(v),
-            *rest,
-            packing,
-            mask,
-            None if call.alibi_slopes is None else _view(call.alibi_slopes),
-            call.softcap,
-            _dropout_of(call),
-            call.scale,
-            *(heads, heads // kv_heads, slots, *_limits(call)),
+        for launch in _prepare(kernels, layout):
+            launch(tensors)
+
+
+def _arguments(layout: Layout) -> dict[str, Any]:
+    """Each tensor in the form that the kernels take, with a blank for the tensor itself."""
+    found: dict[str, Any] = {name: Blank(name) for name in layout.names}
+    shapes = {name: shape for name, shape, _ in layout.views}
+    (batch, queries, heads, _), keys = shapes["q"], shapes["k"][1]
+    for name, shape, strides in layout.views:
+        if name in ("mask", "mask_grad", "spans"):
+            sizes = zip(strides, shape, (batch, heads, queries, keys), strict=False)
+            spread = [stride if size == full else 0 for stride, size, full in sizes]
+            # An aligned mask may be read past its last key, up to the end of that run.
+            strides = tuple(spread[:2]) if name == "spans" else (*spread, _round_up(keys))
+        found[name] = (found[name], *strides)
+    if "mask" in found:
+        found["mask"] += found["spans"]
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(kernels: tuple[precompiled, ...], layout: Layout) -> list[Prepared]:
+    given = _arguments(layout)
+    shapes = {name: shape for name, shape, _ in layout.views}
+    batch, queries, heads, dim = shapes["q"]
+    _, keys, kv_heads, v_dim = shapes["v"]
+    left = keys if layout.left == UNLIMITED else min(layout.left, keys)
+    right = queries if layout.right == UNLIMITED else min(layout.right, queries)
+    limits = (queries, keys, left, right)
+    dropout = None
+    if (dropout_p := layout.dropout_p) is not None:
+        # Triton would compile anew for some integers, so the threshold is a float.
+        dropout = (given["seed"], float(_dropout.threshold(dropout_p)), _dropout.gain(dropout_p))
+
+    launches = []
+    if "mask" in given:
+        block = _tiles(_triton_shipped.forward, dim, v_dim, layout.dtype).block
+        (own_batch, own_heads, _), slots = shapes["spans"], _slots(queries, block)
+        grid, rest = (own_batch * own_heads * slots,), (given["mask"], own_heads, slots, *limits)
+        launches.append(
+            _triton_shipped.find_spans.prepare(grid, *rest, BLOCK=block, STEP=_SURVEY_STEP)
+        )
+    for kernel in kernels:
+        over_keys = kernel is _triton_shipped.key_gradients
+        if over_keys and keys == 0:
+            continue
+        block, step, warps, stages = _tiles(kernel, dim, v_dim, layout.dtype)
+        slots = _slots(keys if over_keys else queries, block, layout.boundaries)
+        packing = ("k_owners" if over_keys else "q_owners", "q_offsets", "k_offsets")
+        launch = kernel.prepare(
+            (batch * (kv_heads if over_keys else heads) * slots,),
+            *map(given.get, ("q", "k", "v", *_OWN_PARAMETERS[kernel].split())),
+            tuple(map(given.get, packing)) if layout.boundaries else None,
+            given.get("mask"),
+            given.get("slopes"),
+            layout.softcap,
+            dropout,
+            layout.scale,
+            *(heads, heads // kv_heads, slots, *limits),
             DIM=dim,
             V_DIM=v_dim,
             WIDTH=_width(dim),
@@ -209,3 +268,5 @@ def _launch(
             num_warps=warps,
             num_stages=stages,
         )
+        launches.append(launch)
+    return launches
