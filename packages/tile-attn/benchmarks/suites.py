@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, product
@@ -90,6 +91,25 @@ UNEVEN_BACKWARD = [
     (1, 32760, 512, 12, 12, 128, False),
     (8, 4096, 77, 10, 10, 64, False),
 ]
+# Batch, length, query heads, key heads, dim, and what is hidden.
+DETERMINISTIC = [
+    (4, 4096, 16, 16, 128, "causal"),
+    (4, 4096, 16, 16, 128, "full"),
+    (16, 1024, 16, 16, 128, "causal"),
+    (1, 16384, 16, 16, 128, "causal"),
+    (4, 4096, 32, 32, 64, "causal"),
+    (4, 4096, 32, 32, 64, "full"),
+    (4, 4096, 8, 8, 256, "causal"),
+    (2, 8192, 32, 8, 128, "causal"),
+    (3, 3000, 28, 4, 128, "causal"),
+    (3, 3000, 28, 4, 128, "full"),
+    (1, 8192, 8, 1, 128, "causal"),
+    (1, 2048, 16, 16, 128, "causal"),
+    (2, 8192, 32, 8, 128, "window of 1024"),
+    (1, 16384, 16, 16, 128, "packed"),
+    (4, 2048, 32, 8, 128, "causal as a mask"),
+]
+PACKED_LENGTHS = [5000, 37, 2900, 811, 1500, 129, 4096, 640, 1271]
 TABLE_TOKENS = 32768  # A server's page table has room for its longest request in every row.
 LATENT_DIM, LATENT_V_DIM = 576, 512
 
@@ -132,20 +152,29 @@ def portable(title: str, cases: Iterable[Case], backward: bool = False) -> Table
         return rates(title, cases, ["SDPA flash"], backward)
 
 
+def attention_with(pattern: str, length: int) -> Callable[..., torch.Tensor]:
+    if pattern == "packed":
+        offsets = torch.tensor([0, *accumulate(PACKED_LENGTHS)], dtype=torch.int32, device="cuda")
+        return lambda q, k, v, **options: tile_attn.attention_varlen(
+            *(t.squeeze(0) for t in (q, k, v)), offsets, causal=True, backend="cuda", **options
+        )
+    if pattern == "causal as a mask":
+        return partial(attention, mask=torch.ones(length, length, device="cuda").tril().bool())
+    options = {"full": {}, "causal": {"causal": True}, "window of 1024": {"window": (1023, 0)}}
+    return partial(attention, **options[pattern])
+
+
 def sparse() -> Table:
     """Windows and packed sequences, counting only the pairs that are not masked."""
-    lengths = [5000, 37, 2900, 811, 1500, 129, 4096, 640, 1271]
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda")
     rows = {}
     for dim in (64, 128, 256):
         dense = [Case(dim, True, length) for length in (TOKENS, 4096)]
         dense_calls = [partial(attention, *case.inputs(), causal=True) for case in dense]
         inputs = Case(dim, True, TOKENS).inputs()
-        packed = partial(tile_attn.attention_varlen, *(t[0] for t in inputs), offsets)
         cases = {
             "packed": (
-                partial(packed, causal=True, backend="cuda"),
-                sum(length**2 / 2 for length in lengths),
+                partial(attention_with("packed", TOKENS), *inputs),
+                sum(length**2 / 2 for length in PACKED_LENGTHS),
             ),
             "1024-key window": (
                 partial(attention, *inputs, window=(1023, 0)),
@@ -235,6 +264,18 @@ def uneven_backward() -> Table:
     return Table(title, "TFLOP/s", ["tile-attn", *PEERS], rows)
 
 
+def deterministic() -> Table:
+    randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    rows = {}
+    for batch, length, heads, kv_heads, dim, pattern in DETERMINISTIC:
+        inputs = [randn(batch, length, count, dim) for count in (heads, kv_heads, kv_heads)]
+        function = attention_with(pattern, length)
+        rivals = [backward_pass(partial(function, deterministic=on), inputs) for on in (True, False)]
+        name = f"{batch}x{length}, {heads}/{kv_heads}, {dim}, {pattern}"
+        rows[name] = [1e3 * seconds for seconds in device_seconds(rivals)]
+    return Table("Deterministic backward", "ms", ["Deterministic", "Default"], rows, 3)
+
+
 def log_normal(rows: int, median: int) -> list[int]:
     draw = partial(random.Random(0).lognormvariate, math.log(median), 1)
     return [min(math.ceil(draw()), TABLE_TOKENS) for _ in range(rows)]
@@ -284,7 +325,22 @@ def host() -> Table:
         partial(scaled_dot_product_attention, *(t.transpose(1, 2) for t in (q, k, v))),
     ]
     rows = {"16 tokens, 2 heads": [1e6 * host_seconds(work) for work in rivals]}
-    return Table("Host time of a tiny call", "Microseconds", ["tile-attn", "SDPA"], rows, 1)
+
+    randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    bias = randn(1, 16, 384, 384)
+
+    def training(function: Callable[..., torch.Tensor], *shape: int) -> Work:
+        inputs, upstream = [*(randn(shape) for _ in "qkv"), bias], randn(shape).detach()
+        return lambda: torch.autograd.grad(function(*inputs), inputs, upstream)
+
+    rivals = [
+        training(lambda q, k, v, bias: tile_attn.attention(q, k, v, mask=bias), 8, 384, 16, 64),
+        training(scaled_dot_product_attention, 8, 16, 384, 64),
+    ]
+    turns = [1e6 * host_seconds(work, calls=20) for work in rivals * 3]
+    name = "8x384, 16, 64, learned bias, forward and backward"
+    rows[name] = [statistics.median(turns[first::2]) for first in (0, 1)]
+    return Table("Host time of a small call", "Microseconds", ["tile-attn", "SDPA"], rows, 1)
 
 
 def memory() -> Table:
@@ -316,6 +372,7 @@ SUITES = {
     ),
     "few-key-heads": few_key_heads,
     "uneven-backward": uneven_backward,
+    "deterministic": deterministic,
     "portable": partial(portable, "Forward, mma.sync kernel", GRID),
     "off-grid-portable": partial(portable, "Forward, mma.sync kernel, off the grid", OFF_GRID),
     "portable-backward": partial(portable, "Backward, mma.sync kernel", GRID, backward=True),
