@@ -127,6 +127,19 @@ def test_deterministic_packed_sequences(kernel, heads, causal):
     assert_repeats_beside_other_work(attend, inputs)
 
 
+@pytest.mark.parametrize("heads", [2, 64])
+def test_a_deterministic_pass_ends_even_with_wrong_offsets(kernel, heads):
+    inputs = leaves(t[0] for t in kernel.inputs(2000, 2000, batch=1, heads=heads, kv_heads=heads))
+    offsets = torch.tensor([0, 1500, 300, 1900, 100, 700, 2000], device="cuda")
+    out = tile_attn.attention_varlen(
+        *inputs, offsets, causal=True, deterministic=True, backend=kernel.backend
+    )
+    with pytest.raises(ValueError, match="offsets"):
+        tile_attn.synchronize()
+    assert torch.autograd.grad(out, inputs, out)[0].shape == out.shape
+    torch.cuda.synchronize()
+
+
 @pytest.mark.parametrize("use_output", [False, True])
 def test_gradient_through_the_log_sum_exp(trainable, use_output):
     inputs = leaves(trainable.inputs(70, 90, batch=1))

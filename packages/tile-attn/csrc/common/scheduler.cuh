@@ -178,26 +178,27 @@ class TileOrder {
   static TILE_HOST_DEVICE int length(const Problem& p) { return kOverKeys ? p.k_len : p.q_len; }
 
   // Each slot has one index for each head. Finds the segment, and returns the index within it.
+  // The search keeps each offset between those that it has met. So even wrong ones give segments
+  // that do not overlap, and no tile waits for one that never runs.
   static TILE_DEVICE int enter_segment(const Problem& problem, int index, Tile& tile) {
-    const auto first_index = [&](int segment) {
-      const int start = segment_start(kOverKeys ? problem.k_offsets : problem.q_offsets,
-                                      problem.sequences, length(problem), segment);
-      return first_slot<kRows>(start, segment) * heads(problem);
-    };
-    int segment = 0;
+    const int* offsets = kOverKeys ? problem.k_offsets : problem.q_offsets;
+    int segment = 0, start = 0, end = length(problem);
     for (int last = problem.sequences + 1; segment < last;) {
       const int middle = (segment + last + 1) / 2;
-      if (first_index(middle) <= index) {
-        segment = middle;
+      const int offset = max(segment_start(offsets, problem.sequences, end, middle), start);
+      if (first_slot<kRows>(offset, middle) * heads(problem) <= index) {
+        segment = middle, start = offset;
       } else {
-        last = middle - 1;
+        last = middle - 1, end = offset;
       }
     }
     tile.segment = segment;
-    tile.queries = segment_span(problem.q_offsets, problem.sequences, problem.q_len, segment);
-    tile.keys = segment_span(problem.k_offsets, problem.sequences, problem.k_len, segment);
-    if (is_padding(problem, segment)) (kOverKeys ? tile.queries : tile.keys).length = 0;
-    return index - first_index(segment);
+    (kOverKeys ? tile.keys : tile.queries) = {start, end - start};
+    Span& other = kOverKeys ? tile.queries : tile.keys;
+    other = segment_span(kOverKeys ? problem.q_offsets : problem.k_offsets, problem.sequences,
+                         other.length, segment);
+    if (is_padding(problem, segment)) other.length = 0;
+    return index - first_slot<kRows>(start, segment) * heads(problem);
   }
 
   int count_;
