@@ -270,7 +270,9 @@ def deterministic() -> Table:
     for batch, length, heads, kv_heads, dim, pattern in DETERMINISTIC:
         inputs = [randn(batch, length, count, dim) for count in (heads, kv_heads, kv_heads)]
         function = attention_with(pattern, length)
-        rivals = [backward_pass(partial(function, deterministic=on), inputs) for on in (True, False)]
+        rivals = [
+            backward_pass(partial(function, deterministic=on), inputs) for on in (True, False)
+        ]
         name = f"{batch}x{length}, {heads}/{kv_heads}, {dim}, {pattern}"
         rows[name] = [1e3 * seconds for seconds in device_seconds(rivals)]
     return Table("Deterministic backward", "ms", ["Deterministic", "Default"], rows, 3)

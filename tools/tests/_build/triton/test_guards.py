@@ -165,7 +165,9 @@ def test_a_prepared_launch_passes_new_tensors_and_reads_nothing_else_again(built
     assert second.parameters == addresses + first.parameters[len(addresses) :]
 
 
-@pytest.mark.parametrize("reason", [reason for reason in NEAR_MISSES if reason.startswith("out")][:3])
+@pytest.mark.parametrize(
+    "reason", [reason for reason in NEAR_MISSES if reason.startswith("out")][:3]
+)
 def test_a_prepared_launch_refuses_another_kind_of_tensor(built, monkeypatch, reason):
     _, launch, kernels, launches = prepared_probe(built, monkeypatch)
     with pytest.raises(RuntimeError, match=reason):

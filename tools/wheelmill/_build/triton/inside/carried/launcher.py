@@ -20,7 +20,7 @@ Repeat = Callable[[Sequence[Tensor]], bool]
 
 
 class Launcher:
-    """`_precompiled.py` in the package's source calls this, so its public methods stay as they are."""
+    """`_precompiled.py` in the package's source calls this, so no public method may change."""
 
     def __init__(self, name: str, load_kernel: Callable[[], Any]) -> None:
         self._name, self._load_kernel = name, load_kernel
