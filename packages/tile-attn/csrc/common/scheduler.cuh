@@ -128,7 +128,6 @@ class TileOrder {
     // That covers the handover, and more would push the blocks between them out of L2.
     const int lag_rows = (stride_ < 0 ? 2 : 4) * block_rows;
     section_rows_ = max(section_rows_, resident_blocks * lag_rows / heads_of_key_head(problem));
-    closing_tiles_ = max(closing_tiles_, 2 * resident_blocks);
   }
 
   TILE_HOST_DEVICE int count() const { return count_; }
