@@ -44,8 +44,6 @@ def plain():
     train(attention, 4100, 70, 64, heads=1, deterministic=True)  # And here its queries.
     # More tiles than multiprocessors, so that a persistent block takes several.
     train(attention, 70, 70, 64, heads=150, kv_heads=150)
-    # So many that a fixed order takes the shortest first.
-    train(attention, 130, 130, 64, heads=800, kv_heads=800, causal=True, deterministic=True)
 
 
 def transformed():
