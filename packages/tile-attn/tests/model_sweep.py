@@ -1,13 +1,16 @@
-"""Builds transformers' language models, shrunk, and compares tile-attn with eager attention.
+"""Compares tile-attn with eager attention in transformers' models of text and images, shrunk.
 
-python model_sweep.py [KIND:TYPE ...] prints each model's outcome, and the counts.
+python model_sweep.py [KIND:TYPE ...] prints each model's outcomes, plain and packed, with counts.
 """
 
 import contextlib
 import copy
+import inspect
+import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,13 +25,17 @@ KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "vision": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 MODELS = [f"{kind}:{name}" for kind, names in KINDS.items() for name in names]
+
+LAYOUTS = ("plain", "packed")
 
 MATCHES, REFUSED, NOT_BUILT = "matches", "refused", "not built"
 BYPASSES, WRONG, CRASHES = "never calls tile-attn", "wrong", "crashes"
 
 LENGTH = 24
+DOCUMENTS = (11, 1, 3, 9)
 MOST_PARAMETERS = 60_000_000
 TOLERANCE = 1e-3  # Of the largest logit.
 
@@ -37,7 +44,8 @@ TOLERANCE = 1e-3  # Of the largest logit.
 SMALL = {
     64: """hidden_size d_model n_embd n_embed dim emb_dim embedding_size embed_dim hidden_dim
         word_embed_proj_dim true_hidden_size intra_bottleneck_size pooler_hidden_size lru_width
-        mamba_d_ssm attention_hidden_size hidden_size_global""",
+        mamba_d_ssm attention_hidden_size hidden_size_global out_hidden_size projection_dim
+        encoder_hidden_size text_hidden_size vision_hidden_size projector_hidden_size""",
     32: """intermediate_size ffn_dim d_ff n_inner d_inner dff encoder_ffn_dim decoder_ffn_dim
         ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size dim_ff mlp_dim
         shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size
@@ -62,6 +70,7 @@ LAYERS = (
     *("encoder_layers", "decoder_layers", "num_encoder_layers", "num_decoder_layers"),
 )
 VOCABULARY = 256
+IMAGE_TOKEN = VOCABULARY - 2
 
 # What some models need beside that, as their defaults are incomplete or tied to their sizes.
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
@@ -155,6 +164,10 @@ def small_settings(config, layers, share_keys):
             and value is None
         ):
             settings[name] = sizes[name]
+        elif name == "image_size" and type(value) is type(defaults.get("patch_size")) is int:
+            settings[name] = 4 * defaults["patch_size"]
+        elif name in ("image_token_id", "image_token_index"):
+            settings[name] = IMAGE_TOKEN
         elif "vocab_size" in name and type(value) is int:
             settings[name] = min(value, VOCABULARY)
         elif name.endswith(("token_id", "token_index")) and type(value) is int:
@@ -190,7 +203,12 @@ def shrink(model, **changes):
                 raise MemoryError(f"{parameters} parameters are left")
             eager = build(model_class, config, "eager")
             sharpen(eager)
-            if not run(eager, kind, padded=False).isfinite().all():
+            if kind == "vision":
+                shrink_axes(eager)
+                logits = run_with_image(eager, find_image(eager))
+            else:
+                logits = run(eager, kind, padded=False)
+            if not logits.isfinite().all():
                 raise ArithmeticError("eager attention gives NaN")
             return config, eager
         except Exception as error:
@@ -207,10 +225,20 @@ def sharpen(model):
             torch.nn.init.normal_(parameter, mean=2.0)
 
 
+def shrink_axes(model):
+    """The sections of a rotary embedding with several axes must fill the smaller heads."""
+    for module in model.modules():
+        if hasattr(module, "mrope_section") and hasattr(module, "inv_freq"):
+            pairs, axes = len(module.inv_freq), len(module.mrope_section)
+            module.mrope_section = [pairs // axes] * (axes - 1)
+            module.mrope_section.append(pairs - sum(module.mrope_section))
+
+
 def twin(config, eager, implementation=None):
     """The same model on tile-attn, or on another implementation."""
     ours = build(type(eager), config, implementation or tile_attn.register_transformers())
     ours.load_state_dict(eager.state_dict())
+    shrink_axes(ours)
     return ours
 
 
@@ -255,20 +283,166 @@ def generated(model, cache):
     return torch.stack(steps.logits)
 
 
-def trials(kind, eager):
+class Image(NamedTuple):
+    inputs: dict
+    tokens: int  # How many stand for it in the text.
+    marks_tokens: bool  # Whether the model is told which those are.
+
+
+def image_layouts(config):
+    """One image, in each of the forms that processors give."""
+    vision = getattr(config, "vision_config", config)
+    patch = getattr(vision, "patch_size", 14)
+    patch = patch if isinstance(patch, int) else patch[0]
+    side = getattr(vision, "image_size", None) or 4 * patch
+    side = side if isinstance(side, int) else side[0]
+    frames = getattr(vision, "temporal_patch_size", 1)
+    grid, sizes = torch.tensor([[1, 4, 4]]), torch.tensor([[side, side]])
+    places = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
+    layouts = [
+        ((1, 3, side, side), {}),
+        ((16, 3 * frames * patch**2), {"image_grid_thw": grid}),
+        ((16, 3, patch, patch), {"image_grid_thw": grid}),
+        ((1, 3, side, side), {"image_sizes": sizes}),
+        ((1, 1, 3, side, side), {}),
+        ((1, 2, 3, side, side), {"image_sizes": sizes}),
+        ((1, 36, 3 * patch**2), {"image_position_ids": places}),
+    ]
+    torch.manual_seed(2)
+    return [{"pixel_values": torch.randn(shape)} | others for shape, others in layouts]
+
+
+def find_image(eager):
+    """An image that changes the logits. An error may say how many tokens it needs."""
+    failures = []
+    marks_tokens = "mm_token_type_ids" in inspect.signature(eager.forward).parameters
+    for inputs in image_layouts(eager.config):
+        counts = [4]
+        for count in counts:
+            image = Image(inputs, count, marks_tokens)
+            other = image._replace(inputs=inputs | {"pixel_values": -inputs["pixel_values"]})
+            try:
+                if relative_error(*(run_with_image(eager, each) for each in (image, other))) > 1e-2:
+                    return image
+                failures.append(ArithmeticError("the image changes nothing"))
+            except Exception as error:
+                failures.append(error)
+                if count == 4 and "token" in str(error):
+                    numbers = [int(number) for number in re.findall(r"\d+", str(error))]
+                    guesses = {*numbers, *(number // 64 for number in numbers), 16} - {4}
+                    counts += sorted(guess for guess in guesses if 0 < guess <= 600)
+    raise LookupError(" / ".join(dict.fromkeys(describe(error)[:90] for error in failures)))
+
+
+def with_image(tokens, image):
+    """The inputs for a row of tokens, with an image after the first three."""
+    if image is None:
+        return {"input_ids": tokens}
+    stand_ins = torch.full((1, image.tokens), IMAGE_TOKEN, device=tokens.device)
+    tokens = torch.cat([tokens[:, :3], stand_ins, tokens[:, 3:]], dim=1)
+    marks = {"mm_token_type_ids": (tokens == IMAGE_TOKEN).long()} if image.marks_tokens else {}
+    return {"input_ids": tokens} | image.inputs | marks
+
+
+@torch.no_grad()
+def run_with_image(model, image, padding=0):
+    tokens = batch(padded=False)[0][:1]
+    inputs = with_image(tokens, image)
+    if padding:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs["attention_mask"][:, :padding] = 0
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens[:, :13]
+    return model(**inputs).logits[:, padding:]
+
+
+def generated_with_image(model, image):
+    inputs = with_image(batch(padded=False)[0][:1, :6], image)
+    options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    return torch.stack(
+        model.generate(**inputs, min_new_tokens=3, max_new_tokens=3, **options).logits
+    )
+
+
+@torch.no_grad()
+def run_packed(model, image, marking, first_token=0, only=None):
+    """The logits of each document of a packed row, of which `only` one may be left unmasked.
+
+    The image, if any, is in the first.
+    """
+    tokens = batch(padded=False)[0][:1]
+    tokens[0, 0] += first_token
+    inputs = with_image(tokens, image)
+    lengths = [DOCUMENTS[0] + (image.tokens if image else 0), *DOCUMENTS[1:]]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    offsets = torch.tensor([0, *lengths]).cumsum(0).int()
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens
+    inputs["position_ids"] = positions
+    if marking == "offsets":
+        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    elif marking == "no cache":
+        inputs["use_cache"] = False
+    elif marking == "padded tail":
+        inputs["attention_mask"] = torch.ones_like(positions)
+        inputs["attention_mask"][:, -2:] = positions[:, -2:] = 0
+    if only is not None:
+        labels = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[None]
+        inputs["attention_mask"] = inputs.get("attention_mask", 1) * (labels == only).long()
+    return model(**inputs).logits[:, : sum(lengths)].split(lengths, dim=1)
+
+
+@torch.no_grad()
+def run_apart(model, image, kept):
+    """Each document by itself, with the position ids that it has in the packed row."""
+    tokens = batch(padded=False)[0][:1, :kept]
+    logits = []
+    for index, document in enumerate(tokens.tensor_split(list(accumulate(DOCUMENTS[:-1])), dim=1)):
+        inputs = with_image(document, None if index else image)
+        length = inputs["input_ids"].shape[1]
+        logits.append(model(**inputs, position_ids=torch.arange(length)[None]).logits[:, :length])
+    return torch.cat(logits, dim=1)
+
+
+def packing_error(ours, eager, image, marking):
+    """How far a packed row is from its documents' own results."""
+    documents = run_packed(ours, image, marking)
+    padding = 2 if marking == "padded tail" else 0
+    actual = torch.cat(documents, dim=1)
+    actual = actual[:, : actual.shape[1] - padding]
+    with contextlib.suppress(Exception):  # Some models cannot run without an image.
+        error = relative_error(actual, run_apart(eager, image, LENGTH - padding))
+        if error < TOLERANCE:
+            return error
+
+    # Some models count positions from the start of the row, whatever ids they get. Then the judge
+    # is the row in which all else is padding, and a change to one document must reach no other.
+    alone = [run_packed(eager, image, marking, only=each)[each] for each in range(len(DOCUMENTS))]
+    expected = torch.cat(alone, dim=1)[:, : actual.shape[1]]
+    changed = run_packed(ours, image, marking, first_token=1)
+    leak = relative_error(torch.cat(changed[1:], dim=1), torch.cat(documents[1:], dim=1))
+    return max(relative_error(actual, expected), 10 * leak)
+
+
+def trials(kind, eager, image):
     """Each way to run a model, and eager's result. Not every model can run in every way."""
-    found = {
-        name: (trial, trial(eager))
-        for name, trial in (
-            ("plain", partial(run, kind=kind, padded=False)),
-            ("padded", partial(run, kind=kind, padded=True)),
-        )
-    }
-    optional = {
-        "last logits": last_logits,
-        "generation": partial(generated, cache=None),
-        "static cache": partial(generated, cache="static"),
-    }
+    if image is not None:
+        needed = {"plain": partial(run_with_image, image=image)}
+        optional = {
+            "padded": partial(run_with_image, image=image, padding=2),
+            "generation": partial(generated_with_image, image=image),
+        }
+    else:
+        needed = {
+            "plain": partial(run, kind=kind, padded=False),
+            "padded": partial(run, kind=kind, padded=True),
+        }
+        optional = {
+            "last logits": last_logits,
+            "generation": partial(generated, cache=None),
+            "static cache": partial(generated, cache="static"),
+        }
+    found = {name: (trial, trial(eager)) for name, trial in needed.items()}
     for name, trial in optional.items() if kind != "masked" else ():
         with contextlib.suppress(Exception):
             found[name] = (trial, trial(eager))
@@ -283,23 +457,54 @@ def relative_error(actual, expected):
     return float((actual - expected).abs().max() / expected.abs().max())
 
 
+def failure(error):
+    refused = isinstance(error, (ValueError, NotImplementedError)) and "tile_attn" in str(error)
+    return Outcome(REFUSED if refused else CRASHES, describe(error))
+
+
 def judge(model):
+    """The outcomes with plain batches and with packed ones."""
     kind = model.partition(":")[0]
     try:
         config, eager = shrink(model)
-        expected = trials(kind, eager)
+        image = find_image(eager) if kind == "vision" else None
+        expected = trials(kind, eager, image)
     except Exception as error:
-        return Outcome(NOT_BUILT, describe(error))
+        return (Outcome(NOT_BUILT, describe(error)),) * 2
+    try:
+        ours = twin(config, eager)
+    except Exception as error:
+        return (failure(error),) * 2
+    return judge_plain(model, config, ours, eager, expected), judge_packed(ours, eager, image)
 
+
+def judge_packed(ours, eager, image):
+    """A model counts as refused if any way of packing is, and no other is wrong."""
+    errors, refusal = {}, None
+    for marking in ("positions", "no cache", "offsets", "padded tail"):
+        try:
+            errors[marking] = packing_error(ours, eager, image, marking)
+        except Exception as error:
+            refusal = failure(error)
+            if refusal.verdict == CRASHES:
+                try:
+                    run_packed(eager, image, marking)
+                except Exception:
+                    refusal = Outcome(REFUSED, f"by eager attention too: {refusal.detail}")
+                else:
+                    return refusal
+    detail = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
+    if not all(error < TOLERANCE for error in errors.values()):
+        return Outcome(WRONG, detail)
+    return refusal or Outcome(MATCHES, detail)
+
+
+def judge_plain(model, config, ours, eager, expected):
     with mock.patch.object(_backends, "run", wraps=_backends.run) as backend:
         try:
-            ours = twin(config, eager)
             actual = {name: trial(ours) for name, (trial, _) in expected.items()}
         except Exception as error:
-            refused = isinstance(error, (ValueError, NotImplementedError)) and "tile_attn" in str(
-                error
-            )
-            return Outcome(REFUSED if refused else CRASHES, describe(error))
+            return failure(error)
 
     errors = {name: relative_error(actual[name], expected[name][1]) for name in actual}
     detail = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
@@ -314,13 +519,13 @@ def judge(model):
 
 def main():
     transformers.logging.set_verbosity_error()
-    counts = {kind: Counter() for kind in KINDS}
+    counts = defaultdict(Counter)
     for model in sys.argv[1:] or MODELS:
-        verdict, detail = judge(model)
-        counts[model.partition(":")[0]][verdict] += 1
-        print(f"{model:36} {verdict:10} {detail}", flush=True)
-    for kind, verdicts in counts.items():
-        print(f"{kind}: {dict(verdicts)}")
+        for layout, (verdict, detail) in zip(LAYOUTS, judge(model), strict=True):
+            counts[f"{model.partition(':')[0]}, {layout}"][verdict] += 1
+            print(f"{model:36} {layout:6} {verdict:10} {detail}", flush=True)
+    for group, verdicts in counts.items():
+        print(f"{group}: {dict(verdicts)}")
 
 
 if __name__ == "__main__":

@@ -70,12 +70,12 @@ def test_packed_documents_do_not_see_each_other(device, model, use_cache, given)
     assert_near(*([weight.grad for weight in each.parameters()] for each in (ours, eager)))
 
 
-def test_packed_rows_need_no_mask_and_one_wait_for_the_host(device, calls, monkeypatch):
+def test_packed_rows_need_no_mask_and_are_read_once(device, calls, monkeypatch):
     ours, eager = pair("causal:llama", device)
     tokens = torch.randint(4, 30, (2, 6), device=device)
     positions = torch.tensor([[0, 1, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5]], device=device)
-    readings, restarts = [], packing._restarts
-    monkeypatch.setattr(packing, "_restarts", lambda ids: readings.append(ids) or restarts(ids))
+    readings, restarts = [], packing.find_restarts
+    monkeypatch.setattr(packing, "find_restarts", lambda ids: readings.append(ids) or restarts(ids))
     actual = ours(tokens, position_ids=positions).logits.flatten(0, 1)
     assert_same_logits(actual, one_by_one(eager, tokens.flatten().split([2, 4, 6]))[0])
     assert [(call.mask, call.q_offsets.tolist()) for call in calls] == [(None, [0, 2, 6, 12])] * 2
@@ -83,23 +83,6 @@ def test_packed_rows_need_no_mask_and_one_wait_for_the_host(device, calls, monke
 
     positions[0] = positions[1]
     assert_same_logits(ours(tokens, position_ids=positions).logits, eager(tokens).logits)
-
-
-def test_a_compiled_model_parts_documents_or_raises():
-    ours, eager = pair("causal:llama", num_hidden_layers=1)
-    documents, batch = flattened("cpu")
-    torch.compiler.reset()
-    compiled = torch.compile(ours, fullgraph=True, backend="eager")
-    inputs = {name: batch[name] for name in ("input_ids", "position_ids")}
-    expected = one_by_one(eager, documents)
-    assert_same_logits(compiled(**inputs, use_cache=False).logits, expected)
-
-    layer = torch.compile(attend.attend, fullgraph=True, backend="aot_eager")
-    arguments = (torch.nn.Module(), *torch.randn(3, 1, 2, sum(LENGTHS), 8), None)
-    in_order = torch.arange(sum(LENGTHS))[None]
-    assert_same_logits(layer(*arguments, position_ids=in_order)[0], attend.attend(*arguments)[0])
-    with pytest.raises(RuntimeError, match="pass use_cache=False"):
-        layer(*arguments, position_ids=batch["position_ids"])
 
 
 SHARED_TAIL = torch.ones(6, 6).tril().bool()
@@ -120,14 +103,6 @@ def test_other_positions_part_nothing(positions, mask):
     tokens, positions = torch.randint(4, 30, (1, 6)), torch.tensor([positions])
     models = pair("causal:llama")
     assert_same_logits(*(model(tokens, mask, position_ids=positions).logits for model in models))
-
-
-def test_offsets_that_count_other_tokens_are_refused():
-    ours, _ = pair("causal:llama")
-    _, batch = flattened("cpu", return_flash_attn_kwargs=True)
-    cache = ours(batch["input_ids"], use_cache=True).past_key_values
-    with pytest.raises(ValueError, match=r"count \[26, 26\] tokens, but attention got \[26, 52\]"):
-        ours(**batch, past_key_values=cache)
 
 
 @pytest.mark.parametrize("model", ["causal:gpt_oss", "seq2seq:t5"], ids=["sinks", "bias"])
@@ -158,6 +133,14 @@ def call_directly(**arguments):
 def test_a_window_without_a_mask():
     out, inputs = call_directly(sliding_window=3)
     torch.testing.assert_close(out, reference(*inputs, window=(2, 0))[0])
+
+
+def test_offsets_that_a_layer_hands_over_itself():
+    offsets = torch.tensor([0, 3, 7, 14])
+    out, inputs = call_directly(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    documents = torch.tensor([[0] * 3 + [1] * 4, [0] * 7])
+    mask = documents[:, None, :, None] == documents[:, None, None, :]
+    torch.testing.assert_close(out, reference(*inputs, causal=True, mask=mask)[0])
 
 
 def test_chosen_keys():

@@ -10,13 +10,15 @@ from torch import Tensor
 from tile_attn import _cuda
 from tile_attn._attention import attention, attention_varlen
 from tile_attn._call import UNLIMITED, Window, top_left_causal
-from tile_attn._transformers import models, packing
+from tile_attn._transformers import batching, models, packing, passes
 from tile_attn._transformers.masks import StructuredMask
 
 # Models hand all their keyword arguments on to attention. These have no bearing on it.
 IGNORED = {
     # What to return, and how to compute the loss.
     "labels",
+    "logits_indices",
+    "logits_processor_args",
     "logits_to_keep",
     "num_items_in_batch",
     "output_hidden_states",
@@ -45,6 +47,7 @@ IGNORED = {
     "mm_token_type_ids",
     "past_key_values",
     "position_embeddings",
+    "position_ids",
     "second_per_grid_ts",
     "special_tokens_mask",
     "token_type_ids",
@@ -54,6 +57,8 @@ IGNORED = {
     # What flash-attn and state-space layers need to know beside the offsets of a packed batch.
     "max_length_k",
     "max_length_q",
+    "max_seqlen_k",
+    "max_seqlen_q",
     "seq_idx",
 }
 
@@ -73,14 +78,23 @@ def attend(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
-    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    offsets_were_read: bool = False,
     deterministic: bool | None = None,
     output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Attend with [batch, heads, length, dim] inputs, and return [batch, length, heads, dim]."""
+    if "read_index" in others:
+        if attention_mask is not None or position_bias is not None or indices is not None:
+            raise NotImplementedError(
+                "tile_attn cannot honour a model's own masks in continuous batching: use generate"
+            )
+        key, value, cu_seq_lens_k, sliding_window = batching.read_cache(
+            module, key, value, cu_seq_lens_k, others
+        )
+        is_causal = True
     _refuse_unknown(others)
     if output_attentions:
         warnings.warn(
@@ -92,7 +106,8 @@ def attend(
         q = q.expand(k.shape[0], -1, -1, -1)
 
     mask = attention_mask
-    has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    # Offsets that a model was given are in its masks. Any others are for this very layer.
+    has_offsets = not offsets_were_read and (cu_seq_lens_q is not None or cu_seq_lens_k is not None)
     reach = None if sliding_window is None else sliding_window - 1
     # A step of generation waits for the host, so the plain one takes the shortest way.
     sees_all_in_reach = mask is None and indices is None and not has_offsets
@@ -101,6 +116,16 @@ def attend(
         out = _cuda.try_directly(q, k, v, scaling, UNLIMITED if reach is None else reach)
         if out is not None:
             return out, None
+
+    if mask is not None and mask.shape[-1] != 1 and mask.shape[-1] != k.shape[1]:
+        raise ValueError(
+            f"tile_attn got a mask for {mask.shape[-1]} keys in a layer that has {k.shape[1]}. A "
+            "sliding cache keeps only its window: pass a 2D mask, or one for each kind of layer."
+        )
+    if not (isinstance(mask, StructuredMask) and mask.structure.packed and mask.written is None):
+        documents = passes.documents()
+        if documents is not None:
+            documents.check_layer(module, mask, q, k)
 
     # A mask holds the causal order and the window. Without one, the layer's flags do.
     window: Window | None = None
@@ -116,8 +141,8 @@ def attend(
     if structured is not None:
         window = structured.structure[:2]
         mask = structured.labels[:, None, None] if structured.structure.padded else None
-    elif mask is not None and (mask.shape[-1] != keys or type(mask) is not Tensor):
-        mask = mask[..., :keys]
+    elif isinstance(mask, StructuredMask):
+        mask = mask[..., :keys]  # This writes it out.
 
     options: dict[str, Any] = {
         "scale": scaling,
@@ -127,28 +152,44 @@ def attend(
         "dropout_p": dropout if getattr(module, "training", True) else 0.0,
         "deterministic": bool(deterministic),
     }
-    documents: packing.Offsets | Tensor | None
+    offsets = None
     if has_offsets:
-        documents = packing.from_offsets(cu_seq_lens_q, cu_seq_lens_k, q, k, mask)
+        offsets = _own_offsets(cu_seq_lens_q, cu_seq_lens_k, q, k, mask)
     elif structured is not None and structured.structure.packed:
-        documents = packing.Offsets(structured.offsets, structured.offsets)
-    else:
-        whole_mask = mask if structured is None or mask is None else structured
-        documents = packing.from_positions(module, position_ids, q, k, whole_mask)
-
-    if isinstance(documents, packing.Offsets):
+        offsets = structured.offsets, structured.offsets
+    if offsets is not None:
         if mask is None and position_bias is None and indices is None:
             tokens = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
-            out = attention_varlen(*tokens, documents.queries, documents.keys, **options)
+            out = attention_varlen(*tokens, *offsets, **options)
             return out.view(*q.shape[:3], v.shape[3]), None
-        documents = documents.as_mask(q, k)
-    if documents is not None:
-        mask = _restrict(mask, documents)
+        parted = packing.same_document(_labels(offsets[0], q), _labels(offsets[1], k))
+        mask = _restrict(mask, parted)
     if indices is not None:
         mask = _restrict(mask, _selected_keys(indices, q, keys))
     if position_bias is not None:
         mask = _add_bias(mask, position_bias[..., :keys])
     return attention(q, k, v, mask=mask, **options), None
+
+
+def _own_offsets(
+    queries: Tensor | None, keys: Tensor | None, q: Tensor, k: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if queries is None or keys is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be passed together")
+    queries, keys = queries.to(q.device), keys.to(q.device)
+    if mask is not None:  # They might leave out what it takes for padding.
+        packing.require(
+            (queries[-1] == q.shape[0] * q.shape[1]) & (keys[-1] == k.shape[0] * k.shape[1]),
+            "beside a mask, tile_attn needs cu_seq_lens_q and cu_seq_lens_k to count every token",
+        )
+    return queries, keys
+
+
+def _labels(offsets: Tensor, tokens: Tensor) -> Tensor:
+    """The document of each token, as [batch, length]."""
+    batch, length = tokens.shape[:2]
+    index = torch.arange(batch * length, device=tokens.device, dtype=offsets.dtype)
+    return torch.searchsorted(offsets, index, right=True).view(batch, length)
 
 
 def _usable_structure(mask: Tensor | None, q: Tensor, k: Tensor) -> StructuredMask | None:

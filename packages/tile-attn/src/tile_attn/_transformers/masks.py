@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
-from tile_attn._transformers import models
-from tile_attn._transformers.packing import can_wait_for, offsets_of
+from tile_attn._transformers import models, passes
+from tile_attn._transformers.packing import Documents, can_wait_for, labels_of, offsets_of
 
 
 class Structure(NamedTuple):
@@ -44,7 +45,6 @@ class StructuredMask(Tensor):
 
     @cached_property
     def offsets(self) -> Tensor:
-        """Where the documents start and end. This waits for the GPU, as transformers just has."""
         return offsets_of(self.labels.diff() != 0)
 
     def dense(self) -> Tensor:
@@ -70,6 +70,11 @@ class StructuredMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # Checkpointing detaches a layer's inputs. Dropout must then meet the same call again.
+        if op is torch.ops.aten.detach.default and args[0].written is None:
+            twin = cls(args[0].structure, args[0].labels, args[0].shape[2])
+            vars(twin).update(vars(args[0]))
+            return twin
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -94,15 +99,69 @@ def builder() -> Callable[..., Tensor | None]:
     theirs = importlib.import_module("transformers.masking_utils")
 
     def build_mask(*arguments: Any, **options: Any) -> Any:
-        if not models.takes_lean_masks(type(options.get("config"))):
-            return theirs.eager_mask(*arguments, **options | {"allow_is_bidirectional_skip": False})
-        mask = None if arguments or torch.compiler.is_compiling() else _structured(theirs, options)
-        return theirs.sdpa_mask(*arguments, **options) if mask is None else mask
+        config, documents = options.get("config"), passes.documents()
+        if documents is not None and not _applies(documents, options):
+            documents = None
+        is_lean = models.takes_lean_masks(type(config))
+        mask: Tensor | None = None
+        if (is_lean or documents) and not arguments and not torch.compiler.is_compiling():
+            mask = _structured(theirs, options, documents)
+        if isinstance(mask, StructuredMask) and not is_lean:
+            zero = torch.zeros((), dtype=options["dtype"], device=mask.device)
+            mask = torch.where(mask.dense(), zero, torch.finfo(zero.dtype).min)
+        if mask is None:
+            if documents is not None or not is_lean:
+                options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            mask = (theirs.sdpa_mask if is_lean else theirs.eager_mask)(*arguments, **options)
+            if documents is not None:
+                mask = _parted(mask, documents, options)
+        if documents is not None:
+            documents.masks.append(mask)
+        return mask
 
     return build_mask
 
 
-def _structured(theirs: Any, options: dict[str, Any]) -> StructuredMask | None:
+def _applies(documents: Documents, options: dict[str, Any]) -> bool:
+    """Whether a mask is for the documents' tokens. If it cannot part them, they are refused."""
+    if options.get("config") is not documents.config:
+        return False
+    if "q_length" in options:
+        queries, cached = options["q_length"], options.get("q_offset", 0)
+    else:  # The first releases of transformers 5.
+        queries, cached = options["cache_position"].shape[0], options["cache_position"][0]
+    if isinstance(cached, Tensor):
+        cached = cached.to(documents.restarts.device)
+    if isinstance(cached, Tensor) or cached:
+        documents.refuse("the cache already holds tokens, of documents unknown", cached != 0)
+    if not documents.fit(options["batch_size"], queries, options["kv_length"]):
+        documents.refuse("the model attends over other tokens than it was given")
+        return False
+    return True
+
+
+def _parted(mask: Tensor, documents: Documents, options: dict[str, Any]) -> Tensor:
+    chunk = getattr(documents.config, "attention_chunk_size", None)
+    if chunk is not None and chunk == options.get("local_size") and chunk < mask.shape[2]:
+        documents.refuse("this call would count chunks of attention from the start of the row")
+    allowed = documents.as_mask(mask.shape[3], mask.device)
+    if mask.dtype == torch.bool:
+        return mask & allowed
+    return torch.where(allowed, mask, torch.finfo(mask.dtype).min)
+
+
+class _Pattern(NamedTuple):
+    """What a mask function hides."""
+
+    left: int | None
+    right: int | None
+    chunk: int | None
+    labels: Tensor | None  # Of the documents that transformers has found by itself.
+
+
+def _structured(
+    theirs: Any, options: dict[str, Any], documents: Documents | None
+) -> StructuredMask | None:
     """None leaves the mask to transformers, which gives a dense one, or none if none is needed."""
     sizes = [options.get(name) for name in ("batch_size", "q_length", "kv_length")]
     offsets = [options.get(name) for name in ("q_offset", "kv_offset")]
@@ -110,36 +169,72 @@ def _structured(theirs: Any, options: dict[str, Any]) -> StructuredMask | None:
     if any(type(number) is not int for number in sizes + offsets) or options["q_length"] == 1:
         return None
     batch, queries, keys, q_offset, k_offset = map(int, sizes + offsets)  # type: ignore[arg-type]
-    found = _read(theirs, options.get("mask_function"))
-    if found is None:
+    pattern = _read(theirs, options.get("mask_function"))
+    if pattern is None or (pattern.chunk is not None and documents is None):
         return None
-    left, right, labels = found
+    left, right, chunk, labels = pattern
     if (left, right) != (None, None) and q_offset - k_offset != keys - queries:
         return None
     if left is not None and left >= keys:
         left = None
 
     padding = theirs.prepare_padding_mask(options.get("attention_mask"), keys, k_offset)
-    if labels is not None:
-        plain = padding is None and labels.shape == (batch, queries) == (batch, keys)
-        if not plain or q_offset or not can_wait_for(labels):
-            return None
-        return StructuredMask(Structure(left, right, packed=True), labels, queries)
-
     if padding is not None:
         if padding.dtype != torch.bool or padding.shape[0] != batch or not can_wait_for(padding):
             return None
         padding = padding[:, k_offset : k_offset + keys]
-        if not padding.all():
-            return StructuredMask(Structure(left, right, padded=True), padding, queries)
+
+    if documents is not None or labels is not None:
+        if queries != keys or q_offset or (documents is None and padding is not None):
+            return None
+        restarts = _all_restarts(documents, labels, (batch, keys), options.get("device"))
+        if restarts is None:
+            return None
+        return _packed(Structure(left, right, packed=True), restarts, padding, chunk)
+
+    if padding is not None and not padding.all():
+        # The caller may refill its mask before a backward pass reads ours.
+        return StructuredMask(Structure(left, right, padded=True), padding.clone(), queries)
     if left is None and (right is None or (right == 0 and queries == keys)):
         return None
     real = torch.ones((batch, keys), dtype=torch.bool, device=options.get("device"))
     return StructuredMask(Structure(left, right), real, queries) if can_wait_for(real) else None
 
 
-def _read(theirs: Any, function: Any) -> tuple[int | None, int | None, Tensor | None] | None:
-    """The sides and the documents of a mask function, if all its parts are known."""
+def _all_restarts(
+    documents: Documents | None, labels: Tensor | None, shape: tuple[int, int], device: Any
+) -> Tensor | None:
+    """Eager attention keeps apart what transformers has found, so that counts beside ours."""
+    if labels is not None and labels.shape != shape:
+        return None
+    restarts = None if labels is None else labels.diff() != 0
+    if documents is not None:
+        ours = documents.restarts.to(device).expand(shape[0], -1)
+        restarts = ours if restarts is None else restarts | ours
+    return restarts if restarts is not None and can_wait_for(restarts) else None
+
+
+def _packed(
+    structure: Structure, restarts: Tensor, padding: Tensor | None, chunk: int | None
+) -> StructuredMask | None:
+    """Each run of padding, and each chunk of a document, becomes a document of its own."""
+    if padding is not None:
+        edges = padding.diff()
+        resumes = edges & padding[:, 1:] & (padding.cumsum(1)[:, 1:] > 1)
+        if (resumes & ~restarts).any():
+            return None  # There is padding inside a document.
+        restarts = restarts | edges
+    if chunk is not None:
+        index = torch.arange(restarts.shape[1] + 1, device=restarts.device)
+        first = (index * pad(restarts, (1, 0))).cummax(1).values
+        restarts = (index - first)[:, 1:] % chunk == 0
+    mask = StructuredMask(structure, labels_of(restarts), restarts.shape[1] + 1)
+    mask.offsets = offsets_of(restarts)
+    return mask
+
+
+def _read(theirs: Any, function: Any) -> _Pattern | None:
+    """None if any part of the function is unknown."""
     documents: list[Any] = []
     others: list[Any] = []
     for part in _parts(theirs, function):
@@ -149,7 +244,7 @@ def _read(theirs: Any, function: Any) -> tuple[int | None, int | None, Tensor | 
         return None
     labels = _captured(documents[0]) if documents else None
 
-    lefts, rights = [], []
+    lefts, rights, chunk = [], [], None
     for part in chain.from_iterable(_by_index(theirs, other, labels) for other in others):
         if part is theirs.causal_mask_function:
             rights.append(0)
@@ -158,11 +253,13 @@ def _read(theirs: Any, function: Any) -> tuple[int | None, int | None, Tensor | 
         elif _comes_from(theirs.sliding_window_bidirectional_overlay, part):
             lefts.append(_captured(part))
             rights.append(_captured(part))
+        elif chunk is None and _comes_from(theirs.chunked_overlay, part, values=2):
+            chunk = _captured(part, "chunk_size")
         elif part is not theirs.bidirectional_mask_function:
             return None
     if any(type(side) is not int or side < 0 for side in lefts + rights):
         return None
-    return min(lefts, default=None), min(rights, default=None), labels
+    return _Pattern(min(lefts, default=None), min(rights, default=None), chunk, labels)
 
 
 def _by_index(theirs: Any, part: Any, labels: Tensor | None) -> Iterable[Any]:
@@ -173,12 +270,11 @@ def _by_index(theirs: Any, part: Any, labels: Tensor | None) -> Iterable[Any]:
     remap = getattr(theirs, "remap_positions_for_packed_sequence", None)
     if remap is None or labels is None or not _comes_from(remap, part, values=2):
         return [part]
-    captured = inspect.getclosurevars(part).nonlocals
-    positions = captured.get("position_ids")
-    if positions is None or positions.shape != labels.shape or not can_wait_for(labels):
+    positions = _captured(part, "position_ids")
+    if positions.shape != labels.shape or not can_wait_for(labels):
         return [part]
     agree = ((positions.diff() == 1) | (labels.diff() != 0)).all()
-    return _parts(theirs, captured.get("mask_function")) if agree else [part]
+    return _parts(theirs, _captured(part, "mask_function")) if agree else [part]
 
 
 def _parts(theirs: Any, function: Any) -> Iterator[Any]:
@@ -196,5 +292,6 @@ def _comes_from(factory: Any, function: Any, values: int = 1) -> bool:
     return any(function.__code__ is constant for constant in factory.__code__.co_consts)
 
 
-def _captured(closure: Any) -> Any:
-    return closure.__closure__[0].cell_contents
+def _captured(closure: Any, name: str | None = None) -> Any:
+    index = 0 if name is None else closure.__code__.co_freevars.index(name)
+    return closure.__closure__[index].cell_contents

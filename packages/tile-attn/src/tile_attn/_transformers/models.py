@@ -12,9 +12,23 @@ from torch import nn
 
 from tile_attn import _library
 
+NAME = "tile_attn"
+
 _ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
 
+# The kinds of layer in which tokens meet only where the mask lets them.
+_MASKED_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+# What torch has for mixing the tokens of a row, as modules and as functions.
+_MIXING_MODULES = (
+    *(nn.Conv1d, nn.ConvTranspose1d, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention),
+    *(nn.AvgPool1d, nn.MaxPool1d, nn.AdaptiveAvgPool1d, nn.AdaptiveMaxPool1d),
+)
+_MIXING_FUNCTIONS = frozenset(
+    ("conv1d", "avg_pool1d", "max_pool1d", "roll", "fft", "scaled_dot_product_attention")
+)
+
 _lean_masks: dict[type, bool] = {}
+_mixes: dict[type, bool] = {}
 
 
 def refusal(model: Any) -> str | None:
@@ -32,6 +46,40 @@ def refusal(model: Any) -> str | None:
     return "it has no layer that uses transformers' AttentionInterface"
 
 
+def other_mixing(model: Any, config: Any) -> str | None:
+    """Say how the layers of a config mix tokens beside attention, or return None."""
+    for kind in getattr(config, "layer_types", None) or ():
+        if kind not in _MASKED_LAYERS:
+            return f"the model's {kind} layers mix tokens in a way of their own"
+    if getattr(model, "_is_stateful", False):
+        return "the model carries a state from token to token"
+    mixer = _first_mixer(model, config, inside=False)
+    return None if mixer is None else f"the model's {mixer} mixes tokens outside attention"
+
+
+def _first_mixer(module: nn.Module, config: Any, inside: bool) -> str | None:
+    """Towers and their projectors lie outside the parts that have the text's config."""
+    if "config" in module.__dict__ and hasattr(module, "config_class"):
+        inside = module.config is config
+    if inside and _mixes_tokens(type(module)):
+        return type(module).__name__
+    for child in module._modules.values():
+        mixer = None if child is None else _first_mixer(child, config, inside)
+        if mixer is not None:
+            return mixer
+    return None
+
+
+@_library.constant_when_compiled
+def _mixes_tokens(module_class: type) -> bool:
+    if module_class not in _mixes:
+        methods = [each for base in module_class.__mro__ for each in vars(base).values()]
+        codes = [inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each)]
+        calls_one = any(_MIXING_FUNCTIONS.intersection(code.co_names) for code in codes)
+        _mixes[module_class] = calls_one or issubclass(module_class, _MIXING_MODULES)
+    return _mixes[module_class]
+
+
 @_library.constant_when_compiled
 def takes_lean_masks(config_class: type) -> bool:
     """Whether the models of a config take boolean masks, and none where `is_causal` says it all.
@@ -40,7 +88,7 @@ def takes_lean_masks(config_class: type) -> bool:
     """
     if config_class not in _lean_masks:
         base = importlib.import_module("transformers").PreTrainedModel
-        owners = [model for model in _subclasses(base) if model.config_class is config_class]
+        owners = [model for model in subclasses(base) if model.config_class is config_class]
         _lean_masks[config_class] = bool(owners) and all(map(_vouches_for_lean_masks, owners))
     return _lean_masks[config_class]
 
@@ -83,7 +131,7 @@ def _is_attention_layer(name: str, value: object) -> bool:
     return "Attention" in name and isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _subclasses(parent: Any) -> Iterator[Any]:
+def subclasses(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
-        yield from _subclasses(child)
+        yield from subclasses(child)

@@ -1,76 +1,167 @@
-"""Finds the documents of a packed batch, which must not see each other."""
+"""Finds the documents of a packed batch in a model's inputs. They must not see each other."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tile_attn import _ops
 
-_PACKED_WHILE_TRACING = (
-    "tile_attn cannot split a packed batch by position_ids in a compiled or captured model that "
-    "fills a cache: pass use_cache=False, or cu_seq_lens_q and cu_seq_lens_k"
+_BAD_OFFSETS = (
+    "tile_attn needs cu_seq_lens_q to rise from 0 to the number of tokens, or of those that are "
+    "not padding, and cu_seq_lens_k to be the same"
 )
 
 
-class Offsets(NamedTuple):
-    """Where the documents start and end, among the tokens of all rows laid end to end."""
+class Documents:
+    """Those of one pass. A traced pass cannot look at its inputs, so its rows may all be whole."""
 
-    queries: Tensor
-    keys: Tensor
+    def __init__(self, restarts: Tensor, config: Any) -> None:
+        self.restarts = restarts  # [batch or 1, length - 1]: whether the next token starts one.
+        self.config = config  # That of the layers which read the tokens, and not of a tower.
+        self.masks: list[Tensor] = []  # Those that were built to part the documents.
 
-    def as_mask(self, q: Tensor, k: Tensor) -> Tensor:
-        return _same_document(_numbered(self.queries, q), _numbered(self.keys, k))
+    def refuse(self, reason: str, where: Tensor | bool = True) -> None:
+        """Raise if the batch is packed and `where` is true."""
+        require(
+            ~(self.restarts.any() & where),
+            f"tile_attn cannot part the documents of this packed batch, since {reason}. Give each "
+            "document a row of its own, or pass a 4D attention_mask, which is obeyed as it is.",
+        )
+
+    def fit(self, batch: int, queries: int, keys: int) -> bool:
+        """A static cache has more keys than there are tokens."""
+        rows, length = self.restarts.shape[0], self.restarts.shape[1] + 1
+        return (rows == 1 or rows == batch) and queries == length and keys >= length
+
+    def as_mask(self, keys: int, device: torch.device) -> Tensor:
+        labels = labels_of(self.restarts).to(device)
+        return same_document(labels, pad(labels, (0, keys - labels.shape[1]), value=-1))
+
+    def check_layer(self, layer: Any, mask: Tensor | None, q: Tensor, k: Tensor) -> None:
+        """Refuse an attention layer whose mask does not part the documents."""
+        if not self.masks and getattr(layer, "config", self.config) is not self.config:
+            return  # A tower, which turns images or sound into tokens.
+        for built in self.masks:
+            if mask is built and type(mask) is Tensor:
+                return
+        reason = "a layer attends without the masks that transformers builds"
+        if mask is None or not self.fit(q.shape[0], q.shape[1], k.shape[1]):
+            self.refuse(reason)
+            return
+        seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
+        leaks = seen & ~self.as_mask(k.shape[1], mask.device)
+        self.refuse(reason, leaks.any().to(self.restarts.device))
 
 
-def from_offsets(
-    queries: Tensor | None, keys: Tensor | None, q: Tensor, k: Tensor, mask: Tensor | None
-) -> Offsets:
-    """Take the `cu_seq_lens` that a data collator or a vision tower gives."""
-    if queries is None or keys is None:
-        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be passed together")
-    offsets = Offsets(queries.to(q.device), keys.to(q.device))
-    # Beside a cache or a padded batch they may count other tokens. Only then is the host asked.
-    if q.shape[1] != k.shape[1] or (mask is not None and q.shape[0] > 1):
-        counted = [int(ends[-1]) for ends in offsets]
-        present = [tensor.shape[0] * tensor.shape[1] for tensor in (q, k)]
-        if counted != present:
-            raise ValueError(
-                f"cu_seq_lens_q and cu_seq_lens_k count {counted} tokens, but attention got "
-                f"{present}: pass a packed batch without padding and without a filled cache"
-            )
-    return offsets
-
-
-def from_positions(
-    layer: object, positions: Tensor | None, q: Tensor, k: Tensor, mask: Tensor | None
-) -> Offsets | Tensor | None:
-    """Split where position ids start again. transformers' masks do so only without a cache.
-
-    Returns offsets, or a mask of the pairs that may meet, or None if there is nothing to split.
-    """
-    batch, length = q.shape[:2]
-    if positions is None or length == 1 or k.shape[1] != length:
+def find_restarts(inputs: Mapping[str, Any], prefix: str = "") -> Tensor | None:
+    """For each token after a row's first, whether it starts a document. None if none does."""
+    shape = shape_of_tokens(inputs, prefix)
+    mask, positions = inputs.get(f"{prefix}attention_mask"), inputs.get(f"{prefix}position_ids")
+    if shape is None:
         return None
-    if positions.ndim != 2 or positions.shape[1] != length or positions.shape[0] not in (1, batch):
-        return None  # These are the coordinates of image patches, or the like.
+    if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape == shape:
+        mask = mask.flatten(0, 1)  # Each choice of a multiple-choice model is a row.
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        return None  # The caller's own.
 
-    if can_wait_for(positions):
-        offsets = _read_once(layer, positions, batch)
-        if offsets is None:
+    if not prefix and has_offsets(inputs):
+        restarts = _from_offsets(inputs, shape, _real_tokens(inputs, mask, shape[-1]))
+    elif isinstance(positions, Tensor) and positions.ndim and positions.shape[-1] > 1:
+        length = positions.shape[-1]
+        if can_wait_for(positions) and (positions.diff() == 1).all():
             return None
-        if mask is None:
-            return Offsets(offsets.to(q.device), offsets.to(q.device))
-
-    restarts = _restarts(positions).to(q.device)
-    if mask is None:
-        # A mask for what may never happen would keep every compiled layer off the CUDA kernels.
-        torch._assert_async(~restarts.any(), _PACKED_WHILE_TRACING)
+        axes = positions.shape[0] if positions.ndim == 3 and positions.shape != shape else 1
+        restarts = _from_positions(
+            positions.reshape(axes, -1, length), _real_tokens(inputs, mask, length)
+        )
+    else:
         return None
-    documents = pad(restarts & _knows_no_documents(mask, restarts), (1, 0)).cumsum(1)
-    return _same_document(documents, documents)
+    return None if can_wait_for(restarts) and not restarts.any() else restarts
+
+
+def has_offsets(inputs: Mapping[str, Any]) -> bool:
+    return inputs.get("cu_seq_lens_q") is not None or inputs.get("cu_seq_lens_k") is not None
+
+
+def shape_of_tokens(inputs: Mapping[str, Any], prefix: str = "") -> torch.Size | None:
+    ids, embeddings = inputs.get(f"{prefix}input_ids"), inputs.get(f"{prefix}inputs_embeds")
+    if isinstance(embeddings, Tensor):
+        return embeddings.shape[:-1]
+    return ids.shape if isinstance(ids, Tensor) else None
+
+
+def _real_tokens(inputs: Mapping[str, Any], mask: Tensor | None, length: int) -> Tensor | None:
+    """The part of a padding mask that is about this pass's tokens, and not about a cache's."""
+    if mask is None or mask.shape[1] < length:
+        return None
+    cache = inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
+    if mask.shape[1] == length or cache is None:
+        return mask[:, -length:].bool()
+    index = torch.arange(length, device=mask.device) + cache.get_seq_length()
+    return mask[:, index.clamp(max=mask.shape[1] - 1)].bool()
+
+
+def _from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
+    """A document starts where the ids, [axes, rows, length], fall to their lowest value so far."""
+    is_new = None
+    if real is not None and positions.shape[1] in (1, real.shape[0]):
+        # Padding may hold any id, so it takes that of the real token before it, or of the first.
+        real = real.to(positions.device)
+        index = torch.arange(real.shape[1], device=real.device) * real
+        index = index.cummax(1).values.maximum(real.int().argmax(1, keepdim=True))
+        positions = positions.take_along_dim(index[None], 2)
+        is_new = index.diff() > 0
+
+    # The first axis counts tokens or time. The others place the patches of an image.
+    ids, steps = positions[0], positions.diff()
+    falls, counts, repeats = steps[0] < 0, steps[0] == 1, ~steps.any(0)
+    if is_new is not None:
+        repeats = repeats & is_new
+    above_lowest = ids[:, 1:] > ids[:, :-1].cummin(1).values
+
+    # The lowest id comes twice after a document of one token, but not if other ids repeat too.
+    single = repeats & ~(repeats & above_lowest).any(1, keepdim=True)
+    # Ids that also fall elsewhere may be shuffled. Only a fresh count from the first is then sure.
+    orderly = ~(falls & above_lowest).any(1, keepdim=True)
+    afresh = (ids[:, 1:] == ids[:, :1]) & pad(counts[:, 1:], (0, 1))
+    # Ids that never count up, such as constant ones, say nothing of documents.
+    return (falls | single) & ~above_lowest & (orderly | afresh) & counts.any(1, keepdim=True)
+
+
+def _from_offsets(inputs: Mapping[str, Any], shape: torch.Size, real: Tensor | None) -> Tensor:
+    """The offsets count the tokens of all rows, laid end to end."""
+    offsets, of_keys = inputs.get("cu_seq_lens_q"), inputs.get("cu_seq_lens_k")
+    if not isinstance(offsets, Tensor) or not isinstance(of_keys, Tensor):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be passed together, as tensors")
+    if offsets.ndim != 1 or offsets.shape != of_keys.shape or offsets.shape[0] < 2:
+        raise ValueError(_BAD_OFFSETS)
+    tokens = math.prod(shape)
+    index = torch.arange(tokens, device=offsets.device)
+    fits = offsets[-1] == tokens
+    if real is not None:
+        before = real.to(offsets.device).flatten().cumsum(0) - 1
+        index = torch.where(fits, index, before.clamp(min=0))
+        fits = fits | (offsets[-1] == before[-1] + 1)
+    elif tokens == shape[-1]:
+        fits = offsets[-1] <= tokens  # The rest of a single row is its padding.
+    labels = torch.searchsorted(offsets.contiguous(), index, right=True)
+    restarts = labels.view(-1, shape[-1]).diff() != 0
+    # Where each row is one document, the keys may count a cache too.
+    alike = (of_keys.to(offsets.device) == offsets).all() | ~restarts.any()
+    require(fits & alike & (offsets[0] == 0) & (offsets.diff() >= 0).all(), _BAD_OFFSETS)
+    return restarts
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise now or, if the pass is traced, when its graph runs."""
+    if not can_wait_for(condition):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
 
 
 def can_wait_for(tensor: Tensor) -> bool:
@@ -79,70 +170,16 @@ def can_wait_for(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def labels_of(restarts: Tensor) -> Tensor:
+    """The number of each token's document in its row."""
+    return pad(restarts, (1, 0)).cumsum(1)
+
+
 def offsets_of(restarts: Tensor) -> Tensor:
-    """`restarts` says of each token after a row's first whether it starts a document."""
+    """Where the documents start and end, among the tokens of all rows. This waits for the GPU."""
     starts = pad(restarts, (1, 0), value=True)
     return pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
 
 
-def _restarts(positions: Tensor) -> Tensor:
-    """For each token after the first, whether it starts a document.
-
-    Positions that do anything but count up and fall back to their lowest value mean something else.
-    """
-    restarts = positions[:, 1:] == positions.amin(1, keepdim=True)
-    regular = (restarts | (positions.diff() == 1)).all(1, keepdim=True)
-    return restarts & regular
-
-
-def _knows_no_documents(mask: Tensor, restarts: Tensor) -> Tensor:
-    """For each row, whether the mask is a plain one, such as a window.
-
-    A mask with padding, or one that parts the documents in a way of its own, has the last word.
-    """
-    length = restarts.shape[1] + 1
-    square = mask.expand(-1, -1, length, length)
-
-    def visible(offset: int) -> Tensor:
-        values = square.diagonal(offset, 2, 3)
-        if values.dtype != torch.bool:
-            values = values > torch.finfo(values.dtype).min / 2
-        return values.any(1)
-
-    unpadded = visible(0).all(1, keepdim=True)
-    return unpadded & (restarts & visible(-1)).any(1, keepdim=True)
-
-
-class _Reading(NamedTuple):
-    offsets: Tensor | None
-    batch: int
-    layers: set[int]
-
-
-_readings = WeakIdKeyDictionary()
-
-
-def _read_once(layer: object, positions: Tensor, batch: int) -> Tensor | None:
-    """The offsets, or None if each row is one document. This waits for the GPU.
-
-    All layers of a pass share one reading. A layer that comes again starts the next pass, before
-    which the positions may have been overwritten.
-    """
-    reading: _Reading | None = _readings.get(positions)  # type: ignore[no-untyped-call]
-    if reading is None or reading.batch != batch or id(layer) in reading.layers:
-        offsets = offsets_of(_restarts(positions).expand(batch, -1))
-        reading = _Reading(offsets if len(offsets) > batch + 1 else None, batch, set())
-        _readings[positions] = reading
-    reading.layers.add(id(layer))
-    return reading.offsets
-
-
-def _numbered(offsets: Tensor, tokens: Tensor) -> Tensor:
-    """The document of each token, as [batch, length]."""
-    batch, length = tokens.shape[:2]
-    index = torch.arange(batch * length, device=tokens.device, dtype=offsets.dtype)
-    return torch.searchsorted(offsets, index, right=True).view(batch, length)
-
-
-def _same_document(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+def same_document(of_queries: Tensor, of_keys: Tensor) -> Tensor:
     return of_queries[:, None, :, None] == of_keys[:, None, None, :]

@@ -1,20 +1,21 @@
-"""Puts tile-attn's three hooks into transformers: for attention, for masks, and for loading."""
+"""Puts tile-attn's hooks into transformers: for attention, masks, loading, passes and batching."""
 
 import functools
 import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from tile_attn._transformers import attend, masks, models
-
-NAME = "tile_attn"
+from tile_attn._transformers import attend, batching, masks, models, passes
+from tile_attn._transformers.models import NAME
 
 
 def register_transformers(*, ignore: Iterable[str] = ()) -> str:
     """Register with transformers, and return the name to pass as `attn_implementation`.
 
-    A model whose attention would not go through tile-attn is refused when it is loaded. So is a
-    call that hands attention an argument that tile-attn does not know.
+    A model then gives eager attention's result, except that the documents of a packed batch do not
+    see each other. A model whose attention would not go through tile-attn is refused when it is
+    loaded. So is a packed batch that cannot be parted, and a call that hands attention an argument
+    that tile-attn does not know.
 
     Args:
         ignore: The names of further arguments that have no bearing on attention.
@@ -26,6 +27,9 @@ def register_transformers(*, ignore: Iterable[str] = ()) -> str:
     transformers.AttentionInterface.register(NAME, attend.attend)
     # Without a mask function under the same name, padding would be dropped silently.
     transformers.AttentionMaskInterface.register(NAME, masks.builder())
+    if batching.uses_paged_names():
+        transformers.AttentionInterface.register(batching.PAGED_NAME, attend.attend)
+    batching.admit()
     _check_on_loading(transformers.PreTrainedModel)
     return NAME
 
@@ -34,10 +38,14 @@ def register_transformers(*, ignore: Iterable[str] = ()) -> str:
 def _check_on_loading(base: Any) -> None:
     """transformers checks only its own implementations against a model, and has no hook for it."""
     check_theirs = base.get_correct_attn_implementation
+    # A model can be switched to tile-attn at any time, through its config or that of a part.
+    for model_class in models.subclasses(base):
+        passes.watch(model_class)
 
     @functools.wraps(check_theirs)
     def check(model: Any, *arguments: Any, **options: Any) -> Any:
         implementation = check_theirs(model, *arguments, **options)
+        passes.watch(type(model))
         reason = models.refusal(model) if implementation == NAME else None
         if reason is not None:
             raise ValueError(

@@ -1,0 +1,131 @@
+"""Decides at the start of a model's pass, from its inputs, whether the batch is packed.
+
+The documents then go into the masks, which the layers get as arguments. So a layer that is run
+again for a backward pass, at any time and on any thread, needs nothing from here.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from tile_attn._transformers import models, packing
+from tile_attn._transformers.packing import Documents
+
+
+class _Pass:
+    """The one that this thread is in. Both fields are None between passes."""
+
+    def __init__(self) -> None:
+        self.model: nn.Module | None = None
+        self.documents: Documents | None = None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.current = _Pass()  # The compiler can read a thread's attributes, but not set them.
+
+
+_thread = _Thread()
+
+
+def documents() -> Documents | None:
+    return _thread.current.documents
+
+
+def watch(model_class: type) -> None:
+    """Wrap a class's `forward`. A hook would miss those who call it directly, as PEFT does."""
+    owner: Any = next(each for each in model_class.__mro__ if "forward" in vars(each))
+    forward = vars(owner)["forward"]
+    is_watched = hasattr(forward, "watched_by_tile_attn")
+    if owner is not nn.Module and inspect.isfunction(forward) and not is_watched:
+        owner.forward = _watched(forward)
+
+
+def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    is_theirs = (forward.__module__ or "").startswith("transformers.")
+
+    @functools.wraps(forward)
+    def run_pass(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        if not _uses_us(self.config):
+            return forward(self, *arguments, **options)
+        current = _thread.current
+        outer, outer_documents = current.model, current.documents
+        if outer is not None and _is_part(self, outer):
+            return forward(self, *arguments, **options)
+
+        inputs = {**dict(zip(names, arguments, strict=False)), **options}
+        decides = is_theirs or _may_be_packed(inputs)  # Other code may pack for its parts.
+        found = None
+        if decides and "read_index" not in inputs:  # Continuous batching has offsets of its own.
+            found = _find_documents(self, inputs)
+            if takes_any and packing.has_offsets(inputs):
+                # Models hand the offsets on to every layer, even to those that read images.
+                options["offsets_were_read"] = True
+        current.model, current.documents = self if decides else None, found
+        try:
+            result = forward(self, *arguments, **options)
+        finally:
+            current.model, current.documents = outer, outer_documents
+        if found is not None and not found.masks:
+            found.refuse("the model does not use the masks that transformers builds")
+        return result
+
+    vars(run_pass)["watched_by_tile_attn"] = True
+    return run_pass
+
+
+def _uses_us(config: Any) -> bool:
+    if getattr(config, "_attn_implementation", None) == models.NAME:
+        return True
+    return any(_uses_us(getattr(config, name, None)) for name in getattr(config, "sub_configs", ()))
+
+
+def _is_part(model: nn.Module, whole: nn.Module) -> bool:
+    """The parts that are models lie near the top, so the search goes level by level."""
+    level = [whole]
+    while level:
+        for module in level:
+            if module is model:
+                return True
+        level = [child for module in level for child in module.children()]
+    return False
+
+
+def _may_be_packed(inputs: dict[str, Any]) -> bool:
+    marked = inputs.get("position_ids") is not None or packing.has_offsets(inputs)
+    return marked and packing.shape_of_tokens(inputs) is not None
+
+
+def _find_documents(model: Any, inputs: dict[str, Any]) -> Documents | None:
+    config = model.config
+    if packing.has_offsets(inputs) and not _may_be_packed(inputs):
+        if inputs.get("offsets_were_read"):
+            return None
+        raise ValueError("tile_attn takes cu_seq_lens_q only beside input_ids or inputs_embeds")
+
+    restarts = packing.find_restarts(inputs)
+    if inputs.get("encoder_hidden_states") is not None or config.is_encoder_decoder:
+        for each in (restarts, packing.find_restarts(inputs, "decoder_")):
+            if each is not None:
+                Documents(each, config).refuse(
+                    "cross-attention does not know which belong together"
+                )
+        return None
+    if restarts is None:
+        return None
+
+    found = Documents(restarts, config.get_text_config())
+    if found.config._attn_implementation != models.NAME:
+        return None
+    reason = models.other_mixing(model, found.config)
+    if reason is not None:
+        found.refuse(reason)
+        return None
+    return found
