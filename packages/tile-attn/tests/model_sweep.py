@@ -10,7 +10,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 from unittest import mock
 
@@ -45,7 +45,8 @@ SMALL = {
     64: """hidden_size d_model n_embd n_embed dim emb_dim embedding_size embed_dim hidden_dim
         word_embed_proj_dim true_hidden_size intra_bottleneck_size pooler_hidden_size lru_width
         mamba_d_ssm attention_hidden_size hidden_size_global out_hidden_size projection_dim
-        encoder_hidden_size text_hidden_size vision_hidden_size projector_hidden_size""",
+        encoder_hidden_size text_hidden_size vision_hidden_size projector_hidden_size
+        projection_hidden_size image_token_embed_dim""",
     32: """intermediate_size ffn_dim d_ff n_inner d_inner dff encoder_ffn_dim decoder_ffn_dim
         ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size dim_ff mlp_dim
         shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size
@@ -59,7 +60,7 @@ SMALL = {
     4: """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
         decoder_attention_heads swa_num_attention_heads index_n_heads num_experts n_routed_experts
         num_local_experts moe_num_experts zero_expert_num linear_num_key_heads linear_num_heads
-        linear_num_value_heads""",
+        linear_num_value_heads mm_tokens_per_image num_query_tokens""",
     2: """num_key_value_heads swa_num_key_value_heads num_experts_per_tok num_experts_per_token
         moe_topk moe_k top_k_experts o_groups""",
     1: "n_group n_groups num_expert_group topk_group first_k_dense_replace",
@@ -90,6 +91,22 @@ ZAMBA = {
     "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
 }
 SPECIAL = {
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "gemma4": {"vision_config": {}},
+    "gemma4_unified": {"vision_config": {}},
+    "janus_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 16},
+    "llama4_vision_model": {
+        "intermediate_size": 256,
+        **dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 64),
+    },
+    "mllama": {"text_config": {"cross_attention_layers": [1]}},
+    "mllama_vision_model": {
+        "num_global_layers": 1,
+        "max_num_tiles": 1,
+        "supported_aspect_ratios": [[1, 1]],
+        "intermediate_layers_indices": [0],
+        "vision_output_dim": 128,
+    },
     "bamba": MAMBA | {"hidden_size": 64, "attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False, "num_hidden_layers": 2},
     "cohere_compass_text": {
@@ -166,8 +183,12 @@ def small_settings(config, layers, share_keys):
             settings[name] = sizes[name]
         elif name == "image_size" and type(value) is type(defaults.get("patch_size")) is int:
             settings[name] = 4 * defaults["patch_size"]
+        elif name == "image_grid_pinpoints":
+            settings[name] = [[4 * config.vision_config.patch_size] * 2]
         elif name in ("image_token_id", "image_token_index"):
             settings[name] = IMAGE_TOKEN
+        elif name == "rope_parameters" and len((value or {}).get("mrope_section", ())) == 3:
+            settings[name] = value | {"mrope_section": [3, 3, 2]}
         elif "vocab_size" in name and type(value) is int:
             settings[name] = min(value, VOCABULARY)
         elif name.endswith(("token_id", "token_index")) and type(value) is int:
@@ -176,7 +197,10 @@ def small_settings(config, layers, share_keys):
             # One of each kind of layer, where the kinds are few enough.
             kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
             settings[name] = (kinds * layers)[:layers]
-    return settings | SPECIAL.get(config.model_type, {})
+    for name, value in SPECIAL.get(config.model_type, {}).items():
+        is_part = name in config.sub_configs and name in settings
+        settings[name] = settings[name] | value if is_part else value
+    return settings
 
 
 def build(model_class, config, implementation):
@@ -286,40 +310,48 @@ def generated(model, cache):
 class Image(NamedTuple):
     inputs: dict
     tokens: int  # How many stand for it in the text.
-    marks_tokens: bool  # Whether the model is told which those are.
+    marks: list  # The inputs that tell the model which those are.
 
 
-def image_layouts(config):
+def image_layouts(config, parameters):
     """One image, in each of the forms that processors give."""
-    vision = getattr(config, "vision_config", config)
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    vision = getattr(vision, "vision_config", vision)
     patch = getattr(vision, "patch_size", 14)
     patch = patch if isinstance(patch, int) else patch[0]
     side = getattr(vision, "image_size", None) or 4 * patch
     side = side if isinstance(side, int) else side[0]
     frames = getattr(vision, "temporal_patch_size", 1)
-    grid, sizes = torch.tensor([[1, 4, 4]]), torch.tensor([[side, side]])
-    places = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
-    layouts = [
-        ((1, 3, side, side), {}),
-        ((16, 3 * frames * patch**2), {"image_grid_thw": grid}),
-        ((16, 3, patch, patch), {"image_grid_thw": grid}),
-        ((1, 3, side, side), {"image_sizes": sizes}),
-        ((1, 1, 3, side, side), {}),
-        ((1, 2, 3, side, side), {"image_sizes": sizes}),
-        ((1, 36, 3 * patch**2), {"image_position_ids": places}),
+    frames = getattr(vision, "patch_temporal", frames)
+    shapes = [
+        *((1, *tiles, 3, side, side) for tiles in ([], [1], [2], [1, 1])),
+        *((*rows, 3 * frames * patch**2) for rows in ([16], [1, 16], [1, 36])),
+        (16, 3, patch, patch),
     ]
+    beside = {
+        "image_grid_thw": [[1, 4, 4]],
+        "image_sizes": [[side, side]],
+        "spatial_shapes": [[4, 4]],
+        "image_merge_sizes": [2],
+        "image_position_ids": [list(product(range(6), repeat=2))],
+        "aspect_ratio_ids": [[1]],
+        "aspect_ratio_mask": [[[1]]],
+        "qformer_input_ids": [[5, 6, 7]],
+    }
+    taken = {name: torch.tensor(beside[name]) for name in beside if name in parameters}
     torch.manual_seed(2)
-    return [{"pixel_values": torch.randn(shape)} | others for shape, others in layouts]
+    return [{"pixel_values": torch.randn(shape)} | taken for shape in shapes]
 
 
 def find_image(eager):
     """An image that changes the logits. An error may say how many tokens it needs."""
     failures = []
-    marks_tokens = "mm_token_type_ids" in inspect.signature(eager.forward).parameters
-    for inputs in image_layouts(eager.config):
+    parameters = inspect.signature(eager.forward).parameters
+    marks = [name for name in parameters if name.endswith("token_type_ids")]
+    for inputs in image_layouts(eager.config, parameters):
         counts = [4]
         for count in counts:
-            image = Image(inputs, count, marks_tokens)
+            image = Image(inputs, count, marks)
             other = image._replace(inputs=inputs | {"pixel_values": -inputs["pixel_values"]})
             try:
                 if relative_error(*(run_with_image(eager, each) for each in (image, other))) > 1e-2:
@@ -340,7 +372,7 @@ def with_image(tokens, image):
         return {"input_ids": tokens}
     stand_ins = torch.full((1, image.tokens), IMAGE_TOKEN, device=tokens.device)
     tokens = torch.cat([tokens[:, :3], stand_ins, tokens[:, 3:]], dim=1)
-    marks = {"mm_token_type_ids": (tokens == IMAGE_TOKEN).long()} if image.marks_tokens else {}
+    marks = dict.fromkeys(image.marks, (tokens == IMAGE_TOKEN).long())
     return {"input_ids": tokens} | image.inputs | marks
 
 

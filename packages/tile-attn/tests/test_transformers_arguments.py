@@ -105,6 +105,17 @@ def test_other_positions_part_nothing(positions, mask):
     assert_same_logits(*(model(tokens, mask, position_ids=positions).logits for model in models))
 
 
+@pytest.mark.parametrize("model", ["causal:llama", "masked:bert"])
+@pytest.mark.parametrize("flag", ["the layers'", "the caller's"])
+def test_a_flag_that_contradicts_the_mask_is_ignored(model, flag):
+    models, tokens = pair(model), torch.randint(4, 30, (2, 6))
+    inputs = {"is_causal": model == "masked:bert"} if flag == "the caller's" else {}
+    for module in models[0].modules():
+        if hasattr(module, "is_causal") and not inputs:
+            module.is_causal = not module.is_causal
+    assert_same_logits(*(each(tokens, **inputs).logits for each in models))
+
+
 @pytest.mark.parametrize("model", ["causal:gpt_oss", "seq2seq:t5"], ids=["sinks", "bias"])
 def test_gradients_of_sinks_and_of_a_position_bias(device, model):
     tokens = torch.randint(4, 30, (2, 12), device=device)

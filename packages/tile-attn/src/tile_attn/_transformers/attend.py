@@ -86,11 +86,10 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Attend with [batch, heads, length, dim] inputs, and return [batch, length, heads, dim]."""
-    if "read_index" in others:
+    is_paged = "read_index" in others
+    if is_paged:
         if attention_mask is not None or position_bias is not None or indices is not None:
-            raise NotImplementedError(
-                "tile_attn cannot honour a model's own masks in continuous batching: use generate"
-            )
+            raise batching.refusal("a layer has masks of its own")
         key, value, cu_seq_lens_k, sliding_window = batching.read_cache(
             module, key, value, cu_seq_lens_k, others
         )
@@ -123,9 +122,11 @@ def attend(
             "sliding cache keeps only its window: pass a 2D mask, or one for each kind of layer."
         )
     if not (isinstance(mask, StructuredMask) and mask.structure.packed and mask.written is None):
-        documents = passes.documents()
-        if documents is not None:
-            documents.check_layer(module, mask, q, k)
+        now = passes.current()
+        if now.documents is not None:
+            now.documents.check_layer(module, mask, q, k)
+        if now.is_paged and not is_paged:
+            raise batching.refusal("a layer is not told where they lie")
 
     # A mask holds the causal order and the window. Without one, the layer's flags do.
     window: Window | None = None

@@ -16,6 +16,12 @@ def uses_paged_names() -> bool:
     return "paged|sdpa" in importlib.import_module("transformers").AttentionInterface()
 
 
+def refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"tile_attn cannot keep the requests of a batch apart, since {reason}: use generate"
+    )
+
+
 @functools.cache
 def admit() -> None:
     """transformers would refuse our name, or switch to flash-attn, and has no hook for that."""
@@ -31,9 +37,7 @@ def admit() -> None:
             return
         reason = models.other_mixing(model, model.config.get_text_config())
         if reason is not None:
-            raise ValueError(
-                f"tile_attn cannot keep the requests of a batch apart, since {reason}: use generate"
-            )
+            raise refusal(reason)
         if uses_paged_names():
             model.set_attn_implementation(PAGED_NAME)
             self._original_attn_impl = models.NAME
@@ -53,10 +57,14 @@ def read_cache(
     if cache is not None:  # In later releases the layer has done this.
         both = cache.update(key, value, layer.layer_idx, read_index, write_index)
         key, value = (tokens.transpose(0, 1)[None] for tokens in both)
+    elif isinstance(offsets, dict):
+        raise refusal("a layer has not read the paged cache")
 
     # Some layers leave their window to the mask, and here there is none.
     window = getattr(layer.config, "sliding_window", None)
     kinds = getattr(layer.config, "layer_types", None)
+    if kinds is not None and kinds[layer.layer_idx] == "chunked_attention":
+        raise refusal("a layer attends in chunks")
     if kinds is not None and kinds[layer.layer_idx] != "sliding_attention":
         window = None
     if isinstance(offsets, dict):

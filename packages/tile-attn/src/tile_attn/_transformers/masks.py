@@ -99,10 +99,12 @@ def builder() -> Callable[..., Tensor | None]:
     theirs = importlib.import_module("transformers.masking_utils")
 
     def build_mask(*arguments: Any, **options: Any) -> Any:
-        config, documents = options.get("config"), passes.documents()
+        config, documents = options.get("config"), passes.current().documents
         if documents is not None and not _applies(documents, options):
             documents = None
         is_lean = models.takes_lean_masks(type(config))
+        if documents is not None or not is_lean or _flags_mislead(options):
+            options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         mask: Tensor | None = None
         if (is_lean or documents) and not arguments and not torch.compiler.is_compiling():
             mask = _structured(theirs, options, documents)
@@ -110,8 +112,6 @@ def builder() -> Callable[..., Tensor | None]:
             zero = torch.zeros((), dtype=options["dtype"], device=mask.device)
             mask = torch.where(mask.dense(), zero, torch.finfo(zero.dtype).min)
         if mask is None:
-            if documents is not None or not is_lean:
-                options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
             mask = (theirs.sdpa_mask if is_lean else theirs.eager_mask)(*arguments, **options)
             if documents is not None:
                 mask = _parted(mask, documents, options)
@@ -120,6 +120,22 @@ def builder() -> Callable[..., Tensor | None]:
         return mask
 
     return build_mask
+
+
+def _may_be_left_out(options: dict[str, Any]) -> bool:
+    causal = options.get("allow_is_causal_skip", True)
+    return bool(causal or options.get("allow_is_bidirectional_skip"))
+
+
+def _flags_mislead(options: dict[str, Any]) -> bool:
+    """Without a mask, attention goes by the layer's `is_causal`, unless there is only one query."""
+    model, callers_flag = passes.current().model, passes.current().is_causal
+    if model is None or options.get("q_length") == 1 or not _may_be_left_out(options):
+        return False
+    causal = options.get("allow_is_causal_skip", True)
+    if callers_flag is not None:
+        return bool(callers_flag != causal)
+    return models.layers_deny(model, options.get("config"), causal)
 
 
 def _applies(documents: Documents, options: dict[str, Any]) -> bool:
@@ -195,7 +211,8 @@ def _structured(
     if padding is not None and not padding.all():
         # The caller may refill its mask before a backward pass reads ours.
         return StructuredMask(Structure(left, right, padded=True), padding.clone(), queries)
-    if left is None and (right is None or (right == 0 and queries == keys)):
+    is_plain = left is None and (right is None or (right == 0 and queries == keys))
+    if is_plain and _may_be_left_out(options):
         return None
     real = torch.ones((batch, keys), dtype=torch.bool, device=options.get("device"))
     return StructuredMask(Structure(left, right), real, queries) if can_wait_for(real) else None

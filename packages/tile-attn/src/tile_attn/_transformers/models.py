@@ -53,21 +53,32 @@ def other_mixing(model: Any, config: Any) -> str | None:
             return f"the model's {kind} layers mix tokens in a way of their own"
     if getattr(model, "_is_stateful", False):
         return "the model carries a state from token to token"
-    mixer = _first_mixer(model, config, inside=False)
-    return None if mixer is None else f"the model's {mixer} mixes tokens outside attention"
-
-
-def _first_mixer(module: nn.Module, config: Any, inside: bool) -> str | None:
-    """Towers and their projectors lie outside the parts that have the text's config."""
-    if "config" in module.__dict__ and hasattr(module, "config_class"):
-        inside = module.config is config
-    if inside and _mixes_tokens(type(module)):
-        return type(module).__name__
-    for child in module._modules.values():
-        mixer = None if child is None else _first_mixer(child, config, inside)
-        if mixer is not None:
-            return mixer
+    for module in _modules_of(model, config):
+        if _mixes_tokens(type(module)):
+            return f"the model's {type(module).__name__} mixes tokens outside attention"
     return None
+
+
+def layers_deny(model: nn.Module, config: Any, causal: bool) -> bool:
+    """Whether the layers' `is_causal` cannot stand in for a mask. Eager attention ignores it."""
+    denied = False
+    for module in _modules_of(model, config):
+        if "is_causal" in module.__dict__:
+            if module.is_causal == causal:
+                return False
+            denied = True
+    return denied
+
+
+def _modules_of(module: Any, config: Any, inside: bool = False) -> Iterator[Any]:
+    """Those of the models with that config. A text's leave out towers and their projectors."""
+    if hasattr(type(module), "config_class"):
+        inside = module.config is config
+    if inside:
+        yield module
+    for child in module._modules.values():
+        if child is not None:
+            yield from _modules_of(child, config, inside)
 
 
 @_library.constant_when_compiled

@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,24 +16,25 @@ from tile_attn._transformers import models, packing
 from tile_attn._transformers.packing import Documents
 
 
-class _Pass:
-    """The one that this thread is in. Both fields are None between passes."""
+class Pass(NamedTuple):
+    """A call of a model's `forward`. Between calls the fields have their defaults."""
 
-    def __init__(self) -> None:
-        self.model: nn.Module | None = None
-        self.documents: Documents | None = None
+    model: nn.Module | None = None
+    documents: Documents | None = None
+    is_causal: bool | None = None  # The caller's, which reaches every layer.
+    is_paged: bool = False  # Whether it is a step of continuous batching.
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.current = _Pass()  # The compiler can read a thread's attributes, but not set them.
+        self.held = [Pass()]  # The compiler can change a list, but not a thread's attributes.
 
 
 _thread = _Thread()
 
 
-def documents() -> Documents | None:
-    return _thread.current.documents
+def current() -> Pass:
+    return _thread.held[0]
 
 
 def watch(model_class: type) -> None:
@@ -55,24 +56,23 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run_pass(self: Any, /, *arguments: Any, **options: Any) -> Any:
         if not _uses_us(self.config):
             return forward(self, *arguments, **options)
-        current = _thread.current
-        outer, outer_documents = current.model, current.documents
-        if outer is not None and _is_part(self, outer):
+        outer = current()
+        if outer.model is not None and _is_part(self, outer.model):
             return forward(self, *arguments, **options)
 
         inputs = {**dict(zip(names, arguments, strict=False)), **options}
         decides = is_theirs or _may_be_packed(inputs)  # Other code may pack for its parts.
-        found = None
-        if decides and "read_index" not in inputs:  # Continuous batching has offsets of its own.
+        found, is_paged = None, "read_index" in inputs
+        if decides and not is_paged:
             found = _find_documents(self, inputs)
             if takes_any and packing.has_offsets(inputs):
                 # Models hand the offsets on to every layer, even to those that read images.
                 options["offsets_were_read"] = True
-        current.model, current.documents = self if decides else None, found
+        _thread.held[0] = Pass(self if decides else None, found, inputs.get("is_causal"), is_paged)
         try:
             result = forward(self, *arguments, **options)
         finally:
-            current.model, current.documents = outer, outer_documents
+            _thread.held[0] = outer
         if found is not None and not found.masks:
             found.refuse("the model does not use the masks that transformers builds")
         return result
