@@ -1,7 +1,7 @@
-"""Each language model of transformers matches eager attention, or is refused."""
+"""Each language or vision-language model of transformers matches eager attention, or is refused."""
 
 import importlib.util
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -11,23 +11,29 @@ import model_sweep as sweep  # noqa: E402
 
 import tile_attn  # noqa: E402
 
+# The verdicts on plain batches and on packed ones.
+RIGHT = [sweep.MATCHES, sweep.MATCHES]
+NOT_PACKED = [sweep.MATCHES, sweep.REFUSED]
+REFUSED = [sweep.REFUSED, sweep.REFUSED]
+
 # One for each way in which a model can use attention, or go round it.
 SAMPLES = {
-    "causal:llama": sweep.MATCHES,
-    "causal:gemma2": sweep.MATCHES,  # A cap and a window.
-    "causal:gemma4_text": sweep.MATCHES,  # Asks for SDPA by name.
-    "causal:gpt_oss": sweep.MATCHES,  # Sinks.
-    "causal:deepseek_v32": sweep.MATCHES,  # Chooses the keys of each query.
-    "causal:deepseek_v4": sweep.MATCHES,  # Adds to its masks.
-    "causal:doge": sweep.MATCHES,  # Makes masks of its own from them.
-    "masked:modernbert": sweep.MATCHES,  # A window on both sides.
-    "seq2seq:t5": sweep.MATCHES,  # A position bias.
-    "seq2seq:pegasus_x": sweep.MATCHES,  # Its decoder does not say that it is causal.
-    "causal:bloom": sweep.REFUSED,
-    "causal:xglm": sweep.REFUSED,
-    "causal:git": sweep.REFUSED,
-    "causal:mamba": sweep.REFUSED,
-    "masked:mpnet": sweep.REFUSED,
+    "causal:llama": RIGHT,
+    "causal:gemma2": RIGHT,  # A cap and a window.
+    "causal:gemma4_text": RIGHT,  # Asks for SDPA by name.
+    "causal:gpt_oss": RIGHT,  # Sinks.
+    "causal:deepseek_v32": NOT_PACKED,  # Chooses the keys of each query.
+    "causal:deepseek_v4": NOT_PACKED,  # Adds to its masks.
+    "causal:doge": RIGHT,  # Makes masks of its own from them.
+    "masked:modernbert": RIGHT,  # A window on both sides.
+    "seq2seq:t5": NOT_PACKED,  # A position bias.
+    "seq2seq:pegasus_x": NOT_PACKED,  # Its decoder does not say that it is causal.
+    "vision:paligemma": RIGHT,  # Its layers say that they are not causal, but its masks are.
+    "causal:bloom": REFUSED,
+    "causal:xglm": REFUSED,
+    "causal:git": REFUSED,
+    "causal:mamba": REFUSED,
+    "masked:mpnet": REFUSED,
 }
 
 
@@ -37,8 +43,8 @@ def test_sample(model):
         pytest.skip(f"transformers {transformers.__version__} has no {model}")
     if "mamba" in model and importlib.util.find_spec("causal_conv1d"):
         pytest.skip("beside causal-conv1d, transformers' own Mamba cannot run on the CPU")
-    verdict, detail = sweep.judge(model)
-    assert verdict == SAMPLES[model], detail
+    outcomes = sweep.judge(model)
+    assert [outcome.verdict for outcome in outcomes] == SAMPLES[model], outcomes
 
 
 @pytest.mark.parametrize("lost", ["mask", "window", "sinks"])
@@ -47,19 +53,27 @@ def test_the_sweep_notices_a_lost_option(monkeypatch, lost):
         return tile_attn.attention(*inputs, **options | {lost: None})
 
     monkeypatch.setattr("tile_attn._transformers.attend.attention", attention)
-    assert sweep.judge("causal:gpt_oss").verdict == sweep.WRONG
+    assert sweep.judge("causal:gpt_oss")[0].verdict == sweep.WRONG
+
+
+def test_the_sweep_notices_documents_that_meet(monkeypatch):
+    monkeypatch.setattr("tile_attn._transformers.packing.find_restarts", lambda *_: None)
+    assert sweep.judge("causal:llama")[1].verdict == sweep.WRONG
 
 
 @pytest.mark.integration
-def test_every_language_model(capsys):
-    outcomes = {model: sweep.judge(model) for model in sweep.MODELS}
-    counts = {kind: Counter() for kind in sweep.KINDS}
-    for model, outcome in outcomes.items():
-        counts[model.partition(":")[0]][outcome.verdict] += 1
+def test_every_model(capsys):
+    counts, faults = defaultdict(Counter), {}
+    for model in sweep.MODELS:
+        for layout, outcome in zip(sweep.LAYOUTS, sweep.judge(model), strict=True):
+            counts[model.startswith("vision"), layout][outcome.verdict] += 1
+            if outcome.verdict not in (sweep.MATCHES, sweep.REFUSED, sweep.NOT_BUILT):
+                faults[model, layout] = outcome
     with capsys.disabled():
-        print(f"\ntransformers {transformers.__version__}: {counts}")
+        print(f"\ntransformers {transformers.__version__}, by images and layout: {dict(counts)}")
 
-    sound = (sweep.MATCHES, sweep.REFUSED, sweep.NOT_BUILT)
-    assert {model: each for model, each in outcomes.items() if each.verdict not in sound} == {}
-    assert counts["causal"][sweep.MATCHES] + counts["masked"][sweep.MATCHES] >= 125
-    assert sum(each[sweep.NOT_BUILT] for each in counts.values()) < len(outcomes) / 10
+    assert faults == {}
+    assert counts[False, "plain"][sweep.MATCHES] >= 125
+    assert counts[False, "packed"][sweep.MATCHES] >= 100
+    assert counts[False, "plain"][sweep.NOT_BUILT] < counts[False, "plain"].total() / 10
+    assert counts[True, "packed"][sweep.MATCHES] >= 20
