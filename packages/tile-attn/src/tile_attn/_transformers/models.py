@@ -85,7 +85,8 @@ def _modules_of(module: Any, config: Any, inside: bool = False) -> Iterator[Any]
 def _mixes_tokens(module_class: type) -> bool:
     if module_class not in _mixes:
         methods = [each for base in module_class.__mro__ for each in vars(base).values()]
-        codes = [inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each)]
+        functions = map(inspect.unwrap, filter(inspect.isfunction, methods))
+        codes = [each.__code__ for each in functions if inspect.isfunction(each)]
         calls_one = any(_MIXING_FUNCTIONS.intersection(code.co_names) for code in codes)
         _mixes[module_class] = calls_one or issubclass(module_class, _MIXING_MODULES)
     return _mixes[module_class]

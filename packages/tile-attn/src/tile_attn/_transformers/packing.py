@@ -65,6 +65,8 @@ def find_restarts(inputs: Mapping[str, Any], prefix: str = "") -> Tensor | None:
         return None
     if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape == shape:
         mask = mask.flatten(0, 1)  # Each choice of a multiple-choice model is a row.
+    if isinstance(mask, dict) and all(each is None for each in mask.values()):
+        mask = None  # `generate` builds masks beforehand for a static cache, and may need none.
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         return None  # The caller's own.
 
