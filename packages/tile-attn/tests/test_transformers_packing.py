@@ -114,6 +114,14 @@ def test_where_documents_start(positions, starts):
     assert ([] if restarts is None else (restarts[0].nonzero()[:, 0] + 1).tolist()) == starts
 
 
+def test_the_shortcut_for_usual_positions_finds_the_same_documents():
+    for ids in torch.cartesian_prod(*[torch.arange(3)] * 5)[:, None]:
+        inputs = {"input_ids": ids, "position_ids": ids}
+        short = packing.find_restarts(inputs)
+        long = packing.find_restarts(inputs | {"attention_mask": torch.ones_like(ids)})
+        assert short is long is None or torch.equal(short, long)
+
+
 @pytest.mark.parametrize("model", ["causal:llama4_text", "causal:ministral3", "masked:modernbert"])
 @pytest.mark.parametrize("given", ["positions", "offsets"])
 def test_models_that_keep_their_positions_from_attention(device, model, given):

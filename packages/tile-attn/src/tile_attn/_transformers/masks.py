@@ -282,7 +282,7 @@ def _read(theirs: Any, function: Any) -> _Pattern | None:
 def _by_index(theirs: Any, part: Any, labels: Tensor | None) -> Iterable[Any]:
     """Newer transformers count a packed row's sides in positions, and older ones in indices.
 
-    The two agree if the positions rise by one within each document.
+    The two agree if the positions rise by one within each document, and only there.
     """
     remap = getattr(theirs, "remap_positions_for_packed_sequence", None)
     if remap is None or labels is None or not _comes_from(remap, part, values=2):
@@ -290,7 +290,7 @@ def _by_index(theirs: Any, part: Any, labels: Tensor | None) -> Iterable[Any]:
     positions = _captured(part, "position_ids")
     if positions.shape != labels.shape or not can_wait_for(labels):
         return [part]
-    agree = ((positions.diff() == 1) | (labels.diff() != 0)).all()
+    agree = torch.equal(positions.diff() != 1, labels.diff().bool())
     return _parts(theirs, _captured(part, "mask_function")) if agree else [part]
 
 

@@ -74,8 +74,12 @@ def find_restarts(inputs: Mapping[str, Any], prefix: str = "") -> Tensor | None:
         restarts = _from_offsets(inputs, shape, _real_tokens(inputs, mask, shape[-1]))
     elif isinstance(positions, Tensor) and positions.ndim and positions.shape[-1] > 1:
         length = positions.shape[-1]
-        if can_wait_for(positions) and (positions.diff() == 1).all():
-            return None
+        if can_wait_for(positions):  # The usual batches cost the host less this way.
+            breaks = positions.diff() != 1
+            if not breaks.any():
+                return None
+            if mask is None and positions.ndim == 2 and _only_restart(positions, breaks):
+                return breaks
         axes = positions.shape[0] if positions.ndim == 3 and positions.shape != shape else 1
         restarts = _from_positions(
             positions.reshape(axes, -1, length), _real_tokens(inputs, mask, length)
@@ -105,6 +109,12 @@ def _real_tokens(inputs: Mapping[str, Any], mask: Tensor | None, length: int) ->
         return mask[:, -length:].bool()
     index = torch.arange(length, device=mask.device) + cache.get_seq_length()
     return mask[:, index.clamp(max=mask.shape[1] - 1)].bool()
+
+
+def _only_restart(positions: Tensor, breaks: Tensor) -> bool:
+    """Whether each row counts up, and breaks off only to go back to its lowest id."""
+    lowest = positions[:, 1:] == positions.amin(1, keepdim=True)
+    return torch.equal(breaks, lowest) and not any(breaks.all(1).tolist())
 
 
 def _from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
