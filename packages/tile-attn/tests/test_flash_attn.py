@@ -5,10 +5,12 @@ import math
 
 import pytest
 import torch
-from attention_reference import assert_near, leaves, paginate, reference
+from attention_reference import assert_near, bias_of, heads_first, leaves, paginate, reference
 
 import tile_attn
-from tile_attn import compat
+from tile_attn import _backends, _checks, compat
+from tile_attn._call import Options
+from tile_attn.compat import _passes
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
@@ -40,6 +42,14 @@ SIGNATURES = {
 def machine(request, any_target):
     """The adapters pick the back end themselves."""
     return any_target(request.param)
+
+
+@pytest.fixture(params=["cpu", "torch-gpu", "mma", "wgmma", "triton"])
+def steered(request, any_target, monkeypatch):
+    """Each back end, as the one that the adapters pick."""
+    target, choose = any_target(request.param), _backends.choose
+    monkeypatch.setattr(_backends, "choose", lambda call, _: choose(call, target.backend))
+    return target
 
 
 def integers(values, target):
@@ -83,6 +93,78 @@ def test_negative_numbers_turn_options_off():
     assert torch.equal(out, tile_attn.attention(q, k, v))
 
 
+@pytest.mark.parametrize("convert", [torch.tensor, lambda sides: torch.tensor(sides).numpy()])
+def test_a_window_may_be_an_array(steered, convert):
+    q, k, v = steered.inputs(3, 9, batch=1, heads=2, dim=16)
+    expected = [reference(q.double(), k.double(), v.double(), window=(2, None))[0]]
+    for function in (compat.flash_attn_func, compat.flash_attn_with_kvcache):
+        assert_near([function(q, k, v, window_size=convert([2, -1]))], expected)
+
+
+def test_probabilities_without_dropout(steered):
+    q, k, v = steered.inputs(5, 9, batch=1, heads=2, dim=16)
+    *results, weights = compat.flash_attn_func(q, k, v, return_attn_probs=True)
+    assert_near(results, reference(q.double(), k.double(), v.double()))
+    assert (weights.shape, weights.dtype) == ((0,), q.dtype)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_probabilities_show_what_was_dropped(steered, packed, monkeypatch):
+    monkeypatch.setattr(_passes, "_SCORES_PER_BLOCK", 500)
+    q, k, v = steered.inputs(21, 18, heads=2, kv_heads=1, dim=16)
+    slopes = torch.tensor([[0.1, 0.2], [0.3, 9.0]], device=q.device)  # The last makes weights of 0.
+    options = (0.25, None, True, (-1, -1), 0.0, slopes, False, True)
+    if packed:
+        bounds = (integers([0, 21, 42], steered), integers([0, 18, 36], steered), 21, 18)
+        flat = [t.flatten(0, 1) for t in (q, k, v)]
+        out, lse, weights = compat.flash_attn_varlen_func(*flat, *bounds, *options)
+        assert lse.shape == (2, 42)
+        with pytest.raises(ValueError, match="must cover the longest"):
+            compat.flash_attn_varlen_func(*flat, *bounds[:3], 17, *options)
+    else:
+        out, lse, weights = compat.flash_attn_func(q, k, v, *options)
+    assert weights.shape == (2, 2, 128, 128)
+
+    bias = bias_of(q, k, causal=True, alibi_slopes=slopes)
+    queries, keys, values = heads_first(q.double(), k.double(), v.double())
+    exact = (queries @ keys.mT / 4 + bias).softmax(3).nan_to_num()
+    signed = weights[..., :21, :18].double()
+    assert weights.count_nonzero() == signed.count_nonzero()
+    assert_near([signed.abs()], [(exact / exact.amax(3, keepdim=True)).nan_to_num()])
+    assert_near([out.view_as(q)], [(exact * (signed >= 0) / 0.75 @ values).transpose(1, 2)])
+    visible = bias > -math.inf
+    assert 0.15 < (signed[1, 1] < 0).sum() / visible[1, 1].sum() < 0.35
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(causal=True, dropout_p=0.2),
+        Options(window=(3, 2), softcap=2.0, alibi_slopes=torch.tensor([0.1, 0.3])),
+    ],
+    ids=["dropout", "scores"],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_backward_pass_from_the_results_of_more_keys(steered, options, packed, monkeypatch):
+    monkeypatch.setattr(_passes, "_SCORES_PER_BLOCK", 200)
+    q, k, v = leaves(steered.inputs(14, 11, batch=1, heads=2, kv_heads=1, dim=20))
+    slopes = None if options.alibi_slopes is None else options.alibi_slopes.to(q.device)
+    options = options._replace(alibi_slopes=slopes, return_lse=True)
+    call = _checks.dense_call(q, k, v, options)
+    if packed:
+        offsets = integers([1, 5, 5, 13], steered), integers([0, 2, 4, 10], steered)
+        call = _checks.packed_call(q[0], k[0], v[0], *offsets, options)
+    out, lse, _, seed = _passes.forward(call, None)
+    other = torch.randn_like(out), torch.randn_like(lse)
+    other[1][..., 1] = -math.inf  # This query sees no key in either part.
+    out, lse = tile_attn.merge([(out, lse), other])
+    upstream = torch.randn_like(out)
+    *gradients, dots = _passes.backward(call._replace(seed=seed), out, lse, upstream)
+    assert_near(gradients, torch.autograd.grad(out, (q, k, v), upstream))
+    rows = slice(1, 13)
+    assert_near([dots[..., rows]], [(out.double() * upstream).sum(3).mT[..., rows]])
+
+
 def test_packed_queries_against_pages(machine):
     q, k, v = machine.inputs(6, 48, batch=3)
     q_lengths, k_lengths = [6, 2, 4], [48, 2, 17]
@@ -101,6 +183,9 @@ def test_packed_queries_against_pages(machine):
     assert_near([out], [torch.cat(expected)])
     with pytest.raises(ValueError, match="3 sequences of up to 32 keys"):
         compat.flash_attn_varlen_func(queries, *pages, *bounds, block_table=table[:, :2])
+    table[2, 1] = -1
+    with pytest.raises(ValueError, match="the pages in use"):
+        compat.flash_attn_varlen_func(queries, *pages, *bounds, block_table=table)
 
 
 def rotated(x, angles, interleaved):
@@ -181,6 +266,121 @@ def test_a_cache_without_new_keys(machine, cache_seqlens, keys):
     assert_near([out], [reference(q.double(), k[:, :keys].double(), v[:, :keys].double())[0]])
 
 
+def test_a_cache_with_more_rows_than_q(steered):
+    q, k, v = steered.inputs(1, 1, heads=2, dim=16)
+    _, *caches = steered.inputs(1, 8, batch=3, dim=16)
+    expected = [cache.clone() for cache in caches]
+    out = compat.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=5)
+    expected[0][:2, 5:6], expected[1][:2, 5:6] = k, v
+    assert all(map(torch.equal, caches, expected))
+    assert_near([out], [reference(q.double(), *(t[:2, :6].double() for t in expected))[0]])
+
+
+def appending(target, new, **layout):
+    """Two rows, against four pages of 4 slots. The first row's tokens go to the very last slots."""
+    q, k, v = target.inputs(new, new, heads=2, dim=16)
+    _, *caches = target.inputs(1, 4, batch=4, dim=16)
+    before = [cache.clone() for cache in caches]
+    written = [cache.clone() for cache in caches]
+    written[0][3, -new:], written[1][3, -new:] = k[0], v[0]
+    layout = {name: integers(values, target) for name, values in layout.items()}
+
+    def append():
+        return compat.flash_attn_with_kvcache(q, *caches, k, v, **layout)
+
+    return append, q, caches, before, written
+
+
+@pytest.mark.parametrize(
+    ("new", "layout"),
+    [
+        (
+            1,
+            {"cache_seqlens": [3, -1], "block_table": [[3, -1], [-1, -1]]},
+        ),  # As transformers pads.
+        (1, {"cache_seqlens": [3, -1], "block_table": [[3, -1], [0, 0]]}),
+        (1, {"cache_seqlens": [3, 3], "block_table": [[3, -1], [-1, -1]]}),
+        (2, {"cache_seqlens": [2, 99], "block_table": [[3, -1], [-1, -1]]}),
+        (2, {"cache_seqlens": [2, 2], "cache_batch_idx": [3, -1]}),
+    ],
+)
+def test_a_padded_row_writes_nothing(steered, new, layout):
+    append, q, caches, _, written = appending(steered, new, **layout)
+    out = append()
+    assert all(map(torch.equal, caches, written))
+    assert_near([out[:1]], [reference(q[:1].double(), *(t[3:].double() for t in written))[0]])
+    assert not out[1].any()
+
+
+def test_a_batch_of_padding_writes_nothing(steered):
+    layout = {"cache_seqlens": [0, 3], "block_table": [[-1], [-1]]}
+    append, _, caches, before, _ = appending(steered, 1, **layout)
+    assert not append().any()
+    assert all(map(torch.equal, caches, before))
+
+
+@pytest.mark.parametrize(
+    ("word", "new", "layout"),
+    [
+        ("page", 1, {"cache_seqlens": [3, 7], "block_table": [[3, -1], [0, -1]]}),
+        ("page", 2, {"cache_seqlens": [2, 4], "block_table": [[3, -1], [0, 4]]}),
+        ("page", 1, {"cache_seqlens": [3, 0], "cache_batch_idx": [3, 4]}),
+        ("lengths", 1, {"cache_seqlens": [3, 8], "block_table": [[3, -1], [0, 1]]}),
+        ("lengths", 2, {"cache_seqlens": [2, -9], "block_table": [[3, -1], [0, 1]]}),
+        ("lengths", 1, {"cache_seqlens": [3, 2**31 - 1], "cache_batch_idx": [3, 0]}),
+    ],
+)
+def test_a_token_with_no_place_is_reported_and_not_written(steered, word, new, layout):
+    append, _, caches, before, written = appending(steered, new, **layout)
+    with pytest.raises(ValueError, match=word):
+        append()
+        tile_attn.synchronize()
+    # A GPU goes on, and so serves the sound row.
+    assert any(all(map(torch.equal, caches, allowed)) for allowed in (before, written))
+
+
+def test_an_append_past_the_capacity(steered):
+    append, _, caches, before, _ = appending(steered, 1, cache_seqlens=[4, 5])
+    with pytest.raises(ValueError, match="lengths"):
+        append()
+        tile_attn.synchronize()
+    assert all(map(torch.equal, caches, before))
+
+
+def test_an_append_under_autocast_is_attended_to():
+    q, k, v = torch.randn(3, 1, 1, 2, 8)
+    with torch.autocast("cpu"):
+        out = compat.flash_attn_with_kvcache(q, *torch.zeros(2, 1, 4, 2, 8), k, v, cache_seqlens=0)
+    assert torch.equal(out, v.bfloat16())
+
+
+@pytest.mark.parametrize("new", [1, 2])
+def test_padding_needs_no_wait_and_may_change_as_a_graph_replays(kernel, new):
+    q, k, v = kernel.inputs(new, new)
+    _, *caches = kernel.inputs(1, 16)
+    lengths, table = integers([3, 5], kernel), integers([[1], [0]], kernel)
+
+    def append(caches):
+        return compat.flash_attn_with_kvcache(
+            q, *caches, k, v, cache_seqlens=lengths, block_table=table
+        )
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = append(caches)
+    table[1], lengths[1] = -1, 0
+    expected = [cache.clone() for cache in caches]
+    expected[0][1, 3 : 3 + new], expected[1][1, 3 : 3 + new] = k[0], v[0]
+    graph.replay()
+    assert all(map(torch.equal, caches, expected))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = append(expected)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(out, again)
+
+
 def test_appending_replays_in_a_graph(any_target):
     kernel = any_target("mma")
     q, k, v = kernel.inputs(1, 1)
@@ -206,7 +406,7 @@ def test_a_gradient_through_a_cache_raises():
         out.sum().backward()
 
 
-NEW, TABLE = torch.zeros(2, 1, 2, 8), torch.zeros(9, 4)
+NEW, TABLE = torch.ones(2, 1, 2, 8), torch.ones(9, 4)
 
 
 @pytest.mark.parametrize(
@@ -218,6 +418,11 @@ NEW, TABLE = torch.zeros(2, 1, 2, 8), torch.zeros(9, 4)
         ({"rotary_cos": TABLE.T, "rotary_sin": TABLE.T}, "at most 4"),
         ({"cache_seqlens": None}, "needs cache_seqlens"),
         ({"cache_seqlens": torch.tensor([1])}, "cache_seqlens must have the batch size"),
+        ({"cache_seqlens": 10}, "between 0 and 9"),
+        ({"rotary_cos": TABLE[:3], "rotary_sin": TABLE[:3]}, "lengths"),
+        ({"q": NEW[..., :4]}, "share a head dim"),
+        ({"cache_leftpad": torch.tensor([1])}, "cache_leftpad must have the batch size"),
+        ({"alibi_slopes": torch.ones(3)}, "alibi_slopes"),
         ({"k": NEW[:1]}, "to fit k_cache"),
         ({"v": NEW.half()}, "to fit v_cache"),
         (
@@ -226,17 +431,18 @@ NEW, TABLE = torch.zeros(2, 1, 2, 8), torch.zeros(9, 4)
         ),
     ],
 )
-def test_bad_cache_arguments(change, message):
+def test_bad_cache_arguments_write_nothing(change, message):
     good = dict.fromkeys(("q", "k", "v"), NEW) | {"cache_seqlens": 3}
     caches = {name: torch.zeros(2, 9, 2, 8) for name in ("k_cache", "v_cache")}
     with pytest.raises(ValueError, match=message):
         compat.flash_attn_with_kvcache(**good | caches | change)
+    assert not any(cache.any() for cache in caches.values())
 
 
 def test_bad_training_arguments():
     q = torch.zeros(1, 5, 2, 8)
-    with pytest.raises(NotImplementedError, match="return_attn_probs"):
-        compat.flash_attn_func(q, q, q, return_attn_probs=True)
+    with pytest.raises(TypeError, match="window must be a pair"):
+        compat.flash_attn_func(q, q, q, window_size=torch.tensor([1, 2, 3]))
     with pytest.raises(ValueError, match=r"kv must have the shape \[batch, length, 2, heads"):
         compat.flash_attn_kvpacked_func(q, torch.stack([q, q, q], dim=2))
 

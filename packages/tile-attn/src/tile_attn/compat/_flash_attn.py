@@ -1,12 +1,15 @@
-"""flash-attn 2's functions for training. None of them needs the longest lengths."""
+"""flash-attn 2's functions for training."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tile_attn import _cache, _checks
-from tile_attn._attention import attention, attention_varlen
+from tile_attn import _backends, _cache, _checks
+from tile_attn._call import Call, Options
+from tile_attn.compat import _passes
+
+WindowSize = tuple[int, int] | Tensor
 
 
 def flash_attn_func(
@@ -16,17 +19,26 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
-    """flash-attn 2's function of this name."""
-    _refuse_probabilities(return_attn_probs)
-    options = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    out: Tensor = attention(q, k, v, dropout_p=dropout_p, deterministic=deterministic, **options)
-    return out
+) -> Any:
+    """flash-attn 2's function of this name.
+
+    Returns:
+        The output. With `return_attn_probs`, the log-sum-exp and the weights follow it. The weights
+        are empty without dropout. With it they are [batch, heads, queries, keys], padded to
+        multiples of 128. Each is relative to the largest of its row, and is negative if dropped.
+    """
+    options = translate_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
+    )
+    if not return_attn_probs:
+        return _backends.run(_checks.dense_call(q, k, v, options), None)[0]
+    call = _checks.dense_call(q, k, v, options._replace(return_lse=True))
+    return _passes.forward(call, (q.shape[1], k.shape[1]))[:3]
 
 
 def flash_attn_kvpacked_func(
@@ -35,18 +47,16 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_func` with kv as [batch, length, 2, key heads, dim]."""
-    _refuse_probabilities(return_attn_probs)
-    options = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     k, v = _unstack("kv", kv, "batch, length, 2, heads, dim")
-    out: Tensor = attention(q, k, v, dropout_p=dropout_p, deterministic=deterministic, **options)
-    return out
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -54,18 +64,16 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_func` with qkv as [batch, length, 3, heads, dim]."""
-    _refuse_probabilities(return_attn_probs)
-    options = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     q, k, v = _unstack("qkv", qkv, "batch, length, 3, heads, dim")
-    out: Tensor = attention(q, k, v, dropout_p=dropout_p, deterministic=deterministic, **options)
-    return out
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -79,33 +87,29 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """flash-attn 2's function of this name.
 
-    With a `block_table`, k and v are [pages, page size, key heads, dim]. The keys in use are then
-    copied, and their count is read on the host.
+    The longest lengths only give the size of the weights that `return_attn_probs` asks for. With a
+    `block_table`, k and v are [pages, page size, key heads, dim]. The keys in use are then copied,
+    and their count is read on the host.
     """
-    _refuse_probabilities(return_attn_probs)
-    options = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if block_table is not None:
-        k, v, cu_seqlens_k = _pack_pages(q, k, v, cu_seqlens_k, block_table)
-    out: Tensor = attention_varlen(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        **options,
+    options = translate_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
     )
-    return out
+    if return_attn_probs:
+        options = options._replace(return_lse=True)
+    call = varlen_call(q, k, v, cu_seqlens_q, cu_seqlens_k, options, block_table)
+    if not return_attn_probs:
+        return _backends.run(call, None)[0].squeeze(0)
+    out, lse, weights, _ = _passes.forward(call, (max_seqlen_q, max_seqlen_k))
+    return out.squeeze(0), lse.squeeze(0), weights
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -118,27 +122,17 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_varlen_func` with kv as [tokens, 2, key heads, dim]."""
-    _refuse_probabilities(return_attn_probs)
-    options = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     k, v = _unstack("kv", kv, "tokens, 2, heads, dim")
-    out: Tensor = attention_varlen(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        **options,
-    )
-    return out
+    bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(q, k, v, *bounds, *options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -148,48 +142,94 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_varlen_func` with qkv as [tokens, 3, heads, dim]."""
-    _refuse_probabilities(return_attn_probs)
-    options = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     q, k, v = _unstack("qkv", qkv, "tokens, 3, heads, dim")
-    out: Tensor = attention_varlen(
-        q, k, v, cu_seqlens, dropout_p=dropout_p, deterministic=deterministic, **options
-    )
-    return out
+    bounds = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(q, k, v, *bounds, *options, return_attn_probs)
 
 
 def translate_options(
     softmax_scale: float | None,
     causal: bool,
-    window_size: tuple[int, int],
+    window_size: WindowSize,
     softcap: float | None,
     alibi_slopes: Tensor | None,
-) -> dict[str, Any]:
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Options:
     """To flash-attn, any negative side is no limit, and any cap that is not positive is no cap."""
     window: Any = window_size
+    if not isinstance(window, (tuple, list)) and hasattr(window, "tolist"):  # torch or NumPy.
+        window = window.tolist()
     if isinstance(window, (tuple, list)):
         window = tuple(None if side is None or side < 0 else side for side in window)
-    return {
-        "scale": softmax_scale,
-        "causal": causal,
-        "window": window,
-        "softcap": None if softcap is None or softcap <= 0 else softcap,
-        "alibi_slopes": alibi_slopes,
-    }
+    return Options(
+        causal=causal,
+        scale=softmax_scale,
+        window=window,
+        softcap=None if softcap is None or softcap <= 0 else softcap,
+        alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        return_lse=return_lse,
+    )
 
 
-def _refuse_probabilities(wanted: bool) -> None:
-    if wanted:
-        raise NotImplementedError(
-            "return_attn_probs is not supported: tile_attn.attention(return_lse=True) "
-            "gives the log-sum-exp"
-        )
+def varlen_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    options: Options,
+    table: Tensor | None = None,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+) -> Call:
+    """A packed call. Each sequence may lie in pages, and use only its keys from start to end."""
+    if table is None and starts is None and ends is None:
+        return _checks.packed_call(q, k, v, q_offsets, k_offsets, options)
+    axes = "tokens, heads, dim" if table is None else "pages, page size, heads, dim"
+    _checks.check_tensor("k", k, axes)
+    _checks.check_tensor("v", v, axes)
+    k_offsets = _checks.check_integers("cu_seqlens_k", k_offsets, "sequences + 1", q)
+    lengths = k_offsets.diff()
+    starts = torch.zeros_like(lengths) if starts is None else starts
+    ends = lengths if ends is None else ends
+    for name, bounds in (("leftpad_k", starts), ("seqused_k", ends)):
+        if _checks.check_integers(name, bounds, "sequences", q).shape != lengths.shape:
+            raise ValueError(f"{name} must hold {len(lengths)} entries, not {len(bounds)}")
+    if table is None:
+        fits = (k_offsets[:-1] >= 0) & (k_offsets[:-1] + ends <= len(k))
+        room = f"k holds {len(k)} keys"
+    else:
+        table = _checks.check_integers("block_table", table, "sequences, pages", q)
+        capacity = _cache.capacity(k, table)
+        fits = (ends <= capacity) & (len(table) == len(lengths))
+        room = f"block_table holds {len(table)} sequences of up to {capacity} keys"
+    if not (fits & (starts >= 0) & (starts <= ends)).all():
+        spans = list(zip(starts.tolist(), ends.tolist(), strict=True))
+        raise ValueError(f"{room}, which do not fit the sequences' starts and ends {spans}")
+
+    offsets = torch.nn.functional.pad((ends - starts).cumsum(0), (1, 0))
+    rows = torch.repeat_interleave(offsets.diff())
+    slots = torch.arange(len(rows), device=q.device) - offsets[rows] + starts[rows]
+    index: tuple[Tensor, ...]
+    if table is None:
+        index = (k_offsets[rows] + slots,)
+    else:
+        index = _cache.locate(k, table, rows, slots)
+        if ((index[0] < 0) | (index[0] >= len(k))).any():
+            raise ValueError(f"the pages in use in block_table must lie from 0 to {len(k) - 1}")
+    return _checks.packed_call(q, k[index], v[index], q_offsets, offsets, options)
 
 
 def _unstack(name: str, stacked: Tensor, axes: str) -> tuple[Tensor, ...]:
@@ -198,26 +238,3 @@ def _unstack(name: str, stacked: Tensor, axes: str) -> tuple[Tensor, ...]:
     if stacked.shape[-3] != len(name):
         raise ValueError(f"{name} must have the shape [{axes}], not {list(stacked.shape)}")
     return stacked.unbind(-3)
-
-
-def _pack_pages(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, table: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Copy each sequence's keys and values out of its pages, and return them with their offsets."""
-    _checks.check_tensor("k", k, "pages, page size, heads, dim")
-    _checks.check_tensor("v", v, "pages, page size, heads, dim")
-    offsets = _checks.check_integers("cu_seqlens_k", offsets, "sequences + 1", q)
-    table = _checks.check_integers("block_table", table, "sequences, pages", q)
-    lengths = offsets.diff()
-    capacity = _cache.capacity(k, table)
-    counts = lengths.tolist()
-    if len(counts) != len(table) or not all(0 <= count <= capacity for count in counts):
-        raise ValueError(
-            f"block_table holds {len(table)} sequences of up to {capacity} keys, "
-            f"but cu_seqlens_k gives the lengths {counts}"
-        )
-    offsets = offsets - offsets[0]
-    rows = torch.repeat_interleave(lengths, output_size=sum(counts))
-    slots = torch.arange(len(rows), device=q.device) - offsets[rows]
-    index = _cache.locate(k, table, rows, slots)
-    return k[index], v[index], offsets

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from tile_attn import _backends, _cache, _checks
-from tile_attn._call import Options, needs_gradient
-from tile_attn.compat._flash_attn import translate_options
+from tile_attn._call import needs_gradient
+from tile_attn._faults import Fault, report
+from tile_attn.compat import _rotary
+from tile_attn.compat._flash_attn import WindowSize, translate_options
 
 
 def flash_attn_with_kvcache(
@@ -24,7 +26,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -35,6 +37,10 @@ def flash_attn_with_kvcache(
 
     k and v are written into the caches from slot `cache_seqlens` on, which counts any left padding
     and is not advanced. Pages may have any size. `num_splits` is a tuning hint, and is not used.
+
+    A new token whose slot or page does not exist is not written, and is reported as `decode`
+    reports a wrong length or page. But a row is padding, and gets zeros, if all its entries in
+    `block_table` or `cache_batch_idx` are negative, or if its length with the new tokens is 0.
     """
     if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("pass k together with v, and rotary_cos together with rotary_sin")
@@ -44,34 +50,43 @@ def flash_attn_with_kvcache(
         raise ValueError("appending k and v needs cache_seqlens, which says where they go")
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         _checks.check_tensor(name, tensor, "batch or pages, length, heads, dim")
-    translated = translate_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options = Options(return_lse=return_softmax_lse, **translated)
-    table = _page_table(q, block_table, cache_batch_idx)
-    lengths = _lengths(q, cache_seqlens, _cache.capacity(k_cache, table))
+    options = translate_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, return_lse=return_softmax_lse
+    )
     inputs = (q, k, v, k_cache, v_cache)
 
     with torch.no_grad():
+        table = _page_table(q, block_table, cache_batch_idx)
+        if table is None and k_cache.shape[0] > q.shape[0]:
+            k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+        lengths = _lengths(q, cache_seqlens, _cache.capacity(k_cache, table))
+        call = _checks.cache_call(q, k_cache, v_cache, lengths, table, options)
+        if cache_leftpad is not None:
+            starts = _checks.check_rows("cache_leftpad", cache_leftpad, "batch", q)
+            call = call._replace(starts=starts)
+
         if k is not None and v is not None:
             _check_new_tokens("k", k, k_cache, q.shape[0], None)
             _check_new_tokens("v", v, v_cache, q.shape[0], k.shape[1])
-            slots = _consecutive(lengths, k.shape[1])
+            ends = lengths + k.shape[1]
+            if table is not None and table.shape[1] > 0:
+                ends = ends.masked_fill(table.amax(1) < 0, 0)
             if rotary_cos is not None and rotary_sin is not None:
+                _rotary.check_tables(rotary_cos, rotary_sin, q)
                 # Without a diagonal, all queries count as standing at the first new slot.
                 ordered = causal or options.window != (None, None)
-                q_slots = _consecutive(lengths, q.shape[1] if ordered else 1)
-                q = _rotate(q, rotary_cos, rotary_sin, q_slots, rotary_interleaved)
-                k = _rotate(k, rotary_cos, rotary_sin, slots, rotary_interleaved)
-            rows = torch.arange(q.shape[0], device=q.device)[:, None]
-            index = _cache.locate(k_cache, table, rows, slots)
-            k_cache[index] = k
-            v_cache[index] = v
-            lengths = lengths + k.shape[1]
-
-        call = _checks.cache_call(q, k_cache, v_cache, lengths, table, options)
-        if cache_leftpad is not None:
-            call = call._replace(
-                starts=_checks.check_rows("cache_leftpad", cache_leftpad, "batch", q)
-            )
+                count = max(k.shape[1], q.shape[1] if ordered else 1)
+                cos, sin = _rotary.look_up(
+                    rotary_cos, rotary_sin, _consecutive(lengths, count), (ends != 0)[:, None]
+                )
+                q, k = (
+                    _rotary.rotate(x, cos[:, :tokens], sin[:, :tokens], rotary_interleaved)
+                    for x, tokens in ((q, q.shape[1] if ordered else 1), (k, k.shape[1]))
+                )
+            _append((k_cache, v_cache), (k, v), table, lengths, ends)
+            # Under autocast the call holds copies, which lack the new tokens.
+            q, k_cache, v_cache = (t.to(call.q.dtype) for t in (q, k_cache, v_cache))
+            call = call._replace(q=q, k=k_cache, v=v_cache, lengths=ends)
         out, lse = _backends.run(call, None)
 
     if needs_gradient(*inputs):
@@ -107,16 +122,19 @@ def _page_table(q: Tensor, block_table: Tensor | None, rows: Tensor | None) -> T
 def _lengths(q: Tensor, cache_seqlens: int | Tensor | None, capacity: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
         return _checks.check_rows("cache_seqlens", cache_seqlens, "batch", q)
-    length = capacity if cache_seqlens is None else min(cache_seqlens, capacity)
+    length = capacity if cache_seqlens is None else cache_seqlens
+    if not 0 <= length <= capacity:
+        raise ValueError(f"cache_seqlens must lie between 0 and {capacity}, not {length}")
     return q.new_full((q.shape[0],), length, dtype=torch.int32)
 
 
 def _consecutive(first: Tensor, count: int) -> Tensor:
-    return first.clamp(min=0)[:, None] + torch.arange(count, device=first.device)
+    return first[:, None] + torch.arange(count, device=first.device)
 
 
 def _check_new_tokens(name: str, new: Tensor, cache: Tensor, batch: int, count: int | None) -> None:
     _checks.check_tensor(name, new, "batch, new tokens, heads, dim")
+    _checks.check_device(name, new, cache)
     shape = (batch, new.shape[1] if count is None else count, *cache.shape[2:])
     if new.shape != shape or new.dtype != cache.dtype:
         raise ValueError(
@@ -125,21 +143,41 @@ def _check_new_tokens(name: str, new: Tensor, cache: Tensor, batch: int, count: 
         )
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """Turn pairs of the leading channels: neighbours if interleaved, or else one from each half."""
-    if cos.ndim != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[3]:
-        raise ValueError(
-            f"rotary_cos and rotary_sin must both be [positions, at most {x.shape[3] // 2}], "
-            f"not {list(cos.shape)} and {list(sin.shape)}"
-        )
-    pairs = cos.shape[1]
-    precise = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[positions][:, :, None].to(precise) for table in (cos, sin))
-    if interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+def _append(
+    caches: tuple[Tensor, Tensor],
+    tokens: tuple[Tensor, Tensor],
+    table: Tensor | None,
+    lengths: Tensor,
+    ends: Tensor,
+) -> None:
+    """Write each token that has a place, without learning on the host which those are."""
+    batch, count = tokens[0].shape[:2]
+    capacity = _cache.capacity(caches[0], table)
+    if batch * count == 0:
+        return
+    if count > capacity:
+        raise ValueError(f"a row of the cache has {capacity} slots, too few for {count} new tokens")
+    # The back end reports a single token, which it always reads. On a GPU that saves kernels.
+    reports = count > 1 or not lengths.is_cuda
+    wanted = _consecutive(lengths, count)
+    slots = wanted.clamp(0, capacity - 1)
+    fits = slots == wanted
+    if reports:
+        slots = report(slots, ~fits & (ends != 0)[:, None], Fault.LENGTHS)
+    numbers = torch.arange(batch * count, device=slots.device)
+    if table is None:
+        pages = numbers // count
     else:
-        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    rotated = x.clone()
-    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
-    rotated[..., second] = x[..., first] * sin + x[..., second] * cos
-    return rotated
+        wanted = table.gather(1, slots // caches[0].shape[1])
+        pages, slots = wanted.clamp(0, caches[0].shape[0] - 1), slots % caches[0].shape[1]
+        fits &= pages == wanted
+        if reports:
+            pages = report(pages, (pages != wanted) & (ends != 0)[:, None], Fault.PAGES)
+
+    # A token with no place repeats the write of one that has. If none has, one slot is written
+    # with what it holds.
+    any_fits, first = fits.flatten().max(0)
+    source = torch.where(fits.flatten(), numbers, first)
+    index = pages.flatten()[source], slots.flatten()[source]
+    for cache, new in zip(caches, tokens, strict=True):
+        cache[index] = torch.where(any_fits, new.flatten(0, 1)[source], cache[index])
