@@ -191,7 +191,8 @@ def our_wheels(wheelmill: str, arguments: Sequence[str], output: Path) -> list[P
         raise InputError(f"Cannot run {wheelmill}: {error.strerror}. Check --wheelmill.") from None
     if done.returncode:
         raise StepError("wheelmill made no wheel, so there is nothing to compare.")
-    return [Path(wheel["path"]) for wheel in json.loads(done.stdout)["wheels"]]
+    paths = (wheel["path"] for wheel in json.loads(done.stdout)["wheels"])
+    return [Path(path) for path in paths if not path.endswith("-any.whl")]
 
 
 def judge(plain: PlainBuild, plain_wheel: Path, our_wheel: Path) -> Report:
@@ -244,9 +245,9 @@ def _run(args: argparse.Namespace, for_wheelmill: Sequence[str]) -> dict[Path, R
         folder = Path(args.folder or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         targets = None if project.is_adhoc else targets or workshop.settings.targets
         plains = []
-        for variant in selection.variants(
-            project.plan(targets=targets), Platform.host(), workshop.reporter
-        ):
+        plan = project.plan(targets=targets)
+        chosen = selection.variants(plan, Platform.host(), workshop.reporter)
+        for variant in [v for v in chosen if not v.package.declared.pure] or chosen:
             if not isinstance(variant, CudaVariant):
                 raise InputError("The pure wheel has nothing compiled. Choose a group of GPUs.")
             plains.append(PlainBuild(variant, workshop, dict(args.plain_env)))

@@ -162,7 +162,9 @@ class Pipeline:
         made = {f"{tag.interpreter}-{tag.abi}" for tag in WheelName.parse(wheel.name).tags}
         is_compiled = not wheel.name.endswith("-any.whl")
         if is_compiled and isinstance(variant, PureVariant):
-            raise StepError(f"The pure build made {wheel.name}. Make pure-env turn compiling off.")
+            is_pure = variant.package.declared.pure
+            advice = "Drop `pure`." if is_pure else "Make pure-env turn compiling off."
+            raise StepError(f"The pure build made {wheel.name}. {advice}")
         # A CUDA variant with nothing compiled is left to the gate, which explains it.
         if not is_compiled or variant.tag.rsplit("-", 1)[0] in made:
             return variant

@@ -111,6 +111,7 @@ class Project:
         with workshop.cache.in_use():
             plan = self._plan_of_snapshots(self.dist, False, targets)
             variants = selection.variants(plan, Platform.host(), workshop.reporter)
+            variants = [v for v in variants if not v.package.declared.pure] or variants
             if len(names := dict.fromkeys(variant.name for variant in variants)) > 1:
                 raise InputError(f"Choose a package with --package: {', '.join(names)}.")
             variant = max(variants, key=lambda variant: len(variant.targets))

@@ -75,7 +75,8 @@ def make_plan(
     notes = list(_new_toolkits(matrix.spec, locked_arches))
     for index, entry in enumerate(matrix.spec.packages):
         pure = _pure_variant(matrix, index, _package(matrix, index, fetch), identify, nightly)
-        cells = list(_cells(matrix.spec, entry, pure))
+        declared = pure.package.declared
+        cells = [] if declared.pure else list(_cells(matrix.spec, entry, pure))
         every_cell += cells
         notes += _unserved_pythons(matrix.spec, entry, pure.package)
         if targets:
@@ -85,7 +86,7 @@ def make_plan(
         else:
             labelled = [v for cell in cells for v in _groups(matrix, cell, locked_arches)]
             variants += [*labelled, *_defaults(matrix, labelled)]
-        if pure.package.declared.pure_env is not None:
+        if declared.pure or declared.pure_env is not None:
             variants.append(pure)
     notes += [*check_exclusions(matrix, every_cell), *dict.fromkeys(_defaults_off_pypi(variants))]
     notes += dict.fromkeys(_triton_notes(matrix, variants))

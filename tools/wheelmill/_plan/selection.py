@@ -38,7 +38,9 @@ class Selection:
         if self.scope == "pypi" and list(self.groups) == [PURE] and not has_pure:
             reporter.note("No package has a pure wheel, so only sdists are made.")
             return []
-        chosen = self._of_packages([variant for variant in plan.variants if variant.kind in kinds])
+        # A pure package's one wheel is in every scope.
+        chosen = [v for v in plan.variants if v.kind in kinds or v.package.declared.pure]
+        chosen = self._of_packages(chosen)
         chosen = _narrow(chosen, "CUDA version", self._cudas(), lambda v: v.label.cuda)
         chosen = _narrow(chosen, "variant", self.groups, lambda v: v.label.group)
         torches = list(map(parse_torch, self.torches))
@@ -96,8 +98,9 @@ def _platform_of(variant: Variant) -> Platform | None:
 
 def _own(variants: list[Variant], host: Platform) -> list[Variant]:
     own = [variant for variant in variants if host.runs_wheels_for(variant.platform)]
-    if variants and not own:
-        others = ", ".join(sorted({str(variant.platform) for variant in variants}))
+    compiled = [variant for variant in variants if not variant.package.declared.pure]
+    if compiled and all(variant.package.declared.pure for variant in own):
+        others = ", ".join(sorted({str(variant.platform) for variant in compiled}))
         raise InputError(
             "The matrix has no such wheel for this machine. "
             f"Add its platform to the matrix, or name one with --platform: {others}."

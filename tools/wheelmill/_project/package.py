@@ -115,6 +115,8 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
     declared = overlaid(declared, entry) if entry else declared
     if declared.torch_headers_only and declared.torch_abi != "stable":
         raise InputError(f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.')
+    if declared.pure and declared.triton:
+        raise InputError(f"{path}: a pure package has no precompiled Triton kernels. Drop one.")
     project, build_requires = pyproject.project, pyproject.build_system.requires
 
     def parsed(texts: Iterable[str]) -> Requirements:

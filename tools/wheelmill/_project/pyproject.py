@@ -106,6 +106,7 @@ class Declarations(Section):
     python_tag: str | None = Field(default=None, pattern=f"^({_SHARED_TAG}|{PER_PYTHON})$")
     env: dict[str, _Template] = Field(default_factory=dict)
     pass_env: Words[_Variable] = ()
+    pure: bool = False
     pure_env: dict[str, str] | None = None
     config_settings: dict[str, OneOrMore[_Template]] = Field(default_factory=dict)
     build_requires: OneOrMore[_Requirement] = ()

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from wheelmill._base.errors import InputError, listing, suggest
 from wheelmill._plan.pairs import Pair, pairs_for_wheel
 from wheelmill._plan.plan import Plan
@@ -74,6 +76,7 @@ class Tester:
                 log = cache.new_log(f"test-{wheel.path.stem}-{name}")
                 with self.workshop.reporter.step(f"Test {trial}") as progress:
                     sandbox = Sandbox(Path(folder), base, wheel, log, progress)
+                    trial.remarks += self._on_siblings(wheel, sandbox.siblings)
                     devices = detect_devices()
                     if not devices and (stub := self._driver_stub(wheel, package, base)):
                         sandbox.use_driver_stub(stub)
@@ -82,6 +85,17 @@ class Tester:
         for result in (trial.imported, trial.gpu):
             save_result(wheel.path.parent, result)
         return trial
+
+    def _on_siblings(self, wheel: DistFile, siblings: Sequence[DistFile]) -> Iterator[str]:
+        if siblings:
+            yield f"it was installed with {listing([sibling.name for sibling in siblings])}"
+        planned = self.plan.packages.keys() if self.plan else set()
+        required = {canonicalize_name(r.name) for r in wheel.distribution.requirements.required}
+        for name in sorted(required & planned - {each.distribution.name for each in siblings}):
+            yield (
+                f"no wheel of {name} that fits lies beside it, so that is sought among published "
+                "ones. Build it, to test the two together"
+            )
 
     def _driver_stub(self, wheel: DistFile, package: Package | None, base: Base) -> Path | None:
         """For a wheel that is declared to link the driver. The current torch installs nothing."""

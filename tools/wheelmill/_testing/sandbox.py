@@ -24,6 +24,7 @@ from wheelmill._project.schema import Spec
 from wheelmill._support.machine import Torch
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import RUNNING_PYTHON
+from wheelmill._testing.siblings import siblings_of
 from wheelmill._testing.torch_choice import TorchChoice
 from wheelmill._toolchain.envs import create_venv, torch_layer, write_excludes
 from wheelmill._toolchain.torch_index import TorchBuild
@@ -69,6 +70,8 @@ class Sandbox:
     def __init__(self, folder: Path, base: Base, wheel: DistFile, log: Path, progress: Progress):
         self.folder, self.base = folder, base
         self._wheel, self._log, self._progress = wheel, log, progress
+        self.siblings = siblings_of(wheel, base.pair)
+        self._own_names = {each.distribution.name for each in (wheel, *self.siblings)}
         self._env = inherited_env(only=FOR_TESTS)
         self._env |= {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         if base.emulator and base.pair:
@@ -86,7 +89,7 @@ class Sandbox:
             (pin := folder / "torch.txt").write_text(base.torch.requirement, encoding="utf-8")
             self._install_options += ["--constraints", pin.as_uri()]
         else:
-            self._install_options += write_excludes(folder, base.layers, {wheel.distribution.name})
+            self._install_options += write_excludes(folder, base.layers, self._own_names)
 
     def pass_on(self, variables: Mapping[str, str]) -> None:
         """To the package's code. The sandbox's own settings win."""
@@ -108,7 +111,8 @@ class Sandbox:
         ranges = required.torch if required.needs_torch else ()
         if torch and ranges and not any(torch.version in allowed.versions for allowed in ranges):
             raise StepError(f"The wheel requires '{ranges[0]}', not torch {torch.version}.")
-        self.install([str(self._wheel.path.absolute())], "Installing the wheel")
+        files = [str(each.path.absolute()) for each in (self._wheel, *self.siblings)]
+        self.install(files, "Installing the wheel")
         return torch
 
     def install(self, requirements: Sequence[str], what: str) -> None:
@@ -126,7 +130,7 @@ class Sandbox:
         own = {canonicalize_name(dist.name) for dist in distributions(path=[str(self.site)])}
         marks = []
         for dist in distributions(path=folders):
-            if (name := canonicalize_name(dist.name)) not in {*own, self._wheel.distribution.name}:
+            if (name := canonicalize_name(dist.name)) not in own | self._own_names:
                 info = empty_folder(
                     self.site / f"{name.replace('-', '_')}-{dist.version}.dist-info"
                 )
@@ -149,7 +153,7 @@ class Sandbox:
             needs_torch = any(
                 re.match(r"(?i)torch(?![\w.-])", text) for text in dist.requires or ()
             )
-            is_ours = canonicalize_name(dist.name) == self._wheel.distribution.name
+            is_ours = canonicalize_name(dist.name) in self._own_names
             if not needs_torch or is_ours or Version(dist.version).local:
                 continue
             wanted = f"{dist.name}=={dist.version}+{label}"
