@@ -5,6 +5,7 @@ schema: 1
 
 packages:
   - packages/tile-attn
+  - packages/tile-attn-as-flash
 
 cuda: [12.6, 12.8, 13.0]
 

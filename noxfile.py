@@ -20,8 +20,9 @@ WHEELMILL = ("--editable", ".")
 
 
 def _install(session: nox.Session, *groups: str) -> None:
-    """wheelmill, tile-attn without its CUDA kernels, and the dependency groups."""
-    packages = (*WHEELMILL, "--editable", "packages/tile-attn[triton]")
+    """wheelmill, the packages without their CUDA kernels, and the dependency groups."""
+    folders = ("packages/tile-attn[triton]", "packages/tile-attn-as-flash")
+    packages = (*WHEELMILL, *(f"--editable={folder}" for folder in folders))
     session.install(*packages, *(f"--group={g}" for g in groups), env={"TILE_ATTN_CUDA": "0"})
 
 
@@ -51,7 +52,7 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Test wheelmill, and tile-attn on the CPU."""
+    """Test wheelmill, and the packages on the CPU."""
     _install(session, "test")
     session.run("pytest", *session.posargs)
 

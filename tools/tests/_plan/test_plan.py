@@ -38,6 +38,8 @@ def test_the_shipped_matrix():
     assert gpus[f"+cu126{tag}"] == "8.0;8.6;8.9;9.0+PTX"
     assert gpus[tag] == gpus[f"+cu128{tag}"]
     assert gpus["-py3-none-any.whl"] == ""
+    (adapter,) = (name for name in gpus if name.startswith("tile_attn_as_flash"))
+    assert adapter.endswith("-py3-none-any.whl")
     assert [(cell["cuda"], cell["platform"]) for cell in output["cells"]] == [
         ("12.6", "linux-x86_64"),
         ("12.8", "linux-x86_64"),

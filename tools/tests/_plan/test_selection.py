@@ -18,13 +18,18 @@ def test_each_flag_narrows_its_axis():
     assert labels(cudas=["12.8"], groups=["sm90"], platforms=["x86_64"]) == ["cu128.sm90"]
     assert labels(cudas=["cu128"], groups=["sm90"], packages=["Tile_Attn"]) == ["cu128.sm90"]
     assert labels(groups=["all"], platforms=["aarch64"]) == ["cu130"]
-    assert labels(groups=["pure"]) == ["pure"]
-    assert labels(scope="pypi", platforms=["all"]) == ["cu128", "pure"]
+    assert labels(groups=["pure"], packages=["tile-attn"]) == ["pure"]
+    assert labels(scope="pypi", platforms=["all"]) == ["cu128", "pure", "pure"]
     with pytest.raises(InputError, match="no variant 'sm120' among the chosen"):
         labels(cudas=["12.6"], groups=["sm120"])
 
 
+def test_a_pure_package_is_built_beside_any_cuda_version():
+    assert labels(cudas=["12.6"]) == ["cu126.sm80", "cu126.sm90", "cu126", "pure"]
+    assert labels(WINDOWS, packages=["tile-attn-as-flash"]) == ["pure"]
+
+
 def test_the_whole_plan_is_what_the_host_can_build():
-    assert [len(labels(host, scope="all")) for host in BUILD_PLATFORMS] == [20, 6, 1]
+    assert [len(labels(host, scope="all")) for host in BUILD_PLATFORMS] == [21, 7, 2]
     with pytest.raises(InputError, match="no such wheel for this machine"):
         labels(WINDOWS)
