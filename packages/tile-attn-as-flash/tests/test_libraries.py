@@ -86,18 +86,17 @@ def require(library):
         pytest.skip("needs this package to be installed, with its entry point")
 
 
-@pytest.mark.parametrize(
-    "start",
-    [
-        "from transformers.utils import is_flash_attn_2_available",
-        pytest.param("", marks=pytest.mark.integration),
-    ],
-    ids=["before-torch", "after-torch"],
-)
+def test_transformers_answers_by_a_name_that_was_imported_before_torch(python):
+    require("transformers")
+    code = "from transformers.utils import is_flash_attn_greater_or_equal as reaches; import torch"
+    assert python("-c", f"{code}; print(reaches('2.8.3'), reaches('2.10'))") == "True False"
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("start", ["import transformers", ""], ids=["before-torch", "after-torch"])
 def test_transformers_trains_and_generates(python, start):
     require("transformers")
-    ending = "assert is_flash_attn_2_available()" if start else ""
-    python("-c", "\n".join([start, PRELUDE, TRANSFORMERS, ending]))
+    python("-c", "\n".join([start, PRELUDE, TRANSFORMERS]))
 
 
 @pytest.mark.integration
