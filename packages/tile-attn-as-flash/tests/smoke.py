@@ -8,7 +8,7 @@ import torch
 
 def main() -> None:
     if not any("tile_attn_as_flash" in type(finder).__module__ for finder in sys.meta_path):
-        sys.exit("importing torch did not start tile-attn-as-flash")
+        sys.exit("tile-attn-as-flash did not start by itself")
     import flash_attn
 
     q, k, v = torch.randn(3, 2, 9, 4, 16)

@@ -152,5 +152,6 @@ def test_installs_and_uninstalls_beside_a_real_one(python, tmp_path, installer, 
     install("tile-attn-as-flash")
     pip("uninstall", "flash-attn")
     assert "flash_attn is tile-attn-as-flash" in ask("-m", "tile_attn_as_flash")
+    assert "_Watcher" in ask("-c", "import sys; print(sys.meta_path)")
     names = "import importlib.metadata as m; print(*(d.name for d in m.distributions()))"
     assert set(ask("-c", names).split()) - {"pip", "setuptools"} == {"tile-attn-as-flash"}

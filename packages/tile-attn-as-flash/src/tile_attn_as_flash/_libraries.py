@@ -1,15 +1,20 @@
 """Tells transformers and diffusers that `flash_attn` can be imported, and which version it acts as.
 
 Both ask the installer's records for a distribution named flash-attn, and those rightly show none.
-So their own answers are replaced. torch runs this module on import, so it must stay light.
+So their own answers are replaced. Every Python runs this module at its start, through our .pth
+file, so it must stay light.
 """
 
-import sys
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any
+from __future__ import annotations
 
-from tile_attn_as_flash import FLASH_ATTN_VERSION, _finding
+import sys
+
+from tile_attn_as_flash import FLASH_ATTN_VERSION
+
+TYPE_CHECKING = False  # typing takes longer to import than all of this.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
 
 
 def tell_them() -> None:
@@ -30,20 +35,19 @@ def _tell_transformers(checks: dict[str, Any]) -> None:
 
     available = checks["is_flash_attn_2_available"]
     for answer in (is_flash_attn_2_available, is_flash_attn_greater_or_equal):
-        _replace_everywhere(answer.__name__, checks[answer.__name__], answer)
+        _replace_everywhere(checks[answer.__name__], answer)
 
 
 def _tell_diffusers(checks: dict[str, Any]) -> None:
     checks.update(_flash_attn_available=True, _flash_attn_version=FLASH_ATTN_VERSION)
 
 
-def _replace_everywhere(name: str, old: object, new: object) -> None:
-    """Modules that were loaded before torch have imported the old one by its name."""
+def _replace_everywhere(old: object, new: object) -> None:
+    """Modules that are loaded already may have imported the old one, under any name."""
     for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
+        if issubclass(type(module), type(sys)):
             names = object.__getattribute__(module, "__dict__")  # This wakes no lazy module.
-            if names.get(name) is old:
-                names[name] = new
+            names.update({name: new for name, value in list(names.items()) if value is old})
 
 
 # For each library, what must be defined in its utils.import_utils before it can be told.
@@ -74,6 +78,8 @@ class _Watcher:
     def look(self) -> None:
         for library, (names, tell) in list(self._waiting.items()):
             checks = getattr(sys.modules.get(f"{library}.utils.import_utils"), "__dict__", {})
-            is_ready = checks.keys() >= names and self._waiting.pop(library, None)
-            if is_ready and not _finding.other_package():
-                tell(checks)
+            if checks.keys() >= names and self._waiting.pop(library, None):
+                from tile_attn_as_flash import _finding
+
+                if not _finding.other_package():
+                    tell(checks)

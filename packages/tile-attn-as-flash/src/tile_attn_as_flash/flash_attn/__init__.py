@@ -26,4 +26,4 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_libraries.tell_them()  # torch does not, where its loading of extensions is turned off.
+_libraries.tell_them()  # For where neither the .pth file nor torch has.
