@@ -8,9 +8,9 @@ import torch
 from attention_reference import assert_near, bias_of, heads_first, leaves, paginate, reference
 
 import tile_attn
-from tile_attn import _backends, _checks, compat
+from tile_attn import _backends, _checks, _triton_support, compat
 from tile_attn._call import Options
-from tile_attn.compat import _passes
+from tile_attn.compat import _passes, _rotary
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
@@ -49,6 +49,8 @@ def steered(request, any_target, monkeypatch):
     """Each back end, as the one that the adapters pick."""
     target, choose = any_target(request.param), _backends.choose
     monkeypatch.setattr(_backends, "choose", lambda call, _: choose(call, target.backend))
+    if target.backend == "torch":  # As where Triton cannot compile.
+        monkeypatch.setattr(_triton_support, "failure", lambda device: "it is a test")
     return target
 
 
@@ -202,6 +204,20 @@ def rotated(x, angles, interleaved):
     return torch.cat([turned, x[..., 2 * pairs :].double()], dim=-1)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("pairs", "inplace"), [(10, False), (3, False), (3, True)])
+def test_rotating_a_view(steered, interleaved, pairs, inplace):
+    whole = steered.randn(2, 3, 2, 4, 20)
+    x, before = whole[:, :, 1].transpose(1, 2), whole.clone()
+    angles = 6 * torch.rand(4, pairs, dtype=torch.float64, device=x.device)
+    expected = torch.stack([rotated(row, angles, interleaved) for row in x])
+    tables = angles.cos().float(), angles.sin().float()
+    assert_near([_rotary.rotate(x[1], *tables, interleaved)], [expected[1]])
+    assert_near([_rotary.rotate(x, *tables, interleaved, inplace)], [expected])
+    assert torch.equal(whole[:, :, 0], before[:, :, 0])
+    assert torch.equal(whole, before) != inplace
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "paged", "indexed", "left-padded"])
 @pytest.mark.parametrize("rotary", [None, "interleaved", "halves"])
 @pytest.mark.parametrize(
@@ -327,6 +343,7 @@ def test_a_batch_of_padding_writes_nothing(steered):
         ("page", 1, {"cache_seqlens": [3, 0], "cache_batch_idx": [3, 4]}),
         ("lengths", 1, {"cache_seqlens": [3, 8], "block_table": [[3, -1], [0, 1]]}),
         ("lengths", 2, {"cache_seqlens": [2, -9], "block_table": [[3, -1], [0, 1]]}),
+        ("lengths", 2, {"cache_seqlens": [2, 2**31 - 1], "block_table": [[3, -1], [0, 1]]}),
         ("lengths", 1, {"cache_seqlens": [3, 2**31 - 1], "cache_batch_idx": [3, 0]}),
     ],
 )

@@ -10,6 +10,7 @@ from tile_attn._call import needs_gradient
 from tile_attn._faults import Fault, report
 from tile_attn.compat import _rotary
 from tile_attn.compat._flash_attn import WindowSize, translate_options
+from tile_attn.compat._fused import fused
 
 
 def flash_attn_with_kvcache(
@@ -157,13 +158,18 @@ def _append(
         return
     if count > capacity:
         raise ValueError(f"a row of the cache has {capacity} slots, too few for {count} new tokens")
-    # The back end reports a single token, which it always reads. On a GPU that saves kernels.
-    reports = count > 1 or not lengths.is_cuda
+    if kernels := fused(tokens[0]):
+        # The back end reports the rest, as it comes to read them. That saves kernels.
+        if count > 1:
+            report(lengths, (lengths < 0) & (ends != 0), Fault.LENGTHS)
+        kernels.append(*tokens, *caches, table, lengths, capacity)
+        return
+
+    used = (ends != 0)[:, None]
     wanted = _consecutive(lengths, count)
     slots = wanted.clamp(0, capacity - 1)
     fits = slots == wanted
-    if reports:
-        slots = report(slots, ~fits & (ends != 0)[:, None], Fault.LENGTHS)
+    slots = report(slots, ~fits & used, Fault.LENGTHS)
     numbers = torch.arange(batch * count, device=slots.device)
     if table is None:
         pages = numbers // count
@@ -171,8 +177,7 @@ def _append(
         wanted = table.gather(1, slots // caches[0].shape[1])
         pages, slots = wanted.clamp(0, caches[0].shape[0] - 1), slots % caches[0].shape[1]
         fits &= pages == wanted
-        if reports:
-            pages = report(pages, (pages != wanted) & (ends != 0)[:, None], Fault.PAGES)
+        pages = report(pages, (pages != wanted) & used, Fault.PAGES)
 
     # A token with no place repeats the write of one that has. If none has, one slot is written
     # with what it holds.

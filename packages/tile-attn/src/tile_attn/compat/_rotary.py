@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from tile_attn._call import needs_gradient
 from tile_attn._faults import Fault, report
+from tile_attn.compat._fused import fused
 
 
 def check_tables(cos: Tensor, sin: Tensor, x: Tensor) -> None:
@@ -26,14 +28,24 @@ def look_up(cos: Tensor, sin: Tensor, positions: Tensor, used: Tensor) -> tuple[
     return cos[inside], sin[inside]
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inplace: bool = False) -> Tensor:
     """Turn pairs of the leading channels: neighbours if interleaved, or else one from each half.
 
-    x is [..., tokens, heads, dim], and the tables broadcast to [..., tokens, pairs].
+    x is [..., tokens, heads, dim], and the tables broadcast to [..., tokens, pairs]. A write in
+    place is hidden from autograd, which would otherwise refuse x's other views.
     """
     pairs = cos.shape[-1]
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    is_plain = x.ndim in (3, 4) and 0 < 2 * pairs <= x.shape[-1] and not needs_gradient(x, cos, sin)
+    if is_plain and cos.device == sin.device == x.device and (kernels := fused(x)):
+        out = x if inplace else torch.empty_like(x) if 2 * pairs == x.shape[-1] else x.clone()
+        source, target = (x, out) if x.ndim == 4 else (x[None], out[None])
+        tables = (table.expand(*source.shape[:2], 1, pairs) for table in (cos, sin))
+        kernels.rotate(source, target, *tables, bool(interleaved))
+        return out
+
     precise = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table.unsqueeze(-2).to(precise) for table in (cos, sin))
+    cos, sin = cos.to(precise), sin.to(precise)
     if interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
@@ -41,4 +53,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     rotated = x.clone()
     rotated[..., first] = torch.addcmul(x[..., first] * cos, x[..., second], sin, value=-1)
     rotated[..., second] = torch.addcmul(x[..., second] * cos, x[..., first], sin)
-    return rotated
+    if not inplace:
+        return rotated
+    x.data.copy_(rotated)
+    return x

@@ -1,4 +1,4 @@
-"""Rotary embeddings with no gradient, for callers that write their own. This is plain torch."""
+"""Rotary embeddings with no gradient, for callers that write their own."""
 
 import torch
 from torch import Tensor
@@ -30,12 +30,7 @@ def apply_rotary(
     _checks.check_tensor("x", x, axes)
     _rotary.check_tables(cos, sin, x)
     cos, sin = _angles(x, cos, sin, seqlen_offsets, cu_seqlens)
-    rotated = _rotary.rotate(x, cos, -sin if conjugate else sin, interleaved)
-    if not inplace:
-        return rotated
-    # As with a kernel's write, autograd must not take this for a change to x's other views.
-    x.data.copy_(rotated)
-    return x
+    return _rotary.rotate(x, cos, -sin if conjugate else sin, interleaved, inplace)
 
 
 def _angles(
