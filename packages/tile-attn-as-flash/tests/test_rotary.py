@@ -101,6 +101,14 @@ def test_the_module(place, layout, scale_base):
     assert_same(ours, theirs, torch.randn(2, 7, 6, 16, **place))
 
 
+def test_offsets_that_advance_before_the_backward_pass_are_refused(place):
+    x, starts = torch.randn(1, 2, 1, 16, **place), torch.tensor([3], device=place["device"])
+    out = rotary.apply_rotary_emb(x.requires_grad_(), *tables(place)[1:], seqlen_offsets=starts)
+    starts += 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_a_cast_of_the_module_keeps_the_angles_precise():
     plain, cast = rotary.RotaryEmbedding(8), rotary.RotaryEmbedding(8).bfloat16()
     x = torch.randn(1, 2, 3, 1, 8)
@@ -112,13 +120,19 @@ def test_a_cast_of_the_module_keeps_the_angles_precise():
 def test_compiled(place, leaf):
     factors, cos, sin = tables(place)
 
+    backend = "inductor" if cos.is_cuda else "aot_eager"  # Compiling C++ takes minutes.
+
     def ours(x):
         return rotary.apply_rotary_emb_kv_(x if leaf else x * 1, cos, sin)
 
     def theirs(x):
         return torch.stack([turned(x[:, :, 0], factors[:7]), x[:, :, 1]], 2)
 
-    assert_same(torch.compile(ours, fullgraph=True), theirs, torch.randn(2, 7, 2, 3, 16, **place))
+    assert_same(
+        torch.compile(ours, fullgraph=True, backend=backend),
+        theirs,
+        torch.randn(2, 7, 2, 3, 16, **place),
+    )
 
 
 def test_positions_that_the_tables_lack(place):

@@ -132,7 +132,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = _unstack("kv", kv, "tokens, 2, heads, dim")
     bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_varlen_func(q, k, v, *bounds, *options, return_attn_probs)
+    return flash_attn_varlen_func(*(q, k, v, *bounds, *options), return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -152,7 +152,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = _unstack("qkv", qkv, "tokens, 3, heads, dim")
     bounds = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_varlen_func(q, k, v, *bounds, *options, return_attn_probs)
+    return flash_attn_varlen_func(*(q, k, v, *bounds, *options), return_attn_probs)
 
 
 def translate_options(

@@ -51,8 +51,9 @@ class _Turn(NamedTuple):
 
     def apply(self, x: Tensor, inplace: bool, conjugate: bool) -> Tensor:
         options = (self.seqlen_offsets, self.cu_seqlens, None, self.interleaved)
-        if self.parts[0].at is None:
-            return apply_rotary(x, *self.parts[0][1:], *options, inplace, conjugate)
+        at, cos, sin = self.parts[0]
+        if at is None:
+            return apply_rotary(x, cos, sin, *options, inplace, conjugate)
         x = x if inplace else x.clone()
         for at, cos, sin in self.parts:
             apply_rotary(x[:, :, at], cos, sin, *options, True, conjugate)
@@ -65,12 +66,18 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, turn: _Turn, inplace: bool) -> Tensor:
         ctx.turn = turn
+        # Kept by autograd, which then refuses offsets that change before the backward pass.
+        starts = turn.seqlen_offsets
+        ctx.save_for_backward(turn.cu_seqlens, starts if isinstance(starts, Tensor) else None)
         return turn.apply(x, inplace, conjugate=False)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
+        turn, (offsets, starts) = ctx.turn, ctx.saved_tensors
+        starts = turn.seqlen_offsets if starts is None else starts
+        turn = _Turn(turn.parts, starts, offsets, turn.interleaved)
         # Never in place, since other branches of the graph may share the gradient.
-        return ctx.turn.apply(gradient, inplace=False, conjugate=True), None, None
+        return turn.apply(gradient, inplace=False, conjugate=True), None, None
 
 
 def _turned(x: Tensor, turn: _Turn, inplace: bool) -> Tensor:
