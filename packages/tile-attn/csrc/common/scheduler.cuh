@@ -192,7 +192,8 @@ class TileOrder {
       }
     }
     tile.segment = segment;
-    (kOverKeys ? tile.keys : tile.queries) = {start, end - start};
+    // Neither is negative. A compiler that sees this saves the registers of their signs.
+    (kOverKeys ? tile.keys : tile.queries) = {max(start, 0), max(end - start, 0)};
     Span& other = kOverKeys ? tile.queries : tile.keys;
     other = segment_span(kOverKeys ? problem.q_offsets : problem.k_offsets, problem.sequences,
                          other.length, segment);

@@ -35,6 +35,7 @@ struct BackwardStorage {
   // Values that go to registers pass through the room of the queries.
   uint8_t q_bytes[2 * QueryTile::kBytes + (Shape::kValuesInRegisters ? 0 : KeyTile::kBytes)];
   BlockStatistics<Shape::kQueries> statistics;
+  Progress<Shape::kKeys> progress;  // One thread's. Registers would be taken from all.
   int claimed;
   static_assert(sizeof(q_bytes) >= KeyTile::kBytes);
 
@@ -56,8 +57,10 @@ class BackwardTile {
     const Route route =
         args_.mask.template route<Shape::kKeys, kQueries, Axis::kKeys, kGeneral>(problem(), tile_);
     const bool orders = args_.progress && threadIdx.x == 0;
-    Progress<Shape::kKeys> progress(args_.progress, problem(), tile_, args_.order.stride(),
-                                    kGeneral && route.list);
+    auto& progress = shared_.progress;
+    if (orders) {
+      progress = {args_.progress, problem(), tile_, args_.order.stride(), kGeneral && route.list};
+    }
     load_keys();
 
     if (route.steps.first < route.steps.end) {
@@ -65,10 +68,10 @@ class BackwardTile {
       Place place = walk.first();
       Block block = route.at<kGeneral>(place.step);
       load_queries(0, block.index);
+      if (orders) progress.move_to(0, block.index, args_.slots);
       await_copies();
 #pragma unroll 1
       while (place.head < args_.group) {
-        if (orders) progress.move_to(place.head, block.index, args_.slots);
         add_key_gradients(place.head, block);
         if (orders) progress.await_turn();
         __syncthreads();
@@ -79,6 +82,7 @@ class BackwardTile {
         if (place.head < args_.group) load_queries(place.head, block.index);
         add_query_gradient(done_head, done_block);
         await_copies();
+        if (orders) progress.move_to(place.head, block.index, args_.slots);
       }
     }
     if (orders) progress.finish();

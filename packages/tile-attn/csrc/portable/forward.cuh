@@ -21,8 +21,6 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
   const typename Shape::KeyTile k_tile{q_tile[1].address}, v_tile = k_tile[1];
 
   const Problem& problem = params.problem;
-  check_offsets(params, int64_t{blockIdx.x} * kThreads + threadIdx.x,
-                int64_t{gridDim.x} * kThreads);
   Tile tile;
   if (!order.locate(problem, blockIdx.x, tile)) return;
   const Matrix q = Matrix::of(params.q, tile.batch, tile.queries, tile.head, problem.dim);
@@ -83,8 +81,19 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
   }
 }
 
+// Inside the forward kernel, this check would cost its main loop a register, and 3% of its speed.
+template <int kThreads>
+__global__ void offsets_kernel(const __grid_constant__ ForwardParams params) {
+  check_offsets(params, int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                int64_t{gridDim.x} * kThreads);
+}
+
 template <class Element, class Shape>
 void launch_forward(const ForwardParams& params, Queue& queue) {
+  if (params.problem.q_offsets) {
+    const int blocks = params.problem.sequences / Shape::kThreads + 1;
+    launch<offsets_kernel<Shape::kThreads>>({blocks, Shape::kThreads, 0}, queue, params);
+  }
   const TileOrder<Shape::kRows> order(params.problem, queue.device);
   const MaskTable mask =
       tabulate_mask(params.problem, {Axis::kQueries, Shape::kRows, Shape::kKeys}, queue);
