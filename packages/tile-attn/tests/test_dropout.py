@@ -123,7 +123,7 @@ def test_dropout_follows_the_seed_in_both_passes(general):
 def pattern(seed, q, sizes, dropout_p=0.25):
     """[sequences, queries, heads, keys]: what is kept after `torch.manual_seed(seed)`."""
     torch.manual_seed(seed)
-    return _dropout.kept_block(_dropout.draw_seed(q), dropout_p, (0, 0, 0), sizes).transpose(1, 2)
+    return _dropout.kept(_dropout.draw_seed(q), dropout_p, (0, 0, 0), sizes).transpose(1, 2)
 
 
 @pytest.mark.parametrize("window", [None, (21, 3)])

@@ -57,17 +57,12 @@ def _draw(beside: Tensor) -> Tensor:
 
 
 def kept(
-    seed: Tensor, dropout_p: float, sequences: range, heads: int, queries: range, keys: range
-) -> Tensor:
-    """The boolean [sequences, heads, queries, keys] pattern. Positions count within a sequence."""
-    sizes = (len(sequences), heads, len(queries), len(keys))
-    return kept_block(seed, dropout_p, (sequences.start, queries.start, keys.start), sizes)
-
-
-def kept_block(
     seed: Tensor, dropout_p: float, corner: tuple[int, int, int], sizes: tuple[int, ...]
 ) -> Tensor:
-    """The same from the first sequence, query and key. A range would fix a compiled length."""
+    """A boolean block of the pattern, whose `sizes` are [sequences, heads, queries, keys].
+
+    `corner` is its first sequence, query and key. Positions count within a sequence.
+    """
     pattern: Tensor = _kept_op(seed, dropout_p, corner, sizes)
     return pattern
 

@@ -88,7 +88,7 @@ def _chunk(call: Call, sequence: int, start: int, stop: int) -> tuple[Tensor, Te
         weights = weights[..., :-1]
     if call.dropout_p is not None and call.seed is not None:
         corner, sizes = (sequence, start, first), (batch, heads, rows, columns)
-        kept = _dropout.kept_block(call.seed, call.dropout_p, corner, sizes)
+        kept = _dropout.kept(call.seed, call.dropout_p, corner, sizes)
         weights = torch.where(kept, weights * _dropout.gain(call.dropout_p), 0)
     out = weights.reshape(batch, kv_heads, grouped_rows, columns) @ call.v[:, :, first:end]
     return out.view(batch, heads, rows, v_dim).transpose(1, 2).to(call.q.dtype).contiguous(), lse

@@ -168,7 +168,8 @@ def _blocks(call: Call) -> Iterator[_Block]:
             scores = _torch._adjust(call, products, row, 0, keys - length)
             kept = None
             if call.seed is not None and call.dropout_p is not None:
-                kept = _dropout.kept(call.seed, call.dropout_p, sequences, heads, rows, range(keys))
+                corner = (sequences.start, row, 0)
+                kept = _dropout.kept(call.seed, call.dropout_p, corner, scores.shape)
             yield _Block(sequences, rows, at, slice(k_start, k_end), products, scores, kept)
 
 
