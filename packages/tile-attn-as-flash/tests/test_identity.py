@@ -78,6 +78,38 @@ sys.meta_path.append(Finder)
     assert python("-c", finder + ASK) == "real True"
 
 
+def test_another_thread_waits_for_the_import_and_a_reload_keeps_the_module(python, tmp_path):
+    slow = (
+        "import __main__, time\n__main__.begun.set()\ntime.sleep(0.2)\nfrom . import bert_padding\n"
+    )
+    real = write(tmp_path / "real", REAL | {"flash_attn/__init__.py": slow})
+    code = """import importlib, threading
+begun = threading.Event()
+threading.Thread(target=importlib.import_module, args=["flash_attn"]).start()
+assert begun.wait(30)
+import flash_attn
+print(flash_attn.bert_padding.X, importlib.reload(flash_attn) is flash_attn)
+"""
+    ours = Path(tile_attn_as_flash.__file__).parents[1]
+    assert python("-c", code, PYTHONPATH=path_of(ours, real)) == "1 True"
+
+
+def test_transformers_learns_whose_module_it_is(python, tmp_path):
+    checks = """PACKAGE_DISTRIBUTION_MAPPING, version = {}, None
+def is_torch_cuda_available(): ...
+def is_flash_attn_2_available(): ...
+def is_flash_attn_greater_or_equal(): ...
+"""
+    files = {"transformers/__init__.py": "", "transformers/models.py": ""}
+    write(tmp_path, files | {"transformers/utils/import_utils.py": checks})
+    code = (
+        "from tile_attn_as_flash._libraries import tell_them; tell_them()\n"
+        "import transformers.utils.import_utils as checks, transformers.models\n"
+        "print(*checks.PACKAGE_DISTRIBUTION_MAPPING['flash_attn'])"
+    )
+    assert python("-c", code) == "tile-attn-as-flash"
+
+
 @pytest.mark.parametrize("real", [False, True])
 def test_libraries_are_told_only_where_no_real_one_is(python, tmp_path, real):
     checks = "_flash_attn_available, _flash_attn_version = False, 'N/A'\n"

@@ -16,10 +16,16 @@ def other_package() -> ModuleSpec | None:
 
 
 def load() -> None:
-    """Put the package in the place of flash_attn.py, which is being imported."""
+    """Turn flash_attn.py, which is being imported, into the package.
+
+    The module and its spec stay the same objects. Other threads may hold them already, and learn
+    from the spec that they must wait.
+    """
     spec = other_package() or _our_package()
     assert spec.loader
-    module = sys.modules[_NAME] = module_from_spec(spec)
+    module = sys.modules[_NAME]
+    vars(module.__spec__).update(vars(spec))
+    vars(module).update(vars(module_from_spec(spec)), __spec__=module.__spec__)
     spec.loader.exec_module(module)
 
 
@@ -46,7 +52,8 @@ def _our_package() -> ModuleSpec:
         _NAME, _OURS / "__init__.py", submodule_search_locations=locations
     )
     assert spec
-    sys.meta_path.append(_Missing())
+    if not any(isinstance(finder, _Missing) for finder in sys.meta_path):
+        sys.meta_path.append(_Missing())
     return spec
 
 

@@ -33,6 +33,8 @@ def _tell_transformers(checks: dict[str, Any]) -> None:
         parse = checks["version"].parse
         return bool(parse(FLASH_ATTN_VERSION) >= parse(library_version))
 
+    # Some releases fail on a module that no distribution claims, and Python 3.10 sees no claim.
+    checks.get("PACKAGE_DISTRIBUTION_MAPPING", {}).setdefault("flash_attn", ["tile-attn-as-flash"])
     available = checks["is_flash_attn_2_available"]
     for answer in (is_flash_attn_2_available, is_flash_attn_greater_or_equal):
         _replace_everywhere(checks[answer.__name__], answer)
