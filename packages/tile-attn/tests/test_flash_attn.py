@@ -103,6 +103,19 @@ def test_a_window_may_be_an_array(steered, convert):
         assert_near([function(q, k, v, window_size=convert([2, -1]))], expected)
 
 
+def test_autocast_leaves_a_half_type_as_it_is(machine):
+    q = 1e5 * torch.ones(1, 1, 2, 64, dtype=torch.bfloat16, device=machine.device)
+    bounds = (integers([0, 1], machine), integers([0, 1], machine), 1, 1)
+    with torch.autocast(machine.device, torch.float16):
+        outs = [
+            compat.flash_attn_func(q, q, q),
+            compat.flash_attn_func(q, q, q, return_attn_probs=True)[0],
+            compat.flash_attn_varlen_func(q[0], q[0], q[0], *bounds)[None],
+            compat.flash_attn_with_kvcache(q, q, q),
+        ]
+    torch.testing.assert_close(outs, [q] * 4)
+
+
 def test_probabilities_without_dropout(steered):
     q, k, v = steered.inputs(5, 9, batch=1, heads=2, dim=16)
     *results, weights = compat.flash_attn_func(q, k, v, return_attn_probs=True)
@@ -167,6 +180,17 @@ def test_a_backward_pass_from_the_results_of_more_keys(steered, options, packed,
     assert_near([dots[..., rows]], [(out.double() * upstream).sum(3).mT[..., rows]])
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_backward_pass_reports_wrong_offsets(steered, side):
+    q, k, v = steered.inputs(9, 9, batch=1, heads=2, dim=16)
+    offsets = [integers([0, 4, 9], steered) for _ in "qk"]
+    offsets[side][2] = 10
+    call = _checks.packed_call(q[0], k[0], v[0], *offsets, Options())
+    with pytest.raises(ValueError, match="must not decrease"):
+        _passes.backward(call, q, q.new_zeros(1, 2, 9), q)
+        tile_attn.synchronize()
+
+
 def test_packed_queries_against_pages(machine):
     q, k, v = machine.inputs(6, 48, batch=3)
     q_lengths, k_lengths = [6, 2, 4], [48, 2, 17]
@@ -185,6 +209,10 @@ def test_packed_queries_against_pages(machine):
     assert_near([out], [torch.cat(expected)])
     with pytest.raises(ValueError, match="3 sequences of up to 32 keys"):
         compat.flash_attn_varlen_func(queries, *pages, *bounds, block_table=table[:, :2])
+    with pytest.raises(ValueError, match="v must match k"):
+        compat.flash_attn_varlen_func(
+            queries, pages[0], pages[1].repeat(1, 2, 1, 1), *bounds, block_table=table
+        )
     table[2, 1] = -1
     with pytest.raises(ValueError, match="the pages in use"):
         compat.flash_attn_varlen_func(queries, *pages, *bounds, block_table=table)
@@ -273,6 +301,13 @@ def test_appending_to_a_cache(machine, layout, rotary, options):
     for cache, expected in zip(caches, expected_caches, strict=True):
         torch.testing.assert_close(cache[table].flatten(1, 2), expected.to(cache), equal_nan=True)
     assert arguments["cache_seqlens"].tolist() == lengths
+
+
+def test_no_window_rotates_as_an_unlimited_one():
+    q, k, v = torch.randn(3, 1, 2, 2, 8)
+    arguments = (q, *torch.randn(2, 1, 6, 2, 8), k, v, *torch.randn(2, 6, 4), 3)
+    out = compat.flash_attn_with_kvcache(*arguments, window_size=None)
+    assert torch.equal(out, compat.flash_attn_with_kvcache(*arguments))
 
 
 @pytest.mark.parametrize(("cache_seqlens", "keys"), [(None, 20), (7, 7)])
@@ -436,7 +471,7 @@ NEW, TABLE = torch.ones(2, 1, 2, 8), torch.ones(9, 4)
         ({"cache_seqlens": None}, "needs cache_seqlens"),
         ({"cache_seqlens": torch.tensor([1])}, "cache_seqlens must have the batch size"),
         ({"cache_seqlens": 10}, "between 0 and 9"),
-        ({"rotary_cos": TABLE[:3], "rotary_sin": TABLE[:3]}, "lengths"),
+        ({"rotary_cos": TABLE[:3], "rotary_sin": TABLE[:3]}, "position"),
         ({"q": NEW[..., :4]}, "share a head dim"),
         ({"cache_leftpad": torch.tensor([1])}, "cache_leftpad must have the batch size"),
         ({"alibi_slopes": torch.ones(3)}, "alibi_slopes"),

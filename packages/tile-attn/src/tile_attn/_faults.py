@@ -19,17 +19,19 @@ from tile_attn import _ops
 
 
 class Fault(enum.IntEnum):
-    """The byte that each sets. csrc/params.h has the same numbers."""
+    """The byte that each sets. csrc/params.h has the same numbers for those that kernels find."""
 
     OFFSETS = 0
     LENGTHS = 1
     PAGES = 2
+    POSITIONS = 3
 
 
 RULES = {
     Fault.OFFSETS: "offsets must not decrease, and must lie between 0 and the number of tokens",
     Fault.LENGTHS: "lengths must lie between 0 and the slots that a row of the cache has",
     Fault.PAGES: "each page that a row uses must lie between 0 and the last page of the cache",
+    Fault.POSITIONS: "each token's position must have a row in the rotary cos and sin",
 }
 
 _BYTES = 4
@@ -65,6 +67,12 @@ def report(value: Tensor, wrong: Tensor, fault: Fault) -> Tensor:
     """
     copy: Tensor = _report_op(value, wrong, fault.value)
     return copy
+
+
+def checked_offsets(offsets: Tensor, tokens: int) -> Tensor:
+    """Report offsets that decrease or leave the tokens, and give ones that are safe to follow."""
+    in_order = offsets.clamp(0, tokens).cummax(0).values
+    return report(in_order, in_order != offsets, Fault.OFFSETS)
 
 
 def flags_on(device: int) -> Tensor:

@@ -1,5 +1,6 @@
 """flash-attn 2's functions for training."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,8 +37,8 @@ def flash_attn_func(
         softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
     )
     if not return_attn_probs:
-        return _backends.run(_checks.dense_call(q, k, v, options), None)[0]
-    call = _checks.dense_call(q, k, v, options._replace(return_lse=True))
+        return _backends.run(checked(_checks.dense_call, q, k, v, options), None)[0]
+    call = checked(_checks.dense_call, q, k, v, options._replace(return_lse=True))
     return _passes.forward(call, (q.shape[1], k.shape[1]))[:3]
 
 
@@ -105,7 +106,7 @@ def flash_attn_varlen_func(
     )
     if return_attn_probs:
         options = options._replace(return_lse=True)
-    call = varlen_call(q, k, v, cu_seqlens_q, cu_seqlens_k, options, block_table)
+    call = checked(varlen_call, q, k, v, cu_seqlens_q, cu_seqlens_k, options, block_table)
     if not return_attn_probs:
         return _backends.run(call, None)[0].squeeze(0)
     out, lse, weights, _ = _passes.forward(call, (max_seqlen_q, max_seqlen_k))
@@ -155,6 +156,22 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(*(q, k, v, *bounds, *options), return_attn_probs)
 
 
+def checked(check: Callable[..., Call], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Call:
+    """Make a call by `check`. Autocast reaches only inputs that flash-attn would refuse.
+
+    Programs choose bfloat16 for attention inside a float16 region, where it would overflow.
+    """
+    if torch._C._is_any_autocast_enabled() and _share_a_half_type(q, k, v):
+        with torch.autocast(q.device.type, enabled=False):
+            return check(q, k, v, *rest)
+    return check(q, k, v, *rest)
+
+
+def _share_a_half_type(*tensors: Tensor) -> bool:
+    q, k, v = (getattr(tensor, "dtype", None) for tensor in tensors)
+    return q == k == v and q in (torch.float16, torch.bfloat16)
+
+
 def translate_options(
     softmax_scale: float | None,
     causal: bool,
@@ -200,6 +217,10 @@ def varlen_call(
     axes = "tokens, heads, dim" if table is None else "pages, page size, heads, dim"
     _checks.check_tensor("k", k, axes)
     _checks.check_tensor("v", v, axes)
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(
+            f"v must match k in all but the head dim, not {list(v.shape)} and {list(k.shape)}"
+        )
     k_offsets = _checks.check_integers("cu_seqlens_k", k_offsets, "sequences + 1", q)
     lengths = k_offsets.diff()
     starts = torch.zeros_like(lengths) if starts is None else starts

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tile_attn import _backends, _cache, _checks
-from tile_attn._call import needs_gradient
+from tile_attn._call import UNLIMITED, needs_gradient
 from tile_attn._faults import Fault, report
 from tile_attn.compat import _rotary
-from tile_attn.compat._flash_attn import WindowSize, translate_options
+from tile_attn.compat._flash_attn import WindowSize, checked, translate_options
 from tile_attn.compat._fused import fused
 
 
@@ -61,7 +61,7 @@ def flash_attn_with_kvcache(
         if table is None and k_cache.shape[0] > q.shape[0]:
             k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
         lengths = _lengths(q, cache_seqlens, _cache.capacity(k_cache, table))
-        call = _checks.cache_call(q, k_cache, v_cache, lengths, table, options)
+        call = checked(_checks.cache_call, q, k_cache, v_cache, lengths, table, options)
         if cache_leftpad is not None:
             starts = _checks.check_rows("cache_leftpad", cache_leftpad, "batch", q)
             call = call._replace(starts=starts)
@@ -75,7 +75,7 @@ def flash_attn_with_kvcache(
             if rotary_cos is not None and rotary_sin is not None:
                 _rotary.check_tables(rotary_cos, rotary_sin, q)
                 # Without a diagonal, all queries count as standing at the first new slot.
-                ordered = causal or options.window != (None, None)
+                ordered = call.left != UNLIMITED or call.right != UNLIMITED
                 count = max(k.shape[1], q.shape[1] if ordered else 1)
                 cos, sin = _rotary.look_up(
                     rotary_cos, rotary_sin, _consecutive(lengths, count), (ends != 0)[:, None]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tile_attn import _backends, _dropout, _ops, _torch
+from tile_attn import _backends, _dropout, _faults, _ops, _torch
 from tile_attn._call import Call, Upstream
 
 _SCORES_PER_BLOCK = 2**25
@@ -98,6 +98,13 @@ def backward(
     if backend not in _KERNEL_UNITS:
         return _backward_in_torch(call, out, lse, out_grad)
 
+    _faults.raise_reported()
+    if call.q_offsets is not None and call.k_offsets is not None:
+        # The backward kernels trust them, as they otherwise follow a forward pass that has checked.
+        call = call._replace(
+            q_offsets=_faults.checked_offsets(call.q_offsets, queries),
+            k_offsets=_faults.checked_offsets(call.k_offsets, call.k.shape[1]),
+        )
     multiple, factor = _KERNEL_UNITS[backend]
     q, k, v, out, out_grad = (
         pad(t, (0, -t.shape[3] % multiple)) if t.shape[3] % multiple else t

@@ -24,7 +24,7 @@ def look_up(cos: Tensor, sin: Tensor, positions: Tensor, used: Tensor) -> tuple[
     if len(cos) == 0:
         raise ValueError("the rotary cos and sin hold no position")
     inside = positions.clamp(0, len(cos) - 1)
-    inside = report(inside, (inside != positions) & used, Fault.LENGTHS)
+    inside = report(inside, (inside != positions) & used, Fault.POSITIONS)
     return cos[inside], sin[inside]
 
 
