@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
 from flash_attn.layers import rotary
 from flash_attn.ops.triton.rotary import apply_rotary
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tile_attn
 
@@ -101,12 +104,75 @@ def test_the_module(place, layout, scale_base):
     assert_same(ours, theirs, torch.randn(2, 7, 6, 16, **place))
 
 
-def test_offsets_that_advance_before_the_backward_pass_are_refused(place):
+@pytest.mark.parametrize("changed", range(3))
+def test_tables_or_offsets_that_change_before_the_backward_pass_are_refused(place, changed):
     x, starts = torch.randn(1, 2, 1, 16, **place), torch.tensor([3], device=place["device"])
-    out = rotary.apply_rotary_emb(x.requires_grad_(), *tables(place)[1:], seqlen_offsets=starts)
-    starts += 2
+    _, cos, sin = tables(place)
+    out = rotary.apply_rotary_emb(x.requires_grad_(), cos, sin, seqlen_offsets=starts)
+    (cos, sin, starts)[changed].add_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_the_second_derivative():
+    _, cos, sin = tables({"device": "cpu"})
+    x = torch.randn(1, 2, 2, 1, 2 * PAIRS, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(
+        lambda x: rotary.apply_rotary_emb_kv_(x * 1, cos, sin) ** 3, x, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "plain", "selective"])
+def test_a_checkpoint_is_right_or_refused(place, kind):
+    factors, cos, sin = tables(place)
+    options = {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        kept = [torch.ops.aten.exp.default]
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, kept)
+
+    def gradient(prepare):
+        def squared(x):
+            return rotary.apply_rotary_emb(prepare(x), cos, sin, inplace=True).square()
+
+        leaf = x.clone().requires_grad_()
+        checkpoint(squared, leaf * 1, **options).backward(upstream)
+        return leaf.grad
+
+    x, upstream = torch.rand(2, 1, 7, 2, 16, **place)
+    (expected,) = torch.autograd.grad(turned(x.requires_grad_(), factors[:7]) ** 2, x, upstream)
+    x = x.detach()
+    torch.testing.assert_close(gradient(torch.clone), expected, atol=1e-2, rtol=1e-2)
+    with pytest.raises(RuntimeError, match="turn it twice"):
+        gradient(torch.exp if kind == "selective" else lambda x: x)
+
+
+@pytest.mark.parametrize("offsets", [[0, 5, 2, 6], [0, 7], [-1, 6], [0]])
+def test_wrong_offsets(place, offsets):
+    x = torch.zeros(6, 1, 16, **place)
+    with pytest.raises(ValueError, match=r"offsets must not decrease|at least one sequence"):
+        apply_rotary(x, *tables(place)[1:], cu_seqlens=torch.tensor(offsets, device=x.device))
+        tile_attn.synchronize()
+
+
+@pytest.mark.parametrize("heads", [None, -2, 0, 3, 6, 8])
+def test_query_heads_that_do_not_fit(heads):
+    with pytest.raises(ValueError, match="num_heads_q"):
+        rotary.RotaryEmbedding(8)(torch.zeros(1, 2, 6, 8), num_heads_q=heads)
+
+
+@pytest.mark.integration
+def test_the_module_compiles_whole():
+    module = rotary.RotaryEmbedding(8)
+
+    def run(x):
+        x = x * 1
+        q, kv = module(x[:, :, 0], x[:, :, 1:])
+        return torch.cat([q[:, :, None], kv], 2)
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    for _ in range(2):  # The first call makes the tables.
+        x = torch.randn(1, 5, 3, 2, 8)
+        assert_same(compiled, lambda x: run(x).double(), x)
 
 
 def test_a_cast_of_the_module_keeps_the_angles_precise():
@@ -140,6 +206,6 @@ def test_positions_that_the_tables_lack(place):
     x = torch.zeros(1, 7, 1, 16, **place)
     with pytest.raises(ValueError, match="hold 30 positions"):
         apply_rotary(x, cos, sin, 24)
-    with pytest.raises(ValueError, match="lengths"):
+    with pytest.raises(ValueError, match="position"):
         apply_rotary(x, cos, sin, torch.tensor([24], device=x.device))
         tile_attn.synchronize()

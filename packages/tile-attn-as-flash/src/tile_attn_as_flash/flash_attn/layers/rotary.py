@@ -48,15 +48,16 @@ class _Turn(NamedTuple):
     seqlen_offsets: int | Tensor
     cu_seqlens: Tensor | None
     interleaved: bool
+    conjugate: bool = False
 
-    def apply(self, x: Tensor, inplace: bool, conjugate: bool) -> Tensor:
+    def apply(self, x: Tensor, inplace: bool) -> Tensor:
         options = (self.seqlen_offsets, self.cu_seqlens, None, self.interleaved)
         at, cos, sin = self.parts[0]
         if at is None:
-            return apply_rotary(x, cos, sin, *options, inplace, conjugate)
+            return apply_rotary(x, cos, sin, *options, inplace, self.conjugate)
         x = x if inplace else x.clone()
         for at, cos, sin in self.parts:
-            apply_rotary(x[:, :, at], cos, sin, *options, True, conjugate)
+            apply_rotary(x[:, :, at], cos, sin, *options, True, self.conjugate)
         return x
 
 
@@ -66,18 +67,24 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, turn: _Turn, inplace: bool) -> Tensor:
         ctx.turn = turn
-        # Kept by autograd, which then refuses offsets that change before the backward pass.
-        starts = turn.seqlen_offsets
-        ctx.save_for_backward(turn.cu_seqlens, starts if isinstance(starts, Tensor) else None)
-        return turn.apply(x, inplace, conjugate=False)
+        # Kept by autograd, which then refuses any that change before the backward pass.
+        starts = turn.seqlen_offsets if isinstance(turn.seqlen_offsets, Tensor) else None
+        tables = [table for part in turn.parts for table in (part.cos, part.sin)]
+        ctx.save_for_backward(turn.cu_seqlens, starts, *tables)
+        return turn.apply(x, inplace)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        turn, (offsets, starts) = ctx.turn, ctx.saved_tensors
+        turn, (offsets, starts, *tables) = ctx.turn, ctx.saved_tensors
         starts = turn.seqlen_offsets if starts is None else starts
-        turn = _Turn(turn.parts, starts, offsets, turn.interleaved)
+        parts = tuple(
+            _Part(part.at, tables[2 * i], tables[2 * i + 1]) for i, part in enumerate(turn.parts)
+        )
+        back = _Turn(parts, starts, offsets, turn.interleaved, not turn.conjugate)
         # Never in place, since other branches of the graph may share the gradient.
-        return turn.apply(gradient, inplace=False, conjugate=True), None, None
+        if torch.is_grad_enabled():  # A second derivative may follow.
+            return _turned(gradient, back, inplace=False), None, None
+        return back.apply(gradient, inplace=False), None, None
 
 
 def _turned(x: Tensor, turn: _Turn, inplace: bool) -> Tensor:
@@ -123,7 +130,7 @@ def apply_rotary_emb_qkv_(
     k: int | slice
     if qkv.ndim == 5 and qkv.shape[2] == 3:
         q, k = 0, 1
-    elif qkv.ndim == 4 and num_heads_q is not None and (qkv.shape[2] - num_heads_q) % 2 == 0:
+    elif qkv.ndim == 4 and num_heads_q and num_heads_q in range(qkv.shape[2] - 2, 0, -2):
         q, k = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
     else:
         raise ValueError(
@@ -187,9 +194,13 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         old = self._cos_cached
         fits = old is not None and (old.device, old.dtype) == (device, dtype)
-        # Autograd cannot save what was made in inference mode.
-        if fits and seqlen <= self._seq_len_cached and not (self.training and old.is_inference()):
-            return
+        if not fits or seqlen > self._seq_len_cached:
+            self._make_tables(seqlen, device, dtype)
+
+    @torch.inference_mode(False)  # Autograd cannot save what was made in that mode.
+    def _make_tables(
+        self, seqlen: int, device: torch.device | None, dtype: torch.dtype | None
+    ) -> None:
         # A model's cast to 16 bits reaches the buffer too, and spoils the angles of late positions.
         is_precise = self.inv_freq.dtype == torch.float32
         rates = self.inv_freq if is_precise else self._compute_inv_freq(device)

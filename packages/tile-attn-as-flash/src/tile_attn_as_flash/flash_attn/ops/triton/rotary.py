@@ -1,12 +1,18 @@
 """Rotary embeddings with no gradient, for callers that write their own."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
-from tile_attn import _checks
+from tile_attn import _checks, _faults
 from tile_attn.compat import _rotary
 
 __all__ = ["apply_rotary"]
+
+_NO_BACKWARD_PASS = -1
+# The memory that was turned in place, with the backward pass during which that first happened.
+_turned_during: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -30,7 +36,22 @@ def apply_rotary(
     _checks.check_tensor("x", x, axes)
     _rotary.check_tables(cos, sin, x)
     cos, sin = _angles(x, cos, sin, seqlen_offsets, cu_seqlens)
+    if inplace and not conjugate and not torch.compiler.is_compiling():
+        _refuse_a_second_turn(x)
     return _rotary.rotate(x, cos, -sin if conjugate else sin, interleaved, inplace)
+
+
+def _refuse_a_second_turn(x: Tensor) -> None:
+    """A checkpoint cannot see the write, so it would recompute from an x that is turned already."""
+    if type(x) is not Tensor or torch._C._are_functorch_transforms_active():
+        return
+    current = torch._C._current_graph_task_id()
+    first = _turned_during.setdefault(x.untyped_storage(), current)
+    if current not in (_NO_BACKWARD_PASS, first):
+        raise RuntimeError(
+            "a checkpoint kept a tensor that rotary embedding then turned in place, and would now "
+            "turn it twice: pass a clone of it, or inplace=False"
+        )
 
 
 def _angles(
@@ -54,6 +75,9 @@ def _angles(
         return _rotary.look_up(cos, sin, starts[:, None] + tokens, tokens >= 0)
 
     offsets = _checks.check_integers("cu_seqlens", offsets, "batch + 1", x)
+    if sequences < 1:
+        raise ValueError("cu_seqlens must hold at least one sequence")
+    offsets = _faults.checked_offsets(offsets, length)
     owners = torch.bucketize(tokens, offsets[1:-1].contiguous(), right=True)
     used = (tokens >= offsets[0]) & (tokens < offsets[-1])
     cos, sin = _rotary.look_up(cos, sin, tokens - offsets[owners] + starts[owners], used)
