@@ -112,9 +112,36 @@ def test_the_state_repeats_dropout(place):
     arguments = (upstream, q, k, v, out, lse, *gradients, *options.values(), False)
     with torch.no_grad():
         interface._wrapped_flash_attn_backward(*arguments, state)
-        with pytest.raises(ValueError, match="rng_state"):
-            interface._wrapped_flash_attn_backward(*arguments, None)
+        for wrong in (None, torch.get_rng_state().to(q.device)):
+            with pytest.raises(ValueError, match="rng_state"):
+                interface._wrapped_flash_attn_backward(*arguments, wrong)
     assert_near([out, *gradients], [expected, *torch.autograd.grad(expected, (q, k, v), upstream)])
+
+
+@pytest.mark.parametrize("length", [1, 4, 9])  # The second is the number of heads.
+def test_a_view_of_the_log_sum_exp_with_the_heads_last(place, length):
+    q, k, v = (t.detach() for t in inputs(place, 2, length))
+    out, lse, _, _ = interface._flash_attn_forward(q, k, v, *OPTIONS.values(), False)
+    results = [[torch.empty_like(t) for t in (q, k, v)] for _ in range(2)]
+    for view, gradients in zip((lse, lse.mT), results, strict=True):
+        interface._flash_attn_backward(q, q, k, v, out, view, *gradients, *OPTIONS.values(), True)
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["", "varlen_"])
+def test_dropout_under_a_memory_budget_is_refused(name):
+    q, k, v = (t.detach() for t in (inputs({}, 9) if name else inputs({}, 2, 9)))
+    offsets = torch.tensor([0, 9])
+    bounds = (offsets, offsets, 9, 9) if name else ()
+    forward = getattr(interface, f"_wrapped_flash_attn_{name}forward")
+    options = (*bounds, *(OPTIONS | {"dropout_p": 0.3}).values(), False)
+    run = torch.compile(lambda: forward(q, k, v, *options), backend="aot_eager")
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.0),
+        pytest.raises(RuntimeError, match="memory budget"),
+    ):
+        run()
 
 
 def test_part_of_each_sequence_of_keys(place):
@@ -140,7 +167,7 @@ def test_the_extension_fills_or_makes_its_results(place):
     gradients = interface.flash_attn_gpu.bwd(q, q, k, v, out, lse, *[None] * 3, *options, state)[:3]
     assert_near([out, *gradients], [expected, *torch.autograd.grad(expected, (q, k, v), q)])
     with pytest.raises(ValueError, match="softmax_lse must have the shape"):
-        interface.flash_attn_gpu.bwd(q, q, k, v, out, lse.mT, *[None] * 3, *options, state)
+        interface.flash_attn_gpu.bwd(q, q, k, v, out, lse[..., 1:], *[None] * 3, *options, state)
 
 
 @pytest.mark.parametrize("name", ["", "varlen_"])

@@ -35,7 +35,7 @@ def draw_seed(q: Tensor) -> Tensor:
     that op drew, then keeping its results under selective checkpointing would skip the draw in the
     second pass, and each later dropout of the model would get other random numbers.
     """
-    if torch.compiler.is_dynamo_compiling() and _recomputes_draws():
+    if torch.compiler.is_dynamo_compiling() and recomputes_draws():
         # Only inside a checkpoint is the generator set back. No two `empty` count as the same.
         seed: Tensor = checkpoint(_draw_op, torch.empty(0, device=q.device), use_reentrant=False)
         return seed
@@ -43,7 +43,7 @@ def draw_seed(q: Tensor) -> Tensor:
 
 
 @_library.constant_when_compiled
-def _recomputes_draws() -> bool:
+def recomputes_draws() -> bool:
     """Whether the compiler may save memory by drawing again in the backward pass."""
     from torch._functorch import config
     from torch.fx.traceback import get_current_meta

@@ -103,7 +103,8 @@ def bwd(
     )
     with _without_autocast(q):
         call = _with_seed(_checks.dense_call(q, k, v, options), rng_state)
-        q_grad, k_grad, v_grad, dots = _passes.backward(call, out, softmax_lse, dout)
+        lse = _as_stored(softmax_lse, q)
+        q_grad, k_grad, v_grad, dots = _passes.backward(call, out, lse, dout)
     dots = pad(dots.float(), (0, _passes.rounded(q.shape[1]) - q.shape[1])).contiguous()
     return _into(dq, q_grad), _into(dk, k_grad), _into(dv, v_grad), dots
 
@@ -140,9 +141,17 @@ def varlen_bwd(
     )
     with _without_autocast(q):
         call = _with_seed(varlen_call(q, k, v, cu_seqlens_q, cu_seqlens_k, options), rng_state)
-        results = _passes.backward(call, out[None], softmax_lse[None], dout[None])
+        results = _passes.backward(call, out[None], _as_stored(softmax_lse, q)[None], dout[None])
     q_grad, k_grad, v_grad, dots = (result[0] for result in results)
     return _into(dq, q_grad), _into(dk, k_grad), _into(dv, v_grad), dots.float().contiguous()
+
+
+def _as_stored(lse: Tensor, q: Tensor) -> Tensor:
+    """flash-attn reads the log-sum-exp's memory whatever its shape is.
+
+    So some callers, such as diffusers 0.36, pass a view of it that has the heads last.
+    """
+    return lse.mT if lse.shape == q.shape[:-1] and lse.mT.is_contiguous() else lse
 
 
 def _without_autocast(q: Tensor) -> Any:
@@ -163,7 +172,7 @@ def _forward(
 def _with_seed(call: Call, rng_state: Tensor | None) -> Call:
     if call.dropout_p is None:
         return call
-    if rng_state is None:
+    if rng_state is None or rng_state.dtype != torch.int64 or rng_state.shape != (2,):
         raise ValueError(
             "with dropout, the backward pass needs the rng_state that the forward pass returned: "
             "it would otherwise drop other weights"

@@ -6,6 +6,7 @@ The passes are operators under flash-attn's names, by which checkpointing polici
 import torch
 from torch import Tensor
 
+from tile_attn import _dropout
 from tile_attn.compat import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -171,10 +172,19 @@ def _results_like(q: Tensor, v: Tensor, weights: tuple[int, int, int] | None) ->
     )
 
 
+def _refuse_a_second_draw(dropout_p: float) -> None:
+    if _dropout.threshold(dropout_p) > 0 and _dropout.recomputes_draws():
+        raise RuntimeError(
+            "under a memory budget, the compiler may run this forward pass again and drop other "
+            "weights: use flash_attn_func or flash_attn_varlen_func, or set no budget"
+        )
+
+
 @_flash_attn_forward.register_fake
 def _forward_shapes(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, *options: object
 ) -> tuple[Tensor, ...]:
+    _refuse_a_second_draw(dropout_p)
     has_weights = dropout_p > 0 and options[-1]
     return _results_like(q, v, (q.shape[0], q.shape[1], k.shape[1]) if has_weights else None)
 
@@ -191,6 +201,7 @@ def _varlen_forward_shapes(
     dropout_p: float,
     *options: object,
 ) -> tuple[Tensor, ...]:
+    _refuse_a_second_draw(dropout_p)
     # return_softmax is the seventh option. Trailing ones that have their defaults are left out.
     has_weights = dropout_p > 0 and len(options) > 6 and options[6]
     sizes = (cu_seqlens_q.shape[0] - 1, max_seqlen_q, max_seqlen_k)
