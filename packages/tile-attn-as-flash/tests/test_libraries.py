@@ -52,6 +52,11 @@ for pair in zip(assert_ran_here(lambda: train(ours)), train(eager)):
 options = dict(max_new_tokens=3, output_logits=True, return_dict_in_generate=True, do_sample=False)
 for pair in zip(*(m.generate(ids, attention_mask=mask, **options).logits for m in (ours, eager))):
     assert_near(*pair)
+
+documents = [ids[:1, :9], ids[:1, 9:10], ids[1:, 5:]]
+positions = torch.cat([torch.arange(each.shape[1], device=device) for each in documents])[None]
+packed = ours(torch.cat(documents, 1), position_ids=positions).logits
+assert_near(packed, torch.cat([eager(each).logits for each in documents], 1))
 """
 
 DIFFUSERS = """
@@ -86,6 +91,7 @@ def require(library):
         pytest.skip("needs this package to be installed, with its entry point")
 
 
+@pytest.mark.integration
 def test_transformers_answers_by_a_name_that_was_imported_before_torch(python):
     require("transformers")
     code = "from transformers.utils import is_flash_attn_greater_or_equal as reaches; import torch"

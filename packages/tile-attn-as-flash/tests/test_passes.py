@@ -32,6 +32,11 @@ PARAMETERS = {
 }
 
 
+@pytest.fixture
+def place(place):
+    return place | {"dtype": torch.float16}
+
+
 def assert_near(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.shape == theirs.shape
@@ -168,6 +173,8 @@ def test_the_extension_fills_or_makes_its_results(place):
     assert_near([out, *gradients], [expected, *torch.autograd.grad(expected, (q, k, v), q)])
     with pytest.raises(ValueError, match="softmax_lse must have the shape"):
         interface.flash_attn_gpu.bwd(q, q, k, v, out, lse[..., 1:], *[None] * 3, *options, state)
+    with pytest.raises(TypeError, match="cannot be float32"):
+        interface.flash_attn_gpu.bwd(q, q, k, v, out, lse, q.float(), None, None, *options, state)
 
 
 @pytest.mark.parametrize("name", ["", "varlen_"])

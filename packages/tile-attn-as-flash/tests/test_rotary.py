@@ -170,9 +170,9 @@ def test_the_module_compiles_whole():
         return torch.cat([q[:, :, None], kv], 2)
 
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
-    for _ in range(2):  # The first call makes the tables.
-        x = torch.randn(1, 5, 3, 2, 8)
-        assert_same(compiled, lambda x: run(x).double(), x)
+    with torch.inference_mode():
+        compiled(torch.randn(1, 5, 3, 2, 8))
+    assert_same(compiled, lambda x: run(x).double(), torch.randn(1, 5, 3, 2, 8))
 
 
 def test_a_cast_of_the_module_keeps_the_angles_precise():

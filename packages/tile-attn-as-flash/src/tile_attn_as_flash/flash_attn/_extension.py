@@ -98,6 +98,7 @@ def bwd(
     rng_state: Tensor | None,
 ) -> Four:
     """The three gradients, and each row's product of the output and its gradient."""
+    _refuse_float32(dq, dk, dv)
     options = translate_options(
         softmax_scale, causal, (left, right), softcap, alibi_slopes, dropout_p, deterministic
     )
@@ -136,6 +137,7 @@ def varlen_bwd(
     rng_state: Tensor | None,
 ) -> Four:
     """The same for packed sequences. The products are [heads, tokens], with no gaps."""
+    _refuse_float32(dq, dk, dv)
     options = translate_options(
         softmax_scale, causal, (left, right), softcap, alibi_slopes, dropout_p, deterministic
     )
@@ -144,6 +146,12 @@ def varlen_bwd(
         results = _passes.backward(call, out[None], _as_stored(softmax_lse, q)[None], dout[None])
     q_grad, k_grad, v_grad, dots = (result[0] for result in results)
     return _into(dq, q_grad), _into(dk, k_grad), _into(dv, v_grad), dots.float().contiguous()
+
+
+def _refuse_float32(*places: Tensor | None) -> None:
+    """Ring attention keeps a gradient by casting it to float32, and relies on that being a copy."""
+    if any(place is not None and place.dtype == torch.float32 for place in places):
+        raise TypeError("as in flash-attn, dq, dk and dv cannot be float32: use a 16-bit type")
 
 
 def _as_stored(lse: Tensor, q: Tensor) -> Tensor:

@@ -194,6 +194,8 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         old = self._cos_cached
         fits = old is not None and (old.device, old.dtype) == (device, dtype)
+        if fits and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            fits = not old.is_inference()  # Compiled code makes such tables in inference mode.
         if not fits or seqlen > self._seq_len_cached:
             self._make_tables(seqlen, device, dtype)
 
