@@ -44,14 +44,10 @@ def run(call: Call) -> Results:
         return _call.with_padded_dims(call, ALIGNMENT, run)
     if call.q_offsets is not None and call.k_offsets is not None:
         call = call._replace(
-            q_offsets=_checked(call.q_offsets, call.q), k_offsets=_checked(call.k_offsets, call.k)
+            q_offsets=_faults.checked_offsets(call.q_offsets, call.q.shape[1]),
+            k_offsets=_faults.checked_offsets(call.k_offsets, call.k.shape[1]),
         )
     return _ops.run("triton", call)
-
-
-def _checked(offsets: Tensor, tokens: Tensor) -> Tensor:
-    in_order = offsets.clamp(0, tokens.shape[1]).cummax(0).values
-    return _faults.report(in_order, in_order != offsets, _faults.Fault.OFFSETS)
 
 
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
