@@ -1,5 +1,6 @@
 """A model gives eager attention's result, except that a packed batch is parted, or refused."""
 
+import contextlib
 import copy
 import functools
 import threading
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import tile_attn
 from tile_attn import _backends
@@ -366,6 +368,24 @@ def test_one_compiled_graph_serves_packed_and_plain_batches(model, inputs):
     with torch.compiler.set_stance("fail_on_recompile"):
         actual = compiled(tokens, position_ids=torch.arange(TOTAL)[None], **inputs).logits
     assert_alike(actual, eager(tokens).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    "tracer", ["counter", pytest.param("compiler", marks=pytest.mark.integration)]
+)
+def test_a_traced_pass_of_several_tokens_sees_its_cache(cache, tracer):
+    ours, eager = pair("causal:gemma2")
+    tokens = some_tokens()
+    options = {"prefill_chunk_size": 12, "cache_implementation": cache, "disable_compile": True}
+    if tracer == "compiler":
+        torch.compiler.reset()
+        ours.compile(backend="eager")
+    with FlopCounterMode(display=False) if tracer == "counter" else contextlib.nullcontext():
+        result = ours.generate(
+            tokens, max_new_tokens=1, output_logits=True, return_dict_in_generate=True, **options
+        )
+    assert_alike(result.logits[0], eager(tokens).logits[:, -1])
 
 
 @pytest.mark.integration

@@ -39,7 +39,9 @@ class Documents:
 
     def as_mask(self, keys: int, device: torch.device) -> Tensor:
         labels = labels_of(self.restarts).to(device)
-        return same_document(labels, pad(labels, (0, keys - labels.shape[1]), value=-1))
+        allowed = same_document(labels, pad(labels, (0, keys - labels.shape[1]), value=-1))
+        # Whole rows may follow a cache's tokens, and then the last keys are not spare slots.
+        return allowed | ~self.restarts.any().to(device)
 
     def check_layer(self, layer: Any, mask: Tensor | None, q: Tensor, k: Tensor) -> None:
         """Refuse an attention layer whose mask does not part the documents."""
