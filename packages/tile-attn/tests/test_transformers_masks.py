@@ -144,3 +144,21 @@ def test_layers_that_are_wrapped_one_by_one(layout, wrapping):
     else:
         ours.gradient_checkpointing_enable({"use_reentrant": wrapping == "reentrant"})
     assert_trains_alike(ours, eager, layout)
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize("use", ["moved", "read"])
+def test_a_mask_that_a_later_checkpointed_layer_uses(layout, use):
+    config, eager = sweep.shrink("causal:llama")
+    ours = sweep.twin(config, eager).train()
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def before_layer(_, inputs, options):
+        mask = options["attention_mask"]
+        # The first is what a model that is spread over several devices does.
+        mask = mask.to("cpu", copy=True) if use == "moved" else mask & mask
+        assert isinstance(mask, StructuredMask) == (use == "moved")
+        return inputs, options | {"attention_mask": mask}
+
+    ours.model.layers[1].register_forward_pre_hook(before_layer, with_kwargs=True)
+    assert_trains_alike(ours, eager, layout)

@@ -61,21 +61,36 @@ class StructuredMask(Tensor):
             seen = seen & (key >= diagonal - left)
         if right is not None:
             seen = seen & (key <= diagonal + right)
-        seen = seen.expand(self.shape).contiguous()
-        if type(labels) is Tensor:  # It is kept because its reader may write to it.
-            self.written = seen
-        return seen
+        return seen.expand(self.shape).contiguous()
+
+    def kept(self) -> Tensor:
+        """The dense mask for a reader that may write to it, now or through a view."""
+        dense = self.dense()
+        if type(self.labels) is Tensor:
+            self.written = dense
+        return dense
+
+    def twin(self, device: torch.device) -> "StructuredMask":
+        twin = StructuredMask(self.structure, self.labels.to(device), self.shape[2])
+        if "offsets" in vars(self):
+            twin.offsets = self.offsets.to(device)
+        return twin
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Checkpointing detaches a layer's inputs. Dropout must then meet the same call again.
-        if op is torch.ops.aten.detach.default and args[0].written is None:
-            twin = cls(args[0].structure, args[0].labels, args[0].shape[2])
-            vars(twin).update(vars(args[0]))
-            return twin
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        # Checkpointing detaches a layer's inputs, and a model on several devices moves them.
+        is_moved = op is torch.ops.aten._to_copy.default and kwargs.get("dtype") in (
+            None,
+            torch.bool,
+        )
+        if (is_moved or op is torch.ops.aten.detach.default) and args[0].written is None:
+            return args[0].twin(kwargs.get("device") or args[0].device)
+        # A mere read leaves no trace, so that a checkpointed layer makes the same call again.
+        may_write = any(argument.alias_info is not None for argument in op._schema.arguments)
+        args, kwargs = tree_map_only(cls, cls.kept if may_write else cls.dense, (args, kwargs))
         return op(*args, **kwargs)
 
     # These let the mask into a layer that is compiled by itself.
