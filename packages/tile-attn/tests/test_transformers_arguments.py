@@ -55,13 +55,14 @@ def assert_same_logits(actual, expected):
 
 @pytest.mark.parametrize("model", ["causal:llama", "causal:gpt_oss"], ids=["full", "windowed"])
 @pytest.mark.parametrize("use_cache", [False, True], ids=["no cache", "cache"])
-@pytest.mark.parametrize("given", ["positions", "offsets", "both"])
+@pytest.mark.parametrize("given", ["positions", "offsets", "numbers", "all"])
 def test_packed_documents_do_not_see_each_other(device, model, use_cache, given):
     ours, eager = pair(model, device)
     documents, batch = flattened(
         device,
-        return_flash_attn_kwargs=given != "positions",
-        return_position_ids=given != "offsets",
+        return_flash_attn_kwargs=given in ("offsets", "all"),
+        return_position_ids=given in ("positions", "all"),
+        return_seq_idx=given in ("numbers", "all"),
     )
     actual, expected = ours(**batch, use_cache=use_cache).logits, one_by_one(eager, documents)
     assert_same_logits(actual, expected)

@@ -116,6 +116,12 @@ def test_where_documents_start(positions, starts):
     assert ([] if restarts is None else (restarts[0].nonzero()[:, 0] + 1).tolist()) == starts
 
 
+def test_padding_may_have_any_document_number():
+    numbers, real = torch.tensor([[-1, 0, 0, 1, 1, 0]]), torch.tensor([[0, 1, 1, 1, 1, 0]])
+    inputs = {"input_ids": numbers, "seq_idx": numbers, "attention_mask": real}
+    assert packing.find_restarts(inputs).tolist() == [[False, False, True, False, False]]
+
+
 def test_the_shortcut_for_usual_positions_finds_the_same_documents():
     for ids in torch.cartesian_prod(*[torch.arange(3)] * 5)[:, None]:
         inputs = {"input_ids": ids, "position_ids": ids}

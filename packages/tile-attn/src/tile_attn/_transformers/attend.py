@@ -49,17 +49,17 @@ IGNORED = {
     "position_embeddings",
     "position_ids",
     "second_per_grid_ts",
+    "seq_idx",
     "special_tokens_mask",
     "token_type_ids",
     "video_grid_thw",
     "vision_feature_layer",
     "vision_feature_select_strategy",
-    # What flash-attn and state-space layers need to know beside the offsets of a packed batch.
+    # What flash-attn needs to know beside the offsets of a packed batch.
     "max_length_k",
     "max_length_q",
     "max_seqlen_k",
     "max_seqlen_q",
-    "seq_idx",
 }
 
 

@@ -10,6 +10,9 @@ from torch.nn.functional import pad
 
 from tile_attn import _ops
 
+# The inputs that can mark documents.
+MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
+
 _BAD_OFFSETS = (
     "tile_attn needs cu_seq_lens_q to rise from 0 to the number of tokens, or of those that are "
     "not padding, and cu_seq_lens_k to be the same"
@@ -63,6 +66,7 @@ def find_restarts(inputs: Mapping[str, Any], prefix: str = "") -> Tensor | None:
     """For each token after a row's first, whether it starts a document. None if none does."""
     shape = shape_of_tokens(inputs, prefix)
     mask, positions = inputs.get(f"{prefix}attention_mask"), inputs.get(f"{prefix}position_ids")
+    labels = inputs.get(f"{prefix}seq_idx")
     if shape is None:
         return None
     if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape == shape:
@@ -74,6 +78,8 @@ def find_restarts(inputs: Mapping[str, Any], prefix: str = "") -> Tensor | None:
 
     if not prefix and has_offsets(inputs):
         restarts = _from_offsets(inputs, shape, _real_tokens(inputs, mask, shape[-1]))
+    elif isinstance(labels, Tensor) and labels.shape == shape and shape[-1] > 1:
+        restarts = _from_labels(labels.flatten(0, -2), _real_tokens(inputs, mask, shape[-1]))
     elif isinstance(positions, Tensor) and positions.ndim and positions.shape[-1] > 1:
         length = positions.shape[-1]
         if can_wait_for(positions):  # The usual batches cost the host less this way.
@@ -119,14 +125,24 @@ def _only_restart(positions: Tensor, breaks: Tensor) -> bool:
     return torch.equal(breaks, lowest) and not any(breaks.all(1).tolist())
 
 
+def _stand_ins(real: Tensor) -> Tensor:
+    """Padding may hold any id, so it takes that of the real token before it, or of the first."""
+    index = torch.arange(real.shape[1], device=real.device) * real
+    return index.cummax(1).values.maximum(real.int().argmax(1, keepdim=True))
+
+
+def _from_labels(labels: Tensor, real: Tensor | None) -> Tensor:
+    """`seq_idx` gives each token the number of its document."""
+    if real is not None:
+        labels = labels.take_along_dim(_stand_ins(real.to(labels.device)), 1)
+    return labels.diff() != 0
+
+
 def _from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
     """A document starts where the ids, [axes, rows, length], fall to their lowest value so far."""
     is_new = None
     if real is not None and positions.shape[1] in (1, real.shape[0]):
-        # Padding may hold any id, so it takes that of the real token before it, or of the first.
-        real = real.to(positions.device)
-        index = torch.arange(real.shape[1], device=real.device) * real
-        index = index.cummax(1).values.maximum(real.int().argmax(1, keepdim=True))
+        index = _stand_ins(real.to(positions.device))
         positions = positions.take_along_dim(index[None], 2)
         is_new = index.diff() > 0
 

@@ -99,7 +99,7 @@ def _is_part(model: nn.Module, whole: nn.Module) -> bool:
 
 
 def _may_be_packed(inputs: dict[str, Any]) -> bool:
-    marked = inputs.get("position_ids") is not None or packing.has_offsets(inputs)
+    marked = any(inputs.get(name) is not None for name in packing.MARKS)
     return marked and packing.shape_of_tokens(inputs) is not None
 
 
