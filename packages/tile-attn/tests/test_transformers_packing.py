@@ -297,6 +297,32 @@ def test_a_subclass_that_packs_for_its_parent():
     assert_alike(ours(tokens.split(LENGTHS, dim=1)).logits, one_by_one(eager, tokens))
 
 
+@pytest.mark.parametrize("given", [TOTAL, 6], ids=["whole", "packed otherwise"])
+@pytest.mark.parametrize("marks", [{"position_ids": POSITIONS}, BY_OFFSETS], ids=["ids", "offsets"])
+def test_a_subclass_that_packs_its_own_inputs_anew(given, marks):
+    config, eager = shrink("causal:llama")
+
+    class Packer(type(eager)):
+        def forward(self, input_ids, position_ids):
+            return super().forward(input_ids, **marks)
+
+    ours, tokens = sweep.build(Packer, config, tile_attn.register_transformers()), some_tokens()
+    ours.load_state_dict(eager.state_dict())
+    assert_alike(ours(tokens, torch.arange(TOTAL)[None] % given).logits, one_by_one(eager, tokens))
+
+
+def test_a_model_of_ones_own_around_one_with_another_config():
+    inner, eager = pair("causal:llama")
+
+    class Wrapper(transformers.LlamaPreTrainedModel):
+        def forward(self, input_ids, **options):
+            return self.inner(input_ids, **options)
+
+    ours, tokens = Wrapper(copy.deepcopy(inner.config)), some_tokens()
+    ours.inner = inner
+    assert_alike(ours(tokens, position_ids=POSITIONS).logits, one_by_one(eager, tokens))
+
+
 @pytest.mark.parametrize("model", ["causal:lfm2_moe", "causal:minimax", "seq2seq:bart"])
 def test_models_in_which_documents_would_meet_elsewhere(model):
     ours, eager = pair(model)

@@ -23,6 +23,8 @@ class Pass(NamedTuple):
     documents: Documents | None = None
     is_causal: bool | None = None  # The caller's, which reaches every layer.
     is_paged: bool = False  # Whether it is a step of continuous batching.
+    # Those of code outside transformers, which may pack them in another way for its parts.
+    inputs: dict[str, Any] | None = None
 
 
 class _Thread(threading.local):
@@ -57,10 +59,13 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not _uses_us(self.config):
             return forward(self, *arguments, **options)
         outer = current()
-        if outer.model is not None and _is_part(self, outer.model):
+        is_part = outer.model is not None and _is_part(self, outer.model)
+        if is_part and outer.inputs is None:
             return forward(self, *arguments, **options)
 
         inputs = {**dict(zip(names, arguments, strict=False)), **options}
+        if is_part and not _has_new_marks(self, inputs, outer):
+            return forward(self, *arguments, **options)
         decides = is_theirs or _may_be_packed(inputs)  # Other code may pack for its parts.
         found, is_paged = None, "read_index" in inputs
         if decides and not is_paged:
@@ -68,13 +73,23 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             if takes_any and packing.has_offsets(inputs):
                 # Models hand the offsets on to every layer, even to those that read images.
                 options["offsets_were_read"] = True
-        _thread.held[0] = Pass(self if decides else None, found, inputs.get("is_causal"), is_paged)
+        if is_part and found is None:
+            return forward(self, *arguments, **options)  # What the whole has found still holds.
+        _thread.held[0] = Pass(
+            self if decides else None,
+            found,
+            inputs.get("is_causal"),
+            is_paged,
+            None if is_theirs else inputs,
+        )
         try:
             result = forward(self, *arguments, **options)
         finally:
             _thread.held[0] = outer
         if found is not None and not found.masks:
             found.refuse("the model does not use the masks that transformers builds")
+        if is_part and found is not None and outer.documents is not None:
+            outer.documents.masks.extend(found.masks)
         return result
 
     vars(run_pass)["watched_by_tile_attn"] = True
@@ -96,6 +111,18 @@ def _is_part(model: nn.Module, whole: nn.Module) -> bool:
                 return True
         level = [child for module in level for child in module.children()]
     return False
+
+
+def _has_new_marks(part: Any, inputs: dict[str, Any], whole: Any) -> bool:
+    """Whether a part is told of documents that the decision for the whole does not cover."""
+    if not _may_be_packed(inputs):
+        return False
+    if whole.documents is not None and whole.documents.config is not part.config.get_text_config():
+        return True
+    return any(
+        inputs.get(name) is not None and inputs[name] is not whole.inputs.get(name)
+        for name in packing.MARKS
+    )
 
 
 def _may_be_packed(inputs: dict[str, Any]) -> bool:
