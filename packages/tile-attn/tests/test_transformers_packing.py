@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -283,6 +284,31 @@ def test_a_model_that_is_switched_after_loading_and_called_by_its_forward():
     assert_alike(model.forward(tokens, position_ids=POSITIONS).logits, apart)
     model.set_attn_implementation("eager")
     assert torch.equal(model(tokens, position_ids=POSITIONS).logits, together)
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """Two Llamas, as if their classes were imported only now, or tile-attn not yet registered."""
+    ours, eager = pair("causal:llama")
+    for model_class in (type(ours), type(ours.model)):
+        monkeypatch.setattr(model_class, "forward", model_class.forward.__wrapped__)
+    return ours, eager
+
+
+def test_a_model_that_is_unpickled_before_any_is_built(unwatched):
+    ours, eager = unwatched
+    ours, tokens = pickle.loads(pickle.dumps(ours)), some_tokens()
+    assert_alike(ours(tokens, position_ids=POSITIONS).logits, one_by_one(eager, tokens))
+
+
+def test_a_model_that_got_its_device_hooks_before_it_was_switched(unwatched):
+    _, eager = unwatched
+    model, tokens = eager.model, some_tokens()
+    expected = one_by_one(eager, tokens)
+    model._old_forward = model.forward  # As accelerate does.
+    model.forward = lambda *inputs, **options: model._old_forward(*inputs, **options)
+    model.set_attn_implementation(tile_attn.register_transformers())
+    assert_alike(eager.lm_head(model(tokens, position_ids=POSITIONS).last_hidden_state), expected)
 
 
 def test_a_subclass_that_packs_for_its_parent():

@@ -8,6 +8,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -46,6 +47,16 @@ def watch(model_class: type) -> None:
     is_watched = hasattr(forward, "watched_by_tile_attn")
     if owner is not nn.Module and inspect.isfunction(forward) and not is_watched:
         owner.forward = _watched(forward)
+
+
+def rebind(model: nn.Module) -> None:
+    """accelerate keeps a model's `forward` as a bound method, which may be older than our wrap."""
+    for module in model.modules():
+        forward: Any = getattr(type(module), "forward", None)  # A scripted class has none.
+        if hasattr(forward, "watched_by_tile_attn"):
+            for name, value in list(vars(module).items()):
+                if inspect.ismethod(value) and value.__func__ is vars(forward)["__wrapped__"]:
+                    vars(module)[name] = MethodType(forward, value.__self__)
 
 
 def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -37,7 +37,7 @@ def register_transformers(*, ignore: Iterable[str] = ()) -> str:
 @functools.cache
 def _check_on_loading(base: Any) -> None:
     """transformers checks only its own implementations against a model, and has no hook for it."""
-    check_theirs = base.get_correct_attn_implementation
+    check_theirs, restore_theirs = base.get_correct_attn_implementation, base.__setstate__
     # A model can be switched to tile-attn at any time, through its config or that of a part.
     for model_class in models.subclasses(base):
         passes.watch(model_class)
@@ -46,7 +46,10 @@ def _check_on_loading(base: Any) -> None:
     def check(model: Any, *arguments: Any, **options: Any) -> Any:
         implementation = check_theirs(model, *arguments, **options)
         passes.watch(type(model))
-        reason = models.refusal(model) if implementation == NAME else None
+        if implementation != NAME:
+            return implementation
+        passes.rebind(model)
+        reason = models.refusal(model)
         if reason is not None:
             raise ValueError(
                 f"{type(model).__name__} does not support attn_implementation={NAME!r}: {reason}. "
@@ -55,4 +58,10 @@ def _check_on_loading(base: Any) -> None:
             )
         return implementation
 
-    base.get_correct_attn_implementation = check
+    @functools.wraps(restore_theirs)
+    def restore(model: Any, state: Any) -> None:
+        """Unpickling may import a model's class, and runs no check."""
+        passes.watch(type(model))
+        restore_theirs(model, state)
+
+    base.get_correct_attn_implementation, base.__setstate__ = check, restore
