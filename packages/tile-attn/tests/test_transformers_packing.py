@@ -337,6 +337,21 @@ def test_a_subclass_that_packs_its_own_inputs_anew(given, marks):
     assert_alike(ours(tokens, torch.arange(TOTAL)[None] % given).logits, one_by_one(eager, tokens))
 
 
+def test_a_subclass_that_runs_a_whole_row_beside_its_packed_one():
+    config, eager = shrink("causal:llama")
+
+    class Both(type(eager)):
+        def forward(self, input_ids, position_ids):
+            whole = super().forward(input_ids, position_ids=torch.arange(TOTAL)[None])
+            return whole.logits, super().forward(input_ids, position_ids=position_ids).logits
+
+    ours, tokens = sweep.build(Both, config, tile_attn.register_transformers()), some_tokens()
+    ours.load_state_dict(eager.state_dict())
+    whole, packed = ours(tokens, POSITIONS)
+    assert_alike(whole, eager(tokens).logits)
+    assert_alike(packed, one_by_one(eager, tokens))
+
+
 def test_a_model_of_ones_own_around_one_with_another_config():
     inner, eager = pair("causal:llama")
 

@@ -84,8 +84,6 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             if takes_any and packing.has_offsets(inputs):
                 # Models hand the offsets on to every layer, even to those that read images.
                 options["offsets_were_read"] = True
-        if is_part and found is None:
-            return forward(self, *arguments, **options)  # What the whole has found still holds.
         _thread.held[0] = Pass(
             self if decides else None,
             found,
