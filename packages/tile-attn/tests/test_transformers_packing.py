@@ -5,6 +5,7 @@ import copy
 import functools
 import pickle
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -301,12 +302,18 @@ def test_a_model_that_is_unpickled_before_any_is_built(unwatched):
     assert_alike(ours(tokens, position_ids=POSITIONS).logits, one_by_one(eager, tokens))
 
 
-def test_a_model_that_got_its_device_hooks_before_it_was_switched(unwatched):
+@pytest.mark.parametrize("purpose", ["devices", "autocast"])
+def test_a_model_whose_forward_was_replaced_before_it_was_switched(unwatched, purpose):
+    """These are accelerate's two ways to do that."""
     _, eager = unwatched
     model, tokens = eager.model, some_tokens()
     expected = one_by_one(eager, tokens)
-    model._old_forward = model.forward  # As accelerate does.
-    model.forward = lambda *inputs, **options: model._old_forward(*inputs, **options)
+    if purpose == "devices":
+        model._old_forward = model.forward
+        model.forward = lambda *inputs, **options: model._old_forward(*inputs, **options)
+    else:
+        cast = torch.autocast("cpu", enabled=False)
+        model.forward = types.MethodType(cast(type(model).forward), model)
     model.set_attn_implementation(tile_attn.register_transformers())
     assert_alike(eager.lm_head(model(tokens, position_ids=POSITIONS).last_hidden_state), expected)
 

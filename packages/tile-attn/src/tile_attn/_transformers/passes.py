@@ -44,19 +44,25 @@ def watch(model_class: type) -> None:
     """Wrap a class's `forward`. A hook would miss those who call it directly, as PEFT does."""
     owner: Any = next(each for each in model_class.__mro__ if "forward" in vars(each))
     forward = vars(owner)["forward"]
-    is_watched = hasattr(forward, "watched_by_tile_attn")
-    if owner is not nn.Module and inspect.isfunction(forward) and not is_watched:
+    if owner is not nn.Module and inspect.isfunction(forward) and not _is_watched(forward):
         owner.forward = _watched(forward)
 
 
-def rebind(model: nn.Module) -> None:
-    """accelerate keeps a model's `forward` as a bound method, which may be older than our wrap."""
+def watch_bound(model: nn.Module) -> None:
+    """accelerate binds a `forward` to the model itself, and may have done so before our wrap."""
     for module in model.modules():
         forward: Any = getattr(type(module), "forward", None)  # A scripted class has none.
-        if hasattr(forward, "watched_by_tile_attn"):
-            for name, value in list(vars(module).items()):
-                if inspect.ismethod(value) and value.__func__ is vars(forward)["__wrapped__"]:
-                    vars(module)[name] = MethodType(forward, value.__self__)
+        if not _is_watched(forward):
+            continue
+        for name, value in list(vars(module).items()):
+            if inspect.ismethod(value):
+                inmost = inspect.unwrap(value.__func__, stop=_is_watched)
+                if inmost is inspect.unwrap(forward):
+                    vars(module)[name] = MethodType(_watched(value.__func__), value.__self__)
+
+
+def _is_watched(forward: Any) -> bool:
+    return hasattr(forward, "watched_by_tile_attn")
 
 
 def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -48,7 +48,7 @@ def _check_on_loading(base: Any) -> None:
         passes.watch(type(model))
         if implementation != NAME:
             return implementation
-        passes.rebind(model)
+        passes.watch_bound(model)
         reason = models.refusal(model)
         if reason is not None:
             raise ValueError(
