@@ -158,6 +158,12 @@ def test_packed_rows_with_padding(device, model, given):
     assert_alike(ours(tokens, **inputs).logits[real][None], expected)
 
 
+def test_offsets_may_leave_out_a_tail_that_has_position_ids():
+    ours, eager = pair("causal:llama")
+    tokens, offsets = some_tokens(), dict.fromkeys(BY_OFFSETS, OFFSETS[:-1])
+    assert_alike(ours(tokens, position_ids=POSITIONS, **offsets).logits, one_by_one(eager, tokens))
+
+
 def test_padding_inside_a_document():
     ours, eager = pair("causal:llama")
     tokens, real = some_tokens()[:, :7], torch.tensor([[1, 1, 0, 1, 1, 1, 1]]).bool()
@@ -421,7 +427,7 @@ def test_only_an_empty_cache_takes_a_packed_batch(inputs, kind):
             ours(tokens, **inputs, **{name: cache})
 
 
-@pytest.mark.parametrize("offsets", [[0, 5, 30], [0, 9, 5, 24], [3, 24], [0]], ids=str)
+@pytest.mark.parametrize("offsets", [[0, 5, 30], [0, 9, 5, 24], [3, 24], [0], [0, 5, 21]], ids=str)
 def test_offsets_that_do_not_fit_the_tokens(offsets):
     ours, _ = pair("causal:llama")
     with pytest.raises(ValueError, match="cu_seq_lens_q to rise from 0 to the number of tokens"):

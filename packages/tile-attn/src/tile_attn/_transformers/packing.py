@@ -176,8 +176,10 @@ def _from_offsets(inputs: Mapping[str, Any], shape: torch.Size, real: Tensor | N
         before = real.to(offsets.device).flatten().cumsum(0) - 1
         index = torch.where(fits, index, before.clamp(min=0))
         fits = fits | (offsets[-1] == before[-1] + 1)
-    elif tokens == shape[-1]:
-        fits = offsets[-1] <= tokens  # The rest of a single row is its padding.
+    elif tokens == shape[-1] and inputs.get("position_ids") is not None:
+        # The rest of a single row is its padding. Without ids to vouch for the row, a wrapper may
+        # as well have put tokens in front, as prompt tuning does.
+        fits = offsets[-1] <= tokens
     labels = torch.searchsorted(offsets.contiguous(), index, right=True)
     restarts = labels.view(-1, shape[-1]).diff() != 0
     # Where each row is one document, the keys may count a cache too.
