@@ -248,6 +248,25 @@ def test_a_buffer_that_is_refilled_before_the_backward_pass(device, checkpoints,
     assert_alike(gradients(ours), gradients(eager))
 
 
+@pytest.mark.parametrize("checkpoints", [None, "reentrant", "not reentrant"])
+def test_a_callers_boolean_mask_that_is_refilled(device, checkpoints):
+    models, tokens = pair("causal:llama", device), some_tokens(device)
+    found = []
+    for model, convert in zip(models, (torch.Tensor.bool, torch.log), strict=True):
+        if checkpoints:
+            options = {"use_reentrant": checkpoints == "reentrant"}
+            model.train().gradient_checkpointing_enable(options)
+        held = convert(torch.ones(1, 1, TOTAL, TOTAL, device=device).tril())
+        first = model(tokens, held).logits
+        if checkpoints:  # Eager attention too would read the new values when it runs again.
+            back(first)
+        second = model(tokens, held.copy_(held.mT.clone())).logits
+        back(second if checkpoints else first + second)
+        found.append((torch.cat([first, second]), gradients(model)))
+    for actual, expected in zip(*found, strict=True):
+        assert_alike(actual, expected)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_repeat_the_dropout_of_a_packed_batch(device, reentrant):
     tokens, found = some_tokens(device), []
