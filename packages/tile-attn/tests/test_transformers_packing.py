@@ -249,22 +249,26 @@ def test_a_buffer_that_is_refilled_before_the_backward_pass(device, checkpoints,
 
 
 @pytest.mark.parametrize("checkpoints", [None, "reentrant", "not reentrant"])
-def test_a_callers_boolean_mask_that_is_refilled(device, checkpoints):
-    models, tokens = pair("causal:llama", device), some_tokens(device)
-    found = []
-    for model, convert in zip(models, (torch.Tensor.bool, torch.log), strict=True):
-        if checkpoints:
-            options = {"use_reentrant": checkpoints == "reentrant"}
-            model.train().gradient_checkpointing_enable(options)
-        held = convert(torch.ones(1, 1, TOTAL, TOTAL, device=device).tril())
-        first = model(tokens, held).logits
-        if checkpoints:  # Eager attention too would read the new values when it runs again.
-            back(first)
-        second = model(tokens, held.copy_(held.mT.clone())).logits
-        back(second if checkpoints else first + second)
-        found.append((torch.cat([first, second]), gradients(model)))
-    for actual, expected in zip(*found, strict=True):
-        assert_alike(actual, expected)
+@pytest.mark.parametrize("passed", ["by position", "in a dict"])
+def test_a_callers_boolean_mask_that_is_refilled(device, checkpoints, passed):
+    ours, eager = pair("causal:qwen2", device)
+    if checkpoints:
+        ours.train().gradient_checkpointing_enable({"use_reentrant": checkpoints == "reentrant"})
+    tokens, seen = some_tokens(device, rows=2), torch.ones(1, 1, TOTAL, TOTAL, device=device).tril()
+    actual, expected, held = [], [], seen.bool()
+    for values in (seen, seen.mT):
+        mask = held.copy_(values).expand(2, -1, -1, -1)
+        if passed == "by position":
+            actual.append(ours(tokens, mask).logits)
+        else:
+            actual.append(ours(tokens, attention_mask={"full_attention": mask}).logits)
+        expected.append(eager(tokens, values.log()).logits)
+    held.zero_()
+    actual, expected = torch.cat(actual), torch.cat(expected)
+    assert_alike(actual, expected)
+    back(actual)
+    back(expected)
+    assert_alike(gradients(ours), gradients(eager))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

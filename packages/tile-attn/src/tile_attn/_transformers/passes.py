@@ -11,7 +11,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tile_attn._transformers import models, packing
 from tile_attn._transformers.packing import Documents
@@ -90,6 +91,12 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             if takes_any and packing.has_offsets(inputs):
                 # Models hand the offsets on to every layer, even to those that read images.
                 options["offsets_were_read"] = True
+        if torch.is_grad_enabled():
+            if "attention_mask" in options:
+                options["attention_mask"] = _copied(options["attention_mask"])
+            elif "attention_mask" in inputs:
+                at = names.index("attention_mask")
+                arguments = (*arguments[:at], _copied(arguments[at]), *arguments[at + 1 :])
         _thread.held[0] = Pass(
             self if decides else None,
             found,
@@ -109,6 +116,16 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(run_pass)["watched_by_tile_attn"] = True
     return run_pass
+
+
+def _copied(mask: Any) -> Any:
+    """Our backward pass reads a 4D mask, and eager's does not. The caller may refill it."""
+    if type(mask) is dict:
+        return {kind: _copied(each) for kind, each in mask.items()}
+    if type(mask) is not Tensor or mask.ndim != 4 or torch.compiler.is_compiling():
+        return mask
+    stored = tuple(slice(None) if stride else slice(1) for stride in mask.stride())
+    return mask.clone() if mask.requires_grad else mask[stored].clone().expand_as(mask)
 
 
 def _uses_us(config: Any) -> bool:
