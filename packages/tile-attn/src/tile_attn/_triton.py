@@ -1,7 +1,6 @@
 """The back end for whatever the CUDA kernels leave on a GPU."""
 
 import torch
-from torch import Tensor
 
 from tile_attn import _cache, _call, _faults, _ops, _triton_launch, _triton_shipped
 from tile_attn._call import Call, Results, Upstream
