@@ -76,6 +76,8 @@ def train():
     out = model(**inputs).sample
     return out, *torch.autograd.grad(out.float().square().sum(), model.x_embedder.weight)
 
+# The default, cuDNN on Hopper, gives wrong gradients for this model in torch 2.11.
+model.set_attention_backend("_native_math")
 expected = train()
 for backend in ("flash", "flash_varlen"):
     model.set_attention_backend(backend)

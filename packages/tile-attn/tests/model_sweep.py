@@ -339,7 +339,8 @@ def image_layouts(config, parameters):
     }
     taken = {name: torch.tensor(beside[name]) for name in beside if name in parameters}
     torch.manual_seed(2)
-    return [{"pixel_values": torch.randn(shape)} | taken for shape in shapes]
+    images = [{"pixel_values": torch.randn(shape)} for shape in shapes]
+    return [image | taken for image in images] + images  # LLaVA takes sizes for some towers only.
 
 
 def find_image(eager):
