@@ -115,14 +115,14 @@ class TileOrder {
   }
 
   // Makes tiles of keys that add to q's gradient in turn (see walk.cuh) seldom wait for each other.
-  void spread_out(const Problem& problem, int resident_blocks, int block_rows) {
+  void spread_out(const Problem& problem, int resident_blocks, int block_rows, bool can_turn) {
     // Under a causal mask, tiles that go longest first all start in the last block, and queue
     // there. Shortest first they start apart, but a long one ends last, which only many waves hide.
     constexpr int kFewestWaves = 6;
     const bool last_is_shortest =
         !tiles_cost_the_same(problem) &&
         (problem.window_right < problem.q_len || problem.window_left >= problem.k_len);
-    stride_ = last_is_shortest && count_ >= kFewestWaves * resident_blocks ? -1 : 1;
+    stride_ = can_turn && last_is_shortest && count_ >= kFewestWaves * resident_blocks ? -1 : 1;
 
     // With this many heads in a section, a tile is claimed some blocks after the one before it.
     // That covers the handover, and more would push the blocks between them out of L2.

@@ -36,6 +36,23 @@ class Walk {
   int first_, last_, stride_;
 };
 
+// The same, in a kernel whose tiles always go from first to last.
+class FixedWalk {
+ public:
+  TILE_DEVICE FixedWalk(BlockRange steps, int /*tile_stride*/) : steps_(steps) {}
+
+  TILE_DEVICE Place first() const { return {0, steps_.end - 1}; }
+  TILE_DEVICE bool ends_head(Place place) const { return place.step <= steps_.first; }
+
+  TILE_DEVICE Place after(Place place) const {
+    return ends_head(place) ? Place{place.head + 1, steps_.end - 1}
+                            : Place{place.head, place.step - 1};
+  }
+
+ private:
+  BlockRange steps_;
+};
+
 // One thread keeps a tile's counter, which says how far it and all earlier tiles have added.
 template <int kKeys>
 class Progress {

@@ -3,6 +3,8 @@
 // their gradients are already in registers as the left factors of v's and k's gradients.
 #pragma once
 
+#include <type_traits>
+
 #include "common/key_copies.cuh"
 #include "common/score_gradient.cuh"
 #include "common/walk.cuh"
@@ -12,6 +14,9 @@
 #include "hopper/wgmma.cuh"
 
 namespace tile_attn::hopper {
+
+template <class Shape>
+using WalkOf = std::conditional_t<Shape::kCanTurn, Walk, FixedWalk>;
 
 template <class Shape>
 struct BackwardArguments {
@@ -25,6 +30,8 @@ struct BackwardArguments {
   int group;      // Query heads for each key head.
   int slots;      // QueryBlocks for each head.
   int copies;     // The problem's key heads for each one in k and v.
+
+  TILE_DEVICE int tile_stride() const { return Shape::kCanTurn ? order.stride() : 1; }
 };
 
 template <class Shape>
@@ -101,21 +108,25 @@ TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shap
     load_tile(shared.k(jobs), args.k, keys, job.tile.row, shared.k_ring(), jobs, Reuse::kNone);
     load_tile(shared.v(), args.v, keys, job.tile.row, shared.v_ring(), jobs, Reuse::kNone);
 
-    const Walk walk(job.route.steps, args.order.stride());
-    const int heads = job.route.steps.first < job.route.steps.end ? args.group : 0;
 #pragma unroll 1
-    for (Place place = walk.first(); place.head < heads; place = walk.after(place), ++use) {
+    for (int head = 0; head < args.group; ++head) {
       Origin queries = query_origin(problem, job.tile);
-      queries.head += place.head;
-      const int block = job.route.at<Shape::kGeneral>(place.step).index;
-      const int slot = first_query_block<typename Shape::Sums>(problem, job.tile) +
-                       place.head * args.slots + block;
-      const Barrier full = shared.q_ring().full(use);
-      shared.q_ring().await_empty(use);
-      full.arrive_expecting(sizeof(shared.q_bytes[0]) + sizeof(shared.rows(use)));
-      copy_bytes(&shared.rows(use), &args.blocks[slot], sizeof(shared.rows(use)), full);
-      copy_tile(shared.q(use), args.q, queries, block * Shape::kQueries, full);
-      copy_tile(shared.out_grad(use), args.out_grad, queries, block * Shape::kQueries, full);
+      queries.head += head;
+      const int first =
+          first_query_block<typename Shape::Sums>(problem, job.tile) + head * args.slots;
+      const BlockRange& steps = job.route.steps;
+      const int stride = args.tile_stride();
+#pragma unroll 1
+      for (int step = stride > 0 ? steps.end - 1 : steps.first;
+           stride > 0 ? step >= steps.first : step < steps.end; step -= stride, ++use) {
+        const int block = job.route.at<Shape::kGeneral>(step).index;
+        const Barrier full = shared.q_ring().full(use);
+        shared.q_ring().await_empty(use);
+        full.arrive_expecting(sizeof(shared.q_bytes[0]) + sizeof(shared.rows(use)));
+        copy_bytes(&shared.rows(use), &args.blocks[first + block], sizeof(shared.rows(use)), full);
+        copy_tile(shared.q(use), args.q, queries, block * Shape::kQueries, full);
+        copy_tile(shared.out_grad(use), args.out_grad, queries, block * Shape::kQueries, full);
+      }
     }
     shared.jobs.request_next();
   }
@@ -130,8 +141,8 @@ TILE_DEVICE void order_additions(const BackwardArguments<Shape>& args,
     if (job.is_stop()) return;
     const Route route = job.route;
     Progress<Shape::kKeys> progress(args.progress, args.params.problem, job.tile,
-                                    args.order.stride(), Shape::kGeneral && route.list);
-    const Walk walk(route.steps, args.order.stride());
+                                    args.tile_stride(), Shape::kGeneral && route.list);
+    const WalkOf<Shape> walk(route.steps, args.tile_stride());
     const int heads = route.steps.first < route.steps.end ? args.group : 0;
     const auto approach = [&](Place place) {
       if (place.head == heads) return progress.finish();
@@ -171,7 +182,7 @@ class BackwardConsumer {
       begin_job();
 
       if (first < end) {
-        const Walk walk({first, end}, args_.order.stride());
+        const WalkOf<Shape> walk({first, end}, args_.tile_stride());
         Place place = walk.first();
         step<false>(place, place);
 #pragma unroll 1
@@ -413,7 +424,9 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   const BackwardParams params = copies > 1 ? with_copies(whole, copies, queue) : whole;
   const Problem& problem = params.problem;
   TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
-  if (params.deterministic) order.spread_out(problem, multiprocessors, Shape::kQueries);
+  if (params.deterministic) {
+    order.spread_out(problem, multiprocessors, Shape::kQueries, Shape::kCanTurn);
+  }
   int* counters = zeroed_counters(queue, 1 + (params.deterministic ? order.count() : 0));
   const QueryGradient<Element, typename Shape::Sums> q_grad(whole, queue);
 

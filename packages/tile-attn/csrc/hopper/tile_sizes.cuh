@@ -94,6 +94,9 @@ struct BackwardShape {
   static constexpr bool kSplitsDim = kKeys == kWarpgroupRows;
   static constexpr int kOwnDim = kSplitsDim ? kDim / 2 : kDim;
   static constexpr int kOwnValueDim = kSplitsDim ? kValueDim / 2 : kValueDim;
+  // Whether tiles can go in either order. The kernels that are shortest of registers lose about a
+  // tenth of their speed to a direction that is known only at run time.
+  static constexpr bool kCanTurn = kDim <= 128 || (!kGeneral && kStep == kQueries);
 
   using QueryTile = SharedTile<kQueries, kDim>;
   using KeyTile = SharedTile<kKeys, kDim>;

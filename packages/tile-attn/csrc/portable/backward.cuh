@@ -296,7 +296,7 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   const BackwardParams params = copies > 1 ? with_copies(whole, copies, queue) : whole;
   const Problem& problem = params.problem;
   TileOrder<Shape::kKeys, Axis::kKeys> order(problem, queue.device);
-  if (params.deterministic) order.spread_out(problem, resident, Shape::kQueries);
+  if (params.deterministic) order.spread_out(problem, resident, Shape::kQueries, /*can_turn=*/true);
   const QueryGradient<Element, typename Shape::Sums> q_grad(whole, queue,
                                                             /*summed=*/!Shape::kShort);
   int* counters = params.deterministic ? zeroed_counters(queue, 1 + order.count()) : nullptr;
