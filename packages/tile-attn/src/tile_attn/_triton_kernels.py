@@ -175,10 +175,11 @@ def _exp(x):
 @triton.jit
 def _scramble(x, y):
     x, y = x.to(tl.uint32), y.to(tl.uint32)
-    multiplier = tl.full([], 0xD256D193, tl.uint32)
+    multiplier = tl.full([], 0xD256D193, tl.uint64)
     for turn in tl.static_range(1, 8):
         key = tl.full([], turn * 0x9E3779B9 % 2**32, tl.uint32)
-        x, y = tl.umulhi(x, multiplier) ^ y ^ key, tl.mul(x, multiplier, sanitize_overflow=False)
+        product = x.to(tl.uint64) * multiplier
+        x, y = (product >> 32).to(tl.uint32) ^ y ^ key, product.to(tl.uint32)
     return x, y
 
 

@@ -44,11 +44,11 @@ def _rotate(
 
 
 @triton.jit
-def _copy(new, cache, row, token, page, slot, fits, HEADS: tl.constexpr, DIM: tl.constexpr):
+def _copy(new, cache, row, token, page, slot, HEADS: tl.constexpr, DIM: tl.constexpr):
     for first in range(0, HEADS * DIM, 1024):
         index = first + tl.arange(0, 1024)
         heads, channels = index // DIM, (index % DIM)[:, None]
-        real = (index < HEADS * DIM)[:, None] & fits
+        real = (index < HEADS * DIM)[:, None]
         values = tl.load(_start(new, row, token, heads) + channels * new[4], mask=real)
         tl.store(_start(cache, page, slot, heads) + channels * cache[4], values, mask=real)
 
@@ -65,8 +65,9 @@ def _append(
         entry = table[0] + row.to(tl.int64) * table[1] + slot // page_size * table[2]
         page, slot = tl.load(entry, mask=fits, other=-1), slot % page_size
         fits = (page >= 0) & (page < pages)
-    _copy(k, k_cache, row, token, page, slot, fits, HEADS, DIM)
-    _copy(v, v_cache, row, token, page, slot, fits, HEADS, V_DIM)
+    if fits:
+        _copy(k, k_cache, row, token, page, slot, HEADS, DIM)
+        _copy(v, v_cache, row, token, page, slot, HEADS, V_DIM)
 
 
 def _view(tensor):
