@@ -11,6 +11,7 @@ pytestmark = pytest.mark.toolchain
 KERNEL = 'extern "C" __global__ void %s(float* x) { x[0] = 1; }\n'
 
 
+@pytest.mark.integration
 def test_a_stubborn_torch_project_builds_with_no_flag(sample_project):
     project = sample_project("stubborn")
     built = build(project, *WITH_TORCH, gpus="8.0;9.0")
@@ -38,6 +39,7 @@ def test_an_adjustment_can_be_turned_off(sample_project, adjustment, complaint):
     assert complaint in built.error
 
 
+@pytest.mark.integration
 def test_a_file_for_one_gpu_keeps_it_and_the_driver_needs_a_waiver(sample_project):
     project = sample_project()
     (project / "csrc/hopper.cu").write_text(KERNEL % "hopper")
@@ -63,6 +65,7 @@ def test_a_file_for_one_gpu_keeps_it_and_the_driver_needs_a_waiver(sample_projec
     assert "the driver's stub stood in" in wheelmill(project, "test").stderr
 
 
+@pytest.mark.integration
 def test_a_cpu_only_configuration_stops_at_its_first_file(sample_project):
     project = sample_project()
     (project / "CMakeLists.txt").write_text(
@@ -118,6 +121,7 @@ def test_the_real_sccache_in_front_of_the_launcher_does_not_hang(sample_project,
     assert built.status == "built"
 
 
+@pytest.mark.integration
 def test_a_cmake_target_of_cuda_sources_alone_is_known_as_ours(sample_project):
     project = sample_project()
     replace_in(project / "CMakeLists.txt", " csrc/check.cpp", "")

@@ -115,6 +115,7 @@ def test_a_rerun_does_nothing_but_replace_a_damaged_wheel(built, build):
     assert again[SM80]["sha256"] == first[SM80]["sha256"]
 
 
+@pytest.mark.integration
 def test_the_same_bytes_from_another_folder_and_cache_without_sccache(
     built, build, copy, new_cache
 ):
@@ -125,6 +126,7 @@ def test_the_same_bytes_from_another_folder_and_cache_without_sccache(
     assert again[SM90]["sha256"] == built[1][SM90]["sha256"]
 
 
+@pytest.mark.integration
 def test_an_edit_recompiles_only_its_file_and_marks_the_wheel_dirty(build, copy):
     replace_in(copy / "csrc/check.cpp", "return -1", "return -2")
     assert build(copy, "--variant", "sm90")[SM90]["cache_misses"] == 1
@@ -173,6 +175,7 @@ def test_a_build_for_the_cpu_only_fails_the_gate(build, copy):
     assert "CPU only" in build(copy, "--variant", "all", expect=1)[WHOLE]["error"]
 
 
+@pytest.mark.integration
 def test_a_wheel_over_its_budget_fails_the_gate(build, copy):
     with (copy / "matrix.yaml").open("a") as matrix:
         matrix.write("size: {all: 10 kB}\n")

@@ -145,6 +145,7 @@ def test_a_warning_about_a_module_is_not_taken_for_the_cause(sample_project):
     assert "dependencies=numpy" not in said
 
 
+@pytest.mark.integration
 def test_a_dependency_is_compiled_only_when_asked(publish, sample_project):
     name = unique("needed")
     script = f"from setuptools import setup\nsetup(name='{name}', version='1.0', py_modules=[])"

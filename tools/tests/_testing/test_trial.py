@@ -93,6 +93,7 @@ def test_the_checkout_cannot_stand_in_for_the_wheel(project):
         (Arch(9, 0), "assert 1 == 2", "failed", "assert 1 == 2"),
     ],
 )
+@pytest.mark.integration
 def test_a_suite_counts_only_if_it_used_a_fitting_gpu(
     project, tmp_path, gpu, suite, outcome, detail
 ):

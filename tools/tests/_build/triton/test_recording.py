@@ -91,6 +91,7 @@ def test_tuning_chooses_among_those_that_ship_and_keeps_to_the_pruning(tuned, mo
     assert "IS_EVEN is False" in fill.try_launch(grid, torch.empty(128), 120)
 
 
+@pytest.mark.integration
 def test_compiles_are_kept_and_a_damaged_one_is_made_again(tuned):
     package, _ = tuned
     first = answer_of(package, 80, configs=NAMED)
@@ -180,6 +181,7 @@ product[(1,)](*torch.empty(3, 16).half(), 8)
 """
 
 
+@pytest.mark.integration
 def test_a_configuration_that_overflows_tensor_memory_is_left_out(tmp_path):
     package = write_package(tmp_path, "wide", kernels=WIDE, script=WIDE_SCRIPT)
     (note,) = precompile(package, gpus=(100,)).notes
