@@ -201,6 +201,28 @@ def test_compiled(place, leaf):
     )
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize("grouped", [False, True])
+def test_compiled_where_only_the_sizes_of_qkv_vary(place, grouped):
+    _, cos, sin = tables(place)
+    starts = torch.tensor([0, 23, 4], device=cos.device)
+    heads = {"num_heads_q": 4} if grouped else {}
+
+    def run(qkv):
+        return rotary.apply_rotary_emb_qkv_(qkv, cos, sin, seqlen_offsets=starts, **heads)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+
+    def ours(qkv):
+        qkv = qkv * 1
+        torch._dynamo.maybe_mark_dynamic(qkv, list(range(qkv.ndim)))
+        return compiled(qkv)
+
+    qkv = torch.randn((3, 7, 8, 16) if grouped else (3, 7, 3, 2, 16), **place)
+    assert_same(ours, lambda x: run(x * 1).double(), qkv)
+
+
 def test_positions_that_the_tables_lack(place):
     _, cos, sin = tables(place)
     x = torch.zeros(1, 7, 1, 16, **place)

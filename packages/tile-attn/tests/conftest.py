@@ -57,6 +57,14 @@ def _leaves_no_fault():
     tile_attn.synchronize()
 
 
+@pytest.fixture(autouse=True)
+def _shares_the_gpu():
+    """Parallel workers would each keep the memory of their largest test."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 * 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def gpu():
     if not torch.cuda.is_available():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tile_attn.compat._rotary import rotate
 
-from ..ops.triton.rotary import apply_rotary
+from ..ops.triton.rotary import apply_rotary, check_shapes
 
 __all__ = [
     "RotaryEmbedding",
@@ -88,6 +88,11 @@ class _Rotation(torch.autograd.Function):
 
 
 def _turned(x: Tensor, turn: _Turn, inplace: bool) -> Tensor:
+    if torch.compiler.is_compiling():
+        # Dynamo fails on a varying size that a check inside an autograd function makes constant.
+        for at, cos, sin in turn.parts:
+            part = x if at is None else x[:, :, at]
+            check_shapes(part, cos, sin, turn.seqlen_offsets, turn.cu_seqlens)
     apply: Any = _Rotation.apply
     result: Tensor = apply(x, turn, inplace)
     return result
@@ -130,7 +135,12 @@ def apply_rotary_emb_qkv_(
     k: int | slice
     if qkv.ndim == 5 and qkv.shape[2] == 3:
         q, k = 0, 1
-    elif qkv.ndim == 4 and num_heads_q and num_heads_q in range(qkv.shape[2] - 2, 0, -2):
+    elif (
+        qkv.ndim == 4
+        and num_heads_q is not None
+        and 0 < num_heads_q < qkv.shape[2]
+        and (qkv.shape[2] - num_heads_q) % 2 == 0
+    ):
         q, k = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
     else:
         raise ValueError(

@@ -32,13 +32,28 @@ def apply_rotary(
     x is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. The tables are
     [positions, pairs]. Each sequence starts at the position that `seqlen_offsets` gives it.
     """
-    axes = "batch, length, heads, dim" if cu_seqlens is None else "tokens, heads, dim"
-    _checks.check_tensor("x", x, axes)
-    _rotary.check_tables(cos, sin, x)
+    check_shapes(x, cos, sin, seqlen_offsets, cu_seqlens)
     cos, sin = _angles(x, cos, sin, seqlen_offsets, cu_seqlens)
     if inplace and not conjugate and not torch.compiler.is_compiling():
         _refuse_a_second_turn(x)
     return _rotary.rotate(x, cos, -sin if conjugate else sin, interleaved, inplace)
+
+
+def check_shapes(
+    x: Tensor, cos: Tensor, sin: Tensor, starts: int | Tensor, offsets: Tensor | None
+) -> None:
+    axes = "batch, length, heads, dim" if offsets is None else "tokens, heads, dim"
+    _checks.check_tensor("x", x, axes)
+    _rotary.check_tables(cos, sin, x)
+    sequences = len(x)
+    if offsets is not None:
+        sequences = len(_checks.check_integers("cu_seqlens", offsets, "batch + 1", x)) - 1
+        if sequences < 1:
+            raise ValueError("cu_seqlens must hold at least one sequence")
+    if isinstance(starts, Tensor):
+        _checks.check_integers("seqlen_offsets", starts, "batch", x)
+        if len(starts) != sequences:
+            raise ValueError(f"seqlen_offsets must hold {sequences} entries, not {len(starts)}")
 
 
 def _refuse_a_second_turn(x: Tensor) -> None:
@@ -68,15 +83,10 @@ def _angles(
     sequences = len(x) if offsets is None else len(offsets) - 1
     if not isinstance(starts, Tensor):
         starts = x.new_full((sequences,), starts, dtype=torch.int64)
-    if _checks.check_integers("seqlen_offsets", starts, "batch", x).shape[0] != sequences:
-        raise ValueError(f"seqlen_offsets must hold {sequences} entries, not {len(starts)}")
     tokens = torch.arange(length, device=x.device)
     if offsets is None:
         return _rotary.look_up(cos, sin, starts[:, None] + tokens, tokens >= 0)
 
-    offsets = _checks.check_integers("cu_seqlens", offsets, "batch + 1", x)
-    if sequences < 1:
-        raise ValueError("cu_seqlens must hold at least one sequence")
     offsets = _faults.checked_offsets(offsets, length)
     owners = torch.bucketize(tokens, offsets[1:-1].contiguous(), right=True)
     used = (tokens >= offsets[0]) & (tokens < offsets[-1])
