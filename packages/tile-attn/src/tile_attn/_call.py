@@ -105,6 +105,12 @@ def with_padded_dims(call: Call, multiple: int, run: Callable[[Call], Results]) 
     return out[..., : call.v.shape[3]].contiguous(), lse
 
 
+def without_repeats(mask: Tensor) -> Tensor:
+    """The part that is stored: each axis that was expanded has the size 1 again."""
+    strides = mask.stride()
+    return mask if all(strides) else mask[tuple(slice(None if each else 1) for each in strides)]
+
+
 def is_deterministic(call: Call) -> bool:
     return call.deterministic or torch.are_deterministic_algorithms_enabled()
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tile_attn import _ops
+from tile_attn._call import Call
 
 
 class Fault(enum.IntEnum):
@@ -73,6 +74,15 @@ def checked_offsets(offsets: Tensor, tokens: int) -> Tensor:
     """Report offsets that decrease or leave the tokens, and give ones that are safe to follow."""
     in_order = offsets.clamp(0, tokens).cummax(0).values
     return report(in_order, in_order != offsets, Fault.OFFSETS)
+
+
+def with_checked_offsets(call: Call) -> Call:
+    if call.q_offsets is None or call.k_offsets is None:
+        return call
+    return call._replace(
+        q_offsets=checked_offsets(call.q_offsets, call.q.shape[1]),
+        k_offsets=checked_offsets(call.k_offsets, call.k.shape[1]),
+    )
 
 
 def flags_on(device: int) -> Tensor:

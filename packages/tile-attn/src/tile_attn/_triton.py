@@ -41,12 +41,7 @@ def run(call: Call) -> Results:
     call = _cache.as_dense(call)
     if call.q.shape[3] % ALIGNMENT or call.v.shape[3] % ALIGNMENT:
         return _call.with_padded_dims(call, ALIGNMENT, run)
-    if call.q_offsets is not None and call.k_offsets is not None:
-        call = call._replace(
-            q_offsets=_faults.checked_offsets(call.q_offsets, call.q.shape[1]),
-            k_offsets=_faults.checked_offsets(call.k_offsets, call.k.shape[1]),
-        )
-    return _ops.run("triton", call)
+    return _ops.run("triton", _faults.with_checked_offsets(call))
 
 
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:

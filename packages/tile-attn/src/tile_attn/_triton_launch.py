@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tile_attn import _dropout, _ops, _triton_shipped
-from tile_attn._call import UNLIMITED, Call, Upstream
+from tile_attn._call import UNLIMITED, Call, Upstream, without_repeats
 from tile_attn._precompiled import Blank, Prepared, precompiled
 
 # Triton compiles anew, and loads more slowly, where this does not divide a stride. So head dims and
@@ -130,11 +130,6 @@ def _aligned(tensor: Tensor) -> Tensor:
     return _aligned_like(tensor, tensor.dtype).copy_(tensor)
 
 
-def _without_repeats(mask: Tensor) -> Tensor:
-    strides = mask.stride()
-    return mask if all(strides) else mask[tuple(slice(None if each else 1) for each in strides)]
-
-
 def _on_device(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     is_elsewhere = q.is_cuda and q.get_device() != torch.cuda.current_device()
     return torch.cuda.device(q.device) if is_elsewhere else contextlib.nullcontext()
@@ -172,7 +167,7 @@ def _launch(
     block = _tiles(_triton_shipped.forward, dim, v_dim, q.dtype).block
     views.update(q=_aligned(q), k=_aligned(call.k), v=_aligned(call.v))
     if call.mask is not None and keys > 0:
-        mask = views["mask"] = _aligned(_without_repeats(call.mask))
+        mask = views["mask"] = _aligned(without_repeats(call.mask))
         own_batch, own_heads, _, _ = mask.shape
         room = _round_up(2 * _slots(queries, block))
         views["spans"] = mask.new_empty((own_batch, own_heads, room), dtype=torch.int32)

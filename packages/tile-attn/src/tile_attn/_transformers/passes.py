@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tile_attn._call import without_repeats
 from tile_attn._transformers import models, packing
 from tile_attn._transformers.packing import Documents
 
@@ -124,8 +125,7 @@ def _copied(mask: Any) -> Any:
         return {kind: _copied(each) for kind, each in mask.items()}
     if type(mask) is not Tensor or mask.ndim != 4 or torch.compiler.is_compiling():
         return mask
-    stored = tuple(slice(None) if stride else slice(1) for stride in mask.stride())
-    return mask.clone() if mask.requires_grad else mask[stored].clone().expand_as(mask)
+    return mask.clone() if mask.requires_grad else without_repeats(mask).clone().expand_as(mask)
 
 
 def _uses_us(config: Any) -> bool:

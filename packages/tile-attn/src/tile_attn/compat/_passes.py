@@ -5,7 +5,7 @@ Ring attention needs them apart: it gives each part's backward pass the results 
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -99,12 +99,8 @@ def backward(
         return _backward_in_torch(call, out, lse, out_grad)
 
     _faults.raise_reported()
-    if call.q_offsets is not None and call.k_offsets is not None:
-        # The backward kernels trust them, as they otherwise follow a forward pass that has checked.
-        call = call._replace(
-            q_offsets=_faults.checked_offsets(call.q_offsets, queries),
-            k_offsets=_faults.checked_offsets(call.k_offsets, call.k.shape[1]),
-        )
+    # The backward kernels trust offsets, as they otherwise follow a forward pass that has checked.
+    call = _faults.with_checked_offsets(call)
     multiple, factor = _KERNEL_UNITS[backend]
     q, k, v, out, out_grad = (
         pad(t, (0, -t.shape[3] % multiple)) if t.shape[3] % multiple else t
@@ -181,7 +177,5 @@ def _blocks(call: Call) -> Iterator[_Block]:
 
 
 def _spans(offsets: Tensor, total: int) -> list[tuple[int, int]]:
-    bounds = offsets.tolist()
-    if any(low > high for low, high in pairwise([0, *bounds, total])):
-        raise ValueError(f"cu_seqlens must not decrease, and must lie between 0 and {total}")
-    return list(pairwise(bounds))
+    sizes = _torch._segments("cu_seqlens", offsets, total)
+    return list(pairwise(accumulate(sizes[:-1])))
