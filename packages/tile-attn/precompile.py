@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import tile_attn
-from tile_attn._triton_shipped import DIMS, DTYPES
+from tile_attn._triton.shipped import DIMS, DTYPES
 
 LENGTH = 32  # No kernel is specialised on a length.
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import tile_attn
-from tile_attn import _cuda, _library, _triton
+from tile_attn import _cuda, _library
+from tile_attn._triton import backend as _triton
 
 # pytest's importlib mode does not put this folder on the path.
 sys.path.insert(0, str(Path(__file__).parent))

@@ -11,8 +11,8 @@ import types
 import torch
 
 import tile_attn
-from tile_attn import _triton, _triton_shipped
 from tile_attn._precompiled_kernels import driver
+from tile_attn._triton import backend, shipped
 
 LENGTHS = ((1, 1), (1, 700), (16, 32), (301, 555), (640, 130))
 OPTIONS = ({}, {"causal": True}, {"window": (1, 16), "scale": 1})
@@ -38,9 +38,9 @@ def main():
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["PRECOMPILED_TRITON"] = "only"
     sys.modules["triton"] = None
-    _triton.INTERPRETED = True
+    backend.INTERPRETED = True
     launches = stand_in_for_driver(tuple(map(int, sys.argv[1:])))
-    cases = itertools.product(_triton_shipped.DTYPES, _triton_shipped.DIMS, LENGTHS, OPTIONS)
+    cases = itertools.product(shipped.DTYPES, shipped.DIMS, LENGTHS, OPTIONS)
     for dtype, dim, (queries, keys), options in cases:
         q = torch.zeros(2, 4, queries, dim, dtype=dtype).transpose(1, 2).requires_grad_()
         k = torch.zeros(2, keys, 1, dim + 1, dtype=dtype)[..., 1:]

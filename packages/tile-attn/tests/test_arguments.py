@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import tile_attn
-from tile_attn import _backends, _library, _triton
+from tile_attn import _backends, _binding, _library
 from tile_attn._call import Options
+from tile_attn._triton import support
 
 GOOD = torch.zeros(2, 5, 4, 8)
 
@@ -154,7 +155,7 @@ def test_what_the_kernels_leave_to_triton(kernel, shape, options, reason):
     with pytest.raises(RuntimeError, match=reason):
         tile_attn.attention(*inputs, backend="cuda", **options)
     choice = tile_attn.explain(*inputs, **options)
-    assert choice.backend == ("torch" if _triton.failure(0) else "triton")
+    assert choice.backend == ("torch" if support.failure(0) else "triton")
     assert reason in choice.refusals["cuda"]
 
 
@@ -193,3 +194,13 @@ def test_the_op_checks_its_own_arguments(kernel, index, spoil, message):
     inputs[index] = spoil(inputs[index])
     with pytest.raises(RuntimeError, match=message):
         torch.ops.tile_attn.forward(*inputs, None, None, 1.0, -1, -1, False, None, None, None)
+
+
+@pytest.mark.skipif(_library.LOAD_FAILURE is not None, reason="needs the compiled library")
+@pytest.mark.parametrize("name", ["forward", "backward", "decode"])
+def test_each_named_argument_reaches_its_place_in_the_operator(name, monkeypatch):
+    monkeypatch.setattr(_binding, f"_{name}", lambda *arguments: list(arguments))
+    function = getattr(_binding, name)
+    passed = function(**{each: each for each in inspect.signature(function).parameters})
+    schema = getattr(torch.ops.tile_attn, name).default._schema
+    assert passed == [argument.name for argument in schema.arguments]

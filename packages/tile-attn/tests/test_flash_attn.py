@@ -8,8 +8,9 @@ import torch
 from attention_reference import assert_near, bias_of, heads_first, leaves, paginate, reference
 
 import tile_attn
-from tile_attn import _backends, _checks, _triton_support, compat
+from tile_attn import _backends, _checks, compat
 from tile_attn._call import Options
+from tile_attn._triton import support
 from tile_attn.compat import _passes, _rotary
 
 OPTIONS = (
@@ -50,7 +51,7 @@ def steered(request, any_target, monkeypatch):
     target, choose = any_target(request.param), _backends.choose
     monkeypatch.setattr(_backends, "choose", lambda call, _: choose(call, target.backend))
     if target.backend == "torch":  # As where Triton cannot compile.
-        monkeypatch.setattr(_triton_support, "failure", lambda device: "it is a test")
+        monkeypatch.setattr(support, "failure", lambda device: "it is a test")
     return target
 
 

@@ -12,7 +12,8 @@ import torch
 from attention_reference import Target, assert_near, leaves, reference
 
 import tile_attn
-from tile_attn import _triton_shipped, _triton_support
+from tile_attn._triton import shipped as _shipped
+from tile_attn._triton import support
 
 WITHOUT_TRITON = """
 import sys
@@ -48,8 +49,8 @@ def test_every_gpu_of_the_wheel_has_code_for_the_promised_calls(shelf):
         subprocess.run([sys.executable, script, target[:-1], target[-1]], check=True)
 
 
-@pytest.mark.parametrize("dtype", _triton_shipped.DTYPES, ids=str)
-@pytest.mark.parametrize("dim", _triton_shipped.DIMS)
+@pytest.mark.parametrize("dtype", _shipped.DTYPES, ids=str)
+@pytest.mark.parametrize("dim", _shipped.DIMS)
 @pytest.mark.parametrize("boolean", [True, False], ids=["boolean", "additive"])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (16, 32), (301, 555), (640, 130)])
 def test_any_length(shipped, dtype, dim, boolean, queries, keys):
@@ -95,7 +96,7 @@ def test_a_graph_and_the_compiler(shipped):
 
 
 def test_another_call_asks_for_the_jit_and_says_why(shipped):
-    if reason := _triton_support.failure(torch.cuda.current_device()):
+    if reason := support.failure(torch.cuda.current_device()):
         pytest.skip(reason)
     with pytest.raises(RuntimeError, match=r"needs Triton's JIT, since .* DIM is 32, not"):
         shipped.attention(*shipped.inputs(9, 9, dim=32), mask=shipped.randn(9, 9))

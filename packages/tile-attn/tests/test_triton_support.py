@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import tile_attn
-from tile_attn import _backends, _triton_support
+from tile_attn import _backends
+from tile_attn._triton import support
 
 COMPILE_FOR_A_GPU = """
 import sys
@@ -58,7 +59,7 @@ def test_a_gpu_is_refused_just_if_triton_cannot_compile_for_it(triton, tmp_path,
         cwd=tmp_path,
         capture_output=True,
     )
-    reason = _triton_support.target_failure(capability)
+    reason = support.target_failure(capability)
     if trial.returncode == 0:
         assert reason is None
     else:
@@ -68,24 +69,24 @@ def test_a_gpu_is_refused_just_if_triton_cannot_compile_for_it(triton, tmp_path,
 
 def test_python_headers_are_looked_for(c_compiler, monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
-    assert "Triton needs Python.h" in _triton_support.compiler_failure()
+    assert "Triton needs Python.h" in support.compiler_failure()
     (tmp_path / "Python.h").touch()
-    assert _triton_support.compiler_failure() is None
+    assert support.compiler_failure() is None
 
 
 def test_a_missing_c_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
-    assert "absent, does not run" in _triton_support.compiler_failure()
+    assert "absent, does not run" in support.compiler_failure()
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "needs a C compiler" in _triton_support.compiler_failure()
+    assert "needs a C compiler" in support.compiler_failure()
 
 
 @pytest.mark.parametrize("fault", ["Python.h", "compute capability 19.0"])
 def test_another_back_end_serves_and_says_why(gpu, triton, monkeypatch, tmp_path, fault):
     q = torch.randn(1, 5, 2, 8, device="cuda")
     expected = tile_attn.attention(q, q, q, backend="triton")
-    monkeypatch.setattr(_triton_support, "_failures", {})
+    monkeypatch.setattr(support, "_failures", {})
     monkeypatch.setattr(_backends, "_warned", set())
     if fault == "Python.h":
         monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})

@@ -3,6 +3,7 @@
 
 #include "common/query_gradient.cuh"
 #include "common/shared_tile.cuh"
+#include "common/sizes.cuh"
 #include "hopper/barrier.cuh"
 #include "portable/tile_sizes.cuh"
 
@@ -44,6 +45,11 @@ struct ForwardShape {
                                         kSharedLimit;
 };
 
+template <Dim kDim, ValueDim kValueDim, Groups kGroups, Keys kKeys, KeyStages kKeyStages,
+          ValueStages kValueStages, Variant kVariant>
+using Forward = ForwardShape<int(kDim), int(kValueDim), int(kGroups), int(kKeys), int(kKeyStages),
+                             int(kValueStages), kVariant>;
+
 // Tiles of 192 queries by 96 keys can waste more on short sequences than a dim of 96 saves on 128.
 inline bool fills_tall_tiles(const Problem& problem) {
   const auto work = [&](int rows, int keys, int dim) {
@@ -55,22 +61,33 @@ inline bool fills_tall_tiles(const Problem& problem) {
 template <class Run>
 void with_forward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
-  // clang-format off
-  //                                         dim  v_dim groups keys k and v stages
   if (transforms_scores(problem) || problem.cache.lengths) {
-    if (dim <= 64)   return run(ForwardShape< 64,  64,  2,     128, 4, 4, Variant::kGeneral>{});
-    if (dim <= 128)  return run(ForwardShape<128, 128,  2,     128, 3, 2, Variant::kGeneral>{});
-                     return run(ForwardShape<256, 256,  2,      80, 2, 2, Variant::kGeneral>{});
+    if (dim <= 64)
+      return run(Forward<Dim{64}, ValueDim{64}, Groups{2}, Keys{128}, KeyStages{4}, ValueStages{4},
+                         Variant::kGeneral>{});
+    if (dim <= 128)
+      return run(Forward<Dim{128}, ValueDim{128}, Groups{2}, Keys{128}, KeyStages{3},
+                         ValueStages{2}, Variant::kGeneral>{});
+    return run(Forward<Dim{256}, ValueDim{256}, Groups{2}, Keys{80}, KeyStages{2}, ValueStages{2},
+                       Variant::kGeneral>{});
   }
-  if (dim <= 64)     return run(ForwardShape< 64,  64,  3,     128, 4, 4, Variant::kPlain>{});
+  if (dim <= 64)
+    return run(Forward<Dim{64}, ValueDim{64}, Groups{3}, Keys{128}, KeyStages{4}, ValueStages{4},
+                       Variant::kPlain>{});
   if (dim <= 96 && fills_tall_tiles(problem))
-                     return run(ForwardShape< 96,  96,  3,      96, 3, 2, Variant::kPlain>{});
-  if (dim <= 128)    return run(ForwardShape<128, 128,  2,     128, 3, 2, Variant::kPlain>{});
+    return run(Forward<Dim{96}, ValueDim{96}, Groups{3}, Keys{96}, KeyStages{3}, ValueStages{2},
+                       Variant::kPlain>{});
+  if (dim <= 128)
+    return run(Forward<Dim{128}, ValueDim{128}, Groups{2}, Keys{128}, KeyStages{3}, ValueStages{2},
+                       Variant::kPlain>{});
   if (dim <= 192 && problem.v_dim <= 128)
-                     return run(ForwardShape<192, 128,  2,     128, 2, 2, Variant::kPlain>{});
-  if (dim <= 192)    return run(ForwardShape<192, 192,  2,      96, 2, 2, Variant::kPlain>{});
-                     return run(ForwardShape<256, 256,  2,      80, 2, 2, Variant::kPlain>{});
-  // clang-format on
+    return run(Forward<Dim{192}, ValueDim{128}, Groups{2}, Keys{128}, KeyStages{2}, ValueStages{2},
+                       Variant::kPlain>{});
+  if (dim <= 192)
+    return run(Forward<Dim{192}, ValueDim{192}, Groups{2}, Keys{96}, KeyStages{2}, ValueStages{2},
+                       Variant::kPlain>{});
+  return run(Forward<Dim{256}, ValueDim{256}, Groups{2}, Keys{80}, KeyStages{2}, ValueStages{2},
+                     Variant::kPlain>{});
 }
 
 // Two consumer warpgroups keep the gradients of `kKeys` keys in registers while blocks of
@@ -114,36 +131,49 @@ struct BackwardShape {
   static constexpr int kOwnParts = kStacks * kPartsPerStack / 2;
 };
 
+template <Dim kDim, ValueDim kValueDim, Keys kKeys, Queries kQueries, Step kStep, Stages kStages,
+          KeyStages kKeyStages, Variant kVariant>
+using Backward = BackwardShape<int(kDim), int(kValueDim), int(kKeys), int(kQueries), int(kStep),
+                               int(kStages), int(kKeyStages), kVariant>;
+
 template <class Run>
 void with_backward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
-  // clang-format off
-  //                                          dim  v_dim keys queries step q and k stages
   if (transforms_scores(problem)) {
-    if (dim <= 64)   return run(BackwardShape< 64,  64,  128, 128,     64, 3, 2, Variant::kGeneral>{});
-    if (dim <= 128)  return run(BackwardShape<128, 128,  128,  64,     64, 3, 2, Variant::kGeneral>{});
-                     return run(BackwardShape<256, 256,   64,  64,     64, 2, 1, Variant::kGeneral>{});
+    if (dim <= 64)
+      return run(Backward<Dim{64}, ValueDim{64}, Keys{128}, Queries{128}, Step{64}, Stages{3},
+                          KeyStages{2}, Variant::kGeneral>{});
+    if (dim <= 128)
+      return run(Backward<Dim{128}, ValueDim{128}, Keys{128}, Queries{64}, Step{64}, Stages{3},
+                          KeyStages{2}, Variant::kGeneral>{});
+    return run(Backward<Dim{256}, ValueDim{256}, Keys{64}, Queries{64}, Step{64}, Stages{2},
+                        KeyStages{1}, Variant::kGeneral>{});
   }
-  if (dim <= 64)     return run(BackwardShape< 64,  64,  128, 128,    128, 3, 2, Variant::kPlain>{});
-  if (dim <= 96)     return run(BackwardShape< 96,  96,  128,  64,     64, 3, 2, Variant::kPlain>{});
-  if (dim <= 128)    return run(BackwardShape<128, 128,  128,  64,     64, 3, 2, Variant::kPlain>{});
+  if (dim <= 64)
+    return run(Backward<Dim{64}, ValueDim{64}, Keys{128}, Queries{128}, Step{128}, Stages{3},
+                        KeyStages{2}, Variant::kPlain>{});
+  if (dim <= 96)
+    return run(Backward<Dim{96}, ValueDim{96}, Keys{128}, Queries{64}, Step{64}, Stages{3},
+                        KeyStages{2}, Variant::kPlain>{});
+  if (dim <= 128)
+    return run(Backward<Dim{128}, ValueDim{128}, Keys{128}, Queries{64}, Step{64}, Stages{3},
+                        KeyStages{2}, Variant::kPlain>{});
   if (dim <= 192 && problem.v_dim <= 128)
-                     return run(BackwardShape<192, 128,  128,  64,     32, 2, 1, Variant::kPlain>{});
-                     return run(BackwardShape<256, 256,   64,  64,     64, 2, 1, Variant::kPlain>{});
-  // clang-format on
+    return run(Backward<Dim{192}, ValueDim{128}, Keys{128}, Queries{64}, Step{32}, Stages{2},
+                        KeyStages{1}, Variant::kPlain>{});
+  return run(Backward<Dim{256}, ValueDim{256}, Keys{64}, Queries{64}, Step{64}, Stages{2},
+                      KeyStages{1}, Variant::kPlain>{});
 }
 
 template <class Run>
 void with_decode_shape(const Problem& problem, Run run) {
-  using portable::DecodeShape;
+  using portable::Decode;
   const int dim = widest_dim(problem);
-  // clang-format off
-  //                                         dim  slabs keys stages
-  if (dim <= 64)      return run(DecodeShape< 64, 4,    64,  4, Variant::kGeneral>{});
-  if (dim <= 128)     return run(DecodeShape<128, 4,    64,  3, Variant::kGeneral>{});
-  if (dim <= kMaxDim) return run(DecodeShape<256, 4,    32,  2, Variant::kGeneral>{});
-                      return run(DecodeShape<576, 4,    64,  2, Variant::kGeneral>{});
-  // clang-format on
+  if (dim <= 64) return run(Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{4}, Variant::kGeneral>{});
+  if (dim <= 128) return run(Decode<Dim{128}, Slabs{4}, Keys{64}, Stages{3}, Variant::kGeneral>{});
+  if (dim <= kMaxDim)
+    return run(Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
+  return run(Decode<Dim{576}, Slabs{4}, Keys{64}, Stages{2}, Variant::kGeneral>{});
 }
 
 }  // namespace tile_attn::hopper

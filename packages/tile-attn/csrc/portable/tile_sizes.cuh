@@ -3,6 +3,7 @@
 
 #include "common/query_gradient.cuh"
 #include "common/shared_tile.cuh"
+#include "common/sizes.cuh"
 
 namespace tile_attn::portable {
 
@@ -31,22 +32,22 @@ struct ForwardShape {
   static_assert(kSharedBytes <= kSharedLimit);
 };
 
+template <Dim kDim, Slabs kSlabs, Keys kKeys, Variant kVariant>
+using Forward = ForwardShape<int(kDim), int(kSlabs), int(kKeys), kVariant>;
+
 template <class Run>
 void with_forward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
-  // clang-format off
-  //                                                dim  slabs keys
   if (transforms_scores(problem)) {
-    if (dim <= 64)          return run(ForwardShape< 64, 2,    64, Variant::kGeneral>{});
-    if (dim <= 128)         return run(ForwardShape<128, 1,    64, Variant::kGeneral>{});
-                            return run(ForwardShape<256, 1,    64, Variant::kGeneral>{});
+    if (dim <= 64) return run(Forward<Dim{64}, Slabs{2}, Keys{64}, Variant::kGeneral>{});
+    if (dim <= 128) return run(Forward<Dim{128}, Slabs{1}, Keys{64}, Variant::kGeneral>{});
+    return run(Forward<Dim{256}, Slabs{1}, Keys{64}, Variant::kGeneral>{});
   }
-  if (is_short(problem))    return run(ForwardShape< 64, 1,    64, Variant::kPlain>{});
-  if (dim <= 64)            return run(ForwardShape< 64, 2,    64, Variant::kPlain>{});
-  if (dim <= 96)            return run(ForwardShape< 96, 2,    64, Variant::kPlain>{});
-  if (dim <= 128)           return run(ForwardShape<128, 2,    48, Variant::kPlain>{});
-                            return run(ForwardShape<256, 1,    64, Variant::kPlain>{});
-  // clang-format on
+  if (is_short(problem)) return run(Forward<Dim{64}, Slabs{1}, Keys{64}, Variant::kPlain>{});
+  if (dim <= 64) return run(Forward<Dim{64}, Slabs{2}, Keys{64}, Variant::kPlain>{});
+  if (dim <= 96) return run(Forward<Dim{96}, Slabs{2}, Keys{64}, Variant::kPlain>{});
+  if (dim <= 128) return run(Forward<Dim{128}, Slabs{2}, Keys{48}, Variant::kPlain>{});
+  return run(Forward<Dim{256}, Slabs{1}, Keys{64}, Variant::kPlain>{});
 }
 
 // Each warp computes the scores of `kSlabs` slabs of 16 keys, `kStep` queries at a time. Reads of
@@ -79,22 +80,31 @@ struct BackwardShape {
   using Sums = SumLayout<kQueries, kDim, Family::kPortable>;
 };
 
+template <Dim kDim, Keys kKeys, Slabs kSlabs, Queries kQueries, Step kStep, Variant kVariant>
+using Backward =
+    BackwardShape<int(kDim), int(kKeys), int(kSlabs), int(kQueries), int(kStep), kVariant>;
+
 template <class Run>
 void with_backward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
-  // clang-format off
-  //                                                 dim  keys slabs queries step
   if (transforms_scores(problem)) {
-    if (dim <= 64)          return run(BackwardShape< 64, 128, 2,    64,     16, Variant::kGeneral>{});
-    if (dim <= 128)         return run(BackwardShape<128, 128, 1,    64,     32, Variant::kGeneral>{});
-                            return run(BackwardShape<256,  64, 1,    32,     16, Variant::kGeneral>{});
+    if (dim <= 64)
+      return run(
+          Backward<Dim{64}, Keys{128}, Slabs{2}, Queries{64}, Step{16}, Variant::kGeneral>{});
+    if (dim <= 128)
+      return run(
+          Backward<Dim{128}, Keys{128}, Slabs{1}, Queries{64}, Step{32}, Variant::kGeneral>{});
+    return run(Backward<Dim{256}, Keys{64}, Slabs{1}, Queries{32}, Step{16}, Variant::kGeneral>{});
   }
-  if (is_short(problem))    return run(BackwardShape< 64,  64, 1,    64,     32, Variant::kPlain>{});
-  if (dim <= 64)            return run(BackwardShape< 64, 128, 2,    64,     32, Variant::kPlain>{});
-  if (dim <= 96)            return run(BackwardShape< 96, 128, 1,    64,     64, Variant::kPlain>{});
-  if (dim <= 128)           return run(BackwardShape<128, 128, 1,    64,     32, Variant::kPlain>{});
-                            return run(BackwardShape<256,  64, 1,    32,     16, Variant::kPlain>{});
-  // clang-format on
+  if (is_short(problem))
+    return run(Backward<Dim{64}, Keys{64}, Slabs{1}, Queries{64}, Step{32}, Variant::kPlain>{});
+  if (dim <= 64)
+    return run(Backward<Dim{64}, Keys{128}, Slabs{2}, Queries{64}, Step{32}, Variant::kPlain>{});
+  if (dim <= 96)
+    return run(Backward<Dim{96}, Keys{128}, Slabs{1}, Queries{64}, Step{64}, Variant::kPlain>{});
+  if (dim <= 128)
+    return run(Backward<Dim{128}, Keys{128}, Slabs{1}, Queries{64}, Step{32}, Variant::kPlain>{});
+  return run(Backward<Dim{256}, Keys{64}, Slabs{1}, Queries{32}, Step{16}, Variant::kPlain>{});
 }
 
 // `kSlabs` warps own 16 query rows each, and share `kStages` blocks of `kKeys` keys in flight.
@@ -120,27 +130,30 @@ struct DecodeShape {
   static constexpr int kBytesInFlight = kTilesPerStage * kStages * KeyTile::kBytes;
 };
 
+template <Dim kDim, Slabs kSlabs, Keys kKeys, Stages kStages, Variant kVariant>
+using Decode = DecodeShape<int(kDim), int(kSlabs), int(kKeys), int(kStages), kVariant>;
+
 // Even a branch around the transform slows down a single warp. Several warps hide it.
 template <class Run>
 void with_decode_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
-  // clang-format off
-  //                                               dim  slabs keys stages
-  if (dim > kMaxDim)        return run(DecodeShape<576, 4,    32,  2, Variant::kGeneral>{});
+  if (dim > kMaxDim)
+    return run(Decode<Dim{576}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
   if (has_tall_groups(problem)) {
-    if (dim <= 64)          return run(DecodeShape< 64, 4,    64,  3, Variant::kGeneral>{});
-    if (dim <= 128)         return run(DecodeShape<128, 4,    32,  3, Variant::kGeneral>{});
-                            return run(DecodeShape<256, 4,    32,  2, Variant::kGeneral>{});
+    if (dim <= 64) return run(Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{3}, Variant::kGeneral>{});
+    if (dim <= 128)
+      return run(Decode<Dim{128}, Slabs{4}, Keys{32}, Stages{3}, Variant::kGeneral>{});
+    return run(Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
   }
   if (transforms_scores(problem)) {
-    if (dim <= 64)          return run(DecodeShape< 64, 1,    32,  3, Variant::kGeneral>{});
-    if (dim <= 128)         return run(DecodeShape<128, 1,    32,  3, Variant::kGeneral>{});
-                            return run(DecodeShape<256, 1,    16,  3, Variant::kGeneral>{});
+    if (dim <= 64) return run(Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{3}, Variant::kGeneral>{});
+    if (dim <= 128)
+      return run(Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}, Variant::kGeneral>{});
+    return run(Decode<Dim{256}, Slabs{1}, Keys{16}, Stages{3}, Variant::kGeneral>{});
   }
-  if (dim <= 64)            return run(DecodeShape< 64, 1,    32,  3, Variant::kPlain>{});
-  if (dim <= 128)           return run(DecodeShape<128, 1,    32,  3, Variant::kPlain>{});
-                            return run(DecodeShape<256, 1,    16,  3, Variant::kPlain>{});
-  // clang-format on
+  if (dim <= 64) return run(Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{3}, Variant::kPlain>{});
+  if (dim <= 128) return run(Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}, Variant::kPlain>{});
+  return run(Decode<Dim{256}, Slabs{1}, Keys{16}, Stages{3}, Variant::kPlain>{});
 }
 
 }  // namespace tile_attn::portable

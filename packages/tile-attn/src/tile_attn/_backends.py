@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tile_attn import _cuda, _dropout, _faults, _library, _torch, _triton
+from tile_attn import _cuda, _dropout, _faults, _library, _torch
 from tile_attn._call import Call, Results
+from tile_attn._triton import backend as _triton
 
 
 class Backend(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tile_attn import _call, _faults, _library, _ops, _torch
+from tile_attn import _binding, _call, _faults, _library, _ops, _torch
 from tile_attn._call import UNLIMITED, Call, Results, Upstream
 
 MAX_DIM = 256
@@ -27,12 +27,6 @@ _NOT_LATENT = (
 )
 
 _force_portable = False
-
-if _library.LOAD_FAILURE is None:
-    # Nothing traces these, so they can do without the Python that wraps an op.
-    _forward_kernel = torch.ops.tile_attn.forward.default.op
-    _backward_kernel = torch.ops.tile_attn.backward.default.op
-    _decode_kernel = torch.ops.tile_attn.decode.default.op
 
 
 @contextlib.contextmanager
@@ -121,40 +115,59 @@ def try_directly(q: Tensor, k: Tensor, v: Tensor, scale: float | None, left: int
     if _library.support(q.get_device())[0] is not None:
         return None
     try:
-        out: Tensor = _forward_kernel(
-            q, k, v, None, None, scale, left, UNLIMITED, _force_portable, None, None, None
-        )
+        return _binding.forward(q, k, v, scale=scale, window_left=left, portable=_force_portable)
     except RuntimeError:  # `attention` finds another back end, or says what is wrong.
         return None
-    return out
 
 
 def _attend(call: Call, lse: Tensor | None, statistics: Tensor | None) -> Tensor:
     """Return the output, and fill in the other results that are given."""
     sinks = None if call.sinks is None else call.sinks.float().contiguous()
-    out: Tensor
     try:
-        # fmt: off
         if call.lengths is None:
-            flags = None if call.q_offsets is None else _faults.flags_on(call.q.get_device())
-            out = _forward_kernel(
-                call.q, call.k, call.v, _contiguous(call.q_offsets), _contiguous(call.k_offsets),
-                call.scale, call.left, call.right, _force_portable, sinks, lse, statistics,
-                *_transform(call), flags)
-        else:
-            out = _decode_kernel(
-                call.q, call.k, call.v, call.lengths.contiguous(), _contiguous(call.page_table),
-                call.scale, call.left, call.right, _contiguous(call.starts), *_transform(call)[:2],
-                sinks, lse, _force_portable, _faults.flags_on(call.q.get_device()))
-        # fmt: on
+            return _binding.forward(
+                call.q,
+                call.k,
+                call.v,
+                q_offsets=_contiguous(call.q_offsets),
+                k_offsets=_contiguous(call.k_offsets),
+                scale=call.scale,
+                window_left=call.left,
+                window_right=call.right,
+                portable=_force_portable,
+                sinks=sinks,
+                lse=lse,
+                statistics=statistics,
+                softcap=call.softcap or 0.0,
+                alibi_slopes=_slopes(call),
+                mask=call.mask,
+                dropout_p=call.dropout_p or 0.0,
+                seed=call.seed,
+                faults=None if call.q_offsets is None else _faults.flags_on(call.q.get_device()),
+            )
+        return _binding.decode(
+            call.q,
+            call.k,
+            call.v,
+            lengths=call.lengths.contiguous(),
+            page_table=_contiguous(call.page_table),
+            scale=call.scale,
+            window_left=call.left,
+            window_right=call.right,
+            starts=_contiguous(call.starts),
+            softcap=call.softcap or 0.0,
+            alibi_slopes=_slopes(call),
+            sinks=sinks,
+            lse=lse,
+            portable=_force_portable,
+            faults=_faults.flags_on(call.q.get_device()),
+        )
     except RuntimeError as error:
         raise _with_its_type(error) from None
-    return out
 
 
-def _transform(call: Call) -> tuple[float, Tensor | None, Tensor | None, float, Tensor | None]:
-    slopes = None if call.alibi_slopes is None else call.alibi_slopes.float()
-    return call.softcap or 0.0, slopes, call.mask, call.dropout_p or 0.0, call.seed
+def _slopes(call: Call) -> Tensor | None:
+    return None if call.alibi_slopes is None else call.alibi_slopes.float()
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -171,15 +184,29 @@ def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     if call.lengths is not None:
         raise RuntimeError(f"{_NO_DECODE_GRADIENT}: pass backend='triton'")
     row_dots = None if call.sinks is None else _ops.empty_lse(call).zero_()
-    deterministic = _call.is_deterministic(call)
     try:
-        # fmt: off
-        q_grad, k_grad, v_grad = _backward_kernel(
-            call.q, call.k, call.v, upstream.out, upstream.statistics.contiguous(),
-            upstream.out_grad, _contiguous(upstream.lse_grad), _contiguous(call.q_offsets),
-            _contiguous(call.k_offsets), call.scale, call.left, call.right, _force_portable,
-            deterministic, row_dots, *_transform(call))
-        # fmt: on
+        q_grad, k_grad, v_grad = _binding.backward(
+            call.q,
+            call.k,
+            call.v,
+            out=upstream.out,
+            statistics=upstream.statistics.contiguous(),
+            out_grad=upstream.out_grad,
+            lse_grad=_contiguous(upstream.lse_grad),
+            q_offsets=_contiguous(call.q_offsets),
+            k_offsets=_contiguous(call.k_offsets),
+            scale=call.scale,
+            window_left=call.left,
+            window_right=call.right,
+            portable=_force_portable,
+            deterministic=_call.is_deterministic(call),
+            row_dots=row_dots,
+            softcap=call.softcap or 0.0,
+            alibi_slopes=_slopes(call),
+            mask=call.mask,
+            dropout_p=call.dropout_p or 0.0,
+            seed=call.seed,
+        )
     except RuntimeError as error:
         raise _with_its_type(error) from None
     return q_grad, k_grad, v_grad, row_dots, None

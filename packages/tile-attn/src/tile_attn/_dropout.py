@@ -1,7 +1,7 @@
 """Which weights dropout keeps. That depends on the seed and the weight's position alone.
 
 All back ends keep the same ones, so a pass that is recomputed on another drops what the first did.
-csrc/common/transform.cuh and _triton_kernels.py hold the kernels' copies of `kept`.
+csrc/common/transform.cuh and _triton/kernels.py hold the kernels' copies of `kept`.
 """
 
 import math

@@ -12,24 +12,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tile_attn import _dropout, _ops, _triton_shipped
+from tile_attn import _dropout, _ops
 from tile_attn._call import UNLIMITED, Call, Upstream, without_repeats
 from tile_attn._precompiled import Blank, Prepared, precompiled
+from tile_attn._triton import shipped
 
 # Triton compiles anew, and loads more slowly, where this does not divide a stride. So head dims and
 # the rows of a mask are padded to it, and no stride's divisibility depends on a length.
 ALIGNMENT = 16
 _SURVEY_STEP = 128  # The keys that `find_spans` reads at a time.
 
-_FORWARD = (_triton_shipped.forward,)
-_BACKWARD = (_triton_shipped.query_gradient, _triton_shipped.key_gradients)
+_FORWARD = (shipped.forward,)
+_BACKWARD = (shipped.query_gradient, shipped.key_gradients)
 # The parameters of each kernel that lie between v and those that all have.
 _OWN_PARAMETERS = {
-    _triton_shipped.forward: "out lse statistics sinks",
-    _triton_shipped.query_gradient: (
-        "out_grad statistics delta out lse_grad row_dots q_grad mask_grad"
-    ),
-    _triton_shipped.key_gradients: "out_grad statistics delta k_grad v_grad",
+    shipped.forward: "out lse statistics sinks",
+    shipped.query_gradient: ("out_grad statistics delta out lse_grad row_dots q_grad mask_grad"),
+    shipped.key_gradients: "out_grad statistics delta k_grad v_grad",
 }
 
 
@@ -62,12 +61,12 @@ def _tiles(kernel: precompiled, dim: int, v_dim: int, dtype: torch.dtype) -> Til
     """
     width = _width(max(dim, v_dim))
     if dtype.itemsize == 2 and width <= 128:
-        deep = width <= 64 or kernel is _triton_shipped.forward
+        deep = width <= 64 or kernel is shipped.forward
         return Tiles(block=64, step=32, warps=4, stages=3 if deep else 2)
     row_bytes = width * dtype.itemsize
     block = min(2**14 // row_bytes, 32)
-    stages = 2 if row_bytes * block < 2**14 or kernel is _triton_shipped.forward else 1
-    return Tiles(block, block, warps=4, stages=stages)
+    stages = 2 if row_bytes * block < 2**14 or kernel is shipped.forward else 1
+    return Tiles(block=block, step=block, warps=4, stages=stages)
 
 
 def _is_all_written(call: Call) -> bool:
@@ -164,7 +163,7 @@ def _launch(
     if q.numel() == 0 or boundaries == 1 or (keys == 0 and call.sinks is None):
         return
 
-    block = _tiles(_triton_shipped.forward, dim, v_dim, q.dtype).block
+    block = _tiles(shipped.forward, dim, v_dim, q.dtype).block
     views.update(q=_aligned(q), k=_aligned(call.k), v=_aligned(call.v))
     if call.mask is not None and keys > 0:
         mask = views["mask"] = _aligned(without_repeats(call.mask))
@@ -178,7 +177,7 @@ def _launch(
     if q_offsets is not None and k_offsets is not None:
         arrays.update(q_offsets=q_offsets.clamp(0, queries), k_offsets=k_offsets.clamp(0, keys))
         arrays["q_owners"] = _owners(arrays["q_offsets"], queries, block)
-        if _triton_shipped.key_gradients in kernels:
+        if shipped.key_gradients in kernels:
             arrays["k_owners"] = _owners(arrays["k_offsets"], keys, block)
 
     tensors = views | arrays
@@ -231,18 +230,16 @@ def _prepare(kernels: tuple[precompiled, ...], layout: Layout) -> list[Prepared]
 
     launches = []
     if "mask" in given:
-        block = _tiles(_triton_shipped.forward, dim, v_dim, layout.dtype).block
+        block = _tiles(shipped.forward, dim, v_dim, layout.dtype).block
         (own_batch, own_heads, _), slots = shapes["spans"], _slots(queries, block)
         grid, rest = (own_batch * own_heads * slots,), (given["mask"], own_heads, slots, *limits)
-        launches.append(
-            _triton_shipped.find_spans.prepare(grid, *rest, BLOCK=block, STEP=_SURVEY_STEP)
-        )
+        launches.append(shipped.find_spans.prepare(grid, *rest, BLOCK=block, STEP=_SURVEY_STEP))
     for kernel in kernels:
-        over_keys = kernel is _triton_shipped.key_gradients
+        over_keys = kernel is shipped.key_gradients
         if over_keys and keys == 0:
             continue
-        block, step, warps, stages = _tiles(kernel, dim, v_dim, layout.dtype)
-        slots = _slots(keys if over_keys else queries, block, layout.boundaries)
+        tiles = _tiles(kernel, dim, v_dim, layout.dtype)
+        slots = _slots(keys if over_keys else queries, tiles.block, layout.boundaries)
         packing = ("k_owners" if over_keys else "q_owners", "q_offsets", "k_offsets")
         launch = kernel.prepare(
             (batch * (kv_heads if over_keys else heads) * slots,),
@@ -258,10 +255,10 @@ def _prepare(kernels: tuple[precompiled, ...], layout: Layout) -> list[Prepared]
             V_DIM=v_dim,
             WIDTH=_width(dim),
             V_WIDTH=_width(v_dim),
-            BLOCK=block,
-            STEP=step,
-            num_warps=warps,
-            num_stages=stages,
+            BLOCK=tiles.block,
+            STEP=tiles.step,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
         )
         launches.append(launch)
     return launches

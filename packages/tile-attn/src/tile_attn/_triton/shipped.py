@@ -13,10 +13,10 @@ DTYPES = (torch.bfloat16, torch.float16)
 DIMS = (64, 128)
 _NOT_SHIPPED = _call.features_outside("mask")
 
-find_spans = precompiled("tile_attn._triton_kernels:find_spans")
-forward = precompiled("tile_attn._triton_kernels:forward")
-query_gradient = precompiled("tile_attn._triton_kernels:query_gradient")
-key_gradients = precompiled("tile_attn._triton_kernels:key_gradients")
+find_spans = precompiled("tile_attn._triton.kernels:find_spans")
+forward = precompiled("tile_attn._triton.kernels:forward")
+query_gradient = precompiled("tile_attn._triton.kernels:query_gradient")
+key_gradients = precompiled("tile_attn._triton.kernels:key_gradients")
 
 
 def covers(call: Call) -> bool:

@@ -2,11 +2,12 @@
 
 import torch
 
-from tile_attn import _cache, _call, _faults, _ops, _triton_launch, _triton_shipped
+from tile_attn import _cache, _call, _faults, _ops
 from tile_attn._call import Call, Results, Upstream
 from tile_attn._cuda import MAX_DIM
-from tile_attn._triton_launch import ALIGNMENT
-from tile_attn._triton_support import failure
+from tile_attn._triton import launch, shipped
+from tile_attn._triton.launch import ALIGNMENT
+from tile_attn._triton.support import failure
 
 # Tests turn this on, with TRITON_INTERPRET=1, to run the kernels on CPU tensors.
 INTERPRETED = False
@@ -19,7 +20,7 @@ _NO_DETERMINISTIC_MASK = "the Triton kernels add up the gradient of a mask in no
 
 def refusal(call: Call) -> str | None:
     q = call.q
-    if not INTERPRETED and not _triton_shipped.covers(call):
+    if not INTERPRETED and not shipped.covers(call):
         reason = failure(q.get_device()) if q.is_cuda else f"the tensors are on {q.device}"
         if reason is not None:
             return reason
@@ -48,7 +49,7 @@ def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     # An exported call, for one, picks its back end before it is known what needs a gradient.
     if upstream.wants_mask_grad and _call.is_deterministic(call):
         raise RuntimeError(f"{_NO_DETERMINISTIC_MASK}: pass backend='torch'")
-    return _triton_launch.backward(call, upstream)
+    return launch.backward(call, upstream)
 
 
-_ops.KERNELS["triton"] = _ops.Kernels(_triton_launch.forward, _backward)
+_ops.KERNELS["triton"] = _ops.Kernels(launch.forward, _backward)

@@ -1,0 +1,1 @@
+"""The Triton back end. Only `kernels` and `small_steps` import Triton itself."""
