@@ -39,7 +39,7 @@ def lint(session: nox.Session) -> None:
     session.run("clang-format", "--dry-run", "--Werror", *_cuda_sources())
     session.run("lint-imports", "--no-cache")
     session.run("mypy")
-    session.run("python", "tools/run_actionlint.py")
+    session.run("python", "tools/dev/run_actionlint.py")
     session.run("zizmor", "--offline", "--strict-collection", "--quiet", ".github")
 
 
@@ -68,14 +68,14 @@ def integration(session: nox.Session) -> None:
 def published(session: nox.Session) -> None:
     """Build other people's CUDA projects, test them, and ask the oracle. It takes hours."""
     session.install(*WHEELMILL)
-    session.run("python", "tools/published_projects.py", *session.posargs)
+    session.run("python", "tools/dev/surveys/published_projects.py", *session.posargs)
 
 
 @nox.session(default=False)
 def survey(session: nox.Session) -> None:
     """Run verify and doctor on popular published wheels, and hold them to a real import."""
     session.install(*WHEELMILL)
-    session.run("python", "tools/survey_wheels.py", *session.posargs)
+    session.run("python", "tools/dev/surveys/survey_wheels.py", *session.posargs)
 
 
 add_sessions("matrix.yaml", install=WHEELMILL)

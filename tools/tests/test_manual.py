@@ -32,7 +32,7 @@ def schema_complaints(text):
 
 def test_the_generated_files_are_up_to_date():
     for path, text in make_reference.generated().items():
-        assert path.read_text() == text, "run tools/make_reference.py"
+        assert path.read_text() == text, "run tools/dev/make_reference.py"
 
 
 def test_every_check_and_adjustment_is_explained():

@@ -229,7 +229,7 @@ def test_a_cubin_in_an_array(judge_libraries, compiler, nvcc):
 
 
 def oracle(folder, *arguments, expect=0):
-    command = [sys.executable, REPOSITORY / "tools/oracle.py", *arguments, "--json"]
+    command = [sys.executable, REPOSITORY / "tools/dev/surveys/oracle.py", *arguments, "--json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == expect, done.stdout + done.stderr
     return done

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from helpers.compiling import run
-from wheelmill._support.policy import policy_for
+from wheelmill._loader.policy import policy_for
 from wheelmill._toolchain.cxx_runtime import cxx_runtime
 
 HEADERS = "charconv exception filesystem iostream memory_resource regex sstream system_error thread"

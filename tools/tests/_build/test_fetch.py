@@ -7,8 +7,8 @@ import pytest
 from helpers.projects import SAMPLES, commit_all, git
 from wheelmill._base.errors import InputError
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.archives import unpack_archive
-from wheelmill._build.fetch import fetch
+from wheelmill._build.sources.archives import unpack_archive
+from wheelmill._build.sources.fetch import fetch
 from wheelmill._project.schema import PackageEntry
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.workshop import Workshop

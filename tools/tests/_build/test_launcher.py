@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from helpers.launching import config_in
-from wheelmill._build.inside.arguments import NotUnderstoodError, read_call
-from wheelmill._build.inside.launcher import adjusted, with_newer_standard
+from wheelmill._payloads.compiler_shim.arguments import NotUnderstoodError, read_call
+from wheelmill._payloads.compiler_shim.launcher import adjusted, with_newer_standard
 
 KERNEL = "__global__ void kernel(int* x) { *x = __CUDA_ARCH_LIST__; }\n"
 

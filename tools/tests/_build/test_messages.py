@@ -6,8 +6,8 @@ import pytest
 from helpers.projects import SAMPLES, wheelmill
 from wheelmill._base.process import excerpt
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.hints import with_hints
-from wheelmill._build.idle import IdleWatch
+from wheelmill._build.compile.hints import with_hints
+from wheelmill._build.compile.idle import IdleWatch
 from wheelmill._project.package import load_package
 
 SOURCE = (SAMPLES / "tiny", "--cuda", "12.8", "--gpus", "9.0")

@@ -4,7 +4,7 @@ import pytest
 
 from wheelmill._base.files import code_digest, sha256_file
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.journal import Journal
+from wheelmill._build.compile.journal import Journal
 
 OLD, NEW = "3.10", "3.14"
 KERNEL = "__global__ void kernel(long* x) { *x = VALUE; }\nint host() { return 1; }\n"

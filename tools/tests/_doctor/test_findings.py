@@ -4,10 +4,10 @@ import pytest
 
 from helpers.machines import HOPPER
 from helpers.wheelcraft import LIBRARY
+from wheelmill._advice.remark import Remark
 from wheelmill._doctor.consult import remark_on
 from wheelmill._doctor.describe import describe_machine
 from wheelmill._gate.finding import Finding
-from wheelmill._support.remark import Remark
 
 
 def imported(library):

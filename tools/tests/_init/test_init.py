@@ -154,7 +154,7 @@ def test_generated_workflow_passes_the_linters(locked):
     wheelmill(locked, "init", *ELSEWHERE)
     zizmor = Path(sys.executable).with_name("zizmor")
     subprocess.run([zizmor, "--offline", "--strict-collection", "."], cwd=locked, check=True)
-    actionlint = [sys.executable, REPOSITORY / "tools/run_actionlint.py"]
+    actionlint = [sys.executable, REPOSITORY / "tools/dev/run_actionlint.py"]
     subprocess.run(actionlint, cwd=locked, check=True)
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from wheelmill._base.files import empty_folder
 from wheelmill._base.reporter import Reporter
-from wheelmill._build import sccache
-from wheelmill._build.journal import Journal
-from wheelmill._build.stand_ins import install_stand_ins
+from wheelmill._build.compile import sccache
+from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.stand_ins import install_stand_ins
 from wheelmill._toolchain.nvcc import nvcc_options
 
 

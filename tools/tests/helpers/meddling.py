@@ -16,12 +16,12 @@ from unittest import mock
 KILL = None
 # Each moment is the first call of a function.
 MOMENTS = {
-    "the toolchain installs": "wheelmill._build.sdist.build_venv",
-    "the compile starts": "wheelmill._build.compiling.Cell._prepare",
-    "the wheel is repaired": "wheelmill._build.compiling._repaired",
+    "the toolchain installs": "wheelmill._build.sources.sdist.build_venv",
+    "the compile starts": "wheelmill._build.compile.compiling.Cell._prepare",
+    "the wheel is repaired": "wheelmill._build.compile.compiling._repaired",
     "an entry is sealed": "wheelmill._base.seal.write_seal",
-    "the wheel is stamped": "wheelmill._build.finishing.stamp",
-    "the gate's result is saved": "wheelmill._build.finishing.save_result",
+    "the wheel is stamped": "wheelmill._build.finish.finishing.stamp",
+    "the gate's result is saved": "wheelmill._build.finish.finishing.save_result",
     "the lock is asked for": "wheelmill._index.update.locked",
     "the site's files are copied": "wheelmill._index.site.read_metadata",
     "the catalog is written": "wheelmill._index.site.write_text",
@@ -62,7 +62,7 @@ def _replacing(name, function):
 FIXES = {
     "snapshot": _without_snapshot,
     "seals": _replacing("wheelmill._base.seal.damaged_files", lambda seal: []),
-    "setting aside": _replacing("wheelmill._build.delivery.set_aside", lambda file: None),
+    "setting aside": _replacing("wheelmill._build.finish.delivery.set_aside", lambda file: None),
     "standing evidence": _replacing("wheelmill._wheel.evidence.Result.omissions", lambda *_: []),
     "merging under the lock": _replacing("wheelmill._index.site.read_catalog", lambda site: None),
 }

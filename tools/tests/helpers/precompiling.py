@@ -9,9 +9,10 @@ import sys
 import textwrap
 import types
 
+from wheelmill._base.files import PAYLOADS
 from wheelmill._build.triton.front import write_front
 from wheelmill._build.triton.shipment import Shipment
-from wheelmill._build.triton.stage import INSIDE, gpu_orders
+from wheelmill._build.triton.stage import gpu_orders
 from wheelmill._targets.gpus import Arch
 
 _HEAD = "import os\nimport torch\nimport triton\nimport triton.language as tl\n"
@@ -27,7 +28,7 @@ def write_package(site, name, **modules):
     for module, text in modules.items():
         marker = f"from {name}._precompiled import precompiled\n"
         (package / f"{module}.py").write_text(_HEAD + marker + textwrap.dedent(text))
-    shutil.copytree(INSIDE, site / "inside", dirs_exist_ok=True)
+    shutil.copytree(PAYLOADS, site / "payloads", dirs_exist_ok=True)
     return package
 
 
@@ -46,7 +47,7 @@ def answer_of(package, gpu, served=(), configs=None, **env):
     (site / "orders.json").write_text(json.dumps(orders | {"tools": "", "is_clean": False}))
     env = os.environ | {"TRITON_CACHE_DIR": str(site / "cache"), "CC": "/bin/false", **env}
     env.pop(_INTERPRET, None)
-    command = [sys.executable, "-m", "inside", "orders.json"]
+    command = [sys.executable, "-m", "payloads.triton_compile", "orders.json"]
     done = subprocess.run(command, cwd=site, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads((site / "answer.json").read_text()) | {"said": done.stdout}
@@ -57,7 +58,7 @@ def precompile(package, gpus=(80,), configs=None):
     for gpu in gpus:
         served = shipment.served_on(Arch.from_number(gpu))
         shipment.add(Arch.from_number(gpu), answer_of(package, gpu, served, configs))
-    shutil.copytree(INSIDE / "carried", carried)
+    shutil.copytree(PAYLOADS / "triton_runtime", carried)
     for name, content in shipment.files():
         (carried / name).parent.mkdir(exist_ok=True)
         (carried / name).write_bytes(content)

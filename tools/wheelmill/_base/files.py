@@ -12,6 +12,9 @@ from pathlib import Path
 EPOCH = 315532800
 
 
+PAYLOADS = Path(__file__).parents[1] / "_payloads"
+
+
 def sha256_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -15,7 +15,7 @@ from typing import IO
 
 from wheelmill._base.environment import redactor
 from wheelmill._base.errors import StepError
-from wheelmill._base.reaper import kill_session
+from wheelmill._payloads import reaper
 
 _ERROR_LINE = re.compile(
     r"(?<![-\w/.])(error|fatal|killed)(?![-\w/.])|Error:|undefined reference|No space left",
@@ -122,7 +122,7 @@ def spawn(
             _tell_reaper(f"+{process.pid}")
             yield process
         finally:
-            kill_session(process.pid)
+            reaper.kill_session(process.pid)
             _tell_reaper(f"-{process.pid}")
 
 
@@ -158,14 +158,14 @@ def _tell_reaper(line: str) -> None:
 
 @functools.cache
 def _reaper_input() -> IO[bytes]:
-    reaper = subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("reaper.py")],
+    process = subprocess.Popen(
+        [sys.executable, "-P", reaper.__file__],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         bufsize=0,
         start_new_session=True,
     )
-    atexit.register(reaper.communicate)
-    assert reaper.stdin is not None
-    return reaper.stdin
+    atexit.register(process.communicate)
+    assert process.stdin is not None
+    return process.stdin

@@ -9,14 +9,14 @@ from typing import Literal
 from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import copy_file, sha256_file
-from wheelmill._build import delivery
-from wheelmill._build.compiling import Cell, Repaired
+from wheelmill._build.compile.compiling import Cell, Repaired
+from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines.choose import choose_engines
 from wheelmill._build.engines.protocol import Engine
-from wheelmill._build.finishing import Finisher
-from wheelmill._build.sccache import CacheCounts
-from wheelmill._build.sdist import Sdist
+from wheelmill._build.finish import delivery
+from wheelmill._build.finish.finishing import Finisher
 from wheelmill._build.slicing.sections import UnsliceableError
+from wheelmill._build.sources.sdist import Sdist
 from wheelmill._gate.finding import Finding
 from wheelmill._plan.cells import compiled_for, leading_variant, sdist_maker
 from wheelmill._plan.plan import Plan

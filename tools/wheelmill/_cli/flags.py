@@ -11,7 +11,7 @@ from wheelmill._base.units import split_words
 from wheelmill._gate.promise import Promise
 
 if TYPE_CHECKING:
-    from wheelmill._build.project import Project
+    from wheelmill._factory import Project
 
 SUBJECT_HELP = "a wheel, a library, a folder, or an installed package's name or .dist-info"
 
@@ -61,7 +61,7 @@ def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def open_matrix(path: Path | None, is_verbose: bool = False) -> "Project":
-    from wheelmill._build.project import open_project
     from wheelmill._cli.progress import TerminalReporter
+    from wheelmill._factory import open_project
 
     return open_project(path, TerminalReporter(is_verbose))

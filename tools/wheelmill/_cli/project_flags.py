@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from wheelmill._base.errors import InputError
-from wheelmill._build.project import Project, open_source
 from wheelmill._cli.flags import add_list_flag, add_matrix_flag, open_matrix
 from wheelmill._cli.progress import TerminalReporter
+from wheelmill._factory import Project, open_source
 from wheelmill._plan.selection import Scope, Selection
 from wheelmill._project.adjustments import ADJUSTMENTS
 from wheelmill._targets.gpus import Target

@@ -6,6 +6,10 @@ from dataclasses import replace
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from wheelmill._advice.diagnosis import diagnose
+from wheelmill._advice.machine import Machine
+from wheelmill._advice.remark import Remark
+from wheelmill._advice.torch_fit import diagnose_torch
 from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
@@ -13,12 +17,8 @@ from wheelmill._gate.promise import Promise
 from wheelmill._index.advice import Advice, advise
 from wheelmill._index.auto_choice import AutoAdvice, advise_auto
 from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
-from wheelmill._support.diagnosis import diagnose
-from wheelmill._support.machine import Machine
-from wheelmill._support.profile import Profile, newest_symbol_version
-from wheelmill._support.remark import Remark
-from wheelmill._support.torch_fit import diagnose_torch
-from wheelmill._support.variant_fit import cuda_of_driver
+from wheelmill._profile.profile import Profile, newest_symbol_version
+from wheelmill._profile.variant_fit import cuda_of_driver
 from wheelmill._wheel.facts import Facts
 
 _GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")

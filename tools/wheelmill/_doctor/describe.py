@@ -7,8 +7,8 @@ from platform import python_version
 
 from packaging.version import InvalidVersion, Version
 
+from wheelmill._advice.machine import Machine, Torch
 from wheelmill._base.errors import InputError
-from wheelmill._support.machine import Machine, Torch
 from wheelmill._targets.driver import Device, detect_devices, driver_version
 from wheelmill._targets.gpus import MODEL_OF
 from wheelmill._targets.platform import BUILD_PLATFORMS, Platform, host_glibc, parse_platform

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from wheelmill._support.gpu_support import Unit
-from wheelmill._support.symbols import demangle, short_name
+from wheelmill._profile.gpu_support import Unit
+from wheelmill._profile.symbols import demangle, short_name
 from wheelmill._targets.cuda import Cuda
 from wheelmill._wheel.record import GpuException
 

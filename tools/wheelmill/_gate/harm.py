@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from wheelmill._gate.finding import Finding
 from wheelmill._gate.promise import Promise
-from wheelmill._support.loader.entries import Reach
+from wheelmill._loader.entries import Reach
 
 # How surely a library must be loaded for a check's error to stand.
 _HURTS_FROM = {

@@ -24,8 +24,8 @@ from wheelmill._gate.harm import weighed
 from wheelmill._gate.promise import Promise
 from wheelmill._gate.repeats import folded
 from wheelmill._gate.waivers import Waived, apply_waivers
-from wheelmill._support.loader.entries import Reach
-from wheelmill._support.loader.walk import Walk, walk
+from wheelmill._loader.entries import Reach
+from wheelmill._loader.walk import Walk, walk
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.record import CHECK_NAMES
 

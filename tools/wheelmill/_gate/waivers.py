@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from wheelmill._gate.finding import Finding, Skipped
 from wheelmill._gate.repeats import folded
-from wheelmill._support.gpu_support import path_matches
+from wheelmill._profile.gpu_support import path_matches
 from wheelmill._wheel.readers.bounded import printable
 from wheelmill._wheel.record import COMPILE_CHECK, Waiver
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from wheelmill._index.entry import Entry
-from wheelmill._support.diagnosis import diagnose
-from wheelmill._support.machine import Machine
-from wheelmill._support.remark import Remark, failures
-from wheelmill._support.torch_fit import (
+from wheelmill._advice.diagnosis import diagnose
+from wheelmill._advice.machine import Machine
+from wheelmill._advice.remark import Remark, failures
+from wheelmill._advice.torch_fit import (
     brings_torch,
     diagnose_torch,
     pypi_torch_for,
     torch_to_install_first,
 )
+from wheelmill._index.entry import Entry
 from wheelmill._targets.cuda import Cuda
 
 

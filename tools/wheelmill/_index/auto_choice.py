@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from wheelmill._base.units import format_size
 from wheelmill._index.advice import Advice
 from wheelmill._index.entry import AutoEntry, Entry
-from wheelmill._support.variant_fit import cuda_of_driver
+from wheelmill._profile.variant_fit import cuda_of_driver
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.toolkits import driver_for_gpu, driver_for_ptx

@@ -15,7 +15,7 @@ from wheelmill._base.errors import listing
 from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import Catalog
 from wheelmill._index.entry import AutoEntry, Entry
-from wheelmill._support.variant_fit import offered_gpus, properties_for
+from wheelmill._profile.variant_fit import offered_gpus, properties_for
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import LINUX_X86_64

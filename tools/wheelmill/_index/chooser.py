@@ -8,10 +8,10 @@ from typing import Self
 
 from packaging.version import Version
 
+from wheelmill._advice.machine import Machine
 from wheelmill._index.advice import Advice, advise
 from wheelmill._index.auto_choice import advise_auto, describe_picks
 from wheelmill._index.entry import AutoEntry, Entry
-from wheelmill._support.machine import Machine
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import FUTURE_GPU, MODEL_OF, Arch

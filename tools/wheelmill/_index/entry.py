@@ -17,9 +17,9 @@ from pydantic import (
 )
 from pydantic_core.core_schema import ValidationInfo
 
+from wheelmill._advice.torch_fit import pinned_major
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._support.profile import Profile
-from wheelmill._support.torch_fit import pinned_major
+from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import AUTO, WheelName, torch_label
 from wheelmill._targets.platform import ANY_PLATFORM, Platform

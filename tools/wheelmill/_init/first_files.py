@@ -11,7 +11,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import write_text
 from wheelmill._base.git import git_output
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.project import Project
+from wheelmill._factory import Project
 from wheelmill._init import automation, origin
 from wheelmill._init.automation import NOXFILE
 from wheelmill._init.first_matrix import Wishes, render_matrix, render_release

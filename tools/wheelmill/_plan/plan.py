@@ -7,6 +7,7 @@ from itertools import product
 
 from packaging.version import Version
 
+from wheelmill._advice.torch_fit import is_on_pypi
 from wheelmill._base.errors import InputError, listing
 from wheelmill._plan.exclusions import check_exclusions, is_excluded
 from wheelmill._plan.variant import CudaSetup, CudaVariant, PureVariant, Setup, Variant
@@ -14,7 +15,6 @@ from wheelmill._project.identity import Identity
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Package, Tree, load_package
 from wheelmill._project.schema import PackageEntry, Spec
-from wheelmill._support.torch_fit import is_on_pypi
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName

@@ -1,4 +1,4 @@
-"""The JSON Schema of matrix.yaml, for editors. tools/make_reference.py makes it."""
+"""The JSON Schema of matrix.yaml, for editors. tools/dev/make_reference.py makes it."""
 
 from importlib.resources import files
 from pathlib import Path

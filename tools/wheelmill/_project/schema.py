@@ -12,11 +12,11 @@ from wheelmill._project import fields
 from wheelmill._project.fields import BuildCuda, OneOrMore, Python, Section, Words, problem
 from wheelmill._project.pyproject import Declarations
 from wheelmill._project.release_schema import ReleaseSection
-from wheelmill._project.torch_address import check_template
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import ALL, CUSTOM, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
+from wheelmill._targets.torch_address import check_template
 
 DEFAULT_GLIBC = "2.28"
 # The oldest release whose headers can target an older torch.

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from wheelmill._base.errors import InputError
 from wheelmill._index.entry import Entry
-from wheelmill._support.changes import Loss, compare
+from wheelmill._profile.changes import Loss, compare
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import ANY_PLATFORM, parse_platform, platforms_of
 from wheelmill._targets.spelling import parse_targets

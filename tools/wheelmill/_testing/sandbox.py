@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from wheelmill._advice.machine import Torch
 from wheelmill._base.environment import FOR_TESTS, inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import empty_folder
@@ -21,7 +22,6 @@ from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.schema import Spec
-from wheelmill._support.machine import Torch
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._testing.siblings import siblings_of

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from wheelmill._advice.machine import Torch
 from wheelmill._base.environment import redacted
 from wheelmill._base.errors import StepError, listing
-from wheelmill._base.files import copy_file
+from wheelmill._base.files import PAYLOADS, copy_file
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.package import Package
 from wheelmill._project.pyproject import SuiteDeclarations, overlaid
-from wheelmill._support.machine import Torch
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import best_code
 from wheelmill._targets.platform import Platform
@@ -133,7 +133,7 @@ class Trial:
         required = [name for name in modules if name not in optional]
         question |= {"modules": required, "optional": optional, "libraries": libraries}
         request.write_text(json.dumps(question, default=str), encoding="utf-8")
-        probe = _script(sandbox, "probe.py")
+        probe = _script(sandbox, "import_probe.py")
         try:
             sandbox.run(probe, request, what="Importing every module", env=env)
         except StepError as error:
@@ -225,7 +225,7 @@ class Trial:
         self._steps.append("suite")
         sandbox.install(["pytest"], "Installing pytest")
         tests, answer = self._copy(self._declared.gpu_tests, sandbox), sandbox.folder / "suite.json"
-        sandbox.run(_script(sandbox, "gpu_suite.py"), tests, answer, what="The test suite", env=env)
+        sandbox.run(_script(sandbox, "run_suite.py"), tests, answer, what="The test suite", env=env)
         summary = json.loads(answer.read_bytes())
         counts = ", ".join(f"{count} {outcome}" for outcome, count in summary["outcomes"].items())
         return counts, summary["used_gpu"] and "passed" in summary["outcomes"]
@@ -271,4 +271,4 @@ def _visible(ordinals: list[int]) -> str:
 
 def _script(sandbox: Sandbox, name: str) -> Path:
     """A copy, so that wheelmill's own modules are not on the script's path."""
-    return Path(shutil.copy(Path(__file__).with_name(name), sandbox.folder / f"wheelmill_{name}"))
+    return Path(shutil.copy(PAYLOADS / name, sandbox.folder / f"wheelmill_{name}"))

@@ -17,7 +17,7 @@ from elftools.elf.elffile import ELFFile
 from wheelmill._base.cache import Cache
 from wheelmill._base.files import code_digest, digest
 from wheelmill._base.process import run
-from wheelmill._support.policy import Policy, policy_for
+from wheelmill._loader.policy import Policy, policy_for
 from wheelmill._toolchain.toolchain import Toolchain
 
 _SONAME = "libstdc++.so.6"

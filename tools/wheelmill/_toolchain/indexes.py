@@ -10,9 +10,9 @@ from urllib.parse import quote, urlsplit
 from wheelmill._base.addresses import basic_login, split_login
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.files import digest
-from wheelmill._project.torch_address import PYTORCH_INDEX, fill_address
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
+from wheelmill._targets.torch_address import PYTORCH_INDEX, fill_address
 from wheelmill._toolchain import uv
 from wheelmill._toolchain.needs import Need, NightlyHeadersNeed
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from packaging.version import Version
 
+from wheelmill._advice.machine import Torch
 from wheelmill._base.addresses import is_address
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, write_text
 from wheelmill._plan.variant import CudaSetup, CudaVariant, Setup
-from wheelmill._support.machine import Torch
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import is_nightly

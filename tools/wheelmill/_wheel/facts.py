@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import Label, WheelName, cuda_in_name
+from wheelmill._targets.libraries import is_toolkit
 from wheelmill._targets.wheel_variants import Properties
 from wheelmill._wheel.record import BuildRecord
 from wheelmill._wheel.requirements import Requirements, TorchRange
@@ -121,6 +122,11 @@ class Library:
     @cached_property
     def is_extension_module(self) -> bool:
         return any(name.startswith(("PyInit_", "PyModExport_")) for name in self.exports)
+
+
+def is_bundled(library: Library) -> bool:
+    """Built by somebody else, and copied in."""
+    return is_toolkit(library.name) or library.path.partition("/")[0].endswith(".libs")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 torch = pytest.importorskip("torch")
-driver = pytest.importorskip("wheelmill._build.triton.inside.carried.driver")
+driver = pytest.importorskip("wheelmill._payloads.triton_runtime.driver")
 
 DRIVER = r"""
 #include <cuda.h>

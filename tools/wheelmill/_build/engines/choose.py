@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wheelmill._base.errors import InputError
-from wheelmill._build.backend import Backend, build_venv
+from wheelmill._build.compile.backend import Backend, build_venv
 from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
 from wheelmill._build.engines.protocol import Compiled, Engine

@@ -10,7 +10,7 @@ import tomlkit
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.backend import Backend
+from wheelmill._build.compile.backend import Backend
 
 # The rest of cibuildwheel's variables would change what the plan decides.
 _HONOURED = r"CIBW_(CONTAINER_ENGINE|MANYLINUX_\w+_IMAGE|CACHE_PATH)"

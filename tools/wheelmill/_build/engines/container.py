@@ -17,11 +17,12 @@ from wheelmill._base.environment import FOR_CONTAINER_PROGRAMS
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import digest
 from wheelmill._base.reporter import Reporter
-from wheelmill._build.backend import Backend
-from wheelmill._build.engines import cibw, hooks
+from wheelmill._build.compile.backend import Backend
+from wheelmill._build.compile.sccache import CacheCounts
+from wheelmill._build.engines import cibw
 from wheelmill._build.engines.oci import SETTING, find_containers
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._build.sccache import CacheCounts
+from wheelmill._payloads import container_hook
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._toolchain.workshop import linux_host
 
@@ -50,7 +51,7 @@ class ContainerRunner:
         # Apart from the host's folder, as Docker writes into it as root.
         store = backend.workshop.sccache_store(f"{variant.name}.container") if cacher else {}
         arguments, private = _create_arguments(backend, cacher, store.pop("SCCACHE_DIR", ""))
-        shutil.copy(hooks.__file__, backend.work)
+        shutil.copy(container_hook.__file__, backend.work)
         options, counts = dict(_OPTIONS), None
         # The toolchain sets the glibc floor. The image only has to run what that compiles.
         if Version(variant.glibc) > Version("2.28"):
@@ -59,12 +60,12 @@ class ContainerRunner:
         def on_line(line: str) -> None:
             nonlocal counts
             backend.show_progress(line)
-            if line.startswith(hooks.STATS):
-                counts = CacheCounts.from_stats(line.removeprefix(hooks.STATS))
-            elif line.startswith(hooks.JOURNAL):
-                backend.journal.add_line(line.removeprefix(hooks.JOURNAL))
-            elif line.startswith(hooks.NOTE):
-                reporter.note(line.removeprefix(hooks.NOTE))
+            if line.startswith(container_hook.STATS):
+                counts = CacheCounts.from_stats(line.removeprefix(container_hook.STATS))
+            elif line.startswith(container_hook.JOURNAL):
+                backend.journal.add_line(line.removeprefix(container_hook.JOURNAL))
+            elif line.startswith(container_hook.NOTE):
+                reporter.note(line.removeprefix(container_hook.NOTE))
 
         with (
             containers.removed_after(digest(backend.work), reporter) as marks,
@@ -75,7 +76,7 @@ class ContainerRunner:
             try:
                 wheel = cibw.build_wheel(backend, f"manylinux_{machine}", options, env, on_line)
             except StepError as error:
-                if hooks.ENTERED in backend.log.read_text(encoding="utf-8"):
+                if container_hook.ENTERED in backend.log.read_text(encoding="utf-8"):
                     raise
                 raise StepError(
                     f"{error}\nThe build did not start. Check that {containers.program} can run "
@@ -87,7 +88,7 @@ class ContainerRunner:
 @contextmanager
 def _handed_to_hook(store: dict[str, str], work: Path) -> Iterator[None]:
     """In a file, which the hook deletes before the build. A variable would stay in its sight."""
-    path = work / hooks.STORE_SETTINGS
+    path = work / container_hook.STORE_SETTINGS
     try:
         path.touch(mode=0o600)
         path.write_text(json.dumps(store), encoding="utf-8")
@@ -108,7 +109,7 @@ def _create_arguments(
     imports = (venv.site_packages, *venv.layers, inside.get("PYTHONPATH"))
     inside["PYTHONPATH"] = os.pathsep.join(str(path) for path in imports if path)
     inside["PATH"] += ":/usr/local/bin"
-    inside[hooks.WORK] = str(backend.work)
+    inside[container_hook.WORK] = str(backend.work)
     passed = backend.setup.package.declared.passed_env()
     private = {
         n: t for n, t in inside.items() if n.lower().endswith("_proxy") or passed.get(n) == t
@@ -118,8 +119,8 @@ def _create_arguments(
     mounts = [f"{area}:{area}:ro,z" for area in areas]
     if cacher:
         Path(store).mkdir(mode=0o700, parents=True, exist_ok=True)
-        mounts.append(f"{store}:{hooks.STORE}:z")
-        inside |= {hooks.SCCACHE: str(cacher), **hooks.SCCACHE_ENV}
+        mounts.append(f"{store}:{container_hook.STORE}:z")
+        inside |= {container_hook.SCCACHE: str(cacher), **container_hook.SCCACHE_ENV}
     arguments = [f"--volume={mount}" for mount in mounts]
     arguments += [f"--env={name}" for name in private]
     return arguments + [f"--env={name}={text}" for name, text in inside.items()], private

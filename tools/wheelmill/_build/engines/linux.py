@@ -10,12 +10,12 @@ from typing import Protocol
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
-from wheelmill._build import sccache
-from wheelmill._build.backend import Backend, build_venv
-from wheelmill._build.build_torch import torch_folder
-from wheelmill._build.compilers import compiler_env
+from wheelmill._build.compile import sccache
+from wheelmill._build.compile.backend import Backend, build_venv
+from wheelmill._build.compile.build_torch import torch_folder
+from wheelmill._build.compile.compilers import compiler_env
+from wheelmill._build.compile.parallelism import jobs_env
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._build.parallelism import jobs_env
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin

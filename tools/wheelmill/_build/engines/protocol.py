@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from wheelmill._build.backend import Backend
-from wheelmill._build.sccache import CacheCounts
+from wheelmill._build.compile.backend import Backend
+from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._toolchain.lockfile import Pin
 
 

@@ -12,11 +12,12 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
 from wheelmill._base.relay import without_logins
-from wheelmill._build.backend import Backend
-from wheelmill._build.compilers import target_env
-from wheelmill._build.engines import cibw, msvc, name_source
+from wheelmill._build.compile.backend import Backend
+from wheelmill._build.compile.compilers import target_env
+from wheelmill._build.compile.parallelism import jobs_env
+from wheelmill._build.engines import cibw, msvc
 from wheelmill._build.engines.protocol import Compiled
-from wheelmill._build.parallelism import jobs_env
+from wheelmill._payloads import name_source
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._targets.cuda import Cuda
 from wheelmill._toolchain import needs

@@ -8,7 +8,7 @@ from pathlib import Path
 from wheelmill._base.errors import listing
 from wheelmill._build.slicing.rewrite import slice_file
 from wheelmill._build.slicing.sections import UnsliceableError
-from wheelmill._support.gpu_support import Unit, is_nvidias_library
+from wheelmill._profile.gpu_support import Unit, is_nvidias_library
 from wheelmill._targets.gpus import Target, runs_on
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts, Library, LooseCode

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import copy_file, sha256_file
-from wheelmill._build.delivery import check_replaceable
-from wheelmill._build.sbom import SBOM_FILE, renamed_sbom
+from wheelmill._build.finish.delivery import check_replaceable
+from wheelmill._build.finish.sbom import SBOM_FILE, renamed_sbom
 from wheelmill._build.slicing.members import left_whole, slice_members
 from wheelmill._build.slicing.sections import UnsliceableError
 from wheelmill._gate.checks import packaging
@@ -18,8 +18,8 @@ from wheelmill._gate.declare import selectors_for
 from wheelmill._gate.finding import Finding, Skipped
 from wheelmill._gate.judge import Verdict, judge
 from wheelmill._gate.promise import Promise
-from wheelmill._support.coverage import Coverage
-from wheelmill._support.gpu_support import Unit, declared_units, own_units
+from wheelmill._profile.coverage import Coverage
+from wheelmill._profile.gpu_support import Unit, declared_units, own_units
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target, describe_gpu
 from wheelmill._targets.label import CUSTOM, Label

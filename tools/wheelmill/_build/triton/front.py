@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import copy_file
+from wheelmill._base.files import PAYLOADS, copy_file
 from wheelmill._wheel.triton_manifest import FRONT_FILE
 
-_TEMPLATE = Path(__file__).with_name("inside") / "front.py"
+_TEMPLATE = PAYLOADS / "triton_front.py"
 
 
 def write_front(folder: Path) -> Path:

@@ -9,13 +9,13 @@ from pathlib import Path, PurePosixPath
 from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import StepError, listing
-from wheelmill._base.files import code_digest, digest, sha256_file
+from wheelmill._base.files import PAYLOADS, code_digest, digest, sha256_file
 from wheelmill._base.process import run
-from wheelmill._build.backend import Backend, work_folder
-from wheelmill._build.build_torch import importable_torch
-from wheelmill._build.journal import Journal
-from wheelmill._build.parallelism import job_count
-from wheelmill._build.sdist import Files
+from wheelmill._build.compile.backend import Backend, work_folder
+from wheelmill._build.compile.build_torch import importable_torch
+from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.parallelism import job_count
+from wheelmill._build.sources.sdist import Files
 from wheelmill._build.triton.shipment import Shipment
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._targets.gpus import MODEL_OF, Arch, most_shared_memory
@@ -29,8 +29,7 @@ from wheelmill._wheel.pack import repack
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.triton_manifest import CARRIED_FOLDER, FRONT_FILE
 
-INSIDE = Path(__file__).with_name("inside")
-_INSIDE_NAME = "wheelmill_triton"
+_PAYLOADS_NAME = "wheelmill_triton"
 
 
 def with_triton_kernels(
@@ -77,14 +76,16 @@ class _Script:
         self._site = backend.work / "site"
         self._carried = _front_in(wheel).with_name(CARRIED_FOLDER)
         _unpack(wheel, self._site)
-        shutil.copytree(INSIDE, self._site / _INSIDE_NAME)
+        shutil.copytree(PAYLOADS, self._site / _PAYLOADS_NAME)
 
     def carried_files(self) -> Mapping[str, Path]:
         """By their names in the wheel."""
         shipment = Shipment(self._declared.script, self._declared.configs)
         for gpu in gpus_named(self._variant.targets):
             shipment.add(gpu, self._run(gpu, shipment.served_on(gpu)))
-        files = {f"{self._carried}/{path.name}": path for path in INSIDE.glob("carried/*.py")}
+        files = {
+            f"{self._carried}/{path.name}": path for path in PAYLOADS.glob("triton_runtime/*.py")
+        }
         for number, (name, content) in enumerate(shipment.files()):
             files[f"{self._carried}/{name}"] = path = self._backend.work / f"out/{number}"
             path.write_bytes(content)
@@ -119,7 +120,12 @@ class _Script:
             if line.startswith("["):
                 backend.progress(f"{gpu} {line}")
 
-        command: list[str | Path] = [self._venv.python, "-m", _INSIDE_NAME, orders_file]
+        command: list[str | Path] = [
+            self._venv.python,
+            "-m",
+            f"{_PAYLOADS_NAME}.triton_compile",
+            orders_file,
+        ]
         what = f"Running {self._declared.script} for {gpu}"
         try:
             run(command, what=what, log=backend.log, env=env, cwd=self._site, on_line=show)

@@ -4,7 +4,7 @@ import argparse
 
 from wheelmill._cli.flags import SUBJECT_HELP
 from wheelmill._cli.output import print_json
-from wheelmill._support.diff import diff_wheels
+from wheelmill._profile.diff import diff_wheels
 from wheelmill._wheel.read import read_subject
 
 

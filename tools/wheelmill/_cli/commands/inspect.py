@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from wheelmill._base.units import format_size
 from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, read_config
 from wheelmill._cli.output import print_json, print_table
-from wheelmill._support.coverage import GpuSupport
-from wheelmill._support.gpu_support import pattern_for
-from wheelmill._support.profile import Profile
+from wheelmill._profile.coverage import GpuSupport
+from wheelmill._profile.gpu_support import pattern_for
+from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel, Target
 from wheelmill._targets.toolkits import is_driver_known

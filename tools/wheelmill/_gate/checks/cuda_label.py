@@ -4,12 +4,12 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.declare import declaration
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import path_matches, units_of
-from wheelmill._support.libraries import cuda_major_of, is_bundled
+from wheelmill._profile.gpu_support import path_matches, units_of
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import cuda_in_name
+from wheelmill._targets.libraries import cuda_major_of
 from wheelmill._targets.toolkits import write_the_same_ptx
-from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.facts import Facts, Library, is_bundled
 
 _CHECK = "cuda-label"
 

@@ -7,7 +7,7 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.checks.cuda_label import promised_cuda
 from wheelmill._gate.finding import Finding, Outcomes, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import (
+from wheelmill._profile.gpu_support import (
     DriverNeed,
     Unit,
     driver_needs,

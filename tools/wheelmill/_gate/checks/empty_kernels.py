@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import Unit
-from wheelmill._support.symbols import demangle, short_name
+from wheelmill._profile.gpu_support import Unit
+from wheelmill._profile.symbols import demangle, short_name
 from wheelmill._targets.gpus import Arch, best_code
 from wheelmill._wheel.facts import Image
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import Unit
+from wheelmill._profile.gpu_support import Unit
 from wheelmill._wheel.facts import Facts, Library, LooseCode
 
 _CHECK = "gpu-coverage"

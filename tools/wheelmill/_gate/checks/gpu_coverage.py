@@ -9,9 +9,9 @@ from wheelmill._gate.checks import empty_kernels, fatbin_entries, stale_exceptio
 from wheelmill._gate.declare import declaration, name_of
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.coverage import Coverage
-from wheelmill._support.gpu_support import Unit, grouped_units, own_gpus, own_units, triton_units
-from wheelmill._support.run_time import has_compiler_or_sources
+from wheelmill._profile.coverage import Coverage
+from wheelmill._profile.gpu_support import Unit, grouped_units, own_gpus, own_units, triton_units
+from wheelmill._profile.run_time import has_compiler_or_sources
 from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
 from wheelmill._targets.slices import kept_in_slice
 from wheelmill._targets.spelling import format_targets

@@ -8,8 +8,15 @@ from wheelmill._base.errors import listing
 from wheelmill._base.units import format_size
 from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Promise
-from wheelmill._support.libraries import is_bundled, stem, without_hash
-from wheelmill._wheel.facts import Facts, Library, LooseCode, installed_path, is_for_import
+from wheelmill._targets.libraries import stem, without_hash
+from wheelmill._wheel.facts import (
+    Facts,
+    Library,
+    LooseCode,
+    installed_path,
+    is_bundled,
+    is_for_import,
+)
 
 # Only libstdc++ itself defines these. Templates from its headers are in every C++ library.
 _CXX_RUNTIME_SYMBOLS = ("_ZNSt8ios_base4InitC1Ev", "_ZNSt6localeC1Ev", "__cxa_throw")

@@ -5,7 +5,7 @@ import re
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.libraries import is_driver, is_relative_rpath, is_torch
+from wheelmill._targets.libraries import is_driver, is_relative_rpath, is_torch
 from wheelmill._wheel.facts import Facts
 
 _DRIVER_FUNCTION = re.compile(

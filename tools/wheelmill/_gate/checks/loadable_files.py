@@ -7,8 +7,8 @@ from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, error_if
-from wheelmill._support.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
-from wheelmill._support.loader.naming import file_name
+from wheelmill._loader.naming import file_name
+from wheelmill._targets.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
 from wheelmill._wheel.facts import Certainty, Facts, Library
 
 _CHECK = "loading"

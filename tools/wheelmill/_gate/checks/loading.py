@@ -8,14 +8,14 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.checks import loadable_files
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.libraries import is_torch
-from wheelmill._support.loader.entries import Entry, Reach
-from wheelmill._support.loader.places import Places
-from wheelmill._support.loader.symbol_owners import is_device_link
-from wheelmill._support.loader.unresolved import Unresolved, unresolved_in
-from wheelmill._support.loader.walk import Load, Miss, Walk
-from wheelmill._support.nvidia_wheels import too_new
-from wheelmill._support.symbols import demangle, short_name
+from wheelmill._loader.entries import Entry, Reach
+from wheelmill._loader.nvidia_wheels import too_new
+from wheelmill._loader.places import Places
+from wheelmill._loader.symbol_owners import is_device_link
+from wheelmill._loader.unresolved import Unresolved, unresolved_in
+from wheelmill._loader.walk import Load, Miss, Walk
+from wheelmill._profile.symbols import demangle, short_name
+from wheelmill._targets.libraries import is_torch
 from wheelmill._wheel.facts import Facts, Library
 
 _CHECK = "loading"

@@ -8,9 +8,9 @@ from packaging.version import Version
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
-from wheelmill._support.nvidia_wheels import packages_with, supplied_by
-from wheelmill._support.policy import Policy, policy_for
+from wheelmill._loader.nvidia_wheels import packages_with, supplied_by
+from wheelmill._loader.policy import Policy, policy_for
+from wheelmill._targets.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library
 from wheelmill._wheel.requirements import Requirements

@@ -11,7 +11,7 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.checks.platform_tag import fits
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.symbols import python_imports
+from wheelmill._profile.symbols import python_imports
 from wheelmill._targets.versions import pythons_in
 from wheelmill._wheel.facts import Facts, Library
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import Unit, own_gpus, path_matches
+from wheelmill._profile.gpu_support import Unit, own_gpus, path_matches
 from wheelmill._targets.gpus import runs_on
 from wheelmill._wheel.facts import Facts
 

@@ -9,9 +9,9 @@ from packaging.version import Version
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
 from wheelmill._gate.promise import Promise
+from wheelmill._profile.symbols import TorchUse, cxx11_abi_of, demangle, short_name, torch_use
 from wheelmill._project.torch_lines import SourceLine, find_unstable_torch_lines
-from wheelmill._support.libraries import is_torch
-from wheelmill._support.symbols import TorchUse, cxx11_abi_of, demangle, short_name, torch_use
+from wheelmill._targets.libraries import is_torch
 from wheelmill._targets.versions import series
 from wheelmill._wheel.facts import Facts, Library
 from wheelmill._wheel.requirements import TorchRange

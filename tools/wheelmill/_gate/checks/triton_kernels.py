@@ -7,7 +7,7 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.declare import declaration
 from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Promise
-from wheelmill._support.gpu_support import Unit
+from wheelmill._profile.gpu_support import Unit
 from wheelmill._targets.gpus import Arch, describe_gpu, most_shared_memory, runs_on
 from wheelmill._wheel.facts import Facts, TritonCubin, TritonFolder
 

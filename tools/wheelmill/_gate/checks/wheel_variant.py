@@ -3,8 +3,8 @@
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
-from wheelmill._support.profile import Profile
-from wheelmill._support.variant_fit import (
+from wheelmill._profile.profile import Profile
+from wheelmill._profile.variant_fit import (
     driver_needed,
     first_cuda_with,
     offered_gpus,

@@ -1,0 +1,1 @@
+"""Will a wheel run on a machine?"""

@@ -1,0 +1,193 @@
+"""Call a package's build backend, in an environment that holds nothing of the host's."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from build import BuildBackendException, BuildException, ProjectBuilder
+
+from wheelmill._base.environment import NETWORK, inherited_env
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import EPOCH, empty_folder
+from wheelmill._base.process import run
+from wheelmill._base.reporter import Progress
+from wheelmill._build.compile.build_torch import torch_folder
+from wheelmill._build.compile.hints import cpu_only_message, with_hints
+from wheelmill._build.compile.idle import IdleWatch, repeating
+from wheelmill._build.compile.journal import Journal
+from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth
+from wheelmill._plan.variant import CudaSetup, Setup
+from wheelmill._project.build_files import BuildFiles
+from wheelmill._project.placeholders import fill_placeholders
+from wheelmill._targets.gpus import Arch
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.envs import Venv, locked_venv
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.requirements import without_torch
+
+# What a package puts into these is added to ours, with this between.
+_JOINED = dict.fromkeys(("LDFLAGS", "CMAKE_ARGS"), " ") | dict.fromkeys(
+    ("PATH", "PYTHONPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CMAKE_PREFIX_PATH"), os.pathsep
+)
+_NINJA_PROGRESS = re.compile(r"\[\d+/\d+\]")
+_Kind = Literal["sdist", "wheel"]
+Answers = dict[_Kind, list[str]]  # the further requirements that a backend has asked for
+
+
+@dataclass(frozen=True)
+class Run:
+    """How the compilers and torch answer in one run of a backend."""
+
+    rehearsal: Depth | None = None  # None: everything is really compiled
+    first_gpu: Arch | None = None  # torch's device 0, where that is not the oldest
+    may_ask: bool = True  # False: the run ends if the script asks torch about a GPU
+
+
+@dataclass
+class Backend:
+    """It builds `project`, a copy in the folder `work`."""
+
+    workshop: Workshop
+    setup: Setup
+    work: Path
+    log: Path
+    progress: Progress
+    journal: Journal
+    answers: Answers = field(default_factory=dict)
+    extra_env: dict[str, str] = field(default_factory=dict)  # a PATH here goes before the base one
+    subfolder: Path = Path()
+    is_clean: bool = False  # nothing that was compiled earlier may be reused
+    run: Run = field(default_factory=Run)
+
+    @property
+    def project(self) -> Path:
+        return self.work / "src" / self.subfolder
+
+    def base_env(self) -> dict[str, str]:
+        is_time_fixed = self.setup.package.declared.adjusts("fixed-time")
+        return inherited_env(only=NETWORK) | {
+            "PATH": os.environ["PATH"] if sys.platform == "win32" else os.defpath,
+            "HOME": str(self.work / "home"),
+            "TMPDIR": str(self.work / "tmp"),
+            "LC_ALL": "C.UTF-8",
+            "TZ": "UTC",
+            **({"SOURCE_DATE_EPOCH": str(EPOCH)} if is_time_fixed else {}),
+            "PYTHONHASHSEED": "0",
+            "PYTHONNOUSERSITE": "1",
+            "PYTHONUNBUFFERED": "1",
+            "GIT_OPTIONAL_LOCKS": "0",
+            "SKBUILD_BUILD_DIR": str(self.work / "build"),
+        }
+
+    def env(self, venv: Venv) -> dict[str, str]:
+        """All that a build sees."""
+        base = self.base_env()
+        path = filter(None, (self.extra_env.get("PATH"), str(venv.python.parent), base["PATH"]))
+        return self.with_package_env({**base, **self.extra_env, "PATH": os.pathsep.join(path)})
+
+    def with_package_env(self, ours: Mapping[str, str]) -> dict[str, str]:
+        declared = self.setup.package.declared
+        env = declared.passed_env() | dict(ours)
+        pure_env = {} if isinstance(self.setup, CudaSetup) else declared.pure_env or {}
+        if declared.adjusts("force-build"):
+            for name, value in BuildFiles(self.project).force_build_switches().items():
+                if name not in declared.env:
+                    env[name] = value
+                    text = f"Set {name}={value}, so that it compiles and downloads no wheel."
+                    self.journal.adjusted("force-build", text)
+        for name, text in (declared.env | pure_env).items():
+            parts = [env[name]] if name in _JOINED and name in env else []
+            env[name] = _JOINED.get(name, "").join([*parts, self._filled(text)])
+        return env
+
+    def config_settings(self) -> dict[str, str | list[str]]:
+        settings = self.setup.package.declared.config_settings
+        filled = {key: list(map(self._filled, values)) for key, values in settings.items()}
+        return {key: values[0] if len(values) == 1 else values for key, values in filled.items()}
+
+    def _filled(self, text: str) -> str:
+        if isinstance(self.setup, CudaSetup):
+            return fill_placeholders(text, self.setup.cuda, self.setup.targets)
+        return fill_placeholders(text, None, ())
+
+    def build(self, kind: _Kind) -> Path:
+        with self._builder(kind, self.venv_for(kind)) as builder:
+            return Path(builder.build(kind, self.work / "out", self.config_settings()))
+
+    def venv_for(self, kind: _Kind) -> Venv:
+        if kind not in self.answers:
+            with self._builder(kind, build_venv(self.setup, self.workshop)) as builder:
+                asked = builder.get_requires_for_build(kind, self.config_settings())
+            self.answers[kind] = sorted(asked)
+        return build_venv(self.setup, self.workshop, without_torch(self.answers[kind]))
+
+    def show_progress(self, line: str) -> None:
+        self.workshop.reporter.output(line)
+        if match := _NINJA_PROGRESS.match(line):
+            self.progress(match[0])
+
+    def read_log(self) -> str:
+        return self.log.read_text(encoding="utf-8") if self.log.exists() else ""
+
+    def explained(self, error: StepError) -> str:
+        log = f"{self.read_log()}\n{error}"
+        if CPU_ONLY in log:
+            return f"{cpu_only_message(self.setup.package)}\nFull log: {self.log}"
+        return with_hints(str(error), log, self.setup.package, self.work)
+
+    @contextmanager
+    def _watched(self, what: str) -> Iterator[None]:
+        idle = IdleWatch(what, self.workshop.reporter)
+
+        def look() -> None:
+            self.journal.read(self.work)
+            idle.look()
+
+        try:
+            with repeating(look):
+                yield
+        finally:
+            self.journal.read(self.work)
+
+    @contextmanager
+    def _builder(self, kind: _Kind, venv: Venv) -> Iterator[ProjectBuilder]:
+        package, source = self.setup.package, self.project
+
+        def runner(cmd: Sequence[str], cwd: object = None, extra_environ: Any = None) -> None:
+            what, env = f"Building the {kind} of {package.title}", self.env(venv)
+            env.update(extra_environ or {})
+            with self._watched(what):
+                run(cmd, what=what, log=self.log, env=env, cwd=source, on_line=self.show_progress)
+
+        try:
+            # The backend's warnings are relayed as ours, and would break up the progress lines.
+            with warnings.catch_warnings(action="ignore"):
+                yield ProjectBuilder(source, str(venv.python), runner)
+        except BuildBackendException as error:
+            if isinstance(error.exception, StepError):
+                raise error.exception from None
+            raise StepError(f"{package.folder}: {error}\nFull log: {self.log}") from None
+        except BuildException as error:
+            raise InputError(f"{package.folder}: {error}") from None
+
+
+def build_venv(setup: Setup, workshop: Workshop, more: Sequence[str] = ()) -> Venv:
+    """The locked build requirements, and `more` that the backend asked for as it ran."""
+    need = needs.build_requirements(setup.package)
+    return locked_venv(workshop, need, setup.python, torch_folder(setup, workshop), more)
+
+
+@contextmanager
+def work_folder(workshop: Workshop, name: str) -> Iterator[Path]:
+    """An empty folder at a fixed place, since sccache's keys hold the sources' paths."""
+    with workshop.cache.exclusive(f"work-{name}"):
+        work = empty_folder(workshop.cache.area("work") / name)
+        for folder in ("home", "tmp", "out"):
+            (work / folder).mkdir()
+        yield work

@@ -1,0 +1,132 @@
+"""Present a toolchain to a build backend as an ordinary CUDA install and compiler."""
+
+from pathlib import Path
+
+from wheelmill._base.errors import InputError
+from wheelmill._base.process import run
+from wheelmill._build.compile.backend import Backend
+from wheelmill._build.compile.stand_ins import config_for, install_stand_ins
+from wheelmill._payloads.compiler_shim.host import torch_link
+from wheelmill._plan.variant import CudaSetup
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.spelling import for_cmake, for_torch
+from wheelmill._targets.toolkits import why_toolkit_cannot_target
+from wheelmill._toolchain.workshop import Toolchain
+
+_BINUTILS = (
+    *("addr2line", "ar", "as", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip"),
+    *("gcc-ar", "gcc-nm", "gcc-ranlib"),
+)
+# torch's CUDA headers include these libraries' headers, which come with torch's own dependencies.
+_TORCH_CUDA_HEADERS = ("cublas", "cusparse", "cusolver", "curand", "cufft", "cu13")
+
+
+def compiler_env(
+    toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
+) -> dict[str, str]:
+    """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
+    if reason := why_toolkit_cannot_target(setup.cuda, setup.targets, toolchain.arches):
+        raise InputError(f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either.")
+    home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
+    tools.mkdir(parents=True)
+    for name in _BINUTILS:
+        is_idle = name == "strip" and declared.debug_symbols
+        (tools / name).symlink_to("/bin/true" if is_idle else toolchain.tool(name))
+    libraries = toolchain.cross_runtime or toolchain.cuda_target_dir / "lib"
+    (home / "include").symlink_to(toolchain.cuda_target_dir / "include")
+    (home / "lib64").symlink_to(libraries)
+    (home / "nvvm").symlink_to(toolchain.prefix / "nvvm")
+    extras = [toolchain.extras] if toolchain.extras and not toolchain.cross_runtime else []
+    link_flags = [f"-specs={_write_specs(toolchain, home)}"] if declared.adjusts("rpath") else []
+    if declared.adjusts("search-paths"):
+        stubs = [] if toolchain.cross_runtime else [toolchain.driver_stub.parent]
+        link_flags += [f"-L{path}" for path in (libraries, *(p / "lib" for p in extras), *stubs)]
+    if declared.adjusts("strip") and not declared.debug_symbols:
+        link_flags.append("-s")
+    config = config_for(toolchain, setup, backend, sccache, link_flags)
+    hooks = install_stand_ins(tools, config, backend)
+    env = {
+        "PATH": f"{tools}:{toolchain.prefix / 'bin'}",
+        "PYTHONPATH": str(hooks),
+        "CC": str(tools / "gcc"),
+        "CXX": str(tools / "g++"),
+        "CUDACXX": str(tools / "nvcc"),
+        "CUDAHOSTCXX": str(toolchain.cxx),
+        "CUDA_HOME": str(home),
+        "CUDA_PATH": str(home),
+        "LDFLAGS": f"-L{libraries}",
+        # These replace the flags that conda's Python was built with, its RPATH among them.
+        "LDSHARED": f"{tools / 'gcc'} -pthread -shared",
+        "LDCXXSHARED": f"{tools / 'g++'} -pthread -shared",
+        "CMAKE_TOOLCHAIN_FILE": str(_write_cmake_toolchain(toolchain, home)),
+        # Or else torch puts the toolchain's sccache in front of the launcher.
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+        **target_env(setup.targets),
+    }
+    if declared.debug_symbols:
+        env["SKBUILD_INSTALL_STRIP"] = "false"
+    if toolchain.cross_runtime:
+        env["_PYTHON_HOST_PLATFORM"] = f"linux-{toolchain.target.machine}"
+    else:
+        env["CMAKE_PREFIX_PATH"] = ":".join(map(str, [toolchain.cuda_target_dir, *extras]))
+    if declared.adjusts("search-paths") and not toolchain.cross_runtime:
+        prefixes = [toolchain.cuda_target_dir, *extras]
+        if config["torch"]:
+            prefixes += (Path(torch_link(config), "nvidia", name) for name in _TORCH_CUDA_HEADERS)
+        headers = _link_headers(prefixes, home / "supplied")
+        env |= dict.fromkeys(("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"), str(headers))
+    return env
+
+
+def _link_headers(prefixes: list[Path], folder: Path) -> Path:
+    """gcc searches this after all that a project names.
+
+    It is a folder of its own, since gcc moves a project's -I to the end if that is searched anyway.
+    """
+    folder.mkdir()
+    for path in (path for prefix in prefixes for path in sorted(prefix.glob("include/*"))):
+        if not (folder / path.name).is_symlink():
+            (folder / path.name).symlink_to(path)
+    return folder
+
+
+def target_env(targets: tuple[Target, ...]) -> dict[str, str]:
+    return {
+        "CUDAARCHS": for_cmake(targets),
+        "CMAKE_ARGS": f"-DCMAKE_CUDA_ARCHITECTURES={for_cmake(targets)}",
+        "TORCH_CUDA_ARCH_LIST": for_torch(targets),
+        # The usual way to tell a setup.py to build its kernels though it sees no GPU.
+        "FORCE_CUDA": "1",
+        "CMAKE_GENERATOR": "Ninja",
+    }
+
+
+def _write_cmake_toolchain(toolchain: Toolchain, home: Path) -> Path:
+    # CMake would search its own prefix, and find the OpenSSL and zlib that it runs on.
+    lines = [f'list(APPEND CMAKE_SYSTEM_IGNORE_PREFIX_PATH "{toolchain.prefix}")']
+    if toolchain.cross_runtime:
+        machine = toolchain.target.machine
+        lines += ["set(CMAKE_SYSTEM_NAME Linux)", f"set(CMAKE_SYSTEM_PROCESSOR {machine})"]
+    else:
+        # A program of `try_run`, as in find_package(Torch), must find the toolkit's libraries.
+        prefixes = filter(None, (toolchain.cuda_target_dir, toolchain.extras))
+        folders = ";".join(str(prefix / "lib") for prefix in prefixes)
+        lines += [
+            "get_property(_wheelmill_is_trial GLOBAL PROPERTY IN_TRY_COMPILE)",
+            "if(_wheelmill_is_trial)",
+            f'  list(APPEND CMAKE_BUILD_RPATH "{folders}")',
+            "endif()",
+        ]
+    path = home / "toolchain.cmake"
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
+
+
+def _write_specs(toolchain: Toolchain, home: Path) -> Path:
+    """conda's GCC puts its own prefix into RPATH. Copy its specs without that rule."""
+    found = run([toolchain.cxx, "-print-file-name=specs"], what="Finding GCC's specs", env={})
+    original = Path(found.strip())
+    text = original.read_text(encoding="utf-8") if original.is_absolute() else ""
+    path = home / "no-rpath.specs"
+    path.write_text(text.replace(f"-rpath {toolchain.prefix}/lib", ""), encoding="utf-8")
+    return path

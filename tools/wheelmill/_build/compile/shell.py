@@ -1,0 +1,63 @@
+"""Open a shell where a wheel would be compiled, with all that its build would see."""
+
+import os
+import sys
+
+from wheelmill._base.environment import inherited_env
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.process import run_attached
+from wheelmill._build.compile.backend import Backend, build_venv, work_folder
+from wheelmill._build.compile.journal import Journal
+from wheelmill._build.engines.choose import choose_engines
+from wheelmill._build.engines.linux import HostRunner, LinuxEngine, compile_cache
+from wheelmill._build.sources.sdist import project_files
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._toolchain.envs import Venv
+from wheelmill._toolchain.workshop import Workshop
+
+_BUILD_COMMAND = "build-wheel"
+
+
+def open_shell(variant: Variant, workshop: Workshop) -> int:
+    """It starts from the project's own files, so it opens even where no sdist can be made."""
+    engine = choose_engines(HostRunner.name, [variant], workshop)[variant.wheel]
+    if not isinstance(engine, LinuxEngine) or not isinstance(variant, CudaVariant):
+        raise InputError("The shell is for CUDA wheels on Linux. Choose such a variant.")
+    engine.prepare()
+    log, journal = workshop.cache.new_log("shell"), Journal(variant.name, workshop.reporter)
+    with work_folder(workshop, variant.name) as work:
+        backend = Backend(workshop, variant, work, log, lambda _: None, journal)
+        project_files(variant).lay_out(backend)
+        with compile_cache(variant, backend, engine.configure(backend)):
+            venv = _venv(backend)
+            _write_build_command(backend, venv)
+            env = inherited_env(only="TERM|COLORTERM") | backend.env(venv)
+            workshop.reporter.note(
+                f"This shell has the environment of {variant.wheel}, in a copy of the project "
+                f"that the next build discards. `{_BUILD_COMMAND}` compiles it, and `exit` leaves."
+            )
+            return run_attached([os.environ.get("SHELL", "/bin/sh")], env=env, cwd=backend.project)
+
+
+def _venv(backend: Backend) -> Venv:
+    try:
+        return backend.venv_for("wheel")
+    except StepError:
+        backend.workshop.reporter.note(
+            "The backend failed when asked what more it needs, so only the declared build "
+            "requirements are installed."
+        )
+        return build_venv(backend.setup, backend.workshop)
+
+
+def _write_build_command(backend: Backend, venv: Venv) -> None:
+    """It calls the project's backend as a build does."""
+    arguments = ("wheel", str(backend.work / "out"), backend.config_settings())
+    script = (
+        f"#!{sys.executable} -I\nfrom build import ProjectBuilder\n"
+        f"builder = ProjectBuilder({str(backend.project)!r}, {str(venv.python)!r})\n"
+        f"print(builder.build{arguments!r})\n"
+    )
+    path = backend.work / "cuda/bin" / _BUILD_COMMAND
+    path.write_text(script, encoding="utf-8")
+    path.chmod(0o755)

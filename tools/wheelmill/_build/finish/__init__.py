@@ -1,0 +1,1 @@
+"""From a compiled wheel to a file in dist/: repair, stamp and gate."""

@@ -1,0 +1,111 @@
+"""Make a compiled wheel manylinux with auditwheel, and prove that its device code is untouched."""
+
+import os
+import posixpath
+import shutil
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from wheelmill._base.environment import inherited_env
+from wheelmill._base.errors import StepError, listing
+from wheelmill._base.files import EPOCH
+from wheelmill._base.process import run
+from wheelmill._build.compile.backend import Backend
+from wheelmill._build.engines.protocol import Compiled
+from wheelmill._build.finish.libraries import provided_libraries
+from wheelmill._loader.walk import walk
+from wheelmill._plan.variant import CudaVariant
+from wheelmill._targets.libraries import is_relative_rpath, is_toolkit, is_torch
+from wheelmill._targets.platform import Platform
+from wheelmill._wheel.facts import Facts, Library, installed_path
+from wheelmill._wheel.read import read_facts
+
+# The driver must be the machine's own, and torch's libraries the ones that it has loaded.
+_NEVER_COPIED = ("libcuda.so*", "libnvidia-*", "libtorch*", "libc10*", "libshm.so", "libcaffe2*")
+
+
+def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Backend) -> Path:
+    """`compiled.torch` is set only if the wheel will require just that torch."""
+    output, provided = (
+        backend.work / "repaired",
+        provided_libraries(before, variant, compiled.torch),
+    )
+    command: list[str | Path] = [sys.executable, "-P", "-m", "auditwheel", "repair", "-w", output]
+    # auditwheel takes --plat only for the CPU that it runs on. The gate checks the tag either way.
+    if variant.platform == Platform.host():
+        command += ["--only-plat", "--plat", variant.platform.wheel_tag(variant.glibc)]
+    command += ["--ldpaths", os.pathsep.join(map(str, compiled.library_folders))]
+    command += [f"--exclude={name}" for name in (*_NEVER_COPIED, *sorted(provided))]
+    # The final wheel is packed again, so compressing this one would be wasted.
+    command += ["--zip-compression-level", "0", compiled.wheel]
+    run(command, what="Repair", log=backend.log, env=_tool_env())
+    (repaired,) = output.glob("*.whl")
+    after = read_facts(repaired)
+    if rpaths := _new_rpaths(after, provided, backend):
+        repaired = _with_rpaths(repaired, rpaths, backend)
+        after = read_facts(repaired, for_gate=False)
+    check_device_code_kept(before.fatbin_hashes, after.fatbin_hashes)
+    return repaired
+
+
+def check_device_code_kept(before: Mapping[str, object], after: Mapping[str, object]) -> None:
+    for path, hashes in before.items():
+        if after.get(path) != hashes:
+            raise StepError(
+                f"Repair changed the device code in {path}, so its kernels may not load. "
+                "Link that library's dependencies statically, so that it needs no patching."
+            )
+
+
+def _tool_env() -> dict[str, str]:
+    env = inherited_env(without=".*LD_LIBRARY_PATH.*")
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return env | {"SOURCE_DATE_EPOCH": str(EPOCH)}
+
+
+def _new_rpaths(facts: Facts, provided: Mapping[str, str], backend: Backend) -> dict[str, str]:
+    """By each library whose search path must change."""
+    declared, journal, changed = backend.setup.package.declared, backend.journal, {}
+    misses = (miss for load in walk(facts).loads for miss in load.misses)
+    before_torch = {miss.needer.path for miss in misses if is_torch(miss.name)}
+    for library in facts.libraries:
+        folders = list(library.rpaths)
+        if declared.adjusts("rpath") and not all(map(is_relative_rpath, folders)):
+            folders = list(filter(is_relative_rpath, folders))
+            journal.adjusted("rpath", "Removed the build machine's folders from RPATH.")
+        if declared.adjusts("rpath") and library.path in before_torch:
+            folders.append(_from_library(library, "torch/lib"))
+            journal.adjusted("rpath", "Added torch's folder to RPATH, as it is not imported first.")
+        left_out = [name for name in library.needed if name in provided and is_toolkit(name)]
+        if left_out and declared.adjusts("nvidia-libraries"):
+            folders += (_from_library(library, provided[name]) for name in left_out)
+            text = f"Left out {listing(left_out)}, to be loaded from a dependency."
+            journal.adjusted("nvidia-libraries", text)
+        if tuple(folders) != library.rpaths:
+            changed[library.path] = ":".join(dict.fromkeys(folders))
+    return changed
+
+
+def _from_library(library: Library, folder: str) -> str:
+    own = posixpath.dirname(installed_path(library.path))
+    return f"$ORIGIN/{posixpath.relpath(f'/{folder}', f'/{own}')}"
+
+
+def _with_rpaths(wheel: Path, rpaths: Mapping[str, str], backend: Backend) -> Path:
+    """Its RECORD is left stale, since stamping writes a new one."""
+    output, scratch = backend.work / wheel.name, backend.work / "library"
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(output, "w") as packed:
+        for member in source.infolist():
+            with source.open(member) as content, scratch.open("wb") as file:
+                shutil.copyfileobj(content, file)
+            if (rpath := rpaths.get(member.filename)) is not None:
+                changes = [["--remove-rpath"], ["--force-rpath", "--set-rpath", rpath]]
+                for change in changes if rpath else changes[:1]:
+                    command: list[str | Path] = ["patchelf", *change, scratch]
+                    run(command, what="Setting RPATH", log=backend.log, env=_tool_env())
+            with scratch.open("rb") as content, packed.open(member, "w") as file:
+                shutil.copyfileobj(content, file)
+    return output

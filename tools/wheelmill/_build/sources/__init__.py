@@ -1,0 +1,1 @@
+"""Bring a project's files here, and make its sdist."""

@@ -1,0 +1,295 @@
+"""The files that a backend is given, and the sdist that it makes of them."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeGuard
+
+import tomlkit
+from packaging.version import Version
+
+from wheelmill._base.errors import InputError, StepError, listing
+from wheelmill._base.files import code_digest, digest, write_text
+from wheelmill._base.git import fence_in
+from wheelmill._base.history import History, commit_everything
+from wheelmill._build.compile.backend import Backend, build_venv, work_folder
+from wheelmill._build.compile.compilers import compiler_env
+from wheelmill._build.compile.journal import Journal
+from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
+from wheelmill._plan.variant import CudaSetup, Setup, Variant
+from wheelmill._project.build_files import BuildFiles
+from wheelmill._project.identity import Identity, read_identity
+from wheelmill._project.package import Tree
+from wheelmill._project.snapshot import frozen
+from wheelmill._project.source import Source, read_whole
+from wheelmill._targets.label import WheelName
+from wheelmill._targets.platform import Platform
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.workshop import Workshop
+from wheelmill._wheel.pack import member_hashes
+
+# A package's own version, and the one that a nightly gives it.
+_Nightly = tuple[str, str] | None
+_UNSHALLOW = "Run `git fetch --unshallow --tags`, or give actions/checkout `fetch-depth: 0`."
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a backend is given to build."""
+
+    source: Source
+    subfolder: Path = Path()  # the project's, within it
+    nightly: _Nightly = None
+    history: History | None = None
+
+    @property
+    def key(self) -> str:
+        history = self.history and self.history.key
+        return digest(self.source.digest, self.subfolder.as_posix(), self.nightly, history)
+
+    @property
+    def project(self) -> Path:
+        return self.source.folder / self.subfolder
+
+    @property
+    def project_names(self) -> set[str]:
+        """Each file's path from the project's folder."""
+        return {
+            Path(os.path.relpath(name, self.subfolder)).as_posix() for name in self.source.files
+        }
+
+    @property
+    def is_sdist(self) -> bool:
+        return "PKG-INFO" in self.source.contents and not self.nightly
+
+    def lay_out(self, backend: Backend) -> None:
+        backend.extra_env |= fence_in(backend.work)
+        self.source.copy_to(backend.work / "src")
+        if self.history:
+            self.history.attach(backend.work / "src", backend.work / "git")
+        backend.subfolder = self.subfolder
+        if self.nightly:
+            _set_version(backend.project, *self.nightly)
+            backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = self.nightly[1]
+
+
+@dataclass(eq=False)
+class Sdist:
+    """It is made when it is first needed, since wheels are built from the tree."""
+
+    maker: Variant  # whose settings make it
+    workshop: Workshop
+    is_clean: bool
+    is_published: bool  # those of a package's other CUDA versions and torches are only looked at
+    # What came of building a wheel from it, for the pure wheel (True) and for a CUDA wheel.
+    trials: dict[bool, str | None] = field(default_factory=dict)
+
+    @cached_property
+    def tree(self) -> Files:
+        """What it is made from."""
+        return project_files(self.maker)
+
+    @cached_property
+    def _outcome(self) -> Path | StepError:
+        try:
+            entry = _entry(self.maker, self.tree, self.workshop, self.is_clean)
+            _check_identity(self.maker, _identity_of(entry / "src", self.maker))
+        except StepError as error:
+            return error
+        return entry
+
+    @property
+    def entry(self) -> Path:
+        if isinstance(self._outcome, StepError):
+            raise self._outcome
+        return self._outcome
+
+    @cached_property
+    def contents(self) -> Files:
+        return Files(read_whole(self.entry / "src"))
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """The tree's files that it does not hold, named from the project's folder."""
+        held = set(self.contents.source.files)
+        return sorted(self.tree.project_names - held)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds all that a build could ask for, git's answers included."""
+        return not self.left_out and not BuildFiles(self.tree.project).needs_repository()
+
+    def lacks(self, read: Collection[str], wheel: Path) -> str | None:
+        """In words, the files that it left out, though a compiler read them or a wheel has them."""
+        members = set(member_hashes(wheel))
+
+        def is_packed(name: str) -> bool:
+            parts = name.split("/")  # a package may lie in src/, or deeper
+            return any("/".join(parts[start:]) in members for start in range(len(parts) - 1 or 1))
+
+        names = [name for name in self.left_out if name in read or is_packed(name)]
+        return f"it lacks {listing(names, 3)}" if names else None
+
+    @property
+    def why_unfit(self) -> str | None:
+        """Known once a wheel has been built."""
+        path = self.entry / "unfit"
+        marked = path.read_text("utf-8", "replace") if path.exists() else None
+        return marked or next(filter(None, self.trials.values()), None)
+
+    def mark_unfit(self, reason: str) -> None:
+        write_text(self.entry / "unfit", reason)
+
+    def packed(self, name: str, workshop: Workshop) -> Path:
+        def fill(folder: Path) -> None:
+            with workshop.reporter.step(f"Pack {name}"):
+                pack_sdist(self.contents.project, folder / name)
+
+        key = digest(name, self.contents.key, code_digest())
+        return workshop.cache.entry("sdists", f"packed-{key}", fill) / name
+
+
+def identify(setup: CudaSetup, workshop: Workshop) -> Identity:
+    """Learn a name and version that only the build backend knows."""
+    tree = frozen(setup.package.tree, workshop.cache)
+    files, title = _files_of(tree, nightly=None), setup.package.title
+
+    def ask(files: Files) -> Identity:
+        return _identity_of(_entry(setup, files, workshop) / "src", setup)
+
+    if not files.history or not files.history.is_shallow:
+        return ask(files)
+    try:
+        identity = ask(files)
+    except StepError as error:
+        raise StepError(
+            f"{error}\nhint: This clone is shallow. If git gives the version: {_UNSHALLOW}"
+        ) from None
+    # The backend itself shows whether the missing commits matter: it is asked again, with some.
+    scratch = workshop.cache.scratch()
+    deeper = ask(replace(files, history=files.history.deepened(scratch.folder / "git")))
+    if deeper != identity or Version(identity.version) == Version("0"):
+        raise InputError(
+            f"The version of {title} comes from git, and this clone is too shallow to give it: "
+            f"it would be {identity.version}. {_UNSHALLOW}"
+        )
+    return identity
+
+
+def project_files(variant: Variant) -> Files:
+    nightly = (variant.identity.version, variant.version) if variant.nightly else None
+    return _files_of(variant.package.tree, nightly)
+
+
+def check_version(wheel: Path, variant: Variant, files: Files) -> None:
+    """The plan's version is written over the wheel's, which must not hide another."""
+    if not files.is_sdist:  # where PKG-INFO has the last word
+        made = WheelName.parse(wheel.name)
+        _check_identity(variant, Identity(made.name, made.version.public))
+
+
+def wheel_difference(own: Path, from_sdist: Path) -> str | None:
+    """In words, how the wheel that an sdist gives falls short of the tree's."""
+    expected, found = member_hashes(own), member_hashes(from_sdist)
+    if missing := [name for name in expected if name not in found]:
+        return f"a wheel that is built from it lacks {listing(missing, 3)}"
+    if changed := [name for name in expected if found[name] != expected[name]]:
+        return f"a wheel that is built from it differs in {listing(changed, 3)}"
+    return None
+
+
+def _check_identity(variant: Variant, made: Identity) -> None:
+    if (made.name, Version(made.version)) != (variant.name, Version(variant.version)):
+        advice = "Make the project's version the same however it is read."
+        if variant.nightly:
+            advice = "--nightly needs a version that is written out, or comes from setuptools-scm."
+        raise StepError(
+            f"The plan has {variant.name} {variant.version}, but the backend made "
+            f"{made.name} {made.version}. {advice}"
+        )
+
+
+def _files_of(tree: Tree, nightly: _Nightly) -> Files:
+    assert tree.snapshot, "only a plan that is made for building has one"
+    return Files(tree.snapshot.source, tree.snapshot.subfolder, nightly, tree.snapshot.history)
+
+
+def _entry(setup: Setup, tree: Files, workshop: Workshop, is_clean: bool = False) -> Path:
+    is_sdist_already = tree.is_sdist
+
+    def fill(folder: Path) -> None:
+        if is_sdist_already:
+            tree.source.copy_to(folder / "src")
+        else:
+            _build(setup, tree, workshop, folder / "src")
+        _identity_of(folder / "src", setup)
+
+    key = digest(tree.key, None if is_sdist_already else _seen_by_backend(setup, workshop))
+    return workshop.cache.entry("sdists", key, fill, lambda _: not is_clean)
+
+
+def _seen_by_backend(setup: Setup, workshop: Workshop) -> tuple[object, ...]:
+    """All that may change what it packs, besides the files."""
+    package, declared = setup.package, setup.package.declared
+    requirements = workshop.pins.of(needs.build_requirements(package))
+    settings = (
+        declared.env,
+        declared.pure_env,
+        declared.config_settings,
+        declared.no_adjust,
+        declared.passed_env(),
+    )
+    gpus = (setup.cuda, setup.targets) if isinstance(setup, CudaSetup) else None
+    toolkit = (declared.toolchain, declared.gcc) if _gets_toolkit(setup) else None
+    return setup.python, setup.torch, gpus, toolkit, settings, requirements, code_digest()
+
+
+def _gets_toolkit(setup: Setup) -> TypeGuard[CudaSetup]:
+    is_wanted = isinstance(setup, CudaSetup) and setup.package.sdist_needs_toolkit
+    return is_wanted and Platform.host().is_linux
+
+
+def _identity_of(sdist: Path, setup: Setup) -> Identity:
+    if not (identity := read_identity(sdist)):
+        raise InputError(f"The sdist of {setup.package.folder} has no name or version. Set both.")
+    return identity
+
+
+def _build(setup: Setup, tree: Files, workshop: Workshop, to: Path) -> None:
+    package, host, toolchain = setup.package, Platform.host(), None
+    build_venv(setup, workshop)
+    if _gets_toolkit(setup):
+        toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, package.declared)
+    with (
+        work_folder(workshop, f"sdist-{digest(package.title)}") as work,
+        workshop.reporter.step(f"Make the sdist of {package.title}") as progress,
+    ):
+        log = workshop.cache.new_log(f"{package.title}-sdist")
+        journal = Journal(package.title, workshop.reporter)
+        backend = Backend(workshop, setup, work, log, progress, journal)
+        tree.lay_out(backend)
+        # Meson packs the last commit, and not the files that lie there.
+        if package.build_backend == "mesonpy":
+            commit_everything(work / "src", work / "git")
+        if isinstance(setup, CudaSetup) and toolchain:
+            backend.extra_env |= compiler_env(toolchain, setup, backend, sccache=None)
+        try:
+            unpack_sdist(backend.build("sdist"), to)
+        except StepError as error:
+            raise StepError(backend.explained(error)) from None
+
+
+def _set_version(folder: Path, old: str, new: str) -> None:
+    pyproject, script = folder / "pyproject.toml", folder / "setup.py"
+    if pyproject.is_file():
+        document = tomlkit.parse(pyproject.read_text(encoding="utf-8-sig"))
+        if "version" in (project := document.get("project", {})):
+            project["version"] = new
+            pyproject.write_text(tomlkit.dumps(document), encoding="utf-8")
+            return
+    if script.is_file():
+        literal = rb"(?i)(version\w*\s*=\s*['\"])" + re.escape(old).encode() + rb"(?=['\"])"
+        script.write_bytes(re.sub(literal, rb"\g<1>" + new.encode(), script.read_bytes()))

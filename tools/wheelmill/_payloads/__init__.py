@@ -1,0 +1,1 @@
+"""Programs that run outside wheelmill, and import none of it."""

@@ -1,0 +1,1 @@
+"""What a wheel needs, and what users lose when it changes."""

@@ -1,0 +1,75 @@
+"""Whose library a file name is: the driver's, torch's or the CUDA toolkit's."""
+
+import re
+
+# auditwheel and delvewheel put a hash after a dash, and PyTorch's scripts after a dot.
+_HASH = re.compile(r"[-.][0-9a-f]{8,32}(?=[-.])")
+_STEM = re.compile(r"(?:lib)?(.+?)(?:64_\d+(?:_\d+)?)?(?:\.so(?:\..*)?|\.dll)?")
+_DRIVER = re.compile(r"cuda|nvcuda|nvml|nvcuvid|nvoptix|cudadebugger|nvidia-.*|nvencodeapi64")
+_TORCH = re.compile(
+    r"c10(_cuda)?|torch(_(cpu|cuda|cuda_linalg|python|global_deps|nvshmem))?|caffe2_nvrtc"
+)
+_BROUGHT_BY_TORCH = re.compile(
+    r"cudart|cublas(lt)?|cudnn.*|cufft|cufile|cupti|curand|cusolver|cusparse(lt)?|nccl|nvjitlink|"
+    r"nvrtc.*|nvshmem_host|nvtoolsext|gomp|shm"
+)
+_TOOLKIT = re.compile(
+    r"cudart|cublas.*|cudnn.*|cudss.*|cudla|cufft.*|cufile.*|cupti|curand|cusolver.*|cusparse.*|"
+    r"cutensor.*|nccl|npp.*|nvblas|nvcomp.*|nvfatbin|nvinfer.*|nvjitlink|nvjpeg.*|nvonnxparser|"
+    r"nvrtc.*|nvshmem.*|nvtoolsext|nvvm"
+)
+# These alone carry the toolkit's major version. libcusparse.so.12, for one, also serves CUDA 13.
+_NUMBERED_BY_TOOLKIT = re.compile(
+    r"(?:lib)?(?:cudart|cublas|cublaslt|nvrtc|nvjitlink)(?:\.so\.|64_|_)(1\d)"
+)
+# Windows' own, Python's, and msvcp140, which nearly every machine has.
+_ON_WINDOWS = re.compile(
+    r"(api|ext)-ms-.*|python3\w*|vcruntime140(_1)?|msvcp140|ucrtbase|msvcrt|ntdll|kernel(32|base)|"
+    r"(advapi|user|gdi|shell|ole|oleaut|ws2_|wsock|crypt|secur|imm|comctl|comdlg|opengl|glu|mpr|"
+    r"netapi|wldap|rpcrt|cfgmgr|wtsapi|odbc|avicap|msvfw)(32|4)?|bcrypt(primitives)?|ncrypt|"
+    r"dbghelp|imagehlp|psapi|shlwapi|version|winmm|iphlpapi|userenv|setupapi|powrprof|pdh|dwmapi|"
+    r"uxtheme|winhttp|wininet|wintrust|mswsock|dnsapi|normaliz|hid|propsys|combase|shcore|avrt|"
+    r"msimg32|urlmon|oleacc|oledlg|credui|dsound|dinput8|xinput\w*|aclui|activeds|ktmw32|loadperf|"
+    r"lz32|ntdsapi|query|rasapi32|sfc|usp10|msi|cabinet|wevtapi|winusb|wlanapi|authz|sspicli|"
+    r"d3d\w+|dxgi|dxcore|d2d1|dwrite|gdiplus|mf|mfplat|mfreadwrite|winspool\.drv"
+)
+
+
+def without_hash(name: str) -> str:
+    return _HASH.sub("", name)
+
+
+def stem(name: str) -> str:
+    """`cudart` for libcudart-1a2b3c4d.so.12 and for cudart64_12.dll."""
+    match = _STEM.fullmatch(without_hash(name.lower()))
+    return match[1] if match else name
+
+
+def is_driver(name: str) -> bool:
+    return _DRIVER.fullmatch(stem(name)) is not None
+
+
+def is_torch(name: str) -> bool:
+    return _TORCH.fullmatch(stem(name)) is not None
+
+
+def comes_with_torch(name: str) -> bool:
+    return is_torch(name) or _BROUGHT_BY_TORCH.fullmatch(stem(name)) is not None
+
+
+def is_toolkit(name: str) -> bool:
+    """The toolkit's own libraries, and NVIDIA's others for CUDA."""
+    return _TOOLKIT.fullmatch(stem(name)) is not None
+
+
+def comes_with_windows(name: str) -> bool:
+    return _ON_WINDOWS.fullmatch(name.removesuffix(".dll")) is not None
+
+
+def cuda_major_of(name: str) -> int | None:
+    match = _NUMBERED_BY_TOOLKIT.match(without_hash(name.lower()))
+    return int(match[1]) if match else None
+
+
+def is_relative_rpath(folder: str) -> bool:
+    return re.match(r"\$(?:ORIGIN|\{ORIGIN\})(?:/|$)", folder) is not None
