@@ -18,7 +18,7 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 
 __all__ = ["bench", "cli", "compiler", "compiler_for", "serve", "wheel", "wheels"]
 
@@ -26,7 +26,7 @@ __all__ = ["bench", "cli", "compiler", "compiler_for", "serve", "wheel", "wheels
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "workshop" in item.fixturenames:
+        if "toolbox" in item.fixturenames:
             item.add_marker("toolchain")
 
 
@@ -63,18 +63,18 @@ def _nothing_to_install(request, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def workshop():
+def toolbox():
     """Installs what the repository's lock pins into the user's cache."""
     if not Platform.host().is_linux:
         pytest.skip("toolchains install on Linux only")
-    return Workshop(load_settings(REPOSITORY), REPOSITORY / LOCK_FILE, Reporter())
+    return Toolbox(load_settings(REPOSITORY), REPOSITORY / LOCK_FILE, Reporter())
 
 
 @pytest.fixture(scope="session")
-def toolchain_for(workshop):
+def toolchain_for(toolbox):
     def install(cuda, machine=None):
         target = parse_platform(machine) if machine else Platform.host()
-        return workshop.toolchain(Cuda.parse(cuda), target, "2.28")
+        return toolbox.toolchain(Cuda.parse(cuda), target, "2.28")
 
     return install
 
@@ -100,13 +100,13 @@ def sample_project(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def new_cache(tmp_path_factory, workshop):
+def new_cache(tmp_path_factory, toolbox):
     """Make an empty cache that shares only conda's downloads with the user's."""
     made = []
 
     def create():
         folder = tmp_path_factory.mktemp("cache")
-        downloads = workshop.cache.area("downloads")
+        downloads = toolbox.cache.area("downloads")
         downloads.mkdir(parents=True, exist_ok=True)
         (folder / "downloads").symlink_to(downloads)
         made.append(folder)

@@ -13,11 +13,9 @@ import make_reference
 from helpers.pages import PAGES, anchors_of, blocks_of, prose_of
 from helpers.projects import REPOSITORY, SAMPLES
 from wheelmill._cli.parser import COMMANDS, top_parser
-from wheelmill._project.adjustments import ADJUSTMENTS
 from wheelmill._project.document import parse_document
-from wheelmill._project.editor_schema import schema_text
-from wheelmill._project.matrix import parse_matrix
-from wheelmill._project.pyproject import Config
+from wheelmill._project.matrix import parse_matrix, schema_text
+from wheelmill._project.pyproject import ADJUSTMENTS, Config
 from wheelmill._wheel.record import WAIVABLE
 
 REFERENCE = REPOSITORY / "docs/reference"

@@ -39,7 +39,7 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal(tmp_path, workshop):
+def terminal(tmp_path, toolbox):
     run_uv("build", "--wheel", "--out-dir", tmp_path, REPOSITORY, what="Building wheelmill")
     tools, (wheel,) = tmp_path / "tools", tmp_path.glob("wheelmill-*.whl")
     subprocess.run([sys.executable, "-m", "venv", tools], check=True)

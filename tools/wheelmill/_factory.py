@@ -16,10 +16,10 @@ from wheelmill._plan.plan import Fetch, Plan, make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import Variant
 from wheelmill._project.document import Document
+from wheelmill._project.freezing import frozen
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import Package, load_package
 from wheelmill._project.schema import DEFAULT_TORCH
-from wheelmill._project.snapshot import frozen
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import CUSTOM
 from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
@@ -30,13 +30,13 @@ from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop, linux_host
+from wheelmill._toolchain.toolbox import Toolbox, linux_host
 
 
 @dataclass(frozen=True)
 class Project:
     matrix: Matrix
-    workshop: Workshop
+    toolbox: Toolbox
     is_adhoc: bool = False
     # The matrix and the lock, as they were when read. They must belong with the sources.
     read_from: Mapping[Path, object] = field(default_factory=dict)
@@ -46,33 +46,33 @@ class Project:
         return self.matrix.document.path.parent / "dist"
 
     def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
-        get = partial(fetch, root=self.matrix.root, workshop=self.workshop, outputs=[self.dist])
+        get = partial(fetch, root=self.matrix.root, toolbox=self.toolbox, outputs=[self.dist])
         return self._plan(get, nightly, targets)
 
     def _plan(self, get: Fetch, nightly: bool, targets: tuple[Target, ...] | None) -> Plan:
-        ask_backend = partial(identify, workshop=self.workshop)
+        ask_backend = partial(identify, toolbox=self.toolbox)
         plan = make_plan(
             self.matrix,
             nightly=nightly,
             targets=targets,
             identify=ask_backend,
             fetch=get,
-            locked_arches=self.workshop.pins.locked_arches,
+            locked_arches=self.toolbox.pins.locked_arches,
         )
         for note in plan.notes:
-            self.workshop.reporter.note(note)
+            self.toolbox.reporter.note(note)
         return plan
 
     def _plan_of_snapshots(
         self, dist: Path, nightly: bool, targets: tuple[Target, ...] | None
     ) -> Plan:
         """All are taken first, since planning one package can take minutes."""
-        workshop, outputs, trees = self.workshop, [dist.resolve()], {}
+        toolbox, outputs, trees = self.toolbox, [dist.resolve()], {}
         entries = list(enumerate(self.matrix.spec.packages))
         for index, entry in sorted(entries, key=lambda item: not item[1].path):
             try:
-                tree = fetch(entry, self.matrix.root, workshop, outputs)
-                trees[id(entry)] = frozen(tree, workshop.cache, outputs)
+                tree = fetch(entry, self.matrix.root, toolbox, outputs)
+                trees[id(entry)] = frozen(tree, toolbox.cache, outputs)
             except InputError as error:
                 raise self.matrix.document.error(("packages", index), str(error)) from None
             for path, mark in self.read_from.items() if entry.path else ():
@@ -90,48 +90,48 @@ class Project:
         is_clean: bool = False,
     ) -> tuple[list[Built], list[Path]]:
         """The chosen wheels, and their sdists. `targets` take the place of the matrix's groups."""
-        workshop = self.workshop
-        targets = None if self.is_adhoc else targets or workshop.settings.targets
+        toolbox = self.toolbox
+        targets = None if self.is_adhoc else targets or toolbox.settings.targets
         if targets:
-            _check_override(targets, selection, workshop.reporter)
-        with workshop.cache.in_use():
+            _check_override(targets, selection, toolbox.reporter)
+        with toolbox.cache.in_use():
             plan = self._plan_of_snapshots(dist, nightly, targets)
-            variants = selection.variants(plan, Platform.host(), workshop.reporter)
+            variants = selection.variants(plan, Platform.host(), toolbox.reporter)
             for variant in variants:
                 _check_targets(variant)
             engine = engine or self.matrix.spec.engine
-            pipeline = Pipeline(plan, workshop, engine, dist, self.is_adhoc, is_clean)
+            pipeline = Pipeline(plan, toolbox, engine, dist, self.is_adhoc, is_clean)
             wheels = pipeline.build(variants)
             return wheels, list(map(pipeline.deliver_sdist, selection.sdists(plan)))
 
     def shell(self, selection: Selection, targets: tuple[Target, ...] | None) -> int:
         """For the widest of the chosen wheels."""
-        workshop = self.workshop
-        targets = None if self.is_adhoc else targets or workshop.settings.targets
-        with workshop.cache.in_use():
+        toolbox = self.toolbox
+        targets = None if self.is_adhoc else targets or toolbox.settings.targets
+        with toolbox.cache.in_use():
             plan = self._plan_of_snapshots(self.dist, False, targets)
-            variants = selection.variants(plan, Platform.host(), workshop.reporter)
+            variants = selection.variants(plan, Platform.host(), toolbox.reporter)
             variants = [v for v in variants if not v.package.declared.pure] or variants
             if len(names := dict.fromkeys(variant.name for variant in variants)) > 1:
                 raise InputError(f"Choose a package with --package: {', '.join(names)}.")
             variant = max(variants, key=lambda variant: len(variant.targets))
             _check_targets(variant)
-            return open_shell(variant, workshop)
+            return open_shell(variant, toolbox)
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on this machine, and say what became of each entry."""
         host = linux_host()
         # A version that only the backend knows takes a build, before the lock can pin its tools.
-        self.workshop.pins.is_strict = False
-        with self.workshop.cache.in_use():
+        self.toolbox.pins.is_strict = False
+        with self.toolbox.cache.in_use():
             # The sources first, since what else is needed is read from them.
             entries, root = self.matrix.spec.packages, self.matrix.root
             sources = [need for entry in entries for need in source_needs(entry, root)]
-            self.workshop.pins.settle(sources, upgrade)
+            self.toolbox.pins.settle(sources, upgrade)
             plan = self.plan()
             elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
             for platform in filter(lambda platform: platform.is_linux, elsewhere):
-                self.workshop.reporter.note(
+                self.toolbox.reporter.note(
                     f"Some wheels must be built on {platform}. Their toolchain is pinned by "
                     "`wheelmill lock` on such a machine, and until then solved at each first use."
                 )
@@ -143,14 +143,14 @@ def open_project(path: Path | None, reporter: Reporter) -> Project:
     read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
     matrix = load_matrix(file)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
-    return Project(matrix, Workshop(settings, lock, reporter), read_from=read_from)
+    return Project(matrix, Toolbox(settings, lock, reporter), read_from=read_from)
 
 
 def open_source(
     entry: Mapping[str, object], gpus: str, axes: Selection, reporter: Reporter
 ) -> Project:
     """`entry` is the package as a matrix would list it, but for its torch."""
-    workshop = Workshop(load_settings(Path.cwd()), None, reporter)
+    toolbox = Toolbox(load_settings(Path.cwd()), None, reporter)
     host = Platform.host()
     data = {
         "cuda": axes.cudas,
@@ -162,12 +162,12 @@ def open_source(
         return parse_matrix(Document(Path("command line"), {**data, "packages": [entry]}, {}))
 
     (parsed,) = matrix_of({**entry, "torch": list(axes.torches)}).spec.packages
-    with workshop.cache.in_use():
-        package = load_package(fetch(parsed, Path.cwd(), workshop), parsed)
+    with toolbox.cache.in_use():
+        package = load_package(fetch(parsed, Path.cwd(), toolbox), parsed)
     settled = {**entry, "torch": _torches(package, axes.torches, reporter)}
     if not parsed.python and package.python_tag != "py3-none":
         settled["python"] = [RUNNING_PYTHON]
-    return Project(matrix_of(settled), workshop, is_adhoc=True)
+    return Project(matrix_of(settled), toolbox, is_adhoc=True)
 
 
 def _torches(package: Package, given: Sequence[str], reporter: Reporter) -> list[str]:

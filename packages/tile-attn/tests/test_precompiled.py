@@ -28,7 +28,7 @@ print(tile_attn.explain(q, q, q, mask=mask, softcap=3.0).refusals["triton"])
 
 
 @pytest.fixture
-def shelf():
+def kernels_folder():
     found = importlib.util.find_spec("tile_attn._precompiled_kernels")
     if found is None:
         pytest.skip("this install holds no precompiled Triton kernels")
@@ -36,13 +36,13 @@ def shelf():
 
 
 @pytest.fixture
-def shipped(gpu, shelf, monkeypatch):
+def shipped(gpu, kernels_folder, monkeypatch):
     monkeypatch.setenv("PRECOMPILED_TRITON", "only")
     return Target("triton", "cuda", gradients=True)
 
 
-def test_every_gpu_of_the_wheel_has_code_for_the_promised_calls(shelf):
-    targets = [folder.name.removeprefix("sm_").rstrip("af") for folder in shelf.glob("sm_*")]
+def test_every_gpu_of_the_wheel_has_code_for_the_promised_calls(kernels_folder):
+    targets = [folder.name.removeprefix("sm_").rstrip("af") for folder in kernels_folder.glob("sm_*")]
     assert targets
     for target in targets:
         script = Path(__file__).with_name("shipped_calls.py")

@@ -2,7 +2,7 @@
 
 Run as a script, it renews every row, and with names only the rows of those
 packages. What it reads is cached, so that a rerun fetches only new releases.
-wheelmill/_loader/nvidia_table.py describes the table.
+wheelmill/_loader/nvidia_wheels.py describes the table.
 """
 
 import argparse

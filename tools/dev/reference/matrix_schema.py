@@ -9,7 +9,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from wheelmill._project.editor_schema import TITLE
+from wheelmill._project.matrix import TITLE
 from wheelmill._project.schema import Spec
 
 Node = dict[str, Any]

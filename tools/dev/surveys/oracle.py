@@ -28,14 +28,14 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, empty_folder, sha256_file
 from wheelmill._cli.project_flags import add_project_flags, open_chosen
 from wheelmill._plan.variant import CudaVariant
-from wheelmill._project.placeholders import check_placeholders, fill_placeholders
+from wheelmill._project.pyproject import check_placeholders, fill_placeholders
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.spelling import for_cmake, for_torch, nvcc_code
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import locked_venv, torch_layer
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.toolchain import Toolchain
 from wheelmill._toolchain.torch_index import torch_of
-from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.requirements import without_torch
 
 WHEELMILL = shlex.join((sys.executable, "-m", "wheelmill"))
@@ -47,14 +47,14 @@ class PlainBuild:
     """wheelmill installs the tools and fetches the sources, and has no other part in it."""
 
     variant: CudaVariant
-    workshop: Workshop
+    toolbox: Toolbox
     switches: Mapping[str, str]  # what a maintainer would set by hand
 
     @property
     def toolchain(self) -> Toolchain:
         variant = self.variant
         declared = variant.package.declared
-        return self.workshop.toolchain(variant.cuda, variant.platform, variant.glibc, declared)
+        return self.toolbox.toolchain(variant.cuda, variant.platform, variant.glibc, declared)
 
     def wheel(self, folder: Path) -> Path:
         """One that `folder` holds from the same inputs is used again."""
@@ -73,7 +73,7 @@ class PlainBuild:
         sources = (path for path in files if not any(map(path.is_relative_to, outputs)))
         return digest(
             [(path.relative_to(top).as_posix(), sha256_file(path)) for path in sources],
-            [pin.sha256 for pin in self.workshop.pins.of(needs.build_requirements(package))],
+            [pin.sha256 for pin in self.toolbox.pins.of(needs.build_requirements(package))],
             (self.toolchain.prefix.name, variant.python, variant.torch),
             (self._project_env(), self._settings()),
         )
@@ -86,15 +86,15 @@ class PlainBuild:
         source, env = work / "src" / package.folder.relative_to(top), self._env(work)
         torch = None
         if variant.torch:
-            build = torch_of(variant, self.workshop)
-            torch = torch_layer(self.workshop, build, variant.python, variant.platform)
+            build = torch_of(variant, self.toolbox)
+            torch = torch_layer(self.toolbox, build, variant.python, variant.platform)
             # A whole toolkit has the headers of cuBLAS and its kin, which torch's headers include.
             headers = [env.get("CPLUS_INCLUDE_PATH"), *sorted(torch.glob("nvidia/*/include"))]
             env["CPLUS_INCLUDE_PATH"] = os.pathsep.join(map(str, filter(None, headers)))
 
         def builder(more: Sequence[str]) -> ProjectBuilder:
             need = needs.build_requirements(package)
-            python = locked_venv(self.workshop, need, variant.python, torch, more).python
+            python = locked_venv(self.toolbox, need, variant.python, torch, more).python
             path = {"PATH": f"{python.parent}{os.pathsep}{env['PATH']}"}
 
             def runner(
@@ -240,17 +240,17 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _run(args: argparse.Namespace, for_wheelmill: Sequence[str]) -> dict[Path, Report]:
     project, selection, targets = open_chosen(args)
-    workshop = project.workshop
-    with workshop.cache.in_use(), ExitStack() as stack:
+    toolbox = project.toolbox
+    with toolbox.cache.in_use(), ExitStack() as stack:
         folder = Path(args.folder or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
-        targets = None if project.is_adhoc else targets or workshop.settings.targets
+        targets = None if project.is_adhoc else targets or toolbox.settings.targets
         plains = []
         plan = project.plan(targets=targets)
-        chosen = selection.variants(plan, Platform.host(), workshop.reporter)
+        chosen = selection.variants(plan, Platform.host(), toolbox.reporter)
         for variant in [v for v in chosen if not v.package.declared.pure] or chosen:
             if not isinstance(variant, CudaVariant):
                 raise InputError("The pure wheel has nothing compiled. Choose a group of GPUs.")
-            plains.append(PlainBuild(variant, workshop, dict(args.plain_env)))
+            plains.append(PlainBuild(variant, toolbox, dict(args.plain_env)))
         wheels = [plain.wheel(folder) for plain in plains]
         if args.plain_only:
             return {}

@@ -25,8 +25,8 @@ from wheelmill._base.process import capture, spawn
 from wheelmill._base.reporter import Reporter
 from wheelmill._toolchain.lockfile import LOCK_FILE, check_hash
 from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.uv import resolve, run_uv
-from wheelmill._toolchain.workshop import Workshop
 
 REPOSITORY = Path(__file__).parents[3]
 PYTHON = "3.12"
@@ -213,7 +213,7 @@ def print_summary(rows: list[Row]) -> bool:
 
 
 def survey(wheels: list[Wheel], folder: Path, imports_only: bool) -> bool:
-    python = Workshop(load_settings(REPOSITORY), REPOSITORY / LOCK_FILE, Reporter()).python(PYTHON)
+    python = Toolbox(load_settings(REPOSITORY), REPOSITORY / LOCK_FILE, Reporter()).python(PYTHON)
     paths = [fetch(wheel, folder, python) for wheel in wheels]
     print("| Wheel | Import | verify | doctor |\n|---|---|---|---|", flush=True)
     rows = []

@@ -115,7 +115,7 @@ def test_levers_reach_the_build_and_private_libraries_stay_hidden(sample_project
 
 
 @pytest.mark.integration
-def test_the_real_sccache_in_front_of_the_launcher_does_not_hang(sample_project, toolchain_for):
+def test_the_real_sccache_in_front_of_the_shim_does_not_hang(sample_project, toolchain_for):
     sccache = toolchain_for("12.8").prefix / "bin/sccache"
     built = build(sample_project(), f"-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER={sccache}")
     assert built.status == "built"

@@ -61,8 +61,8 @@ extern "C" void report() {
 
 
 @pytest.fixture(scope="module")
-def libraries(workshop, toolchain_for, compiler, tmp_path_factory):
-    runtime = f"-L{cxx_runtime(toolchain_for('12.8'), '2.28', workshop.cache)}"
+def libraries(toolbox, toolchain_for, compiler, tmp_path_factory):
+    runtime = f"-L{cxx_runtime(toolchain_for('12.8'), '2.28', toolbox.cache)}"
     flags = (runtime, "-pthread", "-lstdc++")
     core = compiler.library(code=INCLUDES + CORE, flags=flags)
     return core, compiler.library(core, code=INCLUDES + USER, flags=flags)
@@ -73,9 +73,9 @@ def test_two_libraries_have_one_runtime(libraries):
     assert subprocess.check_output([sys.executable, "-c", load], text=True) == "early 1111111 0.333"
 
 
-def test_a_random_device_knows_its_entropy(workshop, compiler):
+def test_a_random_device_knows_its_entropy(toolbox, compiler):
     code = '#include <random>\nextern "C" int bits() { return std::random_device().entropy(); }'
-    runtime = f"-L{cxx_runtime(compiler.toolchain, '2.28', workshop.cache)}"
+    runtime = f"-L{cxx_runtime(compiler.toolchain, '2.28', toolbox.cache)}"
     ours, plain = (compiler.library(code=code, flags=flags) for flags in ((runtime,), ()))
     assert ctypes.CDLL(ours).bits() == ctypes.CDLL(plain).bits()
 

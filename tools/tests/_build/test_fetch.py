@@ -11,7 +11,7 @@ from wheelmill._build.sources.archives import unpack_archive
 from wheelmill._build.sources.fetch import fetch
 from wheelmill._project.schema import PackageEntry
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def repository(tmp_path):
 
 
 def fetched(root, **entry):
-    workshop = Workshop(load_settings(root), None, Reporter())
-    return fetch(PackageEntry.model_validate(entry), root, workshop).folder
+    toolbox = Toolbox(load_settings(root), None, Reporter())
+    return fetch(PackageEntry.model_validate(entry), root, toolbox).folder
 
 
 @pytest.mark.parametrize("options", [[], ["--relative"], ["--relative", "--no-prefix"]])
@@ -87,8 +87,8 @@ def test_what_is_laid_over_is_newer_than_what_was_there(repository, tmp_path):
     for name in "ba":
         (tmp_path / name).write_text(f"--- /dev/null\n+++ b/{name}.h\n@@ -0,0 +1 @@\n+new\n")
     entry = {"path": "repository/sub", "patches": ["b", "a"], "extra-sources": {"x.h": "extra.h"}}
-    workshop = Workshop(load_settings(tmp_path), None, Reporter())
-    ranks = fetch(PackageEntry.model_validate(entry), tmp_path, workshop).snapshot.source.ranks
+    toolbox = Toolbox(load_settings(tmp_path), None, Reporter())
+    ranks = fetch(PackageEntry.model_validate(entry), tmp_path, toolbox).snapshot.source.ranks
     assert ranks["kernel.cu"] < ranks["edited.h"] < ranks["x.h"] < ranks["b.h"] < ranks["a.h"]
 
 

@@ -13,8 +13,8 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.envs import torch_layer
-from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.torch_index import TorchWish, choose_torch
+from wheelmill._toolchain.uv import Index
 from wheelmill._wheel.read import read_facts
 
 AXES = ("--gpus", "9.0", "--python", PAIR.python, "--torch", PAIR.torch)
@@ -68,11 +68,11 @@ def test_the_oldest_and_the_newest_axes(sample_project, cuda, torch, python, gpu
 
 @pytest.mark.integration
 def test_the_usual_release_takes_one_torch_from_two_indexes(
-    sample_project, workshop, serve, tmp_path
+    sample_project, toolbox, serve, tmp_path
 ):
     host, project = Platform.host(), sample_project("legacy")
-    usual = choose_torch(TorchWish(PAIR.torch, PAIR.python, host), workshop)
-    layer = torch_layer(workshop, usual, PAIR.python, host)
+    usual = choose_torch(TorchWish(PAIR.torch, PAIR.python, host), toolbox)
+    layer = torch_layer(toolbox, usual, PAIR.python, host)
     (installed,) = distributions(name="torch", path=[str(layer)])
     add_relabelled(tmp_path / "cu130", installed, Cuda(13, 0))
     env = {"WHEELMILL_TORCH_INDEX": serve(tmp_path) + "{folder}"}
@@ -95,7 +95,7 @@ def test_the_usual_release_takes_one_torch_from_two_indexes(
     finally:
         # The port is in their keys, so no later run could use these gigabytes.
         key = Index.of_torch(PAIR.torch, Cuda(13, 0), env["WHEELMILL_TORCH_INDEX"]).key
-        for folder in filter(Path.is_dir, workshop.cache.root.glob(f"*/*-cu130-{key}*")):
+        for folder in filter(Path.is_dir, toolbox.cache.root.glob(f"*/*-cu130-{key}*")):
             shutil.rmtree(folder)
         shutil.rmtree(tmp_path / "cu130")
 

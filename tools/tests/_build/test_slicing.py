@@ -13,7 +13,7 @@ from helpers.compiling import run
 from helpers.wheelcraft import LIBRARY
 from wheelmill._base.errors import StepError
 from wheelmill._build.slicing import rewrite
-from wheelmill._build.slicing.sections import read_layout
+from wheelmill._build.slicing.rewrite import read_layout
 from wheelmill._targets.gpus import Target, best_code
 from wheelmill._targets.spelling import for_nvcc, format_targets, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS

@@ -5,10 +5,10 @@ import tarfile
 import pytest
 
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._build.compile.parallelism import budget_jobs
+from wheelmill._build.compile.backend import budget_jobs
 from wheelmill._build.finish.repair import check_device_code_kept
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
-from wheelmill._project.source import read_source
+from wheelmill._project.snapshot import read_source
 
 GB = 10**9
 

@@ -17,9 +17,9 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock
-from wheelmill._toolchain.nvcc import ask_nvcc
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._toolchain.toolchain import ask_nvcc
 from wheelmill._wheel.read import read_facts
 
 pytestmark = pytest.mark.integration
@@ -80,7 +80,7 @@ def test_old_and_new_toolkits_build_through_the_compile_cache(sample_project, cu
     assert wheelmill_json(project, "verify", wheel, "--gpus", gpus, "--cuda", cuda)["ok"]
     assert {image.toolkit for image in library_of(wheel).images} == {Cuda.parse(cuda)}
     assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"
-    pinned = Workshop(load_settings(project), project / LOCK_FILE, Reporter())
+    pinned = Toolbox(load_settings(project), project / LOCK_FILE, Reporter())
     row = BUILD_TOOLKITS[Cuda.parse(cuda)]
     answers = ask_nvcc(pinned.toolchain(row.cuda, Platform.host(), "2.28"))
     assert (answers.arches, answers.ptx) == (row.arches, "{}.{}".format(*row.ptx))
@@ -101,8 +101,8 @@ def test_the_compile_cache_changes_no_byte_with_a_toolkit_from_wheels(sample_pro
     assert libraries[0] == libraries[1]
 
 
-def test_a_toolkit_from_wheels_gets_a_stub_of_the_driver(workshop):
-    toolchain = Workshop(workshop.settings, None, Reporter()).toolchain(
+def test_a_toolkit_from_wheels_gets_a_stub_of_the_driver(toolbox):
+    toolchain = Toolbox(toolbox.settings, None, Reporter()).toolchain(
         Cuda(13, 5), Platform.host(), "2.28"
     )
     driver = ctypes.CDLL(str(toolchain.driver_stub))

@@ -4,7 +4,7 @@ import pytest
 
 from helpers.machines import HOPPER
 from helpers.wheelcraft import LIBRARY
-from wheelmill._advice.remark import Remark
+from wheelmill._advice.machine import Remark
 from wheelmill._doctor.consult import remark_on
 from wheelmill._doctor.describe import describe_machine
 from wheelmill._gate.finding import Finding

@@ -18,7 +18,7 @@ STABLE = (
 
 
 @pytest.fixture
-def plan_for(tmp_path, workshop):
+def plan_for(tmp_path, toolbox):
     def plan(pyproject="", setup="", path=".", **wishes):
         folder = tmp_path / path
         folder.mkdir(exist_ok=True)

@@ -12,11 +12,11 @@ from helpers.workflow import Actions, read_workflow
 from wheelmill._base.files import sha256_file
 from wheelmill._init.automation import RELEASE_WORKFLOW, WORKFLOW
 from wheelmill._init.first_files import write_new
-from wheelmill._project.editor_schema import schema_text
+from wheelmill._project.matrix import schema_text
 from wheelmill._toolchain.uv import run_uv
 from wheelmill._wheel.evidence import load_results, outcome_at
 
-pytestmark = pytest.mark.usefixtures("workshop")
+pytestmark = pytest.mark.usefixtures("toolbox")
 
 ELSEWHERE = ("--wheelmill", "git+https://example.invalid/wheelmill@v1")
 FROM_HERE = ("--wheelmill", REPOSITORY)

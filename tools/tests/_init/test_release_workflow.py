@@ -94,7 +94,7 @@ def installed(our_wheel, tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.usefixtures("workshop", "trusting_both")
+@pytest.mark.usefixtures("toolbox", "trusting_both")
 def test_a_repository_set_up_by_init_releases_two_versions(
     tmp_path, request, installed, pypiserver, serve, capfd
 ):

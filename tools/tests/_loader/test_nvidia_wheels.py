@@ -7,14 +7,20 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from wheelmill._loader import nvidia_table
-from wheelmill._loader.nvidia_table import Row, load_table
-from wheelmill._loader.nvidia_wheels import Supplied, packages_with, supplied_by, too_new
+from wheelmill._loader import nvidia_wheels
+from wheelmill._loader.nvidia_wheels import (
+    Row,
+    Supplied,
+    load_table,
+    packages_with,
+    supplied_by,
+    too_new,
+)
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.cuda_libraries import _LIBRARIES
+from wheelmill._targets.libraries import _LIBRARIES
 
-TABLE = Path(nvidia_table.__file__).with_name("nvidia_wheels.json")
-SCRIPT = Path(__file__).parents[2] / "make_nvidia_table.py"
+TABLE = Path(nvidia_wheels.__file__).with_name("nvidia_wheels.json")
+SCRIPT = Path(__file__).parents[2] / "dev/nvidia_table/make_nvidia_table.py"
 JITLINK = "libnvJitLink.so.13"
 
 

@@ -4,7 +4,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._project.address import GitAddress, Published, parse_address
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.package import load_package
-from wheelmill._project.placeholders import fill_placeholders
+from wheelmill._project.pyproject import fill_placeholders
 from wheelmill._project.schema import PackageEntry
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.spelling import parse_targets

@@ -2,7 +2,7 @@ import pytest
 from packaging.version import Version
 
 from wheelmill._index.entry import Entry
-from wheelmill._release.losses import find_losses, previous_release
+from wheelmill._release.preflight import find_losses, previous_release
 
 
 def entry(label, *gpus, platform="manylinux_2_28_x86_64", tag="py3-none", driver=525, **needs):

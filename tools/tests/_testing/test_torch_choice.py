@@ -11,7 +11,7 @@ from helpers.wheelcraft import make_wheel
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import Label
 from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.record import BuildRecord
 
 RECORD = BuildRecord(Label("cu128"), Cuda(12, 8), ())
@@ -47,7 +47,7 @@ def tested(tmp_path, serve, monkeypatch, cli):
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{url}usual")
     monkeypatch.setenv("WHEELMILL_TORCH_INDEX", f"{url}whl/{{folder}}")
     monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(Workshop, "python", lambda *_: Path(sys.executable))
+    monkeypatch.setattr(Toolbox, "python", lambda *_: Path(sys.executable))
 
     def test(requires, code="import torchvision", record=RECORD, named=None):
         files = {"demo/__init__.py": code}

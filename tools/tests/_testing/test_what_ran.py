@@ -17,7 +17,7 @@ from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._testing import run as testing
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import load_results
 from wheelmill._wheel.record import BuildRecord, Upstream
@@ -141,10 +141,10 @@ def test_off_linux_the_evidence_names_the_python_that_ran(
     tmp_path, monkeypatch, tag, outcome, python
 ):
     monkeypatch.setattr(Platform, "host", lambda: Platform("macos", "arm64"))
-    workshop = Workshop(load_settings(tmp_path), None, Reporter())
-    assert workshop.python("3.29") == Path(sys.executable)
+    toolbox = Toolbox(load_settings(tmp_path), None, Reporter())
+    assert toolbox.python("3.29") == Path(sys.executable)
     wheel = make_wheel(tmp_path / "dist", {}, tag=tag, record=RECORD)
-    tester = testing.Tester(workshop, None, False, SuiteDeclarations())
+    tester = testing.Tester(toolbox, None, False, SuiteDeclarations())
     tester.trial(DistFile.read(wheel), Pair("3.29"))
     results = load_results(wheel.parent, sha256_file(wheel))
     (imported,) = (result for result in results if result.level == "imported")

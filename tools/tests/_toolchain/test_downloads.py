@@ -20,8 +20,8 @@ from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, write_lock
 from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_sdk import fetch_headers, shim_symbols
-from wheelmill._toolchain.workshop import Workshop
 
 SHIM = """
 AOTI_TORCH_EXPORT int32_t aoti_torch_device_type_cuda();
@@ -91,16 +91,16 @@ def conda_package(content):
 
 
 @pytest.fixture
-def install(server, tmp_path, workshop):
+def install(server, tmp_path, toolbox):
     server.content = conda_package("sound")
     sha256 = hashlib.sha256(server.content).hexdigest()
     pin = Pin("python", "3.12.0", sha256, "0", LINUX_X86_64.conda_subdir, "tar.bz2")
     need = needs.python("3.12", LINUX_X86_64)
     write_lock(tmp_path / LOCK_FILE, {need.key: Solution(need.specs, (pin,))})
-    settings = workshop.settings.model_copy(
+    settings = toolbox.settings.model_copy(
         update={"cache": tmp_path / "cache", "channel": server.url}
     )
-    return lambda: Workshop(settings, tmp_path / LOCK_FILE, Reporter()).python("3.12", LINUX_X86_64)
+    return lambda: Toolbox(settings, tmp_path / LOCK_FILE, Reporter()).python("3.12", LINUX_X86_64)
 
 
 def test_a_changed_package_stops_the_install(server, install, tmp_path):
@@ -155,7 +155,7 @@ def test_a_channels_login_is_used_and_neither_shown_nor_kept(
         )
         settings = load_settings(tmp_path)
         assert password not in repr(settings)
-        return Workshop(settings, None, Reporter()).python(version, LINUX_X86_64)
+        return Toolbox(settings, None, Reporter()).python(version, LINUX_X86_64)
 
     with pytest.raises(StepError, match="401") as refused:
         python("3.12", "wr0ng/p@ss")

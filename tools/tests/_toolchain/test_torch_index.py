@@ -16,8 +16,8 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain.envs import torch_layer
 from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import TorchWish, choose_torch, indexes_for
-from wheelmill._toolchain.workshop import Workshop
 
 NIGHTLY = "2.17.0.dev20261220"
 
@@ -47,15 +47,15 @@ def site(tmp_path, serve, monkeypatch):
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{url}usual")
     monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(tmp_path / "cache"))
 
-    def workshop(mirror=f"{url}whl/{{folder}}"):
+    def toolbox(mirror=f"{url}whl/{{folder}}"):
         monkeypatch.setenv("WHEELMILL_TORCH_INDEX", mirror)
-        return Workshop(load_settings(tmp_path), None, Notes())
+        return Toolbox(load_settings(tmp_path), None, Notes())
 
-    return SimpleNamespace(folder=folder, url=url, workshop=workshop, requests=serve.requests)
+    return SimpleNamespace(folder=folder, url=url, toolbox=toolbox, requests=serve.requests)
 
 
-def installed(workshop, build):
-    layer = torch_layer(workshop, build, "3.12", LINUX_X86_64)
+def installed(toolbox, build):
+    layer = torch_layer(toolbox, build, "3.12", LINUX_X86_64)
     return {dist.name: dist.version for dist in distributions(path=[str(layer)])}
 
 
@@ -67,40 +67,40 @@ def test_the_default_is_the_usual_index_and_then_that_of_pytorch():
 
 
 def test_the_usual_index_serves_its_own_major(site):
-    builds = [choose_torch(wish(cuda), site.workshop()) for cuda in ("12.6", "12.8", "13.0")]
+    builds = [choose_torch(wish(cuda), site.toolbox()) for cuda in ("12.6", "12.8", "13.0")]
     assert [build.version for build in builds] == ["2.10.0", "2.10.0", "2.10.0+cu130"]
     assert builds[0].key == builds[1].key != builds[2].key
     assert not any("cu126" in path for path in site.requests)
 
 
 def test_the_answer_is_kept(site):
-    build = choose_torch(wish("13.0"), site.workshop())
+    build = choose_torch(wish("13.0"), site.toolbox())
     site.requests.clear()
-    assert choose_torch(wish("13.0"), site.workshop()) == build
+    assert choose_torch(wish("13.0"), site.toolbox()) == build
     assert not site.requests
 
 
 def test_the_index_of_the_matrix_comes_first_and_a_fallback_is_noted(site):
-    workshop, index = site.workshop(""), f"{site.url}whl/{{cuda.label}}/"
-    assert choose_torch(wish("12.6", index=index), workshop).version == "2.10.0+cu126"
-    assert choose_torch(wish("12.8", index=index), workshop).version == "2.10.0"
-    assert f"from the usual index, since {site.url}whl/cu128 has none" in workshop.reporter.said
+    toolbox, index = site.toolbox(""), f"{site.url}whl/{{cuda.label}}/"
+    assert choose_torch(wish("12.6", index=index), toolbox).version == "2.10.0+cu126"
+    assert choose_torch(wish("12.8", index=index), toolbox).version == "2.10.0"
+    assert f"from the usual index, since {site.url}whl/cu128 has none" in toolbox.reporter.said
 
 
 def test_one_index_may_hold_several_builds(site):
     for cuda in ("13.0", "13.2"):
         add_torch(site.folder / "flat", f"2.10.0+{Cuda.parse(cuda).label}", cuda)
-    workshop = site.workshop((site.folder / "flat").as_uri())
-    assert choose_torch(wish("13.0"), workshop).version == "2.10.0+cu130"
+    toolbox = site.toolbox((site.folder / "flat").as_uri())
+    assert choose_torch(wish("13.0"), toolbox).version == "2.10.0+cu130"
 
 
 def test_each_index_has_its_own_key(site, monkeypatch):
     add_torch(site.folder / "other", "2.10.0+cu130", "13.0")
-    keys = {choose_torch(wish(cuda), site.workshop()).key for cuda in ("12.8", "13.0")}
-    keys.add(choose_torch(wish("13.0"), site.workshop(f"{site.url}other")).key)
+    keys = {choose_torch(wish(cuda), site.toolbox()).key for cuda in ("12.8", "13.0")}
+    keys.add(choose_torch(wish("13.0"), site.toolbox(f"{site.url}other")).key)
     add_torch(site.folder / "mirror", "2.10.0", "12.8")
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{site.url}mirror")
-    keys.add(choose_torch(wish("12.8"), site.workshop()).key)
+    keys.add(choose_torch(wish("12.8"), site.toolbox()).key)
     assert len(keys) == 4
 
 
@@ -113,8 +113,8 @@ def test_only_torch_and_what_the_usual_index_lacks_come_from_its_own(site):
         add_wheel(own, name, "9")
     for name in ("filelock", "lit", "triton"):
         add_wheel(usual, name, "1")
-    workshop = site.workshop()
-    assert installed(workshop, choose_torch(wish("13.0", NIGHTLY), workshop)) == {
+    toolbox = site.toolbox()
+    assert installed(toolbox, choose_torch(wish("13.0", NIGHTLY), toolbox)) == {
         "torch": f"{NIGHTLY}+cu130",
         "triton": "3.9+git1",
         "filelock": "1",
@@ -124,38 +124,38 @@ def test_only_torch_and_what_the_usual_index_lacks_come_from_its_own(site):
 
 def test_a_pair_that_cannot_exist_is_refused(site):
     with pytest.raises(InputError) as refusal:
-        choose_torch(wish("13.2"), site.workshop())
+        choose_torch(wish("13.2"), site.toolbox())
     assert f"built for CUDA 12.8, and {site.url}whl/cu132 has none" in str(refusal.value)
     add_torch(site.folder / "usual", "2.9.0", None, tag="cp312-cp312-manylinux_2_28_x86_64")
     with pytest.raises(InputError, match="built for the CPU only"):
-        choose_torch(wish("12.8", "2.9.0"), site.workshop())
+        choose_torch(wish("12.8", "2.9.0"), site.toolbox())
     with pytest.raises(InputError, match=r"Python 3\.14 .*: the usual index has none"):
-        choose_torch(wish("12.8", "2.9.0", "3.14"), site.workshop())
+        choose_torch(wish("12.8", "2.9.0", "3.14"), site.toolbox())
 
 
 def test_a_label_that_lies_is_found_out(site):
     add_torch(site.folder / "whl/cu132", "2.10.0+cu132", "12.8")
-    workshop = site.workshop()
+    toolbox = site.toolbox()
     with pytest.raises(InputError, match="is not built for CUDA 13"):
-        installed(workshop, choose_torch(wish("13.2"), workshop))
+        installed(toolbox, choose_torch(wish("13.2"), toolbox))
 
 
 def test_an_index_that_is_down_is_not_taken_for_an_empty_one(site):
     with running(SimpleHTTPRequestHandler) as closed:
         pass
     with pytest.raises(StepError, match=f"Cannot ask {closed}cu130 for torch"):
-        choose_torch(wish("13.0"), site.workshop(f"{closed}{{folder}}"))
+        choose_torch(wish("13.0"), site.toolbox(f"{closed}{{folder}}"))
 
 
 def test_a_login_is_used_and_kept_nowhere(site, tmp_path):
     with running(partial(Guarded, directory=site.folder / "whl")) as url:
         with pytest.raises(InputError, match="refuses the login") as refusal:
-            choose_torch(wish("13.0"), site.workshop(url.replace("//", "//me:wr0ng@") + "cu130"))
-        workshop = site.workshop(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
-        build = choose_torch(wish("13.0"), workshop)
-        assert installed(workshop, build) == {"torch": "2.10.0+cu130"}
+            choose_torch(wish("13.0"), site.toolbox(url.replace("//", "//me:wr0ng@") + "cu130"))
+        toolbox = site.toolbox(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
+        build = choose_torch(wish("13.0"), toolbox)
+        assert installed(toolbox, build) == {"torch": "2.10.0+cu130"}
     assert "wr0ng" not in str(refusal.value)
-    assert PASSWORD not in repr((build, workshop.settings))
+    assert PASSWORD not in repr((build, toolbox.settings))
     files = filter(lambda path: path.is_file(), (tmp_path / "cache").rglob("*"))
     assert not [path for path in files if PASSWORD.encode() in path.read_bytes()]
 
@@ -170,7 +170,7 @@ def test_a_login_is_used_and_kept_nowhere(site, tmp_path):
 )
 def test_a_bad_setting_is_named_and_not_repeated(site, address, complaint):
     with pytest.raises(InputError, match=f"WHEELMILL_TORCH_INDEX .*{complaint}") as refusal:
-        site.workshop(address)
+        site.toolbox(address)
     assert "s3cret" not in str(refusal.value)
 
 
@@ -186,8 +186,8 @@ def test_the_headers_of_a_nightly_are_pinned_from_its_index(site, tmp_path):
     add_wheel(site.folder / "whl/nightly/cu130", "torch", f"{NIGHTLY}+cu130", header)
     setup = SimpleNamespace(torch=NIGHTLY, cuda=Cuda(13, 0), torch_index=None)
     with running(partial(Guarded, directory=site.folder / "whl")) as url:
-        workshop = site.workshop(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
-        assert (workshop.torch_headers(setup) / "shim.h").read_text() == "// nightly"
+        toolbox = site.toolbox(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
+        assert (toolbox.torch_headers(setup) / "shim.h").read_text() == "// nightly"
     (lock,) = tmp_path.glob("cache/solved/*/wheelmill.lock")
     assert f'version = "{NIGHTLY}+cu130"' in lock.read_text()
     assert "127.0.0.1" not in lock.read_text()

@@ -1,4 +1,4 @@
-"""Call the launcher as a build does, with real compilers, Pythons and sccache."""
+"""Call the shim as a build does, with real compilers, Pythons and sccache."""
 
 import json
 import subprocess
@@ -9,9 +9,9 @@ import pytest
 from wheelmill._base.files import empty_folder
 from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile import sccache
+from wheelmill._build.compile.compilers import install_shim
 from wheelmill._build.compile.journal import Journal
-from wheelmill._build.compile.stand_ins import install_stand_ins
-from wheelmill._toolchain.nvcc import nvcc_options
+from wheelmill._toolchain.toolchain import nvcc_options
 
 
 def config_in(work, toolchain, cache):
@@ -31,8 +31,8 @@ def config_in(work, toolchain, cache):
 class Bench:
     """A work folder that is laid out anew for each call, and a compile cache that lasts."""
 
-    def __init__(self, workshop, toolchain, folder, client_env):
-        self.workshop, self.toolchain, self.client_env = workshop, toolchain, client_env
+    def __init__(self, toolbox, toolchain, folder, client_env):
+        self.toolbox, self.toolchain, self.client_env = toolbox, toolchain, client_env
         self.work, self.outside = folder / "work", empty_folder(folder / "outside")
         self.sccache = toolchain.prefix / "bin/sccache"
 
@@ -45,10 +45,10 @@ class Bench:
             (tools / name).symlink_to(toolchain.tool(name))
         for name, text in files.items():
             (project / name).write_text(text)
-        config = config_in(work, toolchain, self.workshop.cache.root)
-        backend = SimpleNamespace(workshop=self.workshop, setup=SimpleNamespace(python=python))
-        install_stand_ins(tools, config | {"sccache": str(self.sccache)} | changes, backend)
-        include = self.workshop.python(python).parents[1] / f"include/python{python}"
+        config = config_in(work, toolchain, self.toolbox.cache.root)
+        backend = SimpleNamespace(toolbox=self.toolbox, setup=SimpleNamespace(python=python))
+        install_shim(tools, config | {"sccache": str(self.sccache)} | changes, backend)
+        include = self.toolbox.python(python).parents[1] / f"include/python{python}"
         env = {**self.client_env, "PATH": f"{tools}:/usr/bin:/bin", **dict(env)}
         self._ask("--zero-stats")
         words = [*command.split(), f"-I{include}", "-o", "out"]
@@ -71,8 +71,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(workshop, toolchain_for, tmp_path):
+def bench(toolbox, toolchain_for, tmp_path):
     toolchain, store = toolchain_for("12.8"), {"SCCACHE_DIR": str(tmp_path / "sccache")}
     env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
     with sccache.serve(toolchain.prefix / "bin/sccache", env, store, Reporter()) as client_env:
-        yield Bench(workshop, toolchain, tmp_path, dict(client_env))
+        yield Bench(toolbox, toolchain, tmp_path, dict(client_env))

@@ -19,7 +19,7 @@ MOMENTS = {
     "the toolchain installs": "wheelmill._build.sources.sdist.build_venv",
     "the compile starts": "wheelmill._build.compile.compiling.Cell._prepare",
     "the wheel is repaired": "wheelmill._build.compile.compiling._repaired",
-    "an entry is sealed": "wheelmill._base.seal.write_seal",
+    "an entry is sealed": "wheelmill._base.cache.write_seal",
     "the wheel is stamped": "wheelmill._build.finish.finishing.stamp",
     "the gate's result is saved": "wheelmill._build.finish.finishing.save_result",
     "the lock is asked for": "wheelmill._index.update.locked",
@@ -39,7 +39,8 @@ def meddled(folder, *arguments, at=None, do=KILL, without=None):
 
 def _without_snapshot():
     """Builds read the checkout itself, and believe the hash that they took earlier."""
-    from wheelmill._project import snapshot, source
+    from wheelmill._project import snapshot
+    from wheelmill._toolchain.needs import source
 
     take = snapshot._of_checkout
 
@@ -61,7 +62,7 @@ def _replacing(name, function):
 
 FIXES = {
     "snapshot": _without_snapshot,
-    "seals": _replacing("wheelmill._base.seal.damaged_files", lambda seal: []),
+    "seals": _replacing("wheelmill._base.cache.damaged_files", lambda seal: []),
     "setting aside": _replacing("wheelmill._build.finish.delivery.set_aside", lambda file: None),
     "standing evidence": _replacing("wheelmill._wheel.evidence.Result.omissions", lambda *_: []),
     "merging under the lock": _replacing("wheelmill._index.site.read_catalog", lambda site: None),

@@ -10,9 +10,8 @@ import textwrap
 import types
 
 from wheelmill._base.files import PAYLOADS
-from wheelmill._build.triton.front import write_front
 from wheelmill._build.triton.shipment import Shipment
-from wheelmill._build.triton.stage import gpu_orders
+from wheelmill._build.triton.stage import gpu_orders, write_front
 from wheelmill._targets.gpus import Arch
 
 _HEAD = "import os\nimport torch\nimport triton\nimport triton.language as tl\n"
@@ -43,7 +42,7 @@ def answer_of(package, gpu, served=(), configs=None, **env):
         "jobs": 1,
     }
     orders |= {"script": str(package / "script.py"), "store": "store", "answer": "answer.json"}
-    orders |= {"carried_module": f"{package.name}._precompiled_kernels"}
+    orders |= {"kernels_module": f"{package.name}._precompiled_kernels"}
     (site / "orders.json").write_text(json.dumps(orders | {"tools": "", "is_clean": False}))
     env = os.environ | {"TRITON_CACHE_DIR": str(site / "cache"), "CC": "/bin/false", **env}
     env.pop(_INTERPRET, None)
@@ -54,14 +53,14 @@ def answer_of(package, gpu, served=(), configs=None, **env):
 
 
 def precompile(package, gpus=(80,), configs=None):
-    shipment, carried = Shipment("script.py", configs or {}), package / "_precompiled_kernels"
+    shipment, kernels = Shipment("script.py", configs or {}), package / "_precompiled_kernels"
     for gpu in gpus:
         served = shipment.served_on(Arch.from_number(gpu))
         shipment.add(Arch.from_number(gpu), answer_of(package, gpu, served, configs))
-    shutil.copytree(PAYLOADS / "triton_runtime", carried)
+    shutil.copytree(PAYLOADS / "triton_runtime", kernels)
     for name, content in shipment.files():
-        (carried / name).parent.mkdir(exist_ok=True)
-        (carried / name).write_bytes(content)
+        (kernels / name).parent.mkdir(exist_ok=True)
+        (kernels / name).write_bytes(content)
     return shipment
 
 

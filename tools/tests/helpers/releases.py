@@ -10,10 +10,10 @@ import pytest
 
 from helpers.projects import commit_all, git
 from helpers.wheelcraft import LIBRARY, LINUX, make_wheel
+from wheelmill._base import http
 from wheelmill._base.files import sha256_file
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._release import waiting
 from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.evidence import Result, save_result
 from wheelmill._wheel.record import BuildRecord
@@ -167,7 +167,7 @@ def clock(monkeypatch):
         time.now += seconds
         time.on_pause()
 
-    monkeypatch.setattr(waiting, "pause", pause)
+    monkeypatch.setattr(http, "pause", pause)
     return time
 
 

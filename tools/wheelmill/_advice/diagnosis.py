@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from wheelmill._advice.machine import Machine
-from wheelmill._advice.remark import Remark
+from wheelmill._advice.machine import Machine, Remark
 from wheelmill._advice.torch_fit import (
     brings_torch,
     pinned_major,

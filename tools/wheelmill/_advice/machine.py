@@ -1,4 +1,4 @@
-"""A machine, as far as a wheel cares."""
+"""A machine, as far as a wheel cares, and the remarks that doctor makes of the two."""
 
 import mmap
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from packaging.version import Version
 
@@ -19,6 +19,7 @@ from wheelmill._targets.platform import Platform
 _BINDINGS = ("torch/lib/libtorch_python.so", "torch/lib/torch_python.dll")
 _ARCH_LIST = re.compile(rb"sm_\d{2,3}[af]?(?: (?:sm|compute)_\d{2,3}[af]?)*(?=\0)")
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
+Status = Literal["ok", "warning", "unknown", "partly", "fails"]
 
 
 @dataclass(frozen=True)
@@ -89,3 +90,14 @@ class Machine:
     @property
     def python_name(self) -> str:
         return f"{self.python}{'t' if self.is_free_threaded else ''}"
+
+
+@dataclass(frozen=True)
+class Remark:
+    topic: str
+    status: Status
+    message: str
+
+
+def failures(remarks: list[Remark]) -> list[str]:
+    return [remark.message for remark in remarks if remark.status in ("partly", "fails")]

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from wheelmill._advice.machine import Machine, Torch
-from wheelmill._advice.remark import Remark
+from wheelmill._advice.machine import Machine, Remark, Torch
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import GPU_MODELS, Arch, Target, best_code, runs_on
+from wheelmill._targets.hosting import PYTORCH_INDEX, fill_address
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._targets.spelling import format_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins
-from wheelmill._targets.torch_address import PYTORCH_INDEX, fill_address
 from wheelmill._targets.versions import is_nightly
 
 

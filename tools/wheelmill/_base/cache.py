@@ -1,7 +1,9 @@
 """The user cache: folders that are either whole or made again, shared safely between processes."""
 
+import json
 import os
 import shutil
+import stat
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +13,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, ReadWriteLock, Timeout
 
-from wheelmill._base import seal
 from wheelmill._base.errors import StepError
-from wheelmill._base.files import empty_folder
+from wheelmill._base.files import empty_folder, sha256_file, write_text
 from wheelmill._base.reporter import Reporter
 
 # Installed programs hold their own path, so a folder cannot be filled elsewhere and renamed.
@@ -36,6 +37,8 @@ AREAS = {
     "logs": "logs",
     "solved": "pins of builds that had no lock file",
 }
+# Python and git rewrite these as they please.
+_UNSEALED = ("__pycache__", ".git")
 
 
 class Scratch:
@@ -79,9 +82,7 @@ class Cache:
         with self.exclusive(f"{area}-{name}"):
             if not (folder / _COMPLETE).exists():
                 self._fill(folder, fill)
-            elif folder not in self._checked and (
-                damaged := seal.damaged_files(folder / _COMPLETE)
-            ):
+            elif folder not in self._checked and (damaged := _damaged_files(folder / _COMPLETE)):
                 self._mend(folder, fill, damaged)
             elif not is_current(folder):
                 self._fill(folder, fill)
@@ -93,7 +94,7 @@ class Cache:
         (folder / _COMPLETE).unlink(missing_ok=True)
         try:
             fill(empty_folder(folder))
-            seal.write_seal(folder / _COMPLETE, with_hashes=folder.parent.name in _HASHED_AREAS)
+            _write_seal(folder / _COMPLETE, with_hashes=folder.parent.name in _HASHED_AREAS)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -182,3 +183,34 @@ def _last_used(entry: Path) -> float:
     if (entry / _COMPLETE).exists():
         return (entry / _COMPLETE).stat().st_mtime
     return max(path.lstat().st_mtime for path in (entry, *entry.glob("*"), *entry.glob("*/*")))
+
+
+def _write_seal(seal: Path, *, with_hashes: bool) -> None:
+    """List the files of the folder that `seal` lies in, so that later damage shows."""
+    top, marks = seal.parent, {}
+    for folder, inner, names in os.walk(top):
+        inner[:] = (name for name in inner if name not in _UNSEALED)
+        for name in names:
+            path = f"{folder}/{name}"
+            marks[os.path.relpath(path, top)] = _mark(path, with_hashes)
+    write_text(seal, json.dumps({"with_hashes": with_hashes, "files": marks}))
+
+
+def _damaged_files(seal: Path) -> list[Path]:
+    try:
+        listed = json.loads(seal.read_bytes())
+        marks, with_hashes, top = listed["files"].items(), listed["with_hashes"], str(seal.parent)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return [seal]
+    paths = ((f"{top}/{name}", mark) for name, mark in marks)
+    return [Path(path) for path, mark in paths if _mark(path, with_hashes) != mark]
+
+
+def _mark(path: str, with_hashes: bool) -> str | int | None:
+    """It takes text, since a Path for each of a toolchain's files would double the time."""
+    try:
+        status = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    is_hashed = with_hashes and stat.S_ISREG(status.st_mode)
+    return sha256_file(Path(path)) if is_hashed else status.st_size

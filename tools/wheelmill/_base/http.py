@@ -2,22 +2,31 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import time
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 import urllib3
+from remotezip import RemoteZip, RemoteZipError
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path
+from wheelmill._base.reporter import Reporter
 
 Login = tuple[str, str]
 _TIMEOUT = 60  # seconds
 _RETRIES = urllib3.Retry(2, read=False, respect_retry_after_header=False)
 _CHUNK = 2**20
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
+_LONGEST_PAUSE = 30
 
 
 class UnreachableError(StepError):
@@ -114,3 +123,56 @@ def _shown(url: str) -> str:
     """Without the parts that may hold a password."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def read_remote_folder(url: str, folder: str, reporter: Reporter) -> dict[str, bytes]:
+    """The content of each file under `folder` in the zip, by its name there."""
+    # Some servers refuse a range that counts from the end, and others the HEAD that spares it.
+    for from_end in (False, True, False):
+        with suppress(RemoteZipError, StepError, *_DAMAGE), session_for(url) as session:
+            options = {"support_suffix_range": from_end, "allow_redirects": True}
+            archive = RemoteZip(url, session=session, **options)
+            names = {name for name in archive.namelist() if name.startswith(folder)}
+            archive.fp.set_position_to_size(_spans(archive, names))
+            return _read_files(archive, folder)
+    reporter.note("Range requests failed, so the whole wheel is fetched.")
+    with tempfile.TemporaryDirectory() as scratch:
+        download(url, whole := Path(scratch, "whole.zip"))
+        try:
+            with zipfile.ZipFile(whole) as archive:
+                return _read_files(archive, folder)
+        except _DAMAGE as error:
+            raise StepError(f"The index sent a damaged wheel: {error}. Try again.") from None
+
+
+def _read_files(archive: zipfile.ZipFile, folder: str) -> dict[str, bytes]:
+    members = sorted(archive.infolist(), key=lambda member: member.header_offset)
+    files = (m for m in members if m.filename.startswith(folder) and not m.is_dir())
+    return {file.filename.removeprefix(folder): archive.read(file) for file in files}
+
+
+def _spans(archive: zipfile.ZipFile, names: Collection[str]) -> dict[int, int]:
+    """How much to fetch from each offset: neighbours come in one request, not in thousands."""
+    spans: dict[int, int] = {}
+    end = archive.start_dir
+    members = sorted(archive.infolist(), key=lambda member: -member.header_offset)
+    for _, run in groupby(members, lambda member: member.filename in names):
+        offsets = [member.header_offset for member in run]
+        spans |= {offset: end - offset for offset in offsets}
+        end = offsets[-1]
+    return spans
+
+
+def pause(seconds: float) -> None:
+    time.sleep(seconds)
+
+
+def attempts(patience: float) -> Iterator[None]:
+    """Yield at once, and again after growing pauses, until `patience` seconds have been waited."""
+    yield
+    seconds = 1.0
+    while patience > 0:
+        pause(min(seconds, patience))
+        patience -= seconds
+        seconds = min(2 * seconds, _LONGEST_PAUSE)
+        yield

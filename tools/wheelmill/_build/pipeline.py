@@ -15,7 +15,7 @@ from wheelmill._build.engines.choose import choose_engines
 from wheelmill._build.engines.protocol import Engine
 from wheelmill._build.finish import delivery
 from wheelmill._build.finish.finishing import Finisher
-from wheelmill._build.slicing.sections import UnsliceableError
+from wheelmill._build.slicing.rewrite import UnsliceableError
 from wheelmill._build.sources.sdist import Sdist
 from wheelmill._gate.finding import Finding
 from wheelmill._plan.cells import compiled_for, leading_variant, sdist_maker
@@ -27,7 +27,7 @@ from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.spelling import format_targets
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.evidence import Result, save_result
 
 
@@ -46,7 +46,7 @@ class Built:
 @dataclass(frozen=True)
 class Pipeline:
     plan: Plan
-    workshop: Workshop
+    toolbox: Toolbox
     engine: str  # the name of the user's choice
     dist: Path
     # With no matrix to keep to, a wheel is named for the Pythons and torches that it serves.
@@ -79,9 +79,9 @@ class Pipeline:
         destination, commit = self.dist / variant.sdist, variant.package.commit()
         delivery.set_aside(destination)
         sdist = self._sdist(leading_variant(variant, self.plan))
-        packed = sdist.packed(variant.sdist, self.workshop)
+        packed = sdist.packed(variant.sdist, self.toolbox)
         if sdist.why_unfit:
-            self.workshop.reporter.note(f"{packed.name} is unfit to publish: {sdist.why_unfit}.")
+            self.toolbox.reporter.note(f"{packed.name} is unfit to publish: {sdist.why_unfit}.")
         origin = {"commit": commit.sha, "dirty": str(commit.dirty).lower()} if commit else {}
         copy_file(packed, destination)
         save_result(self.dist, Result(packed.name, sha256_file(packed), "built", "passed", origin))
@@ -89,13 +89,13 @@ class Pipeline:
         return destination
 
     def _engine_for(self, variant: Variant) -> Engine:
-        return choose_engines(self.engine, [variant], self.workshop)[variant.wheel]
+        return choose_engines(self.engine, [variant], self.toolbox)[variant.wheel]
 
     def _note_overruled_torch(self, variants: Sequence[Variant]) -> None:
         for variant in variants:
             for wanted in variant.package.build_requirements.torch:
                 if variant.torch and variant.torch not in wanted.specifier:
-                    self.workshop.reporter.note_once(
+                    self.toolbox.reporter.note_once(
                         (variant.name, variant.torch),
                         f"{variant.name} asks to be built with {wanted}, and gets torch "
                         f"{variant.torch}. If it does not compile, choose a torch that it allows.",
@@ -126,13 +126,13 @@ class Pipeline:
     def _sdist(self, variant: Variant) -> Sdist:
         maker = sdist_maker(variant, self.plan)
         is_published = maker is sdist_maker(leading_variant(variant, self.plan), self.plan)
-        sdist = Sdist(maker, self.workshop, self.is_clean, is_published)
+        sdist = Sdist(maker, self.toolbox, self.is_clean, is_published)
         return self._sdists.setdefault(maker.wheel, sdist)
 
     def _build(self, variant: Variant, pins: tuple[Pin, ...]) -> Built:
         sdist, engine = self._sdist(variant), self._engine_for(variant)
         key = (sdist, engine.name, pins, variant.tag, variant.python, variant.torch)
-        cell = self._cells.setdefault(key, Cell(sdist, pins, self.workshop, self.is_clean))
+        cell = self._cells.setdefault(key, Cell(sdist, pins, self.toolbox, self.is_clean))
         whole = compiled_for(variant, self.plan)
         if whole is not variant:
             reason = cell.why_not_sliced(variant, whole, self._engine_for)
@@ -143,7 +143,7 @@ class Pipeline:
                     reason = str(error)
             gpus = format_targets(variant.targets)
             message = f"{variant.name}: The wheel for {gpus} is compiled by itself, since {reason}."
-            self.workshop.reporter.note_once(message, message)
+            self.toolbox.reporter.note_once(message, message)
         return self._finish(variant, cell.compile(variant, engine), pins)
 
     def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> Built:
@@ -152,7 +152,7 @@ class Pipeline:
             variant = replace(variant, package=package, torch=None)
         variant = self._with_tag_of(repaired.wheel, variant)
         self._check_replaceable(variant)
-        finisher = Finisher(variant, repaired, pins, self.workshop, self.dist)
+        finisher = Finisher(variant, repaired, pins, self.toolbox, self.dist)
         built = Built(variant, "built", finisher.destination, is_slice=finisher.is_slice)
         if finisher.keep_earlier():
             return replace(built, status="up to date", counts=repaired.counts)

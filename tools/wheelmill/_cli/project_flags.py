@@ -12,7 +12,7 @@ from wheelmill._cli.flags import add_list_flag, add_matrix_flag, open_matrix
 from wheelmill._cli.progress import TerminalReporter
 from wheelmill._factory import Project, open_source
 from wheelmill._plan.selection import Scope, Selection
-from wheelmill._project.adjustments import ADJUSTMENTS
+from wheelmill._project.pyproject import ADJUSTMENTS
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import ALL
 from wheelmill._targets.spelling import parse_targets

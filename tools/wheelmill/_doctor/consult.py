@@ -7,15 +7,13 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._advice.diagnosis import diagnose
-from wheelmill._advice.machine import Machine
-from wheelmill._advice.remark import Remark
+from wheelmill._advice.machine import Machine, Remark
 from wheelmill._advice.torch_fit import diagnose_torch
 from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._index.advice import Advice, advise
-from wheelmill._index.auto_choice import AutoAdvice, advise_auto
+from wheelmill._index.advice import Advice, AutoAdvice, advise, advise_auto
 from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
 from wheelmill._profile.profile import Profile, newest_symbol_version
 from wheelmill._profile.variant_fit import cuda_of_driver

@@ -9,8 +9,7 @@ from typing import Self
 from packaging.version import Version
 
 from wheelmill._advice.machine import Machine
-from wheelmill._index.advice import Advice, advise
-from wheelmill._index.auto_choice import advise_auto, describe_picks
+from wheelmill._index.advice import Advice, advise, advise_auto, describe_picks
 from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import Device

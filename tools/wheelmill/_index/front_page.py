@@ -11,11 +11,11 @@ from packaging.version import Version
 
 from wheelmill._advice.torch_fit import PYPI_TORCHES, torch_to_install_first
 from wheelmill._base.units import format_size
+from wheelmill._index.advice import install_commands
 from wheelmill._index.catalog import Catalog, by_index
 from wheelmill._index.chooser import Choices, answers, pythons_served, torch_choice
-from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import AutoEntry, Entry
-from wheelmill._index.published import Memo
+from wheelmill._index.recovery import Memo
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, Arch
 from wheelmill._targets.platform import ANY_PLATFORM, LINUX_AARCH64, LINUX_X86_64, WINDOWS, Platform

@@ -10,7 +10,7 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import atomic_path
 from wheelmill._base.http import UnreachableError
 from wheelmill._base.reporter import Reporter
-from wheelmill._index.auto_files import make_auto_files
+from wheelmill._index.auto import make_auto_files
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     REBUILD,

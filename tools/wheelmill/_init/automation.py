@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wheelmill._base.files import atomic_path
 from wheelmill._base.git import git_output
-from wheelmill._project.release_schema import PAGES, PYPI_NAMES, ReleaseSection
+from wheelmill._project.schema import PAGES, PYPI_NAMES, ReleaseSection
 
 NOXFILE, WORKFLOW = "noxfile.py", ".github/workflows/wheels.yml"
 # Many a project has a release.yml of its own.

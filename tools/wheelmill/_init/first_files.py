@@ -16,13 +16,19 @@ from wheelmill._init import automation, origin
 from wheelmill._init.automation import NOXFILE
 from wheelmill._init.first_matrix import Wishes, render_matrix, render_release
 from wheelmill._project.document import parse_document
-from wheelmill._project.editor_schema import SCHEMA_FILE, schema_text
-from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
+from wheelmill._project.matrix import (
+    MATRIX_FILE,
+    SCHEMA_FILE,
+    Matrix,
+    load_matrix,
+    parse_matrix,
+    schema_text,
+)
 from wheelmill._project.package import load_package
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -88,10 +94,10 @@ def _find_root(folder: Path) -> Path:
 
 
 def _render_lock(matrix: Matrix, reporter: Reporter) -> str:
-    workshop = Workshop(load_settings(matrix.root), None, reporter)
+    toolbox = Toolbox(load_settings(matrix.root), None, reporter)
     with tempfile.TemporaryDirectory() as scratch:
         lock = Path(scratch, LOCK_FILE)
-        Project(matrix, workshop).lock(Pins(lock, workshop.cache, workshop.settings.channel))
+        Project(matrix, toolbox).lock(Pins(lock, toolbox.cache, toolbox.settings.channel))
         return lock.read_text(encoding="utf-8")
 
 

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.git import git_output
-from wheelmill._project.editor_schema import SCHEMA_FILE, editor_comment
+from wheelmill._project.matrix import SCHEMA_FILE, editor_comment
 from wheelmill._project.package import Package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets import versions
@@ -19,8 +19,8 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
+from wheelmill._toolchain.toolbox import linux_host
 from wheelmill._toolchain.uv import platform_options, resolve
-from wheelmill._toolchain.workshop import linux_host
 from wheelmill._wheel.requirements import Requirements
 
 _DEFAULT_CUDA = Cuda(12, 8)

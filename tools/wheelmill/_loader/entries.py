@@ -1,10 +1,11 @@
 """The files that Python code loads or runs itself, and what has happened by then."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from fnmatch import fnmatchcase
 
-from wheelmill._loader.naming import file_name, is_plain_choice, named_by
+from wheelmill._targets.libraries import stem
 from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._wheel.facts import (
     ANYTHING,
@@ -15,9 +16,10 @@ from wheelmill._wheel.facts import (
     is_for_import,
     module_name,
 )
-from wheelmill._wheel.imports import is_familiar
+from wheelmill._wheel.requirements import is_familiar
 
 _SCRIPTS = ".data/scripts/"
+_SHORTEST_PREFIX = 4
 
 
 class Reach(IntEnum):
@@ -174,3 +176,32 @@ def _after_import(facts: Facts, entries: Sequence[Entry]) -> Earlier:
         words=frozenset().union(*words),
         is_whole=False,
     )
+
+
+def named_by(words: Set[str], paths: Sequence[str]) -> list[str]:
+    """The files that these pieces of a path spell most exactly."""
+    names = {file_name(word) for word in words if word != ANYTHING}
+    modules = {word for word in words if "." in word}
+    if exact := [p for p in paths if file_name(p) in names or module_name(p) in modules]:
+        return exact
+    stems = {stem(name.partition(".")[0]) for name in names if name.partition(".")[0]}
+    patterns = [name for name in names if "*" in name]
+    starts = tuple(name for name in names if len(name) >= _SHORTEST_PREFIX)
+    return [
+        path
+        for path in paths
+        if stem(file_name(path).partition(".")[0]) in stems
+        or file_name(path).startswith(starts)
+        or any(fnmatchcase(file_name(path), pattern) for pattern in patterns)
+    ]
+
+
+def is_plain_choice(words: Set[str], paths: Sequence[str]) -> bool:
+    """Whether the words leave no doubt that this one file is meant."""
+    names = set(map(file_name, words))
+    is_other_named = any(".so" in name.removeprefix(".so") for name in names - {"*.so"})
+    return len(paths) == 1 and (file_name(paths[0]) in names or not is_other_named)
+
+
+def file_name(path: str) -> str:
+    return path.rpartition("/")[2]

@@ -4,18 +4,40 @@ import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
-from wheelmill._loader import symbol_owners as owners
-from wheelmill._loader.places import Places
 from wheelmill._loader.policy import is_system_library
-from wheelmill._loader.walk import Load
+from wheelmill._loader.walk import Load, Places
 from wheelmill._targets.libraries import is_driver, is_toolkit, is_torch, stem
 from wheelmill._wheel.facts import ANYTHING, GLOBAL_SCOPE, LAZY_BINDING, Library
-from wheelmill._wheel.imports import are_all_known
+from wheelmill._wheel.requirements import are_all_known
 
 # These version every symbol, so one that has no version was not found in them at link time.
 _VERSIONED_RUNTIME = re.compile(
     r"lib(c|m|dl|rt|util|pthread|stdc\+\+|gcc_s|gomp)\.so\.\d|ld-linux.*"
 )
+_FIRST_NAME = re.compile(r"_Z(?:T[VIST]|GV|Th?n?\d+_)?N?[KVRO]*(\d{1,3})")
+# The interpreter and the libraries that it links give these to every library, linked or not.
+_IN_EVERY_PROCESS = re.compile(
+    r"_?Py.*|__.*|_(Unwind|ITM|IO)_.*|_(exit|setjmp|longjmp)|_?environ|(open|fork)pty|login_tty"
+    r"|(pthread|sem|clock|timer|shm|aio|mq)_.*|dl(m?open|v?sym|close|error|addr1?|info)"
+    r"|(a?(sin|cos|tan)h?|atan2|sincos|(exp|log)(2|10|m1|1p|b)?|pow|sqrt|cbrt|hypot|erfc?|[lt]gamma"
+    r"|ceil|floor|trunc|l{0,2}(round|rint)|nearbyint|f(mod|max|min|ma|dim|abs)|remainder|remquo"
+    r"|next(after|toward)|ilogb|scalbl?n|nan|[jy][01n]|c(abs|arg|exp|log|pow|sqrt|a?(sin|cos|tan)h?))"
+    r"[fl]?(_r)?|fe(get|set|test|clear|raise|hold|update|enable|disable)\w+"
+)
+_OF_LIBC = re.compile(
+    r"mem(cpy|set|cmp|move)|str(len|n?cmp)|(m|c|re)alloc|free|abort|v?[fs]?n?printf"
+)
+_OF_CUDA = re.compile(
+    r"(cu(da|blas|dnn|fft|rand|solver|sparse|pti|tensor|dss)?|nccl|nv(rtc|ml|tx|vm|jpeg|comp))[A-Z].*"
+    r"|nv(JitLink|Fatbin|shmem|infer).*|npp[is]?[A-Z].*|cudnn|nvcomp"
+)
+_OF_TORCH = re.compile(r"at|c10d?|caffe2|torch|aoti|THP.*")
+# libtorch carries these, and exports them.
+_WITH_TORCH = re.compile(
+    r"pybind11|gloo|tensorpipe|libkineto|fmt|google|onnx.*|fbgemm|dnnl|mkl|MKL|cblas|LAPACKE|Dfti.*"
+    r"|v(ml|sl|m?[sdcz])[A-Z].*|Sleef|cpuinfo|pthreadpool|xnn|nnp|pytorch|TH[A-Z].*|GOMP|omp"
+)
+_FORTRAN = re.compile(r"[a-z\d]+_")
 
 
 @dataclass(frozen=True)
@@ -64,13 +86,13 @@ def _unversioned(
     if not missing or LAZY_BINDING in earlier.words:
         return
     homeless = set(_homeless(missing, load))
-    sure = _own_named(missing, load, places) | {s for s in missing if owners.is_device_link(s)}
+    sure = _own_named(missing, load, places) | {s for s in missing if is_device_link(s)}
     if _is_scope_known(load, places):
         sure |= homeless
     elif homeless:
         # The usual fault: a template that is instantiated for some types and not for others.
-        defined = {owners.first_name(symbol) for symbol in library.exports if "_Z" in symbol[:2]}
-        sure |= {symbol for symbol in homeless if owners.first_name(symbol) in defined - {""}}
+        defined = {first_name(symbol) for symbol in library.exports if "_Z" in symbol[:2]}
+        sure |= {symbol for symbol in homeless if first_name(symbol) in defined - {""}}
     if any("dlopen" in other.imports for other in load.earlier):
         sure -= places.facts.exports
     if names := sure or (homeless if earlier.is_whole else set()):
@@ -82,7 +104,7 @@ def _own_named(missing: Set[str], load: Load, places: Places) -> set[str]:
     others = " ".join([*load.outside, *load.entry.earlier.modules, *places.dependencies]).lower()
     tops = {name.partition(".")[0].strip("_").lower() for name in places.facts.modules}
     own = {top for top in tops if top not in others}
-    return {symbol for symbol in missing if owners.first_name(symbol).lower() in own}
+    return {symbol for symbol in missing if first_name(symbol).lower() in own}
 
 
 def _is_scope_known(load: Load, places: Places) -> bool:
@@ -108,20 +130,55 @@ def _homeless(missing: Set[str], load: Load) -> Iterator[str]:
     toolkit = tuple(stem(name).removesuffix("rt") for name in read if is_toolkit(name))
     strangers = [module.lower() for module in earlier.modules if module != "torch"]
     # The system's other libraries are C, and have no versions. Nor has a libc that is not linked.
-    has_unread_c = bool(others) or any(map(owners.is_of_libc, missing))
+    has_unread_c = bool(others) or any(map(is_of_libc, missing))
     for symbol in missing:
-        name = owners.first_name(symbol)
+        name = first_name(symbol)
         if symbol.lower().lstrip("_").startswith(toolkit):
             is_excused = may_have_torch
-        elif owners.is_of_torch(symbol):
+        elif is_of_torch(symbol):
             is_excused = not any(map(is_torch, read))
-        elif owners.comes_with_torch(symbol):
+        elif is_exported_by_torch(symbol):
             is_excused = may_have_torch or has_unread_c
         elif symbol.startswith("_Z"):
-            is_excused = has_cxx if owners.is_of_cxx_runtime(symbol) else owners.is_of_cuda(name)
+            is_excused = has_cxx if is_of_cxx_runtime(symbol) else is_of_cuda(name)
         else:
-            is_excused = (
-                has_unread_c or owners.is_in_every_process(symbol) or owners.is_of_cuda(symbol)
-            )
+            is_excused = has_unread_c or is_in_every_process(symbol) or is_of_cuda(symbol)
         if not is_excused and name.lower() not in strangers:
             yield symbol
+
+
+def first_name(symbol: str) -> str:
+    """A C symbol's prefix, or a C++ one's outermost namespace or name. Empty for `std`."""
+    if not symbol.startswith("_Z"):
+        return symbol.partition("_")[0]
+    found = _FIRST_NAME.match(symbol)
+    return symbol[found.end() :][: int(found[1])] if found else ""
+
+
+def is_in_every_process(symbol: str) -> bool:
+    return _IN_EVERY_PROCESS.fullmatch(symbol) is not None
+
+
+def is_of_libc(symbol: str) -> bool:
+    """Among those that nearly every library calls."""
+    return _OF_LIBC.fullmatch(symbol) is not None
+
+
+def is_of_cxx_runtime(symbol: str) -> bool:
+    return first_name(symbol) in ("", "__gnu_cxx", "__cxxabiv1")
+
+
+def is_of_cuda(symbol: str) -> bool:
+    return _OF_CUDA.fullmatch(symbol) is not None
+
+
+def is_device_link(symbol: str) -> bool:
+    return symbol.startswith("__cudaRegisterLinkedBinary")
+
+
+def is_of_torch(symbol: str) -> bool:
+    return _OF_TORCH.fullmatch(first_name(symbol)) is not None
+
+
+def is_exported_by_torch(symbol: str) -> bool:
+    return bool(_WITH_TORCH.fullmatch(first_name(symbol)) or _FORTRAN.fullmatch(symbol))

@@ -1,20 +1,19 @@
 """Expand a matrix into every wheel that it implies, refusing what could not be built."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._advice.torch_fit import is_on_pypi
-from wheelmill._base.errors import InputError, listing
-from wheelmill._plan.exclusions import check_exclusions, is_excluded
+from wheelmill._base.errors import InputError, listing, suggest
 from wheelmill._plan.variant import CudaSetup, CudaVariant, PureVariant, Setup, Variant
-from wheelmill._project.identity import Identity
 from wheelmill._project.matrix import Matrix
-from wheelmill._project.package import Package, Tree, load_package
-from wheelmill._project.schema import PackageEntry, Spec
+from wheelmill._project.package import Identity, Package, Tree, load_package
+from wheelmill._project.schema import Exclusion, PackageEntry, Spec
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
@@ -267,3 +266,44 @@ def _check_whole(matrix: Matrix, variants: list[Variant]) -> None:
     if count > 1:
         message = f"Two wheels would be named {wheel}. List each package, Python and torch once."
         raise matrix.document.error(("packages",), message)
+
+
+def is_excluded(spec: Spec, variant: CudaVariant) -> bool:
+    return any(_matches(exclusion, variant) for exclusion in spec.exclude)
+
+
+def _matches(exclusion: Exclusion, variant: CudaVariant) -> bool:
+    pairs = (
+        (tuple(map(canonicalize_name, exclusion.package)), variant.name),
+        (exclusion.cuda, variant.cuda),
+        (exclusion.groups, variant.group),
+        (exclusion.platform, variant.platform),
+        (exclusion.python, variant.own_python),
+        (exclusion.torch, variant.pinned_torch),
+    )
+    return all(not listed or value in listed for listed, value in pairs)
+
+
+def check_exclusions(matrix: Matrix, cells: Sequence[CudaVariant]) -> Iterator[str]:
+    """Refuse those that cannot mean what they say, and name those that leave nothing out."""
+    names = list(dict.fromkeys(cell.name for cell in cells))
+    for index, exclusion in enumerate(matrix.spec.exclude):
+        for name in exclusion.package:
+            if canonicalize_name(name) not in names:
+                message = f"There is no package '{name}'. {suggest(name, names)}"
+                raise matrix.document.error(("exclude", index, "package"), message)
+        meant = list(map(canonicalize_name, exclusion.package)) or names
+        for key, has_axis in (
+            ("python", any(cell.own_python for cell in cells if cell.name in meant)),
+            ("torch", any(cell.pinned_torch for cell in cells if cell.name in meant)),
+        ):
+            if getattr(exclusion, key) and not has_axis:
+                message = (
+                    f"No wheel of {listing(meant)} is for one {key} version alone, so none can be "
+                    "excluded by it. Remove this exclusion, or this key."
+                )
+                raise matrix.document.error(("exclude", index, key), message)
+        group = next(iter(exclusion.groups), ALL)
+        if not any(_matches(exclusion, replace(cell, group=group)) for cell in cells):
+            where = matrix.document.where(("exclude", index))
+            yield f"{where}: This exclusion matches no wheel. Correct it, or remove it."

@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from typing import ClassVar, Literal
 
 from wheelmill._base.git import Commit
-from wheelmill._project.identity import Identity
-from wheelmill._project.package import Package
+from wheelmill._project.package import Identity, Package
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import ALL, PURE, Label

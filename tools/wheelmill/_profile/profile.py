@@ -11,12 +11,11 @@ from packaging.tags import Tag
 from packaging.version import Version
 
 from wheelmill._profile.coverage import Coverage, GpuSupport, SupportLevel
-from wheelmill._profile.gpu_support import declared_units, own_units
-from wheelmill._profile.run_time import has_compiler_or_sources
+from wheelmill._profile.gpu_support import declared_units, is_sample, own_units
 from wheelmill._profile.symbols import torch_use
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code
-from wheelmill._targets.libraries import cuda_major_of, is_driver
+from wheelmill._targets.libraries import cuda_major_of, is_driver, stem
 from wheelmill._targets.platform import Platform, platforms_of, tagged_libc
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS, driver_for_ptx
@@ -28,6 +27,13 @@ from wheelmill._wheel.requirements import TorchRange
 _NO_SUPPORT = GpuSupport("none")
 _LAST_DRIVER_AT_FIRST = 595
 _FLAGS = ("torch_is_optional", "compiles_at_run_time", "falls_back_to_jit")
+_SOURCE_OR_TOOL = re.compile(r"\.cuh?$|(?:^|/)(?:nvcc|ptxas)(?:\.exe)?$|libdevice[^/]*\.bc$")
+_COMPILER_LIBRARIES = frozenset(("nvrtc", "nvjitlink", "nvvm"))
+_COMPILER_PACKAGES = re.compile(
+    r"nvidia-(?:cuda-nvrtc|cuda-nvcc|nvjitlink|nvvm|cutlass-dsl)(?:-cu\d+)?|"
+    r"(?:pytorch-)?triton(?:-windows)?|cuda-tile|numba-cuda|pycuda|cupy(?:-cuda\w+)?"
+)
+_TOOLKIT_EXTRAS = frozenset(("nvrtc", "nvcc", "nvjitlink", "nvvm", "all"))
 
 
 @dataclass(frozen=True)
@@ -204,3 +210,21 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("linked_cuda", "brought_cuda"), lambda majors: tuple(map(int, majors))),
     **dict.fromkeys(("glibc", "glibcxx"), Version),
 }
+
+
+def has_compiler_or_sources(facts: Facts) -> bool:
+    if any(_SOURCE_OR_TOOL.search(path) and not is_sample(path) for path in facts.files):
+        return True
+    if any(
+        stem(name) in _COMPILER_LIBRARIES for library in facts.libraries for name in library.needed
+    ):
+        return True
+    # Only where Python files were read, as they are for `doctor`.
+    if any(file.compiles_kernels and not is_sample(file.path) for file in facts.python_files):
+        return True
+    if not facts.distribution:
+        return False
+    required = facts.distribution.requirements
+    if not _TOOLKIT_EXTRAS.isdisjoint(required.extras_of("cuda-toolkit")):
+        return True
+    return any(map(_COMPILER_PACKAGES.fullmatch, required.names(extras=False)))

@@ -21,14 +21,14 @@ from wheelmill._targets.versions import parse_python, parse_torch
 T = TypeVar("T")
 
 
-def problem(message: str, *inside: str | int) -> PydanticCustomError:
-    """An error about the value being read, or about the entry `inside` it."""
-    return PydanticCustomError("problem", "{message}", {"message": message, "inside": inside})
+def problem(message: str, *within: str | int) -> PydanticCustomError:
+    """An error about the value being read, or about the entry `within` it."""
+    return PydanticCustomError("problem", "{message}", {"message": message, "within": within})
 
 
 def explain(details: ErrorDetails) -> tuple[KeyPath, str]:
     """Where a validation error is, and what to write instead."""
-    location = (*details["loc"], *details.get("ctx", {}).get("inside", ()))
+    location = (*details["loc"], *details.get("ctx", {}).get("within", ()))
     key = next((part for part in reversed(location) if isinstance(part, str)), "")
     takes_entries = f"'{key}' takes `key: value` entries, not {details['input']!r}."
     messages = {

@@ -2,17 +2,22 @@
 
 import re
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
+from urllib.parse import quote
 
 from pydantic import ValidationError
 
 from wheelmill._base.errors import InputError
+from wheelmill._base.files import write_text
 from wheelmill._project.document import Document, read_document
 from wheelmill._project.fields import explain
 from wheelmill._project.schema import Spec
 from wheelmill._targets.label import ALL
 
 MATRIX_FILE = Path("matrix.yaml")
+SCHEMA_FILE = "matrix.schema.json"
+TITLE = "wheelmill's matrix.yaml"
 
 
 @dataclass(frozen=True)
@@ -42,3 +47,19 @@ def parse_matrix(document: Document) -> Matrix:
                 location = ("gpus", *location[2:])  # a plain list, which stands for that group
             complaints.append(f"{document.where(location)}: {message}")
         raise InputError("\n".join(dict.fromkeys(complaints))) from None
+
+
+def schema_text() -> str:
+    return files(__package__).joinpath(SCHEMA_FILE).read_text(encoding="utf-8")
+
+
+def editor_comment(schema: Path) -> str:
+    return f"# yaml-language-server: $schema={quote(schema.as_posix())}"
+
+
+def write_schema(path: Path) -> Path:
+    path = path / SCHEMA_FILE if path.is_dir() else path
+    if path.exists() and f'"title": "{TITLE}"'.encode() not in path.read_bytes():
+        raise InputError(f"{path} is there, and is not wheelmill's schema. Name another file.")
+    write_text(path, schema_text())
+    return path

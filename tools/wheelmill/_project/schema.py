@@ -4,20 +4,36 @@ import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from packaging.version import InvalidVersion, Version
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
+from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import split_words
 from wheelmill._project import fields
-from wheelmill._project.fields import BuildCuda, OneOrMore, Python, Section, Words, problem
+from wheelmill._project.fields import (
+    BuildCuda,
+    OneOrMore,
+    PlatformName,
+    Python,
+    Section,
+    Size,
+    Words,
+    problem,
+)
 from wheelmill._project.pyproject import Declarations
-from wheelmill._project.release_schema import ReleaseSection
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target
+from wheelmill._targets.gpus import Arch, Target
+from wheelmill._targets.hosting import check_template
 from wheelmill._targets.label import ALL, CUSTOM, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
-from wheelmill._targets.torch_address import check_template
+from wheelmill._targets.spelling import gpu_words, parse_targets
 
+PYPI_NAMES = ("pypi", "testpypi")
+PAGES = "pages"
+_SLUG = fields.matching(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", "Write the GitHub repository as OWNER/NAME.")
+_TAG = fields.matching(r"(\w[\w.-]*)?\{version\}[\w.-]*", 'Write a tag pattern like "v{version}".')
+_BY_GPU = BeforeValidator(lambda value: gpu_words(value) if isinstance(value, str) else value)
 DEFAULT_GLIBC = "2.28"
 # The oldest release whose headers can target an older torch.
 DEFAULT_TORCH = "2.10.0"
@@ -30,6 +46,79 @@ _Glibc = Annotated[str, fields.matching(r"2\.(17|28|34|39)", "Use glibc 2.17, 2.
 _GroupName = Annotated[
     str, fields.matching("[a-z][a-z0-9]*", "'{text}' is not a group name. Use a-z and 0-9.")
 ]
+
+
+def _address_or(*names: str) -> PlainValidator:
+    return fields.from_text(
+        lambda text: text.lower() if text.lower() in names else check_address(text, names)
+    )
+
+
+def _parse_gpu(text: str) -> Arch:
+    first, *others = {target.arch.plain for target in parse_targets(text)}
+    if others:
+        raise InputError("Name one GPU here, and add an entry for each other one.")
+    return first
+
+
+def _parse_version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise InputError(f"'{text}' is not a version. Write one like 2026.1.") from None
+
+
+class RepositorySection(Section):
+    url: Annotated[str, _address_or(*PYPI_NAMES)]
+    simple: Annotated[str, _address_or()] | None = None
+    files: Annotated[str, fields.one_of("default", "all")] = "default"
+    rules: Annotated[str, fields.one_of("pypi", "none")] = "pypi"
+    max_size: Size | None = None
+    nightly: bool = False
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        if self.url in PYPI_NAMES and self.rules != "pypi":
+            raise fields.problem("PyPI enforces its own rules. Remove this key.", "rules")
+        return self
+
+
+class GithubSection(Section):
+    state: Annotated[str, fields.one_of("public", "draft")] = "public"
+    repository: Annotated[str, _SLUG] | None = None
+
+
+class IndexSection(Section):
+    folder: str = Field("site", min_length=1)
+    url: Annotated[str, _address_or(PAGES)] | None = None
+    files: Annotated[str, fields.one_of("beside", "github")] = "beside"
+    auto: bool = True
+    first: Annotated[Version, fields.from_text(_parse_version)] | None = None
+
+
+class GpuDemand(Section):
+    """Each wheel with machine code for `gpu` must have run on one. The other keys narrow that."""
+
+    gpu: Annotated[Arch, fields.from_text(_parse_gpu)]
+    cuda: Words[BuildCuda] = ()
+    platform: Words[PlatformName] = ()
+
+
+class ReleaseSection(Section):
+    tag: Annotated[str, _TAG] = "v{version}"
+    version: Annotated[Version, fields.from_text(_parse_version)] | None = None
+    repository: Annotated[RepositorySection | None, fields.short_for("url")] = None
+    github: Annotated[GithubSection | None, fields.short_for("state")] = None
+    index: Annotated[IndexSection | None, fields.short_for("folder")] = None
+    gpu_evidence: Annotated[OneOrMore[Annotated[GpuDemand, fields.short_for("gpu")]], _BY_GPU] = ()
+    accept_loss: Annotated[tuple[str, ...], _BY_GPU] = ()
+
+    @model_validator(mode="after")
+    def _check_index(self) -> Self:
+        if self.index and self.index.files == "github" and not self.github:
+            message = "The index links to a GitHub release. Add `github: public` under 'release'."
+            raise fields.problem(message, "index", "files")
+        return self
 
 
 def _cudas_by_platform(value: Any) -> Any:

@@ -1,120 +1,209 @@
-"""Take a project's files, their hash and their commit together, once.
+"""A project's source files, and their hashes."""
 
-Everything after this works on the copy, so a build never sees a later edit or another branch.
-"""
-
+import hashlib
+import os
 import shutil
-import tempfile
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
-from wheelmill._base.cache import Cache
-from wheelmill._base.errors import StepError, listing
-from wheelmill._base.files import change_mark, empty_folder
-from wheelmill._base.git import commit_order, git_output, read_commit
-from wheelmill._base.history import copy_history
-from wheelmill._project.build_files import BuildFiles
-from wheelmill._project.package import Tree, check_is_project
-from wheelmill._project.source import (
-    ChangedError,
-    Snapshot,
-    Source,
-    hash_files,
-    list_source,
-    read_whole,
+from wheelmill._base.cache import Scratch
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import EPOCH, digest, normal_mode, sha256_file
+from wheelmill._base.git import (
+    Commit,
+    is_ignored,
+    list_files,
+    submodules_of,
+    tracked_files,
+    untracked_files,
 )
+from wheelmill._base.history import History
 
-_DEEPEST_SUBFOLDER = 2
-_ATTEMPTS = 3
+_CACHES = {".nox", ".tox", ".venv", ".mypy_cache", ".pytest_cache", "__pycache__"}
+_BUILD_SCRIPTS = (".py", ".sh", ".cmake", ".mk", ".in", "CMakeLists.txt", "Makefile")
 
 
-def frozen(
-    tree: Tree, cache: Cache, outputs: Sequence[Path] = (), supplied: Sequence[Path] = ()
-) -> Tree:
-    """The same project, in files that nothing else changes.
+class ChangedError(StepError):
+    """A file is not what it was when it was hashed."""
 
-    `outputs` are folders of ours that may lie inside it. `supplied` are submodules that may be
-    empty, since their files will come from elsewhere.
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    contents: Mapping[str, tuple[int, str]]  # each file's mode and SHA-256
+    # Which files are newer than others, as make asks: 0 for the oldest, and counting up.
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    empty_folders: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return tuple(self.contents)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(list(self.contents.items()), list(self.ranks.items()), self.empty_folders)
+
+    @property
+    def sha256(self) -> str:
+        """Of the names and bytes, as locks and records hold it."""
+        lines = (f"{sha256} {name}\n" for name, (_, sha256) in self.contents.items())
+        return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
+
+    def in_order(self, committed: Mapping[Path, tuple[int, ...]]) -> "Source":
+        """With ranks: first the files that `committed` orders, then the rest by their times."""
+
+        def age(name: str) -> tuple[int, ...]:
+            path = self.folder / name
+            place = committed.get(path.resolve()) if committed else None
+            return (0, *place) if place else (1, path.stat().st_mtime_ns)
+
+        ages = {name: age(name) for name in self.contents}
+        rank_of = {age: rank for rank, age in enumerate(sorted(set(ages.values())))}
+        return replace(self, ranks={name: rank_of[age] for name, age in ages.items()})
+
+    def copy_to(self, destination: Path, oldest: int = EPOCH) -> None:
+        """The copy has just the bytes that were hashed. Each rank is a second after the last."""
+        for name in self.empty_folders:
+            (destination / name).mkdir(parents=True, exist_ok=True)
+        for name, (mode, sha256) in self.contents.items():
+            copy = destination / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, copy)
+            if sha256_file(copy) != sha256:
+                raise ChangedError(f"{self.folder / name} changed while it was read. Run again.")
+            copy.chmod(mode)
+            time = oldest + self.ranks.get(name, 0)
+            os.utime(copy, (time, time))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Files that nothing else changes, and what git said of just those files."""
+
+    source: Source
+    subfolder: Path  # the project's, within them
+    commit: Commit | None
+    history: History | None
+    scratch: Scratch  # the copies last as long as this does
+
+    @property
+    def project(self) -> Path:
+        return self.source.folder / self.subfolder
+
+
+def read_whole(folder: Path) -> Source:
+    """A folder that wheelmill filled, so that nothing in it is output."""
+    names = _expand(folder, _children(folder), lambda n: _is_broken_link(folder / n), _children)
+    return hash_files(folder, list(names))
+
+
+def read_source(folder: Path, outputs: Sequence[Path]) -> Source:
+    """As locks and recipes hash it: without caches and dist/, even where git tracks them."""
+    names = list_source(folder, outputs, lambda _: True)[0]
+    kept = (name for name in names if _CACHES.isdisjoint(name.split("/")))
+    return hash_files(folder, [name for name in kept if not name.startswith("dist/")])
+
+
+def list_source(
+    folder: Path, outputs: Sequence[Path], is_needed: Callable[[Path], bool]
+) -> tuple[list[str], list[str]]:
+    """The files and empty folders, and the links that are not followed.
+
+    `outputs` are folders of ours that may lie inside. A needed submodule must not be empty.
     """
-    if tree.snapshot:
-        return tree
-    if tree.root:
-        return replace(tree, snapshot=_of_fetched(tree, tree.root, cache))
-    check_is_project(tree)
-    for _ in range(_ATTEMPTS):
-        try:
-            snapshot = _of_checkout(tree.folder, cache, (*outputs, cache.root), supplied)
-        except (ChangedError, FileNotFoundError, shutil.Error) as error:
-            cause = error
-        else:
-            return replace(tree, folder=snapshot.project, origin=tree.folder, snapshot=snapshot)
-    raise StepError(
-        f"The files of {tree.folder} kept changing while they were copied ({cause}). Wait for "
-        "whatever writes there, or have git ignore those files, and run again."
-    )
+    listed = list_files(folder, is_needed)
+    in_git = listed is not None
+    tracked = tracked_files(folder) if in_git else set()
+    if listed is None:
+        _check_submodules_outside_git(folder, is_needed)
+        listed = _children(folder)
+    skipped = [folder / "dist", *(path for path in outputs if not folder.is_relative_to(path))]
+    skipped += [folder / "build"] if _is_build_output(folder / "build") else []
+
+    broken: list[str] = []
+
+    def is_left_out(name: str) -> bool:
+        path = folder / name
+        is_output = any(map(path.is_relative_to, skipped))
+        if name == ".env" or (name not in tracked and (is_output or _is_cache(folder, name))):
+            return True
+        if _is_broken_link(path) or (in_git and path.is_symlink() and is_ignored(path.resolve())):
+            broken.append(name)
+            return True
+        return False
+
+    return list(_expand(folder, listed, is_left_out, _unignored if in_git else _children)), broken
 
 
-def _of_fetched(tree: Tree, root: Path, cache: Cache) -> Snapshot:
-    """What wheelmill fetched lies in its cache, and needs no copy."""
-    top = root if root == tree.folder or BuildFiles(tree.folder).needs_repository() else tree.folder
-    source, subfolder, scratch = read_whole(top), tree.folder.relative_to(top), cache.scratch()
-    # An archive is no checkout, though it may hold a part of one, or lie in the user's.
-    if not (tree.upstream and tree.upstream.commit):
-        return Snapshot(source.in_order({}), subfolder, None, None, scratch)
-    commit, history = read_commit(tree.folder), copy_history(top, scratch.folder / "git")
-    return Snapshot(source.in_order(commit_order(top)), subfolder, commit, history, scratch)
+def hash_files(folder: Path, names: Sequence[str]) -> Source:
+    empty = dict.fromkeys(name for name in names if (folder / name).is_dir())
+    contents = {
+        name: (normal_mode((folder / name).stat().st_mode), sha256_file(folder / name))
+        for name in names
+        if name not in empty
+    }
+    return Source(folder, contents, empty_folders=tuple(empty))
 
 
-def _of_checkout(
-    folder: Path, cache: Cache, outputs: Sequence[Path], supplied: Sequence[Path]
-) -> Snapshot:
-    def is_needed(submodule: Path) -> bool:
-        is_supplied = any(place.is_relative_to(submodule) for place in supplied)
-        return submodule.is_relative_to(folder) and not is_supplied
-
-    def state() -> tuple[Path, Mapping[str, object], list[str], str | None]:
-        top = _top_above(folder) if BuildFiles(folder).needs_repository() else folder
-        files, dangling = list_source(top, outputs, is_needed)
-        marks = {name: change_mark(top / name) for name in files}
-        return top, marks, dangling, git_output(top, "rev-parse", "HEAD")
-
-    # If nothing differs afterwards, then git spoke of the very files that were copied.
-    before = top, marks, dangling, _ = state()
-    scratch = cache.scratch()
-    committed = commit_order(top)
-    source = hash_files(top, list(marks)).in_order(committed)
-    copy = scratch.folder / "files" / top.name
-    source.copy_to(empty_folder(copy))
-    commit, history = read_commit(top), copy_history(top, scratch.folder / "git")
-    if (after := state()) != before or (commit and commit.sha != before[-1]):
-        changed = {name for name, _ in set(marks.items()) ^ set(after[1].items())}
-        raise ChangedError(listing(sorted(changed)) or "the commit")
-    if commit and _has_new_files(source, committed):
-        commit = replace(commit, dirty=True)
-    if dangling:
-        cache.reporter.note_once(
-            (top, "dangling"),
-            "Left out of the sources, as each links to nothing, to what git ignores, or to a "
-            f"folder around it: {listing(dangling, 8)}.",
-        )
-    return Snapshot(replace(source, folder=copy), folder.relative_to(top), commit, history, scratch)
+def _expand(
+    folder: Path,
+    names: Sequence[str],
+    is_left_out: Callable[[str], bool],
+    inside: Callable[[Path], list[str]],
+) -> Iterator[str]:
+    """Files and empty folders. Links are followed, and what was deleted is dropped."""
+    for name in names:
+        path = folder / name
+        if ".git" in Path(name).parts or is_left_out(name):
+            continue
+        if path.is_file() or (path.is_dir() and not any(path.iterdir())):
+            yield name
+        elif path.is_dir():
+            inner = [f"{name}/{each}" for each in inside(path)]
+            yield from _expand(folder, inner, is_left_out, inside)
 
 
-def _has_new_files(source: Source, committed: Container[Path]) -> bool:
-    """A link may lead to a part of the repository whose untracked files git was not asked for."""
-    repository = Path(git_output(source.folder, "rev-parse", "--show-toplevel") or "").resolve()
-    paths = ((source.folder / name).resolve() for name in source.files)
-    return any(path.is_relative_to(repository) and path not in committed for path in paths)
+def _children(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir())
 
 
-def _top_above(folder: Path) -> Path:
-    if top := git_output(folder, "rev-parse", "--show-toplevel"):
-        return Path(top).resolve() if git_output(folder, "ls-files") else folder
-    if not BuildFiles(folder).looks_upwards():
-        return folder
-    # An archive of a repository has no other mark of its top.
-    above = folder.parents[:_DEEPEST_SUBFOLDER] if not (folder / "PKG-INFO").exists() else ()
-    shared = (Path.home(), Path(tempfile.gettempdir()))
-    tops = (top for top in above if not any(place.is_relative_to(top) for place in shared))
-    return next((top for top in tops if any(top.glob("README*"))), folder)
+def _unignored(folder: Path) -> list[str]:
+    """What git ignores stays out, also where a link or a nested checkout leads to it."""
+    listed = list_files(folder.resolve(), lambda _: True)
+    if listed is None and (listed := untracked_files(folder.resolve())) is None:
+        return _children(folder)
+    return sorted(listed, key=lambda name: name.split("/"))
+
+
+def _is_broken_link(path: Path) -> bool:
+    """It leads to nothing, or to a folder that it lies in, of which a copy would have no end."""
+    if not path.is_symlink():
+        return False
+    if not path.exists():
+        return True
+    return any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
+
+
+def _is_cache(folder: Path, name: str) -> bool:
+    path = Path(name)
+    places = (path, *path.parents[:-1])
+    return any(p.name in _CACHES or (folder / p / "pyvenv.cfg").is_file() for p in places)
+
+
+def _is_build_output(folder: Path) -> bool:
+    """Some projects keep their build's scripts in a folder of that name."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    is_configured = "CMakeCache.txt" in names or "build.ninja" in names
+    return folder.is_dir() and (is_configured or not any(n.endswith(_BUILD_SCRIPTS) for n in names))
+
+
+def _check_submodules_outside_git(folder: Path, is_needed: Callable[[Path], bool]) -> None:
+    """An archive of a repository has its .gitmodules, and an empty folder for each submodule."""
+    for path in submodules_of(folder).values():
+        if path.is_dir() and not any(path.iterdir()) and is_needed(path):
+            raise InputError(
+                f"The git submodule {path} is not initialised, so its sources would be missing. "
+                "Clone the project with `git clone --recurse-submodules`."
+            )

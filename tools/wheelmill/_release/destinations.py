@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.reporter import Reporter
-from wheelmill._index.auto_files import auto_files_of_release
+from wheelmill._index.auto import auto_files_of_release
 from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import Api, find_repository

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from wheelmill._index.entry import Entry
 from wheelmill._plan.variant import Variant
-from wheelmill._project.release_schema import GpuDemand
+from wheelmill._project.schema import GpuDemand
 from wheelmill._release.model import Release
 from wheelmill._targets.gpus import describe_gpu
 from wheelmill._wheel.dist import DistFile

@@ -13,6 +13,7 @@ from email.message import Message
 from pathlib import Path
 from typing import Any
 
+from wheelmill._base import http
 from wheelmill._base.environment import inherited_env, redacted
 from wheelmill._base.errors import StepError
 from wheelmill._base.git import git_output
@@ -20,7 +21,6 @@ from wheelmill._base.http import UnreachableError
 from wheelmill._base.process import capture
 from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_duration
-from wheelmill._release import waiting
 
 _EXIT_NO_LOGIN = 4
 # GitHub answers 403 for a rate limit too, and then asks for a pause of a minute at least.
@@ -94,7 +94,7 @@ class Api:
                     f"command again in {format_duration(pause)}, and it goes on from here."
                 )
             self.reporter.note(f"GitHub's rate limit is reached. Waiting {format_duration(pause)}.")
-            waiting.pause(pause)
+            http.pause(pause)
             waited += pause
         return reply
 

@@ -10,13 +10,12 @@ from urllib.parse import quote
 from wheelmill._base import http
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import sha256_file
-from wheelmill._base.http import UnreachableError
+from wheelmill._base.http import UnreachableError, attempts
 from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._release import gh
 from wheelmill._release.model import Release, Survey, fetched
-from wheelmill._release.waiting import attempts
 from wheelmill._wheel.dist import DistFile
 
 _SIZE_LIMIT = 2 * 2**30

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -18,16 +19,16 @@ from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
 from wheelmill._base.environment import inherited_env, redacted
 from wheelmill._base.errors import StepError
+from wheelmill._base.http import attempts
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
-from wheelmill._project.release_schema import RepositorySection
-from wheelmill._release import pypi_rules, remnants
+from wheelmill._project.schema import RepositorySection
+from wheelmill._release import pypi_rules
 from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._release.simple import Links, LoginNeededError, is_same_server, read_links
-from wheelmill._release.waiting import attempts
 from wheelmill._wheel.dist import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
@@ -38,6 +39,7 @@ _SITES = {
 # An index may take a while to list what it has accepted. PyPI's caches keep a page for ten minutes.
 _PATIENCE, _PYPI_PATIENCE = 5, 660  # seconds
 _NAME_IS_TAKEN = re.compile(r"already exists?|\b409 Conflict", re.IGNORECASE)
+_CHUNK = 2**20
 
 
 class Repository:
@@ -81,12 +83,12 @@ class Repository:
         for file in () if self._is_pypi else self.files:
             if published.get(file.name, file.sha256) != file.sha256:
                 link = self._links[file.name]
-                if remnants.is_remnant(link.url, self._login_for(link.url), file.path):
+                if _is_cut_short(link.url, self._login_for(link.url), file.path):
                     cut.append(file.name)
         new = [file for file in self.files if file.name not in published]
         late = pypi_rules.closed_releases(new, self._links.values()) if self._has_pypi_rules else ()
         whole = {name: sha256 for name, sha256 in published.items() if name not in cut}
-        return Survey(whole, tuple(others), problems=(*map(remnants.advice, cut), *late))
+        return Survey(whole, tuple(others), problems=(*map(_advice_on_cut_upload, cut), *late))
 
     def read_wheel(self, name: str) -> Entry:
         with fetched(self, name) as wheel:
@@ -220,3 +222,22 @@ class Repository:
             f"{self.address} refused the user name or password ({cause}). "
             "Correct TWINE_USERNAME and TWINE_PASSWORD."
         )
+
+
+def _is_cut_short(url: str, login: http.Login | None, whole: Path) -> bool:
+    """Whether the server kept only the start of our file, as pypiserver does of a cut upload."""
+    with tempfile.TemporaryDirectory() as folder:
+        http.download(url, published := Path(folder, "published"), login)
+        with published.open("rb") as part, whole.open("rb") as ours:
+            while chunk := part.read(_CHUNK):
+                if chunk != ours.read(len(chunk)):
+                    return False
+            return bool(ours.read(1))
+
+
+def _advice_on_cut_upload(file: str) -> str:
+    """The upload protocol removes no single file, only all of one name and version."""
+    return (
+        f"The repository holds only the start of {file}, from an upload that was cut. "
+        "Delete that file there, and run again."
+    )

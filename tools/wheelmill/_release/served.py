@@ -5,11 +5,11 @@ from urllib.parse import quote
 
 from wheelmill._base import http
 from wheelmill._base.errors import StepError, WheelmillError, listing
+from wheelmill._base.http import attempts
 from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._release.simple import read_links
-from wheelmill._release.waiting import attempts
 
 # GitHub Pages lets its caches keep a page for ten minutes.
 USUAL_PATIENCE = 660

@@ -11,7 +11,7 @@ from wheelmill._base.units import format_size
 from wheelmill._index.catalog import CATALOG_FILE, REBUILD, Catalog, merged, read_catalog
 from wheelmill._index.entry import Entry, read_auto_entry, read_entry
 from wheelmill._index.site import gather_files, linked_to, write_site
-from wheelmill._project.release_schema import PAGES, IndexSection
+from wheelmill._project.schema import PAGES, IndexSection
 from wheelmill._release.model import Release, Survey
 from wheelmill._wheel.dist import DistFile
 

@@ -11,6 +11,10 @@ from wheelmill._targets.gpus import MODEL_OF, Arch, Target, runs_on
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._targets.spelling import parse_targets
 
+_OLDEST_TRITON = "3.5"
+# From this version on, its assembler for some GPUs is CUDA 13's, whose cubins need driver 580.
+_FIRST_TRITON_WITH_CUDA_13 = "3.7"
+
 
 @dataclass(frozen=True)
 class Toolkit:
@@ -187,3 +191,10 @@ def gpus_named(targets: Iterable[Target]) -> tuple[Arch, ...]:
         if target.arch.suffix == "f":
             gpus.update(gpu for gpu in KNOWN_GPUS if runs_on(target, gpu))
     return tuple(sorted(gpus))
+
+
+def triton_for(cuda: Cuda) -> str:
+    """A requirement, for the versions whose cubins run on that toolkit's drivers."""
+    return f"triton>={_OLDEST_TRITON}" + (
+        f",<{_FIRST_TRITON_WITH_CUDA_13}" if cuda.major < 13 else ""
+    )

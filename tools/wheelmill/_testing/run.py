@@ -22,14 +22,15 @@ from wheelmill._targets.versions import pythons_in
 from wheelmill._testing.sandbox import Base, Sandbox, current_base, prepare_base
 from wheelmill._testing.torch_choice import NoTorchError
 from wheelmill._testing.trial import Trial
-from wheelmill._toolchain.workshop import Toolchain, Workshop
+from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._toolchain.toolchain import Toolchain
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.evidence import load_results, path_of, save_result
 
 
 @dataclass(frozen=True)
 class Tester:
-    workshop: Workshop
+    toolbox: Toolbox
     plan: Plan | None
     cpu_suite: bool
     asked: SuiteDeclarations
@@ -38,7 +39,7 @@ class Tester:
         """`torch` keeps only the pairs that have it."""
         spec, host = self.plan.matrix.spec if self.plan else None, Platform.host()
         # With no pairs listed, the running Python tests, which no lock can foresee.
-        self.workshop.pins.is_strict = bool(spec and spec.tests)
+        self.toolbox.pins.is_strict = bool(spec and spec.tests)
         cases = [(wheel, pair) for wheel in wheels for pair in pairs_for_wheel(spec, wheel, host)]
         if torch:
             offered = dict.fromkeys(pair.torch for _, pair in cases if pair.torch)
@@ -61,20 +62,20 @@ class Tester:
 
     def trial(self, wheel: DistFile, pair: Pair | None) -> Trial:
         package = self.plan.packages.get(wheel.distribution.name) if self.plan else None
-        trial, cache = Trial(wheel, package, pair, self.asked), self.workshop.cache
+        trial, cache = Trial(wheel, package, pair, self.asked), self.toolbox.cache
         with cache.in_use(), tempfile.TemporaryDirectory(prefix="wheelmill-test-") as folder:
             try:
                 base = self._base(wheel, package, pair)
             except NoTorchError as error:
                 base, trial.lacks_its_torch = None, True
                 trial.skip(str(error))
-            if base and (reason := _why_no_stand_in(wheel, pair, base)):
+            if base and (reason := _why_wrong_python(wheel, pair, base)):
                 trial.skip(reason)
             elif base:
                 trial.pair = pair = base.pair
                 name = f"{pair.python}-{pair.torch}" if pair else "current"
                 log = cache.new_log(f"test-{wheel.path.stem}-{name}")
-                with self.workshop.reporter.step(f"Test {trial}") as progress:
+                with self.toolbox.reporter.step(f"Test {trial}") as progress:
                     sandbox = Sandbox(Path(folder), base, wheel, log, progress)
                     trial.remarks += self._on_siblings(wheel, sandbox.siblings)
                     devices = detect_devices()
@@ -108,14 +109,14 @@ class Tester:
 
     def _toolchain(self, cuda: Cuda, platform: Platform, package: Package | None) -> Toolchain:
         glibc = self.plan.matrix.spec.glibc if self.plan else DEFAULT_GLIBC
-        return self.workshop.toolchain(cuda, platform, glibc, package.declared if package else None)
+        return self.toolbox.toolchain(cuda, platform, glibc, package.declared if package else None)
 
     def _base(self, wheel: DistFile, package: Package | None, pair: Pair | None) -> Base | None:
         """None for a wheel that this machine can neither run nor emulate."""
         host, platform, cuda = Platform.host(), wheel.platform, wheel.record.cuda
         spec = self.plan.matrix.spec if self.plan else None
         if host.runs_wheels_for(platform):
-            return prepare_base(pair, host, wheel, spec, self.workshop) if pair else current_base()
+            return prepare_base(pair, host, wheel, spec, self.toolbox) if pair else current_base()
         programs = (f"qemu-{platform.cpu}-static", f"qemu-{platform.cpu}")
         emulator = next(filter(None, map(shutil.which, programs)), None)
         if not (pair and emulator and cuda) or why_no_cross_toolchain(cuda, host, platform):
@@ -124,10 +125,10 @@ class Tester:
         tools = self._toolchain(cuda, platform, package)
         libraries = f"LD_LIBRARY_PATH={tools.library_folders[0]}"
         command = (emulator, "-L", str(tools.sysroot), "-E", libraries)
-        return replace(prepare_base(pair, platform, wheel, spec, self.workshop), emulator=command)
+        return replace(prepare_base(pair, platform, wheel, spec, self.toolbox), emulator=command)
 
 
-def _why_no_stand_in(wheel: DistFile, asked: Pair | None, base: Base) -> str | None:
+def _why_wrong_python(wheel: DistFile, asked: Pair | None, base: Base) -> str | None:
     if not (asked and base.pair) or base.pair.python == asked.python:
         return None
     if base.pair.python in pythons_in(wheel.distribution.requirements.pythons):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -22,14 +23,14 @@ from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.schema import Spec
-from wheelmill._targets.platform import Platform
+from wheelmill._targets import versions
+from wheelmill._targets.platform import ANY_PLATFORM, Platform
 from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._testing.siblings import siblings_of
 from wheelmill._testing.torch_choice import TorchChoice
 from wheelmill._toolchain.envs import create_venv, torch_layer, write_excludes
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import TorchBuild
 from wheelmill._toolchain.uv import FindPython, NotOnIndexError, run_uv, target_options
-from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.dist import DistFile
 
 
@@ -52,18 +53,18 @@ def current_base() -> Base:
 
 
 def prepare_base(
-    pair: Pair, platform: Platform, wheel: DistFile, spec: Spec | None, workshop: Workshop
+    pair: Pair, platform: Platform, wheel: DistFile, spec: Spec | None, toolbox: Toolbox
 ) -> Base:
     """Its pair is the true one: off Linux, the running Python stands in for a missing one."""
-    python = workshop.python(pair.python, platform)
+    python = toolbox.python(pair.python, platform)
     if python == Path(sys.executable):
         pair = replace(pair, python=RUNNING_PYTHON)
-    torch = TorchChoice(wheel, pair, platform, spec, workshop).build()
+    torch = TorchChoice(wheel, pair, platform, spec, toolbox).build()
     if not torch:
-        return Base(replace(pair, torch=None), python, (), find_python=workshop.python)
+        return Base(replace(pair, torch=None), python, (), find_python=toolbox.python)
     pair = replace(pair, torch=torch.version.partition("+")[0])
-    layer = torch_layer(workshop, torch, pair.python, platform)
-    return Base(pair, python, (layer,), find_python=workshop.python, torch=torch)
+    layer = torch_layer(toolbox, torch, pair.python, platform)
+    return Base(pair, python, (layer,), find_python=toolbox.python, torch=torch)
 
 
 class Sandbox:
@@ -197,4 +198,45 @@ def _source_hint(error: str) -> str:
     return (
         f"\nhint: {found[1]} has no wheel for this Python, so every user would have to build it. "
         f"To build it here too, pass --from-source {found[1]}, or set test.from-source."
+    )
+
+
+def siblings_of(wheel: DistFile, pair: Pair | None) -> list[DistFile]:
+    """The wheels beside it that it requires, and theirs. No index need have those yet."""
+    found = {wheel.distribution.name: wheel}
+    waiting = list(wheel.distribution.requirements.required)
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        if name not in found and (fitting := list(_fitting(requirement, wheel, pair))):
+            found[name] = max(fitting, key=lambda sibling: _likeness(sibling, wheel))
+            waiting += found[name].distribution.requirements.required
+    return list(found.values())[1:]
+
+
+def _fitting(requirement: Requirement, wheel: DistFile, pair: Pair | None) -> Iterator[DistFile]:
+    platform = Platform.host() if wheel.platform == ANY_PLATFORM else wheel.platform
+    python, torch = (pair.python, pair.torch) if pair else (versions.RUNNING_PYTHON, None)
+    stem = canonicalize_name(requirement.name).replace("-", "_")
+    for sibling in map(DistFile.read, sorted(wheel.path.parent.glob(f"{stem}-*.whl"))):
+        other = sibling.distribution
+        torches = other.requirements.torch
+        if (
+            requirement.specifier.contains(other.version, prereleases=True)
+            and platform.runs_wheels_for(sibling.platform)
+            and versions.takes(python, other.tags)
+            and (not (torch and torches) or any(Version(torch) in t.versions for t in torches))
+        ):
+            yield sibling
+
+
+def _likeness(sibling: DistFile, wheel: DistFile) -> tuple[object, ...]:
+    """Of the same label, or else the same CUDA, and then the one that serves the most GPUs."""
+    own, other, record = wheel.record, sibling.distribution, sibling.facts.record
+    return (
+        other.release == wheel.distribution.release,
+        other.release,
+        bool(own.cuda and record and record.label == own.label),
+        bool(own.cuda and record and record.cuda == own.cuda),
+        len(record.targets) if record else 0,
     )

@@ -12,6 +12,7 @@ from wheelmill._plan.pairs import Pair
 from wheelmill._project.schema import Spec
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import uv
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import (
     TorchBuild,
     TorchWish,
@@ -19,7 +20,6 @@ from wheelmill._toolchain.torch_index import (
     choose_torch,
     indexes_for,
 )
-from wheelmill._toolchain.workshop import Workshop
 from wheelmill._wheel.dist import DistFile
 from wheelmill._wheel.requirements import names_torch
 
@@ -34,12 +34,12 @@ class TorchChoice:
     pair: Pair
     platform: Platform
     spec: Spec | None
-    workshop: Workshop
+    toolbox: Toolbox
 
     def build(self) -> TorchBuild | None:
         record, version = self.wheel.record, self.pair.torch
         if version and record.label.torch and "torch-pin" not in record.adjustments:
-            return choose_torch(self._wish(version), self.workshop)  # as it was compiled
+            return choose_torch(self._wish(version), self.toolbox)  # as it was compiled
         if version and self.spec and any(entry.torch == version for entry in self.spec.tests):
             return self._named(version)
         if version and (build := self._if_it_fits(version)):
@@ -55,9 +55,9 @@ class TorchChoice:
         """A wheel on the stable ABI serves every build of torch, so the matrix may try any."""
         record, wish = self.wheel.record, self._wish(version)
         if not record.cuda or ("torch" in record.toolchain and not record.label.torch):
-            return choose_torch(replace(wish, is_pinned=False), self.workshop)
+            return choose_torch(replace(wish, is_pinned=False), self.toolbox)
         try:
-            return choose_torch(wish, self.workshop)
+            return choose_torch(wish, self.toolbox)
         except InputError:
             raise NoTorchError(f"no index has torch {version} for {self._place}") from None
         except StepError as error:
@@ -70,7 +70,7 @@ class TorchChoice:
         if allowed and not any(Version(version) in each.versions for each in allowed):
             return None
         try:
-            build = choose_torch(self._wish(version), self.workshop)
+            build = choose_torch(self._wish(version), self.toolbox)
         except (InputError, StepError):
             return None
         if build.index.address or self._resolved([*self._required, build.requirement]):
@@ -82,11 +82,11 @@ class TorchChoice:
         newest = next(self._versions(), None)
         if not newest:
             return None
-        for index in indexes_for(self._wish(newest), self.workshop.settings.torch_index):
+        for index in indexes_for(self._wish(newest), self.toolbox.settings.torch_index):
             for version in self._versions():
                 wish = self._wish(version)
                 with suppress(uv.NotOnIndexError):
-                    build = build_on(index, wish, self.workshop)
+                    build = build_on(index, wish, self.toolbox)
                     if wish.is_met_by(build):
                         return build
                     if not (build.cuda and wish.cuda and build.cuda.major > wish.cuda.major):
@@ -110,7 +110,7 @@ class TorchChoice:
             packages = self._resolved([*wanted, f"torch<{version}"])
 
     def _resolved(self, wanted: list[str]) -> dict[str, str] | None:
-        target = uv.target_options(self.pair.python, self.platform, self.workshop.python)
+        target = uv.target_options(self.pair.python, self.platform, self.toolbox.python)
         ask = partial(uv.resolve, wanted, "--only-binary=:all:", *target)
         try:
             packages = ask()

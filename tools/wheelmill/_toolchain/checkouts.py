@@ -9,7 +9,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import digest
 from wheelmill._base.git import git_output
 from wheelmill._base.process import run
-from wheelmill._project.source import read_source
+from wheelmill._project.snapshot import read_source
 from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 

@@ -10,11 +10,16 @@ from packaging.utils import canonicalize_name
 
 from wheelmill._base.files import digest
 from wheelmill._targets.platform import Platform
-from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.needs import Need
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import TorchBuild
-from wheelmill._toolchain.uv import NotOnIndexError, requirements_text, run_uv, target_options
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.uv import (
+    Index,
+    NotOnIndexError,
+    requirements_text,
+    run_uv,
+    target_options,
+)
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,14 @@ def create_venv(folder: Path, python: Path, layers: Sequence[Path], log: Path) -
 
 
 def locked_venv(
-    workshop: Workshop, need: Need, version: str, torch: Path | None, more: Sequence[str] = ()
+    toolbox: Toolbox, need: Need, version: str, torch: Path | None, more: Sequence[str] = ()
 ) -> Venv:
     """What the lock pins for `need`, and `more`, over the torch in that folder."""
-    pins, python = workshop.pins.of(need), workshop.python(version)
+    pins, python = toolbox.pins.of(need), toolbox.python(version)
     layers, what = (torch,) if torch else (), "Installing the build requirements"
 
     def fill(folder: Path) -> None:
-        log, locked = workshop.cache.new_log(folder.name), folder / "locked.txt"
+        log, locked = toolbox.cache.new_log(folder.name), folder / "locked.txt"
         venv = create_venv(folder, python, layers, log)
         locked.write_text(requirements_text(pins), encoding="utf-8")
         # With no layers: a locked version must win over the one that came with torch.
@@ -63,7 +68,7 @@ def locked_venv(
             venv.install(*more, what=what, log=log)
 
     name = f"build-{digest(python, pins, layers, list(more))}"
-    return Venv(workshop.cache.entry("envs", name, fill), layers)
+    return Venv(toolbox.cache.entry("envs", name, fill), layers)
 
 
 def write_excludes(folder: Path, layers: Sequence[Path], keep: Collection[str] = ()) -> list[str]:
@@ -78,27 +83,27 @@ def write_excludes(folder: Path, layers: Sequence[Path], keep: Collection[str] =
     return ["--excludes", path.as_uri()]
 
 
-def torch_layer(workshop: Workshop, torch: TorchBuild, python: str, platform: Platform) -> Path:
+def torch_layer(toolbox: Toolbox, torch: TorchBuild, python: str, platform: Platform) -> Path:
     """A folder with the whole of that torch and its dependencies."""
 
     def install(folder: Path) -> None:
         what, log = (
             f"torch {torch.version} for Python {python}",
-            workshop.cache.new_log(folder.name),
+            toolbox.cache.new_log(folder.name),
         )
-        with workshop.reporter.step(f"Install {what} on {platform}"):
+        with toolbox.reporter.step(f"Install {what} on {platform}"):
             wanted = [torch.requirement]
             if torch.index.address:
                 wanted = _install_from_own_index(torch, python, platform, folder, log)
             listed = folder / "wanted.txt"
             listed.write_text("\n".join(wanted), encoding="utf-8")
-            options = target_options(python, platform, workshop.python)
+            options = target_options(python, platform, toolbox.python)
             options += write_excludes(folder, [folder])
             arguments = ("--target", str(folder), *options, "-r", str(listed))
             run_uv("pip", "install", *arguments, what=f"Installing {what}", log=log)
         torch.check_installed(folder)
 
-    return workshop.cache.entry("envs", f"{torch.key}-py{python}-{platform}", install)
+    return toolbox.cache.entry("envs", f"{torch.key}-py{python}-{platform}", install)
 
 
 def _install_from_own_index(

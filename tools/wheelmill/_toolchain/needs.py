@@ -12,8 +12,7 @@ from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.toolkits import gcc_for
-from wheelmill._targets.triton import triton_for
+from wheelmill._targets.toolkits import gcc_for, triton_for
 from wheelmill._targets.versions import is_free_threaded, is_nightly
 from wheelmill._wheel.requirements import without_torch
 

@@ -11,10 +11,10 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import checkouts, uv
-from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
 from wheelmill._toolchain.needs import CompilersNeed, Need
 from wheelmill._toolchain.prefixes import Prefixes
+from wheelmill._toolchain.uv import Index
 
 
 class Pins:

@@ -1,20 +1,33 @@
 """Solve and install a prefix: a Python, or a toolkit with its compilers and build tools."""
 
+import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest
+from wheelmill._base.process import run
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
-from wheelmill._toolchain import toolkit_wheels
+from wheelmill._targets.versions import OLDEST_PYTHON
+from wheelmill._toolchain import uv
 from wheelmill._toolchain.lockfile import Pin, Solution
 from wheelmill._toolchain.needs import CompilersNeed, Need, toolkit_specs
-from wheelmill._toolchain.nvcc import ask_nvcc
-from wheelmill._toolchain.toolchain import Toolchain
+from wheelmill._toolchain.toolchain import Toolchain, ask_nvcc
 from wheelmill._toolchain.uv import NotOnIndexError
+
+# Before it, the wheel that is named after nvcc holds only ptxas.
+FIRST_MAJOR_WITH_NVCC = 13
+_PARTS = "nvcc,cudart,cccl,crt,nvvm,cuobjdump"
+_DRIVER_FUNCTION = re.compile(r"^CUresult\s+(cu\w+)\s*\(", re.MULTILINE)
+# Each makes cuda.h declare other names for the same functions.
+_DRIVER_DIALECTS = ("-DUSUAL", "-DCUDA_API_PER_THREAD_DEFAULT_STREAM")
+_CUDA_ERROR_STUB_LIBRARY = 34
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Prefixes:
                 downloads = self.cache.area("downloads")
                 conda.install(packages, prefix, need.platform, self.channel, downloads)
                 if wheels and isinstance(need, CompilersNeed):
-                    toolkit_wheels.install(wheels, Toolchain(prefix, need.host, need.target, None))
+                    _install_wheels(wheels, Toolchain(prefix, need.host, need.target, None))
 
         return self.cache.entry("toolchains", f"{need.name}-{digest(pins)}", fill)
 
@@ -53,11 +66,11 @@ class Prefixes:
         except InputError:
             if self._can_solve(replace(need, specs=toolkit)):
                 raise  # the channel has the toolkit, so something else is wrong
-        if cuda.major < toolkit_wheels.FIRST_MAJOR_WITH_NVCC:
-            major = toolkit_wheels.FIRST_MAJOR_WITH_NVCC
+        if cuda.major < FIRST_MAJOR_WITH_NVCC:
+            major = FIRST_MAJOR_WITH_NVCC
             raise self._no_compiler(cuda, f"NVIDIA's wheels have none before CUDA {major}")
         try:
-            wheels = toolkit_wheels.solve(cuda, need.host)
+            wheels = _solve_wheels(cuda, need.host)
         except NotOnIndexError:
             reason = "the Python index has no wheels of NVIDIA's for it"
             raise self._no_compiler(cuda, reason) from None
@@ -90,3 +103,74 @@ class Prefixes:
             f"that version, and {about_wheels}. Choose another CUDA version, or set "
             "WHEELMILL_CHANNEL to a channel that has it."
         )
+
+
+def _solve_wheels(cuda: Cuda, host: Platform) -> tuple[Pin, ...]:
+    """Raises `uv.NotOnIndexError` where the index has no such toolkit."""
+    options = ("--only-binary=:all:", *uv.target_options(OLDEST_PYTHON, host))
+    return uv.pins_of(uv.resolve([f"cuda-toolkit[{_PARTS}]=={cuda}.*"], *options))
+
+
+def _install_wheels(pins: Sequence[Pin], toolchain: Toolchain) -> None:
+    """Lay NVIDIA's wheels out as conda-forge's toolkit would be, beside the prefix's GCC."""
+    prefix, target = toolchain.prefix, toolchain.cuda_target_dir
+    with tempfile.TemporaryDirectory(dir=prefix) as scratch:
+        locked = Path(scratch, "locked.txt")
+        locked.write_text(uv.requirements_text(pins), encoding="utf-8")
+        options = ("--target", scratch, *uv.target_options(OLDEST_PYTHON, toolchain.host))
+        exactly = ("--require-hashes", "--no-deps", "-r", str(locked))
+        uv.run_uv("pip", "install", *options, *exactly, what="Installing NVIDIA's wheels")
+        nvcc = next(Path(scratch).glob("nvidia/*/bin/nvcc"), None)
+        if not nvcc:
+            raise StepError("NVIDIA's wheels have no nvcc where it used to be. Upgrade wheelmill.")
+        root = nvcc.parents[1]
+        _move(root / "bin", prefix / "bin")
+        _move(root / "nvvm", prefix / "nvvm")
+        _move(root / "cccl/lib", target / "lib")
+        _move(root, target)
+    _link(target / "nvvm", prefix / "nvvm")
+    _link(target / "bin/nvcc", toolchain.nvcc)
+    # A wheel cannot hold links, and the linker looks for the name with no version.
+    for library in target.glob("lib/*.so.*"):
+        if re.search(r"\.so\.\d+$", library.name):
+            _link(library.with_suffix(""), library)
+    _point_nvcc_at(target, prefix / "bin/nvcc.profile")
+    _write_driver_stub(toolchain)
+
+
+def _move(source: Path, destination: Path) -> None:
+    """Files are replaced and never written to, since they are hard links into other caches."""
+    for file in [path for path in source.rglob("*") if not path.is_dir()]:
+        moved = destination / file.relative_to(source)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, moved)
+
+
+def _link(link: Path, target: Path) -> None:
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+
+
+def _point_nvcc_at(target: Path, profile: Path) -> None:
+    text = profile.read_text(encoding="utf-8")
+    top = f"TOP = $(_HERE_)/../targets/{target.name}"
+    profile.unlink()
+    profile.write_text(re.sub(r"(?m)^TOP\s*=.*", top, text), encoding="utf-8")
+
+
+def _write_driver_stub(toolchain: Toolchain) -> None:
+    """The wheels have none, so it is made from the functions that cuda.h declares."""
+    stub, header = toolchain.driver_stub, toolchain.cuda_target_dir / "include/cuda.h"
+    what, env = "Making a stub of the driver", {"PATH": str(toolchain.cc.parent)}
+    names: set[str] = set()
+    for dialect in _DRIVER_DIALECTS:
+        text = run([toolchain.cc, "-E", dialect, header], what=what, env=env)
+        names.update(_DRIVER_FUNCTION.findall(text))
+    stub.parent.mkdir(exist_ok=True)
+    stub.unlink(missing_ok=True)
+    source = stub.with_suffix(".c")
+    lines = (f"int {name}(void) {{ return {_CUDA_ERROR_STUB_LIBRARY}; }}\n" for name in names)
+    source.write_text("".join(sorted(lines)), encoding="utf-8")
+    flags = ("-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1")
+    run([toolchain.cc, *flags, source, "-o", stub], what=what, env=env)

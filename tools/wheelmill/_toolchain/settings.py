@@ -13,7 +13,7 @@ from wheelmill._base.addresses import check_address, is_address, split_login
 from wheelmill._base.environment import FOR_SCCACHE, inherited_env
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._project.fields import TargetList, from_text
-from wheelmill._targets.torch_address import check_template
+from wheelmill._targets.hosting import check_template
 
 _ADDRESSES = ("WHEELMILL_CHANNEL", "WHEELMILL_TORCH_INDEX")
 _ADVICE = {

@@ -20,8 +20,8 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import is_nightly
 from wheelmill._toolchain import uv
-from wheelmill._toolchain.indexes import Index
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._toolchain.uv import Index
 
 _FOUND_FILE = "found.json"
 
@@ -74,21 +74,21 @@ class TorchWish:
         return bool(build.cuda and build.cuda.major == self.cuda.major)
 
 
-def torch_of(setup: Setup, workshop: Workshop) -> TorchBuild:
+def torch_of(setup: Setup, toolbox: Toolbox) -> TorchBuild:
     """The build that this machine compiles `setup` with, which must name a torch."""
     assert setup.torch
     cuda = setup.cuda if isinstance(setup, CudaSetup) else None
     is_pinned = isinstance(setup, CudaVariant) and bool(setup.pinned_torch)
     wish = TorchWish(setup.torch, setup.python, Platform.host(), cuda, is_pinned, setup.torch_index)
-    return choose_torch(wish, workshop)
+    return choose_torch(wish, toolbox)
 
 
-def choose_torch(wish: TorchWish, workshop: Workshop) -> TorchBuild:
+def choose_torch(wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
     """It installs no torch, so a pair that cannot exist is refused before any compile."""
     reasons: list[str] = []
-    for index in indexes_for(wish, workshop.settings.torch_index):
+    for index in indexes_for(wish, toolbox.settings.torch_index):
         try:
-            build = build_on(index, wish, workshop)
+            build = build_on(index, wish, toolbox)
         except uv.NotOnIndexError as error:
             closed = ", or refuses the login" if re.search(r"\b40[13] [A-Z]", str(error)) else ""
             reasons.append(f"{index} has none{closed}")
@@ -96,7 +96,7 @@ def choose_torch(wish: TorchWish, workshop: Workshop) -> TorchBuild:
         if wish.is_met_by(build):
             if reasons and wish.index and not index.address:
                 text = f"torch {wish.version} comes from {index}, since {reasons[0]}."
-                workshop.reporter.note_once(text, text)
+                toolbox.reporter.note_once(text, text)
             return build
         built_for = f"CUDA {build.cuda}" if build.cuda else "the CPU only"
         reasons.append(f"that of {index} is built for {built_for}")
@@ -125,10 +125,10 @@ def _refusal(wish: TorchWish, reasons: Sequence[str]) -> str:
     )
 
 
-def build_on(index: Index, wish: TorchWish, workshop: Workshop) -> TorchBuild:
+def build_on(index: Index, wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
     """A published wheel never changes, so the answer is kept, and a warm build needs no network."""
     python, platform = wish.python, wish.platform
-    index = replace(index, find_python=workshop.python)
+    index = replace(index, find_python=toolbox.python)
 
     def ask(folder: Path) -> None:
         try:
@@ -142,13 +142,13 @@ def build_on(index: Index, wish: TorchWish, workshop: Workshop) -> TorchBuild:
             raise StepError(f"Cannot ask {index} for torch. {error}\n{advice}") from None
         torch = Torch.named(Version(package["version"]))
         if not torch.cuda and not torch.lacks_cuda:
-            torch = _read_build(index, package, wish, workshop)
+            torch = _read_build(index, package, wish, toolbox)
         found = {"version": package["version"], "cuda": torch.cuda and str(torch.cuda)}
         write_text(folder / _FOUND_FILE, json.dumps(found))
 
     label = wish.cuda if index.address else None
     name = f"torch-{wish.version}-{digest(index.key, label, python, platform)}"
-    found = json.loads((workshop.cache.entry("solved", name, ask) / _FOUND_FILE).read_bytes())
+    found = json.loads((toolbox.cache.entry("solved", name, ask) / _FOUND_FILE).read_bytes())
     return TorchBuild(found["version"], found["cuda"] and Cuda.parse(found["cuda"]), index)
 
 
@@ -161,18 +161,16 @@ def _find_torch(index: Index, wish: TorchWish) -> list[dict[str, Any]]:
     return index.find(requirement, wish.python, wish.platform)
 
 
-def _read_build(
-    index: Index, package: dict[str, Any], wish: TorchWish, workshop: Workshop
-) -> Torch:
+def _read_build(index: Index, package: dict[str, Any], wish: TorchWish, toolbox: Toolbox) -> Torch:
     """For a version with no label. One small file of the wheel says which CUDA it has."""
-    from wheelmill._base.remote_zip import read_remote_folder
+    from wheelmill._base.http import read_remote_folder
 
     version, url = Version(package["version"]), package["wheels"][0].get("url", "")
     if is_address(url) and not index.login:
         # Only uv knows the login of a private index, so where this fails, it fetches the wheel.
         with suppress(StepError):
-            files = read_remote_folder(url, "torch/version.py", workshop.reporter)
+            files = read_remote_folder(url, "torch/version.py", toolbox.reporter)
             return Torch.described(version, files.get("", b"").decode())
-    with tempfile.TemporaryDirectory(dir=workshop.cache.root) as folder:
+    with tempfile.TemporaryDirectory(dir=toolbox.cache.root) as folder:
         index.install_alone([f"torch=={version}"], wish.python, wish.platform, Path(folder), None)
         return Torch.installed([folder]) or Torch.named(version)

@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 
 from wheelmill._base.errors import StepError
+from wheelmill._base.http import read_remote_folder
 from wheelmill._base.process import run
-from wheelmill._base.remote_zip import read_remote_folder
 from wheelmill._base.reporter import Reporter
 
 _SHIM_FOLDERS = ("torch/csrc/inductor/aoti_torch", "torch/csrc/stable/c")

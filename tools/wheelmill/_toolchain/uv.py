@@ -5,13 +5,14 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
 
 from uv import find_uv_bin
 
-from wheelmill._base.addresses import hide_logins
+from wheelmill._base.addresses import basic_login, hide_logins, split_login
 from wheelmill._base.environment import (
     COMPILERS,
     FOR_UV,
@@ -21,11 +22,14 @@ from wheelmill._base.environment import (
     inherited_env,
 )
 from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import digest
 from wheelmill._base.process import run
+from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.hosting import PYTORCH_INDEX, fill_address
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import OLDEST_PYTHON, is_free_threaded
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.needs import BesideTorchNeed, Need
+from wheelmill._toolchain.needs import BesideTorchNeed, Need, NightlyHeadersNeed
 
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
@@ -33,6 +37,7 @@ _PYTHON_OF_FETCHED_WHEELS = "3.12"
 _WHEELS_ONLY = "--only-binary=:all:"
 _WANTS_TO_BUILD = re.compile(r"Wheels are required|no usable wheels|[Bb]uilding .* is disabled")
 FindPython = Callable[[str], Path]
+_USUAL_INDEX_VARIABLES = "UV_(DEFAULT_INDEX|INDEX|(EXTRA_)?INDEX_URL|FIND_LINKS)|PIP_INDEX_URL"
 
 
 @dataclass(frozen=True)
@@ -205,3 +210,75 @@ def resolve(
                 raise NotOnIndexError(str(error)) from None
             raise
         return list(tomllib.loads(resolved.read_text(encoding="utf-8")).get("packages", []))
+
+
+@dataclass(frozen=True)
+class Index:
+    address: str | None = None  # without its login. None: the usual one, which uv is set up for
+    login: tuple[str, str] | None = field(default=None, repr=False, compare=False)
+    find_python: FindPython | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of_torch(cls, version: str, cuda: Cuda | None, template: str | None) -> Self:
+        """PyTorch's own for that build, unless `template` gives another."""
+        address, login = split_login(fill_address(template or PYTORCH_INDEX, version, cuda))
+        return cls(address, basic_login(login) if login else None)
+
+    @classmethod
+    def of_need(cls, need: Need, torch_mirror: str | None) -> Self:
+        if isinstance(need, NightlyHeadersNeed):
+            return cls.of_torch(need.version, need.cuda, torch_mirror or need.index)
+        return cls()
+
+    @property
+    def options(self) -> list[str]:
+        """uv's. As `--index` too, which outranks every index that the user has set up."""
+        if not self.address:
+            return []
+        return ["--index", f"torch={self.address}", "--default-index", self.address]
+
+    @property
+    def env(self) -> dict[str, str]:
+        """uv's, since its command line goes into logs."""
+        names = ("UV_INDEX_TORCH_USERNAME", "UV_INDEX_TORCH_PASSWORD")
+        strategy = {"UV_INDEX_STRATEGY": "first-index"} if self.address else {}
+        return strategy | (dict(zip(names, self.login, strict=True)) if self.login else {})
+
+    @property
+    def key(self) -> str:
+        """Empty for the usual index, unless a variable moves that."""
+        moved = sorted(inherited_env(only=_USUAL_INDEX_VARIABLES).values())
+        addresses = [self.address] if self.address else [split_login(text)[0] for text in moved]
+        return digest(addresses)[:8] if addresses else ""
+
+    def find(self, requirement: str, python: str, platform: Platform) -> list[dict[str, Any]]:
+        """What uv would install for it, less dependencies. Raises `uv.NotOnIndexError`."""
+        options = ["--no-deps", "--only-binary=:all:", *self._target(python, platform)]
+        if not inherited_env(only="UV_OFFLINE"):
+            options.append("--refresh-package=torch")  # or a new nightly may not be seen
+        return resolve([requirement], *options, *self.options, env=self.env)
+
+    def install_alone(
+        self, wanted: Sequence[str], python: str, platform: Platform, to: Path, log: Path | None
+    ) -> None:
+        options = ["--no-deps", "--only-binary=:all:", "--target", str(to)]
+        options += self._target(python, platform)
+        what = f"Installing {', '.join(wanted)} for Python {python} from {self}"
+        command = ("pip", "install", *options, *self.options, *wanted)
+        run_uv(*command, what=what, log=log, env=self.env)
+
+    def find_wheels(self, requirement: str, machine: str) -> list[RemoteFile]:
+        """To be fetched without uv, so an address on the index's own server gets its login."""
+        wheels = find_wheels(requirement, machine, *self.options, env=self.env)
+        if not (self.address and self.login):
+            return wheels
+        scheme, server, *_ = urlsplit(self.address)
+        login = ":".join(quote(part, safe="") for part in self.login)
+        start = re.compile(f"^{scheme}://(?={re.escape(server)}/)")
+        return [replace(w, url=start.sub(f"{scheme}://{login}@", w.url)) for w in wheels]
+
+    def _target(self, python: str, platform: Platform) -> list[str]:
+        return target_options(python, platform, self.find_python)
+
+    def __str__(self) -> str:
+        return self.address or "the usual index"

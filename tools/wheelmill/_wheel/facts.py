@@ -207,7 +207,7 @@ class PythonFile:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Installation:
     """The libraries that are really there, around an installed distribution."""
 
     site: str
@@ -256,7 +256,7 @@ class Facts:
     # By each outermost module, what importing it does, in order.
     traces: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
     cuda_includes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by source file
-    surroundings: Surroundings | None = None
+    installation: Installation | None = None
     unread: tuple[Unread, ...] = ()
     distribution: Distribution | None = None
     record: BuildRecord | None = None

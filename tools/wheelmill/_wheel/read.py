@@ -26,12 +26,11 @@ from wheelmill._wheel.facts import (
     Unread,
 )
 from wheelmill._wheel.readers.bounded import CorruptError, printable
-from wheelmill._wheel.readers.content import CudaSource, read_content
+from wheelmill._wheel.readers.content import CudaSource, UnpackedSize, read_content
 from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
+from wheelmill._wheel.readers.installation import read_installation
 from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
-from wheelmill._wheel.readers.nested import UnpackedSize
 from wheelmill._wheel.readers.python import python_sources
-from wheelmill._wheel.readers.surroundings import read_surroundings
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
 _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
@@ -127,7 +126,7 @@ def _read_listed(name: str, sites: Sequence[Path], record: bytes, for_gate: bool
     facts = _read_members(name, "installed", disk_members(sites[0], paths), for_gate)
     if not for_gate:
         return facts
-    return replace(facts, surroundings=read_surroundings(facts.libraries, sites))
+    return replace(facts, installation=read_installation(facts.libraries, sites))
 
 
 def _walk(folder: Path) -> Iterator[str]:

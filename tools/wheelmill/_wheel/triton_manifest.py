@@ -13,12 +13,12 @@ from wheelmill._wheel.readers.bounded import printable
 # The launcher, which cannot import this module, has these names too.
 MANIFEST_FILE = "triton-kernels.json"
 FRONT_FILE = "_precompiled.py"
-CARRIED_FOLDER = "_precompiled_kernels"
+KERNELS_FOLDER = "_precompiled_kernels"
 _FORMAT = StoredFormat(schema=1, remedy="Download or build the wheel again.")
 
 
 def is_manifest(path: str) -> bool:
-    return path.split("/")[-3::2] == [CARRIED_FOLDER, MANIFEST_FILE]
+    return path.split("/")[-3::2] == [KERNELS_FOLDER, MANIFEST_FILE]
 
 
 def manifest_text(triton_version: str, kernels: Mapping[str, Any]) -> str:

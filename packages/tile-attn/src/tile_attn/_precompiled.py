@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-_CARRIED = f"{__package__}._precompiled_kernels"
+_KERNELS = f"{__package__}._precompiled_kernels"
 
 
 class precompiled:
@@ -91,12 +91,12 @@ class precompiled:
     @functools.cached_property
     def _launcher(self) -> Any:
         try:
-            carried = importlib.import_module(_CARRIED)
+            kernels = importlib.import_module(_KERNELS)
         except ModuleNotFoundError as error:
-            if error.name != _CARRIED:
+            if error.name != _KERNELS:
                 raise
             return None
-        return carried.Launcher(self.name, lambda: self.jit)
+        return kernels.Launcher(self.name, lambda: self.jit)
 
 
 class Blank:

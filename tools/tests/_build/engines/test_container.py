@@ -27,12 +27,12 @@ def podman(*arguments):
 
 
 @pytest.fixture(scope="module")
-def image(workshop, tmp_path_factory):
+def image(toolbox, tmp_path_factory):
     if not shutil.which("podman"):
         pytest.skip("podman is not installed")
     name = f"localhost/wheelmill-test-{uuid.uuid4().hex}"
     folder = tmp_path_factory.mktemp("image")
-    import_image(name, folder / "root", workshop.python("3.12").parents[1], "3.12")
+    import_image(name, folder / "root", toolbox.python("3.12").parents[1], "3.12")
     shutil.rmtree(folder)
     yield name
     podman("rmi", "--force", name)
@@ -99,7 +99,7 @@ def test_image_without_the_python_is_explained(sample_project, env, containers):
     assert not containers()
 
 
-def test_dead_store_falls_back_aloud_and_keeps_its_password(sample_project, env, workshop):
+def test_dead_store_falls_back_aloud_and_keeps_its_password(sample_project, env, toolbox):
     project = project_with(
         sample_project,
         "if(DEFINED ENV{SCCACHE_REDIS_PASSWORD} OR EXISTS /project/sccache.json)\n"
@@ -110,7 +110,7 @@ def test_dead_store_falls_back_aloud_and_keeps_its_password(sample_project, env,
     result = wheelmill(project, *BUILD, **env, **store)
     (wheel,) = project.glob("dist/*.whl")
     compiled = wheel.stem.replace(".sm90", "")  # the wheel that it was sliced from
-    log = (workshop.cache.area("logs") / f"{compiled}.log").read_text()
+    log = (toolbox.cache.area("logs") / f"{compiled}.log").read_text()
     assert "The shared compile cache is off" in result.stderr
     assert "s3same" not in log + result.stderr
 

@@ -15,17 +15,17 @@ def project(sample_project):
 
 
 @pytest.mark.parametrize("name", ["native", "cibuildwheel"])
-def test_only_compiled_wheels_follow_the_choice(project, workshop, name, tmp_path, monkeypatch):
+def test_only_compiled_wheels_follow_the_choice(project, toolbox, name, tmp_path, monkeypatch):
     (tmp_path / "podman").touch(0o755)  # found, and never run
     monkeypatch.setenv("PATH", str(tmp_path))
     variants = make_plan(load_matrix(project / "matrix.yaml")).variants
     variants = [variant for variant in variants if variant.platform != WINDOWS]
-    engines = choose_engines(name, variants, workshop)
+    engines = choose_engines(name, variants, toolbox)
     chosen = {(v.tag, engines[v.wheel].name.split()[0]) for v in variants}
     assert chosen == {("py3-none-manylinux_2_28_x86_64", name), ("py3-none-any", "pure")}
 
 
-@pytest.mark.usefixtures("workshop")
+@pytest.mark.usefixtures("toolbox")
 def test_windows_wheel_is_refused_on_linux_before_any_work(project):
     result = wheelmill(project, "build", "--platform", "windows-amd64", expect=2)
     assert "Build it on windows-amd64" in result.stderr

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._build.engines.msvc import choose_toolset
+from wheelmill._build.engines.windows import choose_toolset
 from wheelmill._targets.cuda import Cuda
 
 

@@ -2,7 +2,7 @@ import pytest
 from cibuildwheel.oci_container import OCIContainerEngineConfig
 
 from wheelmill._base.errors import InputError
-from wheelmill._build.engines.oci import SETTING, Containers, find_containers
+from wheelmill._build.engines.container import SETTING, Containers, find_containers
 
 
 @pytest.fixture

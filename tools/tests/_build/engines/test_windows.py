@@ -37,7 +37,7 @@ def test_toolkit_of_another_version_is_refused(toolchain):
 
 
 def test_another_msvc_does_not_get_the_cached_wheel(
-    toolchain, variant, workshop, tmp_path, monkeypatch
+    toolchain, variant, toolbox, tmp_path, monkeypatch
 ):
     (tmp_path / "cl").touch(mode=0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
@@ -45,7 +45,7 @@ def test_another_msvc_does_not_get_the_cached_wheel(
     names = set()
     for version in ("14.29.30133", "14.44.35207"):
         monkeypatch.setenv("VCTOOLSVERSION", version)
-        names.add(windows.WindowsEngine(variant, workshop).name)
+        names.add(windows.WindowsEngine(variant, toolbox).name)
     assert len(names) == 2
 
 

@@ -11,7 +11,7 @@ from helpers.projects import commit_all, replace_in, wheelmill, wheelmill_json
 from wheelmill._wheel.pack import repack
 
 pytestmark = pytest.mark.integration
-CARRIED = "sprout/_precompiled_kernels"
+KERNELS = "sprout/_precompiled_kernels"
 
 
 def wheel_of(project, label):
@@ -20,7 +20,7 @@ def wheel_of(project, label):
 
 def members(wheel):
     with zipfile.ZipFile(wheel) as archive:
-        return {name: archive.read(name) for name in archive.namelist() if CARRIED in name}
+        return {name: archive.read(name) for name in archive.namelist() if KERNELS in name}
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +78,10 @@ def test_the_gate_holds_them_to_the_gpus_and_the_driver(project):
 )
 def test_the_gate_finds_what_is_not_as_listed(project, tmp_path, complaint):
     whole = wheel_of(project, "cu128")
-    held, manifest = members(whole), f"{CARRIED}/sm_90a/triton-kernels.json"
+    held, manifest = members(whole), f"{KERNELS}/sm_90a/triton-kernels.json"
     listed = json.loads(held[manifest])
     cubin = listed["kernels"]["sprout.plain:scale_add_kernel"]["cubins"][0]
-    name = f"{CARRIED}/sm_90a/{cubin['file']}"
+    name = f"{KERNELS}/sm_90a/{cubin['file']}"
     (other := tmp_path / "other").write_bytes(next(held[n] for n in held if "sm_80/scale" in n))
     cubin["sha256"] = hashlib.sha256(other.read_bytes()).hexdigest()
     (vouching := tmp_path / "vouching").write_text(json.dumps(listed))

@@ -1,5 +1,7 @@
 """Call a package's build backend, in an environment that holds nothing of the host's."""
 
+import contextlib
+import math
 import os
 import re
 import sys
@@ -10,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 from build import BuildBackendException, BuildException, ProjectBuilder
 
 from wheelmill._base.environment import NETWORK, inherited_env
@@ -17,18 +20,19 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import EPOCH, empty_folder
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Progress
-from wheelmill._build.compile.build_torch import torch_folder
 from wheelmill._build.compile.hints import cpu_only_message, with_hints
 from wheelmill._build.compile.idle import IdleWatch, repeating
 from wheelmill._build.compile.journal import Journal
 from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth
 from wheelmill._plan.variant import CudaSetup, Setup
 from wheelmill._project.build_files import BuildFiles
-from wheelmill._project.placeholders import fill_placeholders
+from wheelmill._project.pyproject import fill_placeholders
 from wheelmill._targets.gpus import Arch
+from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import Venv, locked_venv
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.envs import Venv, locked_venv, torch_layer
+from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._toolchain.torch_index import torch_of
 from wheelmill._wheel.requirements import without_torch
 
 # What a package puts into these is added to ours, with this between.
@@ -38,6 +42,7 @@ _JOINED = dict.fromkeys(("LDFLAGS", "CMAKE_ARGS"), " ") | dict.fromkeys(
 _NINJA_PROGRESS = re.compile(r"\[\d+/\d+\]")
 _Kind = Literal["sdist", "wheel"]
 Answers = dict[_Kind, list[str]]  # the further requirements that a backend has asked for
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Run:
 class Backend:
     """It builds `project`, a copy in the folder `work`."""
 
-    workshop: Workshop
+    toolbox: Toolbox
     setup: Setup
     work: Path
     log: Path
@@ -122,13 +127,13 @@ class Backend:
 
     def venv_for(self, kind: _Kind) -> Venv:
         if kind not in self.answers:
-            with self._builder(kind, build_venv(self.setup, self.workshop)) as builder:
+            with self._builder(kind, build_venv(self.setup, self.toolbox)) as builder:
                 asked = builder.get_requires_for_build(kind, self.config_settings())
             self.answers[kind] = sorted(asked)
-        return build_venv(self.setup, self.workshop, without_torch(self.answers[kind]))
+        return build_venv(self.setup, self.toolbox, without_torch(self.answers[kind]))
 
     def show_progress(self, line: str) -> None:
-        self.workshop.reporter.output(line)
+        self.toolbox.reporter.output(line)
         if match := _NINJA_PROGRESS.match(line):
             self.progress(match[0])
 
@@ -143,7 +148,7 @@ class Backend:
 
     @contextmanager
     def _watched(self, what: str) -> Iterator[None]:
-        idle = IdleWatch(what, self.workshop.reporter)
+        idle = IdleWatch(what, self.toolbox.reporter)
 
         def look() -> None:
             self.journal.read(self.work)
@@ -177,17 +182,64 @@ class Backend:
             raise InputError(f"{package.folder}: {error}") from None
 
 
-def build_venv(setup: Setup, workshop: Workshop, more: Sequence[str] = ()) -> Venv:
+def build_venv(setup: Setup, toolbox: Toolbox, more: Sequence[str] = ()) -> Venv:
     """The locked build requirements, and `more` that the backend asked for as it ran."""
     need = needs.build_requirements(setup.package)
-    return locked_venv(workshop, need, setup.python, torch_folder(setup, workshop), more)
+    return locked_venv(toolbox, need, setup.python, torch_folder(setup, toolbox), more)
 
 
 @contextmanager
-def work_folder(workshop: Workshop, name: str) -> Iterator[Path]:
+def work_folder(toolbox: Toolbox, name: str) -> Iterator[Path]:
     """An empty folder at a fixed place, since sccache's keys hold the sources' paths."""
-    with workshop.cache.exclusive(f"work-{name}"):
-        work = empty_folder(workshop.cache.area("work") / name)
+    with toolbox.cache.exclusive(f"work-{name}"):
+        work = empty_folder(toolbox.cache.area("work") / name)
         for folder in ("home", "tmp", "out"):
             (work / folder).mkdir()
         yield work
+
+
+def torch_folder(setup: Setup, toolbox: Toolbox) -> Path | None:
+    """Its site-packages, if the build needs more than its headers."""
+    if not setup.torch or setup.package.declared.torch_headers_only:
+        return None
+    return importable_torch(setup, toolbox)
+
+
+def importable_torch(setup: Setup, toolbox: Toolbox) -> Path:
+    return torch_layer(toolbox, torch_of(setup, toolbox), setup.python, Platform.host())
+
+
+def budget_jobs(cores: int, memory: int, memory_per_job: int) -> int:
+    return max(1, min(cores, memory // memory_per_job))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = (math.ceil(quota / period) for quota, period in _container_limits("cpu.max"))
+    return min([cores or 1, *quotas])
+
+
+def usable_memory() -> int:
+    limits = (limit for (limit,) in _container_limits("memory.max"))
+    return min([int(psutil.virtual_memory().available), *limits])
+
+
+def _container_limits(name: str) -> Iterator[tuple[int, ...]]:
+    """The limit of this process's cgroup and of each above it, where one is set."""
+    own = ""
+    with contextlib.suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+    for group in (Path(own), *Path(own).parents):
+        with contextlib.suppress(OSError, ValueError):  # "max" means no limit
+            yield tuple(map(int, (_CGROUPS / group / name).read_text().split()))
+
+
+def job_count(backend: Backend) -> int:
+    each = backend.setup.package.declared.memory_per_job
+    return backend.toolbox.settings.jobs or budget_jobs(usable_cores(), usable_memory(), each)
+
+
+def jobs_env(backend: Backend) -> dict[str, str]:
+    count = job_count(backend)
+    backend.progress(f"{count} at a time")
+    return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}

@@ -25,17 +25,16 @@ from wheelmill._build.compile.rehearsals import (
 )
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines.protocol import Compiled, Engine
-from wheelmill._build.finish.libraries import check_made_here, links_torch
-from wheelmill._build.finish.repair import repair
+from wheelmill._build.finish.repair import check_made_here, links_torch, repair
 from wheelmill._build.sources.sdist import Files, Sdist, check_version, wheel_difference
 from wheelmill._build.triton.stage import with_triton_kernels
-from wheelmill._gate.waivers import apply_waivers
+from wheelmill._gate.judge import apply_waivers
 from wheelmill._payloads.compiler_shim.shared import ASKED, ASKS_FOR_A_GPU, NOT_UNDERSTOOD, RAN
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import format_targets
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.read import read_facts
 
@@ -69,9 +68,9 @@ class Cell:
     """Wheels that differ only in their GPUs. What one finds out holds for the rest."""
 
     def __init__(
-        self, sdist: Sdist, pins: tuple[Pin, ...], workshop: Workshop, is_clean: bool
+        self, sdist: Sdist, pins: tuple[Pin, ...], toolbox: Toolbox, is_clean: bool
     ) -> None:
-        self._sdist, self._pins, self._workshop = sdist, pins, workshop
+        self._sdist, self._pins, self._toolbox = sdist, pins, toolbox
         self._is_clean = is_clean
         self._outcomes: dict[tuple[Target, ...], Repaired | StepError] = {}
         self._rehearsals: dict[str, Journal | StepError] = {}
@@ -122,8 +121,8 @@ class Cell:
     def _with_triton(self, repaired: Repaired, variant: Variant) -> Repaired:
         if not isinstance(variant, CudaVariant) or not variant.has_triton:
             return repaired
-        tree, workshop = self._sdist.tree, self._workshop
-        wheel = with_triton_kernels(repaired.wheel, variant, tree, workshop, self._is_clean)
+        tree, toolbox = self._sdist.tree, self._toolbox
+        wheel = with_triton_kernels(repaired.wheel, variant, tree, toolbox, self._is_clean)
         return replace(repaired, wheel=wheel)
 
     def _judge_sdist(self, variant: Variant, engine: Engine, repaired: Repaired) -> None:
@@ -139,7 +138,7 @@ class Cell:
         is_releasable = variant.label.is_publishable and not (commit and commit.dirty)
         if not (sdist.is_published and is_releasable) or is_pure in sdist.trials:
             return
-        reporter = self._workshop.reporter
+        reporter = self._toolbox.reporter
         reporter.note(f"{variant.name}: Checking that its sdist gives the same wheel.")
         try:
             trial = self._cached(variant, engine, sdist.contents)
@@ -223,7 +222,7 @@ class Cell:
         name = f"{variant.name}-{self._key(variant, engine, files)}"
         # A failure may have had a passing cause, such as a compiler that ran out of memory.
         folder = self._entry(variant, name, fill, partial(self._has_failure, variant, files=files))
-        journal = _journal_in(folder, variant, self._workshop.reporter)
+        journal = _journal_in(folder, variant, self._toolbox.reporter)
         return Repaired(next(folder.glob("*.whl")), journal, files, variant.targets, counts)
 
     def _has_failure(self, variant: Variant, journal: Journal, files: Files) -> bool:
@@ -249,14 +248,14 @@ class Cell:
             journal = _journal_in(folder, variant, Reporter())
             return not (self._is_clean or is_spoilt(journal) or self._has_outside_change(journal))
 
-        return self._workshop.cache.entry("wheels", name, fill, is_current)
+        return self._toolbox.cache.entry("wheels", name, fill, is_current)
 
     def _has_outside_change(self, journal: Journal) -> bool:
         """No key can hold the files beyond the project that a compile turns out to read."""
         for name, sha256 in journal.outside_files.items():
             if not Path(name).is_file() or sha256_file(Path(name)) != sha256:
                 message = f"{journal.package} is compiled again, since {name} has changed."
-                self._workshop.reporter.note_once(message, message)
+                self._toolbox.reporter.note_once(message, message)
                 return True
         return False
 
@@ -264,19 +263,19 @@ class Cell:
     def _backend(
         self, variant: Variant, engine: Engine, files: Files, title: str, run: Run
     ) -> Iterator[Backend]:
-        workshop = self._workshop
+        toolbox = self._toolbox
         self._prepare(engine)
-        with work_folder(workshop, variant.name) as work, workshop.reporter.step(title) as progress:
+        with work_folder(toolbox, variant.name) as work, toolbox.reporter.step(title) as progress:
             purpose = "-rehearsal" if run.rehearsal else ""
-            log = workshop.cache.new_log(variant.wheel.removesuffix(".whl") + purpose)
-            journal = Journal(variant.name, workshop.reporter)
-            backend = Backend(workshop, variant, work, log, progress, journal, self._answers)
+            log = toolbox.cache.new_log(variant.wheel.removesuffix(".whl") + purpose)
+            journal = Journal(variant.name, toolbox.reporter)
+            backend = Backend(toolbox, variant, work, log, progress, journal, self._answers)
             backend.is_clean, backend.run = self._is_clean, run
             files.lay_out(backend)
             try:
                 yield backend
             except KeyboardInterrupt:
-                workshop.reporter.note(f"The log so far: {log}")
+                toolbox.reporter.note(f"The log so far: {log}")
                 raise
 
     def _prepare(self, engine: Engine) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 from wheelmill._gate.finding import Finding
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.package import Package
-from wheelmill._targets.cuda_libraries import cuda_library_named
-from wheelmill._targets.libraries import stem
+from wheelmill._targets.libraries import cuda_library_named, stem
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.requirements import requirement_for
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from wheelmill._base.reporter import Reporter
 from wheelmill._payloads.compiler_shim.shared import JOURNAL_FILE, KEPT, LINKED, OUTSIDE, READ
-from wheelmill._project.adjustments import ADJUSTMENTS, Adjustment
+from wheelmill._project.pyproject import ADJUSTMENTS, Adjustment
 from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import GpuException
 

@@ -13,26 +13,26 @@ from wheelmill._build.engines.linux import HostRunner, LinuxEngine, compile_cach
 from wheelmill._build.sources.sdist import project_files
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._toolchain.envs import Venv
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 
 _BUILD_COMMAND = "build-wheel"
 
 
-def open_shell(variant: Variant, workshop: Workshop) -> int:
+def open_shell(variant: Variant, toolbox: Toolbox) -> int:
     """It starts from the project's own files, so it opens even where no sdist can be made."""
-    engine = choose_engines(HostRunner.name, [variant], workshop)[variant.wheel]
+    engine = choose_engines(HostRunner.name, [variant], toolbox)[variant.wheel]
     if not isinstance(engine, LinuxEngine) or not isinstance(variant, CudaVariant):
         raise InputError("The shell is for CUDA wheels on Linux. Choose such a variant.")
     engine.prepare()
-    log, journal = workshop.cache.new_log("shell"), Journal(variant.name, workshop.reporter)
-    with work_folder(workshop, variant.name) as work:
-        backend = Backend(workshop, variant, work, log, lambda _: None, journal)
+    log, journal = toolbox.cache.new_log("shell"), Journal(variant.name, toolbox.reporter)
+    with work_folder(toolbox, variant.name) as work:
+        backend = Backend(toolbox, variant, work, log, lambda _: None, journal)
         project_files(variant).lay_out(backend)
         with compile_cache(variant, backend, engine.configure(backend)):
             venv = _venv(backend)
             _write_build_command(backend, venv)
             env = inherited_env(only="TERM|COLORTERM") | backend.env(venv)
-            workshop.reporter.note(
+            toolbox.reporter.note(
                 f"This shell has the environment of {variant.wheel}, in a copy of the project "
                 f"that the next build discards. `{_BUILD_COMMAND}` compiles it, and `exit` leaves."
             )
@@ -43,11 +43,11 @@ def _venv(backend: Backend) -> Venv:
     try:
         return backend.venv_for("wheel")
     except StepError:
-        backend.workshop.reporter.note(
+        backend.toolbox.reporter.note(
             "The backend failed when asked what more it needs, so only the declared build "
             "requirements are installed."
         )
-        return build_venv(backend.setup, backend.workshop)
+        return build_venv(backend.setup, backend.toolbox)
 
 
 def _write_build_command(backend: Backend, venv: Venv) -> None:

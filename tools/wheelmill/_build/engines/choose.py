@@ -13,7 +13,7 @@ from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 
 
 @dataclass
@@ -21,23 +21,23 @@ class PureEngine:
     """For a wheel that the backend compiles nothing into. It needs no toolchain."""
 
     variant: Variant
-    workshop: Workshop
+    toolbox: Toolbox
     name: str = "pure"
 
     def inputs(self) -> tuple[Pin, ...]:
         wanted = [needs.build_requirements(self.variant.package)]
         if isinstance(self.variant, CudaVariant):
             wanted.append(needs.triton(self.variant))
-        return tuple(pin for need in wanted for pin in self.workshop.pins.of(need))
+        return tuple(pin for need in wanted for pin in self.toolbox.pins.of(need))
 
     def prepare(self) -> None:
-        build_venv(self.variant, self.workshop)
+        build_venv(self.variant, self.toolbox)
 
     def compile(self, backend: Backend) -> Compiled:
         return Compiled(backend.build("wheel"))
 
 
-def choose_engines(name: str, variants: Sequence[Variant], workshop: Workshop) -> dict[str, Engine]:
+def choose_engines(name: str, variants: Sequence[Variant], toolbox: Toolbox) -> dict[str, Engine]:
     """By planned file name. `name` is the user's choice, which concerns the Linux wheels only."""
     engines: dict[str, Engine] = {}
     for variant in variants:
@@ -46,10 +46,10 @@ def choose_engines(name: str, variants: Sequence[Variant], workshop: Workshop) -
                 f"Cannot build {variant.wheel} here: {reason}. Build it on {variant.platform}."
             )
         if isinstance(variant, PureVariant) or variant.package.is_triton_only:
-            engines[variant.wheel] = PureEngine(variant, workshop)
+            engines[variant.wheel] = PureEngine(variant, toolbox)
         elif variant.platform.is_linux:
             runner = HostRunner() if name == HostRunner.name else ContainerRunner()
-            engines[variant.wheel] = LinuxEngine(variant, workshop, runner)
+            engines[variant.wheel] = LinuxEngine(variant, toolbox, runner)
         else:
-            engines[variant.wheel] = WindowsEngine(variant, workshop)
+            engines[variant.wheel] = WindowsEngine(variant, toolbox)
     return engines

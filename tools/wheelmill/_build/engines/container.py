@@ -4,27 +4,31 @@ The toolchain is mounted read-only, and every path is as it is outside. So the c
 flags are those of a build on the host, and it makes the same bytes.
 """
 
+import contextlib
 import json
 import os
+import re
+import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
 from wheelmill._base.environment import FOR_CONTAINER_PROGRAMS
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest
+from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile.backend import Backend
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines import cibw
-from wheelmill._build.engines.oci import SETTING, find_containers
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._payloads import container_hook
 from wheelmill._plan.variant import CudaVariant
-from wheelmill._toolchain.workshop import linux_host
+from wheelmill._toolchain.toolbox import linux_host
 
 _MOUNTED_AREAS = ("toolchains", "torch-sdk", "envs")
 # These name files of the host's. The image has its own certificates.
@@ -33,6 +37,9 @@ _OPTIONS = {
     "before-build": "python -I /project/hooks.py enter",
     "repair-wheel-command": "python -I /project/hooks.py leave && mv {wheel} {dest_dir}",
 }
+SETTING = "CIBW_CONTAINER_ENGINE"
+_PROGRAMS = ("docker", "podman")
+_CHOICE = re.compile(rf"\s*(?:name:\s*)?({'|'.join(_PROGRAMS)})\s*(?:;|$)")
 
 
 class ContainerRunner:
@@ -45,11 +52,11 @@ class ContainerRunner:
         cibw.note_ignored_variables(reporter)
 
     def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled:
-        reporter, containers = backend.workshop.reporter, self._containers
+        reporter, containers = backend.toolbox.reporter, self._containers
         # The image is always of this machine's CPU type: for another, the toolchain cross-builds.
         machine = str(linux_host().machine)
         # Apart from the host's folder, as Docker writes into it as root.
-        store = backend.workshop.sccache_store(f"{variant.name}.container") if cacher else {}
+        store = backend.toolbox.sccache_store(f"{variant.name}.container") if cacher else {}
         arguments, private = _create_arguments(backend, cacher, store.pop("SCCACHE_DIR", ""))
         shutil.copy(container_hook.__file__, backend.work)
         options, counts = dict(_OPTIONS), None
@@ -104,7 +111,7 @@ def _create_arguments(
 
     cibuildwheel prints its arguments, so anything that may hold a password goes by name.
     """
-    venv, workshop = backend.venv_for("wheel"), backend.workshop
+    venv, toolbox = backend.venv_for("wheel"), backend.toolbox
     inside = {n: text for n, text in backend.env(venv).items() if not n.endswith(_HOST_FILES)}
     imports = (venv.site_packages, *venv.layers, inside.get("PYTHONPATH"))
     inside["PYTHONPATH"] = os.pathsep.join(str(path) for path in imports if path)
@@ -115,7 +122,7 @@ def _create_arguments(
         n: t for n, t in inside.items() if n.lower().endswith("_proxy") or passed.get(n) == t
     }
     inside = {name: text for name, text in inside.items() if name not in private}
-    areas = filter(Path.is_dir, map(workshop.cache.area, _MOUNTED_AREAS))
+    areas = filter(Path.is_dir, map(toolbox.cache.area, _MOUNTED_AREAS))
     mounts = [f"{area}:{area}:ro,z" for area in areas]
     if cacher:
         Path(store).mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -124,3 +131,56 @@ def _create_arguments(
     arguments = [f"--volume={mount}" for mount in mounts]
     arguments += [f"--env={name}" for name in private]
     return arguments + [f"--env={name}={text}" for name, text in inside.items()], private
+
+
+@dataclass(frozen=True)
+class Containers:
+    program: str
+    setting: str  # in cibuildwheel's syntax, with the user's own arguments
+
+    def check_running(self) -> None:
+        try:
+            run([self.program, "version"], what=f"Reaching {self.program}")
+        except StepError as error:
+            advice = f"Start it, choose the other with {SETTING}, or use `--engine native`."
+            raise StepError(f"{error}\n{advice}") from None
+
+    def setting_with(self, arguments: Sequence[str]) -> str:
+        # cibuildwheel joins repeated fields, but only those that are spelled alike.
+        field = "create-args" if "create-args" in self.setting else "create_args"
+        return f"{self.setting}; {field}: {shlex.join(arguments)}; disable_host_mount: true"
+
+    @contextlib.contextmanager
+    def removed_after(self, name: str, reporter: Reporter) -> Iterator[list[str]]:
+        """Yield the arguments that mark a container as ours.
+
+        The last two make it end by itself, should wheelmill be killed with no time to tidy up.
+        """
+        label = f"wheelmill.build={name}"
+        try:
+            self._remove(label, reporter)
+            yield [f"--label={label}", "--stop-signal=SIGKILL", "--rm"]
+        finally:
+            self._remove(label, reporter)
+
+    def _remove(self, label: str, reporter: Reporter) -> None:
+        listing = [self.program, "ps", "--all", "--quiet", "--filter", f"label={label}"]
+        try:
+            output = run(listing, what="Listing containers")
+            if found := re.findall(r"^[0-9a-f]{12,}$", output, re.MULTILINE):
+                run([self.program, "rm", "--force", "--volumes", *found], what="Removing them")
+        except StepError as error:
+            reporter.note(f"A container may be left; `{shlex.join(listing)}` shows it. {error}")
+
+
+def find_containers() -> Containers:
+    setting = os.environ.get(SETTING, "").strip(" ;")
+    setting = setting or next(filter(shutil.which, _PROGRAMS), _PROGRAMS[0])
+    if not (choice := _CHOICE.match(setting)):
+        raise InputError(f"{SETTING} must start with docker or podman. Correct it, or unset it.")
+    if not shutil.which(choice[1]):
+        raise InputError(
+            f"The cibuildwheel engine needs Docker or podman, and {choice[1]} is not on PATH. "
+            "Install it, or use `--engine native`, which needs neither."
+        )
+    return Containers(choice[1], setting)

@@ -11,16 +11,15 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
 from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile import sccache
-from wheelmill._build.compile.backend import Backend, build_venv
-from wheelmill._build.compile.build_torch import torch_folder
+from wheelmill._build.compile.backend import Backend, build_venv, jobs_env, torch_folder
 from wheelmill._build.compile.compilers import compiler_env
-from wheelmill._build.compile.parallelism import jobs_env
 from wheelmill._build.engines.protocol import Compiled
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.toolbox import Toolbox, linux_host
+from wheelmill._toolchain.toolchain import Toolchain
 from wheelmill._toolchain.torch_index import torch_of
-from wheelmill._toolchain.workshop import Toolchain, Workshop, linux_host
 
 
 class Runner(Protocol):
@@ -57,7 +56,7 @@ def compile_cache(
     if not cacher:
         yield {}
         return
-    store, reporter = backend.workshop.sccache_store(variant.name), backend.workshop.reporter
+    store, reporter = backend.toolbox.sccache_store(variant.name), backend.toolbox.reporter
     with sccache.serve(cacher, backend.base_env(), store, reporter) as client_env:
         backend.extra_env |= client_env
         yield client_env
@@ -66,25 +65,25 @@ def compile_cache(
 @dataclass
 class LinuxEngine:
     variant: CudaVariant
-    workshop: Workshop
+    toolbox: Toolbox
     runner: Runner
 
     def __post_init__(self) -> None:
         self.name = self.runner.name
-        _check_cache_path(self.workshop.cache.root)
+        _check_cache_path(self.toolbox.cache.root)
         if self.variant.torch and not self.variant.package.declared.torch_headers_only:
-            self.name += f"-{torch_of(self.variant, self.workshop).key}"
+            self.name += f"-{torch_of(self.variant, self.toolbox).key}"
 
     def inputs(self) -> tuple[Pin, ...]:
         wanted = needs.of_variant(self.variant, linux_host())
-        return tuple(pin for need in wanted for pin in self.workshop.pins.of(need))
+        return tuple(pin for need in wanted for pin in self.toolbox.pins.of(need))
 
     def prepare(self) -> None:
-        self.runner.prepare(self.workshop.reporter)
-        build_venv(self.variant, self.workshop)
+        self.runner.prepare(self.toolbox.reporter)
+        build_venv(self.variant, self.toolbox)
         self._torch_env(self._toolchain())
         if reason := self._why_no_sccache():
-            self.workshop.reporter.note(f"sccache is off: {reason}.")
+            self.toolbox.reporter.note(f"sccache is off: {reason}.")
 
     def configure(self, backend: Backend) -> Path | None:
         """Lead the backend to the toolchain. Returns sccache, unless that is off."""
@@ -93,7 +92,7 @@ class LinuxEngine:
         cacher = None if is_idle else toolchain.prefix / "bin/sccache"
         backend.extra_env |= compiler_env(toolchain, variant, backend, cacher)
         backend.extra_env |= jobs_env(backend) | self._torch_env(toolchain)
-        # The launcher takes this back. A project's own call of sccache gets no old object, since
+        # The shim takes this back. A project's own call of sccache gets no old object, since
         # its key would not hold all that the compile read.
         backend.extra_env["SCCACHE_RECACHE"] = "1"
         return cacher
@@ -101,24 +100,24 @@ class LinuxEngine:
     def compile(self, backend: Backend) -> Compiled:
         variant, toolchain, cacher = self.variant, self._toolchain(), self.configure(backend)
         compiled = self.runner.run(variant, backend, cacher)
-        torch = torch_folder(variant, self.workshop)
+        torch = torch_folder(variant, self.toolbox)
         return replace(compiled, library_folders=toolchain.library_folders, torch=torch)
 
     def _toolchain(self) -> Toolchain:
         variant, declared = self.variant, self.variant.package.declared
-        return self.workshop.toolchain(variant.cuda, variant.platform, variant.glibc, declared)
+        return self.toolbox.toolchain(variant.cuda, variant.platform, variant.glibc, declared)
 
     def _why_no_sccache(self) -> str | None:
-        if not self.workshop.settings.use_sccache:
+        if not self.toolbox.settings.use_sccache:
             return "WHEELMILL_SCCACHE says so"
         return None
 
     def _torch_env(self, toolchain: Toolchain) -> dict[str, str]:
-        variant, torch = self.variant, torch_folder(self.variant, self.workshop)
+        variant, torch = self.variant, torch_folder(self.variant, self.toolbox)
         if not variant.torch:
             return {}
         if not torch:
-            return {"TORCH_INSTALL_PREFIX": str(self.workshop.torch_sdk(variant, toolchain))}
+            return {"TORCH_INSTALL_PREFIX": str(self.toolbox.torch_sdk(variant, toolchain))}
         return {
             "TORCH_INSTALL_PREFIX": str(torch / "torch"),
             # scikit-build-core searches the build's own site-packages, and torch is not in that.

@@ -11,9 +11,8 @@ from wheelmill._build.compile.compile_faults import failed_calls, lone_code_gaps
 from wheelmill._build.compile.compiling import Repaired
 from wheelmill._build.compile.hints import gate_hints
 from wheelmill._build.finish import delivery
-from wheelmill._build.finish.libraries import bundling_notes
-from wheelmill._build.finish.sbom import SBOM_FILE, render_sbom
-from wheelmill._build.finish.stamp import stamp
+from wheelmill._build.finish.repair import bundling_notes
+from wheelmill._build.finish.stamp import SBOM_FILE, render_sbom, stamp
 from wheelmill._build.slicing.members import slice_members
 from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
@@ -21,7 +20,7 @@ from wheelmill._gate.promise import Promise
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._profile.gpu_support import declared_units
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.evidence import Result, load_results, outcome_at, save_result
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
@@ -36,7 +35,7 @@ class Finisher:
     variant: Variant
     repaired: Repaired
     pins: tuple[Pin, ...]
-    workshop: Workshop
+    toolbox: Toolbox
     dist: Path
 
     @property
@@ -61,7 +60,7 @@ class Finisher:
 
     def finish(self) -> tuple[Finding, ...]:
         """The gate's warnings."""
-        variant, repaired, reporter = self.variant, self.repaired, self.workshop.reporter
+        variant, repaired, reporter = self.variant, self.repaired, self.toolbox.reporter
         promise = replace(Promise.of(variant), source=repaired.files.project, is_build=True)
         promise = replace(promise, compile_findings=self._compile_findings())
         torch = None if "torch-pin" in repaired.journal.adjustments else variant.pinned_torch
@@ -75,7 +74,7 @@ class Finisher:
             facts = read_facts(candidate)
             verdict = judge(facts, promise)
             if errors := verdict.errors:
-                kept = self.workshop.cache.area("logs") / variant.wheel
+                kept = self.toolbox.cache.area("logs") / variant.wheel
                 copy_file(candidate, kept)
                 lines = "".join(f"  {error}\n" for error in errors)
                 hints = gate_hints(errors, facts, variant.package)

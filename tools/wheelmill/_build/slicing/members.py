@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from wheelmill._base.errors import listing
-from wheelmill._build.slicing.rewrite import slice_file
-from wheelmill._build.slicing.sections import UnsliceableError
+from wheelmill._build.slicing.rewrite import UnsliceableError, slice_file
 from wheelmill._profile.gpu_support import Unit, is_nvidias_library
 from wheelmill._targets.gpus import Target, runs_on
 from wheelmill._targets.toolkits import gpus_named

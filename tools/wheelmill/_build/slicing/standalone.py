@@ -10,9 +10,9 @@ from pathlib import Path
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import copy_file, sha256_file
 from wheelmill._build.finish.delivery import check_replaceable
-from wheelmill._build.finish.sbom import SBOM_FILE, renamed_sbom
+from wheelmill._build.finish.stamp import SBOM_FILE, renamed_sbom
 from wheelmill._build.slicing.members import left_whole, slice_members
-from wheelmill._build.slicing.sections import UnsliceableError
+from wheelmill._build.slicing.rewrite import UnsliceableError
 from wheelmill._gate.checks import packaging
 from wheelmill._gate.declare import selectors_for
 from wheelmill._gate.finding import Finding, Skipped

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import EPOCH, atomic_path, empty_folder, normal_mode
-from wheelmill._project.source import read_whole
+from wheelmill._project.snapshot import read_whole
 
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
     import tarfile

@@ -19,14 +19,14 @@ from wheelmill._project.address import (
     inner_path,
     parse_address,
 )
+from wheelmill._project.freezing import frozen
 from wheelmill._project.package import Tree
 from wheelmill._project.schema import PackageEntry
-from wheelmill._project.snapshot import frozen
-from wheelmill._project.source import ChangedError, Source, hash_files, read_source, read_whole
+from wheelmill._project.snapshot import ChangedError, Source, hash_files, read_source, read_whole
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.checkouts import pinned_checkout
 from wheelmill._toolchain.needs import Need
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.record import Recipe, Upstream
 
 # These choose which wheels there are, or how they are tested, and change none.
@@ -51,19 +51,17 @@ class _Extra:
         (scratch / self.source.files[0]).replace(place)
 
 
-def fetch(
-    entry: PackageEntry, root: Path, workshop: Workshop, outputs: Sequence[Path] = ()
-) -> Tree:
+def fetch(entry: PackageEntry, root: Path, toolbox: Toolbox, outputs: Sequence[Path] = ()) -> Tree:
     """Paths in `entry` start at `root`. `outputs` are folders of ours that may lie in a project."""
     if entry.path:
         tree = Tree((root / entry.path).resolve(), is_own=True)
     else:
-        tree = _fetched(parse_address(str(entry.source), root), workshop, unpack_sdist)
+        tree = _fetched(parse_address(str(entry.source), root), toolbox, unpack_sdist)
     if not (tree.upstream or entry.patches or entry.extra_sources):
         return tree
     patches = {name: _read_patch(root / name) for name in entry.patches}
     extras = {
-        inner_path(place, "extra source"): _extra(parse_address(text, root), workshop)
+        inner_path(place, "extra source"): _extra(parse_address(text, root), toolbox)
         for place, text in entry.extra_sources.items()
     }
     given = sorted(entry.model_fields_set - _NOT_IN_RECIPE)
@@ -73,7 +71,7 @@ def fetch(
         extra_sources={place: extra.sha256 for place, extra in extras.items()},
     )
     tree = replace(tree, recipe=recipe)
-    return _altered(tree, patches, extras, workshop, outputs) if patches or extras else tree
+    return _altered(tree, patches, extras, toolbox, outputs) if patches or extras else tree
 
 
 def source_needs(entry: PackageEntry, root: Path) -> list[Need]:
@@ -82,18 +80,18 @@ def source_needs(entry: PackageEntry, root: Path) -> list[Need]:
     return [needs.source(address) for address in addresses if not isinstance(address, Path)]
 
 
-def _fetched(address: Address, workshop: Workshop, unpack: Callable[[Path, Path], None]) -> Tree:
+def _fetched(address: Address, toolbox: Toolbox, unpack: Callable[[Path, Path], None]) -> Tree:
     if isinstance(address, GitAddress):
         need = needs.source(address)
-        (pin,) = workshop.pins.of(need)
-        top = pinned_checkout(need, pin, workshop.cache)
+        (pin,) = toolbox.pins.of(need)
+        top = pinned_checkout(need, pin, toolbox.cache)
         if not (top / address.subfolder).is_dir():
             raise InputError(
                 f"{address.url} has no folder {address.subfolder}. Correct the address."
             )
         return Tree(top / address.subfolder, top, Upstream(str(address), pin.sha256, pin.version))
     if isinstance(address, Published):
-        archive, name = workshop.published_sdist(needs.source(address)), str(address)
+        archive, name = toolbox.published_sdist(needs.source(address)), str(address)
     elif address.is_dir():
         return Tree(address)
     else:
@@ -101,13 +99,13 @@ def _fetched(address: Address, workshop: Workshop, unpack: Callable[[Path, Path]
     checksum = sha256_file(archive)
 
     def fill(folder: Path) -> None:
-        with workshop.reporter.step(f"Unpack {name}"):
+        with toolbox.reporter.step(f"Unpack {name}"):
             unpack(archive, folder / "src")
         if sha256_file(archive) != checksum:
             raise ChangedError(f"{archive} changed while it was read. Run again.")
 
     key = digest(checksum, code_digest())
-    folder = workshop.cache.entry("sdists", f"{unpack.__name__}-{key}", fill) / "src"
+    folder = toolbox.cache.entry("sdists", f"{unpack.__name__}-{key}", fill) / "src"
     return Tree(folder, folder, Upstream(name, checksum))
 
 
@@ -117,13 +115,13 @@ def _read_patch(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _extra(address: Address, workshop: Workshop) -> _Extra:
+def _extra(address: Address, toolbox: Toolbox) -> _Extra:
     """An archive is unpacked. Any other file is taken as it is."""
     if isinstance(address, Path) and not address.name.endswith(ARCHIVE_SUFFIXES):
         if address.is_file():
             return _Extra(hash_files(address.parent, [address.name]), is_file=True)
         return _Extra(read_source(address, ()).in_order(commit_order(address)), is_file=False)
-    tree = _fetched(address, workshop, unpack_archive)
+    tree = _fetched(address, toolbox, unpack_archive)
     committed = commit_order(tree.folder) if isinstance(address, GitAddress) else {}
     return _Extra(read_whole(tree.folder).in_order(committed), is_file=False)
 
@@ -132,11 +130,11 @@ def _altered(
     tree: Tree,
     patches: Mapping[str, bytes],
     extras: Mapping[str, _Extra],
-    workshop: Workshop,
+    toolbox: Toolbox,
     outputs: Sequence[Path],
 ) -> Tree:
     prefix, supplied = _prefix_of(tree), [tree.folder / place for place in extras]
-    snapshot = frozen(tree, workshop.cache, outputs, supplied).snapshot
+    snapshot = frozen(tree, toolbox.cache, outputs, supplied).snapshot
     assert snapshot and tree.recipe
     source, subfolder, scratch = snapshot.source, snapshot.subfolder, snapshot.scratch.folder
 
@@ -158,7 +156,7 @@ def _altered(
     laid_over = (tree.recipe.patches, {place: each.source.digest for place, each in extras.items()})
     name = source.folder.name
     key = digest(name, source.digest, subfolder, prefix, laid_over, code_digest())
-    top = workshop.cache.entry("sdists", f"patched-{key}", fill) / source.folder.name
+    top = toolbox.cache.entry("sdists", f"patched-{key}", fill) / source.folder.name
     patched = replace(snapshot, source=read_whole(top).in_order({}))
     origin = None if tree.root else tree.folder
     return replace(tree, folder=top / subfolder, root=top, origin=origin, snapshot=patched)

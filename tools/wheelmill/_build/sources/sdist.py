@@ -21,14 +21,13 @@ from wheelmill._build.compile.journal import Journal
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
 from wheelmill._project.build_files import BuildFiles
-from wheelmill._project.identity import Identity, read_identity
-from wheelmill._project.package import Tree
-from wheelmill._project.snapshot import frozen
-from wheelmill._project.source import Source, read_whole
+from wheelmill._project.freezing import frozen
+from wheelmill._project.package import Identity, Tree, read_identity
+from wheelmill._project.snapshot import Source, read_whole
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.pack import member_hashes
 
 # A package's own version, and the one that a nightly gives it.
@@ -81,7 +80,7 @@ class Sdist:
     """It is made when it is first needed, since wheels are built from the tree."""
 
     maker: Variant  # whose settings make it
-    workshop: Workshop
+    toolbox: Toolbox
     is_clean: bool
     is_published: bool  # those of a package's other CUDA versions and torches are only looked at
     # What came of building a wheel from it, for the pure wheel (True) and for a CUDA wheel.
@@ -95,7 +94,7 @@ class Sdist:
     @cached_property
     def _outcome(self) -> Path | StepError:
         try:
-            entry = _entry(self.maker, self.tree, self.workshop, self.is_clean)
+            entry = _entry(self.maker, self.tree, self.toolbox, self.is_clean)
             _check_identity(self.maker, _identity_of(entry / "src", self.maker))
         except StepError as error:
             return error
@@ -143,22 +142,22 @@ class Sdist:
     def mark_unfit(self, reason: str) -> None:
         write_text(self.entry / "unfit", reason)
 
-    def packed(self, name: str, workshop: Workshop) -> Path:
+    def packed(self, name: str, toolbox: Toolbox) -> Path:
         def fill(folder: Path) -> None:
-            with workshop.reporter.step(f"Pack {name}"):
+            with toolbox.reporter.step(f"Pack {name}"):
                 pack_sdist(self.contents.project, folder / name)
 
         key = digest(name, self.contents.key, code_digest())
-        return workshop.cache.entry("sdists", f"packed-{key}", fill) / name
+        return toolbox.cache.entry("sdists", f"packed-{key}", fill) / name
 
 
-def identify(setup: CudaSetup, workshop: Workshop) -> Identity:
+def identify(setup: CudaSetup, toolbox: Toolbox) -> Identity:
     """Learn a name and version that only the build backend knows."""
-    tree = frozen(setup.package.tree, workshop.cache)
+    tree = frozen(setup.package.tree, toolbox.cache)
     files, title = _files_of(tree, nightly=None), setup.package.title
 
     def ask(files: Files) -> Identity:
-        return _identity_of(_entry(setup, files, workshop) / "src", setup)
+        return _identity_of(_entry(setup, files, toolbox) / "src", setup)
 
     if not files.history or not files.history.is_shallow:
         return ask(files)
@@ -169,7 +168,7 @@ def identify(setup: CudaSetup, workshop: Workshop) -> Identity:
             f"{error}\nhint: This clone is shallow. If git gives the version: {_UNSHALLOW}"
         ) from None
     # The backend itself shows whether the missing commits matter: it is asked again, with some.
-    scratch = workshop.cache.scratch()
+    scratch = toolbox.cache.scratch()
     deeper = ask(replace(files, history=files.history.deepened(scratch.folder / "git")))
     if deeper != identity or Version(identity.version) == Version("0"):
         raise InputError(
@@ -217,24 +216,24 @@ def _files_of(tree: Tree, nightly: _Nightly) -> Files:
     return Files(tree.snapshot.source, tree.snapshot.subfolder, nightly, tree.snapshot.history)
 
 
-def _entry(setup: Setup, tree: Files, workshop: Workshop, is_clean: bool = False) -> Path:
+def _entry(setup: Setup, tree: Files, toolbox: Toolbox, is_clean: bool = False) -> Path:
     is_sdist_already = tree.is_sdist
 
     def fill(folder: Path) -> None:
         if is_sdist_already:
             tree.source.copy_to(folder / "src")
         else:
-            _build(setup, tree, workshop, folder / "src")
+            _build(setup, tree, toolbox, folder / "src")
         _identity_of(folder / "src", setup)
 
-    key = digest(tree.key, None if is_sdist_already else _seen_by_backend(setup, workshop))
-    return workshop.cache.entry("sdists", key, fill, lambda _: not is_clean)
+    key = digest(tree.key, None if is_sdist_already else _seen_by_backend(setup, toolbox))
+    return toolbox.cache.entry("sdists", key, fill, lambda _: not is_clean)
 
 
-def _seen_by_backend(setup: Setup, workshop: Workshop) -> tuple[object, ...]:
+def _seen_by_backend(setup: Setup, toolbox: Toolbox) -> tuple[object, ...]:
     """All that may change what it packs, besides the files."""
     package, declared = setup.package, setup.package.declared
-    requirements = workshop.pins.of(needs.build_requirements(package))
+    requirements = toolbox.pins.of(needs.build_requirements(package))
     settings = (
         declared.env,
         declared.pure_env,
@@ -258,18 +257,18 @@ def _identity_of(sdist: Path, setup: Setup) -> Identity:
     return identity
 
 
-def _build(setup: Setup, tree: Files, workshop: Workshop, to: Path) -> None:
+def _build(setup: Setup, tree: Files, toolbox: Toolbox, to: Path) -> None:
     package, host, toolchain = setup.package, Platform.host(), None
-    build_venv(setup, workshop)
+    build_venv(setup, toolbox)
     if _gets_toolkit(setup):
-        toolchain = workshop.toolchain(setup.cuda, host, setup.glibc, package.declared)
+        toolchain = toolbox.toolchain(setup.cuda, host, setup.glibc, package.declared)
     with (
-        work_folder(workshop, f"sdist-{digest(package.title)}") as work,
-        workshop.reporter.step(f"Make the sdist of {package.title}") as progress,
+        work_folder(toolbox, f"sdist-{digest(package.title)}") as work,
+        toolbox.reporter.step(f"Make the sdist of {package.title}") as progress,
     ):
-        log = workshop.cache.new_log(f"{package.title}-sdist")
-        journal = Journal(package.title, workshop.reporter)
-        backend = Backend(workshop, setup, work, log, progress, journal)
+        log = toolbox.cache.new_log(f"{package.title}-sdist")
+        journal = Journal(package.title, toolbox.reporter)
+        backend = Backend(toolbox, setup, work, log, progress, journal)
         tree.lay_out(backend)
         # Meson packs the last commit, and not the files that lie there.
         if package.build_backend == "mesonpy":

@@ -8,10 +8,10 @@ from typing import Any
 from wheelmill._base.errors import StepError, listing, suggest
 from wheelmill._base.files import digest
 from wheelmill._targets.gpus import Arch, Target, describe_gpu, most_shared_memory, runs_on
-from wheelmill._wheel.readers.cubin import read_cubin
+from wheelmill._wheel.readers.images import read_cubin
 from wheelmill._wheel.triton_manifest import MANIFEST_FILE, manifest_text
 
-Answer = Mapping[str, Any]  # of one run of inside/__main__.py
+Answer = Mapping[str, Any]  # of one run of the payload triton_compile
 Configs = Mapping[str, Sequence[Mapping[str, object]]]
 
 

@@ -8,13 +8,11 @@ from pathlib import Path, PurePosixPath
 
 from packaging.utils import canonicalize_name
 
-from wheelmill._base.errors import StepError, listing
-from wheelmill._base.files import PAYLOADS, code_digest, digest, sha256_file
+from wheelmill._base.errors import InputError, StepError, listing
+from wheelmill._base.files import PAYLOADS, code_digest, copy_file, digest, sha256_file
 from wheelmill._base.process import run
-from wheelmill._build.compile.backend import Backend, work_folder
-from wheelmill._build.compile.build_torch import importable_torch
+from wheelmill._build.compile.backend import Backend, importable_torch, job_count, work_folder
 from wheelmill._build.compile.journal import Journal
-from wheelmill._build.compile.parallelism import job_count
 from wheelmill._build.sources.sdist import Files
 from wheelmill._build.triton.shipment import Shipment
 from wheelmill._plan.variant import CudaVariant
@@ -23,39 +21,40 @@ from wheelmill._targets.toolkits import gpus_named
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import Venv, locked_venv
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.facts import installed_path
 from wheelmill._wheel.pack import repack
 from wheelmill._wheel.read import read_facts
-from wheelmill._wheel.triton_manifest import CARRIED_FOLDER, FRONT_FILE
+from wheelmill._wheel.triton_manifest import FRONT_FILE, KERNELS_FOLDER
 
 _PAYLOADS_NAME = "wheelmill_triton"
+_TEMPLATE = PAYLOADS / "triton_front.py"
 
 
 def with_triton_kernels(
-    wheel: Path, variant: CudaVariant, tree: Files, workshop: Workshop, is_clean: bool
+    wheel: Path, variant: CudaVariant, tree: Files, toolbox: Toolbox, is_clean: bool
 ) -> Path:
     """`tree` has the script, which an sdist need not hold."""
     declared = variant.package.declared
-    pins = workshop.pins.of(needs.triton(variant))
+    pins = toolbox.pins.of(needs.triton(variant))
     tools = digest(pins, variant.python, declared.env, declared.passed_env(), code_digest())
 
     def fill(folder: Path) -> None:
-        torch = importable_torch(variant, workshop)
+        torch = importable_torch(variant, toolbox)
         more = _unpinned_dependencies(wheel, pins)
-        venv = locked_venv(workshop, needs.triton(variant), variant.python, torch, more)
+        venv = locked_venv(toolbox, needs.triton(variant), variant.python, torch, more)
         title = f"Compile the Triton kernels of {variant.name}"
-        with work_folder(workshop, variant.name) as work, workshop.reporter.step(title) as progress:
-            log = workshop.cache.new_log(f"{variant.wheel.removesuffix('.whl')}-triton")
-            journal = Journal(variant.name, workshop.reporter)
-            backend = Backend(workshop, variant, work, log, progress, journal, is_clean=is_clean)
+        with work_folder(toolbox, variant.name) as work, toolbox.reporter.step(title) as progress:
+            log = toolbox.cache.new_log(f"{variant.wheel.removesuffix('.whl')}-triton")
+            journal = Journal(variant.name, toolbox.reporter)
+            backend = Backend(toolbox, variant, work, log, progress, journal, is_clean=is_clean)
             tree.lay_out(backend)
-            added = _Script(variant, backend, venv, wheel, tools).carried_files()
+            added = _Script(variant, backend, venv, wheel, tools).added_files()
             repack(wheel, folder / wheel.name, "-".join(wheel.name.split("-")[:2]), {}, added)
 
     inputs = (sha256_file(wheel), tree.key, declared.triton, variant.torch, tools)
     name = f"{variant.name}-triton-{digest(inputs, variant.targets)}"
-    return workshop.cache.entry("wheels", name, fill, lambda _: not is_clean) / wheel.name
+    return toolbox.cache.entry("wheels", name, fill, lambda _: not is_clean) / wheel.name
 
 
 def _unpinned_dependencies(wheel: Path, pins: Sequence[Pin]) -> list[str]:
@@ -74,33 +73,34 @@ class _Script:
         self._declared, self._variant = variant.package.declared.triton, variant
         self._backend, self._venv, self._tools = backend, venv, tools
         self._site = backend.work / "site"
-        self._carried = _front_in(wheel).with_name(CARRIED_FOLDER)
+        self._kernels_folder = _front_in(wheel).with_name(KERNELS_FOLDER)
         _unpack(wheel, self._site)
         shutil.copytree(PAYLOADS, self._site / _PAYLOADS_NAME)
 
-    def carried_files(self) -> Mapping[str, Path]:
+    def added_files(self) -> Mapping[str, Path]:
         """By their names in the wheel."""
         shipment = Shipment(self._declared.script, self._declared.configs)
         for gpu in gpus_named(self._variant.targets):
             shipment.add(gpu, self._run(gpu, shipment.served_on(gpu)))
         files = {
-            f"{self._carried}/{path.name}": path for path in PAYLOADS.glob("triton_runtime/*.py")
+            f"{self._kernels_folder}/{path.name}": path
+            for path in PAYLOADS.glob("triton_runtime/*.py")
         }
         for number, (name, content) in enumerate(shipment.files()):
-            files[f"{self._carried}/{name}"] = path = self._backend.work / f"out/{number}"
+            files[f"{self._kernels_folder}/{name}"] = path = self._backend.work / f"out/{number}"
             path.write_bytes(content)
         for note in shipment.notes:
-            self._backend.workshop.reporter.note_once(note, f"{self._variant.name}: {note}")
+            self._backend.toolbox.reporter.note_once(note, f"{self._variant.name}: {note}")
         return files
 
     def _run(self, gpu: Arch, served: list[str]) -> dict[str, object]:
         backend, script = self._backend, self._backend.project / self._declared.script
-        store = backend.workshop.cache.area("triton")
+        store = backend.toolbox.cache.area("triton")
         store.mkdir(parents=True, exist_ok=True)
         orders = {
             "gpu": gpu_orders(gpu),
             "script": str(script),
-            "carried_module": installed_path(str(self._carried)).replace("/", "."),
+            "kernels_module": installed_path(str(self._kernels_folder)).replace("/", "."),
             "configs": self._declared.configs,
             "served": served,
             "store": str(store),
@@ -116,7 +116,7 @@ class _Script:
         }
 
         def show(line: str) -> None:
-            backend.workshop.reporter.output(line)
+            backend.toolbox.reporter.output(line)
             if line.startswith("["):
                 backend.progress(f"{gpu} {line}")
 
@@ -161,3 +161,17 @@ def _unpack(wheel: Path, site: Path) -> None:
         for member in archive.infolist():
             member.filename = installed_path(member.filename)
             archive.extract(member, site)
+
+
+def write_front(folder: Path) -> Path:
+    if not (folder / "__init__.py").is_file():
+        found = [*folder.glob("src/*/__init__.py"), *folder.glob("*/__init__.py")]
+        such_as = found[0].parent if found else "src/my_package"
+        raise InputError(
+            f"{folder} has no __init__.py. Name the package's folder, such as {such_as}."
+        )
+    path = folder / FRONT_FILE
+    if path.exists() and path.read_bytes() != _TEMPLATE.read_bytes():
+        raise InputError(f"{path} is there, and differs. To have it written anew, delete it first.")
+    copy_file(_TEMPLATE, path)
+    return path

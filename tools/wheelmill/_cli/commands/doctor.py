@@ -5,17 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from wheelmill._advice.machine import Machine
-from wheelmill._advice.remark import Remark, failures
+from wheelmill._advice.machine import Machine, Remark, failures
 from wheelmill._advice.torch_fit import diagnose_torch
 from wheelmill._base.units import format_size
 from wheelmill._cli.output import print_json
 from wheelmill._doctor.consult import consult_index, diagnose_facts
 from wheelmill._doctor.describe import NONE, describe_machine
-from wheelmill._index.advice import Advice
-from wheelmill._index.auto_choice import AutoAdvice, describe_picks
+from wheelmill._index.advice import Advice, AutoAdvice, describe_picks, install_commands
 from wheelmill._index.catalog import SiteLocation, address_of, locate
-from wheelmill._index.commands import install_commands
 from wheelmill._index.entry import Entry
 from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.read import read_subject

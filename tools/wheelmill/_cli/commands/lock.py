@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     project = open_matrix(args.matrix)
-    changes = project.lock(project.workshop.pins, args.upgrade)
+    changes = project.lock(project.toolbox.pins, args.upgrade)
     if args.json:
         print_json({"changes": changes})
     else:

@@ -17,10 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     project = open_matrix(args.matrix)
-    targets = project.workshop.settings.targets
+    targets = project.toolbox.settings.targets
     plan = project.plan(nightly=args.nightly, targets=targets)
     if targets:
-        project.workshop.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
+        project.toolbox.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
     if args.json:
         variants = [_describe(variant) for variant in plan.variants]
         print_json({"variants": variants, "sdists": plan.sdists, **asdict(plan_ci_jobs(plan))})

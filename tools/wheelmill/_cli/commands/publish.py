@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> bool:
     project = open_matrix(args.matrix)
-    reporter = project.workshop.reporter
+    reporter = project.toolbox.reporter
     release = read_release(project.plan(nightly=args.nightly), args.dist or project.dist)
     with tempfile.TemporaryDirectory() as scratch:
         destinations = open_destinations(project.matrix, release, Path(scratch), reporter)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from wheelmill._cli.output import print_json
-from wheelmill._project.editor_schema import SCHEMA_FILE, editor_comment, write_schema
+from wheelmill._project.matrix import SCHEMA_FILE, editor_comment, write_schema
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

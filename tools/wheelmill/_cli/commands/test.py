@@ -15,7 +15,7 @@ from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester, standing_failures
 from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.workshop import Workshop
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.dist import DistFile, read_wheels
 from wheelmill._wheel.evidence import Result
 
@@ -50,10 +50,10 @@ def run(args: argparse.Namespace) -> bool:
     asked = SuiteDeclarations.model_validate(given)
     if args.matrix or MATRIX_FILE.exists():
         project = open_matrix(args.matrix)
-        tester, dist = Tester(project.workshop, project.plan(), args.cpu_suite, asked), project.dist
+        tester, dist = Tester(project.toolbox, project.plan(), args.cpu_suite, asked), project.dist
     else:
-        workshop = Workshop(load_settings(Path.cwd()), None, TerminalReporter())
-        tester, dist = Tester(workshop, None, args.cpu_suite, asked), Path("dist")
+        toolbox = Toolbox(load_settings(Path.cwd()), None, TerminalReporter())
+        tester, dist = Tester(toolbox, None, args.cpu_suite, asked), Path("dist")
     wheels = list(map(DistFile.read, args.wheels)) or read_wheels(args.dist or dist)
     wheels = Selection(cudas=args.cuda, groups=args.variant, platforms=args.platform).wheels(wheels)
     if args.current_torch:

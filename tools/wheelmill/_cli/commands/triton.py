@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from wheelmill._build.triton.front import write_front
+from wheelmill._build.triton.stage import write_front
 from wheelmill._cli.output import print_json
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.checks import empty_kernels, fatbin_entries, stale_exceptions, triton_kernels
+from wheelmill._gate.checks import device_code
 from wheelmill._gate.declare import declaration, name_of
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._profile.coverage import Coverage
 from wheelmill._profile.gpu_support import Unit, grouped_units, own_gpus, own_units, triton_units
-from wheelmill._profile.run_time import has_compiler_or_sources
+from wheelmill._profile.profile import has_compiler_or_sources
 from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
 from wheelmill._targets.slices import kept_in_slice
 from wheelmill._targets.spelling import format_targets
@@ -31,11 +31,11 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
     groups = grouped_units(facts, promise.gpu_exceptions)
     units = [unit for group in groups for unit in group]
     triton = triton_units(facts, promise.gpu_exceptions)
-    yield from fatbin_entries.check_misnamed(facts)
-    yield from triton_kernels.check(facts, triton, promise)
+    yield from device_code.check_misnamed(facts)
+    yield from device_code.check_triton_kernels(facts, triton, promise)
     if triton and not units:
         yield from _broken_label(facts, triton) if promise.is_full_list else ()
-        yield from stale_exceptions.check(facts, triton, promise)
+        yield from device_code.check_stale_exceptions(facts, triton, promise)
         if promise.targets is None:
             yield Skipped(_CHECK, _NO_PROMISE)
         return
@@ -56,11 +56,11 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
     missing = _missing_gpus(groups, units, promise)
     sliced_from = facts.record.sliced_from if facts.record else ()
     for group in groups:
-        yield from fatbin_entries.check_unknown(group, promise)
+        yield from device_code.check_unknown(group, promise)
         yield from _gaps(group, missing, promise, absent)
         yield from _missing_forms(group, promise)
         if not group[0].is_bundled and not group[0].is_loose:
-            yield from empty_kernels.check(group, promise)
+            yield from device_code.check_empty_kernels(group, promise)
             yield from _undeclared(group, promise, sliced_from) if promise.is_full_list else ()
     excused = [gpu for gpu in absent if not any(unit.is_meant_for(gpu) for unit in units)]
     if excused:
@@ -76,7 +76,7 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
             "fails. Compile the sources for it, or take it out of the promise."
         )
         yield Finding(_CHECK, "error", facts.name, message)
-    yield from stale_exceptions.check(facts, [*units, *triton], promise)
+    yield from device_code.check_stale_exceptions(facts, [*units, *triton], promise)
 
 
 def _is_hollow(image: Image) -> bool:

@@ -52,19 +52,19 @@ def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
             continue
         names = (library.name, library.soname or library.name)
         if any(map(is_driver, names)):
-            harm = (
+            what = (
                 "the NVIDIA driver's library, which must match the user's kernel module. Users "
                 "see CUDA fail to start, with error 803 or 'driver/library version mismatch'"
             )
         elif any(map(is_torch, names)) and not is_torch_itself:
-            harm = (
+            what = (
                 "a torch library. Beside the user's torch, operators register twice or in the "
                 "wrong copy, and the process aborts or cannot find them"
             )
         else:
             continue
         message = (
-            f"{library.path} is a copy of {harm}. Leave it out, as with `auditwheel repair "
+            f"{library.path} is a copy of {what}. Leave it out, as with `auditwheel repair "
             "--exclude NAME`."
         )
         # A stub in a folder of that name is there for linking, and the loader does not find it.

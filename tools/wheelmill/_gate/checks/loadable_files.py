@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.finding import Finding, error_if
-from wheelmill._loader.naming import file_name
+from wheelmill._loader.entries import file_name
 from wheelmill._targets.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
 from wheelmill._wheel.facts import Certainty, Facts, Library
 
@@ -78,7 +78,7 @@ def _numpy(library: Library, facts: Facts) -> Iterator[Finding]:
     requirements = facts.distribution.requirements
     asked = [r for r in requirements.required if canonicalize_name(r.name) == "numpy"]
     is_kept_out = any(r.specifier.to_range().is_disjoint(_NUMPY_2) for r in asked)
-    has_numpy_2 = bool(facts.surroundings and facts.surroundings.numpy_major == 2)
+    has_numpy_2 = bool(facts.installation and facts.installation.numpy_major == 2)
     if not has_numpy_2 and (is_kept_out or requirements.pythons.is_disjoint(_PYTHONS_OF_NUMPY_2)):
         return
     but = "NumPy 2 is installed" if has_numpy_2 else "the wheel allows NumPy 2"

@@ -10,10 +10,8 @@ from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._loader.entries import Entry, Reach
 from wheelmill._loader.nvidia_wheels import too_new
-from wheelmill._loader.places import Places
-from wheelmill._loader.symbol_owners import is_device_link
-from wheelmill._loader.unresolved import Unresolved, unresolved_in
-from wheelmill._loader.walk import Load, Miss, Walk
+from wheelmill._loader.unresolved import Unresolved, is_device_link, unresolved_in
+from wheelmill._loader.walk import Load, Miss, Places, Walk
 from wheelmill._profile.symbols import demangle, short_name
 from wheelmill._targets.libraries import is_torch
 from wheelmill._wheel.facts import Facts, Library
@@ -125,7 +123,7 @@ def _unresolved(unresolved: Unresolved, load: Load, places: Places) -> Finding:
 
 def _too_new(library: Library, facts: Facts, places: Places) -> Outcomes:
     """An installation has been held to the libraries that it really has."""
-    for name in () if facts.surroundings else library.needed:
+    for name in () if facts.installation else library.needed:
         supplied = places.supplied_as(name)
         if not supplied or places.anywhere(name, library):
             continue

@@ -11,8 +11,7 @@ from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._wheel.facts import Certainty, Facts, Step, installed_path, is_for_import, parents_of
-from wheelmill._wheel.imports import STANDARD_MODULES, are_all_known, is_provided
-from wheelmill._wheel.requirements import Requirements
+from wheelmill._wheel.requirements import STANDARD_MODULES, Requirements, are_all_known, is_provided
 
 _CHECK = "python-source"
 

@@ -1,4 +1,4 @@
-"""Stands between the launcher, sccache or nvcc and the real gcc, for each step of one call.
+"""Stands between the shim, sccache or nvcc and the real gcc, for each step of one call.
 
 It sees gcc's arguments as they finally are, and notes what the step read.
 """
@@ -27,7 +27,7 @@ class Steps(TypedDict):
 
 
 def folder_of(config: Config) -> str:
-    """Where it is installed as gcc and g++, beside the stand-ins for nvcc and the assembler."""
+    """Where it is installed as gcc and g++, beside the scripts for nvcc and the assembler."""
     return f"{config['work']}/cuda/host"
 
 

@@ -18,10 +18,8 @@ import triton
 from ..triton_runtime import wrappers
 from ..triton_runtime.guards import MissError, describe
 from ..triton_runtime.signature import Signature
-from . import stand_ins, surroundings
-from .fixedness import why_must_import
-from .recording import Call, Launch, record
-from .refusal import RefusalError
+from .context import RefusalError, context_of, is_own_function, signature_of, why_must_import
+from .recording import Call, Launch, pretend, record
 from .specialising import compile_launch
 
 
@@ -38,8 +36,8 @@ _jobs: dict[str, _Job] = {}
 
 
 def main(orders: Mapping[str, Any]) -> dict[str, Any]:
-    stand_ins.pretend(**orders["gpu"])
-    recording = record(orders["script"], orders["carried_module"])
+    pretend(**orders["gpu"])
+    recording = record(orders["script"], orders["kernels_module"])
     kernels, calls = {}, []
     for name in dict.fromkeys(call.name for call in recording.calls):
         own = [call for call in recording.calls if call.name == name]
@@ -63,9 +61,9 @@ def _describe_kernel(calls: list[Call]) -> dict[str, Any]:
         raise RefusalError("two different kernels have that name")
     launches = (launch for call in calls for launch in call.launches)
     values = (value for each in launches for value in (*each.args, *each.kwargs.values()))
-    found = surroundings.context_of(core, list(dict.fromkeys(_functions_among(values))))
+    found = context_of(core, list(dict.fromkeys(_functions_among(values))))
     return {
-        "signature": surroundings.signature_of(core),
+        "signature": signature_of(core),
         "context": found,
         "must_import": why_must_import(calls[0].name, calls[0].kernel, found),
     }
@@ -77,7 +75,7 @@ def _functions_among(values: Any) -> Iterator[Any]:
             yield from _functions_among(value)
         elif isinstance(value, triton.language.constexpr):
             yield from _functions_among([value.value])
-        elif surroundings.is_own_function(value):
+        elif is_own_function(value):
             yield value
 
 

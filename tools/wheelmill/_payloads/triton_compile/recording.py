@@ -1,18 +1,29 @@
-"""Run a package's script, and note each launch in place of making it."""
+"""Run a package's script on CPU tensors, as if for one GPU, and note each launch.
 
+A guess here can cost a match at run time, but never a right answer: the guards see to that.
+"""
+
+import contextlib
 import inspect
 import runpy
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ..triton_runtime import wrappers
 
 jit_run = JITFunction.run
+WARP_SIZE = 32
+_MULTIPROCESSORS = 128  # products of one compute capability differ in this
+_MOST_THREADS = 1024  # registers can allow a kernel fewer, which the launcher asks the driver
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ class Recording:
     unmarked: set[str] = field(default_factory=set)  # kernels that were launched by the JIT itself
 
 
-def record(script: str, carried_module: str) -> Recording:
+def record(script: str, kernels_module: str) -> Recording:
     recording = Recording()
 
     class Launcher:
@@ -63,8 +74,8 @@ def record(script: str, carried_module: str) -> Recording:
         recording.unmarked.add(f"{kernel.fn.__module__}:{kernel.fn.__qualname__}")
 
     JITFunction.run = pass_over
-    sys.modules[carried_module] = types.ModuleType(carried_module)
-    vars(sys.modules[carried_module])["Launcher"] = Launcher
+    sys.modules[kernels_module] = types.ModuleType(kernels_module)
+    vars(sys.modules[kernels_module])["Launcher"] = Launcher
     sys.argv = [script]
     try:
         runpy.run_path(script, run_name="__main__")
@@ -84,3 +95,42 @@ def _line_of(script: str) -> str:
     while frame and frame.f_code.co_filename != script:
         frame = frame.f_back
     return f"line {frame.f_lineno}" if frame else "a thread"
+
+
+class _AnyDevice(contextlib.nullcontext):  # type: ignore[type-arg]
+    """For `with torch.cuda.device(...)`."""
+
+
+def pretend(major: int, minor: int, name: str, shared: int) -> None:
+    tritons_view = {"max_shared_mem": shared, "multiprocessor_count": _MULTIPROCESSORS}
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, WARP_SIZE),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device=None: 0,
+        get_active_torch_device=lambda: torch.device("cpu"),
+        get_benchmarker=lambda: None,
+        launcher_cls=lambda *_: None,
+        utils=SimpleNamespace(
+            get_device_properties=lambda device: tritons_view,
+            # A module, a function, its registers, its spills, and the threads that it may have.
+            load_binary=lambda *_: (None, None, 0, 0, _MOST_THREADS),
+        ),
+    )
+    triton.runtime.driver.set_active(driver)
+    torchs_view = SimpleNamespace(
+        name=f"NVIDIA {name}",
+        major=major,
+        minor=minor,
+        multi_processor_count=_MULTIPROCESSORS,
+        shared_memory_per_block=48 * 1024,
+        shared_memory_per_block_optin=shared,
+        warp_size=WARP_SIZE,
+    )
+    vars(torch.cuda).update(
+        get_device_properties=lambda device=None: torchs_view,
+        current_device=lambda: 0,
+        device_count=lambda: 1,
+        device=_AnyDevice,
+    )
+    # Launch code often starts by asserting this.
+    torch.Tensor.is_cuda = True

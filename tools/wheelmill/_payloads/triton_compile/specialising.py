@@ -11,9 +11,8 @@ from triton.runtime.errors import OutOfResources
 
 from ..triton_runtime import guards
 from ..triton_runtime.signature import Signature
-from .recording import Launch, jit_run
-from .refusal import RefusalError
-from .stand_ins import WARP_SIZE
+from .context import RefusalError
+from .recording import WARP_SIZE, Launch, jit_run
 
 _FORMATS = {
     **{"i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I"},

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from . import context, driver, guards, wrappers
+from .cubins import Cubin, entries_for
 from .guards import MissError
-from .shelf import Cubin, entries_for
 from .signature import Signature
 
 _SHOWN_MISMATCHES = 3

@@ -1,20 +1,29 @@
 """Tell what kind of file a member is, and hand it to the reader for that kind."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO
 
 from wheelmill._wheel.facts import Library, LooseCode, TritonFolder, Unread
-from wheelmill._wheel.readers.bounded import CorruptError
+from wheelmill._wheel.readers import elf
+from wheelmill._wheel.readers.bounded import CorruptError, size_of
 from wheelmill._wheel.readers.elf import read_elf
-from wheelmill._wheel.readers.loose import is_loose_code, read_loose_code
-from wheelmill._wheel.readers.members import Member, seekable
-from wheelmill._wheel.readers.nested import UnpackedSize
+from wheelmill._wheel.readers.fatbin import (
+    FATBIN_MAGIC,
+    is_loose_code,
+    read_loose_code,
+    size_when_unpacked,
+)
+from wheelmill._wheel.readers.members import Member, check_unpacked_size, seekable
 from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, PythonSources
 from wheelmill._wheel.triton_manifest import is_manifest, read_manifest
 
+_ELF, _PE = b"\x7fELF", b"MZ"
+# Past both of these, all the other members are counted at once.
+_USUAL_RATIO, _SMALL_SIZE = 100, 256 << 20
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _LFS_POINTER = b"version https://git-lfs"
@@ -22,6 +31,50 @@ _LINK_TEXT = re.compile(rb"[\w./+-]+\n?")
 _LOCAL_INCLUDE = re.compile(rb'#include "([\w+-]+\.cuh)"')
 _INCLUDES_LIE_WITHIN = 16 << 10
 _MAX_MANIFEST_SIZE = 64 << 20
+
+
+class UnpackedSize:
+    """Counts the device code that lies compressed in members, before any of it is unpacked."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._uncounted = {member.path: member for member in members}
+        self._total = sum(member.size for member in members)
+        self._packed = self._unpacked = 0  # of the binaries that were counted
+
+    def count(self, member: Member, file: IO[bytes]) -> None:
+        self._add(member, file)
+        # Or a small wheel could keep the reader busy for minutes before it reached the limit.
+        if self._unpacked > max(_SMALL_SIZE, _USUAL_RATIO * self._packed):
+            for other in list(self._uncounted.values()):
+                self._look_into(other)
+
+    def _add(self, member: Member, file: IO[bytes]) -> None:
+        if self._uncounted.pop(member.path, None):
+            size = sum(size_when_unpacked(file, *span) for span in _fatbin_spans(file))
+            self._packed += member.stored_size
+            self._unpacked += size
+            check_unpacked_size(self._total + self._unpacked)
+
+    def _look_into(self, member: Member) -> None:
+        with suppress(CorruptError):  # it is reported in its turn
+            chunks = member.chunks()
+            if (head := next(chunks, b"")).startswith((FATBIN_MAGIC, _ELF, _PE)):
+                with seekable(member, chain([head], chunks)) as file:
+                    self._add(member, file)
+        self._uncounted.pop(member.path, None)
+
+
+def _fatbin_spans(file: IO[bytes]) -> list[tuple[int, int]]:
+    file.seek(0)
+    head = file.read(len(FATBIN_MAGIC))
+    if head == _ELF:
+        return elf.fatbin_spans(file)
+    if head.startswith(_PE):
+        from wheelmill._wheel.readers import pe
+
+        with suppress(CorruptError):
+            return pe.fatbin_spans(file)
+    return [(0, size_of(file))] if head == FATBIN_MAGIC else []
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """What the dynamic loader would see in an ELF file, and its fatbins."""
 
+import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import islice
 from typing import IO, Any, Literal
 
@@ -11,7 +12,13 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
 from wheelmill._wheel.facts import Library, Unread
-from wheelmill._wheel.readers import bounded, elf_hints
+from wheelmill._wheel.readers.bounded import (
+    CorruptError,
+    printable,
+    read_exactly,
+    size_of,
+    string_at,
+)
 from wheelmill._wheel.readers.fatbin import read_fatbins
 
 _MACHINES = {
@@ -38,14 +45,25 @@ _PARSE_ERRORS = (
     *(ELFError, ConstructError, struct.error, AssertionError, AttributeError, LookupError),
     *(ArithmeticError, ValueError, TypeError, OSError, RecursionError, StopIteration),
 )
+# From the x86-64 psABI. A property is its type, its size and a word of flags, padded to 8 bytes.
+_PROPERTY = struct.Struct("<II")
+_NOTE_HEADER_SIZE = 16
+_ISA_NEEDED, _ISA_USED, _FEATURES_USED = 0xC0008002, 0xC0010002, 0xC0010001
+_LEVEL_4, _ZMM_REGISTERS = 1 << 3, 1 << 5
+
+_LIBRARY_NAME = re.compile(rb"lib(?<![\w/ .-]lib)[\w+-]{1,80}\.so[\d.]{0,20}(?=\0)")
+# NumPy's import_array() leaves the first. From 2.0 on it also names the second.
+_NUMPY_C_API, _NUMPY_2_CORE = b"_ARRAY_API is not PyCapsule", b"numpy._core._multiarray_umath"
+_CHUNK, _OVERLAP = 1 << 20, 128
+_MOST_SEARCHED = 64 << 20  # beyond that, read-only data is tables and device code
 
 
 def read_elf(path: str, file: IO[bytes], *, tables_only: bool = False) -> Library | Unread:
     try:
         return _read(path, file, tables_only)
     except _PARSE_ERRORS as error:
-        cause = bounded.printable(str(error))
-        raise bounded.CorruptError(f"its ELF tables are damaged: {cause}") from None
+        cause = printable(str(error))
+        raise CorruptError(f"its ELF tables are damaged: {cause}") from None
 
 
 def fatbin_spans(file: IO[bytes]) -> list[tuple[int, int]]:
@@ -63,17 +81,17 @@ def _fatbin_spans(sections: Iterable[Any]) -> list[tuple[int, int]]:
 
 def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
     elf = ELFFile(file)
-    size, machine = bounded.size_of(file), str(elf["e_machine"])
+    size, machine = size_of(file), str(elf["e_machine"])
     if machine in _DEVICE_MACHINES:
         return Unread(path, _DEVICE_MACHINES[machine])
     if not elf["e_shoff"]:
         return Unread(path, "an ELF file with no section table", is_library=True)
     if elf["e_shoff"] + elf.num_sections() * elf["e_shentsize"] > size:
-        raise bounded.CorruptError("it is cut short: its section table lies past the end")
+        raise CorruptError("it is cut short: its section table lies past the end")
     segments, all_segments = {}, list(elf.iter_segments())
     for segment in all_segments:
         if segment["p_filesz"] and segment["p_offset"] + segment["p_filesz"] > size:
-            raise bounded.CorruptError("it is cut short: a segment lies past the end")
+            raise CorruptError("it is cut short: a segment lies past the end")
         segments[segment["p_type"]] = segment
     sections = [section for section in elf.iter_sections() if section["sh_type"] != "SHT_NOBITS"]
     by_type: dict[object, Any] = {section["sh_type"]: section for section in sections}
@@ -82,13 +100,13 @@ def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
     if dynamic := by_type.get("SHT_DYNAMIC"):
         for tag in islice(dynamic.iter_tags(), _MAX_TABLE_ROWS):
             if (key := str(tag["d_tag"]).removeprefix("DT_").lower()) in tags:
-                tags[key].append(bounded.printable(getattr(tag, key)))
+                tags[key].append(printable(getattr(tag, key)))
     needs = list(_needed_versions(by_type.get("SHT_GNU_verneed")))
     version_of, exports = _symbols(elf, file, by_type)
     source_of = {index: library for index, library, _ in needs}
     contents = [] if tables_only else sections
-    x86_level, uses_avx512 = elf_hints.x86_notes(file, contents if machine == "EM_X86_64" else [])
-    opened_names, numpy_major = elf_hints.telling_strings(file, contents, version_of.keys())
+    x86_level, uses_avx512 = _x86_notes(file, contents if machine == "EM_X86_64" else [])
+    opened_names, numpy_major = _telling_strings(file, contents, version_of.keys())
 
     role: Literal["shared", "executable", "object"] = "shared"
     if elf["e_type"] == "ET_REL" or not segments.get("PT_LOAD"):
@@ -148,7 +166,7 @@ def _is_program(path: str, segments: dict[str, Any], needed: list[str]) -> bool:
 def _needed_versions(section: GNUVerNeedSection | None) -> Iterator[tuple[int, str, str]]:
     """The index that symbols refer to, the library, and the version."""
     rows = (
-        (row["vna_other"], bounded.printable(str(library.name)), bounded.printable(row.name))
+        (row["vna_other"], printable(str(library.name)), printable(row.name))
         for library, versions in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS)
         for row in versions
     )
@@ -157,7 +175,7 @@ def _needed_versions(section: GNUVerNeedSection | None) -> Iterator[tuple[int, s
 
 def _defined_versions(section: GNUVerDefSection | None) -> Iterator[str]:
     for _, names in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS):
-        yield bounded.printable(next(names).name)
+        yield printable(next(names).name)
 
 
 def _symbols(
@@ -171,7 +189,7 @@ def _symbols(
         return {}, frozenset()
 
     def content(section: Any, what: str) -> bytes:
-        return bounded.read_exactly(file, section["sh_offset"], section["sh_size"], what)
+        return read_exactly(file, section["sh_offset"], section["sh_size"], what)
 
     order = "<" if elf.little_endian else ">"
     names = content(table.stringtable, "the symbol names")
@@ -181,8 +199,48 @@ def _symbols(
     for number, (name, info, section) in enumerate(rows):
         binding = info >> 4
         if section and binding != _LOCAL:
-            exports.add(bounded.string_at(names, name))
+            exports.add(string_at(names, name))
         elif not section and binding == _GLOBAL:
             index = struct.unpack_from(f"{order}H", versions, 2 * number)[0] if versions else 0
-            imports[bounded.string_at(names, name)] = index & _VERSION_INDEX
+            imports[string_at(names, name)] = index & _VERSION_INDEX
     return imports, frozenset(exports)
+
+
+def _x86_notes(file: IO[bytes], sections: Sequence[Any]) -> tuple[int, bool]:
+    """The level that the loader will demand of the CPU, and whether AVX-512 is used at all."""
+    flags: dict[int, int] = {}
+    for note in _chunks(file, sections, ".note.gnu.property"):
+        offset = _NOTE_HEADER_SIZE
+        while offset + _PROPERTY.size <= len(note):
+            kind, size = _PROPERTY.unpack_from(note, offset)
+            offset += _PROPERTY.size
+            flags[kind] = int.from_bytes(note[offset : offset + 4], "little")
+            offset += size + -size % 8
+    is_wide = flags.get(_ISA_USED, 0) & _LEVEL_4 or flags.get(_FEATURES_USED, 0) & _ZMM_REGISTERS
+    return max(flags.get(_ISA_NEEDED, 0).bit_length(), 1), bool(is_wide)
+
+
+def _telling_strings(
+    file: IO[bytes], sections: Sequence[Any], imports: Set[str]
+) -> tuple[frozenset[str], int | None]:
+    """The libraries that it may open by name, and the NumPy that it was compiled against."""
+    opens, may_use_numpy = "dlopen" in imports, "PyImport_ImportModule" in imports
+    names: set[bytes] = set()
+    marks: set[bytes] = set()
+    for chunk in _chunks(file, sections if opens or may_use_numpy else (), ".rodata"):
+        if opens:
+            names.update(_LIBRARY_NAME.findall(chunk))
+        if may_use_numpy:
+            marks.update(mark for mark in (_NUMPY_C_API, _NUMPY_2_CORE) if mark in chunk)
+    numpy_major = None
+    if _NUMPY_C_API in marks:
+        numpy_major = 2 if _NUMPY_2_CORE in marks else 1
+    return frozenset(name.decode() for name in names), numpy_major
+
+
+def _chunks(file: IO[bytes], sections: Sequence[Any], name: str) -> Iterator[bytes]:
+    for section in sections:
+        size = min(section["sh_size"], _MOST_SEARCHED) if section.name == name else 0
+        for start in range(0, size, _CHUNK):
+            length = min(_CHUNK + _OVERLAP, size - start)
+            yield read_exactly(file, section["sh_offset"] + start, length, name)

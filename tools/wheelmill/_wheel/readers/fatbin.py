@@ -1,4 +1,4 @@
-"""Read a section of fatbins, holding one entry in memory at a time.
+"""Read fatbins, in a library or as loose files, holding one entry in memory at a time.
 
 NVIDIA does not document the format. This layout was worked out from nvcc's output, and the tests
 hold it against cuobjdump. A fatbin is a header and then entries. An entry is a header, which may
@@ -17,10 +17,9 @@ from zlib_ng import zlib_ng
 
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.toolkits import toolkit_of_ptx
-from wheelmill._wheel.facts import Compression, Fatbin, Image
+from wheelmill._wheel.facts import Compression, Fatbin, Image, LooseCode, Unread
 from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly, size_of
-from wheelmill._wheel.readers.cubin import read_cubin
-from wheelmill._wheel.readers.ptx import ptx_kernels, read_ptx_header
+from wheelmill._wheel.readers.images import ptx_kernels, read_cubin, read_ptx_header
 
 MAX_ENTRY_SIZE = 1 << 30
 FATBIN_MAGIC = b"\x50\xed\x55\xba"
@@ -39,6 +38,9 @@ _COMPRESSIONS: dict[int, Compression | None] = {0: None, 0x2000: "lz4", 0x8000: 
 _ENCODING_FLAGS = 0x1F000  # the two above, older compressions, and obfuscation
 
 _ELF64 = b"\x7fELF\x02\x01"
+_LOOSE_SUFFIXES = (".cubin", ".fatbin", ".ptx")
+_ELF = b"\x7fELF"
+_EM_CUDA = (190).to_bytes(2, "little")
 
 
 class _Entry(NamedTuple):
@@ -238,3 +240,51 @@ def _unpack(entry: _Entry, payload: bytes, compression: Compression) -> bytes:
     if len(data) != entry.unpacked_size:
         raise CorruptError(f"the {compression} data for sm_{entry.arch} has the wrong size")
     return data
+
+
+def is_loose_code(path: str, head: bytes) -> bool:
+    if head.startswith(_ELF):
+        return head[18:20] == _EM_CUDA
+    return head.startswith(FATBIN_MAGIC) or path.endswith(_LOOSE_SUFFIXES)
+
+
+def read_loose_code(path: str, file: IO[bytes]) -> LooseCode | Unread:
+    """No loader opens such a file unasked, so damage does not make the whole wheel unreadable."""
+    size = size_of(file)
+    try:
+        return LooseCode(path, size, _loose_fatbins(file, size))
+    except CorruptError as error:
+        return Unread(path, f"loose device code that cannot be read ({error})")
+
+
+def _loose_fatbins(file: IO[bytes], size: int) -> tuple[Fatbin, ...]:
+    # The bytes decide, as the driver takes any of the three under any name.
+    if read_exactly(file, 0, min(size, len(FATBIN_MAGIC)), "it") == FATBIN_MAGIC:
+        return tuple(read_fatbins(file, 0, size))
+    if size > MAX_ENTRY_SIZE:
+        raise CorruptError("it is past the limit of 1 GiB")
+    data = read_exactly(file, 0, size, "it")
+    image = _loose_cubin(data) if data.startswith(_ELF) else _loose_ptx(data)
+    return (Fatbin((image,)),)
+
+
+def _loose_cubin(data: bytes) -> Image:
+    cubin = read_cubin(data)
+    if not cubin.arch:
+        raise CorruptError("its header names no GPU in a known way")
+    return Image(
+        Target(cubin.arch),
+        len(data),
+        cubin.toolkit,
+        kernels=cubin.kernels,
+        empty_kernels=cubin.empty_kernels,
+        is_debug=cubin.is_debug,
+    )
+
+
+def _loose_ptx(text: bytes) -> Image:
+    header = read_ptx_header(text)
+    if not header:
+        raise CorruptError("it is no cubin or fatbin, nor PTX with a plain .version and .target")
+    target, kernels = Target(header.arch, "ptx"), ptx_kernels(text)
+    return Image(target, len(text), header.toolkit, kernels=kernels, is_debug=header.is_debug)

@@ -14,15 +14,12 @@ from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._toolchain import needs, uv
-from wheelmill._toolchain.extras import link_extras
-from wheelmill._toolchain.indexes import Index
 from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import Settings
-from wheelmill._toolchain.toolchain import Toolchain
-
-__all__ = ["Toolchain", "Workshop", "linux_host"]
+from wheelmill._toolchain.toolchain import Toolchain, link_extras
+from wheelmill._toolchain.uv import Index
 
 
 def linux_host() -> Platform:
@@ -35,7 +32,7 @@ def linux_host() -> Platform:
     return host
 
 
-class Workshop:
+class Toolbox:
     def __init__(self, settings: Settings, lock: Path | None, reporter: Reporter) -> None:
         self.settings, self.reporter = settings, reporter
         self.cache = Cache(settings.cache, reporter)

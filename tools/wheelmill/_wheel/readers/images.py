@@ -1,4 +1,4 @@
-"""The kernels in a cubin, the GPU that it is for, and the toolkit that made it.
+"""What a cubin or PTX says of itself: its kernels, its GPU, and the toolkit that made it.
 
 A wheel can hold thousands of cubins with hundreds of sections each, which is too many for
 pyelftools, and only the section table is needed.
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
-from wheelmill._wheel.readers.bounded import CorruptError, string_at
+from wheelmill._targets.toolkits import toolkit_of_ptx
+from wheelmill._wheel.readers.bounded import CorruptError, printable, string_at
 
 # ABI version, version, table offset, flags, count of sections, index of their names
 _HEADER = struct.Struct("<8xB11xI16xQI8xHH")
@@ -35,6 +36,11 @@ _SUFFIX_IN_NOTE = re.compile(rb"-arch[ =]sm_\d+([af])\b")
 _INSTRUCTION_SIZE = 16
 _EXIT, _TRAP, _BRANCH = b"\x4d\x79", b"\x5c\x79", b"\x47\x79"
 _LARGEST_EMPTY_KERNEL = 256
+_VERSION = re.compile(rb"^[ \t]*\.version\s+(\d{1,2})\.(\d{1,2})\b", re.MULTILINE)
+_TARGET = re.compile(
+    rb"^[ \t]*\.target\s+(?:sm|compute)_([1-9]\d{1,2})([af]?)(?![^\s,/])([\w, \t]*)", re.MULTILINE
+)
+_KERNEL = re.compile(rb"\.entry\s+([\w$]+)")
 
 
 @dataclass(frozen=True)
@@ -106,3 +112,26 @@ def _arch(abi: int, flags: int, note: bytes) -> Arch | None:
 def _is_empty(code: bytes) -> bool:
     first, second, third = (code[index * _INSTRUCTION_SIZE :][:2] for index in range(3))
     return first in (_EXIT, _TRAP) or (second in (_EXIT, _TRAP) and third == _BRANCH)
+
+
+@dataclass(frozen=True)
+class PtxHeader:
+    arch: Arch
+    toolkit: Cuda
+    is_debug: bool
+
+
+def read_ptx_header(text: bytes) -> PtxHeader | None:
+    """None where a directive is missing, or holds a template's placeholder."""
+    version, target = _VERSION.search(text), _TARGET.search(text)
+    if not version or not target:
+        return None
+    return PtxHeader(
+        arch=Arch.from_number(int(target[1]), target[2].decode()),
+        toolkit=toolkit_of_ptx(int(version[1]), int(version[2])),
+        is_debug=b"debug" in target[3],
+    )
+
+
+def ptx_kernels(text: bytes) -> frozenset[str]:
+    return frozenset(map(printable, _KERNEL.findall(text)))

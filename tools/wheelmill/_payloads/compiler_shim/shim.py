@@ -144,7 +144,7 @@ def _is_run_by_sccache() -> bool:
         return name.read().strip() == "sccache"
 
 
-def _stand_in_for_cache(called_as: str, words: list[str], config: Config) -> None:
+def _answer_as_cache(called_as: str, words: list[str], config: Config) -> None:
     if not words or words[0].startswith("-"):
         print(f"{called_as}: wheelmill's own compile cache stands in")
         sys.exit(0)
@@ -205,7 +205,7 @@ def _look_of(call: Call, config: Config) -> str:
 def main() -> None:
     config, called_as, words = shared.read_config(), os.path.basename(sys.argv[0]), sys.argv[1:]
     if called_as in CACHES:
-        _stand_in_for_cache(called_as, words, config)
+        _answer_as_cache(called_as, words, config)
     if config["sccache"] and _is_run_by_sccache():
         config["sccache"] = ""
     events: Events = []

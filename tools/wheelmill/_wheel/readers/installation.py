@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from wheelmill._wheel.facts import Library, Surroundings
+from wheelmill._wheel.facts import Installation, Library
 from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.elf import read_elf
 
@@ -18,7 +18,7 @@ _CACHED_FOLDER = re.compile(rb"\0(/[ -~]+)/lib[^/\0]+\.so")
 _DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 
 
-def read_surroundings(own: Sequence[Library], sites: Sequence[Path]) -> Surroundings | None:
+def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installation | None:
     """`own` lie in the first of `sites`. None where this machine's loader is not theirs."""
     if sys.platform != "linux" or not any(library.format == "elf" for library in own):
         return None
@@ -39,7 +39,7 @@ def read_surroundings(own: Sequence[Library], sites: Sequence[Path]) -> Surround
                 seen.add(candidate)
     numpys = (path.name.split("-")[1] for s in sites for path in s.glob("numpy-[0-9].*.dist-info"))
     numpy_major = next((int(version[0]) for version in numpys), None)
-    return Surroundings(str(site), system_folders, tuple(found), numpy_major)
+    return Installation(str(site), system_folders, tuple(found), numpy_major)
 
 
 def _system_folders(site: Path) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""How the launcher reads a call and what it changes, with nvcc's real table of options."""
+"""How the shim reads a call and what it changes, with nvcc's real table of options."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ import pytest
 
 from helpers.launching import config_in
 from wheelmill._payloads.compiler_shim.arguments import NotUnderstoodError, read_call
-from wheelmill._payloads.compiler_shim.launcher import adjusted, with_newer_standard
+from wheelmill._payloads.compiler_shim.shim import adjusted, with_newer_standard
 
 KERNEL = "__global__ void kernel(int* x) { *x = __CUDA_ARCH_LIST__; }\n"
 
