@@ -8,8 +8,8 @@ from pathlib import Path
 import rattler
 
 from wheelmill._base.cache import Cache
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import digest
-from wheelmill._base.reporter import Reporter
 from wheelmill._toolchain.settings import load_settings
 
 _SPECS = ("actionlint=1.7.12", "shellcheck=0.11")

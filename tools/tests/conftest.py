@@ -12,8 +12,8 @@ from helpers.projects import REPOSITORY, SAMPLES, commit_all, git
 from helpers.releases import wheels
 from helpers.servers import serve
 from helpers.wheelcraft import cli, wheel
+from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import inherited_env
-from wheelmill._base.reporter import Reporter
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._toolchain.lockfile import LOCK_FILE

@@ -206,7 +206,7 @@ class Maintainer:
 
     def check(self):
         for wheel in (*self.dist.glob("*.whl"), *self.site.glob("*/*/*.whl")):
-            record = read_facts(wheel, for_gate=False).record
+            record = read_facts(wheel).record
             is_true = record.dirty or marks_in(wheel) == {self.mark(record.commit)}
             require(is_true, f"{wheel.name} does not hold the commit that it names")
         for wheel in map(DistFile.read, self.dist.glob("*.whl")):

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 import make_reference
 from helpers.pages import PAGES, anchors_of, blocks_of, prose_of
 from helpers.projects import REPOSITORY, SAMPLES
-from wheelmill._cli.parser import COMMANDS, top_parser
+from wheelmill._cli.app import COMMANDS, top_parser
 from wheelmill._project.document import parse_document
 from wheelmill._project.matrix import parse_matrix, schema_text
 from wheelmill._project.pyproject import ADJUSTMENTS, Config

@@ -15,7 +15,7 @@ from helpers import surface
 from helpers.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
 from helpers.wheelcraft import make_wheel
 from wheelmill._toolchain.uv import run_uv
-from wheelmill._wheel.evidence import EVIDENCE_FOLDER, load_results, save_result
+from wheelmill._wheel.evidence import EVIDENCE_FOLDER, load_evidence, save_evidence
 from wheelmill._wheel.record import BuildRecord
 
 COMMIT = "1624244"
@@ -86,8 +86,8 @@ def test_evidence_reads_back_whole_under_the_same_names(tmp_path):
     shutil.copytree(RELEASED / "evidence", tmp_path / "old" / EVIDENCE_FOLDER)
     names = [path.name for path in (RELEASED / "evidence").iterdir()]
     for sha256 in {name.partition(".")[0] for name in names}:
-        for result in load_results(tmp_path / "old", sha256):
-            save_result(tmp_path / "new", result)
+        for result in load_evidence(tmp_path / "old", sha256):
+            save_evidence(tmp_path / "new", result)
     assert len(names) == 4
     for name in names:
         written = json.loads((tmp_path / "new" / EVIDENCE_FOLDER / name).read_bytes())
@@ -166,4 +166,3 @@ def test_a_released_site_and_lock_carry_the_next_release(
     assert_holds(entries[:5], old_catalog["wheels"])
     assert len(old_files) == 10
     assert {path: path.read_bytes() for path in old_files} == old_files
-    released_wheelmill(project, "doctor", "--index", "site", *surface.HOPPER)

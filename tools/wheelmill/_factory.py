@@ -1,207 +1,220 @@
-"""A project to plan, lock or build: from its matrix, or from the one that some flags stand for."""
+"""A project to plan, lock, build, test and publish: from its matrix, or from a source alone."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self, get_args
 
-from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import change_mark
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Redacting, Reporter, Result, Words, as_text, as_words, public
+from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.files import AnyPath
 from wheelmill._build.compile.shell import open_shell
-from wheelmill._build.pipeline import Built, Pipeline
-from wheelmill._build.sources.fetch import fetch, source_needs
-from wheelmill._build.sources.sdist import identify
-from wheelmill._plan.plan import Fetch, Plan, make_plan
-from wheelmill._plan.selection import Selection
-from wheelmill._plan.variant import Variant
-from wheelmill._project.document import Document
-from wheelmill._project.freezing import frozen
-from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix, parse_matrix
-from wheelmill._project.package import Package, load_package
-from wheelmill._project.schema import DEFAULT_TORCH
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.label import CUSTOM
-from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
-from wheelmill._targets.spelling import format_targets
-from wheelmill._targets.toolkits import why_toolkit_cannot_target
-from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._toolchain import needs
-from wheelmill._toolchain.lockfile import LOCK_FILE
-from wheelmill._toolchain.pins import Pins
+from wheelmill._build.pipeline import Build, Pipeline
+from wheelmill._build.project import OpenProject, check_targets, open_matrix, open_source
+from wheelmill._plan.overview import Overview, overview_of
+from wheelmill._plan.selection import Scope, Selection
+from wheelmill._project.matrix import load_matrix
+from wheelmill._project.pyproject import SuiteDeclarations
+from wheelmill._targets.versions import parse_torch
+from wheelmill._testing.run import Tester, Trials
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.toolbox import Toolbox, linux_host
+from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._wheel.dist import DistFile, read_wheels
+
+if TYPE_CHECKING:
+    from wheelmill._release.publishing import Publication
 
 
 @dataclass(frozen=True)
+class Locked(Result):
+    changes: Mapping[str, str]  # by each entry of the lock: added, kept, updated or removed
+
+
+@dataclass(frozen=True)
+class ShellExit(Result):
+    ok: bool
+    status: int  # the shell's exit status
+
+
 class Project:
-    matrix: Matrix
-    toolbox: Toolbox
-    is_adhoc: bool = False
-    # The matrix and the lock, as they were when read. They must belong with the sources.
-    read_from: Mapping[Path, object] = field(default_factory=dict)
+    """Each call reads the matrix, the lock and the settings anew, as a command would."""
 
-    @property
-    def dist(self) -> Path:
-        return self.matrix.document.path.parent / "dist"
+    def __init__(self, read: Callable[[Reporter], OpenProject] | None, reporter: Reporter | None):
+        self._read, self._reporter = read, reporter
 
-    def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
-        get = partial(fetch, root=self.matrix.root, toolbox=self.toolbox, outputs=[self.dist])
-        return self._plan(get, nightly, targets)
-
-    def _plan(self, get: Fetch, nightly: bool, targets: tuple[Target, ...] | None) -> Plan:
-        ask_backend = partial(identify, toolbox=self.toolbox)
-        plan = make_plan(
-            self.matrix,
-            nightly=nightly,
-            targets=targets,
-            identify=ask_backend,
-            fetch=get,
-            locked_arches=self.toolbox.pins.locked_arches,
+    @classmethod
+    @public
+    def open(cls, matrix: AnyPath = "matrix.yaml", *, reporter: Reporter | None = None) -> Self:
+        """The project that a matrix describes."""
+        folder, file = Path.cwd(), load_matrix(Path(matrix)).document.path
+        return cls(
+            lambda r: open_matrix(file if Path.cwd() == folder else folder / file, r), reporter
         )
-        for note in plan.notes:
-            self.toolbox.reporter.note(note)
-        return plan
 
-    def _plan_of_snapshots(
-        self, dist: Path, nightly: bool, targets: tuple[Target, ...] | None
-    ) -> Plan:
-        """All are taken first, since planning one package can take minutes."""
-        toolbox, outputs, trees = self.toolbox, [dist.resolve()], {}
-        entries = list(enumerate(self.matrix.spec.packages))
-        for index, entry in sorted(entries, key=lambda item: not item[1].path):
-            try:
-                tree = fetch(entry, self.matrix.root, toolbox, outputs)
-                trees[id(entry)] = frozen(tree, toolbox.cache, outputs)
-            except InputError as error:
-                raise self.matrix.document.error(("packages", index), str(error)) from None
-            for path, mark in self.read_from.items() if entry.path else ():
-                if change_mark(path) != mark:
-                    raise StepError(f"{path} changed just after it was read. Run again.")
-        return self._plan(lambda entry: trees[id(entry)], nightly, targets)
+    @classmethod
+    def of_source(
+        cls,
+        source: AnyPath,
+        *,
+        cuda: Words,
+        gpus: Words,
+        torch: Words = (),
+        platform: Words = (),
+        settings: Mapping[str, object] | None = None,
+        reporter: Reporter | None = None,
+    ) -> Self:
+        """A folder, an sdist, NAME==VERSION or a git address, to build with no matrix.
 
+        `settings` holds the keys that the package's entry in a matrix would.
+        """
+        entry = {**(settings or {}), "source": str(source)}
+        axes = Selection(
+            cudas=as_words(cuda), platforms=as_words(platform), torches=as_words(torch)
+        )
+        return cls(partial(open_source, entry, as_text(gpus), axes), reporter)
+
+    @classmethod
+    def without_matrix(cls, *, reporter: Reporter | None = None) -> Self:
+        """It can only `test` wheels, and knows no smoke script or test suite of theirs."""
+        return cls(None, reporter)
+
+    def _opened(self, needs_matrix: bool = False) -> OpenProject:
+        project = self._read(Redacting(self._reporter)) if self._read else None
+        if not project or (needs_matrix and project.is_adhoc):
+            raise InputError("bad-usage", "This needs a matrix. Use `Project.open`.")
+        return project
+
+    @public
+    def plan(self, *, nightly: bool = False) -> Overview:
+        """List every wheel that the matrix implies."""
+        project = self._opened()
+        if targets := None if project.is_adhoc else project.toolbox.settings.targets:
+            project.toolbox.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
+        return overview_of(project.plan(nightly=nightly, targets=targets))
+
+    @public
+    def lock(self, *, upgrade: bool = False) -> Locked:
+        """Pin the toolchains that the matrix needs."""
+        project = self._opened(needs_matrix=True)
+        return Locked(project.lock(project.toolbox.pins, upgrade))
+
+    @public
     def build(
         self,
-        selection: Selection,
-        targets: tuple[Target, ...] | None,
-        nightly: bool,
-        engine: str | None,
-        dist: Path,
-        is_clean: bool = False,
-    ) -> tuple[list[Built], list[Path]]:
-        """The chosen wheels, and their sdists. `targets` take the place of the matrix's groups."""
-        toolbox = self.toolbox
-        targets = None if self.is_adhoc else targets or toolbox.settings.targets
-        if targets:
-            _check_override(targets, selection, toolbox.reporter)
-        with toolbox.cache.in_use():
-            plan = self._plan_of_snapshots(dist, nightly, targets)
-            variants = selection.variants(plan, Platform.host(), toolbox.reporter)
-            for variant in variants:
-                _check_targets(variant)
-            engine = engine or self.matrix.spec.engine
-            pipeline = Pipeline(plan, toolbox, engine, dist, self.is_adhoc, is_clean)
-            wheels = pipeline.build(variants)
-            return wheels, list(map(pipeline.deliver_sdist, selection.sdists(plan)))
+        *,
+        package: Words = (),
+        cuda: Words = (),
+        variant: Words = (),
+        platform: Words = (),
+        torch: Words = (),
+        gpus: Words | None = None,
+        scope: Scope = "labelled",
+        nightly: bool = False,
+        engine: Literal["native", "cibuildwheel"] | None = None,
+        clean: bool = False,
+        output: AnyPath | None = None,
+    ) -> Build:
+        """Build, repair and verify wheels. One that fails is listed so, and the others go on.
 
-    def shell(self, selection: Selection, targets: tuple[Target, ...] | None) -> int:
-        """For the widest of the chosen wheels."""
-        toolbox = self.toolbox
-        targets = None if self.is_adhoc else targets or toolbox.settings.targets
+        The scopes "pypi" and "all" stand for the flags of those names.
+        """
+        _check_choice("scope", scope, get_args(Scope))
+        _check_choice("engine", engine or "native", ("native", "cibuildwheel"))
+        selection = Selection.of(package, cuda, variant, platform, torch, scope=scope)
+        project = self._opened()
+        dist, toolbox = Path(output or project.dist), project.toolbox
         with toolbox.cache.in_use():
-            plan = self._plan_of_snapshots(self.dist, False, targets)
-            variants = selection.variants(plan, Platform.host(), toolbox.reporter)
+            plan, variants = project.chosen(selection, gpus, dist, nightly)
+            for each in variants:
+                check_targets(each)
+            engine = engine or project.matrix.spec.engine
+            pipeline = Pipeline(plan, toolbox, engine, dist, project.is_adhoc, clean)
+            wheels = tuple(pipeline.build(variants))
+            sdists = tuple(map(pipeline.deliver_sdist, selection.sdists(plan)))
+        return Build(not any(wheel.error for wheel in wheels), wheels, sdists)
+
+    @public
+    def shell(
+        self,
+        *,
+        package: Words = (),
+        cuda: Words = (),
+        variant: Words = (),
+        torch: Words = (),
+        gpus: Words | None = None,
+    ) -> ShellExit:
+        """Open a shell with the environment that the build of the widest chosen wheel has."""
+        project, selection = self._opened(), Selection.of(package, cuda, variant, (), torch)
+        with project.toolbox.cache.in_use():
+            _, variants = project.chosen(selection, gpus, project.dist)
             variants = [v for v in variants if not v.package.declared.pure] or variants
-            if len(names := dict.fromkeys(variant.name for variant in variants)) > 1:
-                raise InputError(f"Choose a package with --package: {', '.join(names)}.")
-            variant = max(variants, key=lambda variant: len(variant.targets))
-            _check_targets(variant)
-            return open_shell(variant, toolbox)
-
-    def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
-        """Pin all that the plan needs on this machine, and say what became of each entry."""
-        host = linux_host()
-        # A version that only the backend knows takes a build, before the lock can pin its tools.
-        self.toolbox.pins.is_strict = False
-        with self.toolbox.cache.in_use():
-            # The sources first, since what else is needed is read from them.
-            entries, root = self.matrix.spec.packages, self.matrix.root
-            sources = [need for entry in entries for need in source_needs(entry, root)]
-            self.toolbox.pins.settle(sources, upgrade)
-            plan = self.plan()
-            elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
-            for platform in filter(lambda platform: platform.is_linux, elsewhere):
-                self.toolbox.reporter.note(
-                    f"Some wheels must be built on {platform}. Their toolchain is pinned by "
-                    "`wheelmill lock` on such a machine, and until then solved at each first use."
+            if len(names := dict.fromkeys(each.name for each in variants)) > 1:
+                raise InputError(
+                    "ambiguous", f"Choose a package with --package: {', '.join(names)}."
                 )
-            return pins.refresh([*sources, *needs.of_plan(plan, host)], host.conda_subdir, upgrade)
+            widest = max(variants, key=lambda each: len(each.targets))
+            check_targets(widest)
+            status = open_shell(widest, project.toolbox)
+        return ShellExit(status == 0, status)
 
-
-def open_project(path: Path | None, reporter: Reporter) -> Project:
-    file = Path(path or MATRIX_FILE)
-    read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
-    matrix = load_matrix(file)
-    settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
-    return Project(matrix, Toolbox(settings, lock, reporter), read_from=read_from)
-
-
-def open_source(
-    entry: Mapping[str, object], gpus: str, axes: Selection, reporter: Reporter
-) -> Project:
-    """`entry` is the package as a matrix would list it, but for its torch."""
-    toolbox = Toolbox(load_settings(Path.cwd()), None, reporter)
-    host = Platform.host()
-    data = {
-        "cuda": axes.cudas,
-        "gpus": gpus,
-        "platforms": axes.platforms or [str(host if host in BUILD_PLATFORMS else LINUX_X86_64)],
-    }
-
-    def matrix_of(entry: Mapping[str, object]) -> Matrix:
-        return parse_matrix(Document(Path("command line"), {**data, "packages": [entry]}, {}))
-
-    (parsed,) = matrix_of({**entry, "torch": list(axes.torches)}).spec.packages
-    with toolbox.cache.in_use():
-        package = load_package(fetch(parsed, Path.cwd(), toolbox), parsed)
-    settled = {**entry, "torch": _torches(package, axes.torches, reporter)}
-    if not parsed.python and package.python_tag != "py3-none":
-        settled["python"] = [RUNNING_PYTHON]
-    return Project(matrix_of(settled), toolbox, is_adhoc=True)
-
-
-def _torches(package: Package, given: Sequence[str], reporter: Reporter) -> list[str]:
-    if package.torch_abi == "none" and not package.declared.triton:
-        if given:
-            reporter.note(
-                f"{package.title} does not build against torch, so --torch has no effect."
+    @public
+    def test(
+        self,
+        *wheels: AnyPath,
+        dist: AnyPath | None = None,
+        cuda: Words = (),
+        variant: Words = (),
+        platform: Words = (),
+        torch: str | None = None,
+        current_torch: bool = False,
+        cpu_suite: bool = False,
+        skip_imports: Words = (),
+        from_source: Words = (),
+        require_gpu: bool = False,
+    ) -> Trials:
+        """Install built wheels into clean environments, test them, and save the evidence."""
+        given = {"skip-imports": as_words(skip_imports), "from-source": as_words(from_source)}
+        if torch and current_torch:
+            raise InputError("bad-usage", "Give either a torch, or the current one.")
+        if project := self._read and self._opened():
+            toolbox, plan, dist = project.toolbox, project.plan(), dist or project.dist
+        else:
+            toolbox, plan = (
+                Toolbox(load_settings(Path.cwd()), None, Redacting(self._reporter)),
+                None,
             )
-    elif not given:
-        if package.declared.torch_headers_only or package.torch_abi == "none":
-            return [DEFAULT_TORCH]
-        raise InputError(
-            f"{package.title} builds against torch, since {package.why_torch}. "
-            "Say which, like `--torch 2.10.0`. Or, if it needs none, `--set torch-abi=none`."
+        tester = Tester(toolbox, plan, cpu_suite, SuiteDeclarations.model_validate(given))
+        files = [DistFile.read(Path(wheel)) for wheel in wheels] or read_wheels(
+            Path(dist or "dist")
         )
-    return list(given)
+        files = Selection.of((), cuda, variant, platform, ()).wheels(files)
+        if current_torch:
+            return tester.summed_up([tester.trial(file, None) for file in files], require_gpu)
+        trials = tester.with_pairs(files, torch and parse_torch(as_text(torch)))
+        return tester.summed_up(trials, require_gpu)
+
+    @public
+    def publish(
+        self,
+        *,
+        upload: bool = False,
+        dist: AnyPath | None = None,
+        accept_loss: Words = (),
+        new_index: bool = False,
+        nightly: bool = False,
+        on_checked: "Callable[[Publication], object] | None" = None,
+    ) -> "Publication":
+        """Check a release, and upload it if told to. `on_checked` sees it before any upload."""
+        from wheelmill._release.publishing import publish_release  # late: twine is slow to import
+
+        project = self._opened(needs_matrix=True)
+        plan, folder = project.plan(nightly=nightly), Path(dist or project.dist)
+        accepted = [accept_loss] if isinstance(accept_loss, str) else accept_loss
+        reporter = project.toolbox.reporter
+        return publish_release(plan, folder, upload, accepted, new_index, reporter, on_checked)
 
 
-def _check_override(targets: tuple[Target, ...], selection: Selection, reporter: Reporter) -> None:
-    if selection.scope != "labelled" or set(selection.groups) - {CUSTOM}:
-        raise InputError(
-            "An overridden GPU list (--gpus or WHEELMILL_GPUS) replaces the matrix's variants. "
-            "Unset it, or drop --variant, --pypi and --all."
-        )
-    reporter.note(
-        f"Building for {format_targets(targets)}, not for the matrix's groups. "
-        "Such a wheel has its own label, and is never published."
-    )
-
-
-def _check_targets(variant: Variant) -> None:
-    cuda = variant.label.cuda
-    if cuda and (reason := why_toolkit_cannot_target(cuda, variant.targets)):
-        raise InputError(
-            f"CUDA {cuda} cannot build this GPU list: {reason}. "
-            "Change the list (--gpus or WHEELMILL_GPUS), or choose another CUDA version."
-        )
+def _check_choice(what: str, given: str, choices: Sequence[str]) -> None:
+    if given not in choices:
+        raise InputError("bad-usage", f"There is no {what} '{given}'. {suggest(given, choices)}")

@@ -73,11 +73,13 @@ def _cuda_versions(matrix: Path) -> list[Cuda]:
         document = read_document(matrix)
         versions = split_words(document.data.get("cuda"))
         if not versions or not isinstance(versions, list):
-            raise document.error(("cuda",), "List the CUDA versions, like `cuda: [12.8, 13.0]`.")
+            raise document.error(
+                "missing-key", ("cuda",), "List the CUDA versions, like `cuda: [12.8, 13.0]`."
+            )
         try:
             return list(dict.fromkeys(Cuda.parse(str(version)) for version in versions))
         except InputError as error:
-            raise document.error(("cuda",), str(error)) from None
+            raise document.error(error.code, ("cuda",), str(error)) from None
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

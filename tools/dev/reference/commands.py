@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from reference.prose import bullet, sentence
-from wheelmill._cli.parser import COMMANDS, add_flags
+from wheelmill._cli.app import COMMANDS, add_flags
 
 _INTRODUCTION = """\
 # Commands

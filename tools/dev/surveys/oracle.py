@@ -27,10 +27,11 @@ from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, empty_folder, sha256_file
 from wheelmill._cli.project_flags import add_project_flags, open_chosen
+from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._project.pyproject import check_placeholders, fill_placeholders
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.spelling import for_cmake, for_torch, nvcc_code
+from wheelmill._targets.spelling import for_cmake, for_torch, nvcc_code, parse_targets
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import locked_venv, torch_layer
 from wheelmill._toolchain.toolbox import Toolbox
@@ -239,7 +240,11 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _run(args: argparse.Namespace, for_wheelmill: Sequence[str]) -> dict[Path, Report]:
-    project, selection, targets = open_chosen(args)
+    chosen, choice = open_chosen(args)
+    project, selection = chosen._opened(), Selection(platforms=["all"])
+    if choice:
+        selection = Selection.of(args.package, args.cuda, args.variant, (), args.torch)
+    targets = parse_targets(args.gpus) if args.gpus else None
     toolbox = project.toolbox
     with toolbox.cache.in_use(), ExitStack() as stack:
         folder = Path(args.folder or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
@@ -249,7 +254,9 @@ def _run(args: argparse.Namespace, for_wheelmill: Sequence[str]) -> dict[Path, R
         chosen = selection.variants(plan, Platform.host(), toolbox.reporter)
         for variant in [v for v in chosen if not v.package.declared.pure] or chosen:
             if not isinstance(variant, CudaVariant):
-                raise InputError("The pure wheel has nothing compiled. Choose a group of GPUs.")
+                raise InputError(
+                    "bad-usage", "The pure wheel has nothing compiled. Choose a group of GPUs."
+                )
             plains.append(PlainBuild(variant, toolbox, dict(args.plain_env)))
         wheels = [plain.wheel(folder) for plain in plains]
         if args.plain_only:

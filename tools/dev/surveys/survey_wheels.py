@@ -18,11 +18,11 @@ from typing import Any
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError, WheelmillError, suggest
 from wheelmill._base.files import atomic_path, sha256_file, write_text
 from wheelmill._base.http import download
 from wheelmill._base.process import capture, spawn
-from wheelmill._base.reporter import Reporter
 from wheelmill._toolchain.lockfile import LOCK_FILE, check_hash
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.toolbox import Toolbox

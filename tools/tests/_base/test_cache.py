@@ -7,8 +7,8 @@ import pytest
 
 from helpers.projects import wheelmill, wheelmill_json
 from wheelmill._base.cache import Cache
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
-from wheelmill._base.reporter import Reporter
 
 
 def fill_with(size):

@@ -5,8 +5,8 @@ import zipfile
 import pytest
 
 from helpers.projects import SAMPLES, commit_all, git
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.sources.archives import unpack_archive
 from wheelmill._build.sources.fetch import fetch
 from wheelmill._project.schema import PackageEntry

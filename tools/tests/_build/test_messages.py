@@ -4,8 +4,8 @@ import time
 import pytest
 
 from helpers.projects import SAMPLES, wheelmill
+from wheelmill._base.calls import Reporter
 from wheelmill._base.process import excerpt
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile.hints import with_hints
 from wheelmill._build.compile.idle import IdleWatch
 from wheelmill._project.package import load_package

@@ -9,7 +9,7 @@ import pytest
 
 from helpers.projects import commit_all, git, replace_in, wheelmill, wheelmill_json
 from wheelmill._base.files import sha256_file
-from wheelmill._wheel.evidence import load_results, outcome_at
+from wheelmill._wheel.evidence import load_evidence, outcome_at
 from wheelmill._wheel.read import read_facts
 
 TAG = "py3-none-manylinux_2_28_x86_64.whl"
@@ -104,7 +104,7 @@ def test_a_wheel_says_what_it_is_and_was_inspected(built):
     assert sbom["bomFormat"] == "CycloneDX"
     scopes = {component["name"]: component["scope"] for component in sbom["components"]}
     assert (scopes["cuda-cudart-static"], scopes["ninja"]) == ("required", "excluded")
-    assert outcome_at(load_results(wheel.parent, sha256_file(wheel)), "inspected") == "passed"
+    assert outcome_at(load_evidence(wheel.parent, sha256_file(wheel)), "inspected") == "passed"
 
 
 def test_a_rerun_does_nothing_but_replace_a_damaged_wheel(built, build):

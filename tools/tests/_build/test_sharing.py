@@ -2,8 +2,8 @@
 
 import pytest
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import code_digest, sha256_file
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile.journal import Journal
 
 OLD, NEW = "3.10", "3.14"

@@ -11,8 +11,8 @@ import pytest
 from helpers.building import append
 from helpers.projects import git, replace_in, wheelmill, wheelmill_json
 from helpers.waiting import wait_until
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
-from wheelmill._base.reporter import Reporter
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS

@@ -20,7 +20,7 @@ from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.files import sha256_file
 from wheelmill._index.catalog import CATALOG_FILE, read_catalog
 from wheelmill._release.simple import read_links
-from wheelmill._wheel.evidence import Result, save_result
+from wheelmill._wheel.evidence import Evidence, save_evidence
 
 PLAIN, PURE = copy_name(), copy_name(tag="py3-none-any")
 
@@ -196,7 +196,7 @@ def test_a_rebuild_restores_the_copies(index, dist, serve):
 
 def test_a_wheel_that_failed_has_no_copy(index, dist, tmp_path):
     shutil.copy(index(dist, output="earlier") / "auto/demo" / copy_name("cu128.sm90"), dist)
-    save_result(dist, Result(SM90, sha256_file(dist / SM90), "inspected", "failed"))
+    save_evidence(dist, Evidence(SM90, sha256_file(dist / SM90), "inspected", "failed"))
     assert "1.0+cu128.sm90" not in sources(index(dist)).values()
     assert f"it is a copy of {SM90}" in index.text
 

@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 from helpers.wheelcraft import make_wheel
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 from wheelmill._index import site as site_module
 from wheelmill._index import update
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog

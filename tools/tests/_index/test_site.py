@@ -11,7 +11,7 @@ from wheelmill._index.catalog import CATALOG_FILE
 from wheelmill._release.simple import read_links
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import Label
-from wheelmill._wheel.evidence import Result, save_result
+from wheelmill._wheel.evidence import Evidence, save_evidence
 from wheelmill._wheel.record import BuildRecord
 
 
@@ -136,7 +136,7 @@ def test_local_and_failed_wheels_are_left_out(cli, wheels, tmp_path):
     record = BuildRecord(Label("cu128.custom"), Cuda(12, 8), (), publishable=False)
     wheels.make(dist, "1.0+cu128.custom", "9.0", record=record)
     failed = wheels.make(dist, "1.0+cu128", "9.0")
-    save_result(dist, Result(failed.name, sha256_file(failed), "imported", "failed"))
+    save_evidence(dist, Evidence(failed.name, sha256_file(failed), "imported", "failed"))
     code, text = cli("index", dist, "--output", tmp_path / "site")
     assert code == 2
     assert "built for local use only" in text

@@ -14,7 +14,7 @@ from wheelmill._init.automation import RELEASE_WORKFLOW, WORKFLOW
 from wheelmill._init.first_files import write_new
 from wheelmill._project.matrix import schema_text
 from wheelmill._toolchain.uv import run_uv
-from wheelmill._wheel.evidence import load_results, outcome_at
+from wheelmill._wheel.evidence import load_evidence, outcome_at
 
 pytestmark = pytest.mark.usefixtures("toolbox")
 
@@ -162,7 +162,7 @@ def assert_built_and_tested(dist):
     wheels = list(dist.glob("*.whl"))
     assert wheels
     for wheel in wheels:
-        results = load_results(dist, sha256_file(wheel))
+        results = load_evidence(dist, sha256_file(wheel))
         assert outcome_at(results, "inspected") == outcome_at(results, "imported") == "passed"
 
 

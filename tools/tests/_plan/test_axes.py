@@ -3,7 +3,7 @@
 import pytest
 
 from wheelmill._base.errors import InputError
-from wheelmill._plan.ci_jobs import plan_ci_jobs
+from wheelmill._plan.overview import overview_of
 from wheelmill._plan.pairs import Pair, pairs_for_variant
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
@@ -38,7 +38,7 @@ def pairs(made):
 def test_each_build_of_python_has_its_own_wheel_test_and_pin(plan):
     made = plan(f"packages: .\n{BOTH}")
     assert pairs(made) == {"cp314-cp314": [Pair("3.14")], "cp314-cp314t": [Pair("3.14t")]}
-    assert plan_ci_jobs(made).tests[0].pythons == ("3.14", "3.14t")
+    assert overview_of(made).tests[0].pythons == ("3.14", "3.14t")
     specs = {need.specs for need in needs.of_plan(made, LINUX_X86_64)}
     assert {("python 3.14.* *_cp314",), ("python 3.14.* *_cp314t",)} <= specs
 
@@ -90,7 +90,7 @@ def test_a_nightly_has_a_label_and_a_job_of_its_own(plan):
     assert (name.label.group, str(name.label.torch)) == ("sm90", "2.17")
     assert name.index_name == "cu130-sm90-torch2.17-dev20261220"
     assert {v.label.group for v in made.variants} == {"sm90", "all"}
-    jobs = plan_ci_jobs(made)
+    jobs = overview_of(made)
     assert [job.torch for job in (*jobs.cells, *jobs.tests)] == ["2.17.0", NIGHTLY] * 2
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers.expressions import expand, holds
 from helpers.projects import REPOSITORY, wheelmill_json
 from helpers.workflow import read_workflow
-from wheelmill._plan.ci_jobs import plan_ci_jobs
+from wheelmill._plan.overview import overview_of
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.versions import RUNNING_PYTHON
@@ -24,7 +24,7 @@ def jobs_of(tmp_path):
         project = f'[project]\nname = "a"\nversion = "1"\ndependencies = {dependencies}\n'
         (tmp_path / "pyproject.toml").write_text(f"{project}[tool.wheelmill]\n{declarations}")
         (tmp_path / "matrix.yaml").write_text(f"gpus: 9.0\ntorch: {{build: 2.10.0}}\n{matrix}")
-        return plan_ci_jobs(make_plan(load_matrix(tmp_path / "matrix.yaml")))
+        return overview_of(make_plan(load_matrix(tmp_path / "matrix.yaml")))
 
     return plan
 

@@ -1,8 +1,8 @@
 import pytest
 
 from helpers.projects import REPOSITORY
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError
-from wheelmill._base.reporter import Reporter
 from wheelmill._plan.plan import make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._project.matrix import load_matrix

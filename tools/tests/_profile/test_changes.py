@@ -1,7 +1,7 @@
 import pytest
 
 from helpers.wheelcraft import LIBRARY
-from wheelmill._profile.diff import diff_wheels
+from wheelmill._diff import diff_wheels
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import Label
 from wheelmill._targets.spelling import parse_targets

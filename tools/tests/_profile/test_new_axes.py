@@ -8,9 +8,9 @@ from packaging.tags import parse_tag
 
 from wheelmill._advice.diagnosis import diagnose
 from wheelmill._advice.torch_fit import torch_to_install_first
+from wheelmill._diff import diff_wheels
 from wheelmill._doctor.describe import describe_machine
 from wheelmill._profile.coverage import GpuSupport
-from wheelmill._profile.diff import diff_wheels
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch

@@ -9,9 +9,9 @@ import pytest
 
 from helpers.projects import commit_all, git
 from wheelmill._base.cache import Cache
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.history import commit_everything
-from wheelmill._base.reporter import Reporter
 from wheelmill._project import snapshot
 from wheelmill._project.package import Tree, load_package
 

@@ -9,15 +9,15 @@ import pytest
 
 from helpers.projects import commit_all, git, replace_in
 from helpers.releases import DEFAULT, SDIST, SM80, SM90
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
-from wheelmill._base.reporter import Reporter
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._release.contents import check_tag, commit_problems, file_problems, read_release
 from wheelmill._release.destinations import open_destinations
 from wheelmill._release.evidence import evidence_problems
 from wheelmill._targets.spelling import parse_targets
-from wheelmill._wheel.evidence import Result, save_result
+from wheelmill._wheel.evidence import Evidence, save_evidence
 
 
 def read(project):
@@ -31,8 +31,8 @@ def problems(project):
 
 
 def add_result(dist, name, level, outcome, **environment):
-    result = Result(name, sha256_file(dist / name), level, outcome, environment, "a detail")
-    save_result(dist, result)
+    result = Evidence(name, sha256_file(dist / name), level, outcome, environment, "a detail")
+    save_evidence(dist, result)
 
 
 def outcomes(report):
@@ -238,5 +238,5 @@ def test_an_import_does_not_stand_in_for_a_declared_smoke_script(project):
     project.plan = make_plan(load_matrix(project.matrix))
     assert f"{SM80} was imported, but the package's smoke script never ran" in problems(project)
     sha256 = sha256_file(project.dist / SM80)
-    save_result(project.dist, Result(SM80, sha256, "imported", "passed", steps=("smoke",)))
+    save_evidence(project.dist, Evidence(SM80, sha256, "imported", "passed", steps=("smoke",)))
     assert SM80 not in problems(project)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from helpers.releases import DEFAULT, SDIST, metadata
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import open_destinations
 

@@ -17,7 +17,7 @@ from wheelmill._testing.trial import Trial
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import load_results, outcome_at
+from wheelmill._wheel.evidence import load_evidence, outcome_at
 
 without_gpu = pytest.mark.skipif(bool(detect_devices()), reason="needs a machine with no GPU")
 
@@ -35,7 +35,7 @@ def build(project, variant):
 
 
 def outcomes(wheel):
-    results = load_results(wheel.parent, sha256_file(wheel))
+    results = load_evidence(wheel.parent, sha256_file(wheel))
     return [outcome_at(results, level) for level in ("inspected", "imported", "gpu")]
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from helpers.compiling import run
 from helpers.wheelcraft import LIBRARY, make_wheel
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
-from wheelmill._base.reporter import Reporter
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.pyproject import SuiteDeclarations
 from wheelmill._targets.label import Label
@@ -19,7 +19,7 @@ from wheelmill._testing import run as testing
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import load_results
+from wheelmill._wheel.evidence import load_evidence
 from wheelmill._wheel.record import BuildRecord, Upstream
 
 PURE = "py3-none-any"
@@ -146,6 +146,6 @@ def test_off_linux_the_evidence_names_the_python_that_ran(
     wheel = make_wheel(tmp_path / "dist", {}, tag=tag, record=RECORD)
     tester = testing.Tester(toolbox, None, False, SuiteDeclarations())
     tester.trial(DistFile.read(wheel), Pair("3.29"))
-    results = load_results(wheel.parent, sha256_file(wheel))
+    results = load_evidence(wheel.parent, sha256_file(wheel))
     (imported,) = (result for result in results if result.level == "imported")
     assert (imported.outcome, imported.environment) == (outcome, {"python": python})

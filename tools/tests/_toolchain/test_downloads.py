@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from helpers.servers import PASSWORD, USER, Guarded, running
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.reporter import Reporter
 from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, write_lock

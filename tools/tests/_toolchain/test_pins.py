@@ -4,8 +4,8 @@ import pytest
 
 from helpers.projects import REPOSITORY, replace_in, wheelmill, wheelmill_json
 from wheelmill._base.cache import Cache
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError
-from wheelmill._base.reporter import Reporter
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda

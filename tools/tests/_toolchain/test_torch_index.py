@@ -9,8 +9,8 @@ import pytest
 
 from helpers.indexes import add_torch, add_wheel
 from helpers.servers import PASSWORD, USER, Guarded, running
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.reporter import Reporter
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_X86_64

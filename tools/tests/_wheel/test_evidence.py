@@ -4,18 +4,24 @@ import shutil
 import pytest
 
 from wheelmill._base.errors import InputError
-from wheelmill._wheel.evidence import EVIDENCE_FOLDER, Result, load_results, outcome_at, save_result
+from wheelmill._wheel.evidence import (
+    EVIDENCE_FOLDER,
+    Evidence,
+    load_evidence,
+    outcome_at,
+    save_evidence,
+)
 
 HASH = "a" * 64
 
 
 def outcome(dist, level, sha256=HASH):
-    return outcome_at(load_results(dist, sha256), level)
+    return outcome_at(load_evidence(dist, sha256), level)
 
 
 def test_levels_and_files_are_kept_apart(tmp_path):
-    save_result(tmp_path, Result("x.whl", HASH, "imported", "passed"))
-    save_result(tmp_path, Result("x.whl", HASH, "gpu", "skipped"))
+    save_evidence(tmp_path, Evidence("x.whl", HASH, "imported", "passed"))
+    save_evidence(tmp_path, Evidence("x.whl", HASH, "gpu", "skipped"))
     assert [outcome(tmp_path, level) for level in ("inspected", "imported", "gpu")] == [
         None,
         "passed",
@@ -25,16 +31,16 @@ def test_levels_and_files_are_kept_apart(tmp_path):
 
 
 def test_a_failure_stands_until_the_same_environment_passes(tmp_path):
-    save_result(tmp_path, Result("x.whl", HASH, "imported", "failed", {"torch": "2.9.0"}))
-    save_result(tmp_path, Result("x.whl", HASH, "imported", "passed", {"torch": "2.16.0"}))
+    save_evidence(tmp_path, Evidence("x.whl", HASH, "imported", "failed", {"torch": "2.9.0"}))
+    save_evidence(tmp_path, Evidence("x.whl", HASH, "imported", "passed", {"torch": "2.16.0"}))
     assert outcome(tmp_path, "imported") == "failed"
-    save_result(tmp_path, Result("x.whl", HASH, "imported", "passed", {"torch": "2.9.0"}))
+    save_evidence(tmp_path, Evidence("x.whl", HASH, "imported", "passed", {"torch": "2.9.0"}))
     assert outcome(tmp_path, "imported") == "passed"
 
 
 def test_machines_merge_by_copying_and_a_skip_erases_nothing(tmp_path):
-    save_result(tmp_path / "gpu", Result("x.whl", HASH, "gpu", "passed"))
-    save_result(tmp_path / "cpu", Result("x.whl", HASH, "gpu", "skipped"))
+    save_evidence(tmp_path / "gpu", Evidence("x.whl", HASH, "gpu", "passed"))
+    save_evidence(tmp_path / "cpu", Evidence("x.whl", HASH, "gpu", "skipped"))
     shutil.copytree(tmp_path / "cpu", tmp_path / "gpu", dirs_exist_ok=True)
     assert outcome(tmp_path / "gpu", "gpu") == "passed"
 
@@ -43,7 +49,7 @@ def test_a_damaged_result_is_named(tmp_path):
     (tmp_path / EVIDENCE_FOLDER).mkdir()
     (tmp_path / EVIDENCE_FOLDER / f"{HASH}.gpu.0.json").write_text("{")
     with pytest.raises(InputError, match="is damaged"):
-        load_results(tmp_path, HASH)
+        load_evidence(tmp_path, HASH)
 
 
 @pytest.mark.parametrize(
@@ -54,17 +60,17 @@ def test_a_damaged_result_is_named(tmp_path):
     ],
 )
 def test_a_wrongly_typed_result_is_named(tmp_path, change):
-    save_result(tmp_path, Result("x.whl", HASH, "gpu", "passed"))
+    save_evidence(tmp_path, Evidence("x.whl", HASH, "gpu", "passed"))
     (path,) = (tmp_path / EVIDENCE_FOLDER).iterdir()
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=rf"is damaged \({next(iter(change))}.*Delete it"):
-        load_results(tmp_path, HASH)
+        load_evidence(tmp_path, HASH)
 
 
 def trial(outcome, steps, environment=None, **fields):
     environment = {"python": "3.10"} if environment is None else environment
     fields = {"system": "linux-x86_64", "steps": tuple(steps.split())} | fields
-    return Result("x.whl", HASH, "imported", outcome, environment, **fields)
+    return Evidence("x.whl", HASH, "imported", outcome, environment, **fields)
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
@@ -90,9 +96,9 @@ def test_only_a_test_that_did_as_much_clears_a_failure(
     tmp_path, failure, later, is_cleared, is_copied
 ):
     usual = {"steps": "install imports smoke"}
-    save_result(tmp_path / "here", trial(**{"outcome": "failed"} | usual | failure))
+    save_evidence(tmp_path / "here", trial(**{"outcome": "failed"} | usual | failure))
     folder = tmp_path / ("elsewhere" if is_copied else "here")
-    save_result(folder, trial(**{"outcome": "passed"} | usual | later))
+    save_evidence(folder, trial(**{"outcome": "passed"} | usual | later))
     if is_copied:
         shutil.copytree(folder, tmp_path / "here", dirs_exist_ok=True)
     assert outcome(tmp_path / "here", "imported") == ("passed" if is_cleared else "failed")
@@ -100,13 +106,13 @@ def test_only_a_test_that_did_as_much_clears_a_failure(
 
 def test_a_stale_copy_neither_clears_nor_hides_a_later_failure(tmp_path):
     here, stale = tmp_path / "here", tmp_path / "stale"
-    save_result(here, trial("failed", "install"))
+    save_evidence(here, trial("failed", "install"))
     shutil.copytree(here, stale)
-    save_result(here, trial("passed", "install imports"))
+    save_evidence(here, trial("passed", "install imports"))
     shutil.copytree(stale, here, dirs_exist_ok=True)
     assert outcome(here, "imported") == "passed"
     shutil.copytree(here, stale, dirs_exist_ok=True)
-    save_result(here, trial("failed", "install"))
+    save_evidence(here, trial("failed", "install"))
     shutil.copytree(stale, here, dirs_exist_ok=True)
     assert outcome(here, "imported") == "failed"
 
@@ -118,7 +124,7 @@ def test_a_smoke_failure_of_the_first_release_needs_the_smoke_script(tmp_path, e
     (tmp_path / EVIDENCE_FOLDER).mkdir()
     path = tmp_path / EVIDENCE_FOLDER / f"{HASH}.imported.0.json"
     path.write_text(json.dumps(old | {"time": "2020-01-01T00:00:00+00:00"}))
-    save_result(tmp_path, trial("passed", "install libraries imports"))
+    save_evidence(tmp_path, trial("passed", "install libraries imports"))
     assert outcome(tmp_path, "imported") == "failed"
-    save_result(tmp_path, trial("passed", "install imports smoke"))
+    save_evidence(tmp_path, trial("passed", "install imports smoke"))
     assert outcome(tmp_path, "imported") == "passed"

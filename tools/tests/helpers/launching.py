@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import empty_folder
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile import sccache
 from wheelmill._build.compile.compilers import install_shim
 from wheelmill._build.compile.journal import Journal

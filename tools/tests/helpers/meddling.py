@@ -17,11 +17,11 @@ KILL = None
 # Each moment is the first call of a function.
 MOMENTS = {
     "the toolchain installs": "wheelmill._build.sources.sdist.build_venv",
-    "the compile starts": "wheelmill._build.compile.compiling.Cell._prepare",
-    "the wheel is repaired": "wheelmill._build.compile.compiling._repaired",
+    "the compile starts": "wheelmill._build.compile.runs.Cell._prepare",
+    "the wheel is repaired": "wheelmill._build.compile.runs._repaired",
     "an entry is sealed": "wheelmill._base.cache.write_seal",
     "the wheel is stamped": "wheelmill._build.finish.finishing.stamp",
-    "the gate's result is saved": "wheelmill._build.finish.finishing.save_result",
+    "the gate's result is saved": "wheelmill._build.finish.finishing.save_evidence",
     "the lock is asked for": "wheelmill._index.update.locked",
     "the site's files are copied": "wheelmill._index.site.read_metadata",
     "the catalog is written": "wheelmill._index.site.write_text",
@@ -64,7 +64,7 @@ FIXES = {
     "snapshot": _without_snapshot,
     "seals": _replacing("wheelmill._base.cache.damaged_files", lambda seal: []),
     "setting aside": _replacing("wheelmill._build.finish.delivery.set_aside", lambda file: None),
-    "standing evidence": _replacing("wheelmill._wheel.evidence.Result.omissions", lambda *_: []),
+    "standing evidence": _replacing("wheelmill._wheel.evidence.Evidence.omissions", lambda *_: []),
     "merging under the lock": _replacing("wheelmill._index.site.read_catalog", lambda site: None),
 }
 

@@ -9,9 +9,10 @@ import sys
 import textwrap
 import types
 
+import wheelmill
 from wheelmill._base.files import PAYLOADS
 from wheelmill._build.triton.shipment import Shipment
-from wheelmill._build.triton.stage import gpu_orders, write_front
+from wheelmill._build.triton.stage import gpu_orders
 from wheelmill._targets.gpus import Arch
 
 _HEAD = "import os\nimport torch\nimport triton\nimport triton.language as tl\n"
@@ -23,7 +24,7 @@ def write_package(site, name, **modules):
     """Each module gets the usual imports."""
     (package := site / name).mkdir(parents=True)
     (package / "__init__.py").touch()
-    write_front(package)
+    wheelmill.triton(package)
     for module, text in modules.items():
         marker = f"from {name}._precompiled import precompiled\n"
         (package / f"{module}.py").write_text(_HEAD + marker + textwrap.dedent(text))

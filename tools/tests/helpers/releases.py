@@ -15,7 +15,7 @@ from wheelmill._base.files import sha256_file
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.spelling import format_targets
-from wheelmill._wheel.evidence import Result, save_result
+from wheelmill._wheel.evidence import Evidence, save_evidence
 from wheelmill._wheel.record import BuildRecord
 
 ALL_GPUS = "8.0;9.0+PTX"
@@ -73,7 +73,7 @@ def metadata(
 
 def record_as_tested(path, levels=("inspected", "imported")):
     for level in levels:
-        save_result(path.parent, Result(path.name, sha256_file(path), level, "passed"))
+        save_evidence(path.parent, Evidence(path.name, sha256_file(path), level, "passed"))
 
 
 class Wheels:
@@ -142,7 +142,7 @@ class Project:
                 member.size = len(text)
                 archive.addfile(member, io.BytesIO(text.encode()))
         origin = {"commit": self.commit, "dirty": "false"}
-        save_result(self.dist, Result(path.name, sha256_file(path), "built", "passed", origin))
+        save_evidence(self.dist, Evidence(path.name, sha256_file(path), "built", "passed", origin))
 
 
 @pytest.fixture(scope="session")

@@ -97,6 +97,7 @@ class Remark:
     topic: str
     status: Status
     message: str
+    code: str | None = None  # of the gate's finding that it comes from
 
 
 def failures(remarks: list[Remark]) -> list[str]:

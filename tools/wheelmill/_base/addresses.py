@@ -24,11 +24,12 @@ def check_address(text: str, alternatives: tuple[str, ...] = ()) -> str:
         is_sound = False
     if not is_sound or not re.fullmatch(r"[!-~]+", text):
         choices = ", or ".join([*alternatives, "one that starts with https://"])
-        raise InputError(f"This is not a web address. Write {choices}.")
+        raise InputError("bad-address", f"This is not a web address. Write {choices}.")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InputError(
+            "login-in-address",
             "This address holds a login or a query, which logs and pages would show. "
-            "Remove that part, and keep credentials in the environment."
+            "Remove that part, and keep credentials in the environment.",
         )
     return text
 

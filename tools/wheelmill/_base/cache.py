@@ -13,9 +13,9 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, ReadWriteLock, Timeout
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import empty_folder, sha256_file, write_text
-from wheelmill._base.reporter import Reporter
 
 # Installed programs hold their own path, so a folder cannot be filled elsewhere and renamed.
 # This file, which lists the others, is written last instead, and touched at each use.

@@ -8,6 +8,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 from wheelmill._base.addresses import hide_logins
 
@@ -100,7 +101,8 @@ CREDENTIALS = _any_of(
 )
 # Anything shorter, such as `1` or `Release`, would be found all over a log.
 _SHORTEST_HIDDEN = 8
-_passed: dict[str, str] = {}  # each value that a package was given, and what is shown for it
+# Each value that a package was given during this call, and what is shown for it.
+PASSED: ContextVar[dict[str, str]] = ContextVar("passed")
 
 
 def inherited_env(*, only: str = ".+", without: str = "") -> dict[str, str]:
@@ -113,7 +115,7 @@ def inherited_env(*, only: str = ".+", without: str = "") -> dict[str, str]:
 
 
 def named_env(patterns: Sequence[str]) -> dict[str, str]:
-    """The variables that a package asks for. From now on, `redacted` hides their values.
+    """The variables that a package asks for. Until the call ends, `redacted` hides their values.
 
     A credential that wheelmill knows passes only by its full name, and never by a wildcard.
     """
@@ -124,13 +126,14 @@ def named_env(patterns: Sequence[str]) -> dict[str, str]:
         and (name in patterns or not re.fullmatch(CREDENTIALS, name))
     }
     for name, text in found.items():
-        _passed.update(dict.fromkeys(text.splitlines(), f"${name}"))
+        PASSED.get({}).update(dict.fromkeys(text.splitlines(), f"${name}"))
     return found
 
 
 def redactor(*secrets: str) -> Callable[[str], str]:
     """`redacted`, for many lines."""
-    shown = {value: text for value, text in _passed.items() if len(value) >= _SHORTEST_HIDDEN}
+    passed = PASSED.get({})
+    shown = {value: text for value, text in passed.items() if len(value) >= _SHORTEST_HIDDEN}
     credentials = list(inherited_env(only=CREDENTIALS).values())
     # A proxy is often written with no scheme, and so is not known for an address.
     credentials += re.findall(

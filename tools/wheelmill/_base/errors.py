@@ -2,18 +2,77 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
+
+JSON_SCHEMA = 1
+# Users' programs go by these, so none may change. docs/reference/errors.md explains each.
+ErrorCode = Literal[
+    "ambiguous",
+    "bad-address",
+    "bad-cuda",
+    "bad-gpu",
+    "bad-platform",
+    "bad-setting",
+    "bad-size",
+    "bad-syntax",
+    "bad-usage",
+    "bad-value",
+    "bad-version",
+    "cannot-read",
+    "cannot-write",
+    "conflict",
+    "damaged-file",
+    "duplicate",
+    "git-unusable",
+    "login-in-address",
+    "missing-key",
+    "missing-submodule",
+    "needs-torch",
+    "newer-format",
+    "no-index",
+    "no-sdist",
+    "no-such-torch",
+    "no-toolchain",
+    "no-version",
+    "no-wheels",
+    "not-a-project",
+    "nothing-to-slice",
+    "patch-failed",
+    "shallow-clone",
+    "stale-lock",
+    "too-large",
+    "unknown-key",
+    "unknown-name",
+    "unknown-origin",
+    "unsupported-gpu",
+    "would-overwrite",
+    "wrong-file",
+    "wrong-machine",
+]
 
 
 class WheelmillError(Exception):
     """An expected end, shown without a traceback. The message names the cause and the fix."""
 
     exit_code = 1
+    code: str = "failed"
+
+    def to_json(self) -> dict[str, object]:
+        """What a command's `--json` prints when it ends so."""
+        return {"schema": JSON_SCHEMA, "ok": False, "code": self.code, "error": str(self)}
 
 
 class InputError(WheelmillError):
     """Bad usage, or input that cannot be read."""
 
     exit_code = 2
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code: ErrorCode = code
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.code, str(self))
 
 
 class Postponed(Exception):

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+AnyPath = str | Path
+
 # 1980-01-01, the earliest time that a zip can hold. Every file that we build from or pack has it.
 EPOCH = 315532800
 

@@ -33,11 +33,13 @@ def check_git_answers(folder: Path) -> None:
     if not (top := next((place for place in places if _is_checkout(place)), None)):
         return
     if not shutil.which("git"):
-        raise InputError(f"{top} is a git checkout, but git is not on PATH. Install git.")
+        raise InputError(
+            "git-unusable", f"{top} is a git checkout, but git is not on PATH. Install git."
+        )
     result = capture(["git", "--no-optional-locks", "-C", folder, "ls-files", "--", ".git"])
     if result.returncode:
         reason = os.fsdecode(result.stderr).strip()
-        raise InputError(f"git cannot read the checkout {top}. It says:\n{reason}")
+        raise InputError("git-unusable", f"git cannot read the checkout {top}. It says:\n{reason}")
 
 
 def _is_checkout(folder: Path) -> bool:
@@ -154,7 +156,8 @@ def list_files(folder: Path, is_needed: Callable[[Path], bool]) -> list[str] | N
             names += [f"{name}/{inner}" for inner in list_files(folder / name, is_needed) or ()]
         elif is_needed(folder / name):
             raise InputError(
+                "missing-submodule",
                 f"The git submodule {folder / name} is not initialised, so its sources would be "
-                "missing. Run `git submodule update --init --recursive`."
+                "missing. Run `git submodule update --init --recursive`.",
             )
     return sorted(set(names))

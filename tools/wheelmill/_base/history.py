@@ -91,10 +91,14 @@ def copy_history(checkout: Path, git_dir: Path) -> History | None:
     shallow = checkout / ask("rev-parse", "--git-path", "shallow")
     if oldest := shallow.read_bytes() if shallow.is_file() else b"":
         (git_dir / "shallow").write_bytes(oldest)
-    refs = ask("for-each-ref", "--format=%(objectname) %(refname)").splitlines()
-    (git_dir / "packed-refs").write_bytes(os.fsencode("".join(f"{ref}\n" for ref in refs)))
+    refs = ask("for-each-ref", "--format=create %(refname) %(objectname)").splitlines()
+    _git(git_dir, "update-ref", "--stdin", given="".join(f"{ref}\n" for ref in refs))
+    _git(git_dir, "pack-refs", "--all")
     branch, commit = ask("symbolic-ref", "-q", "HEAD"), ask("rev-parse", "-q", "--verify", "HEAD")
-    (git_dir / "HEAD").write_bytes(os.fsencode(f"ref: {branch}\n" if branch else f"{commit}\n"))
+    head = (
+        ("symbolic-ref", "HEAD", branch) if branch else ("update-ref", "--no-deref", "HEAD", commit)
+    )
+    _git(git_dir, *head)
     staged = ask("ls-files", "-z", "--stage")
     _git(git_dir, "update-index", "-z", "--index-info", given=staged)
     # The copy has files in the place of links and of LFS pointers. That is no edit, which would

@@ -17,9 +17,9 @@ import requests
 import urllib3
 from remotezip import RemoteZip, RemoteZipError
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path
-from wheelmill._base.reporter import Reporter
 
 Login = tuple[str, str]
 _TIMEOUT = 60  # seconds

@@ -1,15 +1,15 @@
 """Run a tool with its output in a log, and leave none of its children behind."""
 
-import atexit
 import contextlib
-import functools
 import io
 import re
 import shlex
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
@@ -150,22 +150,35 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
+class Reaper:
+    """A process that kills what a call has started, should wheelmill itself be killed."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def tell(self, line: str) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            self._process = self._process or subprocess.Popen(
+                [sys.executable, "-P", reaper.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )
+            assert self._process.stdin is not None
+            self._process.stdin.write(f"{line}\n".encode())
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()  # every child has ended by now
+            self._process.communicate()
+
+
+REAPER: ContextVar[Reaper] = ContextVar("reaper")
+
+
 def _tell_reaper(line: str) -> None:
-    if sys.platform != "win32":
-        with contextlib.suppress(BrokenPipeError):
-            _reaper_input().write(f"{line}\n".encode())
-
-
-@functools.cache
-def _reaper_input() -> IO[bytes]:
-    process = subprocess.Popen(
-        [sys.executable, "-P", reaper.__file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-        start_new_session=True,
-    )
-    atexit.register(process.communicate)
-    assert process.stdin is not None
-    return process.stdin
+    if sys.platform != "win32" and (current := REAPER.get(None)):
+        current.tell(line)

@@ -27,8 +27,10 @@ class StoredFormat:
             if fields["schema"] <= self.schema:
                 return build(fields)
         except _DAMAGE as error:
-            raise DamagedError(f"{where} is damaged ({_cause(error)}). {self.remedy}") from None
-        raise InputError(f"{where} is from a newer wheelmill. Upgrade wheelmill.")
+            raise DamagedError(
+                "damaged-file", f"{where} is damaged ({_cause(error)}). {self.remedy}"
+            ) from None
+        raise InputError("newer-format", f"{where} is from a newer wheelmill. Upgrade wheelmill.")
 
     def to_json(self, fields: Mapping[str, object], indent: int = 2) -> str:
         return json.dumps({"schema": self.schema, **fields}, indent=indent) + "\n"

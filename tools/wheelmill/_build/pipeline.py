@@ -4,18 +4,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
+from wheelmill._base.calls import Result
 from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import copy_file, sha256_file
-from wheelmill._build.compile.compiling import Cell, Repaired
-from wheelmill._build.compile.sccache import CacheCounts
-from wheelmill._build.engines.choose import choose_engines
+from wheelmill._build.cell import Cell
+from wheelmill._build.compile.runs import Repaired
+from wheelmill._build.engines.choose import choose_engine
 from wheelmill._build.engines.protocol import Engine
 from wheelmill._build.finish import delivery
 from wheelmill._build.finish.finishing import Finisher
-from wheelmill._build.slicing.rewrite import UnsliceableError
 from wheelmill._build.sources.sdist import Sdist
 from wheelmill._gate.finding import Finding
 from wheelmill._plan.cells import compiled_for, leading_variant, sdist_maker
@@ -28,19 +28,36 @@ from wheelmill._targets.platform import Platform
 from wheelmill._targets.spelling import format_targets
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
-from wheelmill._wheel.evidence import Result, save_result
+from wheelmill._wheel.evidence import Evidence, save_evidence
+
+
+class BuiltWheel(NamedTuple):
+    wheel: str  # the file's name
+    title: str  # what to call it if there is no file
+    gpus: str
+    status: str  # built, up to date or failed
+    sliced: bool = False  # it was cut from a wider wheel's compile
+    path: Path | None = None
+    sha256: str | None = None
+    size: int | None = None
+    seconds: float = 0
+    cache_hits: int | None = None  # sccache's, if this wheel's build compiled with it
+    cache_misses: int | None = None
+    findings: tuple[Finding, ...] = ()  # the gate's warnings
+    error: str | None = None
 
 
 @dataclass(frozen=True)
-class Built:
-    variant: Variant
-    status: Literal["built", "up to date", "failed"]
-    path: Path | None = None
-    seconds: float = 0
-    counts: CacheCounts | None = None
-    findings: tuple[Finding, ...] = ()
-    error: str | None = None
-    is_slice: bool = False
+class Build(Result):
+    ok: bool  # no wheel failed
+    wheels: tuple[BuiltWheel, ...]
+    sdists: tuple[Path, ...]
+
+
+def _listed(variant: Variant, status: str) -> BuiltWheel:
+    python = f", Python {variant.own_python}" if variant.own_python else ""
+    title = f"{variant.name} {variant.full_version}, {variant.platform}{python}"
+    return BuiltWheel(variant.wheel, title, format_targets(variant.targets), status)
 
 
 @dataclass(frozen=True)
@@ -52,21 +69,22 @@ class Pipeline:
     # With no matrix to keep to, a wheel is named for the Pythons and torches that it serves.
     is_adhoc: bool = False
     is_clean: bool = False  # nothing that an earlier run made is used
+    _engines: dict[str, Engine] = field(default_factory=dict)
     _cells: dict[object, Cell] = field(default_factory=dict)
     _sdists: dict[str, Sdist] = field(default_factory=dict)  # by their makers' wheels
 
-    def build(self, variants: Sequence[Variant]) -> list[Built]:
+    def build(self, variants: Sequence[Variant]) -> list[BuiltWheel]:
         """The results, in the order of `variants`."""
         inputs = {variant.wheel: self._engine_for(variant).inputs() for variant in variants}
         try:
             self.dist.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             message = f"Cannot write to {self.dist}: {error.strerror}. Give another --output."
-            raise InputError(message) from None
+            raise InputError("cannot-write", message) from None
         self._note_overruled_torch(variants)
         for variant in variants:
             self._check_replaceable(variant)
-        # Now, since a build that is killed has no later chance.
+        # Old wheels go first, so that a killed build leaves none that passes for new.
         for variant in filter(self._may_be_outdated, variants):
             delivery.set_aside(self.dist / variant.wheel)
         names = list(dict.fromkeys(variant.name for variant in variants))
@@ -84,12 +102,16 @@ class Pipeline:
             self.toolbox.reporter.note(f"{packed.name} is unfit to publish: {sdist.why_unfit}.")
         origin = {"commit": commit.sha, "dirty": str(commit.dirty).lower()} if commit else {}
         copy_file(packed, destination)
-        save_result(self.dist, Result(packed.name, sha256_file(packed), "built", "passed", origin))
+        save_evidence(
+            self.dist, Evidence(packed.name, sha256_file(packed), "built", "passed", origin)
+        )
         delivery.discard_earlier(destination)
         return destination
 
     def _engine_for(self, variant: Variant) -> Engine:
-        return choose_engines(self.engine, [variant], self.toolbox)[variant.wheel]
+        if variant.wheel not in self._engines:
+            self._engines[variant.wheel] = choose_engine(self.engine, variant, self.toolbox)
+        return self._engines[variant.wheel]
 
     def _note_overruled_torch(self, variants: Sequence[Variant]) -> None:
         for variant in variants:
@@ -111,7 +133,7 @@ class Pipeline:
         old, commit = delivery.record_in(self.dist / variant.wheel), variant.package.commit()
         return not (old and commit and old.commit == commit.sha) or old.dirty or commit.dirty
 
-    def _result(self, variant: Variant, pins: tuple[Pin, ...]) -> Built:
+    def _result(self, variant: Variant, pins: tuple[Pin, ...]) -> BuiltWheel:
         started = time.monotonic()
         try:
             built = self._build(variant, pins)
@@ -120,8 +142,8 @@ class Pipeline:
             message = variant.package.tree.in_users_words(redacted(str(error)))
             if earlier := delivery.earlier_copy(self.dist / variant.wheel):
                 message += f"\nThe wheel of an earlier build was moved to {earlier}"
-            built = Built(variant, "failed", error=message)
-        return replace(built, seconds=time.monotonic() - started)
+            built = _listed(variant, "failed")._replace(error=message)
+        return built._replace(seconds=round(time.monotonic() - started, 2))
 
     def _sdist(self, variant: Variant) -> Sdist:
         maker = sdist_maker(variant, self.plan)
@@ -129,34 +151,31 @@ class Pipeline:
         sdist = Sdist(maker, self.toolbox, self.is_clean, is_published)
         return self._sdists.setdefault(maker.wheel, sdist)
 
-    def _build(self, variant: Variant, pins: tuple[Pin, ...]) -> Built:
-        sdist, engine = self._sdist(variant), self._engine_for(variant)
-        key = (sdist, engine.name, pins, variant.tag, variant.python, variant.torch)
-        cell = self._cells.setdefault(key, Cell(sdist, pins, self.toolbox, self.is_clean))
-        whole = compiled_for(variant, self.plan)
-        if whole is not variant:
-            reason = cell.why_not_sliced(variant, whole, self._engine_for)
-            if not reason:
-                try:
-                    return self._finish(variant, cell.compile(whole, self._engine_for(whole)), pins)
-                except UnsliceableError as error:
-                    reason = str(error)
-            gpus = format_targets(variant.targets)
-            message = f"{variant.name}: The wheel for {gpus} is compiled by itself, since {reason}."
-            self.toolbox.reporter.note_once(message, message)
-        return self._finish(variant, cell.compile(variant, engine), pins)
+    def _build(self, variant: Variant, pins: tuple[Pin, ...]) -> BuiltWheel:
+        cell = Cell(self._sdist(variant), pins, self._engine_for)
+        cell = self._cells.setdefault(variant.cell, cell)
+        return self._finish(
+            variant, cell.wheel_for(variant, compiled_for(variant, self.plan)), pins
+        )
 
-    def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> Built:
+    def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> BuiltWheel:
         if "torch-pin" in repaired.journal.adjustments and self.is_adhoc:
             package = replace(variant.package, torch_abi="none")
             variant = replace(variant, package=package, torch=None)
         variant = self._with_tag_of(repaired.wheel, variant)
         self._check_replaceable(variant)
         finisher = Finisher(variant, repaired, pins, self.toolbox, self.dist)
-        built = Built(variant, "built", finisher.destination, is_slice=finisher.is_slice)
-        if finisher.keep_earlier():
-            return replace(built, status="up to date", counts=repaired.counts)
-        return replace(built, findings=finisher.finish(), counts=repaired.counts)
+        is_kept, path, counts = finisher.keep_earlier(), finisher.destination, repaired.counts
+        findings = () if is_kept else finisher.finish()
+        return _listed(variant, "up to date" if is_kept else "built")._replace(
+            sliced=finisher.is_slice,
+            path=path,
+            sha256=sha256_file(path),
+            size=path.stat().st_size,
+            cache_hits=counts.hits if counts else None,
+            cache_misses=counts.misses if counts else None,
+            findings=tuple(replace(finding, wheel=variant.wheel) for finding in findings),
+        )
 
     def _with_tag_of(self, wheel: Path, variant: Variant) -> Variant:
         made = {f"{tag.interpreter}-{tag.abi}" for tag in WheelName.parse(wheel.name).tags}
@@ -180,5 +199,4 @@ class Pipeline:
 
 def _build_order(variant: Variant) -> tuple[object, ...]:
     """Cell by cell, with the widest wheel first: the rest are made from its compile."""
-    cell = (str(variant.label.cuda), variant.tag, str(variant.torch))
-    return (variant.platform != Platform.host(), cell, -len(variant.targets))
+    return (variant.platform != Platform.host(), variant.cell, -len(variant.targets))

@@ -1,18 +1,15 @@
-"""The flags that several commands share, and what they open.
+"""The flags that several commands share."""
 
-The matrix's modules are imported late, since `inspect` and `verify` seldom need them.
-"""
+from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from wheelmill._base.units import split_words
-from wheelmill._gate.promise import Promise
+import wheelmill
+from wheelmill._cli.output import TerminalReporter
 
-if TYPE_CHECKING:
-    from wheelmill._factory import Project
-
+MATRIX = Path("matrix.yaml")
 SUBJECT_HELP = "a wheel, a library, a folder, or an installed package's name or .dist-info"
 
 
@@ -25,22 +22,6 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_config(path: Path | None) -> Promise:
-    """What the file's [tool.wheelmill] table promises."""
-    if path is None:
-        return Promise()
-    from wheelmill._project.pyproject import Config, read_toml
-
-    declared = read_toml(path, Config).declared
-    return Promise(
-        gpu_exceptions=declared.gpu_exceptions,
-        stable_abi=declared.torch_abi and declared.torch_abi == "stable",
-        driver_waiver=declared.links_driver,
-        has_kernels=None if declared.kernels else False,
-        waivers=declared.waivers,
-    )
-
-
 def add_matrix_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--matrix", type=Path, metavar="FILE", help="the matrix to read (default: ./matrix.yaml)"
@@ -49,9 +30,7 @@ def add_matrix_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_list_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
     """A flag that may be repeated, or given several values parted by commas."""
-    parser.add_argument(
-        flag, action="extend", type=split_words, default=[], metavar=metavar, help=help
-    )
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=help)
 
 
 def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
@@ -60,8 +39,10 @@ def add_nightly_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_matrix(path: Path | None, is_verbose: bool = False) -> "Project":
-    from wheelmill._cli.progress import TerminalReporter
-    from wheelmill._factory import open_project
+def given(args: argparse.Namespace, names: str) -> dict[str, Any]:
+    """These flags, as the API's arguments of the same names. One that is absent has its default."""
+    return {name: value for name in names.split() if (value := vars(args).get(name)) is not None}
 
-    return open_project(path, TerminalReporter(is_verbose))
+
+def open_matrix(path: Path | None, is_verbose: bool = False) -> wheelmill.Project:
+    return wheelmill.Project.open(path or MATRIX, reporter=TerminalReporter(is_verbose))

@@ -1,5 +1,7 @@
 """The flags with which `build` and `shell` choose a project, and the levers on its build."""
 
+from __future__ import annotations
+
 import argparse
 import re
 import tomllib
@@ -7,15 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from wheelmill._base.errors import InputError
-from wheelmill._cli.flags import add_list_flag, add_matrix_flag, open_matrix
-from wheelmill._cli.progress import TerminalReporter
-from wheelmill._factory import Project, open_source
-from wheelmill._plan.selection import Scope, Selection
-from wheelmill._project.pyproject import ADJUSTMENTS
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.label import ALL
-from wheelmill._targets.spelling import parse_targets
+import wheelmill
+from wheelmill import InputError
+from wheelmill._cli.flags import add_list_flag, add_matrix_flag, given, open_matrix
+from wheelmill._cli.output import TerminalReporter
 
 _SOURCE_HELP = "a folder, an sdist, NAME==VERSION or a git address, to build with no matrix"
 # Each may be repeated: its flags, what it takes, and what it is.
@@ -26,7 +23,7 @@ _LEVERS = (
     (["--toolchain"], "PACKAGE", "add a conda-forge package, like libcublas-dev"),
     (["--patch"], "FILE", "apply a patch to a copy of the sources"),
     (["--extra-source"], "PLACE=SOURCE", "put files at that place in the project"),
-    (["--no-adjust"], "NAME", f"turn off an adjustment: {', '.join(ADJUSTMENTS)}"),
+    (["--no-adjust"], "NAME", "turn off something that is changed unasked, like strip"),
     (["--set"], "KEY=VALUE", "set any key of [tool.wheelmill], like kernels=false"),
 )
 
@@ -53,36 +50,24 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_chosen(
-    args: argparse.Namespace, platforms: Sequence[str] = (), scope: Scope = "labelled"
-) -> tuple[Project, Selection, tuple[Target, ...] | None]:
-    """The project, which of its wheels are meant, and the GPUs that override its own."""
-    selection = Selection(args.package, args.cuda, args.variant, platforms, args.torch, scope)
-    levers = _levers(args)
+def open_chosen(args: argparse.Namespace) -> tuple[wheelmill.Project, dict[str, Any]]:
+    """The project, and the arguments that choose among its wheels."""
+    levers, choice = _levers(args), given(args, "package cuda variant torch gpus platform scope")
     if args.source is None:
         if levers:
-            raise InputError(
-                f"The flag for '{next(iter(levers))}' goes with SOURCE. "
-                "In a matrix, set that key in the package's entry."
-            )
-        project = open_matrix(args.matrix, args.verbose)
-    else:
-        _check_source_flags(args, scope)
-        entry, reporter = {**levers, "source": args.source}, TerminalReporter(args.verbose)
-        project = open_source(entry, args.gpus, selection, reporter)
-        selection = Selection(platforms=[ALL])
-    return project, selection, None if args.gpus is None else parse_targets(args.gpus)
-
-
-def _check_source_flags(args: argparse.Namespace, scope: Scope) -> None:
+            advice = "In a matrix, set that key in the package's entry."
+            message = f"The flag for '{next(iter(levers))}' goes with SOURCE. {advice}"
+            raise InputError("bad-usage", message)
+        return open_matrix(args.matrix, args.verbose), choice
     flags = [flag for flag in ("matrix", "variant", "package") if getattr(args, flag)]
-    if flags or scope != "labelled":
-        raise InputError(
-            f"--{[*flags, scope][0]} chooses from a matrix, and SOURCE builds without one. "
-            "Drop either."
-        )
+    if flag := next(iter(flags), choice.get("scope")):
+        message = f"--{flag} chooses from a matrix, and SOURCE builds without one. Drop either."
+        raise InputError("bad-usage", message)
     if not args.cuda or not args.gpus:
-        raise InputError("Without a matrix, say what to build for, like `--cuda 12.8 --gpus 9.0`.")
+        message = "Without a matrix, say what to build for, like `--cuda 12.8 --gpus 9.0`."
+        raise InputError("bad-usage", message)
+    axes, reporter = given(args, "source cuda gpus torch platform"), TerminalReporter(args.verbose)
+    return wheelmill.Project.of_source(**axes, settings=levers, reporter=reporter), {}
 
 
 def _levers(args: argparse.Namespace) -> dict[str, Any]:
@@ -94,8 +79,8 @@ def _levers(args: argparse.Namespace) -> dict[str, Any]:
     settings: dict[str, list[str]] = {}
     for key, value in _pairs("-C", args.config_settings):
         settings.setdefault(key, []).append(value)
-    given = {
-        "python": args.python,
+    keys = {
+        "python": ",".join(args.python),
         "env": env,
         "config-settings": settings,
         "build-requires": args.build_requires,
@@ -106,7 +91,7 @@ def _levers(args: argparse.Namespace) -> dict[str, Any]:
         "gcc": args.gcc,
         "debug-symbols": args.debug_symbols,
     }
-    entry = {key: value for key, value in given.items() if value}
+    entry = {key: value for key, value in keys.items() if value}
     for key, value in _pairs("--set", args.set):
         _set(entry, key.removeprefix("tool.wheelmill."), _value(value))
     return entry
@@ -122,7 +107,9 @@ def _pairs(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
     for text in texts:
         key, has_value, value = text.partition("=")
         if not key.strip() or not has_value:
-            raise InputError(f"{flag} takes KEY=VALUE, not '{text}'. Add the part that it lacks.")
+            raise InputError(
+                "bad-usage", f"{flag} takes KEY=VALUE, not '{text}'. Add the part that it lacks."
+            )
         pairs.append((key.strip(), value))
     return pairs
 
@@ -134,7 +121,9 @@ def _value(text: str) -> object:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"--set cannot read {text} as TOML: {error}. Check its quotes.") from None
+        raise InputError(
+            "bad-usage", f"--set cannot read {text} as TOML: {error}. Check its quotes."
+        ) from None
 
 
 def _set(table: dict[str, Any], key: str, value: object) -> None:
@@ -143,7 +132,7 @@ def _set(table: dict[str, Any], key: str, value: object) -> None:
     outer = outer.replace("_", "-")
     if inner:
         if not isinstance(inside := table.setdefault(outer, {}), dict):
-            raise InputError(f"--set {key}: '{outer}' is no table. Drop '.{inner}'.")
+            raise InputError("bad-usage", f"--set {key}: '{outer}' is no table. Drop '.{inner}'.")
         table, outer = inside, inner
     if outer in table:
         parts = (table[outer], value)

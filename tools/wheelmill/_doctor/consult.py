@@ -1,25 +1,117 @@
 """Judge one wheel for a machine, or choose among the wheels of an index."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._advice.diagnosis import diagnose
-from wheelmill._advice.machine import Machine, Remark
+from wheelmill._advice.machine import Machine, Remark, failures
 from wheelmill._advice.torch_fit import diagnose_torch
+from wheelmill._base.calls import Result, Words, as_text, public
 from wheelmill._base.errors import InputError, StepError, suggest
+from wheelmill._base.files import AnyPath
+from wheelmill._doctor.describe import ListedMachine, describe_machine, list_machine
 from wheelmill._gate.finding import Finding
 from wheelmill._gate.judge import judge
 from wheelmill._gate.promise import Promise
-from wheelmill._index.advice import Advice, AutoAdvice, advise, advise_auto
-from wheelmill._index.catalog import CATALOG_FILE, SiteLocation, read_catalog
+from wheelmill._index.advice import (
+    Advice,
+    advise,
+    advise_auto,
+    describe_picks,
+    install_commands,
+)
+from wheelmill._index.catalog import (
+    CATALOG_FILE,
+    Catalog,
+    SiteLocation,
+    address_of,
+    locate,
+    read_catalog,
+)
+from wheelmill._index.entry import Entry
 from wheelmill._profile.profile import Profile, newest_symbol_version
 from wheelmill._profile.variant_fit import cuda_of_driver
+from wheelmill._targets.spelling import format_targets
 from wheelmill._wheel.facts import Facts
+from wheelmill._wheel.read import read_subject
 
 _GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")
+
+
+class JudgedWheel(NamedTuple):
+    name: str
+    ok: bool
+    remarks: tuple[Remark, ...]
+
+
+class Offer(NamedTuple):
+    wheel: str
+    variant: str  # the index that lists it, such as cu128-sm90
+    size: int
+    holds: str  # its GPU code, in words
+    pip: str  # the command that installs it
+    uv: str
+
+
+class AutoCommand(NamedTuple):
+    command: str
+    wheels: tuple[str, ...]  # what it takes here: several if the driver is not known
+    takes: str  # the same, in words
+
+
+class AdvisedPackage(NamedTuple):
+    name: str
+    version: str | None  # of its current release; none if all are yanked
+    auto: Mapping[str, AutoCommand] | None  # by each of uv and pip that would choose well
+    recommended: Offer | None
+    smallest: Offer | None
+    remarks: tuple[Remark, ...]  # what keeps even the recommended wheel off the GPU
+    also_fit: tuple[str, ...]  # other indexes with a wheel that runs
+    unfit: Mapping[str, tuple[str, ...]]  # indexes with none, by the reason
+    wheels: tuple[JudgedWheel, ...]
+
+
+@dataclass(frozen=True)
+class Diagnosis(Result):
+    ok: bool
+    machine: ListedMachine
+    wheels: tuple[JudgedWheel, ...] = ()
+    remarks: tuple[Remark, ...] = ()  # on the machine's torch, when nothing is named
+    packages: tuple[AdvisedPackage, ...] = ()  # with `index`
+
+
+@public
+def doctor(
+    *subjects: AnyPath,
+    index: AnyPath | None = None,
+    gpus: Words | None = None,
+    driver: str | None = None,
+    platform: str | None = None,
+    glibc: str | None = None,
+    python: str | None = None,
+    torch: str | None = None,
+) -> Diagnosis:
+    """Say whether wheels will run on a machine. With `index`, choose one of each named package."""
+    told = (gpus, driver, platform, glibc, python, torch)
+    machine = describe_machine(*(None if value is None else as_text(value) for value in told))
+    names, listed = list(map(str, subjects)), list_machine(machine)
+    if index:
+        catalog = _catalog_with(names, location := locate(str(index)))
+        site, wanted = address_of(location), map(canonicalize_name, names or catalog.names)
+        packages = tuple(_advised(name, catalog, machine, site) for name in dict.fromkeys(wanted))
+        is_ok = all(package.recommended and not package.remarks for package in packages)
+        return Diagnosis(is_ok, listed, packages=packages)
+    wheels = tuple(_judged(f.name, diagnose_facts(f, machine)) for f in map(read_subject, names))
+    on_torch = () if names else tuple(diagnose_torch(machine))
+    return Diagnosis(not on_torch and all(wheel.ok for wheel in wheels), listed, wheels, on_torch)
+
+
+def _judged(name: str, remarks: list[Remark]) -> JudgedWheel:
+    return JudgedWheel(name, not failures(remarks), tuple(remarks))
 
 
 def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
@@ -65,10 +157,13 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
         message = message[: message.rfind(". ") + 1] or message
     if finding.needs_torch and not machine.torch:
         message = "It imports torch without requiring it. None was found or given with --torch."
-        return Remark(finding.check, "unknown", message)
+        return Remark(finding.check, "unknown", message, finding.code)
     stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
     return Remark(
-        finding.check, "fails" if finding.stops_import or stops_here else "warning", message
+        finding.check,
+        "fails" if finding.stops_import or stops_here else "warning",
+        message,
+        finding.code,
     )
 
 
@@ -80,25 +175,52 @@ def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
     return finding.check == "driver-link" and not machine.driver and not machine.devices
 
 
-def consult_index(
-    site: SiteLocation, names: Sequence[str], machine: Machine
-) -> dict[str, tuple[Advice, AutoAdvice]]:
-    """Advice on the current release of each package that is named, or else of all."""
+def _catalog_with(names: Sequence[str], site: SiteLocation) -> Catalog:
     try:
         catalog = read_catalog(site)
     except StepError as error:
-        raise InputError(str(error)) from None
+        raise InputError("no-index", str(error)) from None
     if not catalog:
-        raise InputError(
-            f"{site} has no {CATALOG_FILE}. Give the address of the index's front page, "
-            "not of one variant."
-        )
+        advice = "Give the address of the index's front page, not of one variant."
+        raise InputError("no-index", f"{site} has no {CATALOG_FILE}. {advice}")
     for name in names:
         if canonicalize_name(name) not in catalog.names:
-            raise InputError(f"The index has no package '{name}'. {suggest(name, catalog.names)}")
-    wanted = map(canonicalize_name, names or catalog.names)
-    advices = {name: advise(catalog.current(name), machine) for name in wanted}
-    return {
-        name: (advice, advise_auto(catalog.current_auto(name), advice))
-        for name, advice in advices.items()
-    }
+            message = f"The index has no package '{name}'. {suggest(name, catalog.names)}"
+            raise InputError("unknown-name", message)
+    return catalog
+
+
+def _advised(name: str, catalog: Catalog, machine: Machine, site: str) -> AdvisedPackage:
+    advice = advise(catalog.current(name), machine)
+    auto, commands = advise_auto(catalog.current_auto(name), advice), {}
+    for tool in ("uv", "pip") if advice.ok else ():
+        if (picks := auto.picks_of(tool)) and not picks[0].source.is_pure:
+            command = install_commands(picks[0].copy, site, advice.torch_pin(picks[0].source))[tool]
+            files = tuple(pick.copy.file for pick in picks)
+            commands[tool] = AutoCommand(command, files, describe_picks(picks))
+    first, smallest = advice.recommended, advice.smallest or advice.recommended
+    others = (e for e in advice.entries if e.profile.code and e not in (first, smallest))
+    return AdvisedPackage(
+        name=name,
+        version=str(advice.entries[0].wheel.release) if advice.entries else None,
+        auto=commands or None,
+        recommended=_offer(first, advice, site) if first else None,
+        smallest=_offer(smallest, advice, site) if smallest else None,
+        remarks=tuple(advice.obstacles),
+        also_fit=_index_names(filter(advice.fits, others)),
+        unfit={reason: _index_names(each) for reason, each in advice.unfit_by_reason().items()},
+        wheels=tuple(_judged(*pair) for pair in advice.remarks.items()),
+    )
+
+
+def _offer(entry: Entry, advice: Advice, site: str) -> Offer:
+    holds = f"for GPUs {format_targets(entry.profile.code, ', ')}"
+    if not advice.has_code(entry):
+        compiles = entry.profile.compiles_at_run_time
+        holds = "which compiles its kernels as it runs" if compiles else "with no GPU code"
+    commands = install_commands(entry, site, advice.torch_pin(entry))
+    return Offer(entry.file, entry.wheel.index_name, entry.size, holds, **commands)
+
+
+def _index_names(entries: Iterable[Entry]) -> tuple[str, ...]:
+    return tuple(sorted({entry.wheel.index_name for entry in entries}))

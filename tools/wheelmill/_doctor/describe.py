@@ -4,10 +4,12 @@ import re
 import sys
 import sysconfig
 from platform import python_version
+from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
 from wheelmill._advice.machine import Machine, Torch
+from wheelmill._base.calls import text_of
 from wheelmill._base.errors import InputError
 from wheelmill._targets.driver import Device, detect_devices, driver_version
 from wheelmill._targets.gpus import MODEL_OF
@@ -21,6 +23,29 @@ _PLATFORMS = (
     *(Platform("macos", machine) for machine in ("arm64", "x86_64")),
     *(Platform("musllinux", machine) for machine in ("x86_64", "aarch64")),
 )
+
+
+class ListedGpu(NamedTuple):
+    name: str
+    capability: str
+
+
+class ListedMachine(NamedTuple):
+    gpus: tuple[ListedGpu, ...]
+    platform: str
+    driver: str | None
+    glibc: str | None
+    python: str | None
+    torch: str | None
+    is_free_threaded: bool
+
+
+def list_machine(machine: Machine) -> ListedMachine:
+    gpus = tuple(ListedGpu(gpu.name, str(gpu.arch)) for gpu in machine.devices)
+    versions = {key: text_of(getattr(machine, key)) for key in ListedMachine._fields[2:-1]}
+    return ListedMachine(
+        gpus, str(machine.platform), **versions, is_free_threaded=machine.is_free_threaded
+    )
 
 
 def describe_machine(
@@ -53,7 +78,9 @@ def describe_machine(
 
 def _parse(text: str, pattern: str, what: str, example: str) -> Version:
     if not re.fullmatch(pattern, text.strip(), re.ASCII):
-        raise InputError(f"'{text}' is not a {what} version. Write one like {example}.")
+        raise InputError(
+            "bad-version", f"'{text}' is not a {what} version. Write one like {example}."
+        )
     return Version(text)
 
 
@@ -64,7 +91,7 @@ def _parse_torch(text: str) -> Torch | None:
         return Torch.named(Version(text))
     except InvalidVersion:
         message = f"'{text}' is not a torch version. Write one like 2.10.0+cu128, or {NONE}."
-        raise InputError(message) from None
+        raise InputError("bad-version", message) from None
 
 
 def _parse_devices(text: str) -> tuple[Device, ...]:

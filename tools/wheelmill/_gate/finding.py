@@ -6,6 +6,8 @@ from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 
+from wheelmill._wheel.record import FINDING_CODES
+
 Severity = Literal["error", "warning"]
 
 
@@ -13,7 +15,7 @@ Severity = Literal["error", "warning"]
 class Finding:
     """The message says what is wrong, where, what the user would see, and the fix."""
 
-    check: str
+    code: str  # CHECK/KIND
     severity: Severity
     path: str  # a member, a file in the source folder, or the wheel's own name
     message: str
@@ -24,14 +26,24 @@ class Finding:
     needs_torch: bool = False  # the import stops where the user has not installed one
     cause: str | None = None  # findings with the same are shown once; by default, the same words
     other_paths: tuple[str, ...] = ()  # of those that it stands for
+    wheel: str = ""
+    reason: str | None = None  # why it is waived
+
+    def __post_init__(self) -> None:
+        assert self.code in FINDING_CODES, self.code
+
+    @property
+    def check(self) -> str:
+        return self.code.partition("/")[0]
 
     def __str__(self) -> str:
         place = "" if self.path in self.message else f"{self.path}: "
-        return f"[{self.check}] {place}{self.message}"
+        return f"[{self.code}] {place}{self.message}"
 
     def to_json(self) -> dict[str, object]:
-        fields = {key: getattr(self, key) for key in ("check", "severity", "path", "message")}
-        return fields | ({"other_paths": self.other_paths} if self.other_paths else {})
+        keys = ["code", "check", "severity", "wheel", "path", "message"]
+        keys += (key for key in ("other_paths", "source_line", "reason") if getattr(self, key))
+        return {key: getattr(self, key) for key in keys}
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,7 @@ class Skipped:
 
     check: str
     reason: str
+    wheel: str = ""
 
 
 Outcomes = Iterator[Finding | Skipped]

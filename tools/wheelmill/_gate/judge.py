@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
+from wheelmill._base.calls import Result
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks import (
     cuda_versions,
@@ -42,35 +45,27 @@ _ERROR_FROM = {
 }
 
 
-@dataclass(frozen=True)
-class Waived:
-    finding: Finding
-    reason: str
-
-    def to_json(self) -> dict[str, object]:
-        return {**self.finding.to_json(), "reason": self.reason}
-
-
 def apply_waivers(
     findings: Sequence[Finding], skipped: Sequence[Skipped], waivers: Sequence[Waiver], wheel: str
-) -> tuple[list[Finding], list[Waived]]:
+) -> tuple[list[Finding], list[Finding]]:
     """The findings that stand, stale waivers among them, and those that do not."""
     standing, waived = list(findings), []
     for waiver in waivers:
         covered = [finding for finding in standing if _covers(waiver, finding)]
         standing = [finding for finding in standing if not _covers(waiver, finding)]
-        waived += [Waived(finding, printable(waiver.reason)) for finding in _folded(covered)]
+        waived += [replace(f, reason=printable(waiver.reason)) for f in _folded(covered)]
     # What a skipped check would have found is not known. Nor is what another wheel's compile did.
     unknown = {COMPILE_CHECK, *(skip.check for skip in skipped)}
     for waiver in waivers:
-        if waiver.check not in unknown and not any(_covers(waiver, f) for f in findings):
+        is_used = any(_covers(waiver, finding) for finding in findings)
+        if not is_used and waiver.check.partition("/")[0] not in unknown:
             standing.append(_stale(waiver, wheel))
     return standing, waived
 
 
 def _covers(waiver: Waiver, finding: Finding) -> bool:
     return (
-        waiver.check == finding.check
+        waiver.check in (finding.check, finding.code)
         and (not waiver.path or path_matches(finding.path, waiver.path))
         and (not waiver.words or waiver.words in finding.message)
     )
@@ -82,14 +77,14 @@ def _stale(waiver: Waiver, wheel: str) -> Finding:
         f"The waiver for {selectors} matches no finding. A stale waiver can hide a new fault. "
         "Correct it or remove it."
     )
-    return Finding("hygiene", "warning", wheel, message)
+    return Finding("hygiene/stale-waiver", "warning", wheel, message)
 
 
 @dataclass(frozen=True)
 class Verdict:
     findings: tuple[Finding, ...]  # errors first
     skipped: tuple[Skipped, ...]
-    waived: tuple[Waived, ...]
+    waived: tuple[Finding, ...]
     plugins: frozenset[str]  # libraries and programs that importing never loads
 
     @property
@@ -100,12 +95,43 @@ class Verdict:
     def ok(self) -> bool:
         return not self.errors
 
-    @property
-    def passed(self) -> tuple[str, ...]:
-        """The checks that ran in full and found no error."""
-        unproved = {error.check for error in self.errors} | {skip.check for skip in self.skipped}
-        unproved |= {row.finding.check for row in self.waived if row.finding.severity == "error"}
-        return tuple(name for name in CHECK_NAMES if name not in unproved)
+    def outcome_of(self, check: str) -> str:
+        """A check has passed if it ran in full and found no error."""
+        ways = {
+            "failed": [error.check for error in self.errors],
+            "waived": [finding.check for finding in self.waived if finding.severity == "error"],
+            "skipped": [skip.check for skip in self.skipped],
+        }
+        return next((outcome for outcome in ways if check in ways[outcome]), "passed")
+
+
+class VerifiedWheel(NamedTuple):
+    name: str  # as `wheel` gives it in each finding
+    ok: bool
+    checks: Mapping[str, str]  # by each check's name: passed, failed, waived or skipped
+    source: Path | None  # the folder that a finding with a `source_line` lies in
+
+
+@dataclass(frozen=True)
+class Verification(Result):
+    ok: bool  # no finding is an error
+    findings: tuple[Finding, ...]  # wheel by wheel, errors first
+    skipped: tuple[Skipped, ...]
+    waived: tuple[Finding, ...]
+    wheels: tuple[VerifiedWheel, ...]
+
+
+def gathered(verdicts: Mapping[str, tuple[Verdict, Path | None]]) -> Verification:
+    """`verdicts` has each wheel's by its name, with the folder of its sources."""
+    findings, skipped, waived, wheels = [], [], [], []
+    for name, (verdict, source) in verdicts.items():
+        findings += [replace(finding, wheel=name) for finding in verdict.findings]
+        skipped += [replace(skip, wheel=name) for skip in verdict.skipped]
+        waived += [replace(finding, wheel=name) for finding in verdict.waived]
+        checks = {check: verdict.outcome_of(check) for check in CHECK_NAMES}
+        wheels.append(VerifiedWheel(name, verdict.ok, checks, source))
+    is_ok = all(wheel.ok for wheel in wheels)
+    return Verification(is_ok, tuple(findings), tuple(skipped), tuple(waived), tuple(wheels))
 
 
 def judge(facts: Facts, promise: Promise) -> Verdict:
@@ -172,7 +198,7 @@ def _folded(findings: Iterable[Finding]) -> Iterator[Finding]:
         is_particular = "\n" in finding.message or finding.source_line
         cause = finding.cause or finding.message.replace(finding.path, "")
         effect = (finding.severity, finding.stops_import, finding.is_on_import_path)
-        key = (finding.check, effect, finding.needs_python, finding if is_particular else cause)
+        key = (finding.code, effect, finding.needs_python, finding if is_particular else cause)
         groups.setdefault(key, []).append(finding)
     for first, *rest in groups.values():
         if others := tuple(dict.fromkeys(f.path for f in rest if f.path != first.path)):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from wheelmill._base.files import AnyPath
 from wheelmill._gate.finding import Finding
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
@@ -13,6 +14,7 @@ from wheelmill._wheel.record import GpuException, Waiver
 
 if TYPE_CHECKING:  # the plan imports pydantic, which `verify` is too short for
     from wheelmill._plan.variant import Variant
+    from wheelmill._project.pyproject import Declarations
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,34 @@ class Promise:
     is_full_list: bool = True  # False where `targets` come from a label such as sm80
 
     @classmethod
-    def of(cls, variant: "Variant") -> Self:
+    def declared_by(cls, declared: "Declarations") -> Self:
+        """What a [tool.wheelmill] table promises."""
         return cls(
+            gpu_exceptions=declared.gpu_exceptions,
+            stable_abi=declared.torch_abi and declared.torch_abi == "stable",
+            driver_waiver=declared.links_driver,
+            has_kernels=None if declared.kernels else False,
+            waivers=declared.waivers,
+        )
+
+    @classmethod
+    def in_file(cls, config: AnyPath | None) -> Self:
+        if config is None:
+            return cls()
+        from wheelmill._project.pyproject import Config, read_toml
+
+        return cls.declared_by(read_toml(Path(config), Config).declared)
+
+    @classmethod
+    def of(cls, variant: "Variant") -> Self:
+        return replace(
+            cls.declared_by(variant.package.declared),
             targets=variant.targets,
             cuda=variant.label.cuda,
-            gpu_exceptions=variant.package.declared.gpu_exceptions,
             size_budget=variant.size_budget,
             source=variant.package.folder,
             stable_abi=variant.package.stable_abi,
-            driver_waiver=variant.package.declared.links_driver,
             has_kernels=variant.package.declared.kernels,
-            waivers=variant.package.declared.waivers,
         )
 
     @property

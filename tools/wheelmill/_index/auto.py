@@ -5,7 +5,6 @@ and keep in it only what no installer can choose by: the torch, and the CUDA lib
 must be loaded with (`Entry.auto_version`).
 """
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import WheelmillError, listing
 from wheelmill._base.files import atomic_path
-from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import Catalog, merged, read_catalog
 from wheelmill._index.entry import SOURCE_FILE, AutoEntry, Entry
 from wheelmill._profile.variant_fit import offered_gpus, properties_for
@@ -25,7 +24,7 @@ from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._targets.wheel_variants import VARIANT_FILE, Properties, write_variants
 from wheelmill._wheel.dist import DistFile, read_metadata
-from wheelmill._wheel.pack import read_info_file, repack, with_version
+from wheelmill._wheel.pack import read_info_file, repack, with_fields
 
 
 @dataclass(frozen=True)
@@ -195,10 +194,9 @@ def auto_files_of_release(
 
 def _write_copy(copy: Copy, source: DistFile, output: Path) -> None:
     wheel_file = read_info_file(source.path, "WHEEL") or b""
-    wheel_file = re.sub(rb"(?mi)^Build:.*\n?", b"", wheel_file).rstrip() + b"\n"
     files = {
-        "METADATA": with_version(read_metadata(source.path), str(copy.version)),
-        "WHEEL": wheel_file + (f"Build: {copy.build}\n".encode() if copy.build else b""),
+        "METADATA": with_fields(read_metadata(source.path), Version=[str(copy.version)]),
+        "WHEEL": with_fields(wheel_file, Build=[str(copy.build)] if copy.build else []),
         SOURCE_FILE: f"{source.name}\n".encode(),
     }
     if copy.variant:

@@ -90,8 +90,9 @@ class Catalog(BaseModel, frozen=True):
         named = self._named(what)
         if reason and (found := _NOT_TEXT.search(reason)):
             raise InputError(
+                "bad-value",
                 f"The reason is not plain text: it holds {found[0]!a} at position "
-                f"{found.start() + 1}. Write it in UTF-8, with no control characters."
+                f"{found.start() + 1}. Write it in UTF-8, with no control characters.",
             )
         # Later than every decision so far, even if the machine that took one had a fast clock.
         earlier = (e.yank_decided + timedelta.resolution for e in self.files if e.yank_decided)
@@ -104,17 +105,22 @@ class Catalog(BaseModel, frozen=True):
         entries = [e for e in self.files if not name or e.wheel.name == canonicalize_name(name)]
         if name and not entries:
             names = sorted({entry.wheel.name for entry in self.files})
-            raise InputError(f"The index has no package '{name}'. {suggest(name, names)}")
+            raise InputError(
+                "unknown-name", f"The index has no package '{name}'. {suggest(name, names)}"
+            )
         named = [e for e in entries if version == e.file or version in _versions_of(e)]
         if not named:
             start = name and f"{name}=="
             known = dict.fromkeys(start + text for e in entries for text in _versions_of(e))
-            raise InputError(f"The index has no version or file '{what}'. {suggest(what, known)}")
+            raise InputError(
+                "unknown-name", f"The index has no version or file '{what}'. {suggest(what, known)}"
+            )
         choices = sorted({f"{entry.wheel.name}=={version}" for entry in named})
         if len(choices) > 1:
             raise InputError(
+                "ambiguous",
                 f"{len(choices)} packages have the version {version}, so nothing was changed. "
-                f"Name the one that you mean: {', '.join(choices)}."
+                f"Name the one that you mean: {', '.join(choices)}.",
             )
         return named
 
@@ -177,12 +183,15 @@ def read_catalog(location: SiteLocation) -> Catalog | None:
     except FileNotFoundError:
         if pages:
             raise DamagedError(
+                "damaged-file",
                 f"{location} holds pages ({pages[0].relative_to(location)}) but no {CATALOG_FILE}, "
-                f"which lists its releases. Restore that file, name another folder, or {REBUILD}."
+                f"which lists its releases. Restore that file, name another folder, or {REBUILD}.",
             ) from None
         return None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Name an index's folder.") from None
+        raise InputError(
+            "cannot-read", f"Cannot read {path}: {error.strerror}. Name an index's folder."
+        ) from None
 
 
 def intact_catalog(location: SiteLocation) -> Catalog | None:

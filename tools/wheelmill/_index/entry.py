@@ -25,7 +25,7 @@ from wheelmill._targets.label import AUTO, WheelName, torch_label
 from wheelmill._targets.platform import ANY_PLATFORM, Platform
 from wheelmill._targets.wheel_variants import Properties
 from wheelmill._wheel.dist import DistFile, read_metadata
-from wheelmill._wheel.evidence import Level, Result
+from wheelmill._wheel.evidence import Evidence, Level
 from wheelmill._wheel.pack import read_info_file
 
 METADATA_SUFFIX = ".metadata"
@@ -82,7 +82,9 @@ class Entry(BaseModel, frozen=True):
     def of(cls, wheel: DistFile) -> Self:
         summary = wheel.distribution.summary
         if not _FILE_NAME.fullmatch(wheel.name):
-            raise InputError(f"{wheel.facts.name} has characters that no wheel has. Rename it.")
+            raise InputError(
+                "wrong-file", f"{wheel.facts.name} has characters that no wheel has. Rename it."
+            )
         passed = (result for result in wheel.results if result.outcome == "passed")
         return cls(
             file=wheel.name,
@@ -171,8 +173,9 @@ def read_auto_entry(wheel: DistFile) -> AutoEntry:
     source = (read_info_file(wheel.path, SOURCE_FILE) or b"").decode("ascii", "replace").strip()
     if not _FILE_NAME.fullmatch(source):
         raise InputError(
+            "wrong-file",
             f"{wheel.facts.name} has the local version +{AUTO}, which is kept for the copies that "
-            "`wheelmill index` makes. Give it another."
+            "`wheelmill index` makes. Give it another.",
         )
     properties = wheel.distribution.variant_properties
     return AutoEntry(**dict(Entry.of(wheel)), source=source, properties=properties)
@@ -184,7 +187,7 @@ def _order_of_decision(entry: Entry) -> tuple[datetime, bool, str]:
     return (decided, entry.yanked is not None, entry.yanked or "")
 
 
-def _passed_test(result: Result) -> PassedTest:
+def _passed_test(result: Evidence) -> PassedTest:
     found = result.environment
     words = {"gpu": "{}", "python": "Python {}", "torch": "torch {}", "emulator": "under {}"}
     places = (word.format(found[key]) for key, word in words.items() if found.get(key))

@@ -14,9 +14,9 @@ from pypi_simple import Link, RepositoryPage, UnsupportedRepoVersionError
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, is_address
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import sha256_file
-from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import Catalog, SiteAddress, SiteLocation, intact_catalog, merged
 from wheelmill._index.entry import read_entry
 from wheelmill._wheel.dist import DistFile
@@ -90,7 +90,9 @@ def _links(site: SiteLocation, page: str) -> list[Link] | None:
     try:
         return None if content is None else RepositoryPage.from_html(content, None, "utf-8").links
     except (UnsupportedRepoVersionError, ValueError):
-        raise InputError(f"{site} is not a site of `wheelmill index`. Name another.") from None
+        raise InputError(
+            "no-index", f"{site} is not a site of `wheelmill index`. Name another."
+        ) from None
 
 
 def _read_page(site: SiteLocation, page: str) -> bytes | None:
@@ -109,7 +111,9 @@ def recover_catalog(
         intact_catalog(site) or _from_pages(site, sites, wheels, reporter) for site in sites
     ]
     if previous and not catalogs[0].wheels:
-        raise InputError(f"{previous} shows no release. Give its front page or its folder.")
+        raise InputError(
+            "no-index", f"{previous} shows no release. Give its front page or its folder."
+        )
     return merged(*catalogs)
 
 

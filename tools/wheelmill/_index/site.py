@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
-from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     Catalog,

@@ -4,64 +4,101 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
+from wheelmill._base.addresses import as_folder, check_address
+from wheelmill._base.calls import Redacting, Reporter, Result, Words, public
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import atomic_path
+from wheelmill._base.files import AnyPath, atomic_path
 from wheelmill._base.http import UnreachableError
-from wheelmill._base.reporter import Reporter
 from wheelmill._index.auto import make_auto_files
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     REBUILD,
     Catalog,
     SiteLocation,
+    address_of,
+    by_index,
+    locate,
     merged,
     read_catalog,
 )
 from wheelmill._index.entry import METADATA_SUFFIX, Entry, read_auto_entry, read_entry
 from wheelmill._index.recovery import recover_catalog
 from wheelmill._index.site import caught_up, linked_to, locked, write_site
+from wheelmill._targets.label import AUTO
 from wheelmill._wheel.dist import DistFile, read_metadata, read_wheels
 
 
+class ListedIndex(NamedTuple):
+    variant: str  # such as cu128-sm90
+    url: str
+    files: tuple[str, ...]
+    yanked: tuple[str, ...]
+
+
 @dataclass(frozen=True)
-class Change:
-    dist: Path | None = None
-    previous: SiteLocation | None = None  # another site whose releases are kept too
-    url: str | None = None
-    files_url: str | None = None
-    yanks: Sequence[tuple[str, str | None]] = ()  # each with its reason, or None to take it back
-    rebuild: bool = False  # take what the sites hold from their pages and files
-    auto: bool = True
-    auto_files: Path | None = None  # where the new files of `auto` are kept, for an upload
+class Site(Result):
+    ok: bool
+    indexes: tuple[ListedIndex, ...]
+    auto: ListedIndex | None  # the index from which the installer chooses
 
 
-def update_site(folder: Path, change: Change, reporter: Reporter) -> Catalog:
-    wheels = _fit_to_list(change.dist, reporter) if change.dist else []
-    if change.rebuild:
-        catalog = recover_catalog(folder, change.previous, wheels, reporter)
+@public
+def index(
+    dist: AnyPath | None = None,
+    *,
+    output: AnyPath,
+    url: str | None = None,
+    files_url: str | None = None,
+    previous: AnyPath | None = None,
+    yank: Words = (),
+    reason: str | None = None,
+    unyank: Words = (),
+    auto: bool = True,
+    auto_files: AnyPath | None = None,
+    rebuild: bool = False,
+    reporter: Reporter | None = None,
+) -> Site:
+    """Write a static site from which pip and uv install the wheels, or add to one."""
+    if reason is not None and not yank:
+        raise InputError("bad-usage", "--reason explains a yank. Add --yank NAME==VERSION.")
+    folder, reporter = Path(output), Redacting(reporter)
+    earlier = locate(str(previous)) if previous else None
+    url, files_url = (text and as_folder(check_address(text)) for text in (url, files_url))
+    wheels = _fit_to_list(Path(dist), reporter) if dist else []
+    if rebuild:
+        catalog = recover_catalog(folder, earlier, wheels, reporter)
     else:
-        catalog = merged(_previous_catalog(change.previous), read_catalog(folder))
+        catalog = merged(_previous_catalog(earlier), read_catalog(folder))
     if not wheels and not catalog.wheels:
-        raise InputError(f"{folder} holds no index yet. Name a folder of wheels to add.")
-
-    catalog = catalog.adding(_entries(wheels, change.files_url, reporter))
-    catalog = catalog.model_copy(update={"url": change.url or catalog.url})
-    for what, reason in change.yanks:
-        catalog = catalog.yanking(what, reason)
+        raise InputError(
+            "no-index", f"{folder} holds no index yet. Name a folder of wheels to add."
+        )
+    catalog = catalog.adding(_entries(wheels, files_url, reporter))
+    catalog = catalog.model_copy(update={"url": url or catalog.url})
+    for names, why in ((yank, reason or ""), (unyank, None)):
+        for what in [names] if isinstance(names, str) else names:
+            catalog = catalog.yanking(what, why)
     with locked(folder, reporter), tempfile.TemporaryDirectory() as scratch:
         # Which copies are made depends on those that the site has.
-        catalog = caught_up(catalog, folder, change.rebuild)
-        copies = []
-        if change.auto:
-            copies = make_auto_files(catalog, wheels, change.auto_files or Path(scratch), reporter)
-        catalog = catalog.adding(_auto_entries(copies, change, reporter))
-        files = [*wheels, *copies]
-        catalog = write_site(folder, catalog, files, change.previous, reporter, change.rebuild)
+        catalog, place = caught_up(catalog, folder, rebuild), Path(auto_files or scratch)
+        copies = make_auto_files(catalog, wheels, place, reporter) if auto else []
+        catalog = catalog.adding(_auto_entries(copies, auto_files, files_url, reporter))
+        catalog = write_site(folder, catalog, [*wheels, *copies], earlier, reporter, rebuild)
     if not catalog.url:
         reporter.note("With no --url, the front page needs JavaScript to know its own address.")
-    return catalog
+    return _site(catalog, catalog.url or address_of(folder))
+
+
+def _site(catalog: Catalog, url: str) -> Site:
+    listed = {}
+    for name, entries in sorted(by_index(catalog.offered).items()):
+        yanked = tuple(entry.file for entry in entries if entry.yanked is not None)
+        listed[name] = ListedIndex(name, f"{url}{name}/", tuple(e.file for e in entries), yanked)
+    auto = listed.pop(AUTO, None)
+    return Site(True, tuple(listed.values()), auto)
 
 
 def _entries(wheels: Sequence[DistFile], files_url: str | None, reporter: Reporter) -> list[Entry]:
@@ -72,20 +109,25 @@ def _entries(wheels: Sequence[DistFile], files_url: str | None, reporter: Report
         return [linked_to(entry, files_url + quote(entry.file), reporter) for entry in entries]
 
 
-def _auto_entries(copies: Sequence[DistFile], change: Change, reporter: Reporter) -> list[Entry]:
+def _auto_entries(
+    copies: Sequence[DistFile],
+    auto_files: AnyPath | None,
+    files_url: str | None,
+    reporter: Reporter,
+) -> list[Entry]:
     """Nobody can have uploaded the copies before a first run has made them."""
-    for copy in copies if change.auto_files else ():
+    for copy in copies if auto_files else ():
         with atomic_path(copy.path.with_name(copy.name + METADATA_SUFFIX)) as partial:
             partial.write_bytes(read_metadata(copy.path))
     try:
-        return _entries(copies, change.files_url, reporter)
+        return _entries(copies, files_url, reporter)
     except UnreachableError:
         raise
     except StepError as error:
-        where = f"in {change.auto_files}" if change.auto_files else "that --auto-files DIR writes"
+        where = f"in {auto_files}" if auto_files else "that --auto-files DIR writes"
         reporter.note(
             f"auto/ does not have these wheels yet. Upload the files {where} to "
-            f"{change.files_url}, and run this again. {error}"
+            f"{files_url}, and run this again. {error}"
         )
         return []
 
@@ -94,8 +136,9 @@ def _previous_catalog(previous: SiteLocation | None) -> Catalog | None:
     catalog = read_catalog(previous) if previous else None
     if previous and not catalog:
         raise InputError(
+            "no-index",
             f"{previous} has no {CATALOG_FILE}, so its releases would be lost. Correct --previous, "
-            f"or leave it out to start a new index. If that file is lost, {REBUILD}."
+            f"or leave it out to start a new index. If that file is lost, {REBUILD}.",
         )
     return catalog
 
@@ -111,7 +154,9 @@ def _fit_to_list(dist: Path, reporter: Reporter) -> list[DistFile]:
         else:
             wheels.append(wheel)
     if not wheels:
-        raise InputError(f"{dist} holds no wheel that can be indexed. Build some first.")
+        raise InputError(
+            "no-wheels", f"{dist} holds no wheel that can be indexed. Build some first."
+        )
     return wheels
 
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from wheelmill._base.calls import Redacting, Reporter, Result, Words, as_text, public
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import write_text
+from wheelmill._base.files import AnyPath, write_text
 from wheelmill._base.git import git_output
-from wheelmill._base.reporter import Reporter
-from wheelmill._factory import Project
+from wheelmill._build.project import OpenProject
 from wheelmill._init import automation, origin
 from wheelmill._init.automation import NOXFILE
 from wheelmill._init.first_matrix import Wishes, render_matrix, render_release
@@ -25,6 +25,9 @@ from wheelmill._project.matrix import (
     schema_text,
 )
 from wheelmill._project.package import load_package
+from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.toolkits import parse_build_cuda
+from wheelmill._targets.versions import parse_torch
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
@@ -32,22 +35,37 @@ from wheelmill._toolchain.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
-class Initialised:
-    matrix: Matrix
-    written: list[str]
-    kept: list[str]
-    setup: list[str]  # what is left to do on GitHub and PyPI
+class Initialised(Result):
+    root: Path  # the folder of the matrix
+    written: tuple[str, ...]
+    kept: tuple[str, ...]  # files that were there already
+    session: str  # the nox session to run first
+    tag: str  # the form of a tag that starts a release
+    setup: tuple[str, ...]  # what is left to do on GitHub and PyPI
 
 
-def initialise(
-    folder: Path, wishes: Wishes, wheelmill: str | None, reporter: Reporter
+@public
+def init(
+    folder: AnyPath = ".",
+    *,
+    cuda: str | None = None,
+    gpus: Words | None = None,
+    torch: str | None = None,
+    wheelmill: str | None = None,
+    reporter: Reporter | None = None,
 ) -> Initialised:
-    """`wheelmill` says where the noxfile gets it from."""
+    """Write a first matrix, lock, noxfile and workflows for a project. No file is replaced."""
+    wishes = Wishes(
+        None if cuda is None else parse_build_cuda(as_text(cuda)),
+        None if gpus is None else parse_targets(as_text(gpus)),
+        None if torch is None else parse_torch(as_text(torch)),
+    )
+    folder, reporter = Path(folder), Redacting(reporter)
     if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Name the project's folder.")
+        raise InputError("not-a-project", f"{folder} is not a folder. Name the project's folder.")
     folder = folder.resolve()
     root = _find_root(folder)
-    files, notes = {}, []
+    files, notes, toolbox = {}, [], Toolbox(load_settings(root), None, reporter)
     if _is_missing(root / NOXFILE, wheelmill=wheelmill):
         source = origin.given_origin(wheelmill) if wheelmill else origin.installed_origin()
         files[NOXFILE] = automation.render_noxfile(source)
@@ -58,13 +76,13 @@ def initialise(
             )
     if _is_missing(root / MATRIX_FILE, cuda=wishes.cuda, gpus=wishes.targets, torch=wishes.torch):
         path = folder.relative_to(root).as_posix()
-        text = render_matrix(load_package(folder), path, wishes) + render_release(root)
+        text = render_matrix(load_package(folder), path, wishes, toolbox) + render_release(root)
         files |= {MATRIX_FILE.name: text, SCHEMA_FILE: schema_text()}
         matrix = parse_matrix(parse_document(text.encode(), root / MATRIX_FILE))
     else:
         matrix = load_matrix(root / MATRIX_FILE)
     if _is_missing(root / LOCK_FILE):
-        files[LOCK_FILE] = _render_lock(matrix, reporter)
+        files[LOCK_FILE] = _render_lock(matrix, toolbox)
     elif MATRIX_FILE.name in files:
         notes.append(f"{LOCK_FILE} is older than the new matrix. Run `wheelmill lock`.")
     release = matrix.spec.release
@@ -75,7 +93,9 @@ def initialise(
     for note in filter(None, (*notes, automation.ignore_site(root, release))):
         reporter.note(note)
     kept = {*files, MATRIX_FILE.name, LOCK_FILE, NOXFILE} - set(written)
-    return Initialised(matrix, sorted(written), sorted(kept), list(automation.setup_steps(release)))
+    session, tag = f"build-{matrix.spec.cuda[0].label}", release.tag.format(version="VERSION")
+    setup = tuple(automation.setup_steps(release))
+    return Initialised(root, tuple(sorted(written)), tuple(sorted(kept)), session, tag, setup)
 
 
 def _is_missing(path: Path, **flags: object) -> bool:
@@ -83,7 +103,10 @@ def _is_missing(path: Path, **flags: object) -> bool:
     if not os.path.lexists(path):
         return True
     if flag := next((flag for flag, value in flags.items() if value is not None), None):
-        raise InputError(f"{path} exists, and init replaces nothing. Edit it, and drop --{flag}.")
+        raise InputError(
+            "would-overwrite",
+            f"{path} exists, and init replaces nothing. Edit it, and drop --{flag}.",
+        )
     return False
 
 
@@ -93,11 +116,10 @@ def _find_root(folder: Path) -> Path:
     return Path(top) if top and git_output(folder, "ls-files") else folder
 
 
-def _render_lock(matrix: Matrix, reporter: Reporter) -> str:
-    toolbox = Toolbox(load_settings(matrix.root), None, reporter)
+def _render_lock(matrix: Matrix, toolbox: Toolbox) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         lock = Path(scratch, LOCK_FILE)
-        Project(matrix, toolbox).lock(Pins(lock, toolbox.cache, toolbox.settings.channel))
+        OpenProject(matrix, toolbox).lock(Pins(lock, toolbox.cache, toolbox.settings.channel))
         return lock.read_text(encoding="utf-8")
 
 

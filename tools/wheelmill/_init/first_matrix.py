@@ -19,8 +19,9 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
-from wheelmill._toolchain.toolbox import linux_host
-from wheelmill._toolchain.uv import platform_options, resolve
+from wheelmill._toolchain.toolbox import Toolbox, linux_host
+from wheelmill._toolchain.torch_index import TorchWish, build_on
+from wheelmill._toolchain.uv import Index
 from wheelmill._wheel.requirements import Requirements
 
 _DEFAULT_CUDA = Cuda(12, 8)
@@ -34,16 +35,16 @@ class Wishes:
     torch: str | None = None
 
 
-def render_matrix(package: Package, path: str, wishes: Wishes) -> str:
+def render_matrix(package: Package, path: str, wishes: Wishes, toolbox: Toolbox) -> str:
     python, cuda, torch = _choose_python(package), wishes.cuda, None
     allowed = _allowed_torches(package, python)
     if package.torch_abi != "none" or allowed is not None:
         requirement = _torch_requirement(package, allowed or SpecifierSet(), wishes.torch)
-        torch, torch_cuda = _resolve_torch(requirement, python)
+        torch, torch_cuda = _resolve_torch(requirement, python, toolbox)
         if package.torch_abi != "none" and not package.declared.torch_headers_only:
             cuda = matching_cuda(torch, torch_cuda, cuda)
     elif wishes.torch:
-        raise InputError(f"{package.folder} does not use torch. Drop --torch.")
+        raise InputError("conflict", f"{package.folder} does not use torch. Drop --torch.")
     cuda = cuda or _DEFAULT_CUDA
     is_plain = re.fullmatch(r"[\w./][\w./-]*", path, re.ASCII)
     lines = [
@@ -90,7 +91,9 @@ def render_release(root: Path) -> str:
 def _gpu_lines(cuda: Cuda, targets: tuple[Target, ...] | None) -> list[str]:
     if targets:
         if reason := why_toolkit_cannot_target(cuda, targets):
-            raise InputError(f"CUDA {cuda} cannot build these GPUs: {reason}. Change either.")
+            raise InputError(
+                "unsupported-gpu", f"CUDA {cuda} cannot build these GPUs: {reason}. Change either."
+            )
         return [f"gpus: [{format_targets(targets, ', ')}]"]
     lines = ["# One wheel per group, and one more that holds them all.", "gpus:"]
     for name, group in _GROUPS.items():
@@ -106,8 +109,9 @@ def _choose_python(package: Package) -> str:
     ):
         return python
     raise InputError(
+        "conflict",
         f"{package.folder} requires Python '{package.requires_python}', which rules out every "
-        f"version from {versions.OLDEST_PYTHON} on. Widen requires-python."
+        f"version from {versions.OLDEST_PYTHON} on. Widen requires-python.",
     )
 
 
@@ -120,17 +124,18 @@ def _allowed_torches(package: Package, python: str) -> SpecifierSet | None:
 
 def _torch_requirement(package: Package, allowed: SpecifierSet, wished: str | None) -> str:
     if wished and wished not in allowed:
-        raise InputError(f"{package.folder} requires torch{allowed}, not {wished}. Change --torch.")
+        raise InputError(
+            "conflict", f"{package.folder} requires torch{allowed}, not {wished}. Change --torch."
+        )
     torch = wished or DEFAULT_TORCH
     return f"torch=={torch}" if torch in allowed else f"torch{allowed}"
 
 
-def _resolve_torch(requirement: str, python: str) -> tuple[str, Cuda | None]:
-    """The version that the index has, and its CUDA version, from its metadata alone."""
-    found = resolve([requirement], *platform_options(linux_host().cpu, python))
-    pins = {package["name"]: package["version"] for package in found}
-    runtime = next((pins[name] for name in pins if name.startswith("nvidia-cuda-runtime")), None)
-    return Version(pins["torch"]).public, Cuda.parse(runtime) if runtime else None
+def _resolve_torch(requirement: str, python: str, toolbox: Toolbox) -> tuple[str, Cuda | None]:
+    """The version that the usual index has, and its CUDA version, as a build will find them."""
+    (found,) = Index().find(requirement, python, linux_host())
+    version = Version(found["version"]).public
+    return version, build_on(Index(), TorchWish(version, python, linux_host()), toolbox).cuda
 
 
 def matching_cuda(torch: str, torch_cuda: Cuda | None, wished: Cuda | None) -> Cuda:
@@ -140,7 +145,8 @@ def matching_cuda(torch: str, torch_cuda: Cuda | None, wished: Cuda | None) -> C
         built_for = f"CUDA {torch_cuda}" if torch_cuda else "the CPU only"
         other = f", or one of {', '.join(map(str, matching))} with --cuda" if matching else ""
         raise InputError(
+            "no-such-torch",
             f"The index's torch {torch} is built for {built_for}, and an extension must share its "
-            f"CUDA major version. Choose another with --torch{other}."
+            f"CUDA major version. Choose another with --torch{other}.",
         )
     return wished or next((cuda for cuda in matching if cuda == torch_cuda), matching[0])

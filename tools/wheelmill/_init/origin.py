@@ -20,7 +20,10 @@ def given_origin(text: str) -> str:
     path = Path(text).expanduser()
     is_its_file = path.is_file() and "wheelmill" in path.name
     if not is_its_file and not (path / "pyproject.toml").is_file():
-        raise InputError(f"'{text}' is neither an address nor wheelmill's folder or file. {_ASK}")
+        raise InputError(
+            "unknown-origin",
+            f"'{text}' is neither an address nor wheelmill's folder or file. {_ASK}",
+        )
     return path.resolve().as_uri()
 
 
@@ -31,7 +34,9 @@ def installed_origin() -> str:
 def origin_from(record: str | None) -> str:
     """`record` is the installer's direct_url.json, which an install by name does not have."""
     if not record:
-        raise InputError(f"Nothing records where this wheelmill came from. {_ASK}")
+        raise InputError(
+            "unknown-origin", f"Nothing records where this wheelmill came from. {_ASK}"
+        )
     fields = json.loads(record)
     url: str = fields["url"]
     if vcs := fields.get("vcs_info"):
@@ -41,7 +46,9 @@ def origin_from(record: str | None) -> str:
         return _checked(f"{url}#sha256={sha256}" if sha256 else url)
     path = Path(url2pathname(urlsplit(url).path))
     if not path.exists():
-        raise InputError(f"This wheelmill came from {path}, which is gone. {_ASK}")
+        raise InputError(
+            "unknown-origin", f"This wheelmill came from {path}, which is gone. {_ASK}"
+        )
     return _pushed_commit(path) or url
 
 
@@ -66,11 +73,12 @@ def _checked(address: str) -> str:
     """No message repeats the address, which may hold a password."""
     scheme, _, rest = address.partition("://")
     if scheme not in _SCHEMES or not re.fullmatch(r"[^\s\[\]]+", rest, re.ASCII):
-        raise InputError(f"wheelmill cannot be installed from that address. {_ASK}")
+        raise InputError("bad-address", f"wheelmill cannot be installed from that address. {_ASK}")
     login = rest.split("/")[0].rpartition("@")[0]
     if "?" in rest or ":" in login or (login and scheme != "git+ssh"):
         raise InputError(
+            "login-in-address",
             "wheelmill's address holds a login or a query, which would be committed with the "
-            "noxfile. Give --wheelmill one without it."
+            "noxfile. Give --wheelmill one without it.",
         )
     return address

@@ -1,4 +1,4 @@
-"""A cell is the variants that differ only in their GPUs. One compile serves them all."""
+"""Which variant is compiled, and which makes the sdist, on behalf of another."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ def compiled_for(variant: Variant, plan: Plan) -> Variant:
     """
     if not isinstance(variant, CudaVariant) or not variant.package.declared.slice:
         return variant
-    cell = (other for other in _of_package(variant, plan) if _cell_of(other) == _cell_of(variant))
+    cell = (other for other in plan.variants if other.cell == variant.cell)
     every = tuple(sorted({target for other in cell for target in other.targets}))
     if every == variant.targets:
         return variant
@@ -42,7 +42,3 @@ def leading_variant(variant: Variant, plan: Plan) -> Variant:
 
 def _of_package(variant: Variant, plan: Plan) -> list[CudaVariant]:
     return [v for v in plan.variants if isinstance(v, CudaVariant) and v.name == variant.name]
-
-
-def _cell_of(variant: CudaVariant) -> tuple[object, ...]:
-    return variant.cuda, variant.platform, variant.python, variant.torch

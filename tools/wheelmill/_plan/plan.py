@@ -54,8 +54,9 @@ class Plan:
             if wheel and wheel.is_another_version_of(WheelName.parse(variant.wheel)):
                 return variant
         raise InputError(
+            "no-wheels",
             f"{self.matrix.document.path} plans no wheel like {facts.name}. "
-            "`wheelmill plan` lists those it does."
+            "`wheelmill plan` lists those it does.",
         )
 
 
@@ -111,7 +112,7 @@ def _package(matrix: Matrix, index: int, fetch: Fetch | None) -> Package:
         assert entry.path, "only a folder needs no fetching"
         return load_package((matrix.root / entry.path).resolve(), entry)
     except InputError as error:
-        raise matrix.document.error(("packages", index), str(error)) from None
+        raise matrix.document.error(error.code, ("packages", index), str(error)) from None
 
 
 def _pure_variant(
@@ -124,13 +125,13 @@ def _pure_variant(
         torch = entry.torch[0] if entry.torch else spec.torch.build
         if not torch and package.declared.triton:
             message = "The Triton script needs a torch. Say which: `torch: {build: 2.10.0}`."
-            raise matrix.document.error(("packages", index), message)
+            raise matrix.document.error("needs-torch", ("packages", index), message)
         if not torch:
             message = (
                 f"This package builds against torch, since {package.why_torch}. "
                 "Say which: `torch: {build: 2.10.0}`. Or, if it needs none, `torch-abi: none`."
             )
-            raise matrix.document.error(("packages", index), message)
+            raise matrix.document.error("needs-torch", ("packages", index), message)
     if package.stable_abi:
         _check_torch_range(matrix, package)
     python = next(iter(entry.python), _DEFAULT_PYTHON)
@@ -140,7 +141,7 @@ def _pure_variant(
             "build nor load such a wheel. Use the usual build of Python, or drop the tag, which "
             "gives each Python its own wheel."
         )
-        raise matrix.document.error(("packages", index, "python"), message)
+        raise matrix.document.error("conflict", ("packages", index, "python"), message)
     setup = Setup(package=package, python=python, torch=torch, torch_index=spec.torch.index)
 
     identity = package.identity
@@ -149,10 +150,12 @@ def _pure_variant(
         identity = identify(CudaSetup(**vars(setup), cuda=cuda, targets=targets, glibc=spec.glibc))
     if not identity:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
-        raise matrix.document.error(("packages", index), message)
+        raise matrix.document.error("no-version", ("packages", index), message)
     commit = package.commit() if nightly else None
     if nightly and not commit:
-        raise InputError(f"--nightly names a commit, and {package.folder} has none. Commit it.")
+        raise InputError(
+            "no-version", f"--nightly names a commit, and {package.folder} has none. Commit it."
+        )
     return PureVariant(**vars(setup), identity=identity, nightly=commit)
 
 
@@ -174,6 +177,7 @@ def _check_torch_range(matrix: Matrix, package: Package) -> None:
     for required in package.requirements.torch:
         if supported and required.specifier != supported:
             raise matrix.document.error(
+                "conflict",
                 ("torch", "supported"),
                 f"The matrix supports torch '{supported}', but {package.title} requires "
                 f"'{required}'. Make the two the same.",
@@ -208,7 +212,7 @@ def _groups(matrix: Matrix, cell: CudaVariant, locked_arches: LockedArches) -> l
                     f"CUDA {cell.cuda} cannot build the group {group}: {reason}. Change the group, "
                     f"or add under 'exclude': - {{cuda: {cell.cuda}, gpus: {group}}}"
                 )
-            raise matrix.document.error(("gpus", group), message)
+            raise matrix.document.error("unsupported-gpu", ("gpus", group), message)
         variants.append(variant)
     if variants and ALL not in spec.groups and not is_excluded(spec, cell):
         every = {target for variant in variants for target in variant.targets}
@@ -225,7 +229,7 @@ def _defaults(matrix: Matrix, labelled: list[CudaVariant]) -> list[CudaVariant]:
     twins = [v for v in labelled if (v.cuda, v.group) == (default.cuda, default.group)]
     if not twins:
         message = "The default variant is excluded, so PyPI would get no CUDA wheel. Pick another."
-        raise matrix.document.error(("default",), message)
+        raise matrix.document.error("conflict", ("default",), message)
     # One file name can serve one torch only: the newest that its users will get from PyPI.
     newest = max(twins, key=lambda twin: (_pypi_serves(twin), Version(twin.torch or "0"))).torch
     return [replace(twin, kind="default") for twin in twins if twin.torch == newest]
@@ -254,18 +258,20 @@ def _triton_notes(matrix: Matrix, variants: list[Variant]) -> Iterator[str]:
                 f"{variant.name} has only Triton kernels, which are precompiled for Linux and "
                 f"never to PTX. Take {'+PTX' if has_ptx else variant.platform} out."
             )
-            raise matrix.document.error(("gpus" if has_ptx else "platforms",), message)
+            raise matrix.document.error("conflict", ("gpus" if has_ptx else "platforms",), message)
         if variant.package.declared.triton and not variant.has_triton:
             yield f"On {variant.platform}, {variant.name} has no precompiled Triton kernels."
 
 
 def _check_whole(matrix: Matrix, variants: list[Variant]) -> None:
     if not variants:
-        raise matrix.document.error(("exclude",), "Every wheel is excluded. Remove an exclusion.")
+        raise matrix.document.error(
+            "no-wheels", ("exclude",), "Every wheel is excluded. Remove an exclusion."
+        )
     wheel, count = Counter(variant.wheel for variant in variants).most_common(1)[0]
     if count > 1:
         message = f"Two wheels would be named {wheel}. List each package, Python and torch once."
-        raise matrix.document.error(("packages",), message)
+        raise matrix.document.error("duplicate", ("packages",), message)
 
 
 def is_excluded(spec: Spec, variant: CudaVariant) -> bool:
@@ -291,7 +297,7 @@ def check_exclusions(matrix: Matrix, cells: Sequence[CudaVariant]) -> Iterator[s
         for name in exclusion.package:
             if canonicalize_name(name) not in names:
                 message = f"There is no package '{name}'. {suggest(name, names)}"
-                raise matrix.document.error(("exclude", index, "package"), message)
+                raise matrix.document.error("unknown-name", ("exclude", index, "package"), message)
         meant = list(map(canonicalize_name, exclusion.package)) or names
         for key, has_axis in (
             ("python", any(cell.own_python for cell in cells if cell.name in meant)),
@@ -302,7 +308,7 @@ def check_exclusions(matrix: Matrix, cells: Sequence[CudaVariant]) -> Iterator[s
                     f"No wheel of {listing(meant)} is for one {key} version alone, so none can be "
                     "excluded by it. Remove this exclusion, or this key."
                 )
-                raise matrix.document.error(("exclude", index, key), message)
+                raise matrix.document.error("conflict", ("exclude", index, key), message)
         group = next(iter(exclusion.groups), ALL)
         if not any(_matches(exclusion, replace(cell, group=group)) for cell in cells):
             where = matrix.document.where(("exclude", index))

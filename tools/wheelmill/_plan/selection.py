@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from packaging.utils import canonicalize_name
 
+from wheelmill._base.calls import Reporter, Words, as_words
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._base.reporter import Reporter
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._targets.cuda import Cuda
@@ -30,6 +30,11 @@ class Selection:
     platforms: Sequence[str] = ()  # `all` among them leaves it open too
     torches: Sequence[str] = ()
     scope: Scope = "labelled"
+
+    @classmethod
+    def of(cls, *axes: Words, scope: Scope = "labelled") -> Self:
+        packages, cudas, groups, platforms, torches = (tuple(as_words(axis)) for axis in axes)
+        return cls(packages, cudas, groups, platforms, torches, scope)
 
     def variants(self, plan: Plan, host: Platform, reporter: Reporter) -> list[Variant]:
         """With no platform named, the host's own; or in the scope `all`, what it can build."""
@@ -66,7 +71,9 @@ class Selection:
             and (not platforms or wheel.platform in platforms)
         ]
         if not chosen:
-            raise InputError(f"No wheel matches --cuda, --variant and --platform. Found: {labels}.")
+            raise InputError(
+                "no-wheels", f"No wheel matches --cuda, --variant and --platform. Found: {labels}."
+            )
         return chosen
 
     def _of_packages(self, variants: list[Variant]) -> list[Variant]:
@@ -87,7 +94,9 @@ def _narrow(
     for value in wanted:
         if value not in offered:
             hint = suggest(str(value), map(str, offered)) if offered else "See `wheelmill plan`."
-            raise InputError(f"The plan has no {axis} '{value}' among the chosen wheels. {hint}")
+            raise InputError(
+                "unknown-name", f"The plan has no {axis} '{value}' among the chosen wheels. {hint}"
+            )
     # The pure wheel has no CUDA version or platform to be told apart by.
     return [variant for variant in variants if not wanted or of(variant) in (*wanted, None)]
 
@@ -102,8 +111,9 @@ def _own(variants: list[Variant], host: Platform) -> list[Variant]:
     if compiled and all(variant.package.declared.pure for variant in own):
         others = ", ".join(sorted({str(variant.platform) for variant in compiled}))
         raise InputError(
+            "wrong-machine",
             "The matrix has no such wheel for this machine. "
-            f"Add its platform to the matrix, or name one with --platform: {others}."
+            f"Add its platform to the matrix, or name one with --platform: {others}.",
         )
     return own
 

@@ -59,6 +59,12 @@ class _Planned(Setup, ABC):
     def tag(self) -> str: ...
 
     @property
+    def cell(self) -> tuple[str, ...]:
+        """Equal for the variants that differ only in their GPUs. One compile may serve them all."""
+        cuda = self.cuda if isinstance(self, CudaSetup) else None
+        return self.name, str(cuda), self.tag, self.python, str(self.torch)
+
+    @property
     def wheel(self) -> str:
         return f"{self.identity.file_stem}-{self.full_version}-{self.tag}.whl"
 

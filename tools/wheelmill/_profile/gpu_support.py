@@ -12,10 +12,8 @@ from wheelmill._targets import toolkits
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, best_code, runs_on
 from wheelmill._targets.libraries import cuda_major_of, is_toolkit
-from wheelmill._wheel.facts import Facts, Fatbin, Image, Library, LooseCode, is_bundled
+from wheelmill._wheel.facts import Facts, Fatbin, Image, Library, LooseCode, is_bundled, is_sample
 from wheelmill._wheel.record import GpuException
-
-_SAMPLE_FOLDERS = frozenset(("test", "tests", "testdata", "example", "examples", "samples"))
 
 
 class TritonKernel(LooseCode):
@@ -135,11 +133,6 @@ def own_units(facts: Facts, units: Sequence[Unit]) -> list[Unit]:
 
 def own_gpus(units: Iterable[Unit]) -> tuple[Arch, ...]:
     return tuple(sorted({code.arch.plain for unit in units for code in unit.fatbin.targets}))
-
-
-def is_sample(path: str) -> bool:
-    """Shipped for tests or for readers, so the package's users do not depend on it."""
-    return not _SAMPLE_FOLDERS.isdisjoint(path.split("/")[:-1])
 
 
 def pattern_for(paths: Sequence[str]) -> str:

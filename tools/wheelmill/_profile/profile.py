@@ -11,7 +11,7 @@ from packaging.tags import Tag
 from packaging.version import Version
 
 from wheelmill._profile.coverage import Coverage, GpuSupport, SupportLevel
-from wheelmill._profile.gpu_support import declared_units, is_sample, own_units
+from wheelmill._profile.gpu_support import declared_units, own_units
 from wheelmill._profile.symbols import torch_use
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code
@@ -20,7 +20,7 @@ from wheelmill._targets.platform import Platform, platforms_of, tagged_libc
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS, driver_for_ptx
 from wheelmill._targets.versions import allowed_pythons
-from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.facts import Facts, Library, is_sample
 from wheelmill._wheel.record import GpuException
 from wheelmill._wheel.requirements import TorchRange
 
@@ -219,7 +219,6 @@ def has_compiler_or_sources(facts: Facts) -> bool:
         stem(name) in _COMPILER_LIBRARIES for library in facts.libraries for name in library.needed
     ):
         return True
-    # Only where Python files were read, as they are for `doctor`.
     if any(file.compiles_kernels and not is_sample(file.path) for file in facts.python_files):
         return True
     if not facts.distribution:

@@ -56,18 +56,29 @@ def parse_address(text: str, root: Path) -> Address:
         try:
             return Published(canonicalize_name(published[1]), str(Version(published[2])))
         except InvalidVersion:
-            raise InputError(f"'{published[2]}' is not a version. Write one like 1.0.0.") from None
+            raise InputError(
+                "bad-version", f"'{published[2]}' is not a version. Write one like 1.0.0."
+            ) from None
     raise InputError(
+        "cannot-read",
         f"{text} does not exist. Name a project's folder, its sdist, one published version as "
-        f"NAME==VERSION, or a git address like {_GIT_EXAMPLE}."
+        f"NAME==VERSION, or a git address like {_GIT_EXAMPLE}.",
     )
+
+
+def names_a_source(text: str, root: Path) -> bool:
+    """Whether it is anything that `parse_address` reads, other than a folder."""
+    is_remote = _URL.match(text) or _SCP_LIKE.fullmatch(text) or _PUBLISHED.fullmatch(text)
+    return bool(is_remote or text.endswith(ARCHIVE_SUFFIXES)) and not (root / text).is_dir()
 
 
 def inner_path(text: str, what: str) -> str:
     """A path that stays inside the folder that it starts from."""
     path = PurePosixPath(text.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts:
-        raise InputError(f"The {what} '{text}' leaves the project. Write a path inside it.")
+        raise InputError(
+            "bad-value", f"The {what} '{text}' leaves the project. Write a path inside it."
+        )
     return "/".join(path.parts)
 
 
@@ -75,18 +86,26 @@ def _parse_git(text: str) -> GitAddress:
     try:
         parts = urlsplit(re.sub(r"(?i)^git\+", "", text))
     except ValueError:
-        raise InputError(f"This is not a git address. Write one like {_GIT_EXAMPLE}.") from None
+        raise InputError(
+            "bad-address", f"This is not a git address. Write one like {_GIT_EXAMPLE}."
+        ) from None
     if parts.password or (parts.username and parts.scheme.startswith("http")):
         raise InputError(
+            "login-in-address",
             "This git address holds a login, which the lock and the wheel would show. "
-            "Remove that part, and give the login to git's credential helper."
+            "Remove that part, and give the login to git's credential helper.",
         )
     if parts.path.endswith(ARCHIVE_SUFFIXES):
-        raise InputError(f"{text} is a file, not a git repository. Download it, and give its path.")
+        raise InputError(
+            "bad-address",
+            f"{text} is a file, not a git repository. Download it, and give its path.",
+        )
     path, _, revision = parts.path.partition("@")
     options = parse_qs(parts.fragment, keep_blank_values=True)
     if set(options) - {"subdirectory", "egg"} or parts.query or revision.startswith("-"):
-        raise InputError(f"{text} is not a git address. Write one like {_GIT_EXAMPLE}.")
+        raise InputError(
+            "bad-address", f"{text} is not a git address. Write one like {_GIT_EXAMPLE}."
+        )
     subfolder = inner_path(options.get("subdirectory", [""])[0], "subdirectory")
     url = urlunsplit((parts.scheme, parts.netloc, path.rstrip("/"), "", ""))
     return GitAddress(url, revision or "HEAD", subfolder)

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import ErrorCode, InputError
 
 KeyPath = tuple[str | int, ...]
 _MAX_DEPTH = 12
@@ -30,8 +30,8 @@ class Document:
         line = self.lines.get(location)
         return f"{self.path}:{line}" if line else str(self.path)
 
-    def error(self, location: KeyPath, message: str) -> InputError:
-        return InputError(f"{self.where(location)}: {message}")
+    def error(self, code: ErrorCode, location: KeyPath, message: str) -> InputError:
+        return InputError(code, f"{self.where(location)}: {message}")
 
 
 def read_document(path: Path) -> Document:
@@ -40,27 +40,36 @@ def read_document(path: Path) -> Document:
             return parse_document(file.read(_MAX_SIZE + 1), path)
     except OSError as error:
         raise InputError(
+            "cannot-read",
             f"Cannot read {path}: {error.strerror}. "
-            "Name the file with --matrix, or write one with `wheelmill init`."
+            "Name the file with --matrix, or write one with `wheelmill init`.",
         ) from None
 
 
 def parse_document(content: bytes, path: Path) -> Document:
     if len(content) > _MAX_SIZE:
-        raise InputError(f"{path} is past the limit of 1 MB. Check that it is the matrix.")
+        raise InputError(
+            "too-large", f"{path} is past the limit of 1 MB. Check that it is the matrix."
+        )
     try:
         roots = [root for root in YAML(pure=True).compose_all(content) if not _is_null(root)]
     except MarkedYAMLError as error:
         raise _syntax_error(path, error) from None
     except (YAMLError, RecursionError) as error:
         cause = str(error).splitlines()[0]
-        raise InputError(f"{path} is not YAML text in UTF-8 ({cause}). Save it so.") from None
+        raise InputError(
+            "bad-syntax", f"{path} is not YAML text in UTF-8 ({cause}). Save it so."
+        ) from None
     converter = _Converter(path)
     if len(roots) > 1:
-        raise converter.error(roots[1], "a second document starts here. Remove the `---`.")
+        raise converter.error(
+            "bad-syntax", roots[1], "a second document starts here. Remove the `---`."
+        )
     data = converter.convert(roots[0], ()) if roots else None
     if not isinstance(data, dict):
-        raise InputError(f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start.")
+        raise InputError(
+            "bad-syntax", f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start."
+        )
     return Document(path, data, converter.lines)
 
 
@@ -79,7 +88,7 @@ def _syntax_error(path: Path, error: MarkedYAMLError) -> InputError:
         hint = f"Check brackets, quotes and indentation from line {error.context_mark.line + 1} on."
     else:
         hint = "Check this line's brackets, quotes and indentation."
-    return InputError(f"{path}:{line + 1}: {error.problem}. {hint}")
+    return InputError("bad-syntax", f"{path}:{line + 1}: {error.problem}. {hint}")
 
 
 def _is_null(node: Node) -> bool:
@@ -93,15 +102,17 @@ class _Converter:
         self._path, self._size = path, 0
         self.lines: dict[KeyPath, int] = {(): 1}
 
-    def error(self, node: Node, message: str) -> InputError:
-        return InputError(f"{self._path}:{node.start_mark.line + 1}: {message}")
+    def error(self, code: ErrorCode, node: Node, message: str) -> InputError:
+        return InputError(code, f"{self._path}:{node.start_mark.line + 1}: {message}")
 
     def convert(self, node: Node, location: KeyPath) -> object:
         self._size += _SIZE_OF_A_VALUE + len(node.value)
         if self._size > _MAX_SIZE:
-            raise self.error(node, "written out, the aliases pass the limit of 1 MB. Use fewer.")
+            raise self.error(
+                "too-large", node, "written out, the aliases pass the limit of 1 MB. Use fewer."
+            )
         if len(location) > _MAX_DEPTH:
-            raise self.error(node, "nested too deeply. Flatten it.")
+            raise self.error("too-large", node, "nested too deeply. Flatten it.")
         if isinstance(node, MappingNode):
             return self._convert_mapping(node, location)
         if isinstance(node, SequenceNode):
@@ -116,10 +127,14 @@ class _Converter:
         mapping: dict[str, object] = {}
         for key_node, value_node in node.value:
             if not isinstance(key := key_node.value, str):
-                raise self.error(key_node, "a list or table stands here as a key. Write a word.")
+                raise self.error(
+                    "bad-syntax", key_node, "a list or table stands here as a key. Write a word."
+                )
             if key in mapping:
                 first = self.lines[(*location, key)]
-                raise self.error(key_node, f"'{key}' is also on line {first}. Keep one of them.")
+                raise self.error(
+                    "duplicate", key_node, f"'{key}' is also on line {first}. Keep one of them."
+                )
             mapping[key] = self._entry(key_node, value_node, (*location, key))
         if isinstance(merged := mapping.get("<<"), dict):
             del mapping["<<"]

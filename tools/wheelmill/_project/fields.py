@@ -8,7 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.errors import ErrorCode, InputError, suggest
 from wheelmill._base.units import parse_size, split_words
 from wheelmill._project.document import KeyPath
 from wheelmill._targets.cuda import Cuda
@@ -21,13 +21,15 @@ from wheelmill._targets.versions import parse_python, parse_torch
 T = TypeVar("T")
 
 
-def problem(message: str, *within: str | int) -> PydanticCustomError:
+def problem(code: ErrorCode, message: str, *within: str | int) -> PydanticCustomError:
     """An error about the value being read, or about the entry `within` it."""
-    return PydanticCustomError("problem", "{message}", {"message": message, "within": within})
+    return PydanticCustomError(
+        "problem", "{message}", {"code": code, "message": message, "within": within}
+    )
 
 
-def explain(details: ErrorDetails) -> tuple[KeyPath, str]:
-    """Where a validation error is, and what to write instead."""
+def explain(details: ErrorDetails) -> tuple[ErrorCode, KeyPath, str]:
+    """A validation error's code, where it is, and what to write instead."""
     location = (*details["loc"], *details.get("ctx", {}).get("within", ()))
     key = next((part for part in reversed(location) if isinstance(part, str)), "")
     takes_entries = f"'{key}' takes `key: value` entries, not {details['input']!r}."
@@ -39,7 +41,9 @@ def explain(details: ErrorDetails) -> tuple[KeyPath, str]:
         "tuple_type": f"'{key}' takes a list, like [a, b].",
         "string_type": f"'{key}' takes one value, in quotes.",
     }
-    return location, messages.get(details["type"], f"'{key}': {details['msg']}.")
+    usual: ErrorCode = "missing-key" if details["type"] == "missing" else "bad-value"
+    code = details.get("ctx", {}).get("code", usual)
+    return code, location, messages.get(details["type"], f"'{key}': {details['msg']}.")
 
 
 class Table(BaseModel):
@@ -59,7 +63,7 @@ class Section(Table):
         known = {field.alias or name: field for name, field in cls.model_fields.items()}
         for key in table:
             if key not in known:
-                raise problem(f"Unknown key '{key}'. {suggest(key, known)}", key)
+                raise problem("unknown-key", f"Unknown key '{key}'. {suggest(key, known)}", key)
         # An optional key with nothing after it, as when its entries are commented out.
         return {key: v for key, v in table.items() if v != "" or known[key].is_required()}
 
@@ -69,11 +73,11 @@ def from_text(parse: Callable[[str], object], shown_as: object = str) -> PlainVa
 
     def validate(value: object) -> object:
         if not isinstance(value, str):
-            raise problem("Expected one value here, in quotes.")
+            raise problem("bad-value", "Expected one value here, in quotes.")
         try:
             return parse(value)
         except InputError as error:
-            raise problem(str(error)) from None
+            raise problem(error.code, str(error)) from None
 
     return PlainValidator(validate, json_schema_input_type=shown_as)
 
@@ -81,7 +85,7 @@ def from_text(parse: Callable[[str], object], shown_as: object = str) -> PlainVa
 def matching(pattern: str, complaint: str) -> PlainValidator:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise InputError(complaint.replace("{text}", text))
+            raise InputError("bad-value", complaint.replace("{text}", text))
         return text
 
     return from_text(parse)
@@ -90,7 +94,7 @@ def matching(pattern: str, complaint: str) -> PlainValidator:
 def one_of(*choices: str) -> PlainValidator:
     def parse(text: str) -> str:
         if text not in choices:
-            raise InputError(f"Unknown value '{text}'. {suggest(text, choices)}")
+            raise InputError("bad-value", f"Unknown value '{text}'. {suggest(text, choices)}")
         return text
 
     return from_text(parse, Literal[choices])
@@ -105,7 +109,9 @@ def _parse_range(text: str) -> SpecifierSet:
     try:
         return SpecifierSet(text)
     except InvalidSpecifier:
-        raise InputError(f"'{text}' is not a version range. Write one like \">=2.9\".") from None
+        raise InputError(
+            "bad-version", f"'{text}' is not a version range. Write one like \">=2.9\"."
+        ) from None
 
 
 def _target_list(value: object) -> tuple[Target, ...]:
@@ -115,7 +121,7 @@ def _target_list(value: object) -> tuple[Target, ...]:
         try:
             targets.update(parse_targets(str(item)))
         except InputError as error:
-            raise problem(str(error), index) from None
+            raise problem(error.code, str(error), index) from None
     return tuple(sorted(targets))
 
 

@@ -19,7 +19,6 @@ from wheelmill._project.package import Tree, check_is_project
 from wheelmill._project.snapshot import (
     ChangedError,
     Snapshot,
-    Source,
     hash_files,
     list_source,
     read_whole,
@@ -58,12 +57,15 @@ def frozen(
 def _of_fetched(tree: Tree, root: Path, cache: Cache) -> Snapshot:
     """What wheelmill fetched lies in its cache, and needs no copy."""
     top = root if root == tree.folder or BuildFiles(tree.folder).needs_repository() else tree.folder
-    source, subfolder, scratch = read_whole(top), tree.folder.relative_to(top), cache.scratch()
+    source = replace(read_whole(top), subfolder=tree.folder.relative_to(top))
     # An archive is no checkout, though it may hold a part of one, or lie in the user's.
     if not (tree.upstream and tree.upstream.commit):
-        return Snapshot(source.in_order({}), subfolder, None, None, scratch)
+        return source.in_order({})
+    scratch = cache.scratch()
     commit, history = read_commit(tree.folder), copy_history(top, scratch.folder / "git")
-    return Snapshot(source.in_order(commit_order(top)), subfolder, commit, history, scratch)
+    return replace(
+        source.in_order(commit_order(top)), commit=commit, history=history, scratch=scratch
+    )
 
 
 def _of_checkout(
@@ -98,10 +100,11 @@ def _of_checkout(
             "Left out of the sources, as each links to nothing, to what git ignores, or to a "
             f"folder around it: {listing(dangling, 8)}.",
         )
-    return Snapshot(replace(source, folder=copy), folder.relative_to(top), commit, history, scratch)
+    source = replace(source, folder=copy, subfolder=folder.relative_to(top))
+    return replace(source, commit=commit, history=history, scratch=scratch)
 
 
-def _has_new_files(source: Source, committed: Container[Path]) -> bool:
+def _has_new_files(source: Snapshot, committed: Container[Path]) -> bool:
     """A link may lead to a part of the repository whose untracked files git was not asked for."""
     repository = Path(git_output(source.folder, "rev-parse", "--show-toplevel") or "").resolve()
     paths = ((source.folder / name).resolve() for name in source.files)

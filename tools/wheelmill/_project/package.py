@@ -57,7 +57,9 @@ def read_identity(
     try:
         return Identity(canonicalize_name(name), Version(version).public)
     except InvalidVersion:
-        raise InputError(f"{folder}: '{version}' is not a version. Write one like 1.0.0.") from None
+        raise InputError(
+            "bad-version", f"{folder}: '{version}' is not a version. Write one like 1.0.0."
+        ) from None
 
 
 def _setup_literals(script: Path) -> dict[str, str]:
@@ -148,14 +150,17 @@ def load_package(place: Path | Tree, entry: PackageEntry | None = None) -> Packa
     try:
         return _load(tree, entry)
     except InputError as error:
-        raise InputError(tree.in_users_words(str(error))) from None
+        raise InputError(error.code, tree.in_users_words(str(error))) from None
 
 
 def check_is_project(tree: Tree) -> None:
     folder = tree.folder
     if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
         where = tree.upstream.source if tree.upstream else folder
-        raise InputError(f"{where} has no pyproject.toml or setup.py. Name the project's folder.")
+        raise InputError(
+            "not-a-project",
+            f"{where} has no pyproject.toml or setup.py. Name the project's folder.",
+        )
 
 
 def _granted_nothing(declared: Declarations) -> Declarations:
@@ -172,9 +177,13 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
     declared = _granted_nothing(pyproject.declared) if tree.upstream else pyproject.declared
     declared = overlaid(declared, entry) if entry else declared
     if declared.torch_headers_only and declared.torch_abi != "stable":
-        raise InputError(f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.')
+        raise InputError(
+            "conflict", f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.'
+        )
     if declared.pure and declared.triton:
-        raise InputError(f"{path}: a pure package has no precompiled Triton kernels. Drop one.")
+        raise InputError(
+            "conflict", f"{path}: a pure package has no precompiled Triton kernels. Drop one."
+        )
     project, build_requires = pyproject.project, pyproject.build_system.requires
 
     def parsed(texts: Iterable[str]) -> Requirements:
@@ -209,8 +218,9 @@ def _is_triton_only(folder: Path, declared: Declarations) -> bool:
         return False
     if not (folder / inner_path(declared.triton.script, "Triton script")).is_file():
         raise InputError(
+            "cannot-read",
             f"{folder} has no {declared.triton.script}, which [tool.wheelmill.triton] names as its "
-            "script. Give the path from the project's folder."
+            "script. Give the path from the project's folder.",
         )
     return not BuildFiles(folder).compiles_something()
 

@@ -63,7 +63,9 @@ TorchAbi = Literal["stable", "unstable", "none"]
 def check_placeholders(text: str) -> str:
     for found in _PLACEHOLDER.finditer(text):
         if found[1] not in _NAMES:
-            raise InputError(f"Unknown placeholder {found[0]}. {suggest(found[1], _NAMES)}")
+            raise InputError(
+                "unknown-name", f"Unknown placeholder {found[0]}. {suggest(found[1], _NAMES)}"
+            )
     return text
 
 
@@ -85,7 +87,7 @@ def _from_table(read: Callable[[object], object], keys: tuple[str, ...]) -> Plai
         try:
             return read(table)
         except InputError as error:
-            raise fields.problem(str(error)) from None
+            raise fields.problem(error.code, str(error)) from None
 
     return PlainValidator(validate, json_schema_input_type=dict[Literal[keys], str])  # type: ignore[valid-type]
 
@@ -93,13 +95,19 @@ def _from_table(read: Callable[[object], object], keys: tuple[str, ...]) -> Plai
 def _waiver(table: object) -> Waiver:
     waiver = Waiver.from_table(table)
     if (check := waiver.check.strip().lower().replace("_", "-")) not in WAIVABLE:
-        raise InputError(f"There is no check '{waiver.check}'. {suggest(check, WAIVABLE)}")
+        alike = [name for name in WAIVABLE if ("/" in name) == ("/" in check)]
+        what = "code" if "/" in check else "check"
+        raise InputError(
+            "unknown-name", f"There is no {what} '{waiver.check}'. {suggest(check, alike)}"
+        )
     return replace(waiver, check=check)
 
 
 def _checked_reason(text: str) -> str:
     if text.lower() in ("true", "false", "yes", "no", "on", "off", "1", "0"):
-        raise InputError("Write the reason why the package needs the driver, or remove this key.")
+        raise InputError(
+            "bad-value", "Write the reason why the package needs the driver, or remove this key."
+        )
     return text
 
 
@@ -107,7 +115,9 @@ def _checked_requirement(text: str) -> str:
     try:
         Requirement(text)
     except InvalidRequirement as error:
-        raise InputError(f"'{text}' is not a requirement: {str(error).splitlines()[0]}.") from None
+        raise InputError(
+            "bad-value", f"'{text}' is not a requirement: {str(error).splitlines()[0]}."
+        ) from None
     return text
 
 
@@ -238,15 +248,17 @@ def read_toml(path: Path, model: type[_Model]) -> _Model:
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(
+            "cannot-read", f"Cannot read {path}: {error.strerror}. Check the path."
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from None
+        raise InputError("bad-syntax", f"{path} is not valid TOML: {error}. Correct it.") from None
     _check_table_names(path, tables)
     try:
         return model.model_validate(tables)
     except ValidationError as error:
-        location, message = fields.explain(error.errors()[0])
-        raise InputError(f"{path}: {'.'.join(map(str, location))}: {message}") from None
+        code, location, message = fields.explain(error.errors()[0])
+        raise InputError(code, f"{path}: {'.'.join(map(str, location))}: {message}") from None
 
 
 def _check_table_names(path: Path, tables: Mapping[str, object]) -> None:
@@ -258,4 +270,6 @@ def _check_table_names(path: Path, tables: Mapping[str, object]) -> None:
     for name in names:
         is_near = difflib.get_close_matches(name.split(".")[-1].lower(), ["wheelmill"], cutoff=0.88)
         if is_near and name != "tool.wheelmill":
-            raise InputError(f"{path}: nothing reads [{name}]. Did you mean [tool.wheelmill]?")
+            raise InputError(
+                "unknown-key", f"{path}: nothing reads [{name}]. Did you mean [tool.wheelmill]?"
+            )

@@ -1,16 +1,18 @@
 """The keys of matrix.yaml."""
 
-import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from packaging.version import InvalidVersion, Version
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic_core.core_schema import ValidationInfo
 
 from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import split_words
 from wheelmill._project import fields
+from wheelmill._project.address import names_a_source
 from wheelmill._project.fields import (
     BuildCuda,
     OneOrMore,
@@ -57,7 +59,7 @@ def _address_or(*names: str) -> PlainValidator:
 def _parse_gpu(text: str) -> Arch:
     first, *others = {target.arch.plain for target in parse_targets(text)}
     if others:
-        raise InputError("Name one GPU here, and add an entry for each other one.")
+        raise InputError("ambiguous", "Name one GPU here, and add an entry for each other one.")
     return first
 
 
@@ -65,7 +67,9 @@ def _parse_version(text: str) -> Version:
     try:
         return Version(text)
     except InvalidVersion:
-        raise InputError(f"'{text}' is not a version. Write one like 2026.1.") from None
+        raise InputError(
+            "bad-version", f"'{text}' is not a version. Write one like 2026.1."
+        ) from None
 
 
 class RepositorySection(Section):
@@ -79,7 +83,9 @@ class RepositorySection(Section):
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         if self.url in PYPI_NAMES and self.rules != "pypi":
-            raise fields.problem("PyPI enforces its own rules. Remove this key.", "rules")
+            raise fields.problem(
+                "conflict", "PyPI enforces its own rules. Remove this key.", "rules"
+            )
         return self
 
 
@@ -117,7 +123,7 @@ class ReleaseSection(Section):
     def _check_index(self) -> Self:
         if self.index and self.index.files == "github" and not self.github:
             message = "The index links to a GitHub release. Add `github: public` under 'release'."
-            raise fields.problem(message, "index", "files")
+            raise fields.problem("conflict", message, "index", "files")
         return self
 
 
@@ -128,10 +134,16 @@ def _cudas_by_platform(value: Any) -> Any:
     seen: dict[Platform, object] = {}
     for name, cudas in value.items():
         if cudas == []:
-            raise problem(f"{name} has no CUDA version. List some, write all, or remove it.", name)
+            raise problem(
+                "bad-value",
+                f"{name} has no CUDA version. List some, write all, or remove it.",
+                name,
+            )
         with suppress(InputError):  # an unknown name gets its error later
             if seen.setdefault(parse_platform(name), cudas) != cudas:
-                raise problem(f"{parse_platform(name)} is listed twice. Keep one of them.", name)
+                raise problem(
+                    "duplicate", f"{parse_platform(name)} is listed twice. Keep one of them.", name
+                )
     return {name: [] if str(cudas).lower() == ALL else cudas for name, cudas in value.items()}
 
 
@@ -148,14 +160,17 @@ class PackageEntry(Declarations):
     @model_validator(mode="after")
     def _check_place(self) -> Self:
         if bool(self.path) == bool(self.source):
-            raise problem("Give either 'path', a folder, or 'source', like NAME==VERSION.")
+            raise problem(
+                "conflict", "Give either 'path', a folder, or 'source', like NAME==VERSION."
+            )
         return self
 
 
-def _entry_of_text(value: Any) -> Any:
+def _entry_of_text(value: Any, info: ValidationInfo) -> Any:
+    """The context is the matrix's folder."""
     if isinstance(value, dict):
         return value
-    is_source = isinstance(value, str) and re.search(r"==|://|^git@|\.tar\.gz$", value)
+    is_source = isinstance(value, str) and names_a_source(value, info.context or Path())
     return {"source" if is_source else "path": value}
 
 
@@ -174,7 +189,9 @@ class Exclusion(Section):
     def _check_lists(cls, table: Any) -> Any:
         for key, value in table.items() if isinstance(table, dict) else ():
             if not split_words(value):
-                raise problem(f"'{key}' is empty. List what to exclude, or remove the key.", key)
+                raise problem(
+                    "bad-value", f"'{key}' is empty. List what to exclude, or remove the key.", key
+                )
         return table
 
 
@@ -223,24 +240,28 @@ class Spec(Section):
         lists = {"packages": self.packages, "cuda": self.cuda, "gpus": self.groups}
         for key, entries in {**lists, "platforms": self.platforms}.items():
             if not entries:
-                raise problem(f"'{key}' is empty. List at least one.", key)
+                raise problem("bad-value", f"'{key}' is empty. List at least one.", key)
         for index, cuda in enumerate(self.cuda):
             if cuda in self.cuda[:index]:
-                raise problem(f"CUDA {cuda} is listed twice. Remove one.", "cuda", index)
+                raise problem(
+                    "duplicate", f"CUDA {cuda} is listed twice. Remove one.", "cuda", index
+                )
         for name, targets in self.groups.items():
             self._check_group(name, targets)
         for platform, versions in self.platforms.items():
             self._check_names(versions, (), "platforms", str(platform))
         for index, exclusion in enumerate(self.exclude):
             if not exclusion.model_fields_set:
-                raise problem("This would exclude every wheel. Add a key.", "exclude", index)
+                raise problem(
+                    "bad-value", "This would exclude every wheel. Add a key.", "exclude", index
+                )
             self._check_names(exclusion.cuda, exclusion.groups, "exclude", index)
         if self.default:
             self._check_names((self.default.cuda,), (self.default.group,), "default")
         for index, pair in enumerate(self.tests):
             if pair.torch and self.torch.supported and pair.torch not in self.torch.supported:
                 message = f"torch {pair.torch} is outside '{self.torch.supported}'. Change either."
-                raise problem(message, "tests", index, "torch")
+                raise problem("conflict", message, "tests", index, "torch")
         return self
 
     def _check_names(
@@ -249,17 +270,19 @@ class Spec(Section):
         for cuda in versions:
             if cuda not in self.cuda:
                 message = f"CUDA {cuda} is not under 'cuda'. Add it there, or remove it here."
-                raise problem(message, *location, "cuda")
+                raise problem("unknown-name", message, *location, "cuda")
         for group in groups:
             if group not in (known := {**self.groups, ALL: ()}):
                 message = f"There is no GPU group '{group}'. {suggest(group, known)}"
-                raise problem(message, *location, "gpus")
+                raise problem("unknown-name", message, *location, "gpus")
 
     def _check_group(self, name: str, targets: tuple[Target, ...]) -> None:
         """Users choose a wheel by its label, so the name that goes there must be true."""
         label = Label.of(self.cuda[0], name, targets, None)
         if name in (CUSTOM, PURE) or (name == ALL and len(self.groups) > 1):
-            raise problem(f"'{name}' names {_RESERVED[name]}. Rename this group.", "gpus", name)
+            raise problem(
+                "bad-value", f"'{name}' names {_RESERVED[name]}. Rename this group.", "gpus", name
+            )
         if lacking := label.gpus_left_out_of(targets):
             message = f"The name {name} promises GPU {lacking[0]}, on which this list does not run."
-            raise problem(f"{message} Add that GPU, or rename the group.", "gpus", name)
+            raise problem("conflict", f"{message} Add that GPU, or rename the group.", "gpus", name)

@@ -1,4 +1,4 @@
-"""A project's source files, and their hashes."""
+"""A project's source files, each pinned by its hash."""
 
 import hashlib
 import os
@@ -30,12 +30,28 @@ class ChangedError(StepError):
 
 
 @dataclass(frozen=True)
-class Source:
+class Snapshot:
+    """Files by their hashes, and what git said of just those files."""
+
     folder: Path
     contents: Mapping[str, tuple[int, str]]  # each file's mode and SHA-256
     # Which files are newer than others, as make asks: 0 for the oldest, and counting up.
     ranks: Mapping[str, int] = field(default_factory=dict)
     empty_folders: tuple[str, ...] = ()
+    subfolder: Path = Path()  # the project's, within them
+    commit: Commit | None = None
+    history: History | None = None
+    nightly: tuple[str, str] | None = None  # its own version, and the one to build it under
+    scratch: Scratch | None = None  # copies that were made there last as long as this does
+
+    @property
+    def project(self) -> Path:
+        return self.folder / self.subfolder
+
+    @property
+    def project_names(self) -> set[str]:
+        """Each file's path from the project's folder."""
+        return {Path(os.path.relpath(name, self.subfolder)).as_posix() for name in self.contents}
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -43,7 +59,11 @@ class Source:
 
     @cached_property
     def digest(self) -> str:
-        return digest(list(self.contents.items()), list(self.ranks.items()), self.empty_folders)
+        """Of all that a build can see."""
+        files = list(self.contents.items()), list(self.ranks.items()), self.empty_folders
+        return digest(
+            files, self.subfolder.as_posix(), self.nightly, self.history and self.history.key
+        )
 
     @property
     def sha256(self) -> str:
@@ -51,7 +71,7 @@ class Source:
         lines = (f"{sha256} {name}\n" for name, (_, sha256) in self.contents.items())
         return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
 
-    def in_order(self, committed: Mapping[Path, tuple[int, ...]]) -> "Source":
+    def in_order(self, committed: Mapping[Path, tuple[int, ...]]) -> "Snapshot":
         """With ranks: first the files that `committed` orders, then the rest by their times."""
 
         def age(name: str) -> tuple[int, ...]:
@@ -78,28 +98,13 @@ class Source:
             os.utime(copy, (time, time))
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """Files that nothing else changes, and what git said of just those files."""
-
-    source: Source
-    subfolder: Path  # the project's, within them
-    commit: Commit | None
-    history: History | None
-    scratch: Scratch  # the copies last as long as this does
-
-    @property
-    def project(self) -> Path:
-        return self.source.folder / self.subfolder
-
-
-def read_whole(folder: Path) -> Source:
+def read_whole(folder: Path) -> Snapshot:
     """A folder that wheelmill filled, so that nothing in it is output."""
     names = _expand(folder, _children(folder), lambda n: _is_broken_link(folder / n), _children)
     return hash_files(folder, list(names))
 
 
-def read_source(folder: Path, outputs: Sequence[Path]) -> Source:
+def read_source(folder: Path, outputs: Sequence[Path]) -> Snapshot:
     """As locks and recipes hash it: without caches and dist/, even where git tracks them."""
     names = list_source(folder, outputs, lambda _: True)[0]
     kept = (name for name in names if _CACHES.isdisjoint(name.split("/")))
@@ -137,14 +142,14 @@ def list_source(
     return list(_expand(folder, listed, is_left_out, _unignored if in_git else _children)), broken
 
 
-def hash_files(folder: Path, names: Sequence[str]) -> Source:
+def hash_files(folder: Path, names: Sequence[str]) -> Snapshot:
     empty = dict.fromkeys(name for name in names if (folder / name).is_dir())
     contents = {
         name: (normal_mode((folder / name).stat().st_mode), sha256_file(folder / name))
         for name in names
         if name not in empty
     }
-    return Source(folder, contents, empty_folders=tuple(empty))
+    return Snapshot(folder, contents, empty_folders=tuple(empty))
 
 
 def _expand(
@@ -204,6 +209,7 @@ def _check_submodules_outside_git(folder: Path, is_needed: Callable[[Path], bool
     for path in submodules_of(folder).values():
         if path.is_dir() and not any(path.iterdir()) and is_needed(path):
             raise InputError(
+                "missing-submodule",
                 f"The git submodule {path} is not initialised, so its sources would be missing. "
-                "Clone the project with `git clone --recurse-submodules`."
+                "Clone the project with `git clone --recurse-submodules`.",
             )

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
+from wheelmill._wheel.facts import SAMPLE_FOLDER
 from wheelmill._wheel.readers.bounded import printable
 
 _SUFFIXES = frozenset({".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inl"})
 # Code that does not go into the wheel, or that is somebody else's and only partly used.
 _SKIPPED_FOLDER = re.compile(
-    r"\..*|bench(marks?)?|build|dist|docs?|examples?|tests?|site-packages|"
+    rf"{SAMPLE_FOLDER.pattern}|\..*|bench(marks?)?|build|dist|docs?|site-packages|"
     r"extern(al)?|(third|3rd)[-_]?party|vendor"
 )
 _INCLUDE = r'^[ \t]*#[ \t]*include[ \t]*[<"](?P<header>[^>"\n]+)[>"]'
@@ -38,7 +39,9 @@ class SourceLine:
 
 def find_unstable_torch_lines(folder: Path) -> Iterator[SourceLine]:
     if not folder.is_dir():
-        raise InputError(f"The source folder {folder} does not exist. Check the path.")
+        raise InputError(
+            "cannot-read", f"The source folder {folder} does not exist. Check the path."
+        )
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not _SKIPPED_FOLDER.fullmatch(name))
         for path in (Path(parent, name) for name in sorted(files)):

@@ -25,13 +25,16 @@ _SHORT_SHA = 10
 
 def read_release(plan: Plan, dist: Path) -> Release:
     if not dist.is_dir():
-        raise InputError(f"There is no folder {dist}. Run `wheelmill build --all` first.")
+        raise InputError(
+            "no-wheels", f"There is no folder {dist}. Run `wheelmill build --all` first."
+        )
     versions = sorted({variant.version for variant in plan.variants})
     section = plan.matrix.spec.release
     if len(versions) > 1 and not section.version:
         raise InputError(
+            "ambiguous",
             f"A release has one version, but the packages have {' and '.join(versions)}. "
-            "Make them the same, or give the release its own, like `version: 1` under 'release'."
+            "Make them the same, or give the release its own, like `version: 1` under 'release'.",
         )
     version = section.version or Version(versions[0])
     variants = {v.wheel: v for v in sorted(plan.variants, key=lambda v: v.kind == PURE)}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 from wheelmill._index.auto import auto_files_of_release
 from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
@@ -95,6 +95,7 @@ def open_destinations(
     )
     if not any(destinations):
         raise matrix.document.error(
+            "missing-key",
             ("release",),
             "This release has no destination. Add a 'release' section with 'repository', "
             "'github' or 'index', such as `release: {index: site}`.",

@@ -8,7 +8,7 @@ from wheelmill._project.schema import GpuDemand
 from wheelmill._release.model import Release
 from wheelmill._targets.gpus import describe_gpu
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import EVIDENCE_FOLDER, Level, Result, load_results, path_of
+from wheelmill._wheel.evidence import EVIDENCE_FOLDER, Evidence, Level, load_evidence, path_of
 
 _TESTS: dict[Level, tuple[str, str]] = {
     "built": ("build", "Run `wheelmill build --all`."),
@@ -59,7 +59,7 @@ def _lacks_its_smoke_script(file: DistFile, variant: Variant) -> bool:
 def _untested(release: Release, file: DistFile) -> str:
     paths = (release.dist / EVIDENCE_FOLDER).glob("*.json")
     hashes = {path.name.partition(".")[0] for path in paths}
-    if any(r.file == file.name for other in hashes for r in load_results(release.dist, other)):
+    if any(r.file == file.name for other in hashes for r in load_evidence(release.dist, other)):
         return (
             f"{file.name} changed after its test: the evidence is for other bytes. "
             "Build and test it again."
@@ -77,7 +77,7 @@ def _lacking(file: DistFile, level: Level) -> Iterator[str]:
             yield f"{file.name} skipped its {_describe(skipped)}. {_MERGE}"
 
 
-def _describe(result: Result) -> str:
+def _describe(result: Evidence) -> str:
     detail = result.detail.strip().partition("\n")[0].rstrip(".:")
     return _TESTS[result.level][0] + result.place + (detail and f": {detail}")
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from wheelmill._base import http
+from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import inherited_env, redacted
 from wheelmill._base.errors import StepError
 from wheelmill._base.git import git_output
 from wheelmill._base.http import UnreachableError
 from wheelmill._base.process import capture
-from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_duration
 
 _EXIT_NO_LOGIN = 4

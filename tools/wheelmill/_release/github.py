@@ -8,17 +8,17 @@ from typing import Any
 from urllib.parse import quote
 
 from wheelmill._base import http
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.http import UnreachableError, attempts
-from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._release import gh
 from wheelmill._release.model import Release, Survey, fetched
+from wheelmill._targets.hosting import GITHUB_MAX_SIZE
 from wheelmill._wheel.dist import DistFile
 
-_SIZE_LIMIT = 2 * 2**30
 _MAX_ASSETS = 1000
 _DOWNLOAD_PATIENCE = 300  # seconds
 _UNCHANGED_NAME = re.compile(r"[\w.+-]+", re.ASCII)
@@ -65,7 +65,7 @@ class GithubRelease:
         if len(self.files) > _MAX_ASSETS:
             yield f"A GitHub release holds {_MAX_ASSETS} files, not {len(self.files)}. Plan fewer."
         for file in self.files:
-            if file.size >= _SIZE_LIMIT:
+            if file.size > GITHUB_MAX_SIZE:
                 size = format_size(file.size)
                 yield f"{file.name} is {size}, and GitHub stops at 2 GiB. Split its GPU group."
             if not _UNCHANGED_NAME.fullmatch(file.name):

@@ -8,9 +8,9 @@ from typing import Any
 
 from packaging.version import Version
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.http import UnreachableError
-from wheelmill._base.reporter import Reporter
 from wheelmill._index.entry import Entry
 from wheelmill._profile.changes import Loss, compare
 from wheelmill._project.schema import ReleaseSection

@@ -13,7 +13,6 @@ from pypi_simple import DistributionPackage
 from wheelmill._base.errors import suggest
 from wheelmill._wheel.dist import DistFile, read_metadata
 
-MAX_SIZE = 100 * 2**20
 _OPEN_FOR = timedelta(days=14)
 _MAX_SUMMARY = 512
 _MAX_URL_LABEL = 32

@@ -17,11 +17,11 @@ from twine.utils import DEFAULT_REPOSITORY, TEST_REPOSITORY
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
+from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import inherited_env, redacted
 from wheelmill._base.errors import StepError
 from wheelmill._base.http import attempts
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.entry import Entry
 from wheelmill._project.schema import RepositorySection
@@ -29,6 +29,7 @@ from wheelmill._release import pypi_rules
 from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._release.simple import Links, LoginNeededError, is_same_server, read_links
+from wheelmill._targets.hosting import PYPI_MAX_SIZE
 from wheelmill._wheel.dist import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
@@ -62,7 +63,7 @@ class Repository:
         )
 
     def broken_rules(self) -> Iterator[str]:
-        limit = self._section.max_size or (pypi_rules.MAX_SIZE if self._has_pypi_rules else None)
+        limit = self._section.max_size or (PYPI_MAX_SIZE if self._has_pypi_rules else None)
         for file in self.files:
             if limit and file.size > limit:
                 yield (

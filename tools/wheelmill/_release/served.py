@@ -1,18 +1,48 @@
 """Check a deployment where installers see it. A host may report success and serve the old site."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import quote
 
 from wheelmill._base import http
-from wheelmill._base.errors import StepError, WheelmillError, listing
+from wheelmill._base.addresses import as_folder, check_address
+from wheelmill._base.calls import Redacting, Reporter, Result, public
+from wheelmill._base.errors import InputError, StepError, WheelmillError, listing
+from wheelmill._base.files import AnyPath
 from wheelmill._base.http import attempts
-from wheelmill._base.reporter import Reporter
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._release.simple import read_links
 
 # GitHub Pages lets its caches keep a page for ten minutes.
-USUAL_PATIENCE = 660
+_USUAL_PATIENCE = 660
+
+
+@dataclass(frozen=True)
+class Confirmation(Result):
+    ok: bool
+    url: str
+    wheels: int  # how many it serves
+
+
+@public
+def confirm(
+    site: AnyPath = "site",
+    *,
+    url: str | None = None,
+    wait: float = _USUAL_PATIENCE,
+    reporter: Reporter | None = None,
+) -> Confirmation:
+    """Check that a deployed index is the one being served. If it is not, raise `StepError`."""
+    if not (catalog := read_catalog(Path(site))):
+        raise InputError("no-index", f"{site} holds no index. Name the folder that was deployed.")
+    if not (url := as_folder(check_address(url)) if url else catalog.url):
+        raise InputError(
+            "bad-usage", f"{site} does not say where it is served. Give that as --url."
+        )
+    confirm_served(catalog, url, wait, Redacting(reporter))
+    return Confirmation(True, url, len(catalog.wheels))
 
 
 def confirm_served(site: Catalog, url: str, patience: float, reporter: Reporter) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
-from wheelmill._base.reporter import Reporter
 from wheelmill._base.units import format_size
 from wheelmill._index.catalog import CATALOG_FILE, REBUILD, Catalog, merged, read_catalog
 from wheelmill._index.entry import Entry, read_auto_entry, read_entry

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 from wheelmill._index.entry import Entry
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.model import Check, Release, Store, fetched

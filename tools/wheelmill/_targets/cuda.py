@@ -23,7 +23,7 @@ class Cuda:
         word = text.strip().lower()
         if match := _DOTTED.fullmatch(word) or _AS_IN_A_LABEL.fullmatch(word):
             return cls(*(int(number) for number in match.groups() if number))
-        raise InputError(f"'{text}' is not a CUDA version. Write one like 12.8.")
+        raise InputError("bad-cuda", f"'{text}' is not a CUDA version. Write one like 12.8.")
 
     @property
     def label(self) -> str:

@@ -1,4 +1,4 @@
-"""The address of an index of torch builds, which placeholders make one for each CUDA version."""
+"""What the places that serve wheels allow, and the address of an index of torch builds."""
 
 import re
 from urllib.parse import urlsplit
@@ -7,6 +7,9 @@ from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.versions import is_nightly
+
+# The largest file that each takes. PyPI raises its limit on request.
+PYPI_MAX_SIZE, GITHUB_MAX_SIZE = 100 * 2**20, 2 * 2**30 - 1
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl/{folder}"
 _PLACEHOLDER = re.compile(r"\{\s*([^{}]*?)\s*\}")
@@ -23,7 +26,9 @@ def fill_address(template: str, torch: str, cuda: Cuda | None) -> str:
 
     def value(found: re.Match[str]) -> str:
         if found[1] not in values:
-            raise InputError(f"Unknown placeholder {found[0]}. {suggest(found[1], values)}")
+            raise InputError(
+                "unknown-name", f"Unknown placeholder {found[0]}. {suggest(found[1], values)}"
+            )
         return values[found[1]]
 
     return _PLACEHOLDER.sub(value, template).rstrip("/")

@@ -1,7 +1,9 @@
-"""Whose library a file name is: the driver's, torch's or the CUDA toolkit's."""
+"""Whose library a file name is, and where a build and a user get each of NVIDIA's."""
 
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
 
 from wheelmill._targets.cuda import Cuda
 
@@ -9,7 +11,17 @@ _FIRST_MAJOR_WITH_ONE_FOLDER = 13
 # auditwheel and delvewheel put a hash after a dash, and PyTorch's scripts after a dot.
 _HASH = re.compile(r"[-.][0-9a-f]{8,32}(?=[-.])")
 _STEM = re.compile(r"(?:lib)?(.+?)(?:64_\d+(?:_\d+)?)?(?:\.so(?:\..*)?|\.dll)?")
-_DRIVER = re.compile(r"cuda|nvcuda|nvml|nvcuvid|nvoptix|cudadebugger|nvidia-.*|nvencodeapi64")
+# Glob patterns for stems, so that auditwheel can be given them too.
+_DRIVER = (
+    "cuda",
+    "nvcuda",
+    "nvml",
+    "nvcuvid",
+    "nvoptix",
+    "cudadebugger",
+    "nvidia-*",
+    "nvencodeapi64",
+)
 _TORCH = re.compile(
     r"c10(_cuda)?|torch(_(cpu|cuda|cuda_linalg|python|global_deps|nvshmem))?|caffe2_nvrtc"
 )
@@ -17,11 +29,13 @@ _BROUGHT_BY_TORCH = re.compile(
     r"cudart|cublas(lt)?|cudnn.*|cufft|cufile|cupti|curand|cusolver|cusparse(lt)?|nccl|nvjitlink|"
     r"nvrtc.*|nvshmem_host|nvtoolsext|gomp|shm"
 )
-_TOOLKIT = re.compile(
-    r"cudart|cublas.*|cudnn.*|cudss.*|cudla|cufft.*|cufile.*|cupti|curand|cusolver.*|cusparse.*|"
-    r"cutensor.*|nccl|npp.*|nvblas|nvcomp.*|nvfatbin|nvinfer.*|nvjitlink|nvjpeg.*|nvonnxparser|"
-    r"nvrtc.*|nvshmem.*|nvtoolsext|nvvm"
+# NVIDIA's libraries for which no row below names a wheel.
+_OTHERS_OF_NVIDIA = re.compile(
+    r"cudla|cudss.*|cusparselt|cutensor.*|nvcomp.*|nvinfer.*|nvjpeg2k|nvonnxparser|nvperf_\w+|"
+    r"nvshmem.*|nvtiff|nvvm|pcsamplingutil"
 )
+# The driver must be the machine's own, and torch's libraries the ones that it has loaded.
+NEVER_COPIED = tuple(f"lib{name}.so*" for name in (*_DRIVER, "torch*", "c10*", "caffe2*", "shm"))
 # These alone carry the toolkit's major version. libcusparse.so.12, for one, also serves CUDA 13.
 _NUMBERED_BY_TOOLKIT = re.compile(
     r"(?:lib)?(?:cudart|cublas|cublaslt|nvrtc|nvjitlink)(?:\.so\.|64_|_)(1\d)"
@@ -83,6 +97,7 @@ _LIBRARIES = (
 )
 
 
+@cache  # it is asked for each need of each library
 def cuda_library_named(name: str) -> CudaLibrary | None:
     return next((row for row in _LIBRARIES if re.fullmatch(row.names, name.lower())), None)
 
@@ -98,7 +113,7 @@ def stem(name: str) -> str:
 
 
 def is_driver(name: str) -> bool:
-    return _DRIVER.fullmatch(stem(name)) is not None
+    return any(fnmatchcase(stem(name), pattern) for pattern in _DRIVER)
 
 
 def is_torch(name: str) -> bool:
@@ -111,7 +126,13 @@ def comes_with_torch(name: str) -> bool:
 
 def is_toolkit(name: str) -> bool:
     """The toolkit's own libraries, and NVIDIA's others for CUDA."""
-    return _TOOLKIT.fullmatch(stem(name)) is not None
+    row = cuda_library_named(stem(name))
+    return bool((row and row.component) or _OTHERS_OF_NVIDIA.fullmatch(stem(name)))
+
+
+def is_nvidias_package(name: str) -> bool:
+    """One that holds such a library, and no module."""
+    return re.sub(r"-cu\d+$", "", name) in {f"nvidia-{row.component}" for row in _LIBRARIES}
 
 
 def comes_with_windows(name: str) -> bool:

@@ -83,7 +83,7 @@ def parse_platform(text: str, among: Sequence[Platform] = BUILD_PLATFORMS) -> Pl
     for name, choice in (known | _NICKNAMES).items():
         if name.replace("_", "-") == text.lower().replace("_", "-"):
             return choice
-    raise InputError(f"Unknown platform '{text}'. {suggest(text, known)}")
+    raise InputError("bad-platform", f"Unknown platform '{text}'. {suggest(text, known)}")
 
 
 def platforms_of(tags: Iterable[Tag]) -> tuple[Platform, ...]:

@@ -36,7 +36,7 @@ def product_name(word: str) -> str | None:
 def parse_targets(text: str) -> tuple[Target, ...]:
     """Sorted, and distinct."""
     if not (words := gpu_words(text)):
-        raise InputError(f"The GPU list is empty. Name GPUs like {_EXAMPLES}.")
+        raise InputError("bad-gpu", f"The GPU list is empty. Name GPUs like {_EXAMPLES}.")
     return tuple(sorted({target for word in words for target in _parse_word(word)}))
 
 
@@ -51,7 +51,7 @@ def _parse_one(word: str) -> Target:
     if product := product_name(word):
         return Target(_PRODUCTS[product])
     if word.isascii() and word.isdigit() and 5 <= int(word[:3]) <= 12:
-        raise InputError(f"'{word}' is not a GPU. Did you mean '{word}.0'?")
+        raise InputError("bad-gpu", f"'{word}' is not a GPU. Did you mean '{word}.0'?")
     match = _CAPABILITY.fullmatch(word.lower())
     if match:
         number = int(match["number"] or match["major"] + match["minor"])
@@ -62,12 +62,13 @@ def _parse_one(word: str) -> Target:
             message += (
                 f" Or name a product that wheelmill knows. {suggest(word.upper(), _PRODUCTS)}"
             )
-        raise InputError(message)
+        raise InputError("bad-gpu", message)
     is_compute = (match["prefix"] or "").startswith("compute")
     if is_compute and match["mode"] == "-real":
         raise InputError(
+            "bad-gpu",
             f"'{word}' asks for PTX (compute_) and for machine code (-real). "
-            f"Write {arch} for machine code, or {arch}+PTX for both."
+            f"Write {arch} for machine code, or {arch}+PTX for both.",
         )
     return Target(arch, "ptx" if is_compute or match["mode"] == "-virtual" else "cubin")
 

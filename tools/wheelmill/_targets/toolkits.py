@@ -88,13 +88,15 @@ def parse_build_cuda(text: str) -> Cuda:
         return cuda
     if cuda < oldest and cuda != Cuda(oldest.major):
         raise InputError(
+            "bad-cuda",
             f"wheelmill cannot build with CUDA {cuda}: neither conda-forge nor NVIDIA's wheels "
             f"have a whole toolkit before {oldest}. Use {oldest} or later, whose wheels need "
-            f"driver {driver_for_cubins(oldest)}."
+            f"driver {driver_for_cubins(oldest)}.",
         )
     cause = "names no minor version" if cuda.minor is None else "is no release of NVIDIA's"
     raise InputError(
-        f"CUDA '{text}' {cause}. Use {', '.join(map(str, BUILD_TOOLKITS))}, or a later one."
+        "bad-cuda",
+        f"CUDA '{text}' {cause}. Use {', '.join(map(str, BUILD_TOOLKITS))}, or a later one.",
     )
 
 

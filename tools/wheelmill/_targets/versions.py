@@ -23,9 +23,13 @@ def parse_python(text: str) -> str:
     """Such as 3.12, or 3.14t for the free-threaded build."""
     match = re.fullmatch(r"(?:cp|py|python ?)?3\.?([1-9][0-9])(?:\.[0-9]+)?(t?)", text.lower())
     if not match:
-        raise InputError(f"'{text}' is not a Python version from 3.10 on. Write one like 3.12.")
+        raise InputError(
+            "bad-version", f"'{text}' is not a Python version from 3.10 on. Write one like 3.12."
+        )
     if match[2] and int(match[1]) < _FIRST_FREE_THREADED_MINOR:
-        raise InputError(f"Python 3.{match[1]} has no free-threaded build. Use 3.13t or later.")
+        raise InputError(
+            "bad-version", f"Python 3.{match[1]} has no free-threaded build. Use 3.13t or later."
+        )
     return f"3.{match[1]}{match[2]}"
 
 
@@ -57,8 +61,9 @@ def parse_torch(text: str) -> str:
     match = re.fullmatch(r"(\d+\.\d+)(\.\d+)?(\.dev\d+)?", text, re.ASCII)
     if not match:
         raise InputError(
+            "bad-version",
             f"'{text}' is not a torch release. Write one like 2.10.0, or a nightly like "
-            "2.17.0.dev20261220, with no label: the CUDA version chooses that."
+            "2.17.0.dev20261220, with no label: the CUDA version chooses that.",
         )
     return f"{match[1]}{match[2] or '.0'}{match[3] or ''}"
 

@@ -2,12 +2,13 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from wheelmill._base.calls import Result
 from wheelmill._base.errors import InputError, listing, suggest
 from wheelmill._plan.pairs import Pair, pairs_for_wheel
 from wheelmill._plan.plan import Plan
@@ -25,7 +26,15 @@ from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.toolchain import Toolchain
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import load_results, path_of, save_result
+from wheelmill._wheel.evidence import Evidence, load_evidence, path_of, save_evidence
+
+
+@dataclass(frozen=True)
+class Trials(Result):
+    ok: bool  # nothing failed, and something ran on a GPU if that was required
+    results: tuple[Evidence, ...]  # two for each wheel and pair: its import, and its run on a GPU
+    inspected: Mapping[str, str | None]  # by each wheel's name, how it fared at the gate
+    warnings: tuple[str, ...]  # on earlier failures that still stand
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,16 @@ class Tester:
     plan: Plan | None
     cpu_suite: bool
     asked: SuiteDeclarations
+
+    def summed_up(self, trials: Sequence[Trial], require_gpu: bool) -> Trials:
+        for trial in trials:
+            for remark in trial.remarks:
+                self.toolbox.reporter.note(f"{trial}: {remark}.")
+        results = tuple(result for trial in trials for result in (trial.imported, trial.gpu))
+        lacks_gpu = require_gpu and not any(trial.gpu.outcome == "passed" for trial in trials)
+        is_ok = not lacks_gpu and not any(result.outcome == "failed" for result in results)
+        inspected = {trial.wheel.name: trial.wheel.outcome_at("inspected") for trial in trials}
+        return Trials(is_ok, results, inspected, tuple(standing_failures(trials)))
 
     def with_pairs(self, wheels: Sequence[DistFile], torch: str | None) -> list[Trial]:
         """`torch` keeps only the pairs that have it."""
@@ -45,7 +64,7 @@ class Tester:
             offered = dict.fromkeys(pair.torch for _, pair in cases if pair.torch)
             if torch not in offered:
                 hint = suggest(torch, offered) if offered else "None of them needs a torch."
-                raise InputError(f"No wheel is tested with torch {torch}. {hint}")
+                raise InputError("unknown-name", f"No wheel is tested with torch {torch}. {hint}")
             cases = [(wheel, pair) for wheel, pair in cases if pair.torch == torch]
         trials = [self.trial(*case) for case in sorted(cases, key=lambda case: str(case[1]))]
         return trials if torch else [*trials, *self._beside_their_own_cuda(trials)]
@@ -84,7 +103,7 @@ class Tester:
                         trial.remarks.append("the driver's stub stood in for the driver")
                     trial.run(sandbox, devices, self.cpu_suite)
         for result in (trial.imported, trial.gpu):
-            save_result(wheel.path.parent, result)
+            save_evidence(wheel.path.parent, result)
         return trial
 
     def _on_siblings(self, wheel: DistFile, siblings: Sequence[DistFile]) -> Iterator[str]:
@@ -145,7 +164,7 @@ def standing_failures(trials: Sequence[Trial]) -> Iterator[str]:
         results = [result for trial in own for result in (trial.imported, trial.gpu)]
         if any(result.outcome == "failed" for result in results):
             continue
-        for old in load_results(path.parent, own[0].wheel.sha256):
+        for old in load_evidence(path.parent, own[0].wheel.sha256):
             if old.outcome == "failed":
                 omissions = next((r.omissions(old) for r in results if r.repeats(old)), None)
                 cause = f"left out {listing(omissions)}" if omissions else "did not repeat it"

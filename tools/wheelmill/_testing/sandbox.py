@@ -16,11 +16,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._advice.machine import Torch
+from wheelmill._base.calls import Progress
 from wheelmill._base.environment import FOR_TESTS, inherited_env
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import empty_folder
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Progress
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.schema import Spec
 from wheelmill._targets import versions

@@ -24,7 +24,7 @@ from wheelmill._targets.gpus import best_code
 from wheelmill._targets.platform import Platform
 from wheelmill._testing.sandbox import Sandbox
 from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import Level, Outcome, Result
+from wheelmill._wheel.evidence import Evidence, Level, Outcome
 from wheelmill._wheel.facts import Facts, installed_path
 from wheelmill._wheel.requirements import requirement_for
 
@@ -89,8 +89,8 @@ class Trial:
     def __str__(self) -> str:
         return f"{self.wheel.name} with {self.pair or 'the current interpreter'}"
 
-    def _result(self, level: Level, outcome: Outcome, detail: str) -> Result:
-        return Result(
+    def _result(self, level: Level, outcome: Outcome, detail: str) -> Evidence:
+        return Evidence(
             self.wheel.name,
             self.wheel.sha256,
             level,
@@ -154,7 +154,7 @@ class Trial:
             self.lacks_its_torch = True
             self.remarks.append(f"torch {torch} is not for the wheel's CUDA {cuda.major}")
 
-    def _judge_import(self, causes: Mapping[str, str], detail: str, has_gpu: bool) -> Result:
+    def _judge_import(self, causes: Mapping[str, str], detail: str, has_gpu: bool) -> Evidence:
         """`causes` are those of upstream's modules that did not import."""
         if not causes:
             return self._result("imported", "passed", detail)
@@ -209,7 +209,7 @@ class Trial:
             return f"torch {answer['torch']} cannot use this machine's GPU or driver"
         return None
 
-    def _on_gpu(self, sandbox: Sandbox, env: dict[str, str]) -> Result:
+    def _on_gpu(self, sandbox: Sandbox, env: dict[str, str]) -> Evidence:
         try:
             counts, used_gpu = self._run_suite(sandbox, env)
         except StepError as error:

@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import rattler
@@ -15,6 +18,8 @@ from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need
+
+_Value = TypeVar("_Value")
 
 # Solve for the oldest supported host, not for this one, so that the lock serves them all.
 _HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
@@ -54,7 +59,7 @@ def solve(
         for name, version in _HOST.items()
     ]
     try:
-        records = asyncio.run(
+        records = _wait_for(
             rattler.solve(
                 [channel],
                 need.specs,
@@ -66,8 +71,9 @@ def solve(
         )
     except (rattler.exceptions.SolverError, rattler.exceptions.InvalidMatchSpecError) as error:
         raise InputError(
+            "no-toolchain",
             f"{channel} has no packages for {need.key}:\n{error}\n"
-            "Check the CUDA version, glibc floor and toolchain packages that the matrix asks for."
+            "Check the CUDA version, glibc floor and toolchain packages that the matrix asks for.",
         ) from None
     except Exception as error:  # rattler's errors share no base class
         message = f"Cannot read {channel}'s index: {error}\nCheck the network, then run again."
@@ -92,7 +98,7 @@ def install(pins: Sequence[Pin], prefix: Path, subdir: str, channel: str, downlo
     channel, client = _opened(channel)
     base_url = str(rattler.Channel(channel).base_url).rstrip("/")
     try:
-        asyncio.run(
+        _wait_for(
             rattler.install(
                 [_record(pin, base_url) for pin in pins],
                 prefix,
@@ -126,3 +132,13 @@ def _record(pin: Pin, base_url: str) -> rattler.RepoDataRecord:
     )
     url = f"{base_url}/{pin.subdir}/{file_name}"
     return rattler.RepoDataRecord(package, file_name, url, f"{base_url}/")
+
+
+def _wait_for(job: Coroutine[Any, Any, _Value]) -> _Value:
+    """A notebook has a loop running in this thread, and any other caller's must stay set."""
+    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(job)
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)

@@ -26,10 +26,7 @@ _FORMAT = StoredFormat(
 
 @dataclass(frozen=True)
 class Pin:
-    """A row of the lock, with empty text for what it omits.
-
-    Its repr names folders whose paths compilers write into libraries. A new field changes those.
-    """
+    """A row of the lock, with empty text for what it omits."""
 
     name: str
     version: str

@@ -18,7 +18,7 @@ from wheelmill._targets.versions import OLDEST_PYTHON
 from wheelmill._toolchain import uv
 from wheelmill._toolchain.lockfile import Pin, Solution
 from wheelmill._toolchain.needs import CompilersNeed, Need, toolkit_specs
-from wheelmill._toolchain.toolchain import Toolchain, ask_nvcc
+from wheelmill._toolchain.toolchain import Toolchain, ask_nvcc, write_stub
 from wheelmill._toolchain.uv import NotOnIndexError
 
 # Before it, the wheel that is named after nvcc holds only ptxas.
@@ -27,7 +27,6 @@ _PARTS = "nvcc,cudart,cccl,crt,nvvm,cuobjdump"
 _DRIVER_FUNCTION = re.compile(r"^CUresult\s+(cu\w+)\s*\(", re.MULTILINE)
 # Each makes cuda.h declare other names for the same functions.
 _DRIVER_DIALECTS = ("-DUSUAL", "-DCUDA_API_PER_THREAD_DEFAULT_STREAM")
-_CUDA_ERROR_STUB_LIBRARY = 34
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,10 @@ class Prefixes:
 
     def _no_compiler(self, cuda: Cuda, about_wheels: str) -> InputError:
         return InputError(
+            "no-toolchain",
             f"There is no compiler for CUDA {cuda}. {self._channel_name} has no whole toolkit of "
             f"that version, and {about_wheels}. Choose another CUDA version, or set "
-            "WHEELMILL_CHANNEL to a channel that has it."
+            "WHEELMILL_CHANNEL to a channel that has it.",
         )
 
 
@@ -167,10 +167,4 @@ def _write_driver_stub(toolchain: Toolchain) -> None:
     for dialect in _DRIVER_DIALECTS:
         text = run([toolchain.cc, "-E", dialect, header], what=what, env=env)
         names.update(_DRIVER_FUNCTION.findall(text))
-    stub.parent.mkdir(exist_ok=True)
-    stub.unlink(missing_ok=True)
-    source = stub.with_suffix(".c")
-    lines = (f"int {name}(void) {{ return {_CUDA_ERROR_STUB_LIBRARY}; }}\n" for name in names)
-    source.write_text("".join(sorted(lines)), encoding="utf-8")
-    flags = ("-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1")
-    run([toolchain.cc, *flags, source, "-o", stub], what=what, env=env)
+    write_stub(stub, "libcuda.so.1", names, toolchain.cc)

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, sha256_file
-from wheelmill._base.reporter import Reporter
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
@@ -18,7 +18,7 @@ from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import Settings
-from wheelmill._toolchain.toolchain import Toolchain, link_extras
+from wheelmill._toolchain.toolchain import Toolchain, link_extras, write_stub
 from wheelmill._toolchain.uv import Index
 
 
@@ -26,8 +26,9 @@ def linux_host() -> Platform:
     host = Platform.host()
     if host not in (LINUX_X86_64, LINUX_AARCH64):
         raise InputError(
-            "Toolchains install on Linux only (x86-64 or aarch64). "
-            "Elsewhere, build the pure wheel with `--variant pure`, or use `--engine cibuildwheel`."
+            "wrong-machine",
+            "Toolchains install on Linux only (x86-64 or aarch64). Elsewhere, build the pure "
+            "wheel with `--variant pure`, or use `--engine cibuildwheel`.",
         )
     return host
 
@@ -94,10 +95,12 @@ class Toolbox:
         include = self.torch_headers(setup)
 
         def assemble(folder: Path) -> None:
-            from wheelmill._toolchain.torch_sdk import write_link_stubs
+            from wheelmill._toolchain.torch_sdk import shim_symbols
 
             (folder / "include").symlink_to(include)
-            write_link_stubs(include, folder / "lib", toolchain.cc)
+            for library, names in shim_symbols(include).items():
+                soname = f"lib{library}.so"
+                write_stub(folder / "lib" / soname, soname, names, toolchain.cc)
 
         name = f"torch-{setup.torch}-{toolchain.target.machine}-{digest(include.parent.name)}"
         return self.cache.entry("torch-sdk", name, assemble)

@@ -4,16 +4,19 @@ import json
 import re
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import write_text
 from wheelmill._base.process import run
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._toolchain.lockfile import NvccAnswers
+
+_CUDA_ERROR_STUB_LIBRARY = 34
 
 _SEARCHED = ("include/", "lib/", "share/")
 # The compiler has its own copies of these.
@@ -27,7 +30,7 @@ class Toolchain:
     target: Platform
     cross_runtime: Path | None  # the folder with the target's libcudart_static.a
     extras: Path | None = None  # a prefix with only the packages that the project asked for
-    arches: frozenset[Arch] = field(default=frozenset(), repr=False)  # what its nvcc can target
+    arches: frozenset[Arch] = frozenset()  # what its nvcc can target
 
     @property
     def triplet(self) -> str:
@@ -85,8 +88,9 @@ def ask_nvcc(toolchain: Toolchain) -> NvccAnswers:
     gcc = run([toolchain.cxx, "-dumpversion"], what="Asking GCC", env=env).strip()
     if newest_gcc and int(gcc.partition(".")[0]) > newest_gcc:
         raise InputError(
+            "conflict",
             f"This toolkit accepts GCC up to {newest_gcc}, not {gcc}. "
-            "Lower 'gcc' in the package's entry, or remove it."
+            "Lower 'gcc' in the package's entry, or remove it.",
         )
     targets = format_targets(parse_targets(" ".join(codes)))
     return NvccAnswers(targets, _ptx_version(toolchain, env), newest_gcc)
@@ -153,3 +157,13 @@ def _dependencies(package: Path) -> list[str]:
     except FileNotFoundError:
         message = f"{package} is gone. Run `wheelmill cache prune toolchains`, and build again."
         raise StepError(message) from None
+
+
+def write_stub(path: Path, soname: str, functions: Iterable[str], cc: Path) -> None:
+    """A library to link against, each of whose functions returns CUDA's error for a stub."""
+    source = path.with_suffix(".c")
+    lines = (f"int {name}(void) {{ return {_CUDA_ERROR_STUB_LIBRARY}; }}\n" for name in functions)
+    write_text(source, "".join(sorted(lines)))
+    path.unlink(missing_ok=True)  # it may be a hard link into another cache
+    flags, env = ("-shared", "-fPIC", "-nostdlib"), {"PATH": str(cc.parent)}
+    run([cc, *flags, f"-Wl,-soname,{soname}", source, "-o", path], what=f"Making {soname}", env=env)

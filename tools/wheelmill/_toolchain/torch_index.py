@@ -54,8 +54,9 @@ class TorchBuild:
         found = Torch.installed([folder])
         if found and self.cuda and not (found.cuda and found.cuda.major == self.cuda.major):
             raise InputError(
+                "no-such-torch",
                 f"torch {self.version} of {self.index} is not built for CUDA {self.cuda.major}: "
-                f"its own files say {found}. Use another index."
+                f"its own files say {found}. Use another index.",
             )
 
 
@@ -100,7 +101,7 @@ def choose_torch(wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
             return build
         built_for = f"CUDA {build.cuda}" if build.cuda else "the CPU only"
         reasons.append(f"that of {index} is built for {built_for}")
-    raise InputError(_refusal(wish, reasons))
+    raise InputError("no-such-torch", _refusal(wish, reasons))
 
 
 def indexes_for(wish: TorchWish, mirror: str | None) -> list[Index]:

@@ -8,10 +8,9 @@ import hashlib
 import re
 from pathlib import Path
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.http import read_remote_folder
-from wheelmill._base.process import run
-from wheelmill._base.reporter import Reporter
 
 _SHIM_FOLDERS = ("torch/csrc/inductor/aoti_torch", "torch/csrc/stable/c")
 _EXPORT = re.compile(r"^AOTI_TORCH_EXPORT\b[^;(#]*?(\w+)\s*\(", re.MULTILINE)
@@ -40,13 +39,3 @@ def shim_symbols(include: Path) -> dict[str, list[str]]:
     }
     cuda = {name for name in names if _CUDA_ONLY.search(name)}
     return {"torch_cpu": sorted(names - cuda), "torch_cuda": sorted(cuda)}
-
-
-def write_link_stubs(include: Path, lib: Path, cc: Path) -> None:
-    lib.mkdir()
-    for library, names in shim_symbols(include).items():
-        source, soname = lib / f"{library}.c", f"lib{library}.so"
-        source.write_text("".join(f"void {name}(void) {{}}\n" for name in names))
-        flags = ("-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{soname}")
-        what, env = f"Making a link stub of {soname}", {"PATH": str(cc.parent)}
-        run([cc, *flags, source, "-o", lib / soname], what=what, env=env)

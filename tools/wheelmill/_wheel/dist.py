@@ -10,7 +10,7 @@ from typing import Self
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._targets.platform import Platform
-from wheelmill._wheel.evidence import Level, Outcome, Result, load_results, outcome_at
+from wheelmill._wheel.evidence import Evidence, Level, Outcome, load_evidence, outcome_at
 from wheelmill._wheel.facts import Distribution, Facts
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import BuildRecord
@@ -21,14 +21,14 @@ class DistFile:
     path: Path
     sha256: str
     size: int
-    results: tuple[Result, ...]
+    results: tuple[Evidence, ...]
 
     @classmethod
     def read(cls, path: Path) -> Self:
         if not path.is_file():
-            raise InputError(f"There is no file {path}. Check the path.")
+            raise InputError("cannot-read", f"There is no file {path}. Check the path.")
         sha256 = sha256_file(path)
-        return cls(path, sha256, path.stat().st_size, tuple(load_results(path.parent, sha256)))
+        return cls(path, sha256, path.stat().st_size, tuple(load_evidence(path.parent, sha256)))
 
     @property
     def name(self) -> str:
@@ -36,19 +36,20 @@ class DistFile:
 
     @cached_property
     def facts(self) -> Facts:
-        return read_facts(self.path, for_gate=False)
+        return read_facts(self.path)
 
     @property
     def distribution(self) -> Distribution:
         if not self.facts.distribution:
-            raise InputError(f"{self.path} is not a wheel. Name one.")
+            raise InputError("wrong-file", f"{self.path} is not a wheel. Name one.")
         return self.facts.distribution
 
     @property
     def record(self) -> BuildRecord:
         if not self.facts.record:
             raise InputError(
-                f"{self.path} was not built by wheelmill. Move it away, or rebuild it."
+                "wrong-file",
+                f"{self.path} was not built by wheelmill. Move it away, or rebuild it.",
             )
         return self.facts.record
 
@@ -66,7 +67,9 @@ class DistFile:
 
 def read_wheels(dist: Path) -> list[DistFile]:
     if not (wheels := sorted(dist.glob("*.whl"))):
-        raise InputError(f"There are no wheels in {dist}. Build some, or name their folder.")
+        raise InputError(
+            "no-wheels", f"There are no wheels in {dist}. Build some, or name their folder."
+        )
     return list(map(DistFile.read, wheels))
 
 
@@ -75,5 +78,7 @@ def read_metadata(wheel: Path) -> bytes:
     with zipfile.ZipFile(wheel) as archive:
         names = [n for n in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)]
         if len(names) != 1:
-            raise InputError(f"{wheel} has {len(names)} METADATA files, not one. Rebuild it.")
+            raise InputError(
+                "damaged-file", f"{wheel} has {len(names)} METADATA files, not one. Rebuild it."
+            )
         return archive.read(names[0])

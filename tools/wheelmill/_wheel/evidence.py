@@ -44,7 +44,7 @@ def _now() -> str:
 
 
 @dataclass(frozen=True)
-class Result:
+class Evidence:
     file: str
     sha256: str
     level: Level
@@ -80,7 +80,7 @@ class Result:
         has_smoke = self.detail.startswith("The smoke script") or "and the smoke" in self.detail
         return ("smoke",) if has_smoke else ()
 
-    def repeats(self, earlier: "Result") -> bool:
+    def repeats(self, earlier: "Evidence") -> bool:
         """Whether it ran at that level and in that place, as far as the earlier one knew it."""
         ours, theirs = self.environment, earlier.environment
         return (
@@ -95,7 +95,7 @@ class Result:
             )
         )
 
-    def omissions(self, earlier: "Result") -> list[str]:
+    def omissions(self, earlier: "Evidence") -> list[str]:
         """What the earlier test did, and this one did not."""
         steps = [STEPS.get(s, s) for s in earlier.known_steps if s not in self.known_steps]
         skipped = [module for module in self.left_out if module not in earlier.left_out]
@@ -103,14 +103,14 @@ class Result:
             steps.append(f"importing {listing(skipped)}")
         return steps
 
-    def replaces(self, earlier: "Result") -> bool:
+    def replaces(self, earlier: "Evidence") -> bool:
         return self.repeats(earlier) and not self.omissions(earlier)
 
 
-_RESULT = TypeAdapter(Result)
+_EVIDENCE = TypeAdapter(Evidence)
 
 
-def save_result(dist: Path, result: Result) -> None:
+def save_evidence(dist: Path, result: Evidence) -> None:
     # The build's results replace by their names alone, so that a rebuild mends a damaged one.
     stored = _stored(dist, result.sha256, result.level) if result.steps is not None else ()
     replaced = [path for path, old in stored if result.replaces(old)]
@@ -120,7 +120,7 @@ def save_result(dist: Path, result: Result) -> None:
         old_path.unlink(missing_ok=True)
 
 
-def load_results(dist: Path, sha256: str) -> list[Result]:
+def load_evidence(dist: Path, sha256: str) -> list[Evidence]:
     """Those that stand. A copy from another machine can bring back one that was replaced."""
     results = [result for _, result in _stored(dist, sha256)]
     return [
@@ -130,27 +130,27 @@ def load_results(dist: Path, sha256: str) -> list[Result]:
     ]
 
 
-def path_of(dist: Path, result: Result) -> Path:
+def path_of(dist: Path, result: Evidence) -> Path:
     """Where it was read from."""
     paths = (path for path, stored in _stored(dist, result.sha256) if stored == result)
     return next(paths, dist / EVIDENCE_FOLDER / result.name)
 
 
-def _stored(dist: Path, sha256: str, level: str = "*") -> Iterator[tuple[Path, Result]]:
+def _stored(dist: Path, sha256: str, level: str = "*") -> Iterator[tuple[Path, Evidence]]:
     for path in sorted((dist / EVIDENCE_FOLDER).glob(f"{sha256}.{level}.*.json")):
         try:
-            result = _FORMAT.read(path, path.read_bytes(), _RESULT.validate_python)
+            result = _FORMAT.read(path, path.read_bytes(), _EVIDENCE.validate_python)
         except FileNotFoundError:  # another run has just replaced it
             continue
         if result.sha256 == sha256:
             yield path, result
 
 
-def _is_later(first: Result, second: Result) -> bool:
+def _is_later(first: Evidence, second: Evidence) -> bool:
     return datetime.fromisoformat(first.time) > datetime.fromisoformat(second.time)
 
 
-def outcome_at(results: Iterable[Result], level: Level) -> Outcome | None:
+def outcome_at(results: Iterable[Evidence], level: Level) -> Outcome | None:
     """One failure outweighs any number of passes. None means that nothing was tried."""
     outcomes = {result.outcome for result in results if result.level == level}
     worst_first: tuple[Outcome, ...] = ("failed", "passed", "skipped")

@@ -23,11 +23,17 @@ from wheelmill._wheel.requirements import Requirements, TorchRange
 Compression = Literal["lz4", "zstd"]
 _DATA_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
 _ORIGIN = re.compile(r"\$ORIGIN|\$\{ORIGIN\}")
-_NOT_FOR_IMPORT = re.compile(r"(^|/)(_?tests?|testdata|test_data|examples?|templates?|fixtures)/")
+SAMPLE_FOLDER = re.compile(r"_?tests?|test[-_]?data|fixtures|examples?|samples")
+
+
+def is_sample(path: str) -> bool:
+    """Shipped for tests or for readers, so the package's users do not depend on it."""
+    return any(map(SAMPLE_FOLDER.fullmatch, path.split("/")[:-1]))
 
 
 def is_for_import(path: str) -> bool:
-    return _NOT_FOR_IMPORT.search(path) is None
+    """A template is there for users, but need not be valid Python."""
+    return not is_sample(path) and not re.search(r"(^|/)templates?/", path)
 
 
 def installed_path(path: str) -> str:
@@ -219,7 +225,7 @@ class Installation:
 @dataclass(frozen=True)
 class File:
     size: int
-    hash: str | None  # as RECORD spells it, by its algorithm; None unless read for the gate
+    hash: str  # as RECORD spells it, by its algorithm
     is_executable: bool = False
 
 

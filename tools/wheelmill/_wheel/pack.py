@@ -8,7 +8,7 @@ import re
 import stat
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -30,9 +30,17 @@ def read_info_file(wheel: Path, name: str) -> bytes | None:
         return next(map(archive.read, found), None)
 
 
-def with_version(metadata: bytes, version: str) -> bytes:
-    line = f"Version: {version}".encode()
-    return re.sub(rb"(?mi)^Version:[^\r\n]*", line, metadata, count=1)
+def with_fields(content: bytes, **fields: Sequence[str]) -> bytes:
+    """A METADATA or WHEEL file with these values in place of each field's own."""
+    head, _, body = content.replace(b"\r\n", b"\n").partition(b"\n\n")
+    entries = re.split(rb"\n(?![ \t])", head.rstrip(b"\n"))
+    for key, values in fields.items():
+        start = f"{key.replace('_', '-')}:".encode()
+        old = [entry for entry in entries if entry.lower().startswith(start.lower())]
+        place = entries.index(old[0]) if old else len(entries)
+        entries = [entry for entry in entries if entry not in old]
+        entries[place:place] = [b"%s %s" % (start, value.encode()) for value in values]
+    return b"\n".join(entries) + b"\n" + (body and b"\n" + body)
 
 
 def repack(

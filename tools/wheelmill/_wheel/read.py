@@ -1,14 +1,13 @@
 """The one pass: each member is unpacked once, hashed, and handed to the reader for its kind."""
 
 import base64
-import gc
 import hashlib
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -30,7 +29,7 @@ from wheelmill._wheel.readers.content import CudaSource, UnpackedSize, read_cont
 from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
 from wheelmill._wheel.readers.installation import read_installation
 from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
-from wheelmill._wheel.readers.python import python_sources
+from wheelmill._wheel.readers.python import PythonSources
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
 _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
@@ -42,17 +41,16 @@ _RECORD_ALGORITHMS = frozenset(
 )
 
 
-def read_subject(text: str, *, for_gate: bool = True) -> Facts:
-    """Read whatever a user names. A path wins over the name of an installed distribution.
-
-    Only the gate needs hashes, what the Python code does, and what surrounds an installation.
-    """
+def read_subject(text: str) -> Facts:
+    """Read whatever a user names. A path wins over the name of an installed distribution."""
     path = Path(text)
     if not path.exists() and _DISTRIBUTION_NAME.fullmatch(text) and not _FILE_NAME.search(text):
-        return read_installed(text, for_gate=for_gate)
+        return read_installed(text)
     if wheels := wheels_in(text):
-        raise InputError(f"{text} is a folder of wheels. Name one, such as {wheels[0]}.")
-    return read_facts(path, for_gate=for_gate)
+        raise InputError(
+            "ambiguous", f"{text} is a folder of wheels. Name one, such as {wheels[0]}."
+        )
+    return read_facts(path)
 
 
 def wheels_in(text: str) -> list[str]:
@@ -63,44 +61,32 @@ def wheels_in(text: str) -> list[str]:
     return sorted(map(str, folder.glob("*.whl")))
 
 
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Members and syntax trees have no cycles, and the collector would walk them over and over."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-@_without_collector()
-def read_facts(path: Path, *, for_gate: bool = True) -> Facts:
+def read_facts(path: Path) -> Facts:
     """Read a wheel, a bare library, a folder, or the installation that a .dist-info lists."""
     with _explained(str(path)):
         if path.is_dir() and path.suffix == ".dist-info":
             record = (path / "RECORD").read_bytes()
-            return _read_listed(path.stem.replace("-", " "), [path.parent], record, for_gate)
+            return _read_listed(path.stem.replace("-", " "), [path.parent], record)
         if path.is_dir():
             members = disk_members(path, _walk(path))
-            return _read_members(path.resolve().name, "folder", members, for_gate)
+            return _read_members(path.resolve().name, "folder", members)
         if path.exists() and not path.is_file():
-            raise InputError("it is not a regular file or a folder.")
+            raise InputError("wrong-file", "it is not a regular file or a folder.")
         with path.open("rb") as file:
             if path.suffix == ".whl" or file.read(2) == b"PK":
-                facts = _read_members(path.name, "wheel", wheel_members(file), for_gate)
+                facts = _read_members(path.name, "wheel", wheel_members(file))
                 return replace(facts, size=path.stat().st_size)
         members = disk_members(path.parent, [path.name])
-        facts = _read_members(path.name, "library", members, for_gate)
+        facts = _read_members(path.name, "library", members)
         if not facts.libraries:
             found = next((unread.reason for unread in facts.unread), "of no known kind")
-            raise InputError(f"it is {found}. Name a wheel, an ELF or PE library, or a folder.")
+            raise InputError(
+                "wrong-file", f"it is {found}. Name a wheel, an ELF or PE library, or a folder."
+            )
         return facts
 
 
-@_without_collector()
-def read_installed(name: str, *, for_gate: bool = True) -> Facts:
+def read_installed(name: str) -> Facts:
     """Read a distribution that is installed in this interpreter's environment."""
     from importlib import metadata
 
@@ -108,24 +94,26 @@ def read_installed(name: str, *, for_gate: bool = True) -> Facts:
         distribution = metadata.distribution(name)
     except (metadata.PackageNotFoundError, ValueError):
         raise InputError(
+            "cannot-read",
             f"'{printable(name)}' is neither a path nor a distribution that is installed beside "
-            "wheelmill. Check the name, or give the path of its wheel or folder."
+            "wheelmill. Check the name, or give the path of its wheel or folder.",
         ) from None
     with _explained(name):
         record = distribution.read_text("RECORD")
         if record is None:
-            raise InputError("its installer left no RECORD of its files. Name its folder instead.")
+            raise InputError(
+                "damaged-file",
+                "its installer left no RECORD of its files. Name its folder instead.",
+            )
         sites = [Path(str(distribution.locate_file(""))), *map(Path, sys.path)]
-        return _read_listed(f"{name} {distribution.version}", sites, record.encode(), for_gate)
+        return _read_listed(f"{name} {distribution.version}", sites, record.encode())
 
 
-def _read_listed(name: str, sites: Sequence[Path], record: bytes, for_gate: bool) -> Facts:
+def _read_listed(name: str, sites: Sequence[Path], record: bytes) -> Facts:
     """The distribution lies in the first of `sites`, and its dependencies in any."""
     # Scripts and data lie outside site-packages.
     paths = (p for p in parse_manifest(record) if not Path(p).anchor and ".." not in Path(p).parts)
-    facts = _read_members(name, "installed", disk_members(sites[0], paths), for_gate)
-    if not for_gate:
-        return facts
+    facts = _read_members(name, "installed", disk_members(sites[0], paths))
     return replace(facts, installation=read_installation(facts.libraries, sites))
 
 
@@ -144,19 +132,18 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except CorruptError as error:
-        raise InputError(f"{start}: {error}. Download or build it again.") from None
+        raise InputError("damaged-file", f"{start}: {error}. Download or build it again.") from None
     except InputError as error:
-        raise InputError(f"{start}: {error}") from None
+        raise InputError(error.code, f"{start}: {error}") from None
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         where = "" if error.filename == name else f" ({printable(str(error.filename))})"
-        raise InputError(f"{start}: {error.strerror}{where}. Check the path.") from None
+        raise InputError(
+            "cannot-read", f"{start}: {error.strerror}{where}. Check the path."
+        ) from None
 
 
 def _read_members(
-    name: str,
-    kind: Literal["wheel", "library", "folder", "installed"],
-    members: Sequence[Member],
-    for_gate: bool,
+    name: str, kind: Literal["wheel", "library", "folder", "installed"], members: Sequence[Member]
 ) -> Facts:
     dist_infos = find_dist_infos(member.path for member in members)
     distribution, texts = None, {}
@@ -169,18 +156,17 @@ def _read_members(
     listed = (distribution and distribution.manifest) or {}
 
     files, contents, unpacked = {}, [], UnpackedSize(members)
-    with ThreadPoolExecutor(max_workers=1) as helper, python_sources(for_gate) as python:
+    with ThreadPoolExecutor(max_workers=1) as helper, closing(PythonSources()) as python:
         for member in members:
             algorithm = listed.get(member.path, ("", ""))[0].partition("=")[0]
             digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
             with _blamed_on(member):
                 chunks = iter([texts[member.path]]) if member.path in texts else member.chunks()
                 chunks = chain([next(chunks, b"")], _prefetched(chunks, helper))
-                if for_gate:
-                    chunks = _hashed(chunks, digest.update)
+                chunks = _hashed(chunks, digest.update)
                 contents.append(read_content(member, chunks, python, unpacked))
             spelled = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
-            file_hash = f"{digest.name}={spelled}" if for_gate else None
+            file_hash = f"{digest.name}={spelled}"
             files[member.path] = File(member.size, file_hash, member.is_executable)
         libraries = tuple(content for content in contents if isinstance(content, Library))
         python_files, traces = python.read(libraries)

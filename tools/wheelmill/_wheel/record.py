@@ -12,20 +12,41 @@ from wheelmill._targets.label import Label
 from wheelmill._targets.spelling import format_targets, parse_targets
 
 RECORD_FILE = "wheelmill.json"
-# In the order in which they run. A waiver names one.
-CHECK_NAMES = (
-    *("gpu-coverage", "driver-floor", "driver-link", "vendored-library", "rpath", "exec-stack"),
-    *("platform-tag", "loading", "cuda-label", "python-abi", "torch-abi", "metadata", "record"),
-    *("python-source", "size", "hygiene", "variant"),
-)
+# The checks, in the order in which they run, and the kinds of finding that each has. A finding's
+# code is CHECK/KIND. Waivers name these, so none may change.
+_KINDS = {
+    "gpu-coverage": "all-excused empty-code empty-kernel extra-code gap label no-kernels no-ptx "
+    "ptx-only stale-exception triton-damaged triton-gap unreadable wrong-header",
+    "driver-floor": "raised",
+    "driver-link": "needed",
+    "vendored-library": "copy",
+    "rpath": "outside",
+    "exec-stack": "needed",
+    "platform-tag": "bare library symbols system",
+    "loading": "cpu-level exec-bit misaligned misnamed missing-dll missing-library numpy "
+    "placeholder search-path small-pages too-new undefined",
+    "cuda-label": "linked name toolkit",
+    "python-abi": "one-version symbols",
+    "torch-abi": "cxx11 label source too-new unknown unstable",
+    "metadata": "invalid tags",
+    "record": "mismatch missing",
+    "python-source": "dependency module syntax",
+    "size": "over",
+    "hygiene": "avx512 common-folder copies cxx-runtime debug-code missing-source "
+    "plain-dll stale-waiver",
+    "variant": "driver gpus invalid unknown-gpu",
+    "compile": "failed-call lone-code lost-kernel",
+}
+FINDING_CODES = tuple(f"{check}/{kind}" for check in _KINDS for kind in _KINDS[check].split())
 # A build makes this one from what its compilers did, so no wheel's bytes can repeat it.
 COMPILE_CHECK = "compile"
-WAIVABLE = (*CHECK_NAMES, COMPILE_CHECK)
+CHECK_NAMES = tuple(check for check in _KINDS if check != COMPILE_CHECK)
+WAIVABLE = (*_KINDS, *FINDING_CODES)
 _FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")
 _OPTIONAL_EXCEPTION_KEYS = (*_EXCEPTION_SELECTORS, "cuda")
 EXCEPTION_KEYS = (*_OPTIONAL_EXCEPTION_KEYS, "gpus", "reason")
-WAIVER_KEYS = ("check", "path", "words", "reason")
+WAIVER_KEYS = ("check", "code", "path", "words", "reason")
 
 
 @dataclass(frozen=True)
@@ -49,10 +70,13 @@ class GpuException:
         table = _texts(table, EXCEPTION_KEYS, "a GPU exception")
         if table.keys().isdisjoint(_EXCEPTION_SELECTORS) or not {"gpus", "reason"} <= table.keys():
             raise InputError(
-                "A GPU exception needs gpus, a reason, and a library, a source or a kernel."
+                "missing-key",
+                "A GPU exception needs gpus, a reason, and a library, a source or a kernel.",
             )
         if "cuda" in table and "library" not in table:
-            raise InputError("'cuda' in a GPU exception is about a whole library. Name one.")
+            raise InputError(
+                "missing-key", "'cuda' in a GPU exception is about a whole library. Name one."
+            )
         selectors = {key: table[key] for key in _EXCEPTION_SELECTORS if key in table}
         cuda = Cuda.parse(table["cuda"]) if "cuda" in table else None
         return cls(parse_targets(table["gpus"]), table["reason"], **selectors, cuda=cuda)
@@ -66,7 +90,7 @@ class GpuException:
 class Waiver:
     """Findings that the maintainer accepts: those of `check` that match all else that is given."""
 
-    check: str
+    check: str  # the name of a check, or one of its codes
     reason: str
     path: str | None = None  # a glob pattern
     words: str | None = None  # a part of the message
@@ -75,9 +99,12 @@ class Waiver:
     def from_table(cls, table: object) -> "Waiver":
         """Read one `[[tool.wheelmill.waivers]]` table, or its copy in a record."""
         texts = _texts(table, WAIVER_KEYS, "a waiver")
-        if not {"check", "reason"} <= texts.keys():
-            raise InputError("A waiver needs the name of a check, and a reason.")
-        return cls(**texts)
+        named = [texts.pop(key) for key in ("code", "check") if key in texts]
+        if len(named) != 1 or "reason" not in texts:
+            raise InputError(
+                "missing-key", "A waiver needs a reason, and either a code or a check."
+            )
+        return cls(named[0], **texts)
 
     def to_table(self) -> dict[str, str]:
         return {key: value for key, value in asdict(self).items() if value}
@@ -85,12 +112,14 @@ class Waiver:
 
 def _texts(table: object, keys: Sequence[str], what: str) -> dict[str, str]:
     if not isinstance(table, Mapping):
-        raise InputError(f"{what[0].upper()}{what[1:]} must be a table, with a reason.")
+        raise InputError(
+            "bad-value", f"{what[0].upper()}{what[1:]} must be a table, with a reason."
+        )
     for key, value in table.items():
         if key not in keys:
-            raise InputError(f"Unknown key '{key}' in {what}. {suggest(key, keys)}")
+            raise InputError("unknown-key", f"Unknown key '{key}' in {what}. {suggest(key, keys)}")
         if not isinstance(value, str) or not value.strip():
-            raise InputError(f"'{key}' in {what} must be text, in quotes.")
+            raise InputError("bad-value", f"'{key}' in {what} must be text, in quotes.")
     return dict(table)
 
 

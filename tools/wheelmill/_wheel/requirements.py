@@ -15,20 +15,26 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from wheelmill._targets.libraries import is_nvidias_package
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import RUNNING_PYTHON, pythons_in, series
 
 _MARKERS = ("sys_platform", "platform_system", "os_name")
 _MARKERS_OF = {"windows": ("win32", "Windows", "nt"), "macos": ("darwin", "Darwin", "posix")}
-# Where the name to import is not the name to install.
-_REQUIREMENT_OF_MODULE = {
-    "pkg_resources": "setuptools<81",
-    "skbuild": "scikit-build",
-    "yaml": "pyyaml",
+# Where the name to import is not the name to install. The usual choice comes first.
+_REQUIREMENTS_OF_MODULE = {
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python opencv-python-headless",
     "git": "gitpython",
-    "PIL": "pillow",
-    "cv2": "opencv-python",
+    "google": "protobuf",
+    "pil": "pillow",
+    "pkg_resources": "setuptools<81",
+    "pynvml": "nvidia-ml-py nvidia-ml-py3",
+    "skbuild": "scikit-build",
+    "skimage": "scikit-image",
     "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
 }
 # In some supported Python, though perhaps not in this one.
 _OTHER_STANDARD_MODULES = (
@@ -55,29 +61,9 @@ _ALL_MODULES_OF = {
     "tqdm": "tqdm colorama",
     "typing-extensions": "typing_extensions",
 }
-_FAMILIAR_MODULES = frozenset(" ".join(_ALL_MODULES_OF.values()).split()) - {"cuda", "nvidia"}
-_FAMILIAR_MODULES |= {
-    "attr",
-    "attrs",
-    "cffi",
-    "_cffi_backend",
-    "click",
-    "pydantic",
-    "requests",
-    "six",
-}
-_ALSO_BRINGS = {
-    "attrs": "attr",
-    "beautifulsoup4": "bs4",
-    "nvidia-ml-py": "pynvml",
-    "nvidia-ml-py3": "pynvml",
-    "opencv-python": "cv2",
-    "opencv-python-headless": "cv2",
-    "protobuf": "google",
-    "scikit-image": "skimage",
-    "scikit-learn": "sklearn",
-}
-_NVIDIA_LIBRARY = re.compile(r"nvidia-(cuda-(runtime|nvrtc)|cublas|cudnn|nccl)(-cu\d+)?")
+_FAMILIAR_MODULES = set(" ".join(_ALL_MODULES_OF.values()).split()) - {"cuda", "nvidia"}
+_FAMILIAR_MODULES |= {"attr", "attrs", "cffi", "_cffi_backend"}
+_FAMILIAR_MODULES |= {"click", "pydantic", "requests", "six"}
 
 
 @dataclass(frozen=True)
@@ -177,7 +163,7 @@ def _only(version: str) -> VersionRange:
 
 def requirement_for(module: str) -> str:
     """What most likely installs that top-level module."""
-    return _REQUIREMENT_OF_MODULE.get(module, module)
+    return _REQUIREMENTS_OF_MODULE.get(module.lower(), module).split()[0]
 
 
 def names_torch(requirement: Requirement) -> bool:
@@ -196,11 +182,12 @@ def _is_extra(requirement: Requirement) -> bool:
 def is_provided(module: str, dependencies: Iterable[str]) -> bool:
     module = module.lower()
     word = module.strip("_").replace("_", "-")
+    usual = {Requirement(text).name for text in _REQUIREMENTS_OF_MODULE.get(module, "").split()}
     for name in dependencies:
-        known = f"{_ALL_MODULES_OF.get(name, '')} {_ALSO_BRINGS.get(name, '')}".split()
+        is_known = name in usual or module in _ALL_MODULES_OF.get(name, "").split()
         # python-dateutil, nvidia-cutlass-dsl, pyzmq, grpcio
         by_name = f"-{word}-" in f"-{name}-" or name in (f"py{word}", f"{word}io", f"{word}py")
-        if module in known or (by_name and name not in _ALL_MODULES_OF):
+        if is_known or (by_name and name not in _ALL_MODULES_OF):
             return True
     return False
 
@@ -211,5 +198,5 @@ def is_familiar(module: str) -> bool:
 
 
 def are_all_known(dependencies: Iterable[str]) -> bool:
-    """Whether no module can arrive unseen, under another name or by a dependency's dependency."""
-    return all(name in _ALL_MODULES_OF or _NVIDIA_LIBRARY.fullmatch(name) for name in dependencies)
+    """Whether no module or library can arrive unseen, as by a dependency's dependency."""
+    return all(name in _ALL_MODULES_OF or is_nvidias_package(name) for name in dependencies)

@@ -48,7 +48,7 @@ def read_manifest(path: str, content: bytes) -> TritonFolder:
         }
         target, *others = parse_targets(posixpath.basename(folder))
         if others:
-            raise InputError("its folder names several GPUs")
+            raise InputError("damaged-file", "its folder names several GPUs")
         return TritonFolder(folder, target, printable(fields["triton"]), tuple(cubins), sources)
 
     return _FORMAT.read(path, content, build)

@@ -12,7 +12,7 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 _VARIANT_OF_MAJOR = {8: "sm80", 9: "sm90", 10: "sm100", 12: "sm120"}
-_JETSON = {(8, 7), (10, 1), (11, 0)}  # These run no other GPU's machine code.
+_JETSON = {(8, 7), (8, 8), (10, 1), (11, 0)}  # These run no other GPU's machine code.
 
 
 def constant_when_compiled(function: _Function) -> _Function:

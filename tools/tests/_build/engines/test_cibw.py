@@ -1,4 +1,4 @@
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 from wheelmill._build.engines import cibw
 
 

@@ -15,11 +15,11 @@ from typing import Any, Literal
 import psutil
 from build import BuildBackendException, BuildException, ProjectBuilder
 
+from wheelmill._base.calls import Progress
 from wheelmill._base.environment import NETWORK, inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import EPOCH, empty_folder
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Progress
 from wheelmill._build.compile.hints import cpu_only_message, with_hints
 from wheelmill._build.compile.idle import IdleWatch, repeating
 from wheelmill._build.compile.journal import Journal
@@ -179,7 +179,7 @@ class Backend:
                 raise error.exception from None
             raise StepError(f"{package.folder}: {error}\nFull log: {self.log}") from None
         except BuildException as error:
-            raise InputError(f"{package.folder}: {error}") from None
+            raise InputError("not-a-project", f"{package.folder}: {error}") from None
 
 
 def build_venv(setup: Setup, toolbox: Toolbox, more: Sequence[str] = ()) -> Venv:

@@ -58,7 +58,7 @@ def failed_calls(journal: Journal, project_files: Set[str]) -> Iterator[Finding]
             + "If the package is whole without it, say so: "
             f'--set \'waivers={{check = "{COMPILE_CHECK}", path = "{path}", reason = "..."}}\''
         )
-        yield Finding(COMPILE_CHECK, error_if(is_certain), path, message)
+        yield Finding("compile/failed-call", error_if(is_certain), path, message)
 
 
 def _stem(path: str) -> str:
@@ -80,7 +80,7 @@ def lone_code_gaps(journal: Journal, targets: tuple[Target, ...]) -> Iterator[Fi
             f"{listing(unserved)}. Give the project that GPU in its own way, or declare a GPU "
             "exception with that source."
         )
-        yield Finding(COMPILE_CHECK, "error", sources[0], message)
+        yield Finding("compile/lone-code", "error", sources[0], message)
 
 
 def missing_kernels(
@@ -109,7 +109,7 @@ def missing_kernels(
                         "'invalid device function'. Instantiate the kernel for every GPU, or "
                         "declare a GPU exception with that source."
                     )
-                    yield Finding(COMPILE_CHECK, error_if(is_ours), library.path, message)
+                    yield Finding("compile/lost-kernel", error_if(is_ours), library.path, message)
 
 
 def _constants_of(wheel: Path, library: Library) -> bytes:

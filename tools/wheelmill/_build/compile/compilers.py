@@ -35,7 +35,10 @@ def compiler_env(
 ) -> dict[str, str]:
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
     if reason := why_toolkit_cannot_target(setup.cuda, setup.targets, toolchain.arches):
-        raise InputError(f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either.")
+        raise InputError(
+            "unsupported-gpu",
+            f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either.",
+        )
     home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
     tools.mkdir(parents=True)
     for name in _BINUTILS:

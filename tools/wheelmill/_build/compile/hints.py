@@ -39,10 +39,10 @@ def with_hints(error: str, log: str, package: Package, work: Path) -> str:
 
 def gate_hints(errors: Sequence[Finding], facts: Facts, package: Package) -> str:
     """The flags for what the gate, which knows no flags of a build, can only describe."""
-    checks, hints = {error.check for error in errors}, ""
-    if "driver-link" in checks:
+    codes, hints = {error.code for error in errors}, ""
+    if "driver-link/needed" in codes:
         hints += "\nhint: With no matrix, give that reason as --set links-driver='it calls its API'"
-    if "gpu-coverage" in checks and not any(library.images for library in facts.libraries):
+    if "gpu-coverage/no-kernels" in codes and not any(lib.images for lib in facts.libraries):
         hints += f"\n{cpu_only_message(package)}"
     return hints
 

@@ -4,10 +4,11 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import copy_context
 
 import psutil
 
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 
 _IDLE_SECONDS = 45
 _LONGEST_COMMAND = 160
@@ -44,7 +45,7 @@ def repeating(action: Callable[[], None], seconds: float = _TICK) -> Iterator[No
         while not finished.wait(seconds):
             action()
 
-    thread = threading.Thread(target=repeat, daemon=True)
+    thread = threading.Thread(target=copy_context().run, args=(repeat,), daemon=True)
     thread.start()
     try:
         yield

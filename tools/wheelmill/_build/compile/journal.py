@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from wheelmill._base.reporter import Reporter
+from wheelmill._base.calls import Reporter
 from wheelmill._payloads.compiler_shim.shared import JOURNAL_FILE, KEPT, LINKED, OUTSIDE, READ
 from wheelmill._project.pyproject import ADJUSTMENTS, Adjustment
 from wheelmill._targets.spelling import parse_targets

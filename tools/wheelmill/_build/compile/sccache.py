@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run, spawn
-from wheelmill._base.reporter import Reporter
 
 _STARTUP_SECONDS = 30
 _LOCAL_SETTINGS = ("SCCACHE_DIR", "SCCACHE_CACHE_SIZE")

@@ -8,9 +8,9 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.process import run_attached
 from wheelmill._build.compile.backend import Backend, build_venv, work_folder
 from wheelmill._build.compile.journal import Journal
-from wheelmill._build.engines.choose import choose_engines
+from wheelmill._build.engines.choose import choose_engine
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine, compile_cache
-from wheelmill._build.sources.sdist import project_files
+from wheelmill._build.sources.sdist import lay_out, project_files
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._toolchain.envs import Venv
 from wheelmill._toolchain.toolbox import Toolbox
@@ -20,14 +20,16 @@ _BUILD_COMMAND = "build-wheel"
 
 def open_shell(variant: Variant, toolbox: Toolbox) -> int:
     """It starts from the project's own files, so it opens even where no sdist can be made."""
-    engine = choose_engines(HostRunner.name, [variant], toolbox)[variant.wheel]
+    engine = choose_engine(HostRunner.name, variant, toolbox)
     if not isinstance(engine, LinuxEngine) or not isinstance(variant, CudaVariant):
-        raise InputError("The shell is for CUDA wheels on Linux. Choose such a variant.")
+        raise InputError(
+            "conflict", "The shell is for CUDA wheels on Linux. Choose such a variant."
+        )
     engine.prepare()
     log, journal = toolbox.cache.new_log("shell"), Journal(variant.name, toolbox.reporter)
     with work_folder(toolbox, variant.name) as work:
         backend = Backend(toolbox, variant, work, log, lambda _: None, journal)
-        project_files(variant).lay_out(backend)
+        lay_out(project_files(variant), backend)
         with compile_cache(variant, backend, engine.configure(backend)):
             venv = _venv(backend)
             _write_build_command(backend, venv)

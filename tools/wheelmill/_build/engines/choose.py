@@ -1,6 +1,5 @@
 """Which engine builds a variant."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wheelmill._base.errors import InputError
@@ -37,19 +36,17 @@ class PureEngine:
         return Compiled(backend.build("wheel"))
 
 
-def choose_engines(name: str, variants: Sequence[Variant], toolbox: Toolbox) -> dict[str, Engine]:
-    """By planned file name. `name` is the user's choice, which concerns the Linux wheels only."""
-    engines: dict[str, Engine] = {}
-    for variant in variants:
-        if reason := variant.why_not_buildable_on(Platform.host()):
-            raise InputError(
-                f"Cannot build {variant.wheel} here: {reason}. Build it on {variant.platform}."
-            )
-        if isinstance(variant, PureVariant) or variant.package.is_triton_only:
-            engines[variant.wheel] = PureEngine(variant, toolbox)
-        elif variant.platform.is_linux:
-            runner = HostRunner() if name == HostRunner.name else ContainerRunner()
-            engines[variant.wheel] = LinuxEngine(variant, toolbox, runner)
-        else:
-            engines[variant.wheel] = WindowsEngine(variant, toolbox)
-    return engines
+def choose_engine(name: str, variant: Variant, toolbox: Toolbox) -> Engine:
+    """`name` is the user's choice, which concerns the Linux wheels only."""
+    if reason := variant.why_not_buildable_on(Platform.host()):
+        raise InputError(
+            "wrong-machine",
+            f"Cannot build {variant.wheel} here: {reason}. Build it on {variant.platform}.",
+        )
+    if isinstance(variant, PureVariant) or variant.package.is_triton_only:
+        return PureEngine(variant, toolbox)
+    if not variant.platform.is_linux:
+        return WindowsEngine(variant, toolbox)
+    return LinuxEngine(
+        variant, toolbox, HostRunner() if name == HostRunner.name else ContainerRunner()
+    )

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tomlkit
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile.backend import Backend
 
 # The rest of cibuildwheel's variables would change what the plan decides.

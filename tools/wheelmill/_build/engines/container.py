@@ -17,11 +17,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import FOR_CONTAINER_PROGRAMS
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile.backend import Backend
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines import cibw
@@ -177,10 +177,13 @@ def find_containers() -> Containers:
     setting = os.environ.get(SETTING, "").strip(" ;")
     setting = setting or next(filter(shutil.which, _PROGRAMS), _PROGRAMS[0])
     if not (choice := _CHOICE.match(setting)):
-        raise InputError(f"{SETTING} must start with docker or podman. Correct it, or unset it.")
+        raise InputError(
+            "bad-setting", f"{SETTING} must start with docker or podman. Correct it, or unset it."
+        )
     if not shutil.which(choice[1]):
         raise InputError(
+            "no-toolchain",
             f"The cibuildwheel engine needs Docker or podman, and {choice[1]} is not on PATH. "
-            "Install it, or use `--engine native`, which needs neither."
+            "Install it, or use `--engine native`, which needs neither.",
         )
     return Containers(choice[1], setting)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
-from wheelmill._base.reporter import Reporter
 from wheelmill._build.compile import sccache
 from wheelmill._build.compile.backend import Backend, build_venv, jobs_env, torch_folder
 from wheelmill._build.compile.compilers import compiler_env
@@ -128,7 +128,8 @@ class LinuxEngine:
 def _check_cache_path(cache: Path) -> None:
     if found := re.search(r"[^\w./+@~-]", str(cache), re.ASCII):
         raise InputError(
+            "bad-setting",
             f"The cache's path, {cache}, holds {found[0]!r}, and nvcc's and GCC's options cannot. "
             "Set WHEELMILL_CACHE_DIR to a path of letters, digits and ./_-. "
-            "The project itself may be anywhere."
+            "The project itself may be anywhere.",
         )

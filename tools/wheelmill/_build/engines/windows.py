@@ -41,8 +41,9 @@ class WindowsEngine:
         self._variant, self._toolbox, self.name = variant, toolbox, cibw.engine_name()
         if variant.package.declared.toolchain:
             raise InputError(
+                "wrong-machine",
                 f"{variant.name} asks for toolchain packages, which install on Linux "
-                "only. Exclude its Windows wheels in the matrix."
+                "only. Exclude its Windows wheels in the matrix.",
             )
         self._nvcc = find_toolkit(variant.cuda, os.environ)
         self._toolset = choose_toolset(variant.cuda, self._nvcc, os.environ)
@@ -94,7 +95,8 @@ def find_toolkit(cuda: Cuda, env: Mapping[str, str]) -> Path:
                 return Path(nvcc)
             others += f" {name} has CUDA {found[1] if found else 'of an unknown version'}."
     raise InputError(
-        f"No CUDA {cuda} toolkit was found.{others} Install it, or point {own_variable} at it."
+        "no-toolchain",
+        f"No CUDA {cuda} toolkit was found.{others} Install it, or point {own_variable} at it.",
     )
 
 
@@ -148,8 +150,9 @@ def choose_toolset(cuda: Cuda, nvcc: Path, env: Mapping[str, str]) -> Toolset | 
         version = env.get("VCTOOLSVERSION", "")
         if _TOOLSET.fullmatch(version) and Version(version).minor not in minors:
             raise InputError(
+                "no-toolchain",
                 f"{taken}, but this prompt has {version}. Run this from an ordinary prompt, "
-                "where wheelmill chooses among those that are installed."
+                "where wheelmill chooses among those that are installed.",
             )
         return None
     installed = sorted(_installed_toolsets(env))
@@ -157,7 +160,8 @@ def choose_toolset(cuda: Cuda, nvcc: Path, env: Mapping[str, str]) -> Toolset | 
         return fitting[-1]
     found = f"only {listing(t.version for t in installed)}" if installed else "none"
     raise InputError(
-        f"{taken}, and {found} was found. Add such C++ build tools in the Visual Studio Installer."
+        "no-toolchain",
+        f"{taken}, and {found} was found. Add such C++ build tools in the Visual Studio Installer.",
     )
 
 

@@ -27,9 +27,10 @@ def check_replaceable(wheel: Path, targets: Sequence[Target]) -> None:
     old = record_in(wheel)
     if old and old.targets != tuple(targets):
         raise InputError(
+            "would-overwrite",
             f"{wheel} holds code for {format_targets(old.targets)}, and would be replaced by a "
             f"wheel of the same name for {format_targets(targets)}. Give another --output, or "
-            "delete that wheel first."
+            "delete that wheel first.",
         )
 
 

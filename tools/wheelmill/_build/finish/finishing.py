@@ -8,8 +8,8 @@ from pathlib import Path
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
 from wheelmill._build.compile.compile_faults import failed_calls, lone_code_gaps, missing_kernels
-from wheelmill._build.compile.compiling import Repaired
 from wheelmill._build.compile.hints import gate_hints
+from wheelmill._build.compile.runs import Repaired
 from wheelmill._build.finish import delivery
 from wheelmill._build.finish.repair import bundling_notes
 from wheelmill._build.finish.stamp import SBOM_FILE, render_sbom, stamp
@@ -21,7 +21,7 @@ from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._profile.gpu_support import declared_units
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
-from wheelmill._wheel.evidence import Result, load_results, outcome_at, save_result
+from wheelmill._wheel.evidence import Evidence, load_evidence, outcome_at, save_evidence
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
@@ -52,7 +52,7 @@ class Finisher:
         if not earlier or not receipt.exists():
             return False
         sha256 = sha256_file(earlier)
-        has_passed = outcome_at(load_results(self.dist, sha256), "inspected") == "passed"
+        has_passed = outcome_at(load_evidence(self.dist, sha256), "inspected") == "passed"
         if not has_passed or sha256.encode() != receipt.read_bytes():
             return False
         delivery.bring_back(self.destination)
@@ -83,7 +83,7 @@ class Finisher:
                 reporter.note_once(note, f"{variant.name}: {note}")
             sha256 = sha256_file(candidate)
             copy_file(candidate, self.destination)
-        save_result(self.dist, Result(variant.wheel, sha256, "inspected", "passed"))
+        save_evidence(self.dist, Evidence(variant.wheel, sha256, "inspected", "passed"))
         write_text(self._receipt(), sha256)
         delivery.discard_earlier(self.destination)
         return verdict.findings

@@ -21,6 +21,7 @@ from wheelmill._payloads.compiler_shim.fingerprint import code_fingerprint
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._profile.symbols import TorchUse, torch_use
 from wheelmill._targets.libraries import (
+    NEVER_COPIED,
     cuda_library_named,
     is_relative_rpath,
     is_toolkit,
@@ -31,9 +32,6 @@ from wheelmill._targets.libraries import (
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library, installed_path
 from wheelmill._wheel.read import read_facts
-
-# The driver must be the machine's own, and torch's libraries the ones that it has loaded.
-_NEVER_COPIED = ("libcuda.so*", "libnvidia-*", "libtorch*", "libc10*", "libshm.so", "libcaffe2*")
 
 
 def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Backend) -> Path:
@@ -47,7 +45,7 @@ def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Bac
     if variant.platform == Platform.host():
         command += ["--only-plat", "--plat", variant.platform.wheel_tag(variant.glibc)]
     command += ["--ldpaths", os.pathsep.join(map(str, compiled.library_folders))]
-    command += [f"--exclude={name}" for name in (*_NEVER_COPIED, *sorted(provided))]
+    command += [f"--exclude={name}" for name in (*NEVER_COPIED, *sorted(provided))]
     # The final wheel is packed again, so compressing this one would be wasted.
     command += ["--zip-compression-level", "0", compiled.wheel]
     run(command, what="Repair", log=backend.log, env=_tool_env())
@@ -55,7 +53,7 @@ def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Bac
     after = read_facts(repaired)
     if rpaths := _new_rpaths(after, provided, backend):
         repaired = _with_rpaths(repaired, rpaths, backend)
-        after = read_facts(repaired, for_gate=False)
+        after = read_facts(repaired)
     check_device_code_kept(before.fatbin_hashes, after.fatbin_hashes)
     return repaired
 

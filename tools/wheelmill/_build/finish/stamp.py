@@ -12,7 +12,8 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._plan.variant import Variant
 from wheelmill._targets.label import WheelName
 from wheelmill._toolchain.lockfile import Pin
-from wheelmill._wheel.pack import read_info_file, repack
+from wheelmill._wheel.pack import read_info_file, repack, with_fields
+from wheelmill._wheel.readers.distribution import read_headers
 from wheelmill._wheel.requirements import names_torch
 
 SBOM_FILE = "sboms/wheelmill.cdx.json"  # PEP 770
@@ -31,13 +32,16 @@ def stamp(
     """`torch` is the one to pin, and `extra_files` go into .dist-info."""
     _check_version(wheel, variant)
     metadata, tags = (read_info_file(wheel, name) or b"" for name in ("METADATA", "WHEEL"))
-    texts = {
-        "METADATA": _with_version_and_pin(metadata.decode(), variant, torch),
-        "WHEEL": _with_tag(tags.decode(), variant.tag),
-        **extra_files,
+    own = read_headers(metadata).get("requires-dist", [])
+    required = [text for text in own if not _is_replaced_by_pin(Requirement(text), variant, torch)]
+    added = [*variant.package.declared.dependencies, *([f"torch=={torch}"] if torch else [])]
+    required += (str(Requirement(text)) for text in added)
+    files = {
+        "METADATA": with_fields(metadata, Version=[variant.full_version], Requires_Dist=required),
+        "WHEEL": with_fields(tags, Tag=[variant.tag], Build=[]),
+        **{name: text.encode() for name, text in extra_files.items()},
     }
-    stem = f"{variant.identity.file_stem}-{variant.full_version}"
-    repack(wheel, output, stem, {name: text.encode() for name, text in texts.items()}, replaced)
+    repack(wheel, output, f"{variant.identity.file_stem}-{variant.full_version}", files, replaced)
 
 
 def _check_version(wheel: Path, variant: Variant) -> None:
@@ -47,21 +51,6 @@ def _check_version(wheel: Path, variant: Variant) -> None:
             f"{variant.sdist} built {wheel.name}. A wheel must have its sdist's name and public "
             "version: make the project's version independent of the build's time and machine."
         )
-
-
-def _with_version_and_pin(metadata: str, variant: Variant, torch: str | None) -> str:
-    head, _, body = metadata.replace("\r\n", "\n").partition("\n\n")
-    lines = []
-    for line in head.rstrip("\n").split("\n"):
-        field, _, value = line.partition(":")
-        if field == "Version":
-            line = f"Version: {variant.full_version}"
-        elif field == "Requires-Dist" and _is_replaced_by_pin(Requirement(value), variant, torch):
-            continue
-        lines.append(line)
-    added = [*variant.package.declared.dependencies, *([f"torch=={torch}"] if torch else [])]
-    lines += [f"Requires-Dist: {Requirement(text)}" for text in added]
-    return "\n".join(lines) + "\n" + (f"\n{body}" if body else "")
 
 
 def _is_replaced_by_pin(requirement: Requirement, variant: Variant, torch: str | None) -> bool:
@@ -75,11 +64,6 @@ def _is_replaced_by_pin(requirement: Requirement, variant: Variant, torch: str |
     return True
 
 
-def _with_tag(text: str, tag: str) -> str:
-    kept = [line for line in text.splitlines() if line and not line.startswith(("Tag:", "Build:"))]
-    return "\n".join([*kept, f"Tag: {tag}"]) + "\n"
-
-
 def render_sbom(variant: Variant, pins: Sequence[Pin]) -> str:
     components = {component["purl"]: component for component in map(_component, pins)}
     return _document(variant.name, variant.full_version, variant.wheel, list(components.values()))
@@ -90,7 +74,9 @@ def renamed_sbom(content: bytes, name: str, version: str, file: str) -> str:
     try:
         return _document(name, version, file, json.loads(content)["components"])
     except (ValueError, LookupError, TypeError):
-        raise InputError(f"The wheel's {SBOM_FILE} is damaged. Build the wheel again.") from None
+        raise InputError(
+            "damaged-file", f"The wheel's {SBOM_FILE} is damaged. Build the wheel again."
+        ) from None
 
 
 def _document(name: str, version: str, file: str, components: list[dict[str, object]]) -> str:

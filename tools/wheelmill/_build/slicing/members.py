@@ -21,7 +21,8 @@ def slice_members(
 
     `needed` is the device code that the promised GPUs should be able to run.
     """
-    check_sliceable(facts)
+    if reason := why_code_is_unreadable(facts):
+        raise UnsliceableError(reason)
     needed_fatbins = {id(unit.fatbin) for unit in needed}
     replaced: dict[str, Path | None] = {}
     with zipfile.ZipFile(wheel) as archive:
@@ -54,15 +55,14 @@ def _triton_for_others(facts: Facts, targets: Collection[Target]) -> list[str]:
     return [path for path in facts.files if path.startswith(folders)]
 
 
-def check_sliceable(facts: Facts) -> None:
+def why_code_is_unreadable(facts: Facts) -> str | None:
     for library in _own_libraries(facts):
         if unknown := [entry for fatbin in library.fatbins for entry in fatbin.unknown_entries]:
-            raise UnsliceableError(
-                f"{library.path} holds device code that wheelmill cannot read "
-                f"({listing(dict.fromkeys(unknown))})"
-            )
+            entries = listing(dict.fromkeys(unknown))
+            return f"{library.path} holds device code that wheelmill cannot read ({entries})"
         if any(image.stated_target for image in library.images):
-            raise UnsliceableError(f"{library.path} holds code under the header of another GPU")
+            return f"{library.path} holds code under the header of another GPU"
+    return None
 
 
 def left_whole(facts: Facts) -> list[str]:

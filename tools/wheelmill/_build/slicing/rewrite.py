@@ -21,7 +21,7 @@ from wheelmill._wheel.readers.fatbin import FATBIN_MAGIC, EntryPlace, FatbinPlac
 _CHUNK = 2**20
 
 
-class UnsliceableError(Exception):
+class UnsliceableError(StepError):
     """Its text says what in the wheel stands in the way."""
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from wheelmill._base.calls import Redacting, Reporter, Words, as_text, public
 from wheelmill._base.errors import InputError, StepError, listing
-from wheelmill._base.files import copy_file, sha256_file
+from wheelmill._base.files import AnyPath, copy_file, sha256_file
 from wheelmill._build.finish.delivery import check_replaceable
 from wheelmill._build.finish.stamp import SBOM_FILE, renamed_sbom
 from wheelmill._build.slicing.members import left_whole, slice_members
@@ -16,7 +17,7 @@ from wheelmill._build.slicing.rewrite import UnsliceableError
 from wheelmill._gate.checks import packaging
 from wheelmill._gate.declare import selectors_for
 from wheelmill._gate.finding import Finding, Skipped
-from wheelmill._gate.judge import Verdict, judge
+from wheelmill._gate.judge import Verdict, Verification, gathered, judge
 from wheelmill._gate.promise import Promise
 from wheelmill._profile.coverage import Coverage
 from wheelmill._profile.gpu_support import Unit, declared_units, own_units
@@ -24,11 +25,12 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target, describe_gpu
 from wheelmill._targets.label import CUSTOM, Label
 from wheelmill._targets.slices import kept_in_slice
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import gpus_named
-from wheelmill._wheel.evidence import Outcome, Result, save_result
+from wheelmill._wheel.dist import read_metadata
+from wheelmill._wheel.evidence import Evidence, Outcome, save_evidence
 from wheelmill._wheel.facts import Distribution, Facts
-from wheelmill._wheel.pack import read_info_file, repack, with_version
+from wheelmill._wheel.pack import read_info_file, repack, with_fields
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord, GpuException, Upstream
 
@@ -37,18 +39,29 @@ _GPU_PART = re.compile(r"(sm|ptx)\d+[af]?")
 
 
 @dataclass(frozen=True)
-class Slice:
-    name: str
-    path: Path | None  # None: the gate refused it
-    verdict: Verdict
-    notes: tuple[str, ...]
+class Sliced(Verification):
+    wheel: str  # the new wheel's name
+    gpus: str
+    path: Path | None  # none if the gate refused it, and so with the next two
+    sha256: str | None
+    size: int | None
 
 
-def slice_wheel(wheel: Path, targets: tuple[Target, ...], declared: Promise, output: Path) -> Slice:
-    """`declared` holds the exceptions and waivers that the user adds to the wheel's own."""
+@public
+def slice(
+    wheel: AnyPath,
+    gpus: Words,
+    *,
+    output: AnyPath = "dist",
+    config: AnyPath | None = None,
+    reporter: Reporter | None = None,
+) -> Sliced:
+    """Cut a wheel for fewer GPUs out of anyone's wheel, and write it if the gate passes it."""
+    wheel, output, reporter = Path(wheel), Path(output), Redacting(reporter)
+    targets, declared = parse_targets(as_text(gpus)), Promise.in_file(config)
     facts = read_facts(wheel)
     if facts.kind != "wheel" or not (distribution := facts.distribution):
-        raise InputError(f"{wheel} is not a wheel. Name a .whl file.")
+        raise InputError("wrong-file", f"{wheel} is not a wheel. Name a .whl file.")
     _check_unharmed(wheel, facts)
     units = declared_units(facts, declared.gpu_exceptions)
     _check_has_code(facts, units, targets)
@@ -60,7 +73,9 @@ def slice_wheel(wheel: Path, targets: tuple[Target, ...], declared: Promise, out
     stem = f"{wheel.name.split('-')[0]}-{version}"
     name = "-".join([stem, *wheel.name.split("-")[2:]])
     if (output / name).resolve() == wheel.resolve():
-        raise InputError(f"The slice would replace {wheel} itself. Give another --output.")
+        raise InputError(
+            "would-overwrite", f"The slice would replace {wheel} itself. Give another --output."
+        )
     check_replaceable(output / name, targets)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +85,7 @@ def slice_wheel(wheel: Path, targets: tuple[Target, ...], declared: Promise, out
         except UnsliceableError as error:
             raise StepError(f"Cannot slice {wheel.name}: {error}. Use it whole.") from None
         info_files = {
-            "METADATA": with_version(read_info_file(wheel, "METADATA") or b"", version),
+            "METADATA": with_fields(read_metadata(wheel), Version=[version]),
             RECORD_FILE: record.to_json().encode(),
         }
         if sbom := read_info_file(wheel, SBOM_FILE):
@@ -82,15 +97,25 @@ def slice_wheel(wheel: Path, targets: tuple[Target, ...], declared: Promise, out
             copy_file(candidate, output / name)
             outcome: Outcome = "passed" if strict.ok else "failed"
             detail = "\n".join(error.message for error in strict.errors)
-            result = Result(name, sha256_file(candidate), "inspected", outcome, detail=detail)
-            save_result(output, result)
-    notes = left_whole(facts)
+            result = Evidence(name, sha256_file(candidate), "inspected", outcome, detail=detail)
+            save_evidence(output, result)
+    for note in left_whole(facts):
+        reporter.note(note)
     if for_others:
-        notes.append(
+        reporter.note(
             f"{len(for_others)} of {len(units)} source files had no code for some of these GPUs "
             "in the original either, and seem to be for other GPUs on purpose."
         )
-    return Slice(name, output / name if verdict.ok else None, verdict, tuple(notes))
+    path, verified = output / name if verdict.ok else None, gathered({name: (verdict, None)})
+    sha256, size = (sha256_file(path), path.stat().st_size) if path else (None, None)
+    return Sliced(
+        **vars(verified),
+        wheel=name,
+        gpus=format_targets(targets),
+        path=path,
+        sha256=sha256,
+        size=size,
+    )
 
 
 def _sparing_inherited(verdict: Verdict, of_original: Verdict) -> Verdict:
@@ -116,14 +141,18 @@ def _sparing_inherited(verdict: Verdict, of_original: Verdict) -> Verdict:
 def _check_has_code(facts: Facts, units: Sequence[Unit], targets: Sequence[Target]) -> None:
     own = [unit for unit in own_units(facts, units) if not unit.is_nvidias]
     if not own:
-        raise InputError(f"{facts.name} has no kernels of its own, so there is nothing to slice.")
+        raise InputError(
+            "nothing-to-slice",
+            f"{facts.name} has no kernels of its own, so there is nothing to slice.",
+        )
     if any(unit.fatbin.unknown_entries for unit in own):
         return
     if lacking := [gpu for gpu in gpus_named(targets) if not any(u.serves(gpu) for u in own)]:
         held = format_targets({code for unit in own for code in unit.fatbin.targets})
         raise InputError(
+            "nothing-to-slice",
             f"{facts.name} has no code that runs on {listing(map(describe_gpu, lacking))}, and "
-            f"slicing only takes code away. Choose among what it holds: {held}."
+            f"slicing only takes code away. Choose among what it holds: {held}.",
         )
 
 

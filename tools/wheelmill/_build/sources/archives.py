@@ -26,8 +26,9 @@ def unpack_sdist(archive: Path, folder: Path) -> None:
     unpack_archive(archive, folder)
     if not (folder / "PKG-INFO").is_file():
         raise InputError(
+            "wrong-file",
             f"{archive} is not an sdist: it must hold one folder, with a PKG-INFO in it. "
-            "Unpack it, and name the project's folder."
+            "Unpack it, and name the project's folder.",
         )
 
 
@@ -45,7 +46,7 @@ def unpack_archive(archive: Path, folder: Path) -> None:
         except _DAMAGE as error:
             cause = str(error).splitlines()[0].rstrip(":")
             message = f"{archive} is not a readable sdist ({cause}). Give a .tar.gz or a folder."
-            raise InputError(message) from None
+            raise InputError("damaged-file", message) from None
         tops = list(contents.iterdir())
         (tops[0] if len(tops) == 1 and tops[0].is_dir() else contents).rename(folder)
 

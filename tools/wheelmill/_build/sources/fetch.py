@@ -22,7 +22,7 @@ from wheelmill._project.address import (
 from wheelmill._project.freezing import frozen
 from wheelmill._project.package import Tree
 from wheelmill._project.schema import PackageEntry
-from wheelmill._project.snapshot import ChangedError, Source, hash_files, read_source, read_whole
+from wheelmill._project.snapshot import ChangedError, Snapshot, hash_files, read_source, read_whole
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.checkouts import pinned_checkout
 from wheelmill._toolchain.needs import Need
@@ -35,7 +35,7 @@ _NOT_IN_RECIPE = {"path", "source", "python", "torch", "patches", "extra_sources
 
 @dataclass(frozen=True)
 class _Extra:
-    source: Source
+    source: Snapshot
     is_file: bool
 
     @property
@@ -87,7 +87,8 @@ def _fetched(address: Address, toolbox: Toolbox, unpack: Callable[[Path, Path], 
         top = pinned_checkout(need, pin, toolbox.cache)
         if not (top / address.subfolder).is_dir():
             raise InputError(
-                f"{address.url} has no folder {address.subfolder}. Correct the address."
+                "bad-address",
+                f"{address.url} has no folder {address.subfolder}. Correct the address.",
             )
         return Tree(top / address.subfolder, top, Upstream(str(address), pin.sha256, pin.version))
     if isinstance(address, Published):
@@ -111,7 +112,7 @@ def _fetched(address: Address, toolbox: Toolbox, unpack: Callable[[Path, Path], 
 
 def _read_patch(path: Path) -> bytes:
     if not path.is_file():
-        raise InputError(f"The patch {path} does not exist. Correct its path.")
+        raise InputError("cannot-read", f"The patch {path} does not exist. Correct its path.")
     return path.read_bytes()
 
 
@@ -134,9 +135,9 @@ def _altered(
     outputs: Sequence[Path],
 ) -> Tree:
     prefix, supplied = _prefix_of(tree), [tree.folder / place for place in extras]
-    snapshot = frozen(tree, toolbox.cache, outputs, supplied).snapshot
-    assert snapshot and tree.recipe
-    source, subfolder, scratch = snapshot.source, snapshot.subfolder, snapshot.scratch.folder
+    source = frozen(tree, toolbox.cache, outputs, supplied).snapshot
+    assert source and tree.recipe
+    subfolder, scratch = source.subfolder, toolbox.cache.scratch()
 
     def fill(entry: Path) -> None:
         top = entry / source.folder.name
@@ -144,7 +145,7 @@ def _altered(
         # Each step's files are newer than all before them.
         time = EPOCH + len(source.files)
         for place, extra in extras.items():
-            extra.copy_to(top / subfolder / place, scratch / "extras", time)
+            extra.copy_to(top / subfolder / place, scratch.folder / "extras", time)
             time += len(extra.source.files)
         for name, text in patches.items():
             apply_patch(Path(name).name, text, top / subfolder, top, prefix)
@@ -155,9 +156,10 @@ def _altered(
 
     laid_over = (tree.recipe.patches, {place: each.source.digest for place, each in extras.items()})
     name = source.folder.name
-    key = digest(name, source.digest, subfolder, prefix, laid_over, code_digest())
+    key = digest(name, source.digest, prefix, laid_over, code_digest())
     top = toolbox.cache.entry("sdists", f"patched-{key}", fill) / source.folder.name
-    patched = replace(snapshot, source=read_whole(top).in_order({}))
+    patched = replace(read_whole(top).in_order({}), subfolder=subfolder, scratch=source.scratch)
+    patched = replace(patched, commit=source.commit, history=source.history)
     origin = None if tree.root else tree.folder
     return replace(tree, folder=top / subfolder, root=top, origin=origin, snapshot=patched)
 

@@ -45,8 +45,9 @@ def apply_patch(name: str, content: bytes, project: Path, top: Path, prefix: Pat
     best = min(fitting or readings, key=lambda reading: _missing_parts(text, reading))
     if complaint := complaints[best] or _git_apply(text, best):
         raise InputError(
+            "patch-failed",
             f"Applying {name} failed:\n{complaint}\n"
-            "Make the patch with `git diff`, against this very version."
+            "Make the patch with `git diff`, against this very version.",
         )
 
 

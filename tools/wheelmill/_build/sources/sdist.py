@@ -1,6 +1,5 @@
-"""The files that a backend is given, and the sdist that it makes of them."""
+"""Give a backend a project's files, and have it make their sdist."""
 
-import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from packaging.version import Version
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import code_digest, digest, write_text
 from wheelmill._base.git import fence_in
-from wheelmill._base.history import History, commit_everything
+from wheelmill._base.history import commit_everything
 from wheelmill._build.compile.backend import Backend, build_venv, work_folder
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.journal import Journal
@@ -22,57 +21,30 @@ from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.freezing import frozen
-from wheelmill._project.package import Identity, Tree, read_identity
-from wheelmill._project.snapshot import Source, read_whole
+from wheelmill._project.package import Identity, read_identity
+from wheelmill._project.snapshot import Snapshot, read_whole
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.pack import member_hashes
 
-# A package's own version, and the one that a nightly gives it.
-_Nightly = tuple[str, str] | None
 _UNSHALLOW = "Run `git fetch --unshallow --tags`, or give actions/checkout `fetch-depth: 0`."
 
 
-@dataclass(frozen=True)
-class Files:
-    """What a backend is given to build."""
+def lay_out(files: Snapshot, backend: Backend) -> None:
+    backend.extra_env |= fence_in(backend.work)
+    files.copy_to(backend.work / "src")
+    if files.history:
+        files.history.attach(backend.work / "src", backend.work / "git")
+    backend.subfolder = files.subfolder
+    if files.nightly:
+        _set_version(backend.project, *files.nightly)
+        backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = files.nightly[1]
 
-    source: Source
-    subfolder: Path = Path()  # the project's, within it
-    nightly: _Nightly = None
-    history: History | None = None
 
-    @property
-    def key(self) -> str:
-        history = self.history and self.history.key
-        return digest(self.source.digest, self.subfolder.as_posix(), self.nightly, history)
-
-    @property
-    def project(self) -> Path:
-        return self.source.folder / self.subfolder
-
-    @property
-    def project_names(self) -> set[str]:
-        """Each file's path from the project's folder."""
-        return {
-            Path(os.path.relpath(name, self.subfolder)).as_posix() for name in self.source.files
-        }
-
-    @property
-    def is_sdist(self) -> bool:
-        return "PKG-INFO" in self.source.contents and not self.nightly
-
-    def lay_out(self, backend: Backend) -> None:
-        backend.extra_env |= fence_in(backend.work)
-        self.source.copy_to(backend.work / "src")
-        if self.history:
-            self.history.attach(backend.work / "src", backend.work / "git")
-        backend.subfolder = self.subfolder
-        if self.nightly:
-            _set_version(backend.project, *self.nightly)
-            backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = self.nightly[1]
+def _is_sdist(files: Snapshot) -> bool:
+    return "PKG-INFO" in files.contents and not files.nightly
 
 
 @dataclass(eq=False)
@@ -87,7 +59,7 @@ class Sdist:
     trials: dict[bool, str | None] = field(default_factory=dict)
 
     @cached_property
-    def tree(self) -> Files:
+    def tree(self) -> Snapshot:
         """What it is made from."""
         return project_files(self.maker)
 
@@ -107,13 +79,13 @@ class Sdist:
         return self._outcome
 
     @cached_property
-    def contents(self) -> Files:
-        return Files(read_whole(self.entry / "src"))
+    def contents(self) -> Snapshot:
+        return read_whole(self.entry / "src")
 
     @cached_property
     def left_out(self) -> list[str]:
         """The tree's files that it does not hold, named from the project's folder."""
-        held = set(self.contents.source.files)
+        held = set(self.contents.files)
         return sorted(self.tree.project_names - held)
 
     @property
@@ -147,16 +119,16 @@ class Sdist:
             with toolbox.reporter.step(f"Pack {name}"):
                 pack_sdist(self.contents.project, folder / name)
 
-        key = digest(name, self.contents.key, code_digest())
+        key = digest(name, self.contents.digest, code_digest())
         return toolbox.cache.entry("sdists", f"packed-{key}", fill) / name
 
 
 def identify(setup: CudaSetup, toolbox: Toolbox) -> Identity:
     """Learn a name and version that only the build backend knows."""
-    tree = frozen(setup.package.tree, toolbox.cache)
-    files, title = _files_of(tree, nightly=None), setup.package.title
+    files, title = frozen(setup.package.tree, toolbox.cache).snapshot, setup.package.title
+    assert files
 
-    def ask(files: Files) -> Identity:
+    def ask(files: Snapshot) -> Identity:
         return _identity_of(_entry(setup, files, toolbox) / "src", setup)
 
     if not files.history or not files.history.is_shallow:
@@ -172,20 +144,22 @@ def identify(setup: CudaSetup, toolbox: Toolbox) -> Identity:
     deeper = ask(replace(files, history=files.history.deepened(scratch.folder / "git")))
     if deeper != identity or Version(identity.version) == Version("0"):
         raise InputError(
+            "shallow-clone",
             f"The version of {title} comes from git, and this clone is too shallow to give it: "
-            f"it would be {identity.version}. {_UNSHALLOW}"
+            f"it would be {identity.version}. {_UNSHALLOW}",
         )
     return identity
 
 
-def project_files(variant: Variant) -> Files:
+def project_files(variant: Variant) -> Snapshot:
     nightly = (variant.identity.version, variant.version) if variant.nightly else None
-    return _files_of(variant.package.tree, nightly)
+    assert variant.package.tree.snapshot, "only a plan that is made for building has one"
+    return replace(variant.package.tree.snapshot, nightly=nightly)
 
 
-def check_version(wheel: Path, variant: Variant, files: Files) -> None:
+def check_version(wheel: Path, variant: Variant, files: Snapshot) -> None:
     """The plan's version is written over the wheel's, which must not hide another."""
-    if not files.is_sdist:  # where PKG-INFO has the last word
+    if not _is_sdist(files):  # where PKG-INFO has the last word
         made = WheelName.parse(wheel.name)
         _check_identity(variant, Identity(made.name, made.version.public))
 
@@ -211,22 +185,17 @@ def _check_identity(variant: Variant, made: Identity) -> None:
         )
 
 
-def _files_of(tree: Tree, nightly: _Nightly) -> Files:
-    assert tree.snapshot, "only a plan that is made for building has one"
-    return Files(tree.snapshot.source, tree.snapshot.subfolder, nightly, tree.snapshot.history)
-
-
-def _entry(setup: Setup, tree: Files, toolbox: Toolbox, is_clean: bool = False) -> Path:
-    is_sdist_already = tree.is_sdist
+def _entry(setup: Setup, tree: Snapshot, toolbox: Toolbox, is_clean: bool = False) -> Path:
+    is_sdist_already = _is_sdist(tree)
 
     def fill(folder: Path) -> None:
         if is_sdist_already:
-            tree.source.copy_to(folder / "src")
+            tree.copy_to(folder / "src")
         else:
             _build(setup, tree, toolbox, folder / "src")
         _identity_of(folder / "src", setup)
 
-    key = digest(tree.key, None if is_sdist_already else _seen_by_backend(setup, toolbox))
+    key = digest(tree.digest, None if is_sdist_already else _seen_by_backend(setup, toolbox))
     return toolbox.cache.entry("sdists", key, fill, lambda _: not is_clean)
 
 
@@ -253,11 +222,13 @@ def _gets_toolkit(setup: Setup) -> TypeGuard[CudaSetup]:
 
 def _identity_of(sdist: Path, setup: Setup) -> Identity:
     if not (identity := read_identity(sdist)):
-        raise InputError(f"The sdist of {setup.package.folder} has no name or version. Set both.")
+        raise InputError(
+            "no-version", f"The sdist of {setup.package.folder} has no name or version. Set both."
+        )
     return identity
 
 
-def _build(setup: Setup, tree: Files, toolbox: Toolbox, to: Path) -> None:
+def _build(setup: Setup, tree: Snapshot, toolbox: Toolbox, to: Path) -> None:
     package, host, toolchain = setup.package, Platform.host(), None
     build_venv(setup, toolbox)
     if _gets_toolkit(setup):
@@ -269,7 +240,7 @@ def _build(setup: Setup, tree: Files, toolbox: Toolbox, to: Path) -> None:
         log = toolbox.cache.new_log(f"{package.title}-sdist")
         journal = Journal(package.title, toolbox.reporter)
         backend = Backend(toolbox, setup, work, log, progress, journal)
-        tree.lay_out(backend)
+        lay_out(tree, backend)
         # Meson packs the last commit, and not the files that lie there.
         if package.build_backend == "mesonpy":
             commit_everything(work / "src", work / "git")

@@ -8,14 +8,16 @@ from pathlib import Path, PurePosixPath
 
 from packaging.utils import canonicalize_name
 
+from wheelmill._base.calls import Written, public
 from wheelmill._base.errors import InputError, StepError, listing
-from wheelmill._base.files import PAYLOADS, code_digest, copy_file, digest, sha256_file
+from wheelmill._base.files import PAYLOADS, AnyPath, code_digest, copy_file, digest, sha256_file
 from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, importable_torch, job_count, work_folder
 from wheelmill._build.compile.journal import Journal
-from wheelmill._build.sources.sdist import Files
+from wheelmill._build.sources.sdist import lay_out
 from wheelmill._build.triton.shipment import Shipment
 from wheelmill._plan.variant import CudaVariant
+from wheelmill._project.snapshot import Snapshot
 from wheelmill._targets.gpus import MODEL_OF, Arch, most_shared_memory
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._toolchain import needs
@@ -32,7 +34,7 @@ _TEMPLATE = PAYLOADS / "triton_front.py"
 
 
 def with_triton_kernels(
-    wheel: Path, variant: CudaVariant, tree: Files, toolbox: Toolbox, is_clean: bool
+    wheel: Path, variant: CudaVariant, tree: Snapshot, toolbox: Toolbox, is_clean: bool
 ) -> Path:
     """`tree` has the script, which an sdist need not hold."""
     declared = variant.package.declared
@@ -48,18 +50,18 @@ def with_triton_kernels(
             log = toolbox.cache.new_log(f"{variant.wheel.removesuffix('.whl')}-triton")
             journal = Journal(variant.name, toolbox.reporter)
             backend = Backend(toolbox, variant, work, log, progress, journal, is_clean=is_clean)
-            tree.lay_out(backend)
+            lay_out(tree, backend)
             added = _Script(variant, backend, venv, wheel, tools).added_files()
             repack(wheel, folder / wheel.name, "-".join(wheel.name.split("-")[:2]), {}, added)
 
-    inputs = (sha256_file(wheel), tree.key, declared.triton, variant.torch, tools)
+    inputs = (sha256_file(wheel), tree.digest, declared.triton, variant.torch, tools)
     name = f"{variant.name}-triton-{digest(inputs, variant.targets)}"
     return toolbox.cache.entry("wheels", name, fill, lambda _: not is_clean) / wheel.name
 
 
 def _unpinned_dependencies(wheel: Path, pins: Sequence[Pin]) -> list[str]:
     """Those that only the build backend could tell, as from a setup.py."""
-    distribution = read_facts(wheel, for_gate=False).distribution
+    distribution = read_facts(wheel).distribution
     pinned = {"torch", *(pin.name for pin in pins)}
     required = distribution.requirements.required if distribution else ()
     return [str(each) for each in required if canonicalize_name(each.name) not in pinned]
@@ -163,15 +165,23 @@ def _unpack(wheel: Path, site: Path) -> None:
             archive.extract(member, site)
 
 
-def write_front(folder: Path) -> Path:
+@public
+def triton(folder: AnyPath) -> Written:
+    """Write the one file by which a package launches its precompiled Triton kernels."""
+    folder = Path(folder)
     if not (folder / "__init__.py").is_file():
         found = [*folder.glob("src/*/__init__.py"), *folder.glob("*/__init__.py")]
         such_as = found[0].parent if found else "src/my_package"
         raise InputError(
-            f"{folder} has no __init__.py. Name the package's folder, such as {such_as}."
+            "not-a-project",
+            f"{folder} has no __init__.py. Name the package's folder, such as {such_as}.",
         )
     path = folder / FRONT_FILE
     if path.exists() and path.read_bytes() != _TEMPLATE.read_bytes():
-        raise InputError(f"{path} is there, and differs. To have it written anew, delete it first.")
+        raise InputError(
+            "would-overwrite",
+            f"{path} is there, and differs. To have it written anew, delete it first.",
+        )
     copy_file(_TEMPLATE, path)
-    return path
+    step = "Put its `@precompiled` on each kernel, and name a script that launches them:"
+    return Written(path, f'{step}\n\n[tool.wheelmill.triton]\nscript = "precompile.py"')

@@ -56,7 +56,7 @@ def check_label(facts: Facts, promise: Promise) -> Outcomes:
             f"The name {facts.name} says CUDA {label}, but the promise is "
             f"{promise.cuda}. Users pick a wheel by its name. Rebuild it, do not rename."
         )
-        yield Finding(_CHECK, "error", facts.name, message)
+        yield Finding("cuda-label/name", "error", facts.name, message)
     for library in facts.libraries:
         if cuda := promised_cuda(facts, library, promise):
             yield from _linked_libraries(library, cuda)
@@ -72,7 +72,7 @@ def _linked_libraries(library: Library, cuda: Cuda) -> Outcomes:
             f"Beside CUDA {cuda.major}, loading it fails because {wrong[0]} is not found. Build "
             "with the labelled toolkit, or correct the label."
         )
-        yield Finding(_CHECK, "error", library.path, message)
+        yield Finding("cuda-label/linked", "error", library.path, message)
 
 
 def _toolkits(library: Library, cuda: Cuda) -> Outcomes:
@@ -94,7 +94,7 @@ def _toolkits(library: Library, cuda: Cuda) -> Outcomes:
         f"get other code than they chose. Put the labelled nvcc first, or correct the label. "
         f"{declare}"
     )
-    yield Finding(_CHECK, error_if(wrong == toolkits), library.path, message.rstrip())
+    yield Finding("cuda-label/toolkit", error_if(wrong == toolkits), library.path, message.rstrip())
 
 
 def check_driver_floor(facts: Facts, promise: Promise) -> Outcomes:
@@ -139,4 +139,4 @@ def _check_units(path: str, units: Sequence[Unit], cuda: Cuda | None, promise: P
             f"driver fails with an error such as '{_SYMPTOMS[need.cause]}'. {_FIXES[need.cause]}, "
             f"or tell users to have driver {need.driver} and pass --driver {need.driver}."
         )
-        yield Finding("driver-floor", error_if(is_broken), path, message)
+        yield Finding("driver-floor/raised", error_if(is_broken), path, message)

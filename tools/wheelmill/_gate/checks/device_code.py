@@ -31,7 +31,9 @@ def check_unknown(units: Sequence[Unit], promise: Promise) -> Outcomes:
             for unit in units
             if unit.fatbin.unknown_entries
         )
-        yield Finding(_CHECK, error_if(promise.targets and not is_excused), path, message)
+        yield Finding(
+            "gpu-coverage/unreadable", error_if(promise.targets and not is_excused), path, message
+        )
         yield Skipped(_CHECK, f"{path} holds entries that could not be read.")
 
 
@@ -51,7 +53,7 @@ def check_misnamed(facts: Facts) -> Outcomes:
                 "kernel image is invalid'. Compile it again, and check whatever packs or edits its "
                 "fatbins."
             )
-            yield Finding(_CHECK, "error", file.path, message)
+            yield Finding("gpu-coverage/wrong-header", "error", file.path, message)
 
 
 def check_empty_kernels(units: Sequence[Unit], promise: Promise) -> Outcomes:
@@ -74,7 +76,7 @@ def check_empty_kernels(units: Sequence[Unit], promise: Promise) -> Outcomes:
             "traps, or succeeds and computes nothing. Check their __CUDA_ARCH__ guards, or declare "
             "an exception with the GPUs that they serve."
         )
-        yield Finding("gpu-coverage", "warning", library.path, message)
+        yield Finding("gpu-coverage/empty-kernel", "warning", library.path, message)
 
 
 def _is_used(image: Image, unit: Unit, promise: Promise) -> bool:
@@ -92,7 +94,7 @@ def check_triton_kernels(facts: Facts, units: Sequence[Unit], promise: Promise) 
                 f"{folder.path} is not what its list of kernels says: {listing(faults, 3)}. Users "
                 "get Triton's JIT or a failed launch. Build the wheel again."
             )
-            yield Finding(_CHECK, "error", folder.path, message)
+            yield Finding("gpu-coverage/triton-damaged", "error", folder.path, message)
     for unit in units:
         name = unit.library.path
         gpus = filter(unit.is_meant_for, promise.gpus)
@@ -102,7 +104,7 @@ def check_triton_kernels(facts: Facts, units: Sequence[Unit], promise: Promise) 
                 f"{listing(map(describe_gpu, lacking), 12)}, so users there need Triton and a C "
                 f"compiler. Have the script launch it for every GPU. {declaration([unit], units)}"
             )
-            yield Finding(_CHECK, "error", name, message)
+            yield Finding("gpu-coverage/triton-gap", "error", name, message)
 
 
 def _can_launch(facts: Facts, kernel: str, gpu: Arch) -> bool:
@@ -131,7 +133,7 @@ def _fault_of(facts: Facts, folder: TritonFolder, cubin: TritonCubin) -> str | N
 
 
 def _differs(facts: Facts, path: str, sha256: str) -> bool:
-    algorithm, _, spelled = (facts.files[path].hash or "").partition("=")
+    algorithm, _, spelled = facts.files[path].hash.partition("=")
     return algorithm == "sha256" and base64.urlsafe_b64decode(f"{spelled}=").hex() != sha256
 
 
@@ -162,7 +164,7 @@ def check_stale_exceptions(facts: Facts, units: Sequence[Unit], promise: Promise
             f"The GPU exception for {' '.join(map(repr, selectors))} {state}. A stale exception "
             "can hide a real gap. Correct it or remove it."
         )
-        yield Finding("gpu-coverage", "warning", facts.name, message)
+        yield Finding("gpu-coverage/stale-exception", "warning", facts.name, message)
 
 
 def _has_stubs(unit: Unit) -> bool:

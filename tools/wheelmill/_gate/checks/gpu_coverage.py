@@ -68,14 +68,14 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
             f"Exceptions leave no device code at all for {_gpus(excused)}, where every launch "
             f"{_LAUNCH_FAILS}. Compile for it, or take it out of the promise."
         )
-        yield Finding(_CHECK, "error", facts.name, message)
+        yield Finding("gpu-coverage/all-excused", "error", facts.name, message)
     held = {gpu: [image for u in units for image in u.images_for(gpu)] for gpu in promise.gpus}
     if hollow := [gpu for gpu, images in held.items() if images and all(map(_is_hollow, images))]:
         message = (
             f"The device code for {_gpus(hollow)} holds no kernel at all, so every launch there "
             "fails. Compile the sources for it, or take it out of the promise."
         )
-        yield Finding(_CHECK, "error", facts.name, message)
+        yield Finding("gpu-coverage/empty-code", "error", facts.name, message)
     yield from device_code.check_stale_exceptions(facts, [*units, *triton], promise)
 
 
@@ -95,7 +95,7 @@ def _broken_label(facts: Facts, units: Sequence[Unit]) -> Outcomes:
             f"The label of {facts.name} names {_gpus(lacking)}, but {but}. Users pick a wheel by "
             "its name. Build it for that GPU, or give its group another name."
         )
-        yield Finding(_CHECK, "error", facts.name, message)
+        yield Finding("gpu-coverage/label", "error", facts.name, message)
 
 
 def _no_kernels(facts: Facts, nvidias: Sequence[Unit], promise: Promise) -> Outcomes:
@@ -110,7 +110,12 @@ def _no_kernels(facts: Facts, nvidias: Sequence[Unit], promise: Promise) -> Outc
         "see no GPU or no nvcc: look for its switch for CUDA. If it has no kernels of its own, set "
         "kernels = false under [tool.wheelmill]."
     )
-    yield Finding(_CHECK, error_if(promise.targets or not may_be_sound), facts.name, message)
+    yield Finding(
+        "gpu-coverage/no-kernels",
+        error_if(promise.targets or not may_be_sound),
+        facts.name,
+        message,
+    )
 
 
 def _missing_gpus(
@@ -155,7 +160,7 @@ def _gaps(
             f"{_where(group, units)} has no code for {_gpus(missing)}: it holds {_codes(held)}."
             f"{_near_miss(held, missing)} On such a GPU a launch {_LAUNCH_FAILS}. {advice}"
         )
-        yield Finding(_CHECK, error_if(promise.targets), group[0].library.path, message)
+        yield Finding("gpu-coverage/gap", error_if(promise.targets), group[0].library.path, message)
 
 
 def _near_miss(held: Iterable[Target], missing: Sequence[Arch]) -> str:
@@ -185,7 +190,12 @@ def _missing_forms(units: Sequence[Unit], promise: Promise) -> Outcomes:
             f"the driver compiles it. Add a cubin for {listing(gpus, 12)}."
         )
         # Some loaders, such as OptiX, take nothing but PTX.
-        yield Finding(_CHECK, error_if(promise.is_build and not units[0].is_loose), path, message)
+        yield Finding(
+            "gpu-coverage/ptx-only",
+            error_if(promise.is_build and not units[0].is_loose),
+            path,
+            message,
+        )
     for promised in promise.targets or ():
         if promised.kind != "ptx" or units[0].is_bundled:
             continue
@@ -207,7 +217,7 @@ def _missing_forms(units: Sequence[Unit], promise: Promise) -> Outcomes:
                 f"{_where(lacking, units)} lacks the promised PTX for {promised.arch}, so on later "
                 f"GPUs a launch {_LAUNCH_FAILS}. Compile for {promised.arch}+PTX."
             )
-            yield Finding(_CHECK, "error", path, message)
+            yield Finding("gpu-coverage/no-ptx", "error", path, message)
 
 
 def _undeclared(units: Sequence[Unit], promise: Promise, sliced_from: Sequence[Target]) -> Outcomes:
@@ -234,7 +244,9 @@ def _undeclared(units: Sequence[Unit], promise: Promise, sliced_from: Sequence[T
             f"({format_targets(promise.targets or ()) or 'no GPUs'}) does not name, so users "
             f"download code that nobody vouches for. {advice}"
         )
-        yield Finding(_CHECK, error_if(promise.is_build), group[0].library.path, message)
+        yield Finding(
+            "gpu-coverage/extra-code", error_if(promise.is_build), group[0].library.path, message
+        )
 
 
 def _where(group: Sequence[Unit], units: Sequence[Unit]) -> str:

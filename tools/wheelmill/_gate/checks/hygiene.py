@@ -10,6 +10,7 @@ from wheelmill._gate.finding import Finding, Outcomes
 from wheelmill._gate.promise import Promise
 from wheelmill._targets.libraries import stem, without_hash
 from wheelmill._wheel.facts import (
+    SAMPLE_FOLDER,
     Facts,
     Library,
     LooseCode,
@@ -21,7 +22,7 @@ from wheelmill._wheel.facts import (
 # Only libstdc++ itself defines these. Templates from its headers are in every C++ library.
 _CXX_RUNTIME_SYMBOLS = ("_ZNSt8ios_base4InitC1Ev", "_ZNSt6localeC1Ev", "__cxa_throw")
 _CXX_RUNTIMES = ("stdc++", "c++", "c++abi")
-_COMMON_FOLDERS = ("test", "tests", "testing", "docs", "doc", "examples", "benchmarks")
+_COMMON_FOLDER = re.compile(rf"{SAMPLE_FOLDER.pattern}|testing|docs?|benchmarks")
 _COMMON_DLL = re.compile(
     r"msvcp\d+(_\w+)?|vcomp\d+|concrt\d+|i?omp\w*(\..*)?|zlib1?|tbb\d*|openblas"
 )
@@ -35,8 +36,8 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
         yield from aspect(facts)
 
 
-def _warning(path: str, message: str, cause: str | None = None) -> Finding:
-    return Finding("hygiene", "warning", path, message, cause=cause)
+def _warning(code: str, path: str, message: str, cause: str | None = None) -> Finding:
+    return Finding(code, "warning", path, message, cause=cause)
 
 
 def _of_library(library: Library) -> Outcomes:
@@ -46,21 +47,21 @@ def _of_library(library: Library) -> Outcomes:
             f"{path} uses AVX-512. Unless it checks the CPU first, it dies with 'Illegal "
             "instruction' on those without. Build without -march=native."
         )
-        yield _warning(path, message)
+        yield _warning("hygiene/avx512", path, message)
     is_runtime = stem(library.name) in _CXX_RUNTIMES
     if library.role == "shared" and not is_runtime and library.exports & {*_CXX_RUNTIME_SYMBOLS}:
         message = (
             f"{path} exports the libstdc++ that was linked into it. Other libraries in the process "
             "can bind to a mix of two copies, and crash. Link with -Wl,--exclude-libs,ALL."
         )
-        yield _warning(path, message)
+        yield _warning("hygiene/cxx-runtime", path, message)
     is_plain_name = library.format == "pe" and without_hash(library.name) == library.name
     if is_plain_name and _COMMON_DLL.fullmatch(stem(library.name)):
         message = (
             f"{path} is bundled under its plain name. Windows loads one DLL of each name, so "
             "another package's older copy may be used instead. Rename it with `delvewheel repair`."
         )
-        yield _warning(path, message)
+        yield _warning("hygiene/plain-dll", path, message)
 
 
 def _debug_code(facts: Facts) -> Outcomes:
@@ -71,7 +72,7 @@ def _debug_code(facts: Facts) -> Outcomes:
                 f"{file.path} holds device code that was compiled with -G, which turns "
                 "optimisation off and can be many times slower. Use -lineinfo instead."
             )
-            yield _warning(file.path, message)
+            yield _warning("hygiene/debug-code", file.path, message)
 
 
 def _copies(facts: Facts) -> Outcomes:
@@ -87,19 +88,19 @@ def _copies(facts: Facts) -> Outcomes:
                 f"{format_size(first.size * len(copies))}, and two copies can be loaded at once. "
                 "Keep only the one that is named by its SONAME."
             )
-            yield _warning(first.path, message, cause="copies")
+            yield _warning("hygiene/copies", first.path, message, cause="copies")
 
 
 def _common_folders(facts: Facts) -> Outcomes:
     if not facts.distribution:
         return
     tops = {installed_path(file.path).partition("/")[0] for file in facts.python_files}
-    for folder in sorted(tops.intersection(_COMMON_FOLDERS) - {facts.distribution.name}):
+    for folder in sorted(filter(_COMMON_FOLDER.fullmatch, tops - {facts.distribution.name})):
         message = (
             f"{folder}/ is installed at the top of site-packages, where it collides with other "
             "packages' and hides the user's own. Leave it out, or move it into the package."
         )
-        yield _warning(f"{folder}/", message)
+        yield _warning("hygiene/common-folder", f"{folder}/", message)
 
 
 def _missing_sources(facts: Facts) -> Outcomes:
@@ -118,7 +119,7 @@ def _missing_sources(facts: Facts) -> Outcomes:
                 f"{path} names {listing(missing)}, which the wheel does not hold. If the package "
                 "compiles that as it runs, it fails then. Add it to the package's data files."
             )
-            yield _warning(path, message, cause="sources")
+            yield _warning("hygiene/missing-source", path, message, cause="sources")
         for source in sorted(by_name[name] for name in named[path] if name in by_name):
             if source not in named:
                 named[source] = set(facts.cuda_includes.get(source, ()))

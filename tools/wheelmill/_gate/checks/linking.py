@@ -42,7 +42,7 @@ def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
                 "[tool.wheelmill]."
             )
         severity = error_if(library.role == "shared" and not is_waived)
-        yield Finding("driver-link", severity, library.path, message)
+        yield Finding("driver-link/needed", severity, library.path, message)
 
 
 def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
@@ -69,7 +69,7 @@ def check_vendored_library(facts: Facts, promise: Promise) -> Outcomes:
         )
         # A stub in a folder of that name is there for linking, and the loader does not find it.
         yield Finding(
-            "vendored-library", error_if("/stubs/" not in library.path), library.path, message
+            "vendored-library/copy", error_if("/stubs/" not in library.path), library.path, message
         )
 
 
@@ -84,7 +84,7 @@ def check_rpath(facts: Facts, promise: Promise) -> Outcomes:
                 "only entries that start with $ORIGIN (`patchelf --set-rpath` or `--remove-rpath`)."
             )
             severity = error_if(library.role == "shared" or promise.is_build)
-            yield Finding("rpath", severity, library.path, message, cause="outside")
+            yield Finding("rpath/outside", severity, library.path, message, cause="outside")
 
 
 def check_exec_stack(facts: Facts, promise: Promise) -> Outcomes:
@@ -98,4 +98,4 @@ def check_exec_stack(facts: Facts, promise: Promise) -> Outcomes:
                 "with 'cannot enable executable stack as shared object requires'. Link with "
                 "-Wl,-z,noexecstack, or run `patchelf --clear-execstack`."
             )
-            yield Finding("exec-stack", "error", library.path, message)
+            yield Finding("exec-stack/needed", "error", library.path, message)

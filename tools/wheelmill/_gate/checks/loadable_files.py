@@ -11,7 +11,6 @@ from wheelmill._loader.entries import file_name
 from wheelmill._targets.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
 from wheelmill._wheel.facts import Certainty, Facts, Library
 
-_CHECK = "loading"
 _SMALLEST_PAGE, _LARGE_PAGE = 4 << 10, 64 << 10
 _HAVE_LARGE_PAGES = ("aarch64", "ppc64le")
 _AVX512_LEVEL = 4
@@ -27,7 +26,7 @@ def check(facts: Facts) -> Iterator[Finding]:
                 "ELF header' or 'file too short'. Put the real file in its place: run `git lfs "
                 "pull`, or follow the link, before the build."
             )
-            yield Finding(_CHECK, "error", file.path, message, stops_import=True)
+            yield Finding("loading/placeholder", "error", file.path, message, stops_import=True)
     for library in facts.libraries:
         if library.role == "object":
             continue
@@ -49,7 +48,7 @@ def _segments(library: Library) -> Iterator[Finding]:
             "load command address/offset not properly aligned'. Stripping a file after patchelf "
             "has changed it can do this: strip first."
         )
-        yield Finding(_CHECK, "error", library.path, message, stops_import=True)
+        yield Finding("loading/misaligned", "error", library.path, message, stops_import=True)
     elif library.machine in _HAVE_LARGE_PAGES and library.largest_page < _LARGE_PAGE:
         message = (
             f"{library.path} is aligned for pages of {library.largest_page >> 10} KiB. On "
@@ -57,7 +56,7 @@ def _segments(library: Library) -> Iterator[Finding]:
             "it fails with 'ELF load command alignment not page-aligned'. Link with "
             "-Wl,-z,max-page-size=65536, and give patchelf --page-size 65536."
         )
-        yield Finding(_CHECK, "error", library.path, message)
+        yield Finding("loading/small-pages", "error", library.path, message)
 
 
 def _cpu_level(library: Library) -> Iterator[Finding]:
@@ -69,7 +68,7 @@ def _cpu_level(library: Library) -> Iterator[Finding]:
             "loading it fails with 'CPU ISA level is lower than required'. Build without "
             "-march=native, and choose faster code at run time."
         )
-        yield Finding(_CHECK, error_if(level >= _AVX512_LEVEL), library.path, message)
+        yield Finding("loading/cpu-level", error_if(level >= _AVX512_LEVEL), library.path, message)
 
 
 def _numpy(library: Library, facts: Facts) -> Iterator[Finding]:
@@ -90,7 +89,11 @@ def _numpy(library: Library, facts: Facts) -> Iterator[Finding]:
     # A new environment gets the newest NumPy.
     is_fatal = has_numpy_2 or facts.kind == "wheel"
     yield Finding(
-        _CHECK, error_if(asked or has_numpy_2), library.path, message, stops_import=is_fatal
+        "loading/numpy",
+        error_if(asked or has_numpy_2),
+        library.path,
+        message,
+        stops_import=is_fatal,
     )
 
 
@@ -110,7 +113,7 @@ def _exec_bits(facts: Facts) -> Iterator[Finding]:
             f"{path} is a program without its exec bit. Unless the package sets it, running it "
             "fails with 'Permission denied'. Keep the file's mode when it is copied and zipped."
         )
-        yield Finding(_CHECK, error_if(is_sure), path, message, stops_import=True)
+        yield Finding("loading/exec-bit", error_if(is_sure), path, message, stops_import=True)
 
 
 def _missing_dlls(library: Library, facts: Facts) -> Iterator[Finding]:
@@ -127,4 +130,4 @@ def _missing_dlls(library: Library, facts: Facts) -> Iterator[Finding]:
             "Python provides. Unless a dependency does, importing fails with 'DLL load failed'. "
             "Bundle it with `delvewheel repair`."
         )
-        yield Finding(_CHECK, "warning", library.path, message)
+        yield Finding("loading/missing-dll", "warning", library.path, message)

@@ -76,13 +76,20 @@ def _miss(miss: Miss, places: Places) -> Finding:
             f"{path} needs {name}, which is nowhere in this environment or on this system, so "
             f"loading it fails with {symptom}. Install the package that ships it."
         )
-        return Finding(_CHECK, error_if(miss.is_sure), path, message, stops_import=True, cause=name)
+        return Finding(
+            "loading/missing-library",
+            error_if(miss.is_sure),
+            path,
+            message,
+            stops_import=True,
+            cause=name,
+        )
     if miss.misnamed:
         message = (
             f"{path} needs {name}, but the wheel has that library only as {miss.misnamed.path}. "
             f"The loader looks for a file's name, so loading fails with {symptom}. Rename it."
         )
-        return Finding(_CHECK, error_if(miss.is_sure), path, message, stops_import=True)
+        return Finding("loading/misnamed", error_if(miss.is_sure), path, message, stops_import=True)
     entry = f"$ORIGIN/{posixpath.relpath(miss.folder, places.folder_of(miss.needer))}"
     where = f"lies in {miss.folder.removeprefix(f'{places.site}/')}, off its search path"
     fix = f"Add {entry.removesuffix('/.')} to its RPATH"
@@ -98,7 +105,9 @@ def _miss(miss: Miss, places: Places) -> Finding:
             f"{fix}, or {'import torch' if is_torch(name) else 'load it'} first."
         )
     cause = f"{miss.by} {miss.folder}"
-    return Finding(_CHECK, error_if(miss.is_sure), path, message, stops_import=True, cause=cause)
+    return Finding(
+        "loading/search-path", error_if(miss.is_sure), path, message, stops_import=True, cause=cause
+    )
 
 
 def _unresolved(unresolved: Unresolved, load: Load, places: Places) -> Finding:
@@ -118,7 +127,9 @@ def _unresolved(unresolved: Unresolved, load: Load, places: Places) -> Finding:
     unless = "So" if unresolved.is_sure else "Unless something that was loaded earlier does,"
     message = f"{needer.path} {fault}. {unless} loading it fails with '{symptom}'. {fix}."
     path = needer.path if needer.path in places.own else load.entry.path
-    return Finding(_CHECK, error_if(unresolved.is_sure), path, message, stops_import=True)
+    return Finding(
+        "loading/undefined", error_if(unresolved.is_sure), path, message, stops_import=True
+    )
 
 
 def _too_new(library: Library, facts: Facts, places: Places) -> Outcomes:
@@ -140,4 +151,6 @@ def _too_new(library: Library, facts: Facts, places: Places) -> Outcomes:
                 f"'undefined symbol'. Require {supplied.package}>={newest}, or build with an "
                 "older toolkit."
             )
-            yield Finding(_CHECK, error_if(not is_torchs), library.path, message, cause=name)
+            yield Finding(
+                "loading/too-new", error_if(not is_torchs), library.path, message, cause=name
+            )

@@ -9,11 +9,10 @@ from wheelmill._base.errors import listing
 from wheelmill._base.units import format_size
 from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
 from wheelmill._gate.promise import Promise
+from wheelmill._targets.hosting import GITHUB_MAX_SIZE, PYPI_MAX_SIZE
 from wheelmill._targets.versions import allowed_pythons, pythons_in
 from wheelmill._wheel.facts import Distribution, Facts
 
-_PYPI_DEFAULT_LIMIT = 100 << 20
-_GITHUB_ASSET_LIMIT = 2 << 30
 _LIBRARY = re.compile(r"\.(so[\d.]*|pyd|dll)$")
 _UNHASHED = ("RECORD", "RECORD.jws", "RECORD.p7s")
 
@@ -29,7 +28,9 @@ def check_metadata(facts: Facts, promise: Promise) -> Outcomes:
             f"{fault}. Installers refuse or skip such a wheel. Correct the project's metadata and "
             "build again: renaming or editing a wheel is not enough."
         )
-        yield Finding("metadata", "error", path, message, stops_import=facts.kind == "wheel")
+        yield Finding(
+            "metadata/invalid", "error", path, message, stops_import=facts.kind == "wheel"
+        )
     if distribution.wheel_tags and distribution.wheel_tags != distribution.tags:
         inside = listing(sorted(map(str, distribution.wheel_tags)))
         outside = listing(sorted(map(str, distribution.tags)))
@@ -38,7 +39,7 @@ def check_metadata(facts: Facts, promise: Promise) -> Outcomes:
             "tools such as `pip check` judge it by the second. Retag it with `wheel tags`."
         )
         severity = error_if(promise.is_build)
-        yield Finding("metadata", severity, f"{distribution.dist_info}/WHEEL", message)
+        yield Finding("metadata/tags", severity, f"{distribution.dist_info}/WHEEL", message)
 
 
 def _metadata_faults(facts: Facts, distribution: Distribution) -> Iterator[str]:
@@ -80,7 +81,7 @@ def check_manifest(facts: Facts, promise: Promise) -> Outcomes:
         "After changing a wheel, rewrite RECORD with `wheel unpack` and `wheel pack`."
     )
     if distribution.manifest is None:
-        yield Finding("record", "error", record, f"{record} is missing. {advice}")
+        yield Finding("record/missing", "error", record, f"{record} is missing. {advice}")
         return
     exempt = {f"{distribution.dist_info}/{name}" for name in _UNHASHED}
     listed = {path: row for path, row in distribution.manifest.items() if not path.endswith("/")}
@@ -103,7 +104,7 @@ def check_manifest(facts: Facts, promise: Promise) -> Outcomes:
             path = wrong[0] if len(wrong) == 1 else record
             # As when the CPU variant of a package is installed over its GPU variant.
             is_fatal = facts.kind == "installed" and any(map(_LIBRARY.search, wrong))
-            yield Finding("record", "error", path, message, stops_import=is_fatal)
+            yield Finding("record/mismatch", "error", path, message, stops_import=is_fatal)
 
 
 def check_size(facts: Facts, promise: Promise) -> Outcomes:
@@ -115,9 +116,9 @@ def check_size(facts: Facts, promise: Promise) -> Outcomes:
     if budget is not None:
         limit, what = budget, f"its budget of {format_size(budget)}, so every install takes longer"
     elif is_for_pypi:
-        limit, what = _PYPI_DEFAULT_LIMIT, "PyPI's default limit of 100 MiB, so an upload may fail"
+        limit, what = PYPI_MAX_SIZE, "PyPI's default limit of 100 MiB, so an upload may fail"
     else:
-        limit, what = _GITHUB_ASSET_LIMIT, "the 2 GiB of a GitHub release, so an upload would fail"
+        limit, what = GITHUB_MAX_SIZE, "the 2 GiB of a GitHub release, so an upload would fail"
     if facts.size > limit:
         largest = max(facts.files, key=lambda path: facts.files[path].size, default=facts.name)
         message = (
@@ -125,4 +126,4 @@ def check_size(facts: Facts, promise: Promise) -> Outcomes:
             f"{what}. Its largest file is {largest}, and `wheelmill inspect` shows the bytes of "
             "each GPU. Strip the libraries, split the wheel by GPU, or raise the limit."
         )
-        yield Finding("size", error_if(budget is not None), facts.name, message)
+        yield Finding("size/over", error_if(budget is not None), facts.name, message)

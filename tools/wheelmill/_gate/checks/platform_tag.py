@@ -13,12 +13,10 @@ from wheelmill._loader.policy import Policy, policy_for
 from wheelmill._targets.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library
-from wheelmill._wheel.requirements import Requirements
+from wheelmill._wheel.requirements import Requirements, are_all_known
 
 _CHECK = "platform-tag"
 _SYSTEM_NAMES = {"elf": "Linux", "pe": "Windows"}
-# Dependencies that are known to bring no library but torch's and NVIDIA's.
-_KNOWN_DEPENDENCY = re.compile(r"torch|triton|numpy|packaging|typing-extensions|einops|nvidia-.*")
 _METAPACKAGES = ("cuda-toolkit", "tensorrt")
 
 
@@ -36,7 +34,7 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
             f"The tag {bare[0]} says nothing of the glibc that the wheel needs, so pip installs it "
             "on systems where it cannot load, and PyPI refuses it. Run `auditwheel repair`."
         )
-        yield Finding(_CHECK, error_if(promise.is_build), facts.name, message)
+        yield Finding("platform-tag/bare", error_if(promise.is_build), facts.name, message)
         yield Skipped(_CHECK, f"{bare[0]} promises no glibc version.")
     policies = sorted(
         filter(None, map(policy_for, platforms)), key=lambda p: p.glibc or Version("0")
@@ -74,7 +72,9 @@ def _wrong_system(libraries: Sequence[Library], platform: str) -> Outcomes:
         )
         is_vital = platform != "any" and (library.is_extension_module or library.fatbins)
         severity = error_if(is_vital or not has_choice)
-        yield Finding(_CHECK, severity, library.path, message, stops_import=platform != "any")
+        yield Finding(
+            "platform-tag/system", severity, library.path, message, stops_import=platform != "any"
+        )
 
 
 def _symbol_versions(library: Library, policies: Sequence[Policy]) -> Outcomes:
@@ -86,7 +86,7 @@ def _symbol_versions(library: Library, policies: Sequence[Policy]) -> Outcomes:
                 f"promise. On older systems loading it fails with 'version {late[0]} not found'. "
                 "Build against an older sysroot, link libstdc++ statically, or raise the tag."
             )
-            yield Finding(_CHECK, "error", library.path, message, cause=policy.tag)
+            yield Finding("platform-tag/symbols", "error", library.path, message, cause=policy.tag)
             return
 
 
@@ -116,7 +116,7 @@ def _outside_libraries(
         # libraries this one may be an optional plugin.
         required = requirements.names(extras=False)
         is_certain = (
-            all(map(_KNOWN_DEPENDENCY.fullmatch, required))
+            are_all_known(required)
             and not all(map(is_toolkit, missing))
             and (promise.is_build or len(facts.libraries) == 1)
         )
@@ -126,7 +126,9 @@ def _outside_libraries(
             f"'{missing[0]}: cannot open shared object file'. Bundle it with `auditwheel repair`, "
             "or depend on a package that ships it."
         )
-        yield Finding(_CHECK, error_if(is_certain), library.path, message, stops_import=True)
+        yield Finding(
+            "platform-tag/library", error_if(is_certain), library.path, message, stops_import=True
+        )
 
 
 def _named_by_dependency(library: str, dependencies: set[str]) -> bool:

@@ -57,7 +57,9 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
         pythons = SpecifierSet("<3" if built_for.endswith("t") else f"=={_version(built_for)}.*")
         severity = error_if(exact or len(versions) == 1)
         needs_python = pythons if len(versions) == 1 else None
-        yield Finding(_CHECK, severity, library.path, message, needs_python=needs_python)
+        yield Finding(
+            "python-abi/one-version", severity, library.path, message, needs_python=needs_python
+        )
         return
     if exact or tag.abi not in ("abi3", "abi3t", "none"):
         return
@@ -82,7 +84,7 @@ def _check_library(facts: Facts, library: Library, tag: Tag) -> Outcomes:
         f"{library.path} {fault}. In some Pythons that pip accepts, importing it fails with "
         f"'undefined symbol', or crashes. {fix}."
     )
-    yield Finding(_CHECK, "error", library.path, message, needs_python=needs_python)
+    yield Finding("python-abi/symbols", "error", library.path, message, needs_python=needs_python)
 
 
 def _oldest_python(facts: Facts, tag: Tag) -> Version | None:

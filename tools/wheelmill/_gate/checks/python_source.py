@@ -67,7 +67,9 @@ def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
         is_fatal = file.path in vital and not file.looks_newer
         cause = "later syntax" if may_be_newer else file.path
         severity = error_if(is_certain)
-        yield Finding(_CHECK, severity, file.path, message, stops_import=is_fatal, cause=cause)
+        yield Finding(
+            "python-source/syntax", severity, file.path, message, stops_import=is_fatal, cause=cause
+        )
 
 
 def _is_for_later_python(facts: Facts) -> bool:
@@ -93,7 +95,7 @@ def _unprovided_imports(
                 f"to provide. {symptom[0].upper()}{symptom[1:]}. Add the dependency, or guard the "
                 "import."
             )
-            finding = Finding(_CHECK, error_if(is_certain), step.path, message)
+            finding = Finding("python-source/dependency", error_if(is_certain), step.path, message)
             # An installation may hold it all the same, and many leave torch for users to choose.
             if module in vital and module == "torch":
                 finding = replace(finding, needs_torch=True)
@@ -121,4 +123,4 @@ def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcom
                 "importing the package probably fails with ModuleNotFoundError. Check which "
                 "packages the build includes."
             )
-            yield Finding(_CHECK, "warning", step.path, message)
+            yield Finding("python-source/module", "warning", step.path, message)

@@ -66,7 +66,7 @@ def _unstable(library: Library, use: TorchUse, but: str, severity: Severity) -> 
         "the one that it was built with, loading it can fail with 'undefined symbol', or crash. "
         "Pin that torch with ==, or use only torch/csrc/stable and torch/headeronly."
     )
-    return Finding(_CHECK, severity, library.path, message, cause=but)
+    return Finding("torch-abi/unstable", severity, library.path, message, cause=but)
 
 
 def _check_stable(library: Library, use: TorchUse, ranges: Sequence[TorchRange]) -> Outcomes:
@@ -76,7 +76,7 @@ def _check_stable(library: Library, use: TorchUse, ranges: Sequence[TorchRange])
             "the oldest torch that loads it is not known, and users may see 'undefined symbol'. "
             "Upgrade torch-abi-audit, or set TORCH_TARGET_VERSION to the oldest torch allowed."
         )
-        yield Finding(_CHECK, "warning", library.path, message)
+        yield Finding("torch-abi/unknown", "warning", library.path, message)
     if not (since := use.stable_since):
         return
     choices: list[TorchRange | None] = [*ranges] or [None]
@@ -92,7 +92,7 @@ def _check_stable(library: Library, use: TorchUse, ranges: Sequence[TorchRange])
         )
         # Many of the first stable functions are older than the promise, so a pin may be sound.
         may_work = not allowed or (allowed.pin and since == _FIRST_STABLE_TORCH)
-        yield Finding(_CHECK, error_if(not may_work), library.path, message)
+        yield Finding("torch-abi/too-new", error_if(not may_work), library.path, message)
 
 
 def _check_cxx_abi(
@@ -117,7 +117,7 @@ def _check_cxx_abi(
         "Loading it fails with 'undefined symbol' on a function that takes a std::string. Build "
         "with the value of torch.compiled_with_cxx11_abi(), and label the wheel to match."
     )
-    yield Finding(_CHECK, "error", library.path, message)
+    yield Finding("torch-abi/cxx11", "error", library.path, message)
 
 
 def _check_label(facts: Facts, ranges: Sequence[TorchRange]) -> Outcomes:
@@ -127,7 +127,7 @@ def _check_label(facts: Facts, ranges: Sequence[TorchRange]) -> Outcomes:
             f"{facts.name} is labelled for torch {labelled} but requires {ranges[0]}, so "
             "pip replaces the torch of the users who chose it. Make the label and the pin agree."
         )
-        yield Finding(_CHECK, "error", facts.name, message)
+        yield Finding("torch-abi/label", "error", facts.name, message)
 
 
 def _check_sources(folder: Path, severity: Severity) -> Outcomes:
@@ -141,4 +141,4 @@ def _check_sources(folder: Path, severity: Severity) -> Outcomes:
             "torch. Use torch/csrc/stable and torch/headeronly, or pin torch and declare "
             'torch-abi = "unstable" under [tool.wheelmill].'
         )
-        yield Finding(_CHECK, severity, path, message, source_line=lines[0].line)
+        yield Finding("torch-abi/source", severity, path, message, source_line=lines[0].line)

@@ -34,7 +34,7 @@ def check(facts: Facts, promise: Promise) -> Outcomes:
             f"{fault}. Installers refuse the wheel, or take it without matching the machine. "
             "Make it again, with one label in both places: renaming is not enough."
         )
-        yield Finding(_CHECK, "error", path, message)
+        yield Finding("variant/invalid", "error", path, message)
     if not (properties := distribution.variant_properties):
         return
     if unknown := properties.unknown_features:
@@ -58,7 +58,7 @@ def _gpus(path: str, properties: Properties, profile: Profile) -> Outcomes:
             "GPUs, or drop the values that match them."
         )
         # No value can leave a Tegra part out, and few wheels for Arm are meant for one.
-        yield Finding(_CHECK, error_if(not TEGRA.issuperset(unserved)), path, message)
+        yield Finding("variant/gpus", error_if(not TEGRA.issuperset(unserved)), path, message)
     gpus = {*KNOWN_GPUS, *(target.arch.plain for target in profile.code)}
     matched = {value for gpu in gpus for value in values_matching(gpu)}
     if idle := [value for value in properties.gpu_values if value not in matched]:
@@ -66,7 +66,7 @@ def _gpus(path: str, properties: Properties, profile: Profile) -> Outcomes:
             f"{path} lists {listing(idle)}, which no known GPU matches, so nobody gets the wheel "
             "by that. Write values like 90_real."
         )
-        yield Finding(_CHECK, "warning", path, message)
+        yield Finding("variant/unknown-gpu", "warning", path, message)
 
 
 def _driver(path: str, properties: Properties, profile: Profile) -> Outcomes:
@@ -81,4 +81,4 @@ def _driver(path: str, properties: Properties, profile: Profile) -> Outcomes:
             f"{needed}, so an installer picks a wheel that fails. Raise the lower bound to "
             f"{first_cuda_with(needed)}."
         )
-        yield Finding(_CHECK, "error", path, message)
+        yield Finding("variant/driver", "error", path, message)

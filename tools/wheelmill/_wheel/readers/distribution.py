@@ -65,9 +65,13 @@ def read_distribution(
                 canonicalize_name(stem), Version(version), wheel_tags, variant=variant
             )
     except InvalidVersion:
-        raise InputError(f"'{dist_infos[0]}' is not named NAME-VERSION.dist-info.") from None
+        raise InputError(
+            "damaged-file", f"'{dist_infos[0]}' is not named NAME-VERSION.dist-info."
+        ) from None
     except ValueError as error:
-        raise InputError(f"{error}. Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl.") from None
+        raise InputError(
+            "wrong-file", f"{error}. Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl."
+        ) from None
     platform = next(iter(named.platforms), ANY_PLATFORM)
     return Distribution(
         **vars(named),

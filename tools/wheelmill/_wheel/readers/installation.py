@@ -13,9 +13,6 @@ from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.elf import read_elf
 
 _LISTED_LIBRARY = re.compile(rb"^([^,\n]+\.so[\d.]*),", re.MULTILINE)
-_LOADER_CACHE = Path("/etc/ld.so.cache")
-_CACHED_FOLDER = re.compile(rb"\0(/[ -~]+)/lib[^/\0]+\.so")
-_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 
 
 def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installation | None:
@@ -43,13 +40,13 @@ def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installa
 
 
 def _system_folders(site: Path) -> Iterator[str]:
+    from auditwheel.lddtree import load_ld_paths
+
     yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     # conda's Python has its environment's lib/ on its own RPATH.
     if (site.parent.parent.parent / "conda-meta").is_dir():
         yield str(site.parent.parent)
-    if _LOADER_CACHE.is_file():
-        yield from map(os.fsdecode, _CACHED_FOLDER.findall(_LOADER_CACHE.read_bytes()))
-    yield from _DEFAULT_FOLDERS
+    yield from map(os.path.normpath, load_ld_paths(None)["conf"])
 
 
 def _listed_libraries(sites: Sequence[Path]) -> dict[str, list[Path]]:

@@ -89,7 +89,8 @@ def seekable(member: Member, chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
 def _check_limits(sizes: Sequence[int]) -> None:
     if len(sizes) > MAX_MEMBERS:
         raise InputError(
-            f"it has {len(sizes):,} members, past the limit of {MAX_MEMBERS:,}. Split it up."
+            "too-large",
+            f"it has {len(sizes):,} members, past the limit of {MAX_MEMBERS:,}. Split it up.",
         )
     check_unpacked_size(sum(sizes))
 
@@ -97,8 +98,9 @@ def _check_limits(sizes: Sequence[int]) -> None:
 def check_unpacked_size(size: int) -> None:
     if size > MAX_UNPACKED_SIZE:
         raise InputError(
+            "too-large",
             f"it unpacks to at least {size / 2**30:,.1f} GiB, past the limit of "
-            f"{MAX_UNPACKED_SIZE >> 30} GiB. Split it up."
+            f"{MAX_UNPACKED_SIZE >> 30} GiB. Split it up.",
         )
 
 

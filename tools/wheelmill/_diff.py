@@ -2,15 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from wheelmill._base.calls import Result, public
 from wheelmill._base.errors import listing
+from wheelmill._base.files import AnyPath
 from wheelmill._base.units import format_size
+from wheelmill._inspect import UnreadFile
 from wheelmill._profile.changes import Change, Loss, compare, gpus_to_compare, is_lost
 from wheelmill._profile.gpu_support import Unit, declared_units
 from wheelmill._profile.profile import Profile
 from wheelmill._profile.symbols import demangle, short_name
 from wheelmill._targets.libraries import without_hash
 from wheelmill._wheel.facts import Facts, is_bundled
+from wheelmill._wheel.read import read_subject
+
+
+class ListedChange(NamedTuple):
+    kind: str  # gpu, driver, platform, glibc, cuda, python, torch, module, library or size
+    breaking: bool  # some user of the old wheel cannot run the new one
+    message: str
+
+
+@dataclass(frozen=True)
+class Difference(Result):
+    ok: bool  # no change is breaking
+    old: str
+    new: str
+    changes: tuple[ListedChange, ...]  # breaking ones first
+    unread: tuple[UnreadFile, ...]  # libraries that could not be compared
+
+
+@public
+def diff(old: AnyPath, new: AnyPath) -> Difference:
+    """Show what users lose or gain when one wheel takes the place of another."""
+    sides = [read_subject(str(side)) for side in (old, new)]
+    changes = tuple(ListedChange(c.kind, c.breaking, c.message) for c in diff_wheels(*sides))
+    unread = tuple(UnreadFile(f.path, f.reason) for s in sides for f in s.unread if f.is_library)
+    is_ok = not any(change.breaking for change in changes)
+    return Difference(is_ok, sides[0].name, sides[1].name, changes, unread)
 
 
 def diff_wheels(old: Facts, new: Facts) -> list[Change]:

@@ -1,0 +1,206 @@
+"""Single runs of a build backend, and the cache of what they made. None is repeated here."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib.metadata import distributions
+from pathlib import Path
+
+from wheelmill._base.calls import Reporter
+from wheelmill._base.errors import Postponed, StepError
+from wheelmill._base.files import code_digest, digest, sha256_file
+from wheelmill._build.compile.backend import Answers, Backend, Run, work_folder
+from wheelmill._build.compile.compile_faults import failed_calls
+from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.rehearsals import (
+    note_members,
+)
+from wheelmill._build.compile.sccache import CacheCounts
+from wheelmill._build.engines.protocol import Compiled, Engine
+from wheelmill._build.finish.repair import check_made_here, links_torch, repair
+from wheelmill._build.sources.sdist import lay_out
+from wheelmill._gate.judge import apply_waivers
+from wheelmill._payloads.compiler_shim.shared import ASKED, ASKS_FOR_A_GPU, NOT_UNDERSTOOD, RAN
+from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._project.snapshot import Snapshot
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.spelling import format_targets
+from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._wheel.facts import Facts
+from wheelmill._wheel.read import read_facts
+
+# The keys of [tool.wheelmill] that only act on a wheel that is compiled and repaired already.
+_APPLIED_LATER = {"test", "triton", "waivers", "slice", "links_driver", "memory_per_job"}
+_REPAIRS_WITH = ("auditwheel", "patchelf")
+
+
+@dataclass(frozen=True)
+class Repaired:
+    wheel: Path
+    journal: Journal
+    files: Snapshot  # what it was built from
+    targets: tuple[Target, ...]
+    counts: CacheCounts | None = None  # None: nothing was compiled, or sccache was off
+
+    @cached_property
+    def facts(self) -> Facts:
+        return read_facts(self.wheel)
+
+
+class BackendError(StepError):
+    """The project's own build failed, and no stage of ours."""
+
+
+class AsksForGpu(Postponed):
+    """The build script asked torch about a GPU, so the build is rehearsed first."""
+
+
+class Runs:
+    """Those of one cell. What one finds out about the backend holds for the rest."""
+
+    def __init__(self, pins: tuple[Pin, ...], toolbox: Toolbox, is_clean: bool) -> None:
+        self._pins, self._toolbox, self._is_clean = pins, toolbox, is_clean
+        self._answers: Answers = {}
+        self._unprepared: StepError | None = None
+
+    def kept(
+        self, variant: Variant, engine: Engine, files: Snapshot, make: Callable[[Path], object]
+    ) -> Repaired:
+        """The cache's wheel. Where none holds, `make` must compile one into a folder."""
+        name = f"{variant.name}-{self._key(variant, engine, files)}"
+        # A failure may have had a passing cause, such as a compiler that ran out of memory.
+        folder = self._entry(variant, name, make, partial(self._has_failure, variant, files=files))
+        journal = _journal_in(folder, variant, self._toolbox.reporter)
+        return Repaired(next(folder.glob("*.whl")), journal, files, variant.targets)
+
+    def compile(
+        self, variant: Variant, engine: Engine, files: Snapshot, run: Run, folder: Path
+    ) -> tuple[Journal, CacheCounts | None]:
+        with self._backend(variant, engine, files, f"Compile {variant.wheel}", run) as backend:
+            compiled = _run(engine, backend)
+            backend.progress("repairing")
+            shutil.move(_repaired(compiled, variant, backend), folder)
+            backend.journal.write(folder)
+        return backend.journal, compiled.counts
+
+    def rehearse(self, variant: Variant, engine: Engine, files: Snapshot, run: Run) -> Journal:
+        """The journal of a run whose wheel is not wanted."""
+        name = f"{variant.name}-rehearsal-{digest(self._key(variant, engine, files), run)}"
+
+        def fill(folder: Path) -> None:
+            device = f", with {run.first_gpu} as device 0" if run.first_gpu else ""
+            title = f"Rehearse {variant.name} for {format_targets(variant.targets)}{device}"
+            with self._backend(variant, engine, files, title, run) as backend:
+                note_members(_run(engine, backend).wheel, backend.journal)
+                is_spoilt = self._has_failure(variant, backend.journal, files)
+                if run.rehearsal and (is_spoilt or backend.journal.lines[RAN]):
+                    raise StepError(f"The rehearsal went astray.\nFull log: {backend.log}")
+                backend.journal.write(folder)
+
+        return _journal_in(self._entry(variant, name, fill), variant, Reporter())
+
+    def _has_failure(self, variant: Variant, journal: Journal, files: Snapshot) -> bool:
+        failed = list(failed_calls(journal, files.project_names))
+        standing, _ = apply_waivers(failed, (), variant.package.declared.waivers, "")
+        return any(finding.severity == "error" for finding in standing)
+
+    def _key(self, variant: Variant, engine: Engine, files: Snapshot) -> str:
+        cell = (files.digest, engine.name, self._pins, variant.cell)
+        declared = variant.package.declared
+        settings = [(key, value) for key, value in declared if key not in _APPLIED_LATER]
+        tools = [each.version for name in _REPAIRS_WITH for each in distributions(name=name)]
+        return digest(cell, variant.targets, settings, declared.passed_env(), tools, code_digest())
+
+    def _entry(
+        self,
+        variant: Variant,
+        name: str,
+        fill: Callable[[Path], object],
+        is_spoilt: Callable[[Journal], bool] = lambda _: False,
+    ) -> Path:
+        def is_current(folder: Path) -> bool:
+            journal = _journal_in(folder, variant, Reporter())
+            return not (self._is_clean or is_spoilt(journal) or self._has_outside_change(journal))
+
+        return self._toolbox.cache.entry("wheels", name, fill, is_current)
+
+    def _has_outside_change(self, journal: Journal) -> bool:
+        """No key can hold the files beyond the project that a compile turns out to read."""
+        for name, sha256 in journal.outside_files.items():
+            if not Path(name).is_file() or sha256_file(Path(name)) != sha256:
+                message = f"{journal.package} is compiled again, since {name} has changed."
+                self._toolbox.reporter.note_once(message, message)
+                return True
+        return False
+
+    @contextmanager
+    def _backend(
+        self, variant: Variant, engine: Engine, files: Snapshot, title: str, run: Run
+    ) -> Iterator[Backend]:
+        toolbox = self._toolbox
+        self._prepare(engine)
+        with work_folder(toolbox, variant.name) as work, toolbox.reporter.step(title) as progress:
+            purpose = "-rehearsal" if run.rehearsal else ""
+            log = toolbox.cache.new_log(variant.wheel.removesuffix(".whl") + purpose)
+            journal = Journal(variant.name, toolbox.reporter)
+            backend = Backend(toolbox, variant, work, log, progress, journal, self._answers)
+            backend.is_clean, backend.run = self._is_clean, run
+            lay_out(files, backend)
+            try:
+                yield backend
+            except KeyboardInterrupt:
+                toolbox.reporter.note(f"The log so far: {log}")
+                raise
+
+    def _prepare(self, engine: Engine) -> None:
+        if self._unprepared:
+            raise self._unprepared
+        try:
+            engine.prepare()
+        except StepError as error:
+            self._unprepared = error
+            raise
+
+
+def _run(engine: Engine, backend: Backend) -> Compiled:
+    """A script may swallow the end that wheelmill put to a step, so the journal counts too."""
+    lines, failure = backend.journal.lines, None
+    try:
+        compiled = engine.compile(backend)
+    except StepError as error:
+        failure = error
+    if not backend.run.may_ask and (lines[ASKED] or ASKS_FOR_A_GPU in backend.read_log()):
+        raise AsksForGpu
+    if lines[NOT_UNDERSTOOD]:
+        raise BackendError(f"{min(lines[NOT_UNDERSTOOD])}\nFull log: {backend.log}")
+    if failure:
+        raise BackendError(backend.explained(failure))
+    return compiled
+
+
+def _journal_in(folder: Path, variant: Variant, reporter: Reporter) -> Journal:
+    journal = Journal(variant.name, reporter)
+    journal.read(folder)
+    return journal
+
+
+def _repaired(compiled: Compiled, variant: Variant, backend: Backend) -> Path:
+    facts, declared = read_facts(compiled.wheel), variant.package.declared
+    # A wheel with nothing compiled has nothing to repair. The gate says what that means.
+    if not isinstance(variant, CudaVariant) or not facts.libraries:
+        return compiled.wheel
+    is_guessed = variant.pinned_torch and not declared.torch_abi and declared.adjusts("torch-pin")
+    needs_no_pin = is_guessed and not links_torch(facts)
+    if needs_no_pin:
+        text = "Pinned no torch, since no library links it. The project's own requirement stands."
+        backend.journal.adjusted("torch-pin", text)
+    if not variant.platform.is_linux:
+        return compiled.wheel
+    if declared.adjusts("own-libraries"):
+        check_made_here(compiled.wheel, facts, backend.journal.fingerprints)
+    if needs_no_pin or not variant.pinned_torch:
+        compiled = replace(compiled, torch=None)
+    return repair(compiled, facts, variant, backend)

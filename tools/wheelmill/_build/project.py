@@ -1,0 +1,191 @@
+"""A project as one call has read it: from its matrix, or from the one that a source stands for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from wheelmill._base.calls import Reporter, Words, as_text
+from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.files import change_mark
+from wheelmill._build.sources.fetch import fetch, source_needs
+from wheelmill._build.sources.sdist import identify
+from wheelmill._plan.plan import Fetch, Plan, make_plan
+from wheelmill._plan.selection import Selection
+from wheelmill._plan.variant import Variant
+from wheelmill._project.document import Document
+from wheelmill._project.freezing import frozen
+from wheelmill._project.matrix import Matrix, load_matrix, parse_matrix
+from wheelmill._project.package import Package, load_package
+from wheelmill._project.schema import DEFAULT_TORCH
+from wheelmill._targets.gpus import Target
+from wheelmill._targets.label import ALL, CUSTOM
+from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
+from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._targets.toolkits import why_toolkit_cannot_target
+from wheelmill._targets.versions import RUNNING_PYTHON
+from wheelmill._toolchain import needs
+from wheelmill._toolchain.lockfile import LOCK_FILE
+from wheelmill._toolchain.pins import Pins
+from wheelmill._toolchain.settings import load_settings
+from wheelmill._toolchain.toolbox import Toolbox, linux_host
+
+
+@dataclass(frozen=True)
+class OpenProject:
+    matrix: Matrix
+    toolbox: Toolbox
+    is_adhoc: bool = False
+    # The matrix and the lock, as they were when read. They must belong with the sources.
+    read_from: Mapping[Path, object] = field(default_factory=dict)
+
+    @property
+    def dist(self) -> Path:
+        return self.matrix.document.path.parent / "dist"
+
+    def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
+        get = partial(fetch, root=self.matrix.root, toolbox=self.toolbox, outputs=[self.dist])
+        return self._plan(get, nightly, targets)
+
+    def _plan(self, get: Fetch, nightly: bool, targets: tuple[Target, ...] | None) -> Plan:
+        ask_backend = partial(identify, toolbox=self.toolbox)
+        plan = make_plan(
+            self.matrix,
+            nightly=nightly,
+            targets=targets,
+            identify=ask_backend,
+            fetch=get,
+            locked_arches=self.toolbox.pins.locked_arches,
+        )
+        for note in plan.notes:
+            self.toolbox.reporter.note(note)
+        return plan
+
+    def _plan_of_snapshots(
+        self, dist: Path, nightly: bool, targets: tuple[Target, ...] | None
+    ) -> Plan:
+        """All are taken first, since planning one package can take minutes."""
+        toolbox, outputs, trees = self.toolbox, [dist.resolve()], {}
+        entries = list(enumerate(self.matrix.spec.packages))
+        for index, entry in sorted(entries, key=lambda item: not item[1].path):
+            try:
+                tree = fetch(entry, self.matrix.root, toolbox, outputs)
+                trees[id(entry)] = frozen(tree, toolbox.cache, outputs)
+            except InputError as error:
+                raise self.matrix.document.error(
+                    error.code, ("packages", index), str(error)
+                ) from None
+            for path, mark in self.read_from.items() if entry.path else ():
+                if change_mark(path) != mark:
+                    raise StepError(f"{path} changed just after it was read. Run again.")
+        return self._plan(lambda entry: trees[id(entry)], nightly, targets)
+
+    def chosen(
+        self, selection: Selection, gpus: Words | None, dist: Path, nightly: bool = False
+    ) -> tuple[Plan, list[Variant]]:
+        """The plan of a snapshot, and those of its wheels that are to be built."""
+        toolbox = self.toolbox
+        targets = toolbox.settings.targets if gpus is None else parse_targets(as_text(gpus))
+        if self.is_adhoc:
+            selection, targets = _for_source(selection, gpus), None
+        if targets:
+            _check_override(targets, selection, toolbox.reporter)
+        plan = self._plan_of_snapshots(dist, nightly, targets)
+        return plan, selection.variants(plan, Platform.host(), toolbox.reporter)
+
+    def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
+        """Pin all that the plan needs on this machine, and say what became of each entry."""
+        host = linux_host()
+        # A version that only the backend knows takes a build, before the lock can pin its tools.
+        self.toolbox.pins.is_strict = False
+        with self.toolbox.cache.in_use():
+            # The sources first, since what else is needed is read from them.
+            entries, root = self.matrix.spec.packages, self.matrix.root
+            sources = [need for entry in entries for need in source_needs(entry, root)]
+            self.toolbox.pins.settle(sources, upgrade)
+            plan = self.plan()
+            elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
+            for platform in filter(lambda platform: platform.is_linux, elsewhere):
+                self.toolbox.reporter.note(
+                    f"Some wheels must be built on {platform}. Their toolchain is pinned by "
+                    "`wheelmill lock` on such a machine, and until then solved at each first use."
+                )
+            return pins.refresh([*sources, *needs.of_plan(plan, host)], host.conda_subdir, upgrade)
+
+
+def open_matrix(file: Path, reporter: Reporter) -> OpenProject:
+    read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
+    matrix = load_matrix(file)
+    settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
+    return OpenProject(matrix, Toolbox(settings, lock, reporter), read_from=read_from)
+
+
+def open_source(
+    entry: Mapping[str, object], gpus: str, axes: Selection, reporter: Reporter
+) -> OpenProject:
+    """`entry` is the package as a matrix would list it, but for its torch."""
+    toolbox = Toolbox(load_settings(Path.cwd()), None, reporter)
+    host = Platform.host()
+    data = {
+        "cuda": axes.cudas,
+        "gpus": gpus,
+        "platforms": axes.platforms or [str(host if host in BUILD_PLATFORMS else LINUX_X86_64)],
+    }
+
+    def matrix_of(entry: Mapping[str, object]) -> Matrix:
+        return parse_matrix(Document(Path("command line"), {**data, "packages": [entry]}, {}))
+
+    (parsed,) = matrix_of({**entry, "torch": list(axes.torches)}).spec.packages
+    with toolbox.cache.in_use():
+        package = load_package(fetch(parsed, Path.cwd(), toolbox), parsed)
+    settled = {**entry, "torch": _torches(package, axes.torches, reporter)}
+    if not parsed.python and package.python_tag != "py3-none":
+        settled["python"] = [RUNNING_PYTHON]
+    return OpenProject(matrix_of(settled), toolbox, is_adhoc=True)
+
+
+def _torches(package: Package, given: Sequence[str], reporter: Reporter) -> list[str]:
+    if package.torch_abi == "none" and not package.declared.triton:
+        if given:
+            reporter.note(
+                f"{package.title} does not build against torch, so --torch has no effect."
+            )
+    elif not given:
+        if package.declared.torch_headers_only or package.torch_abi == "none":
+            return [DEFAULT_TORCH]
+        raise InputError(
+            "needs-torch",
+            f"{package.title} builds against torch, since {package.why_torch}. "
+            "Say which, like `--torch 2.10.0`. Or, if it needs none, `--set torch-abi=none`.",
+        )
+    return list(given)
+
+
+def _check_override(targets: tuple[Target, ...], selection: Selection, reporter: Reporter) -> None:
+    if selection.scope != "labelled" or set(selection.groups) - {CUSTOM}:
+        raise InputError(
+            "conflict",
+            "An overridden GPU list (--gpus or WHEELMILL_GPUS) replaces the matrix's variants. "
+            "Unset it, or drop --variant, --pypi and --all.",
+        )
+    reporter.note(
+        f"Building for {format_targets(targets)}, not for the matrix's groups. "
+        "Such a wheel has its own label, and is never published."
+    )
+
+
+def check_targets(variant: Variant) -> None:
+    cuda = variant.label.cuda
+    if cuda and (reason := why_toolkit_cannot_target(cuda, variant.targets)):
+        raise InputError(
+            "unsupported-gpu",
+            f"CUDA {cuda} cannot build this GPU list: {reason}. "
+            "Change the list (--gpus or WHEELMILL_GPUS), or choose another CUDA version.",
+        )
+
+
+def _for_source(selection: Selection, gpus: Words | None) -> Selection:
+    if selection != Selection() or gpus is not None:
+        message = "A source has no matrix to choose from. Give its CUDA and GPUs when you open it."
+        raise InputError("bad-usage", message)
+    return Selection(platforms=[ALL])

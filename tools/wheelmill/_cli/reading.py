@@ -1,0 +1,180 @@
+"""inspect, diff and doctor."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Iterable
+
+import wheelmill
+from wheelmill import format_size
+from wheelmill._cli.flags import (
+    SUBJECT_HELP,
+    add_config_flag,
+    given,
+)
+from wheelmill._cli.output import print_table
+
+_LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
+_KINDS = {"cubin": "cubin", "ptx": "PTX"}
+_VERDICTS = {
+    "fails": "will not run",
+    "partly": "will run only in part",
+    "unknown": "will run, as far as is known",
+}
+_MACHINE_FLAGS = {
+    "gpus": "its GPUs, like 9.0, 'A100, RTX 4090' or none",
+    "driver": "its driver, like 550.54",
+    "platform": "its platform, like linux-aarch64, windows-amd64 or macos-arm64",
+    "glibc": "its glibc, like 2.28",
+    "python": "its Python, like 3.12",
+    "torch": "its torch, like 2.10.0, 2.10.0+cu128 or none",
+}
+
+
+def inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("wheel", metavar="WHEEL", help=SUBJECT_HELP)
+    add_config_flag(parser)
+    parser.set_defaults(run=_inspect)
+
+
+def _inspect(args: argparse.Namespace) -> wheelmill.Result:
+    found = wheelmill.inspect(args.wheel, config=args.config)
+    print(f"{found.name} ({format_size(found.size)})")
+    for library in found.libraries:
+        _print_code(library, str(library.machine))
+    if found.loose_total:
+        count = len(found.loose_code)
+        _print_code(found.loose_total, "a loose file" if count == 1 else f"{count} loose files")
+    if found.triton:
+        print(f"\nTriton kernels, precompiled by Triton {found.triton[0].triton}")
+        rows = [(t.kernel, t.arch, str(t.launches), format_size(t.size)) for t in found.triton]
+        print_table(("Kernel", "Target", "Launches", "Unpacked size"), rows)
+    print()
+    if found.compiles_at_run_time:
+        print("It can compile kernels as it runs, so the GPUs that it supports are unknown.")
+    elif found.has_kernels:
+        _print_gpus(found)
+    elif found.loose_code or found.libraries:
+        print("None of that code holds a kernel that the package runs.")
+    else:
+        print("No library holds device code.")
+    for heading, text in found.summary:
+        print(f"{heading + ':':<17}{text}")
+    return found
+
+
+def _print_code(file: wheelmill.Binary, about: str) -> None:
+    toolkits = ", ".join(file.toolkits) or "unknown"
+    print(f"\n{file.path} ({about}, {format_size(file.size)}, CUDA {toolkits})")
+    rows = ((_KINDS[i.kind], i.arch, str(i.count), format_size(i.size)) for i in file.images)
+    print_table(("Kind", "Target", "Images", "Unpacked size"), rows)
+    for entry, count in Counter(file.unknown).items():
+        print(f"Not understood, and counted for no GPU: {entry} ({count}).")
+
+
+def _print_gpus(found: wheelmill.Inspection) -> None:
+    rows = []
+    for row in found.gpus:
+        driver = str(row.driver or "")
+        if row.driver_for_some:
+            driver = f"{row.driver_for_some} ({driver} for all kernels)"
+        rows.append((row.gpu, ", ".join(row.names), _LEVELS[row.support], driver))
+    print_table(("GPU", "Such as", "Runs", "Oldest driver"), rows)
+    if any(row.for_other_gpus for row in found.gpus):
+        print("Source files that are for other GPUs only do not count against a GPU.")
+    if found.falls_back_to_jit:
+        print("Other GPUs need Triton's JIT, and for that a C compiler.")
+    print()
+
+
+def diff(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", help=SUBJECT_HELP)
+    parser.add_argument("new", metavar="NEW", help="what would replace it")
+    parser.set_defaults(run=_diff)
+
+
+def _diff(args: argparse.Namespace) -> wheelmill.Result:
+    result = wheelmill.diff(args.old, args.new)
+    print(f"old: {result.old}\nnew: {result.new}\n")
+    for change in result.changes:
+        print(f"{'breaks' if change.breaking else 'note':<8}{change.message}")
+    for file in dict.fromkeys(result.unread):
+        print(f"{'unread':<8}{file.path}: {file.reason}.")
+    passed = "ok: nothing was found that stops a user of OLD from running NEW."
+    print(passed if result.ok else "FAILED: some users of OLD cannot run NEW.")
+    return result
+
+
+def doctor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("subjects", nargs="*", metavar="WHEEL|NAME", help="a wheel, or an installed package")
+    add("--index", metavar="URL|DIR", help="choose a wheel from the site of `wheelmill index`")
+    group = parser.add_argument_group("to describe another machine")
+    for name, example in _MACHINE_FLAGS.items():
+        group.add_argument(f"--{name}", help=example)
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(args: argparse.Namespace) -> wheelmill.Result:
+    result = wheelmill.doctor(*args.subjects, **given(args, f"index {' '.join(_MACHINE_FLAGS)}"))
+    machine = result.machine
+    gpus = (
+        f"{f'{count} x ' if count > 1 else ''}{gpu.name} ({gpu.capability})"
+        for gpu, count in Counter(machine.gpus).items()
+    )
+    print(f"GPU     {', '.join(gpus) or 'none'}")
+    print(f"Driver  {machine.driver or ('not known' if machine.gpus else 'none')}")
+    print(f"System  {machine.platform}{f', glibc {machine.glibc}' if machine.glibc else ''}")
+    print(f"Python  {machine.python}{'t' if machine.is_free_threaded else ''}")
+    print(f"torch   {machine.torch or 'none found or given'}")
+    _print_remarks(result.remarks)
+    for wheel in result.wheels:
+        statuses = {remark.status for remark in wheel.remarks}
+        verdict = next((words for s, words in _VERDICTS.items() if s in statuses), "will run")
+        print(f"\n{wheel.name} {verdict}:")
+        _print_remarks(wheel.remarks)
+    for package in result.packages:
+        _print_advice(package)
+    if not args.subjects and not args.index:
+        print("\nName a wheel or an installed package to check it, or give --index to choose one.")
+    return result
+
+
+def _print_remarks(remarks: Iterable[wheelmill.Remark]) -> None:
+    for remark in remarks:
+        print(f"  {remark.status:<8} {remark.message}{f' [{remark.code}]' if remark.code else ''}")
+
+
+def _print_advice(package: wheelmill.AdvisedPackage) -> None:
+    release, remarks = (
+        f"{package.name} {package.version}",
+        {w.name: w.remarks for w in package.wheels},
+    )
+
+    def print_offer(title: str, offer: wheelmill.Offer) -> None:
+        print(
+            f"\n{title} ({offer.variant}, {format_size(offer.size)}):\n  {offer.pip}\n  {offer.uv}"
+        )
+        _print_remarks(remark for remark in remarks[offer.wheel] if remark.status != "ok")
+
+    if package.auto:
+        print(f"\nInstall {release}, and let the installer choose:")
+        for auto in package.auto.values():
+            print(f"  {auto.command}\n    Here it takes {auto.takes}.")
+    if first := package.recommended:
+        start = "Or name the wheel" if package.auto else f"Install {release},"
+        print_offer(f"{start} {first.holds}", first)
+        _print_remarks(package.remarks)
+    elif package.version:
+        print(f"\nNo wheel of {release} will run.")
+    else:
+        print(f"\nEvery release of {package.name} is yanked.")
+    if package.smallest and package.smallest != first:
+        print_offer("Or the smallest that fits", package.smallest)
+    if package.also_fit:
+        print(f"\nThese fit too: {', '.join(package.also_fit)}")
+    if package.unfit:
+        print("\nThese will not run:")
+    for reason, indexes in package.unfit.items():
+        print(f"  {', '.join(indexes)}\n    {reason}")
