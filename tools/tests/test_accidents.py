@@ -17,7 +17,7 @@ from helpers.meddling import FIXES, meddled
 from helpers.projects import WHEELMILL, commit_all, git
 from wheelmill._base.files import sha256_file
 from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.read import read_facts
 
 pytestmark = pytest.mark.integration

@@ -12,7 +12,7 @@ from helpers.building import PAIR, WITH_TORCH
 from helpers.compiling import run
 from helpers.projects import REPOSITORY, commit_all, replace_in
 from oracle_comparison import Terms, compare
-from wheelmill._targets.spelling import for_nvcc, parse_targets
+from wheelmill._targets.gpus import for_nvcc, parse_targets
 
 LIBRARY = "p/lib.so"
 PLATFORM = "manylinux_2_28_x86_64"

@@ -20,7 +20,7 @@ from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester, Trials
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.toolbox import Toolbox
-from wheelmill._wheel.dist import DistFile, read_wheels
+from wheelmill._wheel.evidence import DistFile, read_wheels
 
 if TYPE_CHECKING:
     from wheelmill._release.publishing import Publication
@@ -150,9 +150,8 @@ class Project:
             _, variants = project.chosen(selection, gpus, project.dist)
             variants = [v for v in variants if not v.package.declared.pure] or variants
             if len(names := dict.fromkeys(each.name for each in variants)) > 1:
-                raise InputError(
-                    "ambiguous", f"Choose a package with --package: {', '.join(names)}."
-                )
+                message = f"Choose a package with --package: {', '.join(names)}."
+                raise InputError("ambiguous", message)
             widest = max(variants, key=lambda each: len(each.targets))
             check_targets(widest)
             status = open_shell(widest, project.toolbox)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from wheelmill._base.calls import Result, public, text_of
 from wheelmill._base.files import AnyPath
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Promise
 from wheelmill._profile.gpu_support import pattern_for
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.gpus import GPU_MODELS, GpuModel

@@ -9,11 +9,11 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import AnyPath
 from wheelmill._base.units import parse_size
 from wheelmill._gate.judge import Verdict, Verification, gathered, judge
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Promise
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.read import read_subject, wheels_in
-from wheelmill._wheel.readers.bounded import printable
+from wheelmill._wheel.readers.members import printable
 
 
 @public

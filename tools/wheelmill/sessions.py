@@ -73,9 +73,8 @@ def _cuda_versions(matrix: Path) -> list[Cuda]:
         document = read_document(matrix)
         versions = split_words(document.data.get("cuda"))
         if not versions or not isinstance(versions, list):
-            raise document.error(
-                "missing-key", ("cuda",), "List the CUDA versions, like `cuda: [12.8, 13.0]`."
-            )
+            message = "List the CUDA versions, like `cuda: [12.8, 13.0]`."
+            raise document.error("missing-key", ("cuda",), message)
         try:
             return list(dict.fromkeys(Cuda.parse(str(version)) for version in versions))
         except InputError as error:

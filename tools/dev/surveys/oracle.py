@@ -26,12 +26,12 @@ from oracle_comparison import Report, Terms, compare
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, empty_folder, sha256_file
-from wheelmill._cli.project_flags import add_project_flags, open_chosen
+from wheelmill._cli.flags import add_project_flags, open_chosen
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._project.pyproject import check_placeholders, fill_placeholders
+from wheelmill._targets.gpus import for_cmake, for_torch, nvcc_code, parse_targets
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.spelling import for_cmake, for_torch, nvcc_code, parse_targets
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import locked_venv, torch_layer
 from wheelmill._toolchain.toolbox import Toolbox

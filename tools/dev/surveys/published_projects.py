@@ -19,7 +19,7 @@ from typing import Any
 
 from oracle import UNEXPLAINED
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import format_targets
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._wheel.read import read_facts
 

@@ -46,6 +46,7 @@ def test_an_interrupt_kills_grandchildren():
 def test_a_killed_wheelmill_takes_its_children_along():
     script = (
         "import sys; from wheelmill._base.process import run;"
+        "from wheelmill._base.calls import public; run = public(run);"
         "run([sys.executable, '-c', sys.argv[1]], what='', on_line=lambda x: print(x, flush=True))"
     )
     with subprocess.Popen(

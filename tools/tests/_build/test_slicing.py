@@ -14,8 +14,7 @@ from helpers.wheelcraft import LIBRARY
 from wheelmill._base.errors import StepError
 from wheelmill._build.slicing import rewrite
 from wheelmill._build.slicing.rewrite import read_layout
-from wheelmill._targets.gpus import Target, best_code
-from wheelmill._targets.spelling import for_nvcc, format_targets, parse_targets
+from wheelmill._targets.gpus import Target, best_code, for_nvcc, format_targets, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS
 from wheelmill._wheel.pack import read_info_file
 from wheelmill._wheel.read import read_facts

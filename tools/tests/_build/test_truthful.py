@@ -10,8 +10,8 @@ from helpers.building import append
 from helpers.meddling import meddled
 from helpers.projects import commit_all, git, replace_in, wheelmill, wheelmill_json
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.label import Label
-from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import BuildRecord
 

@@ -5,9 +5,8 @@ import pytest
 from helpers.machines import HOPPER
 from helpers.wheelcraft import LIBRARY
 from wheelmill._advice.machine import Remark
-from wheelmill._doctor.consult import remark_on
-from wheelmill._doctor.describe import describe_machine
-from wheelmill._gate.finding import Finding
+from wheelmill._doctor import describe_machine, remark_on
+from wheelmill._gate.terms import Finding
 
 
 def imported(library):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from wheelmill._advice.diagnosis import diagnose_torch
 from wheelmill._advice.machine import Torch
-from wheelmill._advice.torch_fit import diagnose_torch
-from wheelmill._doctor.describe import describe_machine
+from wheelmill._doctor import describe_machine
 from wheelmill._targets.driver import driver_version
 
 

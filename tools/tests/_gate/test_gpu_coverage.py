@@ -5,8 +5,8 @@ import pytest
 from helpers.verdicts import assert_sound, findings, only
 from helpers.wheelcraft import LIBRARY
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.label import Label
-from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import BuildRecord, GpuException
 
 CHECK = "gpu-coverage"

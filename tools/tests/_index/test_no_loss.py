@@ -12,9 +12,7 @@ import pytest
 from filelock import FileLock
 
 from helpers.wheelcraft import make_wheel
-from wheelmill._base.calls import Reporter
 from wheelmill._index import site as site_module
-from wheelmill._index import update
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
 
 # Ends the process, with no clean-up, just before the rename that the first word counts.
@@ -69,17 +67,16 @@ def test_a_run_keeps_what_another_wrote_since_it_began(cli, dist, site, monkeypa
     def after_another_run(*arguments, **options):
         monkeypatch.undo()
         cli("index", dist("1.3"), "--output", site, "--unyank", "1.1")
-        return update.locked(*arguments, **options)
+        return site_module.locked(*arguments, **options)
 
-    monkeypatch.setattr(update, "locked", after_another_run)
+    monkeypatch.setattr(site_module, "locked", after_another_run)
     assert cli("index", dist("1.2"), "--output", site)[0] == 0
     assert (releases(site), yanks(site)) == (["1.0", "1.1", "1.2", "1.3"], {})
     assert (site / "cu128/demo/index.html").read_text().count("<a ") == 4
 
 
 def test_a_run_waits_while_another_writes(dist, site):
-    arguments = (site, update.Change(dist("1.2")), Reporter())
-    run = threading.Thread(target=update.update_site, args=arguments)
+    run = threading.Thread(target=site_module.index, args=[dist("1.2")], kwargs={"output": site})
     before = snapshot(site)
     with FileLock(site / site_module._LOCK_FILE):
         run.start()

@@ -9,7 +9,7 @@ from wheelmill._project.document import parse_document
 from wheelmill._project.matrix import parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 
 PYTHON = f"cp3{sys.version_info.minor}"
 STABLE = (
@@ -24,7 +24,7 @@ def plan_for(tmp_path, toolbox):
         folder.mkdir(exist_ok=True)
         (folder / "pyproject.toml").write_text(f'[project]\nname = "a"\nversion = "1"\n{pyproject}')
         (folder / "setup.py").write_text(setup)
-        text = render_matrix(load_package(folder), path, Wishes(**wishes))
+        text = render_matrix(load_package(folder), path, Wishes(**wishes), toolbox)
         return make_plan(parse_matrix(parse_document(text.encode(), tmp_path / "matrix.yaml")))
 
     return plan

@@ -4,7 +4,7 @@ import pytest
 
 from helpers.projects import commit_all, git
 from wheelmill._base.errors import InputError
-from wheelmill._init.origin import given_origin, origin_from
+from wheelmill._init.automation import given_origin, origin_from
 
 URL = "https://example.invalid/team/wheelmill"
 

@@ -6,7 +6,7 @@ from helpers.projects import REPOSITORY, commit_all, git, wheelmill, wheelmill_j
 from wheelmill._base.errors import InputError
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._targets.gpus import format_targets, parse_targets
 
 TEN_TARGETS = "7.0;7.5;8.0;8.6;8.7;8.9;9.0;10.0;10.1;12.0+PTX"
 PORTABLE = (

@@ -3,8 +3,8 @@ import pytest
 from helpers.wheelcraft import LIBRARY
 from wheelmill._diff import diff_wheels
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.label import Label
-from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import BuildRecord, GpuException
 

@@ -4,8 +4,7 @@ import pytest
 
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import Arch, parse_targets
 from wheelmill._wheel.facts import Facts, Fatbin, Image, Library
 
 GEMM_HALF, GEMM_FLOAT = "_ZN2ns4gemmI6__halfEEvPT_", "_ZN2ns4gemmIfEEvPT_"

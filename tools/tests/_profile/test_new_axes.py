@@ -6,15 +6,13 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
 
-from wheelmill._advice.diagnosis import diagnose
-from wheelmill._advice.torch_fit import torch_to_install_first
+from wheelmill._advice.diagnosis import diagnose, torch_to_install_first
 from wheelmill._diff import diff_wheels
-from wheelmill._doctor.describe import describe_machine
+from wheelmill._doctor import describe_machine
 from wheelmill._profile.coverage import GpuSupport
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import Arch, parse_targets
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.requirements import TorchRange
 

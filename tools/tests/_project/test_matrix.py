@@ -3,7 +3,7 @@ import pytest
 from wheelmill._base.errors import InputError
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import format_targets
 
 SOUND = """\
 packages: [.]

@@ -1,7 +1,8 @@
 import pytest
 
 from wheelmill._base.errors import InputError
-from wheelmill._project.package import Tree, load_package
+from wheelmill._project.package import load_package
+from wheelmill._project.snapshot import Tree
 from wheelmill._wheel.record import Upstream
 
 PROJECT = '[project]\nname = "a"\nversion = "1"\n'

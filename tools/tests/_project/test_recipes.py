@@ -7,7 +7,7 @@ from wheelmill._project.package import load_package
 from wheelmill._project.pyproject import fill_placeholders
 from wheelmill._project.schema import PackageEntry
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 
 
 @pytest.mark.parametrize("text", ["a-b==1.0", " A_b == 1.0 ", "a.b=1.0", "a-b@v1.0"])

@@ -11,9 +11,10 @@ from helpers.projects import commit_all, git
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.history import commit_everything
+from wheelmill._base.git import commit_everything
 from wheelmill._project import snapshot
-from wheelmill._project.package import Tree, load_package
+from wheelmill._project.package import load_package
+from wheelmill._project.snapshot import Tree
 
 
 class Notes(Reporter):
@@ -55,7 +56,7 @@ def everything_in(folder):
 
 
 def laid_out(tree, work):
-    tree.snapshot.source.copy_to(work / "src")
+    tree.snapshot.copy_to(work / "src")
     tree.snapshot.history.attach(work / "src", work / "git")
     return work / "src"
 
@@ -141,7 +142,7 @@ def test_no_git_command_of_a_build_reaches_the_checkout(checkout, cache, tmp_pat
 
 def test_a_dangling_link_is_named(checkout, cache):
     (checkout / "kernel.cuh").symlink_to("../gone/kernel.cuh")
-    assert "kernel.cuh" not in snapshot.frozen(Tree(checkout), cache).snapshot.source.files
+    assert "kernel.cuh" not in snapshot.frozen(Tree(checkout), cache).snapshot.files
     assert cache.reporter.notes[0].endswith(": kernel.cuh.")
 
 
@@ -156,8 +157,8 @@ def test_files_are_as_new_as_their_commits_in_any_clone(checkout, cache, tmp_pat
     git(tmp_path, "clone", checkout, "clone")
     os.utime(tmp_path / "clone/pyproject.toml", (2e9, 2e9))
     copy = taken(checkout, cache)
-    source = copy.source
-    assert source.digest == taken(tmp_path / "clone", cache).source.digest
+    source = copy
+    assert source.digest == taken(tmp_path / "clone", cache).digest
     source.copy_to(tmp_path / "copy")
     times = {path.name: path.stat().st_mtime for path in (tmp_path / "copy").iterdir()}
     assert times[".gitignore"] == times["pyproject.toml"] < times["a.cu"] < times["0.txt"]
@@ -170,7 +171,7 @@ def test_edits_are_newest_and_their_order_is_in_the_key(checkout, cache):
         for name, time in ((older, 1000), (newer, 2000)):
             (checkout / name).write_text("edited")
             os.utime(checkout / name, (time, time))
-        source = taken(checkout, cache).source
+        source = taken(checkout, cache)
         assert source.ranks["pyproject.toml"] < source.ranks[older] < source.ranks[newer]
         digests.add(source.digest)
     assert len(digests) == 2
@@ -183,7 +184,7 @@ def test_outside_git_times_scripts_and_empty_folders_are_kept(checkout, cache):
     (checkout / "build/options.cmake").touch()
     os.utime(checkout / "a.cu", (2e9, 2e9))
     copy = taken(checkout, cache)
-    assert max(copy.source.ranks, key=copy.source.ranks.get) == "a.cu"
+    assert max(copy.ranks, key=copy.ranks.get) == "a.cu"
     assert (copy.project / "generated").is_dir() and (copy.project / "build/options.cmake").exists()
 
 
@@ -192,7 +193,7 @@ def test_only_untracked_files_are_left_out_by_name(checkout, cache):
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         (checkout / name).touch()
     git(checkout, "add", "dist/app.js")
-    assert [name for name in taken(checkout, cache).source.files if "/" in name] == ["dist/app.js"]
+    assert [name for name in taken(checkout, cache).files if "/" in name] == ["dist/app.js"]
 
 
 def test_a_link_leads_to_nothing_that_git_ignores(checkout, cache):
@@ -205,7 +206,7 @@ def test_a_link_leads_to_nothing_that_git_ignores(checkout, cache):
     commit_all(checkout)
     (checkout / "csrc/secret").write_text("a password")
     copy = taken(checkout / "python", cache)
-    assert (copy.source.files, copy.commit.dirty) == (("csrc/k.cu", "pyproject.toml"), False)
+    assert (copy.files, copy.commit.dirty) == (("csrc/k.cu", "pyproject.toml"), False)
     assert cache.reporter.notes[0].endswith(": key.")
     (checkout / "csrc/untracked.cu").touch()
     assert taken(checkout / "python", cache).commit.dirty
@@ -232,7 +233,7 @@ def test_a_subfolder_that_asks_git_gets_an_answer(checkout, cache, tmp_path):
 def test_the_files_are_committed_under_the_projects_tags(checkout, cache, tmp_path, has_history):
     (checkout / "a.cu").write_text("edited")
     copy, work = taken(checkout, cache), tmp_path / "work"
-    copy.source.copy_to(work / "src")
+    copy.copy_to(work / "src")
     if has_history:
         copy.history.attach(work / "src", work / "git")
     commit_everything(work / "src", work / "git")

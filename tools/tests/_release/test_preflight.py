@@ -13,10 +13,15 @@ from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._release.contents import check_tag, commit_problems, file_problems, read_release
+from wheelmill._release.contents import (
+    check_tag,
+    commit_problems,
+    evidence_problems,
+    file_problems,
+    read_release,
+)
 from wheelmill._release.destinations import open_destinations
-from wheelmill._release.evidence import evidence_problems
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.evidence import Evidence, save_evidence
 
 

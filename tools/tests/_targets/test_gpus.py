@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch, Target
-from wheelmill._targets.spelling import (
+from wheelmill._targets.gpus import (
+    Arch,
+    Target,
     for_cmake,
     for_nvcc,
     for_torch,

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import format_targets, parse_targets
 from wheelmill._targets.label import Label, WheelName, cuda_in_name
-from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 
 

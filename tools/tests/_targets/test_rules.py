@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import GPU_MODELS, TEGRA, Target, best_code, runs_on
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import GPU_MODELS, TEGRA, Target, best_code, parse_targets, runs_on
 from wheelmill._targets.toolkits import (
     BUILD_TOOLKITS,
     KNOWN_GPUS,

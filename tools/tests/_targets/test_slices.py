@@ -3,9 +3,16 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code, runs_on
-from wheelmill._targets.slices import kept_in_slice
-from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._profile.gpu_support import kept_in_slice
+from wheelmill._targets.gpus import (
+    FUTURE_GPU,
+    Arch,
+    Target,
+    best_code,
+    format_targets,
+    parse_targets,
+    runs_on,
+)
 from wheelmill._targets.toolkits import KNOWN_GPUS, gpus_named
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=500)

@@ -16,8 +16,7 @@ from wheelmill._testing.sandbox import Sandbox, current_base
 from wheelmill._testing.trial import Trial
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
-from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import load_evidence, outcome_at
+from wheelmill._wheel.evidence import DistFile, load_evidence, outcome_at
 
 without_gpu = pytest.mark.skipif(bool(detect_devices()), reason="needs a machine with no GPU")
 

@@ -18,8 +18,7 @@ from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._testing import run as testing
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.toolbox import Toolbox
-from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import load_evidence
+from wheelmill._wheel.evidence import DistFile, load_evidence
 from wheelmill._wheel.record import BuildRecord, Upstream
 
 PURE = "py3-none-any"

@@ -5,7 +5,7 @@ import pytest
 
 from helpers.projects import REPOSITORY
 from wheelmill._base.errors import InputError
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._toolchain.settings import load_settings
 
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.read import read_facts
-from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.fatbin import read_fatbins
+from wheelmill._wheel.readers.members import CorruptError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 LZ4 = ("-Xfatbin=-compress-all",)

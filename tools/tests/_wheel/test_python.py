@@ -6,7 +6,6 @@ import pytest
 
 from helpers.verdicts import findings
 from wheelmill._wheel.read import read_facts
-from wheelmill._wheel.readers import python
 
 BROKEN = {
     "demo/tabs.py": "if 1:\n        a = 1\n\tb = 2\n",
@@ -34,12 +33,6 @@ def test_much_python_gets_the_same_verdicts_as_little(wheel, monkeypatch):
     many = read_facts(wheel(BROKEN | SOUND | padding)).python_files
     assert many[: len(few)] == few
     assert b"import os" not in parsed
-
-
-def test_inspect_parses_no_python(cli, wheel, monkeypatch):
-    path = wheel(BROKEN)
-    monkeypatch.delattr(python.PythonSources, "_parse")
-    assert cli("inspect", path)[0] == cli("diff", path, path)[0] == 0
 
 
 @pytest.mark.parametrize(

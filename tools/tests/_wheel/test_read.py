@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.errors import InputError
 from wheelmill._gate.judge import judge
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Promise
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.label import Label
-from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.read import read_facts, read_installed
 from wheelmill._wheel.readers import members
 from wheelmill._wheel.record import BuildRecord

@@ -4,8 +4,8 @@ import pytest
 
 from wheelmill._base.errors import InputError
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.label import Label
-from wheelmill._targets.spelling import parse_targets
 from wheelmill._wheel.record import BuildRecord, GpuException
 
 TABLE = {"library": "a.so", "kernel": "*gemm*", "cuda": "11.8", "gpus": "9.0a", "reason": "wgmma"}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from helpers.projects import REPOSITORY, wheelmill
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import format_targets
 from wheelmill._wheel.read import read_facts
 
 # The matrix's first test pair, so that this torch is installed once for both.

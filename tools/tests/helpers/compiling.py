@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from wheelmill._base.files import digest
-from wheelmill._targets.spelling import for_nvcc, parse_targets
+from wheelmill._targets.gpus import for_nvcc, parse_targets
 
 SOURCES = {
     "scale": "__global__ void scale_rows(float* x) { x[threadIdx.x] *= 2; }",

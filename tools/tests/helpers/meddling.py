@@ -17,12 +17,12 @@ KILL = None
 # Each moment is the first call of a function.
 MOMENTS = {
     "the toolchain installs": "wheelmill._build.sources.sdist.build_venv",
-    "the compile starts": "wheelmill._build.compile.runs.Cell._prepare",
+    "the compile starts": "wheelmill._build.compile.runs.Runs._prepare",
     "the wheel is repaired": "wheelmill._build.compile.runs._repaired",
-    "an entry is sealed": "wheelmill._base.cache.write_seal",
+    "an entry is sealed": "wheelmill._base.cache._write_seal",
     "the wheel is stamped": "wheelmill._build.finish.finishing.stamp",
     "the gate's result is saved": "wheelmill._build.finish.finishing.save_evidence",
-    "the lock is asked for": "wheelmill._index.update.locked",
+    "the lock is asked for": "wheelmill._index.site.locked",
     "the site's files are copied": "wheelmill._index.site.read_metadata",
     "the catalog is written": "wheelmill._index.site.write_text",
 }
@@ -40,20 +40,19 @@ def meddled(folder, *arguments, at=None, do=KILL, without=None):
 def _without_snapshot():
     """Builds read the checkout itself, and believe the hash that they took earlier."""
     from wheelmill._project import snapshot
-    from wheelmill._toolchain.needs import source
 
     take = snapshot._of_checkout
 
     def live(folder, *arguments):
         taken = take(folder, *arguments)
-        return replace(taken, source=replace(taken.source, folder=folder))
+        return replace(taken, folder=folder)
 
     def copy_unchecked(files, destination):
         for name in files.contents:
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(files.folder / name, destination / name)
 
-    snapshot._of_checkout, source.Source.copy_to = live, copy_unchecked
+    snapshot._of_checkout, snapshot.Snapshot.copy_to = live, copy_unchecked
 
 
 def _replacing(name, function):
@@ -62,7 +61,7 @@ def _replacing(name, function):
 
 FIXES = {
     "snapshot": _without_snapshot,
-    "seals": _replacing("wheelmill._base.cache.damaged_files", lambda seal: []),
+    "seals": _replacing("wheelmill._base.cache._damaged_files", lambda seal: []),
     "setting aside": _replacing("wheelmill._build.finish.delivery.set_aside", lambda file: None),
     "standing evidence": _replacing("wheelmill._wheel.evidence.Evidence.omissions", lambda *_: []),
     "merging under the lock": _replacing("wheelmill._index.site.read_catalog", lambda site: None),

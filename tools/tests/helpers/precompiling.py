@@ -11,8 +11,7 @@ import types
 
 import wheelmill
 from wheelmill._base.files import PAYLOADS
-from wheelmill._build.triton.shipment import Shipment
-from wheelmill._build.triton.stage import gpu_orders
+from wheelmill._build.triton import Shipment, gpu_orders
 from wheelmill._targets.gpus import Arch
 
 _HEAD = "import os\nimport torch\nimport triton\nimport triton.language as tl\n"

@@ -14,7 +14,7 @@ from wheelmill._base import http
 from wheelmill._base.files import sha256_file
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import format_targets
 from wheelmill._wheel.evidence import Evidence, save_evidence
 from wheelmill._wheel.record import BuildRecord
 

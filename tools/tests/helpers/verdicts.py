@@ -1,8 +1,8 @@
 """Assertions on what the gate says of a wheel."""
 
 from wheelmill._gate.judge import judge
-from wheelmill._gate.promise import Promise
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._gate.terms import Promise
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.read import read_facts
 
 

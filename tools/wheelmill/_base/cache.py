@@ -7,7 +7,7 @@ import stat
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -126,16 +126,8 @@ class Cache:
                     shutil.rmtree(old, ignore_errors=True)
             return Scratch(Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=work)))
 
-    @contextmanager
-    def exclusive(self, name: str) -> Iterator[None]:
-        lock = FileLock(self._lock_path(name))
-        try:
-            held = lock.acquire(blocking=False)
-        except Timeout:
-            with self.reporter.step(f"Wait for another wheelmill, which is using {name}"):
-                held = lock.acquire()
-        with held:
-            yield
+    def exclusive(self, name: str) -> AbstractContextManager[object]:
+        return waited_for(FileLock(self._lock_path(name)), f"using {name}", self.reporter)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -176,6 +168,14 @@ class Cache:
     def _lock_path(self, name: str) -> Path:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         return self.root / "locks" / f"{name}.lock"
+
+
+def waited_for(lock: BaseFileLock, what: str, reporter: Reporter) -> AbstractContextManager[object]:
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        with reporter.step(f"Wait for another wheelmill, which is {what}"):
+            return lock.acquire()
 
 
 def _last_used(entry: Path) -> float:

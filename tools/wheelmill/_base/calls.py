@@ -16,7 +16,8 @@ from wheelmill._base.units import split_words
 
 Progress = Callable[[str], None]
 Words = str | Sequence[str]
-_Arguments, _Value = ParamSpec("_Arguments"), TypeVar("_Value")
+_Arguments = ParamSpec("_Arguments")
+_Value = TypeVar("_Value")
 
 
 class Reporter:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from wheelmill._base.errors import StepError, listing
-from wheelmill._build.compile.backend import Run
+from wheelmill._build.compile.backend import Engine, Run
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.rehearsals import (
     OneGpuError,
@@ -24,14 +24,12 @@ from wheelmill._build.compile.rehearsals import (
 )
 from wheelmill._build.compile.runs import AsksForGpu, BackendError, Repaired, Runs
 from wheelmill._build.compile.sccache import CacheCounts
-from wheelmill._build.engines.protocol import Engine
-from wheelmill._build.slicing.members import why_code_is_unreadable
+from wheelmill._build.slicing.rewrite import why_code_is_unreadable
 from wheelmill._build.sources.sdist import Sdist, check_version, wheel_difference
-from wheelmill._build.triton.stage import with_triton_kernels
+from wheelmill._build.triton import with_triton_kernels
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._project.snapshot import Snapshot
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import Target, format_targets
 from wheelmill._toolchain.lockfile import Pin
 
 _Value = TypeVar("_Value")

@@ -11,21 +11,20 @@ from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import copy_file, sha256_file
 from wheelmill._build.cell import Cell
+from wheelmill._build.compile.backend import Engine
 from wheelmill._build.compile.runs import Repaired
 from wheelmill._build.engines.choose import choose_engine
-from wheelmill._build.engines.protocol import Engine
 from wheelmill._build.finish import delivery
 from wheelmill._build.finish.finishing import Finisher
 from wheelmill._build.sources.sdist import Sdist
-from wheelmill._gate.finding import Finding
-from wheelmill._plan.cells import compiled_for, leading_variant, sdist_maker
-from wheelmill._plan.plan import Plan
+from wheelmill._gate.terms import Finding
+from wheelmill._plan.plan import Plan, compiled_for, leading_variant, sdist_maker
 from wheelmill._plan.variant import PureVariant, Variant
 from wheelmill._project.matrix import MATRIX_FILE
 from wheelmill._project.pyproject import python_tag_for
+from wheelmill._targets.gpus import format_targets
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.spelling import format_targets
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.evidence import Evidence, save_evidence

@@ -14,14 +14,13 @@ from wheelmill._plan.plan import Fetch, Plan, make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import Variant
 from wheelmill._project.document import Document
-from wheelmill._project.freezing import frozen
 from wheelmill._project.matrix import Matrix, load_matrix, parse_matrix
 from wheelmill._project.package import Package, load_package
 from wheelmill._project.schema import DEFAULT_TORCH
-from wheelmill._targets.gpus import Target
+from wheelmill._project.snapshot import frozen
+from wheelmill._targets.gpus import Target, format_targets, parse_targets
 from wheelmill._targets.label import ALL, CUSTOM
 from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
-from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import why_toolkit_cannot_target
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._toolchain import needs

@@ -6,7 +6,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import wheelmill
 from wheelmill import format_duration, format_size
@@ -15,11 +14,12 @@ from wheelmill._cli.flags import (
     add_list_flag,
     add_matrix_flag,
     add_nightly_flag,
+    add_project_flags,
     given,
+    open_chosen,
     open_matrix,
 )
 from wheelmill._cli.output import TerminalReporter, print_table
-from wheelmill._cli.project_flags import add_project_flags, open_chosen
 
 
 def plan(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +38,8 @@ def _plan(args: argparse.Namespace) -> wheelmill.Result:
 
 def lock(parser: argparse.ArgumentParser) -> None:
     add_matrix_flag(parser)
-    parser.add_argument(
-        "--upgrade", action="store_true", help="solve everything afresh, not only what is missing"
-    )
+    about = "solve everything afresh, not only what is missing"
+    parser.add_argument("--upgrade", action="store_true", help=about)
     parser.set_defaults(run=_lock)
 
 
@@ -65,13 +64,10 @@ def build(parser: argparse.ArgumentParser) -> None:
     scope("--pypi", const="pypi", help="build the sdist, the pure wheel and the default wheel")
     scope("--all", const="all", help="build all of the plan that this machine can")
     add_nightly_flag(parser)
-    add(
-        "--engine",
-        choices=("native", "cibuildwheel"),
-        help="what runs the compile (default: the matrix's choice, or native)",
-    )
+    about = "what runs the compile (default: the matrix's choice, or native)"
+    add("--engine", choices=("native", "cibuildwheel"), help=about)
     add("--clean", action="store_true", help="compile again, and use nothing compiled earlier")
-    add("--output", type=Path, metavar="DIR", help="where the wheels go (default: dist)")
+    add("--output", metavar="DIR", help="where the wheels go (default: dist)")
     parser.set_defaults(run=_build)
 
 
@@ -122,23 +118,16 @@ def _shell(args: argparse.Namespace) -> wheelmill.Result:
 
 def test(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "wheels",
-        nargs="*",
-        type=Path,
-        metavar="WHEEL",
-        help="the wheels to test (default: all in --dist)",
-    )
+    add("wheels", nargs="*", metavar="WHEEL", help="the wheels to test (default: all in --dist)")
     add_matrix_flag(parser)
-    add("--dist", type=Path, metavar="DIR", help="the folder of built wheels (default: dist)")
+    add("--dist", metavar="DIR", help="the folder of built wheels (default: dist)")
     add_list_flag(parser, "--cuda", "VERSION", "only the wheels of this CUDA version")
     add_list_flag(parser, "--variant", "GROUP", "only a GPU group, all (the all-GPU wheel) or pure")
     add_list_flag(parser, "--platform", "NAME", "only the wheels of this platform")
     torch = parser.add_mutually_exclusive_group()
     torch.add_argument("--torch", metavar="VERSION", help="only the matrix's pair with this torch")
-    torch.add_argument(
-        "--current-torch", action="store_true", help="use this interpreter's torch, and no network"
-    )
+    about = "use this interpreter's torch, and no network"
+    torch.add_argument("--current-torch", action="store_true", help=about)
     add("--cpu-suite", action="store_true", help="also run the package's tests with no GPU visible")
     add_list_flag(parser, "--skip-imports", "PATTERN", "do not import these modules, like pkg.jax*")
     add_list_flag(parser, "--from-source", "NAME", "let this dependency be built from its sdist")

@@ -8,11 +8,7 @@ from collections.abc import Iterable
 
 import wheelmill
 from wheelmill import format_size
-from wheelmill._cli.flags import (
-    SUBJECT_HELP,
-    add_config_flag,
-    given,
-)
+from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, given
 from wheelmill._cli.output import print_table
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}

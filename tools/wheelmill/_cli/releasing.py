@@ -9,47 +9,27 @@ from pathlib import Path
 
 import wheelmill
 from wheelmill import format_size
-from wheelmill._cli.flags import (
-    add_matrix_flag,
-    add_nightly_flag,
-    given,
-    open_matrix,
-)
+from wheelmill._cli.flags import add_matrix_flag, add_nightly_flag, given, open_matrix
 from wheelmill._cli.output import TerminalReporter, print_table
 
 
 def index(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("dist", type=Path, nargs="?", metavar="DIST", help="a folder of wheels to add")
-    add(
-        "--output",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="the site's folder; what it lists already is kept",
-    )
+    add("dist", nargs="?", metavar="DIST", help="a folder of wheels to add")
+    about = "the site's folder; what it lists already is kept"
+    add("--output", type=Path, required=True, metavar="DIR", help=about)
     add("--url", help="where the site will be served, for the commands on its front page")
     add("--files-url", metavar="URL", help="link to the wheels there, instead of copying them")
     add("--previous", metavar="URL|DIR", help="keep the releases of this site too")
-    add(
-        "--yank",
-        action="append",
-        default=[],
-        metavar="NAME==VERSION",
-        help="yank a release, or one wheel by its file name",
-    )
+    about = "yank a release, or one wheel by its file name"
+    add("--yank", action="append", default=[], metavar="NAME==VERSION", help=about)
     add("--reason", help="why it is yanked, for installers to show")
     add("--unyank", action="append", default=[], metavar="NAME==VERSION", help="take a yank back")
     auto = parser.add_mutually_exclusive_group().add_argument
-    auto(
-        "--no-auto", dest="auto", action="store_false", help="add no copies of the wheels to auto/"
-    )
-    auto(
-        "--auto-files",
-        type=Path,
-        metavar="DIR",
-        help="keep the new copies for auto/ here too, so that you can upload them",
-    )
+    about = "add no copies of the wheels to auto/"
+    auto("--no-auto", dest="auto", action="store_false", help=about)
+    about = "keep the new copies for auto/ here too, so that you can upload them"
+    auto("--auto-files", metavar="DIR", help=about)
     add("--rebuild", action="store_true", help="restore a lost catalog from the published files")
     parser.set_defaults(run=_index)
 
@@ -67,19 +47,9 @@ def _index(args: argparse.Namespace) -> wheelmill.Result:
 def publish(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--upload", action="store_true", help="send the files; without it, this is a dry run")
-    add(
-        "--dist",
-        type=Path,
-        metavar="DIR",
-        help="the files to publish (default: dist/ beside the matrix)",
-    )
-    add(
-        "--accept-loss",
-        action="append",
-        default=[],
-        metavar="WHAT",
-        help="go on although users lose this, such as GPU 7.5",
-    )
+    add("--dist", metavar="DIR", help="the files to publish (default: dist/ beside the matrix)")
+    about = "go on although users lose this, such as GPU 7.5"
+    add("--accept-loss", action="append", default=[], metavar="WHAT", help=about)
     add("--new-index", action="store_true", help="go on although there is no previous index")
     add_matrix_flag(parser)
     add_nightly_flag(parser)
@@ -133,14 +103,8 @@ def _print_checks(result: wheelmill.Publication) -> None:
 
 def confirm(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "site",
-        type=Path,
-        nargs="?",
-        default=Path("site"),
-        metavar="DIR",
-        help="the folder that was deployed (default: site)",
-    )
+    about = "the folder that was deployed (default: site)"
+    add("site", nargs="?", default="site", metavar="DIR", help=about)
     add("--url", help="where it is served (default: the address that it was written for)")
     wait = "how long an old copy may be served (default: longer than GitHub Pages keeps one)"
     add("--wait", type=int, metavar="SECONDS", help=wait)

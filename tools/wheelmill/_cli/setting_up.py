@@ -4,41 +4,23 @@ from __future__ import annotations
 
 import argparse
 import os
-from pathlib import Path
 
 import wheelmill
 from wheelmill import format_size
-from wheelmill._cli.flags import (
-    given,
-)
+from wheelmill._cli.flags import given
 from wheelmill._cli.output import TerminalReporter, print_table
 
 
 def init(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "folder",
-        nargs="?",
-        type=Path,
-        metavar="FOLDER",
-        help="the project's folder (default: this one)",
-    )
-    add(
-        "--cuda",
-        metavar="VERSION",
-        help="the CUDA version (default: the one that torch was built with, or else 12.8)",
-    )
+    add("folder", nargs="?", metavar="FOLDER", help="the project's folder (default: this one)")
+    about = "the CUDA version (default: the one that torch was built with, or else 12.8)"
+    add("--cuda", metavar="VERSION", help=about)
     add("--gpus", metavar="LIST", help='one list of GPUs, like "8.0;9.0" (default: four groups)')
-    add(
-        "--torch",
-        metavar="VERSION",
-        help="the torch to build with (default: 2.10.0, or the newest allowed)",
-    )
-    add(
-        "--wheelmill",
-        metavar="URL",
-        help="where nox gets wheelmill (default: where this one came from)",
-    )
+    about = "the torch to build with (default: 2.10.0, or the newest allowed)"
+    add("--torch", metavar="VERSION", help=about)
+    about = "where nox gets wheelmill (default: where this one came from)"
+    add("--wheelmill", metavar="URL", help=about)
     parser.set_defaults(run=_init)
 
 
@@ -74,20 +56,11 @@ def _print_written(result: wheelmill.Written) -> wheelmill.Result:
 
 def cache(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "action",
-        nargs="?",
-        choices=("show", "prune"),
-        default="show",
-        help="what to do (default: show)",
-    )
+    about = "what to do (default: show)"
+    add("action", nargs="?", choices=("show", "prune"), default="show", help=about)
     add("areas", nargs="*", metavar="AREA", help="only these of the areas that `show` lists")
-    add(
-        "--older-than",
-        type=float,
-        metavar="DAYS",
-        help="prune only what has not been used for so long",
-    )
+    about = "prune only what has not been used for so long"
+    add("--older-than", type=float, metavar="DAYS", help=about)
     parser.set_defaults(run=_cache)
 
 

@@ -15,11 +15,7 @@ from typing import Any
 
 import wheelmill
 from wheelmill import InputError, format_size
-from wheelmill._cli.flags import (
-    SUBJECT_HELP,
-    add_config_flag,
-    given,
-)
+from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, given
 from wheelmill._cli.output import TerminalReporter
 
 _WIDEST_TEXT = 100
@@ -36,14 +32,11 @@ def verify(parser: argparse.ArgumentParser) -> None:
     add("--cuda", metavar="X.Y", help="the promised CUDA version")
     add("--driver", metavar="BRANCH", help="the oldest driver that must work, such as 535")
     add("--max-size", metavar="SIZE", help='the size budget, such as "25 MB"')
-    add("--matrix", type=Path, metavar="FILE", help="take each wheel's promise from this matrix")
-    add("--source", type=Path, metavar="DIR", help="scan this project, and read its pyproject.toml")
+    add("--matrix", metavar="FILE", help="take each wheel's promise from this matrix")
+    add("--source", metavar="DIR", help="scan this project, and read its pyproject.toml")
     add_config_flag(parser)
-    add(
-        "--github",
-        action="store_true",
-        help="also write annotations and a job summary for GitHub Actions",
-    )
+    about = "also write annotations and a job summary for GitHub Actions"
+    add("--github", action="store_true", help=about)
     parser.set_defaults(run=_verify)
 
 
@@ -64,12 +57,7 @@ def slice(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("wheel", type=Path, metavar="WHEEL", help="anyone's wheel with CUDA kernels")
     add("--gpus", required=True, metavar="LIST", help='the GPUs to keep, such as "8.0;8.6"')
-    add(
-        "--output",
-        type=Path,
-        metavar="DIR",
-        help="where the new wheel goes (default: dist)",
-    )
+    add("--output", metavar="DIR", help="where the new wheel goes (default: dist)")
     add_config_flag(parser)
     parser.set_defaults(run=_slice)
 

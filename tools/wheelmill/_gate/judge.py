@@ -16,18 +16,16 @@ from wheelmill._gate.checks import (
     loading,
     packaging,
     platform_tag,
-    python_abi,
-    python_source,
+    python,
     torch_abi,
     wheel_variant,
 )
-from wheelmill._gate.finding import Finding, Outcomes, Skipped
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped
 from wheelmill._loader.entries import Reach
 from wheelmill._loader.walk import Walk, walk
 from wheelmill._profile.gpu_support import path_matches
 from wheelmill._wheel.facts import Facts
-from wheelmill._wheel.readers.bounded import printable
+from wheelmill._wheel.readers.members import printable
 from wheelmill._wheel.record import CHECK_NAMES, COMPILE_CHECK, Waiver
 
 _ON_EVERY_LIBRARY = {"driver-link", "vendored-library", "rpath", "exec-stack", "platform-tag"}
@@ -164,11 +162,11 @@ def _checks(walked: Walk) -> dict[str, Callable[[Facts, Promise], Outcomes]]:
         "platform-tag": platform_tag.check,
         "loading": partial(loading.check, walked),
         "cuda-label": cuda_versions.check_label,
-        "python-abi": python_abi.check,
+        "python-abi": python.check_abi,
         "torch-abi": torch_abi.check,
         "metadata": packaging.check_metadata,
         "record": packaging.check_manifest,
-        "python-source": python_source.check,
+        "python-source": python.check_source,
         "size": packaging.check_size,
         "hygiene": hygiene.check,
         "variant": wheel_variant.check,

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from wheelmill._advice.diagnosis import diagnose
-from wheelmill._advice.machine import Machine, Remark, failures
-from wheelmill._advice.torch_fit import (
+from wheelmill._advice.diagnosis import (
     brings_torch,
+    diagnose,
     diagnose_torch,
     pypi_torch_for,
     torch_to_install_first,
 )
+from wheelmill._advice.machine import Machine, Remark, failures
 from wheelmill._base.units import format_size
-from wheelmill._index.entry import AutoEntry, Entry
+from wheelmill._index.catalog import AutoEntry, Entry
 from wheelmill._profile.variant_fit import cuda_of_driver
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch

@@ -16,15 +16,14 @@ from packaging.version import Version
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import WheelmillError, listing
 from wheelmill._base.files import atomic_path
-from wheelmill._index.catalog import Catalog, merged, read_catalog
-from wheelmill._index.entry import SOURCE_FILE, AutoEntry, Entry
+from wheelmill._index.catalog import SOURCE_FILE, AutoEntry, Catalog, Entry, merged, read_catalog
 from wheelmill._profile.variant_fit import offered_gpus, properties_for
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._targets.wheel_variants import VARIANT_FILE, Properties, write_variants
-from wheelmill._wheel.dist import DistFile, read_metadata
-from wheelmill._wheel.pack import read_info_file, repack, with_fields
+from wheelmill._wheel.evidence import DistFile
+from wheelmill._wheel.pack import read_info_file, read_metadata, repack, with_fields
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,15 @@ from wheelmill._base.addresses import as_folder, is_address
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import sha256_file
-from wheelmill._index.catalog import Catalog, SiteAddress, SiteLocation, intact_catalog, merged
-from wheelmill._index.entry import read_entry
-from wheelmill._wheel.dist import DistFile
+from wheelmill._index.catalog import (
+    Catalog,
+    SiteAddress,
+    SiteLocation,
+    intact_catalog,
+    merged,
+    read_entry,
+)
+from wheelmill._wheel.evidence import DistFile
 
 _PROJECT_PAGE = re.compile(r"\w[\w.-]*/\w[\w.-]*/", re.ASCII)
 _MEMO = re.compile(rb'<script type="application/json" id="memo">(.*?)</script>')
@@ -90,9 +96,8 @@ def _links(site: SiteLocation, page: str) -> list[Link] | None:
     try:
         return None if content is None else RepositoryPage.from_html(content, None, "utf-8").links
     except (UnsupportedRepoVersionError, ValueError):
-        raise InputError(
-            "no-index", f"{site} is not a site of `wheelmill index`. Name another."
-        ) from None
+        message = f"{site} is not a site of `wheelmill index`. Name another."
+        raise InputError("no-index", message) from None
 
 
 def _read_page(site: SiteLocation, page: str) -> bytes | None:
@@ -111,9 +116,8 @@ def recover_catalog(
         intact_catalog(site) or _from_pages(site, sites, wheels, reporter) for site in sites
     ]
     if previous and not catalogs[0].wheels:
-        raise InputError(
-            "no-index", f"{previous} shows no release. Give its front page or its folder."
-        )
+        message = f"{previous} shows no release. Give its front page or its folder."
+        raise InputError("no-index", message)
     return merged(*catalogs)
 
 

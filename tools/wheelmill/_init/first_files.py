@@ -12,7 +12,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._base.files import AnyPath, write_text
 from wheelmill._base.git import git_output
 from wheelmill._build.project import OpenProject
-from wheelmill._init import automation, origin
+from wheelmill._init import automation
 from wheelmill._init.automation import NOXFILE
 from wheelmill._init.first_matrix import Wishes, render_matrix, render_release
 from wheelmill._project.document import parse_document
@@ -25,7 +25,7 @@ from wheelmill._project.matrix import (
     schema_text,
 )
 from wheelmill._project.package import load_package
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.toolkits import parse_build_cuda
 from wheelmill._targets.versions import parse_torch
 from wheelmill._toolchain.lockfile import LOCK_FILE
@@ -67,9 +67,9 @@ def init(
     root = _find_root(folder)
     files, notes, toolbox = {}, [], Toolbox(load_settings(root), None, reporter)
     if _is_missing(root / NOXFILE, wheelmill=wheelmill):
-        source = origin.given_origin(wheelmill) if wheelmill else origin.installed_origin()
+        source = automation.given_origin(wheelmill) if wheelmill else automation.installed_origin()
         files[NOXFILE] = automation.render_noxfile(source)
-        if origin.is_local(source):
+        if automation.is_local(source):
             notes.append(
                 f"{NOXFILE} installs wheelmill from {source}, which only this machine has. "
                 "Before you push, put a git+https:// address of wheelmill in its header."
@@ -103,10 +103,8 @@ def _is_missing(path: Path, **flags: object) -> bool:
     if not os.path.lexists(path):
         return True
     if flag := next((flag for flag, value in flags.items() if value is not None), None):
-        raise InputError(
-            "would-overwrite",
-            f"{path} exists, and init replaces nothing. Edit it, and drop --{flag}.",
-        )
+        message = f"{path} exists, and init replaces nothing. Edit it, and drop --{flag}."
+        raise InputError("would-overwrite", message)
     return False
 
 

@@ -16,8 +16,7 @@ from wheelmill._project.package import Package
 from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets import versions
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.spelling import format_targets, parse_targets
+from wheelmill._targets.gpus import Target, format_targets, parse_targets
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
 from wheelmill._toolchain.toolbox import Toolbox, linux_host
 from wheelmill._toolchain.torch_index import TorchWish, build_on
@@ -91,9 +90,8 @@ def render_release(root: Path) -> str:
 def _gpu_lines(cuda: Cuda, targets: tuple[Target, ...] | None) -> list[str]:
     if targets:
         if reason := why_toolkit_cannot_target(cuda, targets):
-            raise InputError(
-                "unsupported-gpu", f"CUDA {cuda} cannot build these GPUs: {reason}. Change either."
-            )
+            message = f"CUDA {cuda} cannot build these GPUs: {reason}. Change either."
+            raise InputError("unsupported-gpu", message)
         return [f"gpus: [{format_targets(targets, ', ')}]"]
     lines = ["# One wheel per group, and one more that holds them all.", "gpus:"]
     for name, group in _GROUPS.items():
@@ -124,9 +122,8 @@ def _allowed_torches(package: Package, python: str) -> SpecifierSet | None:
 
 def _torch_requirement(package: Package, allowed: SpecifierSet, wished: str | None) -> str:
     if wished and wished not in allowed:
-        raise InputError(
-            "conflict", f"{package.folder} requires torch{allowed}, not {wished}. Change --torch."
-        )
+        message = f"{package.folder} requires torch{allowed}, not {wished}. Change --torch."
+        raise InputError("conflict", message)
     torch = wished or DEFAULT_TORCH
     return f"torch=={torch}" if torch in allowed else f"torch{allowed}"
 

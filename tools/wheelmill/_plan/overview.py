@@ -13,8 +13,8 @@ from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
 from wheelmill._project.schema import Spec
+from wheelmill._targets.gpus import for_cmake, for_nvcc, for_torch, format_targets
 from wheelmill._targets.platform import LINUX_X86_64, Platform
-from wheelmill._targets.spelling import for_cmake, for_nvcc, for_torch, format_targets
 
 _USUAL_RUNNER = LINUX_X86_64
 _MAC_RUNNER = Platform("macos")

@@ -9,7 +9,7 @@ from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._project.schema import Spec
 from wheelmill._targets import versions
 from wheelmill._targets.platform import Platform
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.requirements import Requirements
 
 

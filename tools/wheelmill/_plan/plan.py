@@ -8,12 +8,13 @@ from itertools import product
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from wheelmill._advice.torch_fit import is_on_pypi
+from wheelmill._advice.diagnosis import is_on_pypi
 from wheelmill._base.errors import InputError, listing, suggest
 from wheelmill._plan.variant import CudaSetup, CudaVariant, PureVariant, Setup, Variant
 from wheelmill._project.matrix import Matrix
-from wheelmill._project.package import Identity, Package, Tree, load_package
+from wheelmill._project.package import Identity, Package, load_package
 from wheelmill._project.schema import Exclusion, PackageEntry, Spec
+from wheelmill._project.snapshot import Tree
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
@@ -153,9 +154,8 @@ def _pure_variant(
         raise matrix.document.error("no-version", ("packages", index), message)
     commit = package.commit() if nightly else None
     if nightly and not commit:
-        raise InputError(
-            "no-version", f"--nightly names a commit, and {package.folder} has none. Commit it."
-        )
+        message = f"--nightly names a commit, and {package.folder} has none. Commit it."
+        raise InputError("no-version", message)
     return PureVariant(**vars(setup), identity=identity, nightly=commit)
 
 
@@ -265,9 +265,8 @@ def _triton_notes(matrix: Matrix, variants: list[Variant]) -> Iterator[str]:
 
 def _check_whole(matrix: Matrix, variants: list[Variant]) -> None:
     if not variants:
-        raise matrix.document.error(
-            "no-wheels", ("exclude",), "Every wheel is excluded. Remove an exclusion."
-        )
+        message = "Every wheel is excluded. Remove an exclusion."
+        raise matrix.document.error("no-wheels", ("exclude",), message)
     wheel, count = Counter(variant.wheel for variant in variants).most_common(1)[0]
     if count > 1:
         message = f"Two wheels would be named {wheel}. List each package, Python and torch once."
@@ -313,3 +312,40 @@ def check_exclusions(matrix: Matrix, cells: Sequence[CudaVariant]) -> Iterator[s
         if not any(_matches(exclusion, replace(cell, group=group)) for cell in cells):
             where = matrix.document.where(("exclude", index))
             yield f"{where}: This exclusion matches no wheel. Correct it, or remove it."
+
+
+def compiled_for(variant: Variant, plan: Plan) -> Variant:
+    """What is compiled to make the variant: itself, or a wider one to slice it from.
+
+    It does not depend on which wheels are chosen, so neither do a group's bytes.
+    """
+    if not isinstance(variant, CudaVariant) or not variant.package.declared.slice:
+        return variant
+    cell = (other for other in plan.variants if other.cell == variant.cell)
+    every = tuple(sorted({target for other in cell for target in other.targets}))
+    if every == variant.targets:
+        return variant
+    return replace(variant, group=ALL, targets=every, kind="cuda")
+
+
+def sdist_maker(variant: Variant, plan: Plan) -> Variant:
+    """The variant whose settings make the sdist that this one's build is compared with.
+
+    A setup.py may list its CUDA sources only when it finds a toolkit, or only for some GPUs. So it
+    is always a CUDA variant, and the widest. Those of one CUDA version and torch share it.
+    """
+    like = variant if isinstance(variant, CudaVariant) else leading_variant(variant, plan)
+    if not isinstance(like, CudaVariant):
+        return like
+    alike = (v for v in _of_package(like, plan) if (v.cuda, v.torch) == (like.cuda, like.torch))
+    return max(alike, key=lambda other: len(other.targets))
+
+
+def leading_variant(variant: Variant, plan: Plan) -> Variant:
+    """The package's default variant, or else its first. Its sdist is the one to publish."""
+    own = _of_package(variant, plan)
+    return min(own, key=lambda other: other.kind != "default") if own else variant
+
+
+def _of_package(variant: Variant, plan: Plan) -> list[CudaVariant]:
+    return [v for v in plan.variants if isinstance(v, CudaVariant) and v.name == variant.name]

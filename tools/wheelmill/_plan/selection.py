@@ -14,7 +14,7 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import ALL, PURE
 from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._targets.versions import parse_torch
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 
 Scope = Literal["labelled", "pypi", "all"]
 _KINDS = {"labelled": ("cuda",), "pypi": ("default", PURE), "all": ("cuda", "default", PURE)}
@@ -71,9 +71,8 @@ class Selection:
             and (not platforms or wheel.platform in platforms)
         ]
         if not chosen:
-            raise InputError(
-                "no-wheels", f"No wheel matches --cuda, --variant and --platform. Found: {labels}."
-            )
+            message = f"No wheel matches --cuda, --variant and --platform. Found: {labels}."
+            raise InputError("no-wheels", message)
         return chosen
 
     def _of_packages(self, variants: list[Variant]) -> list[Variant]:
@@ -94,9 +93,8 @@ def _narrow(
     for value in wanted:
         if value not in offered:
             hint = suggest(str(value), map(str, offered)) if offered else "See `wheelmill plan`."
-            raise InputError(
-                "unknown-name", f"The plan has no {axis} '{value}' among the chosen wheels. {hint}"
-            )
+            message = f"The plan has no {axis} '{value}' among the chosen wheels. {hint}"
+            raise InputError("unknown-name", message)
     # The pure wheel has no CUDA version or platform to be told apart by.
     return [variant for variant in variants if not wanted or of(variant) in (*wanted, None)]
 

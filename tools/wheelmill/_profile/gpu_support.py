@@ -1,17 +1,18 @@
-"""A wheel's device code, in the units that load as one, and the driver that each needs."""
+"""A wheel's device code in the units that load as one, their drivers, and what a slice keeps."""
 
 import glob
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from wheelmill._targets import toolkits
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch, best_code, runs_on
+from wheelmill._targets.gpus import Arch, Target, best_code, runs_on
 from wheelmill._targets.libraries import cuda_major_of, is_toolkit
+from wheelmill._targets.toolkits import KNOWN_GPUS, gpus_named
 from wheelmill._wheel.facts import Facts, Fatbin, Image, Library, LooseCode, is_bundled, is_sample
 from wheelmill._wheel.record import GpuException
 
@@ -213,3 +214,33 @@ def toolkit_need(image: Image) -> DriverNeed | None:
         detail = f"the driver must compile its PTX, which is from {made_by}"
         return DriverNeed(toolkits.driver_for_ptx(image.toolkit), "ptx", detail)
     return DriverNeed(toolkits.driver_for_cubins(image.toolkit), "toolkit", f"{made_by} made it")
+
+
+def loaded_on(held: Collection[Target], gpu: Arch) -> set[Target]:
+    """What the driver may load. Between sm_100a, sm_100f and sm_100, the choice is left to it."""
+    best = best_code(held, gpu)
+    return {
+        code
+        for code in held
+        if best and (code.kind, code.arch.plain) == (best.kind, best.arch.plain)
+        if runs_on(code, gpu)
+    }
+
+
+def kept_in_slice(held: Collection[Target], promised: Collection[Target]) -> set[Target]:
+    kept = {code for gpu in gpus_named(promised) for code in loaded_on(held, gpu)}
+    for target in promised:
+        if target.kind == "ptx":
+            kept |= _for_later_gpus(held, target)
+    return kept
+
+
+def _for_later_gpus(held: Collection[Target], promised: Target) -> set[Target]:
+    # PTX with a suffix reaches no later GPU, so it keeps only a promise with that suffix.
+    suffixes = ("", promised.arch.suffix)
+    ptx = [code for code in held if code.kind == "ptx" and code.arch.suffix in suffixes]
+    if found := loaded_on(ptx, promised.arch):
+        return found
+    # The host code still launches a file that is for later GPUs alone, once it meets one.
+    later = (gpu for gpu in KNOWN_GPUS if runs_on(promised, gpu))
+    return {code for gpu in later for code in loaded_on(held, gpu)}

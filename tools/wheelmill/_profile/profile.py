@@ -14,10 +14,16 @@ from wheelmill._profile.coverage import Coverage, GpuSupport, SupportLevel
 from wheelmill._profile.gpu_support import declared_units, own_units
 from wheelmill._profile.symbols import torch_use
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import FUTURE_GPU, Arch, Target, best_code
+from wheelmill._targets.gpus import (
+    FUTURE_GPU,
+    Arch,
+    Target,
+    best_code,
+    format_targets,
+    parse_targets,
+)
 from wheelmill._targets.libraries import cuda_major_of, is_driver, stem
 from wheelmill._targets.platform import Platform, platforms_of, tagged_libc
-from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS, driver_for_ptx
 from wheelmill._targets.versions import allowed_pythons
 from wheelmill._wheel.facts import Facts, Library, is_sample

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, urlsplit, urlunsplit
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from wheelmill._base.errors import InputError
+from wheelmill._targets.versions import parse_version
 
 _PUBLISHED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:={1,3}|@)\s*(v?\d[\w.!+-]*)", re.ASCII)
 _URL = re.compile(r"(?i)(git\+)?(https?|ssh|git|file)://")
@@ -53,12 +53,7 @@ def parse_address(text: str, root: Path) -> Address:
     if text and (path := root / os.path.expanduser(text)).exists():  # noqa: PTH111
         return path.resolve()
     if published := _PUBLISHED.fullmatch(text):
-        try:
-            return Published(canonicalize_name(published[1]), str(Version(published[2])))
-        except InvalidVersion:
-            raise InputError(
-                "bad-version", f"'{published[2]}' is not a version. Write one like 1.0.0."
-            ) from None
+        return Published(canonicalize_name(published[1]), str(parse_version(published[2])))
     raise InputError(
         "cannot-read",
         f"{text} does not exist. Name a project's folder, its sdist, one published version as "
@@ -76,9 +71,8 @@ def inner_path(text: str, what: str) -> str:
     """A path that stays inside the folder that it starts from."""
     path = PurePosixPath(text.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts:
-        raise InputError(
-            "bad-value", f"The {what} '{text}' leaves the project. Write a path inside it."
-        )
+        message = f"The {what} '{text}' leaves the project. Write a path inside it."
+        raise InputError("bad-value", message)
     return "/".join(path.parts)
 
 
@@ -86,9 +80,8 @@ def _parse_git(text: str) -> GitAddress:
     try:
         parts = urlsplit(re.sub(r"(?i)^git\+", "", text))
     except ValueError:
-        raise InputError(
-            "bad-address", f"This is not a git address. Write one like {_GIT_EXAMPLE}."
-        ) from None
+        message = f"This is not a git address. Write one like {_GIT_EXAMPLE}."
+        raise InputError("bad-address", message) from None
     if parts.password or (parts.username and parts.scheme.startswith("http")):
         raise InputError(
             "login-in-address",
@@ -96,16 +89,13 @@ def _parse_git(text: str) -> GitAddress:
             "Remove that part, and give the login to git's credential helper.",
         )
     if parts.path.endswith(ARCHIVE_SUFFIXES):
-        raise InputError(
-            "bad-address",
-            f"{text} is a file, not a git repository. Download it, and give its path.",
-        )
+        message = f"{text} is a file, not a git repository. Download it, and give its path."
+        raise InputError("bad-address", message)
     path, _, revision = parts.path.partition("@")
     options = parse_qs(parts.fragment, keep_blank_values=True)
     if set(options) - {"subdirectory", "egg"} or parts.query or revision.startswith("-"):
-        raise InputError(
-            "bad-address", f"{text} is not a git address. Write one like {_GIT_EXAMPLE}."
-        )
+        message = f"{text} is not a git address. Write one like {_GIT_EXAMPLE}."
+        raise InputError("bad-address", message)
     subfolder = inner_path(options.get("subdirectory", [""])[0], "subdirectory")
     url = urlunsplit((parts.scheme, parts.netloc, path.rstrip("/"), "", ""))
     return GitAddress(url, revision or "HEAD", subfolder)

@@ -48,28 +48,24 @@ def read_document(path: Path) -> Document:
 
 def parse_document(content: bytes, path: Path) -> Document:
     if len(content) > _MAX_SIZE:
-        raise InputError(
-            "too-large", f"{path} is past the limit of 1 MB. Check that it is the matrix."
-        )
+        message = f"{path} is past the limit of 1 MB. Check that it is the matrix."
+        raise InputError("too-large", message)
     try:
         roots = [root for root in YAML(pure=True).compose_all(content) if not _is_null(root)]
     except MarkedYAMLError as error:
         raise _syntax_error(path, error) from None
     except (YAMLError, RecursionError) as error:
         cause = str(error).splitlines()[0]
-        raise InputError(
-            "bad-syntax", f"{path} is not YAML text in UTF-8 ({cause}). Save it so."
-        ) from None
+        message = f"{path} is not YAML text in UTF-8 ({cause}). Save it so."
+        raise InputError("bad-syntax", message) from None
     converter = _Converter(path)
     if len(roots) > 1:
-        raise converter.error(
-            "bad-syntax", roots[1], "a second document starts here. Remove the `---`."
-        )
+        message = "a second document starts here. Remove the `---`."
+        raise converter.error("bad-syntax", roots[1], message)
     data = converter.convert(roots[0], ()) if roots else None
     if not isinstance(data, dict):
-        raise InputError(
-            "bad-syntax", f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start."
-        )
+        message = f"{path}:1: expected `key: value` lines. `wheelmill init` writes a start."
+        raise InputError("bad-syntax", message)
     return Document(path, data, converter.lines)
 
 
@@ -108,9 +104,8 @@ class _Converter:
     def convert(self, node: Node, location: KeyPath) -> object:
         self._size += _SIZE_OF_A_VALUE + len(node.value)
         if self._size > _MAX_SIZE:
-            raise self.error(
-                "too-large", node, "written out, the aliases pass the limit of 1 MB. Use fewer."
-            )
+            message = "written out, the aliases pass the limit of 1 MB. Use fewer."
+            raise self.error("too-large", node, message)
         if len(location) > _MAX_DEPTH:
             raise self.error("too-large", node, "nested too deeply. Flatten it.")
         if isinstance(node, MappingNode):
@@ -127,14 +122,12 @@ class _Converter:
         mapping: dict[str, object] = {}
         for key_node, value_node in node.value:
             if not isinstance(key := key_node.value, str):
-                raise self.error(
-                    "bad-syntax", key_node, "a list or table stands here as a key. Write a word."
-                )
+                message = "a list or table stands here as a key. Write a word."
+                raise self.error("bad-syntax", key_node, message)
             if key in mapping:
                 first = self.lines[(*location, key)]
-                raise self.error(
-                    "duplicate", key_node, f"'{key}' is also on line {first}. Keep one of them."
-                )
+                message = f"'{key}' is also on line {first}. Keep one of them."
+                raise self.error("duplicate", key_node, message)
             mapping[key] = self._entry(key_node, value_node, (*location, key))
         if isinstance(merged := mapping.get("<<"), dict):
             del mapping["<<"]

@@ -12,9 +12,8 @@ from wheelmill._base.errors import ErrorCode, InputError, suggest
 from wheelmill._base.units import parse_size, split_words
 from wheelmill._project.document import KeyPath
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target
+from wheelmill._targets.gpus import Target, parse_targets
 from wheelmill._targets.platform import Platform, parse_platform
-from wheelmill._targets.spelling import parse_targets
 from wheelmill._targets.toolkits import parse_build_cuda
 from wheelmill._targets.versions import parse_python, parse_torch
 
@@ -68,16 +67,21 @@ class Section(Table):
         return {key: v for key, v in table.items() if v != "" or known[key].is_required()}
 
 
+def parsed(parse: Callable[[Any], T], value: object, *within: int) -> T:
+    """Hands a parser's complaint to pydantic, which knows where the value stands."""
+    try:
+        return parse(value)
+    except InputError as error:
+        raise problem(error.code, str(error), *within) from None
+
+
 def from_text(parse: Callable[[str], object], shown_as: object = str) -> PlainValidator:
     """`shown_as` is the type that an editor is told of."""
 
     def validate(value: object) -> object:
         if not isinstance(value, str):
             raise problem("bad-value", "Expected one value here, in quotes.")
-        try:
-            return parse(value)
-        except InputError as error:
-            raise problem(error.code, str(error)) from None
+        return parsed(parse, value)
 
     return PlainValidator(validate, json_schema_input_type=shown_as)
 
@@ -109,20 +113,14 @@ def _parse_range(text: str) -> SpecifierSet:
     try:
         return SpecifierSet(text)
     except InvalidSpecifier:
-        raise InputError(
-            "bad-version", f"'{text}' is not a version range. Write one like \">=2.9\"."
-        ) from None
+        message = f"'{text}' is not a version range. Write one like \">=2.9\"."
+        raise InputError("bad-version", message) from None
 
 
 def _target_list(value: object) -> tuple[Target, ...]:
     items = value if isinstance(value, list) and value else [value or ""]
-    targets: set[Target] = set()
-    for index, item in enumerate(items):
-        try:
-            targets.update(parse_targets(str(item)))
-        except InputError as error:
-            raise problem(error.code, str(error), index) from None
-    return tuple(sorted(targets))
+    lists = (parsed(parse_targets, str(item), index) for index, item in enumerate(items))
+    return tuple(sorted({target for targets in lists for target in targets}))
 
 
 Words = Annotated[tuple[T, ...], BeforeValidator(split_words)]

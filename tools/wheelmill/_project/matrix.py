@@ -63,8 +63,7 @@ def schema(file: AnyPath = SCHEMA_FILE) -> Written:
     """Write the JSON Schema by which an editor completes matrix.yaml."""
     path = Path(file, SCHEMA_FILE) if Path(file).is_dir() else Path(file)
     if path.exists() and f'"title": "{TITLE}"'.encode() not in path.read_bytes():
-        raise InputError(
-            "would-overwrite", f"{path} is there, and is not wheelmill's schema. Name another file."
-        )
+        message = f"{path} is there, and is not wheelmill's schema. Name another file."
+        raise InputError("would-overwrite", message)
     write_text(path, schema_text())
     return Written(path, f"Begin matrix.yaml with this line:\n\n{editor_comment(path)}")

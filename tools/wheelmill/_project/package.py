@@ -10,7 +10,6 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.git import Commit, read_commit
@@ -25,10 +24,10 @@ from wheelmill._project.pyproject import (
     read_toml,
 )
 from wheelmill._project.schema import PackageEntry
-from wheelmill._project.snapshot import Snapshot
+from wheelmill._project.snapshot import Tree, check_is_project
 from wheelmill._targets.platform import ANY_PLATFORM
+from wheelmill._targets.versions import parse_version
 from wheelmill._wheel.readers.distribution import read_headers
-from wheelmill._wheel.record import Recipe, Upstream
 from wheelmill._wheel.requirements import Requirements, without_torch
 
 
@@ -54,12 +53,7 @@ def read_identity(
         name, version = name or literals.get("name"), version or literals.get("version")
     if not name or not version:
         return None
-    try:
-        return Identity(canonicalize_name(name), Version(version).public)
-    except InvalidVersion:
-        raise InputError(
-            "bad-version", f"{folder}: '{version}' is not a version. Write one like 1.0.0."
-        ) from None
+    return Identity(canonicalize_name(name), parse_version(version).public)
 
 
 def _setup_literals(script: Path) -> dict[str, str]:
@@ -87,23 +81,6 @@ def _setup_literals(script: Path) -> dict[str, str]:
                 if keyword.arg and isinstance(value, ast.Constant) and type(value.value) is str:
                     literals[keyword.arg] = value.value
     return literals
-
-
-@dataclass(frozen=True)
-class Tree:
-    """A project's files on this machine, fetched and patched."""
-
-    folder: Path
-    root: Path | None = None  # the checkout that `folder` lies in, where wheelmill made that
-    upstream: Upstream | None = None  # None: it is the user's own project
-    recipe: Recipe | None = None  # what was laid over it
-    origin: Path | None = None  # the user's own folder, where `folder` is a copy of it
-    snapshot: Snapshot | None = None  # set once `folder` can no longer change
-    is_own: bool = False  # a matrix lists it by `path`, so its sdist is the user's concern
-
-    def in_users_words(self, message: str) -> str:
-        """With the user's own folder in place of its copy."""
-        return message.replace(str(self.folder), str(self.origin)) if self.origin else message
 
 
 @dataclass(frozen=True)
@@ -153,16 +130,6 @@ def load_package(place: Path | Tree, entry: PackageEntry | None = None) -> Packa
         raise InputError(error.code, tree.in_users_words(str(error))) from None
 
 
-def check_is_project(tree: Tree) -> None:
-    folder = tree.folder
-    if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
-        where = tree.upstream.source if tree.upstream else folder
-        raise InputError(
-            "not-a-project",
-            f"{where} has no pyproject.toml or setup.py. Name the project's folder.",
-        )
-
-
 def _granted_nothing(declared: Declarations) -> Declarations:
     """Somebody else's project may not choose which of the user's variables it sees."""
     test = declared.test.model_copy(update={"pass_env": ()})
@@ -177,13 +144,11 @@ def _load(tree: Tree, entry: PackageEntry | None) -> Package:
     declared = _granted_nothing(pyproject.declared) if tree.upstream else pyproject.declared
     declared = overlaid(declared, entry) if entry else declared
     if declared.torch_headers_only and declared.torch_abi != "stable":
-        raise InputError(
-            "conflict", f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.'
-        )
+        message = f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.'
+        raise InputError("conflict", message)
     if declared.pure and declared.triton:
-        raise InputError(
-            "conflict", f"{path}: a pure package has no precompiled Triton kernels. Drop one."
-        )
+        message = f"{path}: a pure package has no precompiled Triton kernels. Drop one."
+        raise InputError("conflict", message)
     project, build_requires = pyproject.project, pyproject.build_system.requires
 
     def parsed(texts: Iterable[str]) -> Requirements:

@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar, get_args
 
@@ -17,8 +18,7 @@ from wheelmill._base.errors import InputError, suggest
 from wheelmill._project import fields
 from wheelmill._project.fields import OneOrMore, Section, Size, Specifiers, Table, Words
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.spelling import for_cmake, for_nvcc, for_torch
+from wheelmill._targets.gpus import Target, for_cmake, for_nvcc, for_torch
 from wheelmill._wheel.record import EXCEPTION_KEYS, WAIVABLE, WAIVER_KEYS, GpuException, Waiver
 
 Adjustment = Literal[
@@ -63,9 +63,8 @@ TorchAbi = Literal["stable", "unstable", "none"]
 def check_placeholders(text: str) -> str:
     for found in _PLACEHOLDER.finditer(text):
         if found[1] not in _NAMES:
-            raise InputError(
-                "unknown-name", f"Unknown placeholder {found[0]}. {suggest(found[1], _NAMES)}"
-            )
+            message = f"Unknown placeholder {found[0]}. {suggest(found[1], _NAMES)}"
+            raise InputError("unknown-name", message)
     return text
 
 
@@ -83,12 +82,7 @@ def fill_placeholders(text: str, cuda: Cuda | None, targets: tuple[Target, ...])
 
 
 def _from_table(read: Callable[[object], object], keys: tuple[str, ...]) -> PlainValidator:
-    def validate(table: object) -> object:
-        try:
-            return read(table)
-        except InputError as error:
-            raise fields.problem(error.code, str(error)) from None
-
+    validate = partial(fields.parsed, read)
     return PlainValidator(validate, json_schema_input_type=dict[Literal[keys], str])  # type: ignore[valid-type]
 
 
@@ -97,17 +91,15 @@ def _waiver(table: object) -> Waiver:
     if (check := waiver.check.strip().lower().replace("_", "-")) not in WAIVABLE:
         alike = [name for name in WAIVABLE if ("/" in name) == ("/" in check)]
         what = "code" if "/" in check else "check"
-        raise InputError(
-            "unknown-name", f"There is no {what} '{waiver.check}'. {suggest(check, alike)}"
-        )
+        message = f"There is no {what} '{waiver.check}'. {suggest(check, alike)}"
+        raise InputError("unknown-name", message)
     return replace(waiver, check=check)
 
 
 def _checked_reason(text: str) -> str:
     if text.lower() in ("true", "false", "yes", "no", "on", "off", "1", "0"):
-        raise InputError(
-            "bad-value", "Write the reason why the package needs the driver, or remove this key."
-        )
+        message = "Write the reason why the package needs the driver, or remove this key."
+        raise InputError("bad-value", message)
     return text
 
 
@@ -115,9 +107,8 @@ def _checked_requirement(text: str) -> str:
     try:
         Requirement(text)
     except InvalidRequirement as error:
-        raise InputError(
-            "bad-value", f"'{text}' is not a requirement: {str(error).splitlines()[0]}."
-        ) from None
+        message = f"'{text}' is not a requirement: {str(error).splitlines()[0]}."
+        raise InputError("bad-value", message) from None
     return text
 
 
@@ -248,9 +239,8 @@ def read_toml(path: Path, model: type[_Model]) -> _Model:
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(
-            "cannot-read", f"Cannot read {path}: {error.strerror}. Check the path."
-        ) from None
+        message = f"Cannot read {path}: {error.strerror}. Check the path."
+        raise InputError("cannot-read", message) from None
     except (ValueError, RecursionError) as error:
         raise InputError("bad-syntax", f"{path} is not valid TOML: {error}. Correct it.") from None
     _check_table_names(path, tables)
@@ -270,6 +260,5 @@ def _check_table_names(path: Path, tables: Mapping[str, object]) -> None:
     for name in names:
         is_near = difflib.get_close_matches(name.split(".")[-1].lower(), ["wheelmill"], cutoff=0.88)
         if is_near and name != "tool.wheelmill":
-            raise InputError(
-                "unknown-key", f"{path}: nothing reads [{name}]. Did you mean [tool.wheelmill]?"
-            )
+            message = f"{path}: nothing reads [{name}]. Did you mean [tool.wheelmill]?"
+            raise InputError("unknown-key", message)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from pydantic_core.core_schema import ValidationInfo
 
@@ -25,11 +25,11 @@ from wheelmill._project.fields import (
 )
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch, Target
+from wheelmill._targets.gpus import Arch, Target, gpu_words, parse_targets
 from wheelmill._targets.hosting import check_template
 from wheelmill._targets.label import ALL, CUSTOM, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
-from wheelmill._targets.spelling import gpu_words, parse_targets
+from wheelmill._targets.versions import parse_version
 
 PYPI_NAMES = ("pypi", "testpypi")
 PAGES = "pages"
@@ -63,15 +63,6 @@ def _parse_gpu(text: str) -> Arch:
     return first
 
 
-def _parse_version(text: str) -> Version:
-    try:
-        return Version(text)
-    except InvalidVersion:
-        raise InputError(
-            "bad-version", f"'{text}' is not a version. Write one like 2026.1."
-        ) from None
-
-
 class RepositorySection(Section):
     url: Annotated[str, _address_or(*PYPI_NAMES)]
     simple: Annotated[str, _address_or()] | None = None
@@ -83,9 +74,8 @@ class RepositorySection(Section):
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         if self.url in PYPI_NAMES and self.rules != "pypi":
-            raise fields.problem(
-                "conflict", "PyPI enforces its own rules. Remove this key.", "rules"
-            )
+            message = "PyPI enforces its own rules. Remove this key."
+            raise fields.problem("conflict", message, "rules")
         return self
 
 
@@ -99,7 +89,7 @@ class IndexSection(Section):
     url: Annotated[str, _address_or(PAGES)] | None = None
     files: Annotated[str, fields.one_of("beside", "github")] = "beside"
     auto: bool = True
-    first: Annotated[Version, fields.from_text(_parse_version)] | None = None
+    first: Annotated[Version, fields.from_text(parse_version)] | None = None
 
 
 class GpuDemand(Section):
@@ -112,7 +102,7 @@ class GpuDemand(Section):
 
 class ReleaseSection(Section):
     tag: Annotated[str, _TAG] = "v{version}"
-    version: Annotated[Version, fields.from_text(_parse_version)] | None = None
+    version: Annotated[Version, fields.from_text(parse_version)] | None = None
     repository: Annotated[RepositorySection | None, fields.short_for("url")] = None
     github: Annotated[GithubSection | None, fields.short_for("state")] = None
     index: Annotated[IndexSection | None, fields.short_for("folder")] = None
@@ -134,16 +124,12 @@ def _cudas_by_platform(value: Any) -> Any:
     seen: dict[Platform, object] = {}
     for name, cudas in value.items():
         if cudas == []:
-            raise problem(
-                "bad-value",
-                f"{name} has no CUDA version. List some, write all, or remove it.",
-                name,
-            )
+            message = f"{name} has no CUDA version. List some, write all, or remove it."
+            raise problem("bad-value", message, name)
         with suppress(InputError):  # an unknown name gets its error later
             if seen.setdefault(parse_platform(name), cudas) != cudas:
-                raise problem(
-                    "duplicate", f"{parse_platform(name)} is listed twice. Keep one of them.", name
-                )
+                message = f"{parse_platform(name)} is listed twice. Keep one of them."
+                raise problem("duplicate", message, name)
     return {name: [] if str(cudas).lower() == ALL else cudas for name, cudas in value.items()}
 
 
@@ -160,9 +146,8 @@ class PackageEntry(Declarations):
     @model_validator(mode="after")
     def _check_place(self) -> Self:
         if bool(self.path) == bool(self.source):
-            raise problem(
-                "conflict", "Give either 'path', a folder, or 'source', like NAME==VERSION."
-            )
+            message = "Give either 'path', a folder, or 'source', like NAME==VERSION."
+            raise problem("conflict", message)
         return self
 
 
@@ -189,9 +174,8 @@ class Exclusion(Section):
     def _check_lists(cls, table: Any) -> Any:
         for key, value in table.items() if isinstance(table, dict) else ():
             if not split_words(value):
-                raise problem(
-                    "bad-value", f"'{key}' is empty. List what to exclude, or remove the key.", key
-                )
+                message = f"'{key}' is empty. List what to exclude, or remove the key."
+                raise problem("bad-value", message, key)
         return table
 
 
@@ -243,18 +227,16 @@ class Spec(Section):
                 raise problem("bad-value", f"'{key}' is empty. List at least one.", key)
         for index, cuda in enumerate(self.cuda):
             if cuda in self.cuda[:index]:
-                raise problem(
-                    "duplicate", f"CUDA {cuda} is listed twice. Remove one.", "cuda", index
-                )
+                message = f"CUDA {cuda} is listed twice. Remove one."
+                raise problem("duplicate", message, "cuda", index)
         for name, targets in self.groups.items():
             self._check_group(name, targets)
         for platform, versions in self.platforms.items():
             self._check_names(versions, (), "platforms", str(platform))
         for index, exclusion in enumerate(self.exclude):
             if not exclusion.model_fields_set:
-                raise problem(
-                    "bad-value", "This would exclude every wheel. Add a key.", "exclude", index
-                )
+                message = "This would exclude every wheel. Add a key."
+                raise problem("bad-value", message, "exclude", index)
             self._check_names(exclusion.cuda, exclusion.groups, "exclude", index)
         if self.default:
             self._check_names((self.default.cuda,), (self.default.group,), "default")
@@ -280,9 +262,8 @@ class Spec(Section):
         """Users choose a wheel by its label, so the name that goes there must be true."""
         label = Label.of(self.cuda[0], name, targets, None)
         if name in (CUSTOM, PURE) or (name == ALL and len(self.groups) > 1):
-            raise problem(
-                "bad-value", f"'{name}' names {_RESERVED[name]}. Rename this group.", "gpus", name
-            )
+            message = f"'{name}' names {_RESERVED[name]}. Rename this group."
+            raise problem("bad-value", message, "gpus", name)
         if lacking := label.gpus_left_out_of(targets):
             message = f"The name {name} promises GPU {lacking[0]}, on which this list does not run."
             raise problem("conflict", f"{message} Add that GPU, or rename the group.", "gpus", name)

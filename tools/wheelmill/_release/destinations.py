@@ -6,14 +6,15 @@ from pathlib import Path
 
 from wheelmill._base.calls import Reporter
 from wheelmill._index.auto import auto_files_of_release
-from wheelmill._index.entry import METADATA_SUFFIX
+from wheelmill._index.catalog import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import Api, find_repository
 from wheelmill._release.github import GithubRelease
 from wheelmill._release.model import Check, Destination, Release, Survey
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
-from wheelmill._wheel.dist import DistFile, read_metadata
+from wheelmill._wheel.evidence import DistFile
+from wheelmill._wheel.pack import read_metadata
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.http import UnreachableError, attempts
 from wheelmill._base.units import format_size
-from wheelmill._index.entry import Entry
+from wheelmill._index.catalog import Entry
 from wheelmill._release import gh
 from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._targets.hosting import GITHUB_MAX_SIZE
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 
 _MAX_ASSETS = 1000
 _DOWNLOAD_PATIENCE = 300  # seconds

@@ -10,10 +10,9 @@ from typing import Protocol
 from packaging.version import Version
 
 from wheelmill._base.git import Commit
-from wheelmill._index.entry import Entry
+from wheelmill._index.catalog import Entry
 from wheelmill._plan.variant import Variant
-from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import Outcome
+from wheelmill._wheel.evidence import DistFile, Outcome
 
 
 @dataclass(frozen=True)

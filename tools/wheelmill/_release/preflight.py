@@ -11,19 +11,24 @@ from packaging.version import Version
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.http import UnreachableError
-from wheelmill._index.entry import Entry
+from wheelmill._index.catalog import Entry
 from wheelmill._profile.changes import Loss, compare
 from wheelmill._project.schema import ReleaseSection
-from wheelmill._release.contents import check_tag, check_with_twine, commit_problems, file_problems
+from wheelmill._release.contents import (
+    check_tag,
+    check_with_twine,
+    commit_problems,
+    evidence_problems,
+    file_problems,
+)
 from wheelmill._release.destinations import Destinations
-from wheelmill._release.evidence import evidence_problems
 from wheelmill._release.model import Check, Destination, Release
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._release.unlisted import has_earlier_release, keep_unlisted
-from wheelmill._targets.label import WheelName
+from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.label import wheels_among
 from wheelmill._targets.platform import ANY_PLATFORM, parse_platform, platforms_of
-from wheelmill._targets.spelling import parse_targets
 
 
 @dataclass
@@ -148,11 +153,9 @@ def _insisted_on(check: Check) -> Check:
 def previous_release(files: Iterable[str], package: str, version: Version) -> list[str]:
     """The wheels of the last release before `version`. Pre-releases count if there is no other."""
     releases: dict[Version, list[str]] = {}
-    for file in files:
-        with suppress(ValueError):  # not a wheel
-            wheel = WheelName.parse(file)
-            if wheel.name == package and wheel.release < version and not wheel.is_auto:
-                releases.setdefault(wheel.release, []).append(file)
+    for file, wheel in wheels_among(files).items():
+        if wheel.name == package and wheel.release < version and not wheel.is_auto:
+            releases.setdefault(wheel.release, []).append(file)
     last = max(releases, key=lambda release: (not release.is_prerelease, release), default=None)
     return releases[last] if last else []
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from wheelmill._base.calls import Reporter, Result
 from wheelmill._plan.plan import Plan
-from wheelmill._release.contents import read_release
+from wheelmill._release.contents import never_run_on_a_gpu, read_release
 from wheelmill._release.destinations import Destinations, open_destinations
-from wheelmill._release.evidence import never_run_on_a_gpu
 from wheelmill._release.model import Check, Destination
 from wheelmill._release.preflight import Preflight
 

@@ -11,7 +11,8 @@ from packaging.utils import canonicalize_name, canonicalize_version
 from pypi_simple import DistributionPackage
 
 from wheelmill._base.errors import suggest
-from wheelmill._wheel.dist import DistFile, read_metadata
+from wheelmill._wheel.evidence import DistFile
+from wheelmill._wheel.pack import read_metadata
 
 _OPEN_FOR = timedelta(days=14)
 _MAX_SUMMARY = 512

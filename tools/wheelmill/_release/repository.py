@@ -23,14 +23,14 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.http import attempts
 from wheelmill._base.process import run
 from wheelmill._base.units import format_size
-from wheelmill._index.entry import Entry
+from wheelmill._index.catalog import Entry
 from wheelmill._project.schema import RepositorySection
 from wheelmill._release import pypi_rules
 from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._release.simple import Links, LoginNeededError, is_same_server, read_links
 from wheelmill._targets.hosting import PYPI_MAX_SIZE
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
 _SITES = {

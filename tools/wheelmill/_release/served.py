@@ -11,8 +11,7 @@ from wheelmill._base.calls import Redacting, Reporter, Result, public
 from wheelmill._base.errors import InputError, StepError, WheelmillError, listing
 from wheelmill._base.files import AnyPath
 from wheelmill._base.http import attempts
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
-from wheelmill._index.entry import Entry
+from wheelmill._index.catalog import CATALOG_FILE, Catalog, Entry, merged, read_catalog
 from wheelmill._release.simple import read_links
 
 # GitHub Pages lets its caches keep a page for ten minutes.
@@ -38,9 +37,8 @@ def confirm(
     if not (catalog := read_catalog(Path(site))):
         raise InputError("no-index", f"{site} holds no index. Name the folder that was deployed.")
     if not (url := as_folder(check_address(url)) if url else catalog.url):
-        raise InputError(
-            "bad-usage", f"{site} does not say where it is served. Give that as --url."
-        )
+        message = f"{site} does not say where it is served. Give that as --url."
+        raise InputError("bad-usage", message)
     confirm_served(catalog, url, wait, Redacting(reporter))
     return Confirmation(True, url, len(catalog.wheels))
 

@@ -8,12 +8,20 @@ from wheelmill._base.addresses import as_folder
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import CATALOG_FILE, REBUILD, Catalog, merged, read_catalog
-from wheelmill._index.entry import Entry, read_auto_entry, read_entry
+from wheelmill._index.catalog import (
+    CATALOG_FILE,
+    REBUILD,
+    Catalog,
+    Entry,
+    merged,
+    read_auto_entry,
+    read_catalog,
+    read_entry,
+)
 from wheelmill._index.site import gather_files, linked_to, write_site
 from wheelmill._project.schema import PAGES, IndexSection
 from wheelmill._release.model import Release, Survey
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 
 _PAGES_SITE_LIMIT = 10**9
 

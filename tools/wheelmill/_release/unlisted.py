@@ -1,24 +1,23 @@
 """Releases that other destinations hold and the index lacks, as after a failed deployment."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from packaging.version import Version
 
 from wheelmill._base.calls import Reporter
-from wheelmill._index.entry import Entry
+from wheelmill._index.catalog import Entry
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.model import Check, Release, Store, fetched
 from wheelmill._release.static_index import StaticIndex
-from wheelmill._targets.label import WheelName
-from wheelmill._wheel.dist import DistFile
+from wheelmill._targets.label import WheelName, wheels_among
+from wheelmill._wheel.evidence import DistFile
 
 
 def has_earlier_release(release: Release, destinations: Destinations) -> bool:
     """One that wheelmill built. What a project published before that was never in an index."""
     for store in _stores(destinations):
-        wheels = _wheels(destinations.surveys[store.name].other_files)
+        wheels = wheels_among(destinations.surveys[store.name].other_files)
         ours = [file for file in wheels if wheels[file].name in release.packages]
         if ours:
             with fetched(store, max(ours, key=lambda file: wheels[file].release)) as newest:
@@ -67,14 +66,6 @@ def _stores(destinations: Destinations) -> list[Store]:
     return [store for store in stores if store and store.name in destinations.surveys]
 
 
-def _wheels(files: Iterable[str]) -> dict[str, WheelName]:
-    wheels = {}
-    for file in files:
-        with suppress(ValueError):  # not a wheel
-            wheels[file] = WheelName.parse(file)
-    return wheels
-
-
 def _since_the_index_began(
     listed: Collection[Entry], store: Store, files: Iterable[str]
 ) -> Iterator[tuple[str, WheelName]]:
@@ -83,7 +74,7 @@ def _since_the_index_began(
     for known in (entry.wheel for entry in listed):
         first[known.name] = min(known.release, first.get(known.name, known.release))
     has_begun = False
-    for file, wheel in _wheels(files).items():
+    for file, wheel in wheels_among(files).items():
         has_begun |= store.lists_oldest_first and file in names
         if has_begun or (wheel.name in first and wheel.release >= first[wheel.name]):
             yield file, wheel

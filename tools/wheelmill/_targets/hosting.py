@@ -26,9 +26,8 @@ def fill_address(template: str, torch: str, cuda: Cuda | None) -> str:
 
     def value(found: re.Match[str]) -> str:
         if found[1] not in values:
-            raise InputError(
-                "unknown-name", f"Unknown placeholder {found[0]}. {suggest(found[1], values)}"
-            )
+            message = f"Unknown placeholder {found[0]}. {suggest(found[1], values)}"
+            raise InputError("unknown-name", message)
         return values[found[1]]
 
     return _PLACEHOLDER.sub(value, template).rstrip("/")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -157,3 +158,11 @@ class WheelName:
 
     def is_another_version_of(self, other: "WheelName") -> bool:
         return (self.name, self.label, self.tags) == (other.name, other.label, other.tags)
+
+
+def wheels_among(files: Iterable[str]) -> dict[str, WheelName]:
+    wheels = {}
+    for file in files:
+        with suppress(ValueError):
+            wheels[file] = WheelName.parse(file)
+    return wheels

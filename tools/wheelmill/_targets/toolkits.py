@@ -7,9 +7,8 @@ from typing import Literal
 
 from wheelmill._base.errors import InputError, listing
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import MODEL_OF, Arch, Target, runs_on
+from wheelmill._targets.gpus import MODEL_OF, Arch, Target, parse_targets, runs_on
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
-from wheelmill._targets.spelling import parse_targets
 
 _OLDEST_TRITON = "3.5"
 # From this version on, its assembler for some GPUs is CUDA 13's, whose cubins need driver 580.
@@ -94,10 +93,8 @@ def parse_build_cuda(text: str) -> Cuda:
             f"driver {driver_for_cubins(oldest)}.",
         )
     cause = "names no minor version" if cuda.minor is None else "is no release of NVIDIA's"
-    raise InputError(
-        "bad-cuda",
-        f"CUDA '{text}' {cause}. Use {', '.join(map(str, BUILD_TOOLKITS))}, or a later one.",
-    )
+    message = f"CUDA '{text}' {cause}. Use {', '.join(map(str, BUILD_TOOLKITS))}, or a later one."
+    raise InputError("bad-cuda", message)
 
 
 def gcc_for(cuda: Cuda, *, is_cross: bool) -> int:

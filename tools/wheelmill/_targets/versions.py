@@ -9,6 +9,7 @@ from functools import reduce
 from packaging.ranges import VersionRange
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
+from packaging.version import InvalidVersion, Version
 
 from wheelmill._base.errors import InputError
 
@@ -23,13 +24,11 @@ def parse_python(text: str) -> str:
     """Such as 3.12, or 3.14t for the free-threaded build."""
     match = re.fullmatch(r"(?:cp|py|python ?)?3\.?([1-9][0-9])(?:\.[0-9]+)?(t?)", text.lower())
     if not match:
-        raise InputError(
-            "bad-version", f"'{text}' is not a Python version from 3.10 on. Write one like 3.12."
-        )
+        message = f"'{text}' is not a Python version from 3.10 on. Write one like 3.12."
+        raise InputError("bad-version", message)
     if match[2] and int(match[1]) < _FIRST_FREE_THREADED_MINOR:
-        raise InputError(
-            "bad-version", f"Python 3.{match[1]} has no free-threaded build. Use 3.13t or later."
-        )
+        message = f"Python 3.{match[1]} has no free-threaded build. Use 3.13t or later."
+        raise InputError("bad-version", message)
     return f"3.{match[1]}{match[2]}"
 
 
@@ -106,3 +105,12 @@ def choose_python(allowed: VersionRange, preferred: str) -> str | None:
     choices = (preferred, *PYTHONS[PYTHONS.index(OLDEST_PYTHON) :])
     # Its latest patch release is the one that gets installed.
     return next((python for python in choices if f"{python}.99" in allowed), None)
+
+
+def parse_version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise InputError(
+            "bad-version", f"'{text}' is not a version. Write one like 1.0.0."
+        ) from None

@@ -25,8 +25,7 @@ from wheelmill._testing.torch_choice import NoTorchError
 from wheelmill._testing.trial import Trial
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.toolchain import Toolchain
-from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import Evidence, load_evidence, path_of, save_evidence
+from wheelmill._wheel.evidence import DistFile, Evidence, load_evidence, path_of, save_evidence
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from wheelmill._toolchain.envs import create_venv, torch_layer, write_excludes
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import TorchBuild
 from wheelmill._toolchain.uv import FindPython, NotOnIndexError, run_uv, target_options
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 
 
 @dataclass(frozen=True)

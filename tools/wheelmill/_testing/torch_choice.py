@@ -20,7 +20,7 @@ from wheelmill._toolchain.torch_index import (
     choose_torch,
     indexes_for,
 )
-from wheelmill._wheel.dist import DistFile
+from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.requirements import names_torch
 
 

@@ -23,8 +23,7 @@ from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import best_code
 from wheelmill._targets.platform import Platform
 from wheelmill._testing.sandbox import Sandbox
-from wheelmill._wheel.dist import DistFile
-from wheelmill._wheel.evidence import Evidence, Level, Outcome
+from wheelmill._wheel.evidence import DistFile, Evidence, Level, Outcome
 from wheelmill._wheel.facts import Facts, installed_path
 from wheelmill._wheel.requirements import requirement_for
 

@@ -24,9 +24,8 @@ def solve(need: Need, cache: Cache) -> Pin:
         _git("clone", "--bare", "--filter=tree:0", "--", url, folder, what=f"Reading {url}")
         commit = git_output(Path(folder), "rev-parse", "--verify", "-q", f"{revision}^{{commit}}")
     if not commit:
-        raise InputError(
-            "bad-address", f"{url} has no branch, tag or commit '{revision}'. Correct the address."
-        )
+        message = f"{url} has no branch, tag or commit '{revision}'. Correct the address."
+        raise InputError("bad-address", message)
     return Pin("commit", commit, read_source(_checkout(need, commit, cache), ()).sha256)
 
 

@@ -13,8 +13,7 @@ from tomlkit.items import InlineTable
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import write_text
 from wheelmill._base.stored import StoredFormat
-from wheelmill._targets.gpus import Arch
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import Arch, parse_targets
 
 LOCK_FILE = "wheelmill.lock"
 _FORMAT = StoredFormat(

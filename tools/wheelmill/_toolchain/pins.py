@@ -49,9 +49,8 @@ class Pins:
             return solution
         if self._lock and self.is_strict and self._should_hold(need):
             state = "is out of date for" if need.key in self._locked else "does not pin"
-            raise InputError(
-                "stale-lock", f"{self._lock} {state} {need.key}. Run `wheelmill lock`."
-            )
+            message = f"{self._lock} {state} {need.key}. Run `wheelmill lock`."
+            raise InputError("stale-lock", message)
 
         if self._lock and need not in self._noted:
             self._noted.add(need)

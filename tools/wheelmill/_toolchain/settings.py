@@ -35,10 +35,8 @@ def _check_channel(text: str) -> str:
     if is_address(text):
         check_address(split_login(text)[0])
     elif re.match(r"(\w+://)?[^/]+@", text):
-        raise InputError(
-            "login-in-address",
-            "Only an address that starts with https:// or http:// takes a login.",
-        )
+        message = "Only an address that starts with https:// or http:// takes a login."
+        raise InputError("login-in-address", message)
     return text
 
 
@@ -98,9 +96,8 @@ def _read_dotenv(file: Path) -> dict[str, str]:
     known = [field.alias for field in Settings.model_fields.values() if field.alias]
     for name in values:
         if name.startswith("WHEELMILL_") and name not in known:
-            raise InputError(
-                "unknown-key", f"{file}: unknown setting {name}. {suggest(name, known)}"
-            )
+            message = f"{file}: unknown setting {name}. {suggest(name, known)}"
+            raise InputError("unknown-key", message)
     return values
 
 

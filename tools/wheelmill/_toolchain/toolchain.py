@@ -11,9 +11,8 @@ from pathlib import Path
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import write_text
 from wheelmill._base.process import run
-from wheelmill._targets.gpus import Arch
+from wheelmill._targets.gpus import Arch, format_targets, parse_targets
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._toolchain.lockfile import NvccAnswers
 
 _CUDA_ERROR_STUB_LIBRARY = 34

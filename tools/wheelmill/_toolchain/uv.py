@@ -182,9 +182,8 @@ def find_sdist(requirement: str) -> RemoteFile:
         raise StepError(f"{error}\nCheck the name and the version.") from None
     sdist = package.get("sdist", {})
     if "url" not in sdist or "sha256" not in sdist.get("hashes", {}):
-        raise InputError(
-            "no-sdist", f"The index has no sdist of {requirement}. Give its git address instead."
-        )
+        message = f"The index has no sdist of {requirement}. Give its git address instead."
+        raise InputError("no-sdist", message)
     return RemoteFile(package["version"], sdist["url"], sdist["hashes"]["sha256"])
 
 

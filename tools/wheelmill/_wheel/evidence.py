@@ -1,4 +1,4 @@
-"""What was shown about a file, kept against its SHA-256.
+"""The files in dist/, and what was shown about each, kept against its SHA-256.
 
 Each result is a file of its own under dist/.evidence/, so that results from several machines
 merge by copying. A result stands until a later test, in the same place, does at least as much.
@@ -7,14 +7,19 @@ merge by copying. A result stands until a later test, in the same place, does at
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, TypeAdapter
 
-from wheelmill._base.errors import listing
-from wheelmill._base.files import digest, write_text
+from wheelmill._base.errors import InputError, StepError, listing
+from wheelmill._base.files import digest, sha256_file, write_text
 from wheelmill._base.stored import StoredFormat
+from wheelmill._targets.platform import Platform
+from wheelmill._wheel.facts import Distribution, Facts
+from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.record import BuildRecord
 
 EVIDENCE_FOLDER = ".evidence"
 _FORMAT = StoredFormat(1, "Delete it and test again.")
@@ -155,3 +160,57 @@ def outcome_at(results: Iterable[Evidence], level: Level) -> Outcome | None:
     outcomes = {result.outcome for result in results if result.level == level}
     worst_first: tuple[Outcome, ...] = ("failed", "passed", "skipped")
     return next((outcome for outcome in worst_first if outcome in outcomes), None)
+
+
+@dataclass(frozen=True)
+class DistFile:
+    path: Path
+    sha256: str
+    size: int
+    results: tuple[Evidence, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not path.is_file():
+            raise InputError("cannot-read", f"There is no file {path}. Check the path.")
+        sha256 = sha256_file(path)
+        return cls(path, sha256, path.stat().st_size, tuple(load_evidence(path.parent, sha256)))
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def facts(self) -> Facts:
+        return read_facts(self.path)
+
+    @property
+    def distribution(self) -> Distribution:
+        if not self.facts.distribution:
+            raise InputError("wrong-file", f"{self.path} is not a wheel. Name one.")
+        return self.facts.distribution
+
+    @property
+    def record(self) -> BuildRecord:
+        if not self.facts.record:
+            message = f"{self.path} was not built by wheelmill. Move it away, or rebuild it."
+            raise InputError("wrong-file", message)
+        return self.facts.record
+
+    @property
+    def platform(self) -> Platform:
+        return self.distribution.platforms[0]
+
+    def outcome_at(self, level: Level) -> Outcome | None:
+        return outcome_at(self.results, level)
+
+    def require_unchanged(self) -> None:
+        if sha256_file(self.path) != self.sha256:
+            raise StepError(f"{self.name} changed after it was checked. Test it, and run again.")
+
+
+def read_wheels(dist: Path) -> list[DistFile]:
+    if not (wheels := sorted(dist.glob("*.whl"))):
+        message = f"There are no wheels in {dist}. Build some, or name their folder."
+        raise InputError("no-wheels", message)
+    return list(map(DistFile.read, wheels))

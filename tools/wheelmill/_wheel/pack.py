@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from wheelmill._base.errors import InputError
 from wheelmill._base.files import EPOCH, normal_mode
 
 _CHUNK = 2**20
@@ -106,3 +107,13 @@ def member_hashes(wheel: Path) -> dict[str, str]:
                 with archive.open(name) as member:
                     hashes[name] = hashlib.file_digest(member, "sha256").hexdigest()  # type: ignore[call-overload]
     return hashes
+
+
+def read_metadata(wheel: Path) -> bytes:
+    """The exact bytes, since installers check them against the hash on the page."""
+    with zipfile.ZipFile(wheel) as archive:
+        names = [n for n in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)]
+        if len(names) != 1:
+            message = f"{wheel} has {len(names)} METADATA files, not one. Rebuild it."
+            raise InputError("damaged-file", message)
+        return archive.read(names[0])

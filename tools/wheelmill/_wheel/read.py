@@ -24,11 +24,16 @@ from wheelmill._wheel.facts import (
     TritonFolder,
     Unread,
 )
-from wheelmill._wheel.readers.bounded import CorruptError, printable
 from wheelmill._wheel.readers.content import CudaSource, UnpackedSize, read_content
 from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
 from wheelmill._wheel.readers.installation import read_installation
-from wheelmill._wheel.readers.members import Member, disk_members, wheel_members
+from wheelmill._wheel.readers.members import (
+    CorruptError,
+    Member,
+    disk_members,
+    printable,
+    wheel_members,
+)
 from wheelmill._wheel.readers.python import PythonSources
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
@@ -47,9 +52,8 @@ def read_subject(text: str) -> Facts:
     if not path.exists() and _DISTRIBUTION_NAME.fullmatch(text) and not _FILE_NAME.search(text):
         return read_installed(text)
     if wheels := wheels_in(text):
-        raise InputError(
-            "ambiguous", f"{text} is a folder of wheels. Name one, such as {wheels[0]}."
-        )
+        message = f"{text} is a folder of wheels. Name one, such as {wheels[0]}."
+        raise InputError("ambiguous", message)
     return read_facts(path)
 
 
@@ -80,9 +84,8 @@ def read_facts(path: Path) -> Facts:
         facts = _read_members(path.name, "library", members)
         if not facts.libraries:
             found = next((unread.reason for unread in facts.unread), "of no known kind")
-            raise InputError(
-                "wrong-file", f"it is {found}. Name a wheel, an ELF or PE library, or a folder."
-            )
+            message = f"it is {found}. Name a wheel, an ELF or PE library, or a folder."
+            raise InputError("wrong-file", message)
         return facts
 
 
@@ -101,10 +104,8 @@ def read_installed(name: str) -> Facts:
     with _explained(name):
         record = distribution.read_text("RECORD")
         if record is None:
-            raise InputError(
-                "damaged-file",
-                "its installer left no RECORD of its files. Name its folder instead.",
-            )
+            message = "its installer left no RECORD of its files. Name its folder instead."
+            raise InputError("damaged-file", message)
         sites = [Path(str(distribution.locate_file(""))), *map(Path, sys.path)]
         return _read_listed(f"{name} {distribution.version}", sites, record.encode())
 
@@ -137,9 +138,8 @@ def _explained(name: str) -> Iterator[None]:
         raise InputError(error.code, f"{start}: {error}") from None
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         where = "" if error.filename == name else f" ({printable(str(error.filename))})"
-        raise InputError(
-            "cannot-read", f"{start}: {error.strerror}{where}. Check the path."
-        ) from None
+        message = f"{start}: {error.strerror}{where}. Check the path."
+        raise InputError("cannot-read", message) from None
 
 
 def _read_members(

@@ -7,9 +7,8 @@ from typing import Any, Self
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.stored import StoredFormat
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target
+from wheelmill._targets.gpus import Target, format_targets, parse_targets
 from wheelmill._targets.label import Label
-from wheelmill._targets.spelling import format_targets, parse_targets
 
 RECORD_FILE = "wheelmill.json"
 # The checks, in the order in which they run, and the kinds of finding that each has. A finding's
@@ -69,14 +68,11 @@ class GpuException:
         """Read one `[[tool.wheelmill.gpu-exceptions]]` table, or its copy in a record."""
         table = _texts(table, EXCEPTION_KEYS, "a GPU exception")
         if table.keys().isdisjoint(_EXCEPTION_SELECTORS) or not {"gpus", "reason"} <= table.keys():
-            raise InputError(
-                "missing-key",
-                "A GPU exception needs gpus, a reason, and a library, a source or a kernel.",
-            )
+            message = "A GPU exception needs gpus, a reason, and a library, a source or a kernel."
+            raise InputError("missing-key", message)
         if "cuda" in table and "library" not in table:
-            raise InputError(
-                "missing-key", "'cuda' in a GPU exception is about a whole library. Name one."
-            )
+            message = "'cuda' in a GPU exception is about a whole library. Name one."
+            raise InputError("missing-key", message)
         selectors = {key: table[key] for key in _EXCEPTION_SELECTORS if key in table}
         cuda = Cuda.parse(table["cuda"]) if "cuda" in table else None
         return cls(parse_targets(table["gpus"]), table["reason"], **selectors, cuda=cuda)
@@ -101,9 +97,8 @@ class Waiver:
         texts = _texts(table, WAIVER_KEYS, "a waiver")
         named = [texts.pop(key) for key in ("code", "check") if key in texts]
         if len(named) != 1 or "reason" not in texts:
-            raise InputError(
-                "missing-key", "A waiver needs a reason, and either a code or a check."
-            )
+            message = "A waiver needs a reason, and either a code or a check."
+            raise InputError("missing-key", message)
         return cls(named[0], **texts)
 
     def to_table(self) -> dict[str, str]:
@@ -112,9 +107,8 @@ class Waiver:
 
 def _texts(table: object, keys: Sequence[str], what: str) -> dict[str, str]:
     if not isinstance(table, Mapping):
-        raise InputError(
-            "bad-value", f"{what[0].upper()}{what[1:]} must be a table, with a reason."
-        )
+        message = f"{what[0].upper()}{what[1:]} must be a table, with a reason."
+        raise InputError("bad-value", message)
     for key, value in table.items():
         if key not in keys:
             raise InputError("unknown-key", f"Unknown key '{key}' in {what}. {suggest(key, keys)}")

@@ -6,9 +6,9 @@ from typing import Any
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.stored import StoredFormat
-from wheelmill._targets.spelling import parse_targets
+from wheelmill._targets.gpus import parse_targets
 from wheelmill._wheel.facts import TritonCubin, TritonFolder
-from wheelmill._wheel.readers.bounded import printable
+from wheelmill._wheel.readers.members import printable
 
 # The launcher, which cannot import this module, has these names too.
 MANIFEST_FILE = "triton-kernels.json"

@@ -20,8 +20,7 @@ def test_only_compiled_wheels_follow_the_choice(project, toolbox, name, tmp_path
     monkeypatch.setenv("PATH", str(tmp_path))
     variants = make_plan(load_matrix(project / "matrix.yaml")).variants
     variants = [variant for variant in variants if variant.platform != WINDOWS]
-    engines = choose_engine(name, variants, toolbox)
-    chosen = {(v.tag, engines[v.wheel].name.split()[0]) for v in variants}
+    chosen = {(v.tag, choose_engine(name, v, toolbox).name.split()[0]) for v in variants}
     assert chosen == {("py3-none-manylinux_2_28_x86_64", name), ("py3-none-any", "pure")}
 
 

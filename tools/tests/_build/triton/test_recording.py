@@ -7,7 +7,7 @@ import pytest
 
 from helpers.precompiling import answer_of, import_afresh, precompile, write_package
 from wheelmill._base.errors import StepError
-from wheelmill._build.triton.shipment import Shipment
+from wheelmill._build.triton import Shipment
 from wheelmill._targets.gpus import Arch
 
 torch = pytest.importorskip("torch")

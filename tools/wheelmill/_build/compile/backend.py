@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import psutil
 from build import BuildBackendException, BuildException, ProjectBuilder
@@ -23,6 +23,7 @@ from wheelmill._base.process import run
 from wheelmill._build.compile.hints import cpu_only_message, with_hints
 from wheelmill._build.compile.idle import IdleWatch, repeating
 from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth
 from wheelmill._plan.variant import CudaSetup, Setup
 from wheelmill._project.build_files import BuildFiles
@@ -31,6 +32,7 @@ from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import Venv, locked_venv, torch_layer
+from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import torch_of
 from wheelmill._wheel.requirements import without_torch
@@ -243,3 +245,25 @@ def jobs_env(backend: Backend) -> dict[str, str]:
     count = job_count(backend)
     backend.progress(f"{count} at a time")
     return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    wheel: Path  # as the backend made it
+    counts: CacheCounts | None = None  # None: sccache was off
+    library_folders: tuple[Path, ...] = ()  # where repair may take libraries from
+    torch: Path | None = None  # the site-packages folder of the torch that it was built with
+
+
+class Engine(Protocol):
+    """It compiles one variant, and refuses one that it cannot as soon as it is made."""
+
+    name: str  # compiled wheels are cached under it, so it holds whatever could change them
+
+    def inputs(self) -> tuple[Pin, ...]:
+        """What the variant is built with. This installs nothing."""
+
+    def prepare(self) -> None:
+        """Install what `compile` needs."""
+
+    def compile(self, backend: Backend) -> Compiled: ...

@@ -14,8 +14,7 @@ from wheelmill._payloads.compiler_shim import host, shared, shim
 from wheelmill._payloads.compiler_shim.host import torch_link
 from wheelmill._plan.variant import CudaSetup
 from wheelmill._profile.gpu_support import as_glob
-from wheelmill._targets.gpus import Target, runs_on
-from wheelmill._targets.spelling import for_cmake, for_torch, nvcc_code
+from wheelmill._targets.gpus import Target, for_cmake, for_torch, nvcc_code, runs_on
 from wheelmill._targets.toolkits import KNOWN_GPUS, gpus_named, why_toolkit_cannot_target
 from wheelmill._toolchain.cxx_runtime import cxx_runtime
 from wheelmill._toolchain.toolchain import Toolchain, nvcc_options
@@ -35,10 +34,8 @@ def compiler_env(
 ) -> dict[str, str]:
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
     if reason := why_toolkit_cannot_target(setup.cuda, setup.targets, toolchain.arches):
-        raise InputError(
-            "unsupported-gpu",
-            f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either.",
-        )
+        message = f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either."
+        raise InputError("unsupported-gpu", message)
     home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
     tools.mkdir(parents=True)
     for name in _BINUTILS:

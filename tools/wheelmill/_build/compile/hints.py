@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from wheelmill._gate.finding import Finding
+from wheelmill._gate.terms import Finding
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.package import Package
 from wheelmill._targets.libraries import cuda_library_named, stem

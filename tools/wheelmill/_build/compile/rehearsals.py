@@ -19,7 +19,7 @@ from wheelmill._payloads.compiler_shim.shared import (
 )
 from wheelmill._plan.variant import Variant
 from wheelmill._project.build_files import BuildFiles
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import format_targets
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.pack import member_hashes, read_info_file

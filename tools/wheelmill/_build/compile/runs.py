@@ -11,22 +11,19 @@ from pathlib import Path
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import Postponed, StepError
 from wheelmill._base.files import code_digest, digest, sha256_file
-from wheelmill._build.compile.backend import Answers, Backend, Run, work_folder
-from wheelmill._build.compile.compile_faults import failed_calls
-from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.backend import Answers, Backend, Compiled, Engine, Run, work_folder
+from wheelmill._build.compile.journal import Journal, failed_calls
 from wheelmill._build.compile.rehearsals import (
     note_members,
 )
 from wheelmill._build.compile.sccache import CacheCounts
-from wheelmill._build.engines.protocol import Compiled, Engine
 from wheelmill._build.finish.repair import check_made_here, links_torch, repair
 from wheelmill._build.sources.sdist import lay_out
 from wheelmill._gate.judge import apply_waivers
 from wheelmill._payloads.compiler_shim.shared import ASKED, ASKS_FOR_A_GPU, NOT_UNDERSTOOD, RAN
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._project.snapshot import Snapshot
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import Target, format_targets
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.facts import Facts

@@ -22,9 +22,8 @@ def open_shell(variant: Variant, toolbox: Toolbox) -> int:
     """It starts from the project's own files, so it opens even where no sdist can be made."""
     engine = choose_engine(HostRunner.name, variant, toolbox)
     if not isinstance(engine, LinuxEngine) or not isinstance(variant, CudaVariant):
-        raise InputError(
-            "conflict", "The shell is for CUDA wheels on Linux. Choose such a variant."
-        )
+        message = "The shell is for CUDA wheels on Linux. Choose such a variant."
+        raise InputError("conflict", message)
     engine.prepare()
     log, journal = toolbox.cache.new_log("shell"), Journal(variant.name, toolbox.reporter)
     with work_folder(toolbox, variant.name) as work:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from wheelmill._base.errors import InputError
-from wheelmill._build.compile.backend import Backend, build_venv
+from wheelmill._build.compile.backend import Backend, Compiled, Engine, build_venv
 from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
-from wheelmill._build.engines.protocol import Compiled, Engine
 from wheelmill._build.engines.windows import WindowsEngine
 from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform
@@ -39,10 +38,8 @@ class PureEngine:
 def choose_engine(name: str, variant: Variant, toolbox: Toolbox) -> Engine:
     """`name` is the user's choice, which concerns the Linux wheels only."""
     if reason := variant.why_not_buildable_on(Platform.host()):
-        raise InputError(
-            "wrong-machine",
-            f"Cannot build {variant.wheel} here: {reason}. Build it on {variant.platform}.",
-        )
+        message = f"Cannot build {variant.wheel} here: {reason}. Build it on {variant.platform}."
+        raise InputError("wrong-machine", message)
     if isinstance(variant, PureVariant) or variant.package.is_triton_only:
         return PureEngine(variant, toolbox)
     if not variant.platform.is_linux:

@@ -22,10 +22,9 @@ from wheelmill._base.environment import FOR_CONTAINER_PROGRAMS
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest
 from wheelmill._base.process import run
-from wheelmill._build.compile.backend import Backend
+from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines import cibw
-from wheelmill._build.engines.protocol import Compiled
 from wheelmill._payloads import container_hook
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._toolchain.toolbox import linux_host
@@ -177,9 +176,8 @@ def find_containers() -> Containers:
     setting = os.environ.get(SETTING, "").strip(" ;")
     setting = setting or next(filter(shutil.which, _PROGRAMS), _PROGRAMS[0])
     if not (choice := _CHOICE.match(setting)):
-        raise InputError(
-            "bad-setting", f"{SETTING} must start with docker or podman. Correct it, or unset it."
-        )
+        message = f"{SETTING} must start with docker or podman. Correct it, or unset it."
+        raise InputError("bad-setting", message)
     if not shutil.which(choice[1]):
         raise InputError(
             "no-toolchain",

@@ -11,9 +11,8 @@ from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError
 from wheelmill._base.process import run
 from wheelmill._build.compile import sccache
-from wheelmill._build.compile.backend import Backend, build_venv, jobs_env, torch_folder
+from wheelmill._build.compile.backend import Backend, Compiled, build_venv, jobs_env, torch_folder
 from wheelmill._build.compile.compilers import compiler_env
-from wheelmill._build.engines.protocol import Compiled
 from wheelmill._plan.variant import CudaVariant
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin

@@ -15,10 +15,9 @@ from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import EPOCH
 from wheelmill._base.process import capture, run
 from wheelmill._base.relay import without_logins
-from wheelmill._build.compile.backend import Backend, jobs_env
+from wheelmill._build.compile.backend import Backend, Compiled, jobs_env
 from wheelmill._build.compile.compilers import target_env
 from wheelmill._build.engines import cibw
-from wheelmill._build.engines.protocol import Compiled
 from wheelmill._payloads import name_source
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._targets.cuda import Cuda

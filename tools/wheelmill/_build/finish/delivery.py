@@ -6,8 +6,7 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 from wheelmill._base.errors import InputError
-from wheelmill._targets.gpus import Target
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import Target, format_targets
 from wheelmill._wheel.pack import read_info_file
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 

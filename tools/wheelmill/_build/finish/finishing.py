@@ -7,16 +7,15 @@ from pathlib import Path
 
 from wheelmill._base.errors import StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
-from wheelmill._build.compile.compile_faults import failed_calls, lone_code_gaps, missing_kernels
 from wheelmill._build.compile.hints import gate_hints
+from wheelmill._build.compile.journal import failed_calls, lone_code_gaps, missing_kernels
 from wheelmill._build.compile.runs import Repaired
 from wheelmill._build.finish import delivery
 from wheelmill._build.finish.repair import bundling_notes
 from wheelmill._build.finish.stamp import SBOM_FILE, render_sbom, stamp
-from wheelmill._build.slicing.members import slice_members
-from wheelmill._gate.finding import Finding
+from wheelmill._build.slicing.rewrite import slice_members
 from wheelmill._gate.judge import judge
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Promise
 from wheelmill._plan.variant import CudaVariant, Variant
 from wheelmill._profile.gpu_support import declared_units
 from wheelmill._toolchain.lockfile import Pin

@@ -14,8 +14,7 @@ from wheelmill._base.errors import StepError, listing
 from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
 from wheelmill._base.units import format_size
-from wheelmill._build.compile.backend import Backend
-from wheelmill._build.engines.protocol import Compiled
+from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._loader.walk import walk
 from wheelmill._payloads.compiler_shim.fingerprint import code_fingerprint
 from wheelmill._plan.variant import CudaVariant

@@ -74,9 +74,8 @@ def renamed_sbom(content: bytes, name: str, version: str, file: str) -> str:
     try:
         return _document(name, version, file, json.loads(content)["components"])
     except (ValueError, LookupError, TypeError):
-        raise InputError(
-            "damaged-file", f"The wheel's {SBOM_FILE} is damaged. Build the wheel again."
-        ) from None
+        message = f"The wheel's {SBOM_FILE} is damaged. Build the wheel again."
+        raise InputError("damaged-file", message) from None
 
 
 def _document(name: str, version: str, file: str, components: list[dict[str, object]]) -> str:

@@ -12,25 +12,20 @@ from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import AnyPath, copy_file, sha256_file
 from wheelmill._build.finish.delivery import check_replaceable
 from wheelmill._build.finish.stamp import SBOM_FILE, renamed_sbom
-from wheelmill._build.slicing.members import left_whole, slice_members
-from wheelmill._build.slicing.rewrite import UnsliceableError
+from wheelmill._build.slicing.rewrite import UnsliceableError, left_whole, slice_members
 from wheelmill._gate.checks import packaging
 from wheelmill._gate.declare import selectors_for
-from wheelmill._gate.finding import Finding, Skipped
 from wheelmill._gate.judge import Verdict, Verification, gathered, judge
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Promise, Skipped
 from wheelmill._profile.coverage import Coverage
-from wheelmill._profile.gpu_support import Unit, declared_units, own_units
+from wheelmill._profile.gpu_support import Unit, declared_units, kept_in_slice, own_units
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target, describe_gpu
+from wheelmill._targets.gpus import Target, describe_gpu, format_targets, parse_targets
 from wheelmill._targets.label import CUSTOM, Label
-from wheelmill._targets.slices import kept_in_slice
-from wheelmill._targets.spelling import format_targets, parse_targets
 from wheelmill._targets.toolkits import gpus_named
-from wheelmill._wheel.dist import read_metadata
 from wheelmill._wheel.evidence import Evidence, Outcome, save_evidence
 from wheelmill._wheel.facts import Distribution, Facts
-from wheelmill._wheel.pack import read_info_file, repack, with_fields
+from wheelmill._wheel.pack import read_info_file, read_metadata, repack, with_fields
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import RECORD_FILE, BuildRecord, GpuException, Upstream
 
@@ -73,9 +68,8 @@ def slice(
     stem = f"{wheel.name.split('-')[0]}-{version}"
     name = "-".join([stem, *wheel.name.split("-")[2:]])
     if (output / name).resolve() == wheel.resolve():
-        raise InputError(
-            "would-overwrite", f"The slice would replace {wheel} itself. Give another --output."
-        )
+        message = f"The slice would replace {wheel} itself. Give another --output."
+        raise InputError("would-overwrite", message)
     check_replaceable(output / name, targets)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -141,10 +135,8 @@ def _sparing_inherited(verdict: Verdict, of_original: Verdict) -> Verdict:
 def _check_has_code(facts: Facts, units: Sequence[Unit], targets: Sequence[Target]) -> None:
     own = [unit for unit in own_units(facts, units) if not unit.is_nvidias]
     if not own:
-        raise InputError(
-            "nothing-to-slice",
-            f"{facts.name} has no kernels of its own, so there is nothing to slice.",
-        )
+        message = f"{facts.name} has no kernels of its own, so there is nothing to slice."
+        raise InputError("nothing-to-slice", message)
     if any(unit.fatbin.unknown_entries for unit in own):
         return
     if lacking := [gpu for gpu in gpus_named(targets) if not any(u.serves(gpu) for u in own)]:

@@ -12,17 +12,15 @@ from packaging.version import Version
 
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import code_digest, digest, write_text
-from wheelmill._base.git import fence_in
-from wheelmill._base.history import commit_everything
+from wheelmill._base.git import commit_everything, fence_in
 from wheelmill._build.compile.backend import Backend, build_venv, work_folder
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
 from wheelmill._plan.variant import CudaSetup, Setup, Variant
 from wheelmill._project.build_files import BuildFiles
-from wheelmill._project.freezing import frozen
 from wheelmill._project.package import Identity, read_identity
-from wheelmill._project.snapshot import Snapshot, read_whole
+from wheelmill._project.snapshot import Snapshot, frozen, read_whole
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
@@ -222,9 +220,8 @@ def _gets_toolkit(setup: Setup) -> TypeGuard[CudaSetup]:
 
 def _identity_of(sdist: Path, setup: Setup) -> Identity:
     if not (identity := read_identity(sdist)):
-        raise InputError(
-            "no-version", f"The sdist of {setup.package.folder} has no name or version. Set both."
-        )
+        message = f"The sdist of {setup.package.folder} has no name or version. Set both."
+        raise InputError("no-version", message)
     return identity
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.declare import declaration
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._profile.gpu_support import (
     DriverNeed,
     Unit,

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.declare import declaration
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._profile.gpu_support import Unit, own_gpus, path_matches
 from wheelmill._profile.symbols import demangle, short_name
 from wheelmill._targets.gpus import Arch, best_code, describe_gpu, most_shared_memory, runs_on

@@ -7,14 +7,18 @@ from itertools import product
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks import device_code
 from wheelmill._gate.declare import declaration, name_of
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._profile.coverage import Coverage
-from wheelmill._profile.gpu_support import Unit, grouped_units, own_gpus, own_units, triton_units
+from wheelmill._profile.gpu_support import (
+    Unit,
+    grouped_units,
+    kept_in_slice,
+    own_gpus,
+    own_units,
+    triton_units,
+)
 from wheelmill._profile.profile import has_compiler_or_sources
-from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, runs_on
-from wheelmill._targets.slices import kept_in_slice
-from wheelmill._targets.spelling import format_targets
+from wheelmill._targets.gpus import Arch, Target, best_code, describe_gpu, format_targets, runs_on
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts, Image
 

@@ -6,8 +6,7 @@ from collections import defaultdict
 
 from wheelmill._base.errors import listing
 from wheelmill._base.units import format_size
-from wheelmill._gate.finding import Finding, Outcomes
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise
 from wheelmill._targets.libraries import stem, without_hash
 from wheelmill._wheel.facts import (
     SAMPLE_FOLDER,

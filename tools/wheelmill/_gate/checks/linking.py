@@ -3,8 +3,7 @@
 import re
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, error_if
 from wheelmill._targets.libraries import is_driver, is_relative_rpath, is_torch
 from wheelmill._wheel.facts import Facts
 

@@ -7,8 +7,7 @@ from packaging.utils import canonicalize_name, canonicalize_version
 
 from wheelmill._base.errors import listing
 from wheelmill._base.units import format_size
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._targets.hosting import GITHUB_MAX_SIZE, PYPI_MAX_SIZE
 from wheelmill._targets.versions import allowed_pythons, pythons_in
 from wheelmill._wheel.facts import Distribution, Facts

@@ -6,8 +6,7 @@ from collections.abc import Sequence, Set
 from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._loader.nvidia_wheels import packages_with, supplied_by
 from wheelmill._loader.policy import Policy, policy_for
 from wheelmill._targets.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem

@@ -1,25 +1,76 @@
 """torch-abi: each library loads in every torch that the metadata allows."""
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
-from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, Severity, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._base.errors import InputError, listing
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Severity, Skipped, error_if
 from wheelmill._profile.symbols import TorchUse, cxx11_abi_of, demangle, short_name, torch_use
-from wheelmill._project.torch_lines import SourceLine, find_unstable_torch_lines
 from wheelmill._targets.libraries import is_torch
 from wheelmill._targets.versions import series
-from wheelmill._wheel.facts import Facts, Library
+from wheelmill._wheel.facts import SAMPLE_FOLDER, Facts, Library
+from wheelmill._wheel.readers.members import printable
 from wheelmill._wheel.requirements import TorchRange
 
+_SUFFIXES = frozenset({".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inl"})
+# Code that does not go into the wheel, or that is somebody else's and only partly used.
+_SKIPPED_FOLDER = re.compile(
+    rf"{SAMPLE_FOLDER.pattern}|\..*|bench(marks?)?|build|dist|docs?|site-packages|"
+    r"extern(al)?|(third|3rd)[-_]?party|vendor"
+)
+_INCLUDE = r'^[ \t]*#[ \t]*include[ \t]*[<"](?P<header>[^>"\n]+)[>"]'
+_COMMENT = r"//(?:\\\r?\n|[^\n])*|/\*[\s\S]*?\*/"
+_LITERAL = r"""R"(?P<fence>\w*)\([\s\S]*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+_USE = r"(?<![\w])(?<!\w::)(?P<use>(?:at|c10)::\w+)"
+_TOKEN = re.compile("|".join((_INCLUDE, _COMMENT, _LITERAL, _USE)), re.MULTILINE)
+_TORCH_HEADERS = ("torch/", "ATen/", "c10/")
+_STABLE_HEADERS = (
+    "torch/csrc/stable/",
+    "torch/headeronly/",
+    "torch/csrc/inductor/aoti_torch/c/",
+    "torch/csrc/inductor/aoti_torch/generated/",
+)
 _CHECK = "torch-abi"
 _FIRST_STABLE_TORCH = Version("2.9")
 # PyTorch's Linux wheels moved to the C++11 ABI during 2.6.
 _FIRST_TORCH_WITHOUT_OLD_ABI = Version("2.7")
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    path: str  # relative to the source folder
+    line: int
+    deed: str  # "includes ATen/ATen.h", "uses at::Tensor"
+
+
+def find_unstable_torch_lines(folder: Path) -> Iterator[SourceLine]:
+    if not folder.is_dir():
+        message = f"The source folder {folder} does not exist. Check the path."
+        raise InputError("cannot-read", message)
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not _SKIPPED_FOLDER.fullmatch(name))
+        for path in (Path(parent, name) for name in sorted(files)):
+            if path.suffix in _SUFFIXES and path.is_file():
+                text = path.read_text(encoding="utf-8-sig", errors="replace")
+                yield from _scan(printable(path.relative_to(folder).as_posix()), text)
+
+
+def _scan(path: str, text: str) -> Iterator[SourceLine]:
+    for token in _TOKEN.finditer(text):
+        header = token["header"] or ""
+        if header.startswith(_TORCH_HEADERS) and not header.startswith(_STABLE_HEADERS):
+            deed = f"includes {header}"
+        elif token["use"]:
+            deed = f"uses {token['use']}"
+        else:
+            continue
+        yield SourceLine(path, text.count("\n", 0, token.start()) + 1, printable(deed))
 
 
 def check(facts: Facts, promise: Promise) -> Outcomes:

@@ -1,8 +1,7 @@
 """variant: a wheel variant is well formed, and is offered only to machines that can run it."""
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.finding import Finding, Outcomes, Skipped, error_if
-from wheelmill._gate.promise import Promise
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._profile.profile import Profile
 from wheelmill._profile.variant_fit import (
     driver_needed,

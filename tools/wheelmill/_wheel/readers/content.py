@@ -9,7 +9,6 @@ from typing import IO
 
 from wheelmill._wheel.facts import Library, LooseCode, TritonFolder, Unread
 from wheelmill._wheel.readers import elf
-from wheelmill._wheel.readers.bounded import CorruptError, size_of
 from wheelmill._wheel.readers.elf import read_elf
 from wheelmill._wheel.readers.fatbin import (
     FATBIN_MAGIC,
@@ -17,7 +16,13 @@ from wheelmill._wheel.readers.fatbin import (
     read_loose_code,
     size_when_unpacked,
 )
-from wheelmill._wheel.readers.members import Member, check_unpacked_size, seekable
+from wheelmill._wheel.readers.members import (
+    CorruptError,
+    Member,
+    check_unpacked_size,
+    seekable,
+    size_of,
+)
 from wheelmill._wheel.readers.python import MAX_PYTHON_FILE_SIZE, PythonSources
 from wheelmill._wheel.triton_manifest import is_manifest, read_manifest
 

@@ -18,7 +18,7 @@ from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._targets.versions import allowed_pythons
 from wheelmill._targets.wheel_variants import VARIANT_FILE, read_variant
 from wheelmill._wheel.facts import Distribution
-from wheelmill._wheel.readers.bounded import CorruptError, printable
+from wheelmill._wheel.readers.members import CorruptError, printable
 from wheelmill._wheel.requirements import Requirements
 
 _Value = TypeVar("_Value")
@@ -65,13 +65,11 @@ def read_distribution(
                 canonicalize_name(stem), Version(version), wheel_tags, variant=variant
             )
     except InvalidVersion:
-        raise InputError(
-            "damaged-file", f"'{dist_infos[0]}' is not named NAME-VERSION.dist-info."
-        ) from None
+        message = f"'{dist_infos[0]}' is not named NAME-VERSION.dist-info."
+        raise InputError("damaged-file", message) from None
     except ValueError as error:
-        raise InputError(
-            "wrong-file", f"{error}. Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl."
-        ) from None
+        message = f"{error}. Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl."
+        raise InputError("wrong-file", message) from None
     platform = next(iter(named.platforms), ANY_PLATFORM)
     return Distribution(
         **vars(named),

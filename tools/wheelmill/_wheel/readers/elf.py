@@ -12,14 +12,14 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
 from wheelmill._wheel.facts import Library, Unread
-from wheelmill._wheel.readers.bounded import (
+from wheelmill._wheel.readers.fatbin import read_fatbins
+from wheelmill._wheel.readers.members import (
     CorruptError,
     printable,
     read_exactly,
     size_of,
     string_at,
 )
-from wheelmill._wheel.readers.fatbin import read_fatbins
 
 _MACHINES = {
     "EM_X86_64": "x86_64",

@@ -18,8 +18,8 @@ from zlib_ng import zlib_ng
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.toolkits import toolkit_of_ptx
 from wheelmill._wheel.facts import Compression, Fatbin, Image, LooseCode, Unread
-from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly, size_of
 from wheelmill._wheel.readers.images import ptx_kernels, read_cubin, read_ptx_header
+from wheelmill._wheel.readers.members import CorruptError, printable, read_exactly, size_of
 
 MAX_ENTRY_SIZE = 1 << 30
 FATBIN_MAGIC = b"\x50\xed\x55\xba"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.toolkits import toolkit_of_ptx
-from wheelmill._wheel.readers.bounded import CorruptError, printable, string_at
+from wheelmill._wheel.readers.members import CorruptError, printable, string_at
 
 # ABI version, version, table offset, flags, count of sections, index of their names
 _HEADER = struct.Struct("<8xB11xI16xQI8xHH")

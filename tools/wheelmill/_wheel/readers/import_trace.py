@@ -22,7 +22,7 @@ from wheelmill._wheel.facts import (
     parents_of,
 )
 from wheelmill._wheel.readers import python_shapes as shapes
-from wheelmill._wheel.readers.bounded import printable
+from wheelmill._wheel.readers.members import printable
 from wheelmill._wheel.readers.python_shapes import decided
 
 _Body = list[ast.stmt] | None  # None: it could not be parsed

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from wheelmill._wheel.facts import Installation, Library
-from wheelmill._wheel.readers.bounded import CorruptError
 from wheelmill._wheel.readers.elf import read_elf
+from wheelmill._wheel.readers.members import CorruptError
 
 _LISTED_LIBRARY = re.compile(rb"^([^,\n]+\.so[\d.]*),", re.MULTILINE)
 

@@ -1,4 +1,4 @@
-"""The files of a wheel or a folder, as streams, once their list is known to be sane."""
+"""The files of a wheel or a folder as streams, and bounded reads: nobody vouches for them."""
 
 import os
 import re
@@ -16,7 +16,6 @@ from typing import IO
 from zlib_ng import zlib_ng
 
 from wheelmill._base.errors import InputError
-from wheelmill._wheel.readers.bounded import CorruptError, printable, read_exactly
 
 MAX_UNPACKED_SIZE = 32 << 30
 MAX_MEMBERS = 200_000
@@ -25,6 +24,38 @@ _CHUNK = 256 << 10  # small enough to stay in the CPU's cache from inflating to 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, sizes of the name and the extra field
 _ENCRYPTED = 1
 _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:|(?:^|[/\\])\.\.(?:[/\\]|$)")
+
+
+class CorruptError(Exception):
+    """The bytes contradict their format. The caller knows which file they came from."""
+
+
+def size_of(file: IO[bytes]) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
+def read_exactly(file: IO[bytes], offset: int, size: int, what: str) -> bytes:
+    # Checked first, so that a false size cannot claim memory.
+    if offset + size > size_of(file):
+        raise CorruptError(f"{what} runs past the end of the file")
+    file.seek(offset)
+    return file.read(size)
+
+
+def string_at(table: bytes, offset: int) -> str:
+    end = table.find(b"\0", offset)
+    if end < 0:
+        raise CorruptError("a name lies outside its string table")
+    return printable(table[offset:end])
+
+
+def printable(text: str | bytes) -> str:
+    """Escape what a terminal or a CI log would take as a command."""
+    if isinstance(text, bytes):
+        text = text.decode("utf-8", "backslashreplace")
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 @dataclass(frozen=True)
@@ -88,10 +119,8 @@ def seekable(member: Member, chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
 
 def _check_limits(sizes: Sequence[int]) -> None:
     if len(sizes) > MAX_MEMBERS:
-        raise InputError(
-            "too-large",
-            f"it has {len(sizes):,} members, past the limit of {MAX_MEMBERS:,}. Split it up.",
-        )
+        message = f"it has {len(sizes):,} members, past the limit of {MAX_MEMBERS:,}. Split it up."
+        raise InputError("too-large", message)
     check_unpacked_size(sum(sizes))
 
 

@@ -7,8 +7,8 @@ from typing import IO
 import pefile
 
 from wheelmill._wheel.facts import Library
-from wheelmill._wheel.readers.bounded import CorruptError, printable, size_of
 from wheelmill._wheel.readers.fatbin import read_fatbins
+from wheelmill._wheel.readers.members import CorruptError, printable, size_of
 
 _MACHINES = {0x8664: "x86_64", 0xAA64: "aarch64", 0x14C: "i686"}
 _FATBIN_SECTION = b".nv_fatb"  # a section's name has eight bytes

@@ -18,8 +18,8 @@ import lz4.block
 from wheelmill._base.process import capture
 from wheelmill._payloads import syntax
 from wheelmill._wheel.facts import Library, PythonFile, Step, module_name
-from wheelmill._wheel.readers.bounded import printable
 from wheelmill._wheel.readers.import_trace import trace_imports
+from wheelmill._wheel.readers.members import printable
 from wheelmill._wheel.readers.python_shapes import lightened, may_load
 
 # A syntax tree takes about a hundred times the memory of its text.

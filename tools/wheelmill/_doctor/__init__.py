@@ -1,1 +1,0 @@
-"""Will a wheel run on a machine, and if not, why? And which wheel of an index will?"""
