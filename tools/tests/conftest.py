@@ -17,6 +17,8 @@ from wheelmill._base.environment import inherited_env
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._toolchain.lockfile import LOCK_FILE
+from wheelmill._toolchain.needs import Need
+from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.toolbox import Toolbox
 
@@ -120,3 +122,13 @@ def new_cache(tmp_path_factory, toolbox):
 @pytest.fixture(scope="session")
 def scratch_cache(new_cache):
     return new_cache()
+
+
+@pytest.fixture(scope="session")
+def act(toolbox):
+    """The program that runs GitHub's workflows."""
+    if not shutil.which("jq"):
+        pytest.skip("jq is not installed")
+    need = Need("conda", "act", Platform.host().conda_subdir, ("act=0.2.87",))
+    pins = Pins(None, toolbox.cache, toolbox.settings.channel)
+    return pins.prefixes.install(need, pins.of(need)) / "bin/act"

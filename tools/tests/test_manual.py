@@ -16,7 +16,7 @@ from wheelmill._cli.app import COMMANDS, top_parser
 from wheelmill._project.document import parse_document
 from wheelmill._project.matrix import parse_matrix, schema_text
 from wheelmill._project.pyproject import ADJUSTMENTS, Config
-from wheelmill._wheel.record import CHECK_NAMES, COMPILE_CHECK
+from wheelmill._wheel.record import CHECK_NAMES, COMPILE_CHECK, FINDING_CODES
 
 REFERENCE = REPOSITORY / "docs/reference"
 SMALLEST = "packages: .\ncuda: 12.8\ngpus: 9.0\n"
@@ -35,6 +35,8 @@ def test_the_generated_files_are_up_to_date():
 
 def test_every_check_and_adjustment_is_explained():
     assert {*CHECK_NAMES, COMPILE_CHECK} <= anchors_of(REFERENCE / "checks.md")
+    codes = re.findall(r"(?m)^\| `([\w-]+/[\w-]+)` \|", prose_of(REFERENCE / "checks.md"))
+    assert sorted(codes) == sorted(FINDING_CODES)
     rows = re.findall(r"^\| `([a-z-]+)` \|", prose_of(REFERENCE / "build.md"), re.MULTILINE)
     assert sorted(rows) == sorted(ADJUSTMENTS)
 

@@ -11,8 +11,8 @@ _INTRODUCTION = """\
 # Commands
 
 `wheelmill COMMAND --help` prints the same as this page. Every command takes `--json`, and then
-prints one object with a `schema` number, and nothing else, on standard output. The exit status is 0
-when all is well, 1 when a build, check or test failed, and 2 for bad usage or unreadable input.
+prints [one object](api.md#results), and nothing else, on standard output. [Errors](errors.md) has
+the exit statuses.
 
 A project's `noxfile.py` offers the commands as [sessions](#sessions).
 """

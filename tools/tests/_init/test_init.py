@@ -167,14 +167,12 @@ def assert_built_and_tested(dist):
 
 
 @pytest.mark.integration
-def test_generated_workflow_builds_and_tests_the_whole_plan(project, tmp_path):
-    if not shutil.which("jq"):
-        pytest.skip("jq is not installed")
+def test_generated_workflow_builds_and_tests_the_whole_plan(act, project, tmp_path):
     wheelmill(project, "init", *FROM_HERE)
     commit_all(project)
-    run = Actions(project, tmp_path / "github").push(WORKFLOW)
+    run = Actions(act, project, tmp_path / "github").push(WORKFLOW)
     assert "failure" not in run.results.values()
-    dist, ran = run.artifacts / "dist", run.ran
+    dist, ran = run.artifacts / "dist", run.results
 
     plan = wheelmill_json(project, "plan")
     planned = {variant["wheel"] for variant in plan["variants"]} | {*plan["sdists"], ".evidence"}

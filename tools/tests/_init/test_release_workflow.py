@@ -1,5 +1,7 @@
 """The release workflow: ours, and the same one in a repository that `init` has set up."""
 
+import json
+import re
 import shutil
 import ssl
 import subprocess
@@ -8,75 +10,93 @@ from pathlib import Path
 
 import pytest
 
-from helpers import workflow
-from helpers.expressions import expand
 from helpers.github import github
 from helpers.projects import REPOSITORY, SAMPLES, commit_all, git, replace_in
 from helpers.releases import clock, isolated
 from helpers.servers import PASSWORD, USER, Installer, pypiserver
-from helpers.workflow import Actions, read_workflow
+from helpers.workflow import OUR_RUNNER, SLUG, Actions, read_workflow
 from wheelmill._index.catalog import read_catalog
 from wheelmill._init.automation import RELEASE_WORKFLOW
 from wheelmill._toolchain.uv import run_uv
 
 __all__ = ["clock", "github", "isolated", "pypiserver"]
 OURS = ".github/workflows/release.yml"
-CELL = '[{"name": "one", "system": "linux-x86_64"}]'
-OUTPUTS = {"steps.plan.outputs.cells": CELL, "steps.plan.outputs.tests": CELL}
+BUILD = ".github/workflows/build.yml"
+CELLS = [{"name": "linux", "system": "linux-x86_64"}, {"name": "win", "system": "windows-amd64"}]
+TESTS = [c | {"name": f"on {c['name']}", "cell": c["name"], "pythons": []} for c in CELLS]
+PLAN = {"cells": CELLS, "tests": TESTS}
+# It builds nothing, and fails where its words match the file `failing`.
+NOX = f"""
+case "$*" in $(cat "$FAKE_REPOSITORY/failing")) exit 1 ;; esac
+mkdir -p dist site
+case "$*" in
+  *plan*) echo '{json.dumps(PLAN)}' ;;
+  *--upload) printf 'site=site\\npages=true\\n' >> "$GITHUB_OUTPUT" ;;
+esac"""
 
 
 @pytest.fixture
-def actions(tmp_path):
+def actions(act, tmp_path):
     """Our workflows, in a repository with nothing else."""
-    shutil.copytree(REPOSITORY / ".github", tmp_path / "repository/.github")
-    git(tmp_path / "repository", "init")
-    commit_all(tmp_path / "repository")
-    for tag in ("v1", "v2", "v3"):
-        git(tmp_path / "repository", "tag", tag)
-    return Actions(tmp_path / "repository", tmp_path / "runs")
+    repository = tmp_path / "repository"
+    shutil.copytree(REPOSITORY / ".github", repository / ".github")
+    (repository / "failing").write_text("nothing")
+    git(repository, "init")
+    commit_all(repository)
+    git(repository, "tag", "v1")
+    programs = {"nox": NOX, "python": "", "gh": "", "pipx": ""}
+    return Actions(act, repository, tmp_path / "runs", programs=programs)
 
 
 @pytest.mark.parametrize(
     ("gpu_runner", "failing", "last"),
     [
-        ("", None, ["collect", "publish", "index"]),
-        ("h100", None, ["gpu", "collect", "publish", "index"]),
-        ("h100", "test on a GPU", ["gpu", "collect"]),
-        ("", "sdist and pure wheel", ["collect"]),
-        ("", "publish", ["collect", "publish"]),
+        ("", None, ["collect", "publish", "have the index deployed"]),
+        (OUR_RUNNER, None, ["test on a GPU", "collect", "publish", "have the index deployed"]),
+        (OUR_RUNNER, "*--require-gpu", ["test on a GPU", "collect"]),
+        ("", "*build-pypi*", ["collect"]),
+        ("", "*--upload", ["collect", "publish"]),
     ],
 )
 def test_a_skipped_gpu_job_stops_no_release_and_a_failed_job_does(
-    actions, monkeypatch, gpu_runner, failing, last
+    actions, gpu_runner, failing, last
 ):
-    run_steps = workflow.Machine.run
-
-    def pretend(machine, job):
-        machine.context |= OUTPUTS | {"steps.publish.outputs.pages": "true"}
-        steps = [step for step in job["steps"] if step.get("run", "").startswith("echo")]
-        return run_steps(machine, job | {"steps": steps}) and job["name"] != failing
-
-    monkeypatch.setattr(workflow.Machine, "run", pretend)
+    (actions.repository / "failing").write_text(failing or "nothing")
     actions.variables["GPU_RUNNER"] = gpu_runner
-    run = actions.push(OURS, "v1")
-    assert run.ran == ["plan", "source", "build one", "test one", *last]
+    ran = list((run := actions.push(OURS, "v1")).results)
+    assert {*ran[:4]} == {"plan", "sdist and pure wheel", "build linux", "test on linux"}
+    assert ran[4:] == last
     assert ("failure" in run.results.values()) == bool(failing)
 
 
-def test_three_tags_at_once_wait_in_one_queue_and_none_is_cancelled(actions):
-    concurrency = read_workflow(REPOSITORY / OURS)["concurrency"]
-    pushes = [actions.context(OURS, "push", tag) for tag in ("v1", "v2", "v3")]
-    (group,) = {expand(concurrency["group"], context) for context in pushes}
+@pytest.mark.parametrize(
+    ("event", "head", "own_jobs"),
+    [
+        ("push", "", {"build win", "test on win", "test on a GPU"}),
+        ("pull_request", SLUG, {"build win", "test on win"}),
+        ("pull_request", "them/demo", set()),
+    ],
+)
+def test_a_fork_gets_none_of_our_own_runners(actions, event, head, own_jobs):
+    actions.variables = dict.fromkeys(("GPU_RUNNER", "WINDOWS_CUDA_RUNNER"), OUR_RUNNER)
+    actions.systems = ("linux-x86_64", "windows-amd64")
+    run = actions.start(BUILD, event, pull_request={"head": {"repo": {"full_name": head}}})
+    usual = {"plan", "sdist and pure wheel", "build linux", "test on linux", "collect"}
+    assert run.results == dict.fromkeys(usual | own_jobs, "success")
+
+
+def test_tags_wait_in_one_queue_and_none_is_cancelled():
+    release, build = (read_workflow(REPOSITORY / name)["concurrency"] for name in (OURS, BUILD))
     # GitHub keeps one waiting run without this, and refuses it beside cancel-in-progress.
-    assert (concurrency["queue"], concurrency.get("cancel-in-progress")) == ("max", None)
-    assert expand(concurrency["group"], actions.context(OURS, "workflow_dispatch")) != group
-    build = read_workflow(REPOSITORY / ".github/workflows/build.yml")["concurrency"]
-    assert len({group, *(expand(build["group"], context) for context in pushes)}) == 4
+    assert (release["queue"], release.get("cancel-in-progress")) == ("max", None)
+    # A release waits for the run that deploys its index, so that one needs another queue.
+    assert re.findall(r"github\.\w+", release["group"]) == ["github.event_name"]
+    assert "github.ref " in build["group"]
 
 
 @pytest.fixture
 def trusting_both(tmp_path, monkeypatch, request):
-    """The stand-in's certificate, beside those that the builds need for their downloads."""
+    """The fake's certificate, beside those that the builds need for their downloads."""
     usual = Path(ssl.get_default_verify_paths().cafile).read_bytes()
     request.getfixturevalue("github")
     with (tmp_path / "certificate.pem").open("ab") as certificates:
@@ -96,10 +116,10 @@ def installed(our_wheel, tmp_path):
 @pytest.mark.integration
 @pytest.mark.usefixtures("toolbox", "trusting_both")
 def test_a_repository_set_up_by_init_releases_two_versions(
-    tmp_path, request, installed, pypiserver, serve, capfd
+    act, tmp_path, request, installed, pypiserver, serve
 ):
-    if not (shutil.which("jq") and shutil.which("curl")):
-        pytest.skip("jq or curl is not installed")
+    if not shutil.which("curl"):
+        pytest.skip("curl is not installed")
     github, server, project = request.getfixturevalue("github"), pypiserver(), tmp_path / "tiny"
     github.pages_folder = tmp_path / "pages"
     github.pages_url, github.has_other_workflows = serve(github.pages_folder), True
@@ -109,7 +129,7 @@ def test_a_repository_set_up_by_init_releases_two_versions(
     subprocess.run([installed, "init", "--gpus", "9.0"], cwd=project, check=True)
     replace_in(project / "matrix.yaml", "repository: pypi", f"repository: {server.url}")
     secrets = {"TWINE_USERNAME": USER, "TWINE_PASSWORD": PASSWORD}
-    actions = Actions(project, tmp_path / "runs", github, secrets)
+    actions = Actions(act, project, tmp_path / "runs", github, secrets)
 
     for version in ("1.0.0", "1.1.0"):
         replace_in(project / "pyproject.toml", '"1.0.0"', f'"{version}"')
@@ -117,15 +137,14 @@ def test_a_repository_set_up_by_init_releases_two_versions(
         if version == "1.1.0":
             # Pages has now deployed this commit, and would ignore the tag's own deployment of it.
             yank = actions.dispatch(RELEASE_WORKFLOW, yank="1.0.0", reason="-- it's `old`")
-            assert yank.results["deploy"] == "success"
+            assert yank.results["deploy the index"] == "success"
         git(project, "tag", f"v{version}")
         github.refs[f"tags/v{version}"] = git(project, "rev-parse", "HEAD").strip()
         run = actions.push(RELEASE_WORKFLOW, f"v{version}")
-        assert [run.results[job] for job in ("build", "publish", "index")] == ["success"] * 3
-        assert actions.runs[-1].results["deploy"] == "success"
-        assert list(run.folder.glob("publish/workspace/.nox/**/site-packages/wheelmill/_init"))
+        assert run.results["have the index deployed"] == "success"
+        assert actions.runs[-1].results["deploy the index"] == "success"
 
-    said = capfd.readouterr().out
+    said = run.said
     assert "::notice::No wheel ran on a GPU" in said
     # Those of a machine that has one have run.
     assert "wheels with GPU code never ran on a GPU" in said or "code ran on a GPU" in said

@@ -1,12 +1,7 @@
-import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 
-from helpers.expressions import expand, holds
 from helpers.projects import REPOSITORY, wheelmill_json
 from helpers.workflow import read_workflow
 from wheelmill._plan.overview import overview_of
@@ -96,38 +91,3 @@ def test_a_wheel_that_no_listed_pair_fits_gets_one_that_does(jobs_of, declared, 
 def test_what_cannot_be_cross_built_goes_to_an_arm_runner(jobs_of):
     jobs = jobs_of(STABLE, "packages: .\ncuda: [12.8, 13.0]\nplatforms: linux-aarch64")
     assert [cell.system for cell in jobs.cells] == ["linux-aarch64", "linux-x86_64"]
-
-
-@pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")
-@pytest.mark.parametrize(
-    ("event", "head", "is_trusted"),
-    [("push", "", True), ("pull_request", "us/demo", True), ("pull_request", "them/demo", False)],
-)
-def test_a_fork_gets_none_of_our_own_runners(tmp_path, event, head, is_trusted):
-    jobs = read_workflow(REPOSITORY / ".github/workflows/build.yml")["jobs"]
-    context = {
-        "github.event_name": event,
-        "github.repository": "us/demo",
-        "github.event.pull_request.head.repo.full_name": head,
-        "needs.plan.outputs.runners": jobs["plan"]["outputs"]["runners"],
-        "matrix.system": "windows-amd64",
-        **dict.fromkeys(re.findall(r"vars\.\w+", str(jobs)), "ours"),
-    }
-    due = (job for job in jobs.values() if holds(job.get("if"), context, is_success=True))
-    assert ("ours" in {expand(job["runs-on"], context) for job in due}) == is_trusted
-
-    systems = ["linux-x86_64", "windows-amd64"]
-    plan = {"cells": [{"name": system, "system": system} for system in systems]}
-    plan["tests"] = [{"cell": system, "pythons": []} for system in systems]
-    (tmp_path / "plan.json").write_text(json.dumps(plan))
-    step = jobs["plan"]["steps"][-1]
-    env = os.environ | {name: expand(text, context) for name, text in step["env"].items()}
-    command = step["run"].replace("nox -s plan -- --json", "cat plan.json")
-    subprocess.run(
-        ["bash", "-c", command], cwd=tmp_path, env=env | {"GITHUB_OUTPUT": "out"}, check=True
-    )
-    cells, tests = (
-        json.loads(line.partition("=")[2]) for line in (tmp_path / "out").read_text().splitlines()
-    )
-    kept = systems if is_trusted else systems[:1]
-    assert [cell["name"] for cell in cells] == [test["cell"] for test in tests] == kept

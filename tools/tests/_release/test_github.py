@@ -1,4 +1,4 @@
-"""The real gh, against a stand-in for GitHub's API."""
+"""The real gh, against a fake of GitHub's API."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""A stand-in for GitHub's release API and Pages on loopback, for the real gh to talk to.
+"""A fake of GitHub's release API and Pages on loopback, for the real gh to talk to.
 
 Its quirks are those that GitHub documents, or that are reported in the issues named here.
 """
@@ -17,8 +17,8 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 import pytest
 
 from helpers.servers import running
+from helpers.workflow import SLUG, TOKEN
 
-SLUG, TOKEN = "owner/demo", "a-token-for-the-stand-in"
 _PAGE_SIZE = 4
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for PyPI on loopback: it takes twine's uploads, and its pages lag behind them."""
+"""A fake of PyPI on loopback: it takes twine's uploads, and its pages lag behind them."""
 
 import hashlib
 import json

@@ -160,7 +160,7 @@ def isolated(monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Waiting for a server takes no time, and moves `now`, which the stand-ins go by."""
+    """Waiting for a server takes no time, and moves `now`, which the fake servers go by."""
     time = SimpleNamespace(now=0, on_pause=lambda: None)
 
     def pause(seconds):

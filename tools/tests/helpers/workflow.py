@@ -1,211 +1,181 @@
-"""Run a workflow's own jobs and commands on this machine, with folders for GitHub's artifacts.
+"""Run a workflow's Linux jobs on this machine with act, which knows GitHub's syntax.
 
-It knows as much of GitHub's syntax as our workflows use, and runs their Linux jobs.
+As a script, this file takes the place of each of GitHub's own actions, with folders for artifacts.
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
-from helpers.expressions import expand, holds
-from helpers.github import SLUG, TOKEN
-from helpers.projects import git
-from wheelmill._base.environment import inherited_env
-
-# What the machine has already, what only saves time, and what only GitHub itself can do.
-_PASSED_OVER = ("Install nox", "setup-python", "cache", "attest")
-_NEVER_RUN = ("sudo ", "pipx ")
+SLUG, TOKEN = "owner/demo", "a-token-for-the-fake"
+OUR_RUNNER = "ours"
+_INPUTS = ("name", "path", "pattern", "run-id", "include-hidden-files", "artifact_name")
+_OUTPUT_OF = {"configure-pages": "base_url", "deploy-pages": "page_url"}
 
 
 def read_workflow(path):
+    from ruamel.yaml import YAML
+
     return YAML(typ="safe").load(path)
 
 
 @dataclass
-class Actions:
-    """GitHub Actions for one repository. `github` is the stand-in for its API and Pages."""
-
-    repository: Path
-    scratch: Path
-    github: object = None
-    secrets: dict = field(default_factory=dict)
-    variables: dict = field(default_factory=dict)
-    runs: list = field(default_factory=list)
-
-    def push(self, workflow, tag=None):
-        return self._start(workflow, "push", tag, {})
-
-    def dispatch(self, workflow, **inputs):
-        """On the default branch."""
-        assert inputs.keys() <= self._read(workflow)["on"]["workflow_dispatch"]["inputs"].keys()
-        return self._start(workflow, "workflow_dispatch", None, inputs)
-
-    def context(self, workflow, event, tag=None):
-        branch = git(self.repository, "branch", "--show-current").strip()
-        ref = f"refs/tags/{tag}" if tag else f"refs/heads/{branch}"
-        facts = {
-            "event_name": event,
-            "event.repository.default_branch": branch,
-            "ref": ref,
-            "ref_type": "tag" if tag else "branch",
-            "repository": SLUG,
-            "run_attempt": 1,
-            "run_id": len(self.runs) + 1,
-            "sha": git(self.repository, "rev-parse", f"{ref}^{{commit}}").strip(),
-            "token": TOKEN,
-            "workflow": self._read(workflow)["name"],
-            "workflow_ref": f"{SLUG}/{workflow}@{ref}",
-        }
-        context = _named("github", facts) | {"runner.os": "Linux"}
-        return context | _named("secrets", self.secrets) | _named("vars", self.variables)
-
-    def start_dispatched(self):
-        while self.github and self.github.dispatches:
-            asked = self.github.dispatches.pop(0)
-            assert asked["ref"] == git(self.repository, "branch", "--show-current").strip()
-            self.dispatch(f".github/workflows/{asked['workflow']}", **asked["inputs"])
-
-    def _read(self, workflow):
-        return read_workflow(self.repository / workflow)
-
-    def _start(self, workflow, event, tag, inputs):
-        context = self.context(workflow, event, tag) | _named("inputs", inputs)
-        run = Run(self, context, self.scratch / str(context["github.run_id"]))
-        if "concurrency" in (document := self._read(workflow)):
-            run.group = expand(document["concurrency"]["group"], context)
-            waits_for = [r for r in self.runs if r.group == run.group and not r.results]
-            assert not waits_for, "this run would wait for the one that waits for it"
-        self.runs.append(run)
-        run.results = run.run_jobs(document["jobs"])
-        return run
-
-
-@dataclass
 class Run:
-    actions: Actions
-    context: dict
     folder: Path
-    group: str = ""
-    results: dict = field(default_factory=dict)  # of each job, once all have ended
-    ran: list = field(default_factory=list)  # the names of the jobs, one for each machine
+    results: dict = field(default_factory=dict)  # by the name of each job that ran, in order
+    said: str = ""
 
     @property
     def artifacts(self):
         return self.folder / "artifacts"
 
-    def run_jobs(self, jobs):
-        """A skipped job skips all that follow it, also beyond a called workflow and a success."""
-        results, outputs, is_clean = {}, {}, {}
-        for name, job in jobs.items():
-            needs = job.get("needs", [])
-            needs = [needs] if isinstance(needs, str) else needs
-            context = dict(self.context)
-            for need in needs:
-                context |= {f"needs.{need}.result": results[need]}
-                context |= _named(f"needs.{need}.outputs", outputs.get(need, {}))
-            is_clean[name] = all(is_clean[need] for need in needs)
-            if not holds(job.get("if"), context, is_clean[name]):
-                inner = ["skipped"]
-            elif "uses" in job:
-                called = read_workflow(self.actions.repository / job["uses"])
-                inner = list(self.run_jobs(called["jobs"]).values())
-            else:
-                inner, outputs[name] = self._run_matrix(name, job, context)
-            results[name] = next(r for r in ("failure", "success", "skipped") if r in inner)
-            is_clean[name] &= set(inner) == {"success"}
-        return results
 
-    def _run_matrix(self, name, job, context):
-        include = job.get("strategy", {}).get("matrix", {}).get("include", "${{ '[{}]' }}")
-        cells = json.loads(expand(include.replace("fromJSON", ""), context))
-        results, outputs = [], {}
-        for cell in (cell for cell in cells if cell.get("system", "linux").startswith("linux")):
-            self.ran.append(f"{name} {cell.get('name', '')}".strip())
-            machine = Machine(self, self.folder / self.ran[-1], context | _named("matrix", cell))
-            results.append("success" if machine.run(job) else "failure")
-            outputs = {k: expand(v, machine.context) for k, v in job.get("outputs", {}).items()}
-        return results, outputs
+@dataclass
+class Actions:
+    """GitHub Actions for one repository. `github` is the fake of its API and Pages."""
+
+    act: Path
+    repository: Path
+    scratch: Path
+    github: object = None
+    secrets: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+    programs: dict = field(default_factory=dict)  # shell scripts, in place of those on PATH
+    # act gives every cell of a matrix the runner of the first, so others must be left out.
+    systems: tuple = ("linux-x86_64",)
+    runs: list = field(default_factory=list)
+
+    def push(self, workflow, tag=None):
+        return self.start(workflow, "push", tag)
+
+    def dispatch(self, workflow, **inputs):
+        """On the default branch."""
+        known = read_workflow(self.repository / workflow)["on"]["workflow_dispatch"]["inputs"]
+        assert inputs.keys() <= known.keys()
+        return self.start(workflow, "workflow_dispatch", inputs=inputs)
+
+    def start(self, workflow, event, tag=None, **payload):
+        self.runs.append(run := Run(self.scratch / str(len(self.runs) + 1)))
+        command, env = self._prepared(run, workflow, event, tag, payload)
+        with (
+            (run.folder / "log").open("w") as log,
+            ThreadPoolExecutor() as others,
+            subprocess.Popen(command, cwd=run.folder, env=env, stdout=log, stderr=log) as act,
+        ):
+            while act.poll() is None:
+                self._serve(run, others)
+                time.sleep(0.05)
+        for line in (run.folder / "log").read_text().splitlines():
+            entry = json.loads(line) if line.startswith('{"') else {"msg": line}
+            run.said += entry["msg"].rstrip("\n") + "\n"
+            if entry.get("jobResult") in ("success", "failure"):
+                # act puts the workflow's name before a job's, and a number after a matrix's.
+                name = re.sub(r".*/|-\d+$", "", entry["job"].strip())
+                run.results[name] = entry["jobResult"]
+        print(run.said)
+        return run
+
+    def _serve(self, run, others):
+        """Do what GitHub does while a run goes on."""
+        while self.github and self.github.dispatches:
+            asked = self.github.dispatches.pop(0)
+            assert asked["ref"] == self._git("branch", "--show-current")
+            workflow = f".github/workflows/{asked['workflow']}"
+            others.submit(self.dispatch, workflow, **asked["inputs"])
+        if (request := run.folder / "deployment").exists():
+            self.github.deploy_pages(*json.loads(request.read_text()))
+            request.unlink()
+
+    def _prepared(self, run, workflow, event, tag, payload):
+        branch = self._git("branch", "--show-current")
+        ref = f"refs/tags/{tag}" if tag else f"refs/heads/{branch}"
+        shutil.copytree(self.repository / ".github", run.folder / ".github")
+        actions = set()
+        for path in run.folder.glob(".github/workflows/*.yml"):
+            # act refuses this key, which matters only between runs.
+            path.write_text(re.sub(r"(?m)^  queue: .*\n", "", path.read_text()))
+            actions.update(re.findall(r"uses: (actions/\S+)", path.read_text()))
+        programs = run.folder / "programs"
+        programs.mkdir()
+        for name, script in {"sudo": "exit 1", "pipx": "exit 1", **self.programs}.items():
+            (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+            (programs / name).chmod(0o755)
+        payload |= {"ref": ref, "repository": {"default_branch": branch, "private": False}}
+        (run.folder / "event.json").write_text(json.dumps(payload))
+        told = {
+            "SHA_REF": self._git("rev-parse", f"{ref}^{{commit}}"),
+            "GITHUB_REF": ref,
+            "GITHUB_REPOSITORY": SLUG,
+            "GITHUB_RUN_ID": run.folder.name,
+            "GITHUB_WORKFLOW_REF": f"{SLUG}/{workflow}@{ref}",
+            "FAKE_RUN": run.folder,
+            "FAKE_REPOSITORY": self.repository,
+            "FAKE_PAGES": self.github.pages_url if self.github else "",
+        }
+        command = [self.act, event, "--workflows", workflow, "--eventpath", "event.json", "--json"]
+        command += ["--no-cache-server", "--action-offline-mode", "--no-skip-checkout"]
+        command += ["--action-cache-path", run.folder / "machines", "--concurrent-jobs", "1"]
+        command += [f"--platform={runner}=-self-hosted" for runner in ("ubuntu-24.04", OUR_RUNNER)]
+        command += [f"--local-repository={a}={_write_action(a, run.folder)}" for a in actions]
+        command += [f"--matrix=system:{system}" for system in self.systems]
+        secrets = {"GITHUB_TOKEN": TOKEN, **self.secrets}
+        for flag, values in (("env", told), ("secret", secrets), ("var", self.variables)):
+            command += [f"--{flag}={name}={value}" for name, value in values.items()]
+        env = {name: text for name, text in os.environ.items() if not name.startswith("GITHUB_")}
+        env["PATH"] = os.pathsep.join([str(programs), sysconfig.get_path("scripts"), env["PATH"]])
+        return command, env | {"ACT_DISABLE_VERSION_CHECK": "1"}
+
+    def _git(self, *arguments):
+        return subprocess.check_output(["git", *arguments], cwd=self.repository, text=True).strip()
 
 
-class Machine:
-    def __init__(self, run, folder, context):
-        self._run, self._workspace, self._temp = run, folder / "workspace", folder / "temp"
-        self.context = context | {"runner.temp": str(self._temp)}
-        self._workspace.mkdir(parents=True)
-        self._temp.mkdir()
+def _write_action(action, run):
+    name = re.search("/(.*)@", action)[1]
+    step = {"id": "own", "shell": "bash", "env": {"INPUTS": "${{ toJSON(inputs) }}"}}
+    step["run"] = f'"{sys.executable}" -I "{__file__}" {name}'
+    outputs = {"value": "${{ steps.own.outputs.value }}"}
+    document = {"name": name, "runs": {"using": "composite", "steps": [step]}}
+    document["inputs"] = {key: {"default": ""} for key in _INPUTS}
+    document["outputs"] = {_OUTPUT_OF.get(name, "unused"): outputs}
+    (folder := run / "actions" / name).mkdir(parents=True)
+    (folder / "action.yml").write_text(json.dumps(document))
+    return folder
 
-    def run(self, job):
-        env = {name: expand(text, self.context) for name, text in job.get("env", {}).items()}
-        self.context |= _named("env", env) | {"failure": False}
-        for step in job["steps"]:
-            action = step.get("uses", "").split("@")[0].removeprefix("actions/")
-            is_due = holds(step.get("if"), self.context, not self.context["failure"])
-            if not is_due or (action or step["name"]) in _PASSED_OVER:
-                continue
-            if action:
-                inputs = {k: expand(text, self.context) for k, text in step.get("with", {}).items()}
-                outputs = getattr(self, action.replace("-", "_"))(inputs)
-            else:
-                outputs = self._command(step, env)
-                self._run.actions.start_dispatched()
-            self.context |= _named(f"steps.{step.get('id')}.outputs", outputs or {})
-        return not self.context["failure"]
 
-    def _command(self, step, job_env):
-        assert not any(word in step["run"] for word in _NEVER_RUN)
-        output = self._temp / "output"
-        output.write_text("")
-        env = inherited_env(without="(GITHUB_|GH_ENTER).*")
-        for name in ("ref", "repository", "run_id", "workflow_ref"):
-            env[f"GITHUB_{name.upper()}"] = str(self.context[f"github.{name}"])
-        env |= job_env | {k: expand(text, self.context) for k, text in step.get("env", {}).items()}
-        env |= {"GITHUB_OUTPUT": str(output), "RUNNER_TEMP": str(self._temp)}
-        env["GH_ENTERPRISE_TOKEN"] = env.get("GH_TOKEN", "")  # the name for the stand-in's host
-        env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env["PATH"]])
-        command = ["bash", "-eo", "pipefail", "-c", step["run"]]
-        if subprocess.run(command, cwd=self._workspace, env=env).returncode:
-            self.context["failure"] = True
-        return dict(line.split("=", 1) for line in output.read_text().splitlines())
-
-    def checkout(self, inputs):
-        git(self._workspace, "clone", self._run.actions.repository, ".")
-        git(self._workspace, "checkout", "--detach", self.context["github.sha"])
-
-    def upload_artifact(self, inputs):
+def _act_as(action, inputs, run):
+    """Any other only saves time, or is what the machine has already."""
+    env, artifacts = os.environ, run / "artifacts"
+    if action == "checkout":
+        subprocess.run(["git", "clone", "--quiet", env["FAKE_REPOSITORY"], "."], check=True)
+        subprocess.run(["git", "checkout", "--quiet", "--detach", env["GITHUB_SHA"]], check=True)
+    elif action.startswith("upload-") and not inputs["path"].startswith("~"):
         folder, *exclusions = inputs["path"].splitlines()
-        if folder.startswith("~"):  # the logs of a failed job
-            return
         skipped = [Path(pattern).name for pattern in exclusions]
-        skipped += [] if inputs.get("include-hidden-files") == "true" else [".*"]
-        ignore = shutil.ignore_patterns(*skipped)
-        shutil.copytree(
-            self._workspace / folder, self._run.artifacts / inputs["name"], ignore=ignore
-        )
-
-    upload_pages_artifact = upload_artifact
-
-    def download_artifact(self, inputs):
-        run = self._run.actions.runs[int(inputs["run-id"]) - 1] if "run-id" in inputs else self._run
-        if "name" in inputs:
-            shutil.copytree(run.artifacts / inputs["name"], self._workspace / inputs["path"])
-        else:
-            for artifact in run.artifacts.glob(inputs["pattern"]):
-                shutil.copytree(artifact, self._workspace / inputs["path"] / artifact.name)
-
-    def configure_pages(self, inputs):
-        return {"base_url": self._run.actions.github.pages_url.removesuffix("/")}
-
-    def deploy_pages(self, inputs):
-        site = self._run.artifacts / inputs["artifact_name"]
-        commit, ref_type = self.context["github.sha"], self.context["github.ref_type"]
-        self._run.actions.github.deploy_pages(site, commit, ref_type)
+        skipped += [] if inputs["include-hidden-files"] == "true" else [".*"]
+        shutil.copytree(folder, artifacts / inputs["name"], ignore=shutil.ignore_patterns(*skipped))
+    elif action == "download-artifact" and inputs["name"]:
+        source = run.with_name(inputs["run-id"] or run.name) / "artifacts" / inputs["name"]
+        shutil.copytree(source, inputs["path"])
+    elif action == "download-artifact":
+        for artifact in artifacts.glob(inputs["pattern"]):
+            shutil.copytree(artifact, Path(inputs["path"], artifact.name))
+    elif action == "configure-pages":
+        Path(env["GITHUB_OUTPUT"]).write_text(f"value={env['FAKE_PAGES'].removesuffix('/')}\n")
+    elif action == "deploy-pages":
+        site = str(artifacts / inputs["artifact_name"])
+        (run / "asked").write_text(json.dumps([site, env["GITHUB_SHA"], env["GITHUB_REF_TYPE"]]))
+        (run / "asked").rename(run / "deployment")
+        while (run / "deployment").exists():
+            time.sleep(0.05)
 
 
-def _named(prefix, values):
-    return {f"{prefix}.{key}": value for key, value in values.items()}
+if __name__ == "__main__":
+    _act_as(sys.argv[1], json.loads(os.environ["INPUTS"]), Path(os.environ["FAKE_RUN"]))

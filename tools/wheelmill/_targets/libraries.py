@@ -85,7 +85,7 @@ _LIBRARIES = (
     CudaLibrary("nvjpeg", "libnvjpeg-dev", "nvjpeg"),
     CudaLibrary("nvjitlink", "libnvjitlink-dev", "nvjitlink"),
     CudaLibrary("nvfatbin", "libnvfatbin-dev", "nvfatbin"),
-    CudaLibrary(r"nvrtc[\w-]*", "cuda-nvrtc-dev", "cuda-nvrtc"),
+    CudaLibrary(r"nvrtc[\w.-]*", "cuda-nvrtc-dev", "cuda-nvrtc"),
     CudaLibrary(r"cupti\w*", "cuda-cupti-dev", "cuda-cupti"),
     CudaLibrary(r"nvtx\w*|nvtoolsext\w*", "cuda-nvtx-dev", "nvtx"),
     CudaLibrary("cudaprofiler|cuda_profiler_api", "cuda-profiler-api"),

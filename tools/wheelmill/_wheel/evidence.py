@@ -52,13 +52,13 @@ def _now() -> str:
 class Evidence:
     file: str
     sha256: str
-    level: Level
+    level: Level  # the gate, the imports or a run on a GPU; for an sdist, its build
     outcome: Outcome
-    # What it ran on: python, torch, gpu, capability, emulator. For an sdist: commit, dirty.
-    environment: Mapping[str, str] = field(default_factory=dict)
-    detail: str = ""
+    # It has python, torch, gpu, capability and emulator. For an sdist it has commit and dirty.
+    environment: Mapping[str, str] = field(default_factory=dict)  # what it really ran on
+    detail: str = ""  # what was seen
     time: Annotated[str, AfterValidator(_checked_time)] = field(default_factory=_now)
-    steps: tuple[str, ...] | None = None  # each that was begun. The first release kept none
+    steps: tuple[str, ...] | None = None  # those begun, such as install, imports, smoke or suite
     left_out: tuple[str, ...] = ()  # modules that the step `imports` was told to skip
     system: str | None = None  # the platform of the machine
 

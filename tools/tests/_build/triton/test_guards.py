@@ -1,4 +1,4 @@
-"""Real Triton compiles; only the driver is a stand-in. A near miss must never be launched."""
+"""Real Triton compiles; only the driver is a fake. A near miss must never be launched."""
 
 import importlib
 import random

@@ -33,7 +33,7 @@ from wheelmill._project.pyproject import ADJUSTMENTS, Adjustment
 from wheelmill._targets.gpus import Target, best_code, format_targets, parse_targets, runs_on
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts, Library
-from wheelmill._wheel.record import COMPILE_CHECK, GpuException
+from wheelmill._wheel.record import GpuException
 
 _KEPT_REASON = "the project compiles this file for such GPUs alone"
 
@@ -134,7 +134,7 @@ def failed_calls(journal: Journal, project_files: Set[str]) -> Iterator[Finding]
             f"{path} failed to {deed}, and the build went on without it. The log has the error. "
             + ("" if is_certain else "It may be a probe of the compiler. ")
             + "If the package is whole without it, say so: "
-            f'--set \'waivers={{check = "{COMPILE_CHECK}", path = "{path}", reason = "..."}}\''
+            f'--set \'waivers={{code = "compile/failed-call", path = "{path}", reason = "WHY"}}\''
         )
         yield Finding("compile/failed-call", error_if(is_certain), path, message)
 
