@@ -93,7 +93,8 @@ def test_help_ends_with_an_example(command, capsys):
 
 def test_the_schema_takes_real_matrices():
     jsonschema.Draft7Validator.check_schema(json.loads(schema_text()))
-    folders = [REPOSITORY, REPOSITORY / "examples/farm", SAMPLES.parent / "released/repository"]
+    folders = [REPOSITORY, REPOSITORY / "examples/farm"]
+    folders += SAMPLES.parent.glob("released/*/repository")
     for folder in (*folders, SAMPLES / "tiny", SAMPLES / "sprout"):
         assert schema_complaints((folder / "matrix.yaml").read_text()) == []
 

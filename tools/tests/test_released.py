@@ -1,5 +1,9 @@
-"""What the release at commit 1624244 offered and stored still works. It wrote all of released/."""
+"""What each release offered and stored still works.
 
+released/ has a folder for each, named for its commit, with files that it wrote.
+"""
+
+import hashlib
 import io
 import json
 import os
@@ -17,14 +21,24 @@ from helpers.wheelcraft import make_wheel
 from wheelmill._toolchain.uv import run_uv
 from wheelmill._wheel.evidence import EVIDENCE_FOLDER, load_evidence, save_evidence
 from wheelmill._wheel.record import BuildRecord
+from wheelmill._wheel.triton_manifest import (
+    KERNELS_FOLDER,
+    MANIFEST_FILE,
+    manifest_text,
+    read_manifest,
+)
 
-COMMIT = "1624244"
 RELEASED = REPOSITORY / "tools/tests/released"
 CATALOG = "wheelmill-index.json"
 
 
-def stored(name):
-    return json.loads((RELEASED / name).read_bytes())
+@pytest.fixture(params=sorted(RELEASED.iterdir()), ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def stored(path):
+    return json.loads(path.read_bytes())
 
 
 def assert_holds(new, old):
@@ -40,20 +54,21 @@ def assert_holds(new, old):
 
 
 @pytest.fixture
-def repository(tmp_path):
-    return shutil.copytree(RELEASED / "repository", tmp_path / "repository")
+def repository(release, tmp_path):
+    return shutil.copytree(release / "repository", tmp_path / "repository")
 
 
-def test_every_command_and_flag_is_still_there(tmp_path):
+def test_every_command_and_flag_is_still_there(release, tmp_path):
     flags = surface.flags_by_command(tmp_path)
-    for command, released in stored("surface.json")["flags"].items():
+    for command, released in stored(release / "surface.json")["flags"].items():
         assert set(released) <= set(flags[command]), command
 
 
 def test_every_json_key_is_still_there_with_its_type(sample_project, scratch_cache):
     keys = surface.keys_by_step(sample_project(), WHEELMILL_CACHE_DIR=scratch_cache)
-    for step, released in stored("surface.json")["json"].items():
-        assert set(released) <= set(keys[step]), step
+    for release in RELEASED.iterdir():
+        for step, released in stored(release / "surface.json")["json"].items():
+            assert set(released) <= set(keys[step]), (release.name, step)
 
 
 def test_every_session_is_still_there():
@@ -65,41 +80,63 @@ def test_every_session_is_still_there():
     }
 
 
-def test_the_matrix_gives_the_same_plan(repository):
-    assert_holds(wheelmill_json(repository, "plan", WHEELMILL_GPUS=""), stored("plan.json"))
+def test_the_matrix_gives_the_same_plan(release, repository):
+    assert_holds(
+        wheelmill_json(repository, "plan", WHEELMILL_GPUS=""), stored(release / "plan.json")
+    )
 
 
-def test_the_lock_is_kept_whole_with_no_solve(repository, tmp_path):
+def test_the_lock_is_kept_whole_with_no_solve(release, repository, tmp_path):
     env = {"WHEELMILL_CHANNEL": (tmp_path / "absent").as_uri(), "WHEELMILL_CACHE_DIR": tmp_path}
     changes = wheelmill_json(repository, "lock", **env)["changes"]
-    assert list(changes.values()) == ["kept"] * 11
+    assert list(changes.values()) == ["kept"] * len(changes) != []
     lock = "wheelmill.lock"
-    assert (repository / lock).read_text() == (RELEASED / "repository" / lock).read_text()
+    assert (repository / lock).read_text() == (release / "repository" / lock).read_text()
 
 
-def test_the_record_reads_back_whole():
-    record = BuildRecord.from_json((RELEASED / "wheelmill.json").read_bytes())
-    assert_holds(json.loads(record.to_json()), stored("wheelmill.json"))
+def test_the_record_reads_back_whole(release):
+    record = BuildRecord.from_json((release / "wheelmill.json").read_bytes())
+    assert_holds(json.loads(record.to_json()), stored(release / "wheelmill.json"))
 
 
-def test_evidence_reads_back_whole_under_the_same_names(tmp_path):
-    shutil.copytree(RELEASED / "evidence", tmp_path / "old" / EVIDENCE_FOLDER)
-    names = [path.name for path in (RELEASED / "evidence").iterdir()]
+def test_evidence_reads_back_whole_under_the_same_names(release, tmp_path):
+    shutil.copytree(release / "evidence", tmp_path / "old" / EVIDENCE_FOLDER)
+    names = [path.name for path in (release / "evidence").iterdir()]
     for sha256 in {name.partition(".")[0] for name in names}:
         for result in load_evidence(tmp_path / "old", sha256):
             save_evidence(tmp_path / "new", result)
     assert len(names) == 4
     for name in names:
         written = json.loads((tmp_path / "new" / EVIDENCE_FOLDER / name).read_bytes())
-        assert_holds(written, stored(f"evidence/{name}"))
+        assert_holds(written, stored(release / f"evidence/{name}"))
 
 
-def test_the_catalog_is_extended_and_advises(tmp_path):
-    old = stored(CATALOG)
+@pytest.mark.parametrize(
+    "path", sorted(RELEASED.glob(f"*/{MANIFEST_FILE}")), ids=lambda p: p.parent.name
+)
+def test_the_manifest_of_triton_kernels_reads_back_whole(path):
+    old = stored(path)
+    folder = read_manifest(f"sprout/{KERNELS_FOLDER}/sm_90a/{MANIFEST_FILE}", path.read_bytes())
+    assert [(cubin.kernel, cubin.sha256) for cubin in folder.cubins] == [
+        (name, cubin["sha256"])
+        for name, kernel in old["kernels"].items()
+        for cubin in kernel["cubins"]
+    ]
+    assert (len(folder.cubins), folder.triton) == (10, old["triton"])
+    assert manifest_text(old["triton"], old["kernels"]) == path.read_text()
+
+
+def test_the_catalog_is_extended_and_advises(release, tmp_path):
+    old = stored(release / CATALOG)
     # Built wheels are not committed, so the catalog says that they lie elsewhere.
     for entry in old["wheels"]:
         entry["url"] = f"https://example.invalid/{entry['file']}"
-    (tmp_path / "site").mkdir()
+    (auto := tmp_path / "site/auto/tiny").mkdir(parents=True)
+    # Those of auto/ lie nowhere but in the site, so an empty file stands for each.
+    for entry in old.get("auto", ()):
+        (auto / entry["file"]).touch()
+        (auto / f"{entry['file']}.metadata").touch()
+        entry["sha256"] = entry["metadata_sha256"] = hashlib.sha256().hexdigest()
     (tmp_path / "site" / CATALOG).write_text(json.dumps(old))
     make_wheel(tmp_path / "dist", {})
     wheelmill(tmp_path, "index", "dist", "--output", "site")
@@ -115,11 +152,11 @@ def test_the_catalog_is_extended_and_advises(tmp_path):
 
 
 @pytest.fixture
-def released_wheelmill(tmp_path):
+def released_wheelmill(release, tmp_path):
     """Runs the released code itself, installed from this repository's history."""
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=REPOSITORY, capture_output=True)
+    archive = subprocess.run(["git", "archive", release.name], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this clone lacks commit {COMMIT}")
+        pytest.skip(f"this clone lacks commit {release.name}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(tmp_path / "source", filter="data")
     python = tmp_path / "env/bin/python"

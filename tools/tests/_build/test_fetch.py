@@ -5,8 +5,8 @@ import zipfile
 import pytest
 
 from helpers.projects import SAMPLES, commit_all, git
+from helpers.verdicts import refused
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import InputError
 from wheelmill._build.sources.archives import unpack_archive
 from wheelmill._build.sources.fetch import fetch
 from wheelmill._project.schema import PackageEntry
@@ -77,7 +77,7 @@ def test_a_patched_file_keeps_its_line_ends(repository, of_file, of_hunk, of_hea
 )
 def test_a_patch_that_does_not_match_exactly_is_refused(repository, patch):
     (repository / "sub/a.py").write_text("if a:\n    b\n")
-    with pytest.raises(InputError, match=r"Applying a\.patch failed"):
+    with refused("patch-failed", r"Applying a\.patch failed"):
         patched(repository, patch)
 
 
@@ -88,7 +88,7 @@ def test_what_is_laid_over_is_newer_than_what_was_there(repository, tmp_path):
         (tmp_path / name).write_text(f"--- /dev/null\n+++ b/{name}.h\n@@ -0,0 +1 @@\n+new\n")
     entry = {"path": "repository/sub", "patches": ["b", "a"], "extra-sources": {"x.h": "extra.h"}}
     toolbox = Toolbox(load_settings(tmp_path), None, Reporter())
-    ranks = fetch(PackageEntry.model_validate(entry), tmp_path, toolbox).snapshot.source.ranks
+    ranks = fetch(PackageEntry.model_validate(entry), tmp_path, toolbox).snapshot.ranks
     assert ranks["kernel.cu"] < ranks["edited.h"] < ranks["x.h"] < ranks["b.h"] < ranks["a.h"]
 
 

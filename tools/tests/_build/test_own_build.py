@@ -148,7 +148,7 @@ def test_a_registered_kernel_is_in_the_code_for_each_gpu_that_we_add(tmp_path):
     files = {"kernel.cu": KERNEL + guarded}
     project = scripted_project(tmp_path, f"{COMPILE} $ARCH; {LINK}", files)
     error = build(project, "--env", "ARCH=-arch=sm_90", gpus="8.0;9.0", expect=1).error
-    assert "[compile]" in error
+    assert "[compile/lost-kernel]" in error
     assert "has newer for some GPUs" in error
     assert (
         "has newer for some GPUs"
@@ -165,7 +165,7 @@ def test_a_swallowed_failure_fails_the_build_unless_it_is_waived(tmp_path):
         {COMPILE}; {LINK}"""
     project = scripted_project(tmp_path, script, files)
     error = build(project, expect=1).error
-    assert "[compile] extra.cpp failed to compile" in error
+    assert "[compile/failed-call] extra.cpp failed to compile" in error
     assert "retried.c" not in error
     built = build(project, "--set", 'waivers={check="compile", path="extra.cpp", reason="spare"}')
     assert "has_avx.c failed to compile" in built.said

@@ -4,7 +4,8 @@ import tarfile
 
 import pytest
 
-from wheelmill._base.errors import InputError, StepError
+from helpers.verdicts import refused
+from wheelmill._base.errors import StepError
 from wheelmill._build.compile.backend import budget_jobs
 from wheelmill._build.finish.repair import check_device_code_kept
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
@@ -40,7 +41,7 @@ def test_an_sdist_ignores_times_and_umask(tmp_path):
 def test_an_sdist_cannot_write_outside_its_folder(tmp_path):
     with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as tar:
         tar.addfile(tarfile.TarInfo("../escaped"), io.BytesIO())
-    with pytest.raises(InputError, match="not a readable sdist"):
+    with refused("damaged-file"):
         unpack_sdist(tmp_path / "a.tar.gz", tmp_path / "in/src")
     assert not list(tmp_path.rglob("escaped"))
 

@@ -42,10 +42,10 @@ def test_inspect_as_json(cli, mixed):
     code, output = cli("inspect", mixed, "--json")
     (library,) = output["libraries"]
     assert (code, output["schema"], library["path"]) == (0, 1, LIBRARY)
-    assert library["images"] == [
-        {"kind": "cubin", "arch": "sm_80", "count": 1},
-        {"kind": "cubin", "arch": "sm_90a", "count": 2},
-        {"kind": "ptx", "arch": "sm_80", "count": 1},
+    assert [(each["kind"], each["arch"], each["count"]) for each in library["images"]] == [
+        ("cubin", "sm_80", 1),
+        ("cubin", "sm_90a", 2),
+        ("ptx", "sm_80", 1),
     ]
     assert 0 < library["bytes"]["cubin sm_80"] < library["bytes"]["cubin sm_90a"] < library["size"]
     assert [host["path"] for host in output["host_libraries"]] == ["demo/host.so"]
@@ -76,7 +76,7 @@ def test_verify_as_json(cli, mixed, config):
     code, output = cli("verify", mixed, "--gpus", "8.0+PTX;9.0", "--json")
     (finding,) = output["findings"]
     assert (code, output["ok"]) == (1, False)
-    assert finding.keys() == {"check", "severity", "path", "message", "wheel"}
+    assert finding.keys() == {"code", "check", "severity", "path", "message", "wheel"}
     for flag in (("--config", config), ("--source", config.parent)):
         code, output = cli("verify", mixed, "--gpus", "8.0+PTX;9.0", *flag, "--json")
         assert (code, output["ok"], output["findings"]) == (0, True, [])
@@ -147,7 +147,7 @@ def test_github_output(cli, wheel, compiler, config, tmp_path, monkeypatch):
     code, text = cli("verify", wheel(odd), "--source", config.parent, "--github")
     rpath, source = (line for line in text.splitlines() if line.lstrip().startswith("::"))
     assert code == 1
-    assert rpath.startswith("::error title=rpath in demo-1.0-")
+    assert rpath.startswith("::error title=rpath/outside in demo-1.0-")
     assert "/100%25/<img>\\n" in rpath
     assert ",file=project/a%2Cb.cpp,line=2::" in source
     assert "\x1b" not in text

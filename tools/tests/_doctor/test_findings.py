@@ -30,22 +30,27 @@ def test_a_link_to_the_driver_fails_only_an_import_with_no_driver(doctor, wheel,
 
 
 @pytest.mark.parametrize(
-    ("check", "marks", "machine", "status"),
+    ("code", "marks", "machine", "status"),
     [
-        ("loading", {"stops_import": True}, {}, "fails"),
-        ("loading", {"is_on_import_path": True}, {}, "warning"),
-        ("exec-stack", {"is_on_import_path": True}, {"glibc": "2.41"}, "fails"),
-        ("exec-stack", {"is_on_import_path": True}, {"glibc": "2.40"}, "warning"),
-        ("exec-stack", {}, {"glibc": "2.41"}, "warning"),
-        ("driver-link", {"is_on_import_path": True}, {"gpus": "none", "driver": None}, "fails"),
-        ("driver-link", {"is_on_import_path": True}, {"driver": None}, "warning"),
-        ("driver-link", {}, {"gpus": "none", "driver": None}, "warning"),
+        ("loading/undefined", {"stops_import": True}, {}, "fails"),
+        ("loading/undefined", {"is_on_import_path": True}, {}, "warning"),
+        ("exec-stack/needed", {"is_on_import_path": True}, {"glibc": "2.41"}, "fails"),
+        ("exec-stack/needed", {"is_on_import_path": True}, {"glibc": "2.40"}, "warning"),
+        ("exec-stack/needed", {}, {"glibc": "2.41"}, "warning"),
+        (
+            "driver-link/needed",
+            {"is_on_import_path": True},
+            {"gpus": "none", "driver": None},
+            "fails",
+        ),
+        ("driver-link/needed", {"is_on_import_path": True}, {"driver": None}, "warning"),
+        ("driver-link/needed", {}, {"gpus": "none", "driver": None}, "warning"),
     ],
 )
-def test_a_finding_fails_where_it_stops_the_import(check, marks, machine, status):
-    finding = Finding(check, "error", "a.so", "a.so is bad. If on purpose, add:\n[table]", **marks)
+def test_a_finding_fails_where_it_stops_the_import(code, marks, machine, status):
+    finding = Finding(code, "error", "a.so", "a.so is bad. If on purpose, add:\n[table]", **marks)
     remark = remark_on(finding, describe_machine(**HOPPER | machine))
-    assert remark == Remark(check, status, "a.so is bad.")
+    assert remark == Remark(finding.check, status, "a.so is bad.", code)
 
 
 def test_the_warnings_of_the_gate_are_shown(doctor, wheel, compiler):

@@ -33,7 +33,7 @@ def test_a_library_for_one_python_under_another_tag(wheel, compiler, tag):
     files = {"demo/_C.cpython-312-x86_64-linux-gnu.so": compiler.calling("PyLong_FromLong")}
     assert_sound(wheel(files, tag=f"cp312-cp312-{PLATFORM}"))
     path = wheel(files, tag=f"{tag}-{PLATFORM}")
-    assert "CPython 3.12 alone" in only("error", "python-abi", path)
+    assert "CPython 3.12 alone" in only("error", "python-abi/one-version", path)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_symbols_outside_the_tagged_stable_abi(wheel, compiler, symbol, words):
     sound = wheel({"demo/_C.abi3.so": compiler.calling("PyLong_FromLong")}, tag=ABI3)
     broken = wheel({"demo/_C.abi3.so": compiler.calling(symbol)}, tag=ABI3)
     assert_sound(sound)
-    assert words in only("error", "python-abi", broken)
+    assert words in only("error", "python-abi/symbols", broken)
     assert_sound(wheel(compiler.calling(symbol), tag=f"cp311-cp311-{PLATFORM}"))
 
 
@@ -59,7 +59,7 @@ def test_agrees_with_abi3audit(wheel, compiler, symbol):
 def test_a_none_tag_allows_no_cpython_api(wheel, compiler):
     assert_sound(wheel(compiler.library()))
     assert "calls CPython" in only(
-        "error", "python-abi", wheel(compiler.calling("PyLong_FromLong"))
+        "error", "python-abi/symbols", wheel(compiler.calling("PyLong_FromLong"))
     )
 
 
@@ -80,16 +80,21 @@ def test_unstable_symbols_are_fine_under_an_exact_pin(wheel, unstable, requires)
 
 @pytest.mark.parametrize("requires", [[], ["torch"], ["torch>=2.9"], ["torch>=2.9,<2.11"]])
 def test_unstable_symbols_with_an_open_range(wheel, unstable, requires):
-    message = only("error", "torch-abi", wheel(unstable(), requires=requires))
+    message = only("error", "torch-abi/unstable", wheel(unstable(), requires=requires))
     assert "c10::detail::torchCheckFail" in message
 
 
 def test_a_range_of_patch_releases_is_a_warning(wheel, unstable):
-    only("warning", "torch-abi", wheel(unstable(), requires=["torch==2.10.*"]))
+    only("warning", "torch-abi/unstable", wheel(unstable(), requires=["torch==2.10.*"]))
 
 
 def test_a_package_declared_stable_gets_no_leave_from_a_pin(wheel, unstable):
-    only("error", "torch-abi", wheel(unstable(), requires=["torch==2.10.0"]), stable_abi=True)
+    only(
+        "error",
+        "torch-abi/unstable",
+        wheel(unstable(), requires=["torch==2.10.0"]),
+        stable_abi=True,
+    )
 
 
 def test_symbols_that_the_wheel_defines_are_its_own(wheel, compiler):
@@ -105,17 +110,19 @@ def test_the_cxx_abi_label_is_wrong(wheel, unstable, built, right, wrong):
         return wheel(unstable(built), version=version, requires=["torch==2.6.0"])
 
     assert_sound(labelled(right))
-    assert f"CXX11_ABI={built}" in only("error", "torch-abi", labelled(wrong))
+    assert f"CXX11_ABI={built}" in only("error", "torch-abi/cxx11", labelled(wrong))
 
 
 def test_the_old_cxx_abi_with_a_new_torch(wheel, unstable):
-    only("error", "torch-abi", wheel(unstable(0), requires=["torch==2.10.0"]))
+    only("error", "torch-abi/cxx11", wheel(unstable(0), requires=["torch==2.10.0"]))
 
 
 def test_the_torch_label_disagrees_with_the_pin(wheel, unstable):
     assert_sound(wheel(unstable(), version="1.0+torch2.10", requires=["torch==2.10.0"]))
     only(
-        "error", "torch-abi", wheel(unstable(), version="1.0+torch2.9", requires=["torch==2.10.0"])
+        "error",
+        "torch-abi/label",
+        wheel(unstable(), version="1.0+torch2.9", requires=["torch==2.10.0"]),
     )
 
 
@@ -125,14 +132,14 @@ def test_the_torch_label_disagrees_with_the_pin(wheel, unstable):
 def test_stable_symbols_are_newer_than_the_declared_torch(wheel, compiler, symbol, enough, too_old):
     library = compiler.calling(symbol, needs=["libtorch_cpu.so"])
     assert_sound(wheel(library, requires=[f"torch>={enough}"]), stable_abi=True)
-    message = only("error", "torch-abi", wheel(library, requires=[f"torch>={too_old}"]))
+    message = only("error", "torch-abi/too-new", wheel(library, requires=[f"torch>={too_old}"]))
     assert f"{symbol}, stable since torch {enough}" in message
 
 
 def test_a_stable_symbol_of_unknown_age_is_a_warning(wheel, compiler):
     library = compiler.calling(FROM_2_9, "aoti_torch_from_the_future")
     assert "from_the_future" in only(
-        "warning", "torch-abi", wheel(library, requires=["torch>=2.9"])
+        "warning", "torch-abi/unknown", wheel(library, requires=["torch>=2.9"])
     )
 
 
@@ -148,7 +155,7 @@ def test_source_lines_that_leave_the_stable_abi_are_named(wheel, compiler, tmp_p
     (source / "op.cu").write_text(sound)
     assert_sound(path, source=source, stable_abi=True)
     (source / "op.cu").write_text(sound + "#  include <torch/extension.h>\n::at::Tensor f();\n")
-    message = only("error", "torch-abi", path, source=source, stable_abi=True)
+    message = only("error", "torch-abi/source", path, source=source, stable_abi=True)
     assert "op.cu:6 includes torch/extension.h and op.cu:7 uses at::Tensor" in message
-    only("warning", "torch-abi", path, source=source)
+    only("warning", "torch-abi/source", path, source=source)
     assert_sound(path, source=source, stable_abi=False)

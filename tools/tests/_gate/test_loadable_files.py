@@ -30,7 +30,7 @@ def test_small_pages_on_arm(wheel, compiler):
         return wheel(loading(data[:18] + struct.pack("<H", 183) + data[20:]), tag=ARM)
 
     assert_sound(package(65536))
-    assert "pages of 4 KiB" in only("error", "loading", package(4096))
+    assert "pages of 4 KiB" in only("error", "loading/small-pages", package(4096))
 
 
 def test_a_note_that_demands_a_newer_cpu(wheel, compiler):
@@ -38,8 +38,8 @@ def test_a_note_that_demands_a_newer_cpu(wheel, compiler):
         return wheel(loading(compiler.library(flags=(f"-Wl,-z,x86-64-{level}",))))
 
     assert_sound(package("v2"))
-    assert "AVX2" in only("warning", "loading", package("v3"))
-    assert "AVX-512" in only("error", "loading", package("v4"))
+    assert "AVX2" in only("warning", "loading/cpu-level", package("v3"))
+    assert "AVX-512" in only("error", "loading/cpu-level", package("v4"))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,11 @@ def test_a_note_that_demands_a_newer_cpu(wheel, compiler):
 )
 def test_text_in_a_librarys_place(wheel, compiler, text, symptom):
     assert_fails(wheel(loading(text)), symptom)
-    only("warning", "loading", wheel(loading(compiler.library(), {"demo/libspare.so": text})))
+    only(
+        "warning",
+        "loading/placeholder",
+        wheel(loading(compiler.library(), {"demo/libspare.so": text})),
+    )
     needy = compiler.library(needs=["libspare.so"], rpath="$ORIGIN")
     assert_fails(wheel(loading(needy, {"demo/libspare.so": text})), symptom)
 
@@ -72,7 +76,7 @@ def test_a_program_without_its_exec_bit(wheel, compiler, tmp_path):
     assert_imports(wheel(files, executable=["demo/bin/tool"]))
     assert_fails(wheel(files), "Permission denied")
     mends = {"demo/__init__.py": f"{HERE}os.chmod(HERE + '/bin/tool', 0o755)\n{runs}"}
-    only("warning", "loading", wheel(files | mends))
+    only("warning", "loading/exec-bit", wheel(files | mends))
 
 
 def test_built_for_numpy_1(wheel, compiler, tmp_path):
@@ -82,7 +86,7 @@ def test_built_for_numpy_1(wheel, compiler, tmp_path):
         files = loading(compiler.library(code=code))
         return wheel(files, requires=[requirement], tag="cp310-abi3-manylinux_2_28_x86_64")
 
-    assert "NumPy 1" in only("error", "loading", package(NUMPY_1, "numpy>=1.21"))
+    assert "NumPy 1" in only("error", "loading/numpy", package(NUMPY_1, "numpy>=1.21"))
     assert_sound(package(NUMPY_1, "numpy>=1.21,<2"))
     assert_sound(package((*NUMPY_1, "numpy._core._multiarray_umath"), "numpy>=1.21"))
     installed = install(package(NUMPY_1, "numpy"), tmp_path / "site")

@@ -94,7 +94,7 @@ def test_a_library_that_is_opened_by_name(wheel, compiler):
     extra = {"demo/libextra.so.1": defining(compiler, "libextra.so.1")}
     assert_sound(wheel(loading(compiler.library(code=code, rpath="$ORIGIN"), extra)))
     unreached = wheel(loading(compiler.library(code=code), extra))
-    assert "may open libextra.so.1" in only("warning", "loading", unreached)
+    assert "may open libextra.so.1" in only("warning", "loading/search-path", unreached)
 
 
 @pytest.mark.parametrize(
@@ -177,14 +177,16 @@ def test_a_symbol_version_that_the_bundled_library_lacks(wheel, compiler, tmp_pa
 def test_a_symbol_is_newer_than_the_oldest_library_allowed(wheel, compiler, name, symbol, old, new):
     rpath = f"{CU13}:$ORIGIN/../nvidia/cuda_runtime/lib"
     files = loading(compiler.calling(symbol, needs=[name], rpath=rpath))
-    assert symbol in only("error", "loading", wheel(files, requires=[old]))
+    assert symbol in only("error", "loading/too-new", wheel(files, requires=[old]))
     assert_sound(wheel(files, requires=[old.partition(">")[0] + new]))
 
 
 def test_a_symbol_is_newer_than_what_the_oldest_torch_brings(wheel, compiler):
     library = compiler.calling("cudaGetDriverEntryPointByVersion", needs=["libcudart.so.12"])
     files = loading(library, before="import torch\n")
-    assert "through torch" in only("warning", "loading", wheel(files, requires=["torch>=2.4"]))
+    assert "through torch" in only(
+        "warning", "loading/too-new", wheel(files, requires=["torch>=2.4"])
+    )
     assert_sound(wheel(files, requires=["torch>=2.8"]))
 
 
@@ -247,17 +249,21 @@ def test_only_a_global_load_shares_its_symbols(wheel, compiler):
 
 def test_an_undefined_symbol_after_an_unfamiliar_import_is_a_warning(wheel, compiler):
     files = loading(compiler.calling("scale_rows"), before="import stranger\n")
-    assert "scale_rows" in only("warning", "loading", wheel(files, requires=["stranger"]))
+    assert "scale_rows" in only("warning", "loading/undefined", wheel(files, requires=["stranger"]))
 
 
 def test_a_package_that_is_its_submodules(wheel, compiler):
     broken, sound = compiler.calling("scale_rows"), compiler.calling()
     files = {"demo/ops.py": "from . import _C", "demo/_C.so": broken}
-    only("error", "loading", wheel(files))
-    only("warning", "loading", wheel({**files, "demo/a/_C.so": sound, "demo/b/_C.so": sound}))
+    only("error", "loading/undefined", wheel(files))
+    only(
+        "warning",
+        "loading/undefined",
+        wheel({**files, "demo/a/_C.so": sound, "demo/b/_C.so": sound}),
+    )
 
 
 def test_the_cuda_13_package_does_not_ship_cuda_12s_library(wheel, compiler):
     files = loading(compiler.library(needs=["libcudart.so.12"], rpath=CU13))
     wrong = wheel(files, requires=["nvidia-cuda-runtime>=13"])
-    assert "libcudart.so.12" in only("warning", "platform-tag", wrong)
+    assert "libcudart.so.12" in only("warning", "platform-tag/library", wrong)

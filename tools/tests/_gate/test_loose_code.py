@@ -12,8 +12,6 @@ from helpers.wheelcraft import LIBRARY
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.record import GpuException
 
-CHECK = "gpu-coverage"
-
 
 def ptx(target="sm_80", version="8.0"):
     return f"// .target sm_52\n.version {version}\n.target {target}\n.visible .entry scale() {{}}\n"
@@ -72,15 +70,17 @@ def test_files_for_each_gpu_stand_side_by_side(cli, shipping, cubin):
     both = shipping({"k/80.cubin": cubin("8.0"), "k/90.cubin": cubin("9.0")})
     assert_sound(both)
     assert_sound(both, "8.0;9.0", is_build=True)
-    assert "demo/k/*.cubin has no code for 7.5" in only("error", CHECK, both, "7.5;9.0")
+    assert "demo/k/*.cubin has no code for 7.5" in only(
+        "error", "gpu-coverage/gap", both, "7.5;9.0"
+    )
     assert [cli("doctor", both, "--gpus", gpu)[0] for gpu in ("H100", "T4")] == [0, 1]
 
 
 def test_the_printed_exception_selects_the_loose_files(wheel, compiler, cubin):
     loose = {f"demo/k[1]/{name}.cubin": cubin("8.0") for name in "ab"}
     path = wheel({LIBRARY: compiler.library(compiler.cuda("scale", "8.0;9.0")), **loose})
-    assert "no code for 9.0" in only("warning", CHECK, path)
-    snippet = only("error", CHECK, path, "8.0;9.0").partition("\n")[2]
+    assert "no code for 9.0" in only("warning", "gpu-coverage/gap", path)
+    snippet = only("error", "gpu-coverage/gap", path, "8.0;9.0").partition("\n")[2]
     tables = tomllib.loads(snippet)["tool"]["wheelmill"]["gpu-exceptions"]
     assert_sound(path, "8.0;9.0", gpu_exceptions=tuple(map(GpuException.from_table, tables)))
 
@@ -94,4 +94,4 @@ def test_test_data_and_a_compiler_s_spares_do_not_stop_a_package(cli, shipping, 
 def test_ptx_needs_the_driver_of_its_toolkit(shipping, version, driver):
     path = shipping({"k.ptx": ptx(version=version)})
     assert_sound(path, driver=driver)
-    assert f"needs driver {driver}" in only("error", "driver-floor", path, driver=driver - 1)
+    assert f"needs driver {driver}" in only("error", "driver-floor/raised", path, driver=driver - 1)

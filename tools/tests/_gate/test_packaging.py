@@ -19,9 +19,9 @@ def test_the_file_name_and_metadata_differ(package):
     path = package()
     assert_sound(path)
     renamed = path.rename(path.with_name(path.name.replace("1.0", "1.0+cu128")))
-    assert "version 1.0+cu128, but METADATA says 1.0" in only("error", "metadata", renamed)
+    assert "version 1.0+cu128, but METADATA says 1.0" in only("error", "metadata/invalid", renamed)
     renamed = renamed.rename(path.with_name(path.name.replace("demo", "other")))
-    assert "named other, but METADATA says demo" in only("error", "metadata", renamed)
+    assert "named other, but METADATA says demo" in only("error", "metadata/invalid", renamed)
 
 
 def test_spellings_of_one_name_and_version_agree(package):
@@ -37,13 +37,13 @@ def test_spellings_of_one_name_and_version_agree(package):
     ],
 )
 def test_metadata_that_installers_refuse(package, options, words):
-    assert words in only("error", "metadata", package(**options))
+    assert words in only("error", "metadata/invalid", package(**options))
 
 
 def test_a_wheel_retagged_by_renaming(package):
     path = package()
     renamed = path.rename(path.with_name(path.name.replace("2_28", "2_34")))
-    assert "WHEEL says" in only("warning", "metadata", renamed)
+    only("warning", "metadata/tags", renamed)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,8 @@ def test_a_wheel_retagged_by_renaming(package):
 )
 def test_a_stale_record(package, edit, words):
     assert_sound(package({"demo/a.py": "x = 1"}))
-    assert words in only("error", "record", package({"demo/a.py": "x = 1"}, edit=edit))
+    code = "record/missing" if words.startswith("RECORD") else "record/mismatch"
+    assert words in only("error", code, package({"demo/a.py": "x = 1"}, edit=edit))
 
 
 def test_record_may_use_a_stronger_hash_but_no_weaker(package):
@@ -69,40 +70,42 @@ def test_record_may_use_a_stronger_hash_but_no_weaker(package):
         return package(edit=edit)
 
     assert_sound(rehashed("sha512"))
-    only("error", "record", rehashed("md5"))
+    only("error", "record/mismatch", rehashed("md5"))
 
 
 def test_the_size_budget(package, monkeypatch):
     path = package()
     size = path.stat().st_size
     assert_sound(path, size_budget=size)
-    assert f"largest file is {LIBRARY}" in only("error", "size", path, size_budget=size - 1)
-    monkeypatch.setattr(packaging, "_PYPI_DEFAULT_LIMIT", 100)
-    assert "PyPI" in only("warning", "size", path)
+    assert f"largest file is {LIBRARY}" in only("error", "size/over", path, size_budget=size - 1)
+    monkeypatch.setattr(packaging, "PYPI_MAX_SIZE", 100)
+    assert "PyPI" in only("warning", "size/over", path)
     assert_sound(package(version="1.0+cu128"))
 
 
 def test_a_tab_error(package):
     assert_sound(package({"demo/ops.py": "if 1:\n\ta = 1\n\tb = 2\n"}))
     broken = "if 1:\n        a = 1\n\tb = 2\n"
-    assert "TabError on line 3" in only("error", "python-source", package({"demo/ops.py": broken}))
-    only("warning", "python-source", package({"demo/templates/ops.py": broken}))
+    assert "TabError on line 3" in only(
+        "error", "python-source/syntax", package({"demo/ops.py": broken})
+    )
+    only("warning", "python-source/syntax", package({"demo/templates/ops.py": broken}))
 
 
 def test_syntax_that_a_later_python_may_accept(package):
     newer = "def first[T](x: T) -> T: ?"
-    only("warning", "python-source", package({"demo/only_new.py": newer}))
-    only("warning", "python-source", package({"demo/__init__.py": newer}, python=">=3.99"))
-    only("error", "python-source", package({"demo/__init__.py": newer}))
-    only("error", "python-source", package({"demo/ops.py": "def broken(:"}))
+    only("warning", "python-source/syntax", package({"demo/only_new.py": newer}))
+    only("warning", "python-source/syntax", package({"demo/__init__.py": newer}, python=">=3.99"))
+    only("error", "python-source/syntax", package({"demo/__init__.py": newer}))
+    only("error", "python-source/syntax", package({"demo/ops.py": "def broken(:"}))
 
 
 def test_an_import_that_no_dependency_provides(package):
     files = {"demo/__init__.py": "from . import ops", "demo/ops.py": "import os\nimport einops.x"}
     assert_sound(package(files, requires=["einops"]))
-    message = only("error", "python-source", package(files, requires=["torch"]))
+    message = only("error", "python-source/dependency", package(files, requires=["torch"]))
     assert "demo/ops.py:2 imports einops" in message
-    only("warning", "python-source", package(files, requires=["unfamiliar"]))
+    only("warning", "python-source/dependency", package(files, requires=["unfamiliar"]))
 
 
 @pytest.mark.parametrize(
@@ -124,4 +127,6 @@ def test_guarded_lazy_extra_and_renamed_imports_are_fine(package, files, require
 def test_a_subpackage_was_left_out(package):
     init = {"demo/__init__.py": "from .ops.fused import f"}
     assert_sound(package({**init, "demo/ops/fused.py": ""}))
-    assert "demo.ops.fused, which is not in" in only("warning", "python-source", package(init))
+    assert "demo.ops.fused, which is not in" in only(
+        "warning", "python-source/module", package(init)
+    )

@@ -10,22 +10,22 @@ from wheelmill._wheel.record import BuildRecord, Waiver
 PLUGIN = "demo/libplugin.so"
 ABI3 = "cp38-abi3-manylinux_2_28_x86_64"
 FAULTS = {
-    "driver-link": {"needs": ["libcuda.so.1"]},
-    "rpath": {"rpath": "/build"},
-    "exec-stack": {"flags": ("-Wl,-z,execstack",)},
-    "loading": {"flags": ("-Wl,-z,x86-64-v4",)},
+    "driver-link/needed": {"needs": ["libcuda.so.1"]},
+    "rpath/outside": {"rpath": "/build"},
+    "exec-stack/needed": {"flags": ("-Wl,-z,execstack",)},
+    "loading/cpu-level": {"flags": ("-Wl,-z,x86-64-v4",)},
 }
 
 
-@pytest.mark.parametrize("check", FAULTS)
-def test_a_fault_in_a_plugin_is_an_error_only_in_a_build(wheel, compiler, check):
-    faulty = compiler.library(**FAULTS[check])
-    only("error", check, wheel(loading(faulty)))
+@pytest.mark.parametrize("code", FAULTS)
+def test_a_fault_in_a_plugin_is_an_error_only_in_a_build(wheel, compiler, code):
+    faulty = compiler.library(**FAULTS[code])
+    only("error", code, wheel(loading(faulty)))
     with_plugin = wheel(loading(compiler.library(), {PLUGIN: faulty}))
-    assert "does not load it" in only("warning", check, with_plugin)
-    only("error", check, with_plugin, is_build=True)
+    assert "does not load it" in only("warning", code, with_plugin)
+    only("error", code, with_plugin, is_build=True)
     needy = compiler.library(needs=["libplugin.so"], rpath="$ORIGIN")
-    only("error", check, wheel(loading(needy, {PLUGIN: faulty})))
+    only("error", code, wheel(loading(needy, {PLUGIN: faulty})))
 
 
 @pytest.mark.parametrize(
@@ -52,20 +52,24 @@ def test_a_fault_in_a_plugin_is_an_error_only_in_a_build(wheel, compiler, check)
     ],
 )
 def test_whether_the_import_needs_the_driver(wheel, compiler, severity, files):
-    only(severity, "driver-link", wheel({OPS: compiler.library(needs=["libcuda.so.1"]), **files}))
+    only(
+        severity,
+        "driver-link/needed",
+        wheel({OPS: compiler.library(needs=["libcuda.so.1"]), **files}),
+    )
 
 
 def test_a_module_that_users_can_ask_for_is_no_plugin(wheel, compiler):
     module = compiler.calling(flags=("-Wl,-z,execstack",))
-    only("error", "exec-stack", wheel(loading(compiler.library(), {"demo/_C.so": module})))
+    only("error", "exec-stack/needed", wheel(loading(compiler.library(), {"demo/_C.so": module})))
 
 
 def test_one_sound_choice_among_libraries_is_enough(wheel, compiler):
     chooses = f"{HERE}ctypes.CDLL(f'{{HERE}}/libops_{{os.environ[\"KIND\"]}}.so')"
     broken = compiler.calling("scale_rows")
     files = {"demo/__init__.py": chooses, "demo/libops_a.so": broken}
-    only("warning", "loading", wheel({**files, "demo/libops_b.so": compiler.library()}))
-    only("error", "loading", wheel({**files, "demo/libops_b.so": broken}))
+    only("warning", "loading/undefined", wheel({**files, "demo/libops_b.so": compiler.library()}))
+    only("error", "loading/undefined", wheel({**files, "demo/libops_b.so": broken}))
 
 
 def test_repeats_are_shown_once(cli, wheel, compiler):
@@ -78,7 +82,7 @@ def test_repeats_are_shown_once(cli, wheel, compiler):
 def test_the_abi3_floor_may_come_from_requires_python(wheel, compiler):
     library = compiler.calling("PyObject_GetBuffer")
     assert_sound(wheel(library, tag=ABI3, python=">=3.11"))
-    only("error", "python-abi", wheel(library, tag=ABI3, python=">=3.10"))
+    only("error", "python-abi/symbols", wheel(library, tag=ABI3, python=">=3.10"))
 
 
 def test_torch_need_not_depend_on_torch(wheel, compiler):
@@ -104,7 +108,7 @@ def verify(cli, wheel, compiler, tmp_path):
 def test_a_waiver_sets_aside_just_what_it_names(verify):
     code, text = verify('check = "RPATH"\nreason = "our image has it"')
     assert code == 0
-    assert "waived: rpath: demo/liba.so and demo/libb.so: our image has it" in text
+    assert "waived: rpath/outside: demo/liba.so, demo/libb.so: our image has it" in text
     for selector in ('path = "liba.*"', 'words = "holds /a."'):
         code, output = verify(f'check = "rpath"\n{selector}\nreason = "why"', "--json")
         assert (code, [finding["path"] for finding in output["findings"]]) == (1, ["demo/libb.so"])
@@ -122,7 +126,7 @@ def test_a_stale_waiver_is_reported(verify):
 @pytest.mark.parametrize(
     ("table", "words"),
     [
-        ('check = "rpath"', "and a reason"),
+        ('check = "rpath"', "[missing-key]"),
         ('check = "rpath"\nreason = " "', "must be text"),
         ('check = "rpaths"\nreason = "x"', "Did you mean 'rpath'"),
         ('check = "rpath"\nreason = "x"\npaths = "a"', "Did you mean 'path'"),
@@ -151,12 +155,16 @@ def test_a_wheel_carries_its_waivers(wheel, compiler):
 def test_loads_that_no_import_avoids(wheel, compiler, way):
     init = f"{HERE}ctypes.CDLL(HERE + '/libsound.so')\n{way}"
     files = {"demo/__init__.py": init, "demo/libsound.so": compiler.library()}
-    only("error", "driver-link", wheel({**files, OPS: compiler.library(needs=["libcuda.so.1"])}))
+    only(
+        "error",
+        "driver-link/needed",
+        wheel({**files, OPS: compiler.library(needs=["libcuda.so.1"])}),
+    )
 
 
 def test_a_library_that_a_submodule_loads_is_what_the_package_is_for(wheel, compiler):
     files = {"demo/api.py": HERE + LOAD, OPS: compiler.library(flags=("-Wl,-z,execstack",))}
-    only("error", "exec-stack", wheel(files))
+    only("error", "exec-stack/needed", wheel(files))
     assert {finding.severity for finding in findings(wheel(files, tag="py3-none-any"))} == {
         "warning"
     }

@@ -56,33 +56,35 @@ def test_sound_variants_pass(variant):
 
 
 @pytest.mark.parametrize(
-    ("text", "gpus", "words"),
+    ("text", "gpus", "kind", "words"),
     [
-        (described("80_real 90_real"), "9.0", "offers the wheel to 8.0 (A100), 8.6"),
-        (described("100_real", "12.8"), "10.0a", "offers the wheel to 10.3 (B300)"),
-        (described(), None, "offers the wheel to 9.0"),
-        (described(cuda="11.8"), "9.0", "Raise the lower bound to 12.0"),
-        (described("90_virtual"), "8.0+PTX", "Raise the lower bound to 12.8"),
-        (described(label="other"), "9.0", "says 'other'"),
-        (None, "9.0", "is missing"),
-        ("{", "9.0", "is not valid"),
-        ("[" * 100_000, "9.0", "nested too deeply"),
-        (json.dumps({**HEAD, "variants": {}}), "9.0", "has 0 variants"),
-        (described(x86_64={"level": "v3"}), "9.0", "not a list of words"),
-        (described(blas={"library": ["mkl"]}), "9.0", "lacks the namespace 'blas'"),
+        (described("80_real 90_real"), "9.0", "gpus", "offers the wheel to 8.0 (A100), 8.6"),
+        (described("100_real", "12.8"), "10.0a", "gpus", "offers the wheel to 10.3 (B300)"),
+        (described(), None, "gpus", "offers the wheel to 9.0"),
+        (described(cuda="11.8"), "9.0", "driver", "Raise the lower bound to 12.0"),
+        (described("90_virtual"), "8.0+PTX", "driver", "Raise the lower bound to 12.8"),
+        (described(label="other"), "9.0", "invalid", "says 'other'"),
+        (None, "9.0", "invalid", "is missing"),
+        ("{", "9.0", "invalid", "is not valid"),
+        ("[" * 100_000, "9.0", "invalid", "nested too deeply"),
+        (json.dumps({**HEAD, "variants": {}}), "9.0", "invalid", "has 0 variants"),
+        (described(x86_64={"level": "v3"}), "9.0", "invalid", "not a list of words"),
+        (described(blas={"library": ["mkl"]}), "9.0", "invalid", "lacks the namespace 'blas'"),
     ],
     ids=lambda value: str(value)[-30:],
 )
-def test_a_false_or_malformed_variant_fails(variant, text, gpus, words):
-    assert words in only("error", "variant", variant(text, gpus))
+def test_a_false_or_malformed_variant_fails(variant, text, gpus, kind, words):
+    assert words in only("error", f"variant/{kind}", variant(text, gpus))
 
 
 def test_a_variant_that_was_renamed_to_a_plain_wheel_fails(variant):
-    assert "gives no variant" in only("error", "variant", variant(described(), label=None))
+    only("error", "variant/invalid", variant(described(), label=None))
 
 
 def test_what_is_only_doubtful_is_a_warning(variant):
-    assert "90a_real" in only("warning", "variant", variant(described("90_real 90a_real")))
+    assert "90a_real" in only(
+        "warning", "variant/unknown-gpu", variant(described("90_real 90a_real"))
+    )
     found = findings(variant(described("80_real"), "8.0", tag=ARM))
     (on_orin,) = (finding for finding in found if finding.check == "variant")
     assert (on_orin.severity, "Jetson Orin" in on_orin.message) == ("warning", True)

@@ -29,10 +29,10 @@ def test_a_dll_that_is_missing(wheel):
     usual = ("KERNEL32.dll", "VCRUNTIME140.dll", "api-ms-win-crt-heap-l1-1-0.dll", "python3.dll")
     assert_sound(wheel({"demo/ops.dll": dll(*usual)}, tag=TAG))
     files = {"demo/ops.dll": dll(*usual, "Helper.dll")}
-    assert "helper.dll" in only("warning", "loading", wheel(files, tag=TAG))
+    assert "helper.dll" in only("warning", "loading/missing-dll", wheel(files, tag=TAG))
     assert_sound(wheel({**files, "demo.libs/HELPER.dll": dll()}, tag=TAG))
 
 
 def test_a_common_dll_under_its_plain_name(wheel):
     assert_sound(wheel({"demo.libs/vcomp140-0123456789abcdef.dll": dll()}, tag=TAG))
-    assert "plain name" in only("warning", "hygiene", wheel({"demo/vcomp140.dll": dll()}, tag=TAG))
+    only("warning", "hygiene/plain-dll", wheel({"demo/vcomp140.dll": dll()}, tag=TAG))

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from helpers.verdicts import refused
 from wheelmill._base.errors import InputError
 from wheelmill._init.first_matrix import Wishes, matching_cuda, render_matrix
 from wheelmill._plan.plan import make_plan
@@ -88,7 +89,7 @@ def test_refusals(plan_for, pyproject, wishes, message):
 def test_cuda_must_share_torchs_major_version():
     assert matching_cuda("2.10.0", Cuda(12, 8), Cuda(12, 6)) == Cuda(12, 6)
     assert matching_cuda("2.4.0", Cuda(12, 1), None).major == 12
-    with pytest.raises(InputError, match=r"built for CUDA 12\.8.*12\.8.*--cuda"):
+    with refused("no-such-torch", r"built for CUDA 12\.8.*12\.8.*--cuda"):
         matching_cuda("2.10.0", Cuda(12, 8), Cuda(13, 0))
-    with pytest.raises(InputError, match="the CPU only"):
+    with refused("no-such-torch"):
         matching_cuda("2.10.0", None, None)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from helpers.projects import commit_all, git
+from helpers.verdicts import refused
 from wheelmill._base.errors import InputError
 from wheelmill._init.automation import given_origin, origin_from
 
@@ -50,9 +51,9 @@ def test_clone_stands_for_its_remote_only_while_that_has_its_code(clone, remote,
 
 
 def test_unknown_or_vanished_origin_asks_for_the_flag(tmp_path):
-    with pytest.raises(InputError, match=r"Nothing records.*--wheelmill"):
+    with refused("unknown-origin", r"Nothing records.*--wheelmill"):
         origin_from(None)
-    with pytest.raises(InputError, match=r"is gone.*--wheelmill"):
+    with refused("unknown-origin", r"is gone.*--wheelmill"):
         installed_from(tmp_path / "deleted")
 
 

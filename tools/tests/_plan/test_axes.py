@@ -2,7 +2,7 @@
 
 import pytest
 
-from wheelmill._base.errors import InputError
+from helpers.verdicts import refused
 from wheelmill._plan.overview import overview_of
 from wheelmill._plan.pairs import Pair, pairs_for_variant
 from wheelmill._plan.plan import make_plan
@@ -77,9 +77,9 @@ def test_abi3_does_not_serve_a_free_threaded_python(plan):
     made = plan(f"packages: .\n{BOTH}", abi3 := 'python-tag = "cp310-abi3"')
     assert pairs(made) == {"cp310-abi3": [Pair("3.14")]}
     assert "neither serve Python 3.14t" in made.notes[0]
-    with pytest.raises(InputError, match="can neither build nor load"):
+    with refused("conflict"):
         plan("packages: {path: ., python: 3.14t}", abi3)
-    with pytest.raises(InputError, match=r"3\.12 has no free-threaded build"):
+    with refused("bad-version", r"3\.12 has no free-threaded build"):
         plan("packages: {path: ., python: 3.12t}")
 
 
@@ -106,7 +106,7 @@ def test_the_default_wheel_pins_a_torch_that_pypi_has_for_its_cuda(plan):
 
 
 def test_a_nightly_is_named_by_its_date(plan):
-    with pytest.raises(InputError, match=f"a nightly like {NIGHTLY}"):
+    with refused("bad-version", f"a nightly like {NIGHTLY}"):
         plan("packages: {path: ., torch: nightly}")
 
 

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from helpers.projects import REPOSITORY, commit_all, git, wheelmill, wheelmill_json
+from helpers.verdicts import refused
 from wheelmill._base.errors import InputError
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
@@ -50,7 +51,7 @@ def test_the_shipped_matrix():
 
 def test_a_group_beyond_a_toolkit_is_an_error_until_it_is_excluded(tmp_path):
     matrix = "packages: a\ncuda: 12.6\ngpus:\n  old: 9.0a\n  new: 12.0\n"
-    with pytest.raises(InputError, match=r":5: .*12.0 needs CUDA 12.8 or later") as refusal:
+    with refused("unsupported-gpu", r":5: .*12.0 needs CUDA 12.8 or later") as refusal:
         plan(tmp_path, matrix)
     line = str(refusal.value).rpartition("'exclude': ")[2]
     variants = plan(tmp_path, f"{matrix}exclude:\n  {line}\n").variants
@@ -64,7 +65,7 @@ def test_the_ten_target_list(tmp_path):
     (variant,) = plan(tmp_path, f"packages: a\ncuda: 12.8\ngpus: {TEN_TARGETS}\n").variants
     assert variant.wheel == "my_kernels-2.0+cu128-py3-none-manylinux_2_28_x86_64.whl"
     assert format_targets(variant.targets) == TEN_TARGETS
-    with pytest.raises(InputError, match=r":3: .*7.0 was dropped.*renamed 10.1 to 11.0"):
+    with refused("unsupported-gpu", r":3: .*7.0 was dropped.*renamed 10.1 to 11.0"):
         plan(tmp_path, f"packages: a\ncuda: 13.0\ngpus: {TEN_TARGETS}\n")
 
 
@@ -93,7 +94,7 @@ def test_an_overridden_list_has_its_own_label_and_no_default(tmp_path):
 
 def test_a_nightly_has_a_dev_version_and_the_commit(tmp_path):
     matrix = "packages: a\ncuda: 12.8\ngpus: 9.0\ndefault: {cuda: 12.8}\n"
-    with pytest.raises(InputError, match="names a commit"):
+    with refused("no-version"):
         plan(tmp_path, matrix, nightly=True)
     git(tmp_path, "init")
     commit_all(tmp_path)
@@ -123,9 +124,7 @@ def test_what_cannot_be_planned(tmp_path, packages, extra, complaint):
 
 def test_a_wrong_declaration_names_its_file(tmp_path):
     (tmp_path / "pyproject.toml").write_text(f"{PORTABLE}[tool.wheelmill.test]\nsmok = 'x'\n")
-    with pytest.raises(
-        InputError, match=r"pyproject.toml: tool.wheelmill.test.smok: .*mean 'smoke'"
-    ):
+    with refused("unknown-key", r"pyproject.toml: tool.wheelmill.test.smok: .*mean 'smoke'"):
         plan(tmp_path, "packages: .\ncuda: 12.8\ngpus: 9.0\n")
 
 

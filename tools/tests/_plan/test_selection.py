@@ -1,8 +1,6 @@
-import pytest
-
 from helpers.projects import REPOSITORY
+from helpers.verdicts import refused
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import InputError
 from wheelmill._plan.plan import make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._project.matrix import load_matrix
@@ -20,7 +18,7 @@ def test_each_flag_narrows_its_axis():
     assert labels(groups=["all"], platforms=["aarch64"]) == ["cu130"]
     assert labels(groups=["pure"], packages=["tile-attn"]) == ["pure"]
     assert labels(scope="pypi", platforms=["all"]) == ["cu128", "pure", "pure"]
-    with pytest.raises(InputError, match="no variant 'sm120' among the chosen"):
+    with refused("unknown-name", "no variant 'sm120' among the chosen"):
         labels(cudas=["12.6"], groups=["sm120"])
 
 
@@ -31,5 +29,5 @@ def test_a_pure_package_is_built_beside_any_cuda_version():
 
 def test_the_whole_plan_is_what_the_host_can_build():
     assert [len(labels(host, scope="all")) for host in BUILD_PLATFORMS] == [21, 7, 2]
-    with pytest.raises(InputError, match="no such wheel for this machine"):
+    with refused("wrong-machine"):
         labels(WINDOWS)

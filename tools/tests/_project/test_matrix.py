@@ -1,5 +1,6 @@
 import pytest
 
+from helpers.verdicts import refused
 from wheelmill._base.errors import InputError
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda
@@ -98,13 +99,13 @@ def test_a_mistake_gets_its_line_and_a_fix(tmp_path, old, new, complaint):
 
 @pytest.mark.parametrize("content", [b"", b"- a\n", b"\xff\x00\x01", b"a: \x00"])
 def test_a_file_that_is_no_matrix(tmp_path, content):
-    with pytest.raises(InputError, match=r"matrix\.yaml"):
+    with refused("bad-syntax", r"matrix\.yaml"):
         load(tmp_path, content)
 
 
 def test_size_has_a_stated_limit_with_aliases_written_out(tmp_path):
     lines = ["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(9))]
     for content in ("\n".join(lines), SOUND + "# a comment\n" * 2_000_000):
-        with pytest.raises(InputError, match="limit of 1 MB"):
+        with refused("too-large", "limit of 1 MB"):
             load(tmp_path, content)
     assert load(tmp_path, SOUND.replace("cuda: [", "cuda: &all [") + "platforms: {x86_64: *all}")

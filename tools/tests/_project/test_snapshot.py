@@ -8,9 +8,10 @@ import subprocess
 import pytest
 
 from helpers.projects import commit_all, git
+from helpers.verdicts import refused
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import StepError
 from wheelmill._base.git import commit_everything
 from wheelmill._project import snapshot
 from wheelmill._project.package import load_package
@@ -243,7 +244,7 @@ def test_the_files_are_committed_under_the_projects_tags(checkout, cache, tmp_pa
 
 def test_without_git_a_checkout_is_refused(checkout, cache, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(InputError, match="git is not on PATH"):
+    with refused("git-unusable"):
         snapshot.frozen(Tree(checkout), cache)
     shutil.rmtree(checkout / ".git")
     assert snapshot.frozen(Tree(checkout), cache).snapshot.commit is None
@@ -256,13 +257,13 @@ def test_a_refusal_of_gits_is_passed_on(checkout, cache, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(subprocess.CalledProcessError):
         head(checkout)
-    with pytest.raises(InputError, match=r"(?s)dubious ownership.*safe\.directory"):
+    with refused("git-unusable", r"(?s)dubious ownership.*safe\.directory"):
         snapshot.frozen(Tree(checkout), cache)
 
 
 def test_errors_name_the_users_file_and_not_the_copy(checkout, cache):
     (checkout / "pyproject.toml").write_text("[project")
-    with pytest.raises(InputError, match=f"^{checkout}/pyproject.toml is not valid"):
+    with refused("bad-syntax", f"^{checkout}/pyproject.toml is not valid"):
         load_package(snapshot.frozen(Tree(checkout), cache))
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wheelmill._base.errors import InputError
+from helpers.verdicts import refused
 from wheelmill._base.process import run
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import (
@@ -62,7 +62,7 @@ def test_spellings(typed, meant):
     ],
 )
 def test_what_is_no_gpu_is_refused(typed, advice):
-    with pytest.raises(InputError, match=advice):
+    with refused("bad-gpu", advice):
         parse_targets(typed)
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from helpers.servers import PASSWORD, USER, Guarded, running
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import StepError
 from wheelmill._targets.platform import LINUX_X86_64
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, write_lock
@@ -159,7 +159,7 @@ def test_a_channels_login_is_used_and_neither_shown_nor_kept(
 
     with pytest.raises(StepError, match="401") as refused:
         python("3.12", "wr0ng/p@ss")
-    with pytest.raises(InputError, match="has no packages") as lacking:
+    with refused("no-toolchain") as lacking:
         python("3.13", PASSWORD)
     assert python("3.12", PASSWORD).read_text() == "sound"
     files = filter(Path.is_file, (tmp_path / "cache").rglob("*"))

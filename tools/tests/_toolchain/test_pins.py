@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from helpers.projects import REPOSITORY, replace_in, wheelmill, wheelmill_json
+from helpers.verdicts import refused
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import InputError
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda
@@ -35,7 +35,7 @@ def test_a_lock_is_written_as_it_was_read(tmp_path):
 )
 def test_a_need_that_the_lock_lacks_is_never_solved_silently(tmp_path, cuda, glibc, complaint):
     pins = Pins(LOCK, Cache(tmp_path, Reporter()), "conda-forge")
-    with pytest.raises(InputError, match=f"{complaint}.*Run `wheelmill lock`"):
+    with refused("stale-lock", f"{complaint}.*Run `wheelmill lock`"):
         pins.of(needs.compilers(Cuda.parse(cuda), LINUX_X86_64, LINUX_X86_64, glibc))
 
 
@@ -45,7 +45,7 @@ def test_a_need_that_the_lock_lacks_is_never_solved_silently(tmp_path, cuda, gli
 def test_a_damaged_lock(tmp_path, old, new):
     shutil.copy(LOCK, tmp_path)
     replace_in(tmp_path / LOCK_FILE, old, new)
-    with pytest.raises(InputError, match="is damaged"):
+    with refused("damaged-file"):
         read_lock(tmp_path / LOCK_FILE)
 
 

@@ -9,8 +9,9 @@ import pytest
 
 from helpers.indexes import add_torch, add_wheel
 from helpers.servers import PASSWORD, USER, Guarded, running
+from helpers.verdicts import refused
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import StepError
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_X86_64
@@ -123,20 +124,20 @@ def test_only_torch_and_what_the_usual_index_lacks_come_from_its_own(site):
 
 
 def test_a_pair_that_cannot_exist_is_refused(site):
-    with pytest.raises(InputError) as refusal:
+    with refused("no-such-torch") as refusal:
         choose_torch(wish("13.2"), site.toolbox())
     assert f"built for CUDA 12.8, and {site.url}whl/cu132 has none" in str(refusal.value)
     add_torch(site.folder / "usual", "2.9.0", None, tag="cp312-cp312-manylinux_2_28_x86_64")
-    with pytest.raises(InputError, match="built for the CPU only"):
+    with refused("no-such-torch"):
         choose_torch(wish("12.8", "2.9.0"), site.toolbox())
-    with pytest.raises(InputError, match=r"Python 3\.14 .*: the usual index has none"):
+    with refused("no-such-torch", r"Python 3\.14 .*: the usual index has none"):
         choose_torch(wish("12.8", "2.9.0", "3.14"), site.toolbox())
 
 
 def test_a_label_that_lies_is_found_out(site):
     add_torch(site.folder / "whl/cu132", "2.10.0+cu132", "12.8")
     toolbox = site.toolbox()
-    with pytest.raises(InputError, match="is not built for CUDA 13"):
+    with refused("no-such-torch", "is not built for CUDA 13"):
         installed(toolbox, choose_torch(wish("13.2"), toolbox))
 
 
@@ -149,7 +150,7 @@ def test_an_index_that_is_down_is_not_taken_for_an_empty_one(site):
 
 def test_a_login_is_used_and_kept_nowhere(site, tmp_path):
     with running(partial(Guarded, directory=site.folder / "whl")) as url:
-        with pytest.raises(InputError, match="refuses the login") as refusal:
+        with refused("no-such-torch") as refusal:
             choose_torch(wish("13.0"), site.toolbox(url.replace("//", "//me:wr0ng@") + "cu130"))
         toolbox = site.toolbox(url.replace("//", f"//{USER}:{PASSWORD}@") + "{folder}")
         build = choose_torch(wish("13.0"), toolbox)
@@ -169,7 +170,7 @@ def test_a_login_is_used_and_kept_nowhere(site, tmp_path):
     ],
 )
 def test_a_bad_setting_is_named_and_not_repeated(site, address, complaint):
-    with pytest.raises(InputError, match=f"WHEELMILL_TORCH_INDEX .*{complaint}") as refusal:
+    with refused("bad-setting", f"WHEELMILL_TORCH_INDEX .*{complaint}") as refusal:
         site.toolbox(address)
     assert "s3cret" not in str(refusal.value)
 
@@ -177,7 +178,7 @@ def test_a_bad_setting_is_named_and_not_repeated(site, address, complaint):
 def test_the_matrix_may_hold_no_login(tmp_path):
     text = "packages: .\ncuda: 12.8\ngpus: 9.0\ntorch:\n  index: https://me:pw@example.invalid/\n"
     (tmp_path / "matrix.yaml").write_text(text)
-    with pytest.raises(InputError, match=r"matrix\.yaml:5.*holds a login"):
+    with refused("login-in-address", r"matrix\.yaml:5.*holds a login"):
         load_matrix(tmp_path / "matrix.yaml")
 
 

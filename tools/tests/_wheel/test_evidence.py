@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from wheelmill._base.errors import InputError
+from helpers.verdicts import refused
 from wheelmill._wheel.evidence import (
     EVIDENCE_FOLDER,
     Evidence,
@@ -48,7 +48,7 @@ def test_machines_merge_by_copying_and_a_skip_erases_nothing(tmp_path):
 def test_a_damaged_result_is_named(tmp_path):
     (tmp_path / EVIDENCE_FOLDER).mkdir()
     (tmp_path / EVIDENCE_FOLDER / f"{HASH}.gpu.0.json").write_text("{")
-    with pytest.raises(InputError, match="is damaged"):
+    with refused("damaged-file"):
         load_evidence(tmp_path, HASH)
 
 
@@ -63,7 +63,7 @@ def test_a_wrongly_typed_result_is_named(tmp_path, change):
     save_evidence(tmp_path, Evidence("x.whl", HASH, "gpu", "passed"))
     (path,) = (tmp_path / EVIDENCE_FOLDER).iterdir()
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(InputError, match=rf"is damaged \({next(iter(change))}.*Delete it"):
+    with refused("damaged-file", rf"is damaged \({next(iter(change))}.*Delete it"):
         load_evidence(tmp_path, HASH)
 
 

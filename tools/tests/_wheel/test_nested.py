@@ -5,7 +5,7 @@ import struct
 import pytest
 import zstandard
 
-from wheelmill._base.errors import InputError
+from helpers.verdicts import refused
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.readers import fatbin, members
 
@@ -27,7 +27,7 @@ def test_a_wheel_past_the_limit_is_refused_before_any_is_unpacked(
     content = packed_fatbin(LARGE, entries)
     path = wheel({f"demo/{number}.fatbin": content for number in range(files)})
     monkeypatch.setattr(fatbin, "_unpack", lambda *_: pytest.fail("an entry was unpacked"))
-    with pytest.raises(InputError, match="past the limit of 32 GiB"):
+    with refused("too-large", "past the limit of 32 GiB"):
         read_facts(path)
 
 
@@ -41,5 +41,5 @@ def test_the_code_in_a_library_counts(compiler, monkeypatch):
     library = compiler.library(compiler.cuda("scale", "9.0", "-Xfatbin=-compress-all"))
     assert read_facts(library).libraries[0].images
     monkeypatch.setattr(members, "MAX_UNPACKED_SIZE", library.stat().st_size)
-    with pytest.raises(InputError, match="past the limit"):
+    with refused("too-large"):
         read_facts(library)

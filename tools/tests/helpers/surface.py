@@ -15,6 +15,7 @@ _STEPS = (
     ("inspect", 0, "inspect", WHOLE),
     ("verify", 1, "verify", SM90, "--gpus", "8.0"),
     ("verify a folder", 0, "verify", "src"),
+    ("slice", 0, "slice", WHOLE, "--gpus", "9.0", "--output", "../sliced"),
     ("diff", 1, "diff", WHOLE, SM90),
     ("publish", 0, "publish", "--upload"),
     ("index", 0, "index", "--output", "site", "--yank", "1.0.0+cu128.sm80"),
@@ -22,6 +23,7 @@ _STEPS = (
     ("doctor with an index", 0, "doctor", "--index", "site", *HOPPER),
     ("cache", 0, "cache"),
     ("lock", 0, "lock"),
+    ("schema", 0, "schema"),
     ("init", 0, "init", "--wheelmill", "git+https://example.invalid/wheelmill@v1"),
     ("bad input", 2, "plan", "--matrix", "absent.yaml"),
 )

@@ -87,8 +87,8 @@ def _print_verdict(wheel: wheelmill.VerifiedWheel, result: wheelmill.Verificatio
     if findings:
         print()
     for each in (each for each in result.waived if each.wheel == wheel.name):
-        more = f" and {len(each.other_paths)} more" if each.other_paths else ""
-        print(f"waived: {each.code}: {each.path}{more}: {each.reason}")
+        paths = ", ".join((each.path, *each.other_paths))
+        print(f"waived: {each.code}: {paths}: {each.reason}")
     skips = [skip for skip in result.skipped if skip.wheel == wheel.name]
     for skip in skips:
         print(f"skipped: {skip.check}: {skip.reason}")

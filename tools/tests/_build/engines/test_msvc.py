@@ -5,7 +5,8 @@ import shlex
 
 import pytest
 
-from wheelmill._base.errors import InputError, StepError
+from helpers.verdicts import refused
+from wheelmill._base.errors import StepError
 from wheelmill._build.engines.windows import choose_toolset
 from wheelmill._targets.cuda import Cuda
 
@@ -47,14 +48,14 @@ def test_the_newest_msvc_that_the_toolkit_takes_is_chosen(choose, studios, chose
 
 
 def test_visual_studio_2026_alone_is_refused_before_the_build(choose):
-    with pytest.raises(InputError, match=r"takes MSVC 14\.10 to 14\.49, and only 14\.50\.35717"):
+    with refused("no-toolchain", r"takes MSVC 14\.10 to 14\.49, and only 14\.50\.35717"):
         choose({"VS 2026": ["14.50.35717"]})
 
 
 def test_a_developer_prompt_is_kept_unless_the_toolkit_refuses_it(choose, tmp_path):
     script(tmp_path / "bin/cl")
     assert choose({}, VCTOOLSVERSION="14.29.30133") is None
-    with pytest.raises(InputError, match=r"this prompt has 14\.50\.35717"):
+    with refused("no-toolchain", r"this prompt has 14\.50\.35717"):
         choose({}, VCTOOLSVERSION="14.50.35717")
 
 

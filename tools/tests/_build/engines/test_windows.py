@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from helpers.projects import SAMPLES
-from wheelmill._base.errors import InputError
+from helpers.verdicts import refused
 from wheelmill._build.engines import cibw, windows
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
@@ -32,7 +32,7 @@ def test_toolkit_is_found(toolchain, variable):
 
 
 def test_toolkit_of_another_version_is_refused(toolchain):
-    with pytest.raises(InputError, match=r"CUDA_PATH has CUDA 12\.8.*CUDA_PATH_V13_0"):
+    with refused("no-toolchain", r"CUDA_PATH has CUDA 12\.8.*CUDA_PATH_V13_0"):
         windows.find_toolkit(Cuda(13, 0), {"CUDA_PATH": str(toolchain.prefix)})
 
 
