@@ -3,7 +3,6 @@
 released/ has a folder for each, named for its commit, with files that it wrote.
 """
 
-import hashlib
 import io
 import json
 import os
@@ -18,6 +17,7 @@ import pytest
 from helpers import surface
 from helpers.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
 from helpers.wheelcraft import make_wheel
+from wheelmill._base.files import sha256_file
 from wheelmill._toolchain.uv import run_uv
 from wheelmill._wheel.evidence import EVIDENCE_FOLDER, load_evidence, save_evidence
 from wheelmill._wheel.record import BuildRecord
@@ -132,17 +132,16 @@ def test_the_catalog_is_extended_and_advises(release, tmp_path):
     for entry in old["wheels"]:
         entry["url"] = f"https://example.invalid/{entry['file']}"
     (auto := tmp_path / "site/auto/tiny").mkdir(parents=True)
-    # Those of auto/ lie nowhere but in the site, so an empty file stands for each.
+    wheel = make_wheel(tmp_path / "dist", {})
+    # Those of auto/ lie nowhere but in the site, so another wheel stands for each.
     for entry in old.get("auto", ()):
-        (auto / entry["file"]).touch()
-        (auto / f"{entry['file']}.metadata").touch()
-        entry["sha256"] = entry["metadata_sha256"] = hashlib.sha256().hexdigest()
+        entry["sha256"] = sha256_file(shutil.copy(wheel, auto / entry["file"]))
     (tmp_path / "site" / CATALOG).write_text(json.dumps(old))
-    make_wheel(tmp_path / "dist", {})
     wheelmill(tmp_path, "index", "dist", "--output", "site")
 
     new = json.loads((tmp_path / "site" / CATALOG).read_bytes())
-    assert new["wheels"].pop(0)["file"].startswith("demo-")
+    for files in ("wheels", "auto"):
+        assert new[files].pop(0)["file"].startswith("demo-")
     assert_holds(new, old)
     (advice,) = wheelmill_json(tmp_path, "doctor", "--index", "site", "tiny", *surface.HOPPER)[
         "packages"

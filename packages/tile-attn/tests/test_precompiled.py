@@ -42,7 +42,9 @@ def shipped(gpu, kernels_folder, monkeypatch):
 
 
 def test_every_gpu_of_the_wheel_has_code_for_the_promised_calls(kernels_folder):
-    targets = [folder.name.removeprefix("sm_").rstrip("af") for folder in kernels_folder.glob("sm_*")]
+    targets = [
+        folder.name.removeprefix("sm_").rstrip("af") for folder in kernels_folder.glob("sm_*")
+    ]
     assert targets
     for target in targets:
         script = Path(__file__).with_name("shipped_calls.py")

@@ -49,9 +49,9 @@ _OPENERS = ("open", "of_source", "without_matrix")
 def page() -> str:
     kinds: list[type] = []
     parts = [_INTRODUCTION, "## Functions\n"]
-    parts += (_call(n, getattr(wheelmill, n), kinds) for n in COMMANDS if n in wheelmill.__all__)
+    parts += (_call(n, getattr(wheelmill, n), kinds) for n in COMMANDS if n in dir(wheelmill))
     parts.append(f"## Project\n\n{inspect.getdoc(wheelmill.Project)}\n")
-    for name in (*_OPENERS, *(name for name in COMMANDS if name not in wheelmill.__all__)):
+    for name in (*_OPENERS, *(name for name in COMMANDS if name not in dir(wheelmill))):
         parts.append(_call(f"Project.{name}", getattr(wheelmill.Project, name), kinds))
     parts.append("## Results\n")
     for kind in kinds:  # which grows as each names others

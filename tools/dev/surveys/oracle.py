@@ -189,7 +189,8 @@ def our_wheels(wheelmill: str, arguments: Sequence[str], output: Path) -> list[P
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     except OSError as error:
-        raise InputError(f"Cannot run {wheelmill}: {error.strerror}. Check --wheelmill.") from None
+        message = f"Cannot run {wheelmill}: {error.strerror}. Check --wheelmill."
+        raise InputError("bad-usage", message) from None
     if done.returncode:
         raise StepError("wheelmill made no wheel, so there is nothing to compare.")
     paths = (wheel["path"] for wheel in json.loads(done.stdout)["wheels"])
@@ -240,8 +241,8 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _run(args: argparse.Namespace, for_wheelmill: Sequence[str]) -> dict[Path, Report]:
-    chosen, choice = open_chosen(args)
-    project, selection = chosen._opened(), Selection(platforms=["all"])
+    opened, choice = open_chosen(args)
+    project, selection = opened._opened(), Selection(platforms=["all"])
     if choice:
         selection = Selection.of(args.package, args.cuda, args.variant, (), args.torch)
     targets = parse_targets(args.gpus) if args.gpus else None
