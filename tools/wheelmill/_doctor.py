@@ -188,7 +188,8 @@ def doctor(
         packages = tuple(_advised(name, catalog, machine, site) for name in dict.fromkeys(wanted))
         is_ok = all(package.recommended and not package.remarks for package in packages)
         return Diagnosis(is_ok, listed, packages=packages)
-    wheels = tuple(_judged(f.name, diagnose_facts(f, machine)) for f in map(read_subject, names))
+    read = (read_subject(name, ahead=True) for name in names)
+    wheels = tuple(_judged(facts.name, diagnose_facts(facts, machine)) for facts in read)
     on_torch = () if names else tuple(diagnose_torch(machine))
     return Diagnosis(not on_torch and all(wheel.ok for wheel in wheels), listed, wheels, on_torch)
 

@@ -53,7 +53,7 @@ def verify(
         plan = open_matrix(Path(matrix), Redacting(reporter)).plan()
     verdicts: dict[str, tuple[Verdict, Path | None]] = {}
     for subject in (each for text in map(str, wheels) for each in wheels_in(text) or [text]):
-        facts = read_subject(subject)
+        facts = read_subject(subject, ahead=True)
         promise = asked.filled_from(Promise.of(plan.variant_like(facts))) if plan else asked
         name = printable(subject) if facts.name in verdicts else facts.name
         verdicts[name] = judge(facts, promise), promise.source

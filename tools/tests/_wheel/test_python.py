@@ -14,6 +14,7 @@ BROKEN = {
     "demo/indent.py": "def f():\nreturn 1",
     "demo/null.py": "x = 1\0",
     "demo/latin.py": b"x = '\xe9'",
+    "demo/codec.py": "# coding: nope\nx = 1",
     "demo/later.py": "def first[T, *](x): ...",
 }
 SOUND = {
@@ -23,16 +24,17 @@ SOUND = {
 }
 
 
-def test_much_python_gets_the_same_verdicts_as_little(wheel, monkeypatch):
-    path = wheel(BROKEN | SOUND)
-    few = read_facts(path).python_files
+@pytest.mark.parametrize("ahead", [False, True])
+def test_much_python_gets_the_same_verdicts_as_little(wheel, ahead):
+    few = read_facts(wheel(BROKEN | SOUND)).unparsed()
     assert {file.path for file in few if file.syntax_error} == BROKEN.keys()
-    parsed, parse = [], ast.parse
-    monkeypatch.setattr(ast, "parse", lambda text, *rest: parsed.append(text) or parse(text, *rest))
     padding = {f"demo/pad{number}.py": "#" * 1_400_000 for number in range(7)}
-    many = read_facts(wheel(BROKEN | SOUND | padding)).python_files
-    assert many[: len(few)] == few
-    assert b"import os" not in parsed
+    assert read_facts(wheel(BROKEN | SOUND | padding), ahead).unparsed() == few
+
+
+def test_python_is_parsed_only_for_a_question_that_needs_it(wheel, monkeypatch):
+    monkeypatch.setattr(ast, "parse", None)
+    assert len(read_facts(wheel(BROKEN | {"demo/__init__.py": "x = 1"})).python_files) > len(BROKEN)
 
 
 @pytest.mark.parametrize(

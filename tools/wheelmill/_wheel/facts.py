@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -202,14 +202,18 @@ class Step:
 @dataclass(frozen=True)
 class PythonFile:
     path: str
-    syntax_error: str | None = None
-    looks_newer: bool = False  # the error is on what may be a later Python's syntax
-    is_read: bool = True  # False past the size limit
     load_words: frozenset[str] = frozenset()  # the words in its strings, if it may load a library
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time
     extends_path: bool = False  # it mentions __path__, so its submodules may lie elsewhere
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    path: str
+    syntax_error: str | None = None  # None if the file is too large or too deeply nested
+    looks_newer: bool = False  # the error is on what may be a later Python's syntax
 
 
 @dataclass(frozen=True)
@@ -249,18 +253,24 @@ class Distribution(WheelName):
     variant_fault: str | None = None
 
 
+Kind = Literal["wheel", "library", "folder", "installed"]
+
+
 @dataclass(frozen=True)
 class Facts:
     name: str
-    kind: Literal["wheel", "library", "folder", "installed"]
+    kind: Kind
     size: int  # of the file, or of all files in a folder
     files: Mapping[str, File] = field(default_factory=dict)
     libraries: tuple[Library, ...] = ()
     loose_code: tuple[LooseCode, ...] = ()
     triton: tuple[TritonFolder, ...] = ()  # their cubins are not among `loose_code`
     python_files: tuple[PythonFile, ...] = ()
-    # By each outermost module, what importing it does, in order.
-    traces: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
+    # These two parse Python, which most questions do not need.
+    follow_imports: Callable[[], Mapping[str, tuple[Step, ...]]] = field(
+        default=dict, compare=False
+    )
+    unparsed: Callable[[], Sequence[Unparsed]] = field(default=tuple, compare=False)
     cuda_includes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by source file
     installation: Installation | None = None
     unread: tuple[Unread, ...] = ()
@@ -310,6 +320,11 @@ class Facts:
     def runs_at_start(self) -> bool:
         """Whether it has a .pth file, which can run code and add folders before any import."""
         return any(path.endswith(".pth") and "/" not in installed_path(path) for path in self.files)
+
+    @property
+    def traces(self) -> Mapping[str, tuple[Step, ...]]:
+        """By each outermost module, what importing it does, in order."""
+        return self.follow_imports()
 
     @cached_property
     def main_traces(self) -> list[tuple[Step, ...]]:

@@ -11,13 +11,13 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Literal
 
 from wheelmill._base.errors import InputError
 from wheelmill._targets.wheel_variants import VARIANT_FILE
 from wheelmill._wheel.facts import (
     Facts,
     File,
+    Kind,
     Library,
     LooseCode,
     TritonCubin,
@@ -46,15 +46,15 @@ _RECORD_ALGORITHMS = frozenset(
 )
 
 
-def read_subject(text: str) -> Facts:
+def read_subject(text: str, ahead: bool = False) -> Facts:
     """Read whatever a user names. A path wins over the name of an installed distribution."""
     path = Path(text)
     if not path.exists() and _DISTRIBUTION_NAME.fullmatch(text) and not _FILE_NAME.search(text):
-        return read_installed(text)
+        return read_installed(text, ahead)
     if wheels := wheels_in(text):
         message = f"{text} is a folder of wheels. Name one, such as {wheels[0]}."
         raise InputError("ambiguous", message)
-    return read_facts(path)
+    return read_facts(path, ahead)
 
 
 def wheels_in(text: str) -> list[str]:
@@ -65,23 +65,26 @@ def wheels_in(text: str) -> list[str]:
     return sorted(map(str, folder.glob("*.whl")))
 
 
-def read_facts(path: Path) -> Facts:
-    """Read a wheel, a bare library, a folder, or the installation that a .dist-info lists."""
+def read_facts(path: Path, ahead: bool = False) -> Facts:
+    """Read a wheel, a bare library, a folder, or the installation that a .dist-info lists.
+
+    The facts are the same with `ahead`, which has them sooner for a caller that needs them all.
+    """
     with _explained(str(path)):
         if path.is_dir() and path.suffix == ".dist-info":
             record = (path / "RECORD").read_bytes()
-            return _read_listed(path.stem.replace("-", " "), [path.parent], record)
+            return _read_listed(path.stem.replace("-", " "), [path.parent], record, ahead)
         if path.is_dir():
             members = disk_members(path, _walk(path))
-            return _read_members(path.resolve().name, "folder", members)
+            return _read_members(path.resolve().name, "folder", members, ahead)
         if path.exists() and not path.is_file():
             raise InputError("wrong-file", "it is not a regular file or a folder.")
         with path.open("rb") as file:
             if path.suffix == ".whl" or file.read(2) == b"PK":
-                facts = _read_members(path.name, "wheel", wheel_members(file))
+                facts = _read_members(path.name, "wheel", wheel_members(file), ahead)
                 return replace(facts, size=path.stat().st_size)
         members = disk_members(path.parent, [path.name])
-        facts = _read_members(path.name, "library", members)
+        facts = _read_members(path.name, "library", members, ahead)
         if not facts.libraries:
             found = next((unread.reason for unread in facts.unread), "of no known kind")
             message = f"it is {found}. Name a wheel, an ELF or PE library, or a folder."
@@ -89,7 +92,7 @@ def read_facts(path: Path) -> Facts:
         return facts
 
 
-def read_installed(name: str) -> Facts:
+def read_installed(name: str, ahead: bool = False) -> Facts:
     """Read a distribution that is installed in this interpreter's environment."""
     from importlib import metadata
 
@@ -107,14 +110,14 @@ def read_installed(name: str) -> Facts:
             message = "its installer left no RECORD of its files. Name its folder instead."
             raise InputError("damaged-file", message)
         sites = [Path(str(distribution.locate_file(""))), *map(Path, sys.path)]
-        return _read_listed(f"{name} {distribution.version}", sites, record.encode())
+        return _read_listed(f"{name} {distribution.version}", sites, record.encode(), ahead)
 
 
-def _read_listed(name: str, sites: Sequence[Path], record: bytes) -> Facts:
+def _read_listed(name: str, sites: Sequence[Path], record: bytes, ahead: bool) -> Facts:
     """The distribution lies in the first of `sites`, and its dependencies in any."""
     # Scripts and data lie outside site-packages.
     paths = (p for p in parse_manifest(record) if not Path(p).anchor and ".." not in Path(p).parts)
-    facts = _read_members(name, "installed", disk_members(sites[0], paths))
+    facts = _read_members(name, "installed", disk_members(sites[0], paths), ahead)
     return replace(facts, installation=read_installation(facts.libraries, sites))
 
 
@@ -142,9 +145,7 @@ def _explained(name: str) -> Iterator[None]:
         raise InputError("cannot-read", message) from None
 
 
-def _read_members(
-    name: str, kind: Literal["wheel", "library", "folder", "installed"], members: Sequence[Member]
-) -> Facts:
+def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool) -> Facts:
     dist_infos = find_dist_infos(member.path for member in members)
     distribution, texts = None, {}
     # These come first, as RECORD says which hash each other member needs.
@@ -156,7 +157,7 @@ def _read_members(
     listed = (distribution and distribution.manifest) or {}
 
     files, contents, unpacked = {}, [], UnpackedSize(members)
-    with ThreadPoolExecutor(max_workers=1) as helper, closing(PythonSources()) as python:
+    with ThreadPoolExecutor(max_workers=1) as helper, closing(PythonSources(ahead)) as python:
         for member in members:
             algorithm = listed.get(member.path, ("", ""))[0].partition("=")[0]
             digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
@@ -169,7 +170,9 @@ def _read_members(
             file_hash = f"{digest.name}={spelled}"
             files[member.path] = File(member.size, file_hash, member.is_executable)
         libraries = tuple(content for content in contents if isinstance(content, Library))
-        python_files, traces = python.read(libraries)
+        python.libraries = libraries
+        if ahead:
+            _ = python.traces, python.unparsed
     record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
     loose = {content.path: content for content in contents if isinstance(content, LooseCode)}
     triton = tuple(_with_code(c, loose) for c in contents if isinstance(c, TritonFolder))
@@ -182,8 +185,9 @@ def _read_members(
         libraries=libraries,
         loose_code=tuple(file for file in loose.values() if file.path not in tritons),
         triton=triton,
-        python_files=python_files,
-        traces=traces,
+        python_files=tuple(python.files),
+        follow_imports=lambda: python.traces,
+        unparsed=lambda: python.unparsed,
         cuda_includes={c.path: c.includes for c in contents if isinstance(c, CudaSource)},
         unread=tuple(content for content in contents if isinstance(content, Unread)),
         distribution=distribution,

@@ -70,7 +70,7 @@ class Finisher:
             candidate = Path(scratch, variant.wheel)
             sliced = self._sliced(promise, Path(scratch)) if self.is_slice else {}
             stamp(repaired.wheel, variant, torch, self._info_files(), candidate, sliced)
-            facts = read_facts(candidate)
+            facts = read_facts(candidate, ahead=True)
             verdict = judge(facts, promise)
             if errors := verdict.errors:
                 kept = self.toolbox.cache.area("logs") / variant.wheel

@@ -127,7 +127,7 @@ def check_source(facts: Facts, promise: Promise) -> Outcomes:
     if facts.kind == "library":
         yield Skipped(_CHECK, "a bare library has no Python files.")
         return
-    if unread := [file.path for file in facts.python_files if not file.is_read]:
+    if unread := [file.path for file in facts.unparsed() if not file.syntax_error]:
         yield Skipped(_CHECK, f"too large or too deeply nested to parse: {listing(unread)}.")
     imports = _certain_imports(facts.traces.values())
     eager_paths = {facts.modules[module] for module, _ in imports if module in facts.modules}
@@ -157,7 +157,7 @@ def _syntax_errors(facts: Facts, eager_paths: set[str]) -> Outcomes:
     importable = set(facts.modules.values())
     vital = {facts.modules.get(module) for module in _vital_imports(facts)}
     is_too_new = _is_for_later_python(facts)
-    for file in facts.python_files:
+    for file in facts.unparsed():
         if not file.syntax_error:
             continue
         is_module = file.path in importable and is_for_import(file.path)

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 
 import lz4.block
 
 from wheelmill._base.process import capture
 from wheelmill._payloads import syntax
-from wheelmill._wheel.facts import Library, PythonFile, Step, module_name
+from wheelmill._wheel.facts import Library, PythonFile, Step, Unparsed, module_name
 from wheelmill._wheel.readers.import_trace import trace_imports
 from wheelmill._wheel.readers.members import printable
 from wheelmill._wheel.readers.python_shapes import lightened, may_load
@@ -37,12 +37,17 @@ _COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
 
 
 class PythonSources:
-    """Keeps the texts, compressed, until all are known, since imports may lead to any of them."""
+    """Keeps the texts, compressed. Parsing is slow, so it waits until an answer is asked for.
 
-    def __init__(self) -> None:
-        self._files: dict[str, PythonFile] = {}
+    With `ahead`, the check of syntax starts while the other members are still being read.
+    """
+
+    def __init__(self, ahead: bool) -> None:
+        self.files: list[PythonFile] = []
+        self.libraries: Sequence[Library] = ()
+        self._ahead = ahead
         self._packed: dict[str, bytes] = {}
-        self._batch: dict[str, bytes] = {}
+        self._batch: list[str] = []
         self._batch_size = 0
         self._threads = ThreadPoolExecutor(os.cpu_count())
         self._answers: list[Future[list[str]]] = []
@@ -51,31 +56,45 @@ class PythonSources:
         self._threads.shutdown(cancel_futures=True)
 
     def add(self, path: str, text: bytes | None) -> None:
+        self.files.append(PythonFile(path) if text is None else _skim(path, text))
         if text is None:
-            self._files[path] = PythonFile(path, is_read=False)
             return
-        self._files[path], self._packed[path] = _skim(path, text), lz4.block.compress(text)
-        self._batch[path] = text
+        self._packed[path] = lz4.block.compress(text)
+        self._batch.append(path)
         self._batch_size += len(text)
-        if self._batch_size > _BATCH_SIZE:
-            self._answers.append(self._threads.submit(copy_context().run, _ask_apart, self._batch))
-            self._batch, self._batch_size = {}, 0
+        if self._ahead and self._batch_size > _BATCH_SIZE:
+            job = self._threads.submit(copy_context().run, self._ask_apart, self._batch)
+            self._answers.append(job)
+            self._batch, self._batch_size = [], 0
 
-    def read(
-        self, libraries: Sequence[Library]
-    ) -> tuple[tuple[PythonFile, ...], dict[str, tuple[Step, ...]]]:
-        """Each file, and by each outermost module what importing it does."""
-        compiled = [library.path for library in libraries if library.is_extension_module]
-        paths = {name: path for path in (*self._files, *compiled) if (name := module_name(path))}
-        formats = {library.format for library in libraries if library.role == "shared"}
-        only_format = formats.pop() if len(formats) == 1 else None
+    @cached_property
+    def traces(self) -> dict[str, tuple[Step, ...]]:
+        compiled = [library.path for library in self.libraries if library.is_extension_module]
+        paths = [*(file.path for file in self.files), *compiled]
+        modules = {name: path for path in paths if (name := module_name(path))}
+        formats = {library.format for library in self.libraries if library.role == "shared"}
         with warnings.catch_warnings(action="ignore"):
-            traces = trace_imports(paths, self._body_of, only_format)
-            for path in chain(
-                syntax.unparsable(self._batch), *(each.result() for each in self._answers)
-            ):
-                self._parse(path)
-        return tuple(self._files.values()), traces
+            return trace_imports(
+                modules, self._body_of, formats.pop() if len(formats) == 1 else None
+            )
+
+    @cached_property
+    def unparsed(self) -> list[Unparsed]:
+        with warnings.catch_warnings(action="ignore"):
+            suspects = syntax.unparsable(self._texts(self._batch))
+            suspects += chain.from_iterable(answer.result() for answer in self._answers)
+            found = {path: self._parse(path) for path in suspects}
+        found |= {f.path: Unparsed(f.path) for f in self.files if f.path not in self._packed}
+        return [each for f in self.files if isinstance(each := found.get(f.path), Unparsed)]
+
+    def _texts(self, paths: Sequence[str]) -> dict[str, bytes]:
+        return {path: lz4.block.decompress(self._packed[path]) for path in paths}
+
+    def _ask_apart(self, paths: list[str]) -> list[str]:
+        """Threads cannot parse side by side, and multiprocessing reruns the caller's script."""
+        command = [sys.executable, "-I", "-S", syntax.__file__]
+        done = capture(command, given=marshal.dumps(self._texts(paths)))
+        return paths if done.returncode else marshal.loads(done.stdout)
 
     def _body_of(self, path: str) -> list[ast.stmt] | None:
         if path not in self._packed:
@@ -84,24 +103,21 @@ class PythonSources:
         if (light := lightened(text)) != text:
             with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
                 return ast.parse(light).body
-        return self._parse(path)
+        return None if isinstance(tree := self._parse(path), Unparsed) else tree.body
 
-    def _parse(self, path: str) -> list[ast.stmt] | None:
-        file, text = self._files[path], lz4.block.decompress(self._packed[path])
+    def _parse(self, path: str) -> ast.Module | Unparsed:
         try:
-            tree: ast.Module = ast.parse(text)
-            return tree.body
+            tree: ast.Module = ast.parse(lz4.block.decompress(self._packed[path]))
+            return tree
         except SyntaxError as error:
             where = f" on line {error.lineno}" if error.lineno else ""
             description = printable(f"{type(error).__name__}{where}: {error.msg}")
             is_like_newer = "f-string" in error.msg or _NEWER_SYNTAX.search(error.text or "")
-            looks_newer = type(error) is SyntaxError and bool(is_like_newer)
-            self._files[path] = replace(file, syntax_error=description, looks_newer=looks_newer)
+            return Unparsed(path, description, type(error) is SyntaxError and bool(is_like_newer))
         except ValueError as error:
-            self._files[path] = replace(file, syntax_error=printable(f"SyntaxError: {error}"))
+            return Unparsed(path, printable(f"SyntaxError: {error}"))
         except (RecursionError, MemoryError):
-            self._files[path] = replace(file, is_read=False)
-        return None
+            return Unparsed(path)
 
 
 def _skim(path: str, text: bytes) -> PythonFile:
@@ -118,9 +134,3 @@ def _skim(path: str, text: bytes) -> PythonFile:
         compiles_kernels=any(mark in text for mark in _COMPILERS),
         extends_path=path.endswith("/__init__.py") and b"__path__" in text,
     )
-
-
-def _ask_apart(texts: dict[str, bytes]) -> list[str]:
-    """Threads cannot parse side by side, and multiprocessing would rerun the caller's script."""
-    done = capture([sys.executable, "-I", "-S", syntax.__file__], given=marshal.dumps(texts))
-    return list(texts) if done.returncode else marshal.loads(done.stdout)
