@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import typing
+import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,9 +88,13 @@ def test_a_call_leaves_the_process_as_it_was(wheel, tmp_path):
 
 
 def test_calls_run_side_by_side(wheel):
-    paths = [wheel(BROKEN if number % 2 else None) for number in range(8)]
+    warns = {f"demo/part{number}.py": "x = '\\d'\n" * 500 for number in range(50)}
+    paths = [wheel(warns | BROKEN if number % 2 else warns) for number in range(8)]
+    warnings.simplefilter("error")
+    filters = list(warnings.filters)
     with ThreadPoolExecutor(4) as pool:
         assert [result.ok for result in pool.map(wheelmill.verify, paths)] == [True, False] * 4
+    assert warnings.filters == filters
 
 
 def test_a_secret_is_kept_from_errors_and_forgotten_with_the_call(monkeypatch):
@@ -110,6 +115,12 @@ def test_a_secret_is_kept_from_errors_and_forgotten_with_the_call(monkeypatch):
     [
         (lambda path: wheelmill.verify(path, gpus="9"), "bad-gpu"),
         (lambda path: wheelmill.verify(path, gpus=9.0), "bad-usage"),
+        (lambda path: wheelmill.verify([path]), "bad-usage"),
+        (lambda path: wheelmill.verify(path, driver=["535"]), "bad-usage"),
+        (lambda path: wheelmill.verify(path, matrix=""), "bad-usage"),
+        (lambda path: wheelmill.cache("", prune=True, older_than=10**5), "unknown-name"),
+        (lambda path: wheelmill.cache([","], prune=True, older_than=10**5), "unknown-name"),
+        (lambda path: wheelmill.schema(path / "a.json"), "cannot-write"),
         (lambda path: wheelmill.verify(), "no-wheels"),
         (lambda path: wheelmill.verify(path.with_name("absent.whl")), "cannot-read"),
         (lambda path: wheelmill.doctor(torch=2.10), "bad-usage"),
@@ -176,9 +187,11 @@ def test_a_project_is_read_anew_and_from_where_it_was_opened(tmp_path, monkeypat
     (matrix := tmp_path / "matrix.yaml").write_text("packages: .\ncuda: 12.8\ngpus: 9.0")
     monkeypatch.chdir(tmp_path)
     project = wheelmill.Project.open()
+    source = wheelmill.Project.of_source(".", cuda="12.8", gpus="9.0")
     matrix.write_text("packages: .\ncuda: 13.0\ngpus: 9.0")
     monkeypatch.chdir(REPOSITORY)
     assert [each.cuda for each in project.plan().variants] == ["13.0"]
+    assert [each.package for each in source.plan().variants] == ["a"]
 
 
 @pytest.mark.usefixtures("toolbox")

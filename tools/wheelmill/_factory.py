@@ -40,19 +40,17 @@ class ShellExit(Result):
 class Project:
     """Each call reads the matrix, the lock and the settings anew, as a command would."""
 
-    def __init__(self, read: Callable[[Reporter], OpenProject] | None, reporter: Reporter | None):
-        self._read, self._reporter = read, reporter
+    def __init__(self, read: Callable[..., OpenProject] | None, reporter: Reporter | None):
+        self._read, self._reporter, self._folder = read, reporter, Path.cwd()
 
     @classmethod
     @public
     def open(cls, matrix: AnyPath = "matrix.yaml", *, reporter: Reporter | None = None) -> Self:
         """The project that a matrix describes."""
-        folder, file = Path.cwd(), load_matrix(Path(matrix)).document.path
-        return cls(
-            lambda r: open_matrix(file if Path.cwd() == folder else folder / file, r), reporter
-        )
+        return cls(partial(open_matrix, load_matrix(Path(matrix)).document.path), reporter)
 
     @classmethod
+    @public
     def of_source(
         cls,
         source: AnyPath,
@@ -80,7 +78,9 @@ class Project:
         return cls(None, reporter)
 
     def _opened(self, needs_matrix: bool = False) -> OpenProject:
-        project = self._read(Redacting(self._reporter)) if self._read else None
+        # Paths stay as the user gave them, unless the working folder has changed since.
+        folder = Path() if Path.cwd() == self._folder else self._folder
+        project = self._read(Redacting(self._reporter), folder) if self._read else None
         if not project or (needs_matrix and project.is_adhoc):
             raise InputError("bad-usage", "This needs a matrix. Use `Project.open`.")
         return project
@@ -179,18 +179,14 @@ class Project:
         if project := self._read and self._opened():
             toolbox, plan, dist = project.toolbox, project.plan(), dist or project.dist
         else:
-            toolbox, plan = (
-                Toolbox(load_settings(Path.cwd()), None, Redacting(self._reporter)),
-                None,
-            )
+            toolbox = Toolbox(load_settings(Path.cwd()), None, Redacting(self._reporter))
+            plan = None
         tester = Tester(toolbox, plan, cpu_suite, SuiteDeclarations.model_validate(given))
-        files = [DistFile.read(Path(wheel)) for wheel in wheels] or read_wheels(
-            Path(dist or "dist")
-        )
+        files = [DistFile.read(Path(each)) for each in wheels] or read_wheels(Path(dist or "dist"))
         files = Selection.of((), cuda, variant, platform, ()).wheels(files)
         if current_torch:
             return tester.summed_up([tester.trial(file, None) for file in files], require_gpu)
-        trials = tester.with_pairs(files, torch and parse_torch(as_text(torch)))
+        trials = tester.with_pairs(files, torch and parse_torch(torch))
         return tester.summed_up(trials, require_gpu)
 
     @public

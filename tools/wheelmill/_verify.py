@@ -31,7 +31,7 @@ def verify(
     """Check the claims of wheels against their bytes. A fault is a finding, and raises nothing."""
     if not wheels:
         raise InputError("no-wheels", "Name a wheel, or a folder of wheels.")
-    if driver is not None and not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", as_text(driver)):
+    if driver is not None and not re.fullmatch(r"[0-9]{3}(\.[0-9]+)*", driver):
         raise InputError("bad-version", f"'{driver}' is not a driver version. Write one like 535.")
     if source and not Path(source).is_dir():
         message = f"--source {source} is not a folder. Name the project's folder."
@@ -41,8 +41,8 @@ def verify(
     asked = replace(
         Promise.in_file(config),
         targets=None if gpus is None else parse_targets(as_text(gpus)),
-        cuda=None if cuda is None else Cuda.parse(as_text(cuda)),
-        size_budget=None if max_size is None else parse_size(as_text(max_size)),
+        cuda=None if cuda is None else Cuda.parse(cuda),
+        size_budget=None if max_size is None else parse_size(max_size),
         source=Path(source) if source else None,
         driver=None if driver is None else int(driver[:3]),
     )

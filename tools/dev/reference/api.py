@@ -19,8 +19,8 @@ Each command calls the function or method of its name, and `--json` prints what 
 [The guide](../guides/api.md) shows them in use.
 
 An argument means what [the flag](commands.md) of the same name does, with `_` in place of `-`.
-Values are text, as you would type them. Where a flag takes several, pass a list, or one text with
-commas.
+Values are text, as you would type them, but a switch is a bool and `older_than` a number. Where a
+flag takes values parted by commas, pass that text or a list.
 
 A [result](#results) is frozen. Its attributes are the keys of its JSON, which `result.to_json()`
 gives as a dict, together with a `schema` number. A list in JSON is a tuple in Python, a path is a

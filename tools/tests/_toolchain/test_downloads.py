@@ -157,13 +157,13 @@ def test_a_channels_login_is_used_and_neither_shown_nor_kept(
         assert password not in repr(settings)
         return Toolbox(settings, None, Reporter()).python(version, LINUX_X86_64)
 
-    with pytest.raises(StepError, match="401") as refused:
+    with pytest.raises(StepError, match="401") as refusal:
         python("3.12", "wr0ng/p@ss")
     with refused("no-toolchain") as lacking:
         python("3.13", PASSWORD)
     assert python("3.12", PASSWORD).read_text() == "sound"
     files = filter(Path.is_file, (tmp_path / "cache").rglob("*"))
-    kept = b"".join([f"{refused.value}{lacking.value}".encode(), *map(Path.read_bytes, files)])
+    kept = b"".join([f"{refusal.value}{lacking.value}".encode(), *map(Path.read_bytes, files)])
     assert [word for word in ("wr0ng", PASSWORD, "t0ken") if word.encode() in kept] == []
 
 

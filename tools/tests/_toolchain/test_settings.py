@@ -4,6 +4,7 @@ import re
 import pytest
 
 from helpers.projects import REPOSITORY
+from helpers.verdicts import refused
 from wheelmill._base.errors import InputError
 from wheelmill._targets.gpus import parse_targets
 from wheelmill._toolchain.settings import load_settings
@@ -59,3 +60,16 @@ def test_case_does_not_matter_and_a_blank_variable_unsets(tmp_path, monkeypatch)
     assert settings.sccache_env["SCCACHE_DIR"] == str(tmp_path / "store")
     monkeypatch.setenv("WHEELMILL_GPUS", "")
     assert load_settings(tmp_path).targets is None
+
+
+@pytest.mark.parametrize("line", ['WHEELMILL_GPUS="8.0', "WHEELMILL_JOBS: 4", "SCCACHE_DIR /x"])
+def test_a_setting_that_cannot_be_parsed_is_refused(tmp_path, line):
+    (tmp_path / ".env").write_text(f"A=1\n\n{line}\n")
+    with refused("bad-syntax", r"\.env:3 "):
+        load_settings(tmp_path)
+
+
+def test_another_programs_line_is_passed_over_in_silence(tmp_path, caplog, monkeypatch):
+    monkeypatch.delenv("WHEELMILL_JOBS", raising=False)
+    (tmp_path / ".env").write_text("source other.sh\nWHEELMILL_JOBS=3\n")
+    assert (load_settings(tmp_path).jobs, caplog.text) == (3, "")

@@ -6,8 +6,10 @@ from contextlib import closing, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
+from inspect import signature
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from types import UnionType
+from typing import Any, ParamSpec, TypeVar, get_args
 
 from wheelmill._base.environment import PASSED, redacted
 from wheelmill._base.errors import JSON_SCHEMA, InputError, StepError, WheelmillError
@@ -66,6 +68,11 @@ def public(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Valu
     """A call leaves nothing behind in the process, and no secret in its error."""
 
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
+        bound = signature(function).bind(*args, **kwargs)
+        for name, given in bound.arguments.items():
+            parameter = bound.signature.parameters[name]
+            for value in given if parameter.kind == parameter.VAR_POSITIONAL else [given]:
+                _check_argument(name, value, parameter.annotation)
         with closing(Reaper()) as reaper:
             REAPER.set(reaper)
             PASSED.set({})
@@ -76,6 +83,9 @@ def public(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Valu
                 raise
             except BrokenPipeError:
                 raise
+            except FileExistsError as error:
+                message = f"{error.filename} is a file, and a folder is needed. Name another."
+                raise InputError("cannot-write", message) from None
             except OSError as error:
                 is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 advice = " Free some space for the output or the cache (`wheelmill cache prune`)."
@@ -84,12 +94,21 @@ def public(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Valu
     return wraps(function)(lambda *args, **kwargs: copy_context().run(call, *args, **kwargs))
 
 
+def _check_argument(name: str, value: object, hint: object) -> None:
+    """A number is no text, since 2.10 would be read as 2.1. An empty path is an unset variable."""
+    kinds = get_args(hint) if isinstance(hint, UnionType) else ()
+    if Path in kinds and value == "":
+        raise InputError("bad-usage", f"The path for '{name}' is empty. Give one, or leave it out.")
+    if str not in kinds or (value is None and type(None) in kinds):
+        return
+    parts = value if isinstance(value, list | tuple) and Sequence[str] in kinds else [value]
+    if not all(isinstance(part, (str, Path) if Path in kinds else str) for part in parts):
+        wanted = "a path, with * before a list" if Path in kinds else "text, in quotes"
+        raise InputError("bad-usage", f"'{name}' takes {wanted}, and not {value!r}.")
+
+
 def as_text(value: Words) -> str:
-    """A list is parted by commas. A number is refused, since 2.10 would be read as 2.1."""
-    parts = list(value) if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(part, str) for part in parts):
-        raise InputError("bad-usage", f"{value!r} is not text. Put each value in quotes.")
-    return ",".join(map(str, parts))
+    return value if isinstance(value, str) else ",".join(value)
 
 
 def as_words(value: Words) -> list[str]:

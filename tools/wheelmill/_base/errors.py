@@ -1,8 +1,11 @@
 """Every way a command can end, with its exit code, and the phrases that messages share."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Literal
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 JSON_SCHEMA = 1
 # Users' programs go by these, so none may change. docs/reference/errors.md explains each.
@@ -63,3 +66,14 @@ def listing(things: Iterable[object], limit: int = 4) -> str:
     if len(words) > limit:
         words[limit:] = [f"{len(words) - limit} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+@contextmanager
+def ignoring(category: type[Warning] = Warning, module: str = "<unknown>") -> Iterator[None]:
+    """By default, the parser's warnings. `catch_warnings` would undo what another thread sets."""
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", None, category, re.compile(module), 0))
+    try:
+        yield
+    finally:
+        filters.remove(entry)

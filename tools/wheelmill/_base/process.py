@@ -70,13 +70,15 @@ def run(
 
 def run_attached(command: Sequence[str | Path], *, env: Mapping[str, str], cwd: Path) -> int:
     """For a program that the user talks to. Ctrl-C is its to answer."""
-    previous = signal.signal(signal.SIGINT, lambda *_: None)
+    is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+    previous = signal.signal(signal.SIGINT, lambda *_: None) if is_main else None
     try:
         return subprocess.call(command, env=env, cwd=cwd)
     except OSError as error:
         raise StepError(f"Cannot run {command[0]}: {error.strerror}.") from None
     finally:
-        signal.signal(signal.SIGINT, previous)
+        if is_main:
+            signal.signal(signal.SIGINT, previous)
 
 
 def capture(

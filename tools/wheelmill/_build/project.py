@@ -112,7 +112,8 @@ class OpenProject:
             return pins.refresh([*sources, *needs.of_plan(plan, host)], host.conda_subdir, upgrade)
 
 
-def open_matrix(file: Path, reporter: Reporter) -> OpenProject:
+def open_matrix(file: Path, reporter: Reporter, folder: Path = Path()) -> OpenProject:
+    file = folder / file
     read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
     matrix = load_matrix(file)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
@@ -120,10 +121,10 @@ def open_matrix(file: Path, reporter: Reporter) -> OpenProject:
 
 
 def open_source(
-    entry: Mapping[str, object], gpus: str, axes: Selection, reporter: Reporter
+    entry: Mapping[str, object], gpus: str, axes: Selection, reporter: Reporter, folder: Path
 ) -> OpenProject:
     """`entry` is the package as a matrix would list it, but for its torch."""
-    toolbox = Toolbox(load_settings(Path.cwd()), None, reporter)
+    toolbox = Toolbox(load_settings(folder.resolve()), None, reporter)
     host = Platform.host()
     data = {
         "cuda": axes.cudas,
@@ -132,11 +133,11 @@ def open_source(
     }
 
     def matrix_of(entry: Mapping[str, object]) -> Matrix:
-        return parse_matrix(Document(Path("command line"), {**data, "packages": [entry]}, {}))
+        return parse_matrix(Document(folder / "command line", {**data, "packages": [entry]}, {}))
 
     (parsed,) = matrix_of({**entry, "torch": list(axes.torches)}).spec.packages
     with toolbox.cache.in_use():
-        package = load_package(fetch(parsed, Path.cwd(), toolbox), parsed)
+        package = load_package(fetch(parsed, folder.resolve(), toolbox), parsed)
     settled = {**entry, "torch": _torches(package, axes.torches, reporter)}
     if not parsed.python and package.python_tag != "py3-none":
         settled["python"] = [RUNNING_PYTHON]

@@ -55,7 +55,8 @@ def given(args: argparse.Namespace, names: str) -> dict[str, Any]:
 
 
 def open_matrix(path: str | None, is_verbose: bool = False) -> wheelmill.Project:
-    return wheelmill.Project.open(path or MATRIX, reporter=TerminalReporter(is_verbose))
+    file = MATRIX if path is None else path
+    return wheelmill.Project.open(file, reporter=TerminalReporter(is_verbose))
 
 
 def add_project_flags(parser: argparse.ArgumentParser) -> None:

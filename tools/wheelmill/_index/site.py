@@ -17,7 +17,7 @@ from filelock import FileLock
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address
 from wheelmill._base.cache import waited_for
-from wheelmill._base.calls import Redacting, Reporter, Result, Words, public
+from wheelmill._base.calls import Redacting, Reporter, Result, Words, as_text, public
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import AnyPath, atomic_path, copy_file, sha256_file, write_text
 from wheelmill._base.http import UnreachableError
@@ -94,7 +94,7 @@ def index(
     catalog = catalog.adding(_entries(wheels, files_url, reporter))
     catalog = catalog.model_copy(update={"url": url or catalog.url})
     for names, why in ((yank, reason or ""), (unyank, None)):
-        for what in [names] if isinstance(names, str) else names:
+        for what in as_text(names).split(",") if names else ():
             catalog = catalog.yanking(what, why)
     with locked(folder, reporter), tempfile.TemporaryDirectory() as scratch:
         # Which copies are made depends on those that the site has.

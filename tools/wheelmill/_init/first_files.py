@@ -56,9 +56,9 @@ def init(
 ) -> Initialised:
     """Write a first matrix, lock, noxfile and workflows for a project. No file is replaced."""
     wishes = Wishes(
-        None if cuda is None else parse_build_cuda(as_text(cuda)),
+        None if cuda is None else parse_build_cuda(cuda),
         None if gpus is None else parse_targets(as_text(gpus)),
-        None if torch is None else parse_torch(as_text(torch)),
+        None if torch is None else parse_torch(torch),
     )
     folder, reporter = Path(folder), Redacting(reporter)
     if not folder.is_dir():

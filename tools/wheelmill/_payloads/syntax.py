@@ -10,7 +10,7 @@ def unparsable(texts: dict[str, bytes]) -> list[str]:
     for path, text in texts.items():
         try:
             # The same parser as `ast` has, without the time to make objects of its tree.
-            symtable.symtable(text, "", "exec")  # type: ignore[arg-type]
+            symtable.symtable(text, "<unknown>", "exec")  # type: ignore[arg-type]
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             paths.append(path)
     return paths

@@ -2,11 +2,12 @@
 
 import ast
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+from wheelmill._base.errors import ignoring
 
 _TOP_SCRIPTS = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "meson.build")
 _NATIVE_SCRIPTS = ("CMakeLists.txt", "*.cmake", "meson.build", "meson.options", "meson_options.txt")
@@ -178,7 +179,7 @@ def _text(path: Path) -> str:
 
 def _parse(path: Path) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring():
             return ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):
         return ast.Module([], [])  # the build's own Python will judge it

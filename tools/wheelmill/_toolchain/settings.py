@@ -4,10 +4,12 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from typing import Annotated
 
 from dotenv import dotenv_values
+from dotenv.parser import parse_stream
 from platformdirs import user_cache_path
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
@@ -89,10 +91,17 @@ def load_settings(root: Path) -> Settings:
 
 def _read_dotenv(file: Path) -> dict[str, str]:
     try:
-        found = dotenv_values(file, encoding="utf-8-sig")
+        text = file.read_text(encoding="utf-8-sig") if file.is_file() else ""
     except UnicodeDecodeError:
         raise InputError("bad-syntax", f"{file} is not UTF-8. Save it as UTF-8.") from None
-    values = {name.upper(): text or "" for name, text in found.items()}
+    lines = list(parse_stream(StringIO(text)))
+    for line in (line for line in lines if line.error):  # others may be for another program
+        if ours := re.search(f"(?i)WHEELMILL_|{FOR_SCCACHE}", line.original.string):
+            number = line.original.line + ours.string[: ours.start()].count("\n")
+            message = f"{file}:{number} is not NAME=VALUE. Check its = and its quotes."
+            raise InputError("bad-syntax", message)
+    text = "".join(line.original.string for line in lines if not line.error)
+    values = {k.upper(): v or "" for k, v in dotenv_values(stream=StringIO(text)).items()}
     known = [field.alias for field in Settings.model_fields.values() if field.alias]
     for name in values:
         if name.startswith("WHEELMILL_") and name not in known:
@@ -113,7 +122,7 @@ class CacheUse(Result):
 @public
 def cache(areas: Words = (), *, prune: bool = False, older_than: float = 0) -> CacheUse:
     """Measure the cache. With `prune`, first delete what has been unused for `older_than` days."""
-    for area in (names := as_words(areas) or list(AREAS)):
+    for area in (names := list(AREAS) if areas in ((), []) else as_words(areas) or [""]):
         if area not in AREAS:
             message = f"The cache has no area '{area}'. {suggest(area, AREAS)}"
             raise InputError("unknown-name", message)

@@ -40,7 +40,7 @@ FINDING_CODES = tuple(f"{check}/{kind}" for check in _KINDS for kind in _KINDS[c
 # A build makes this one from what its compilers did, so no wheel's bytes can repeat it.
 COMPILE_CHECK = "compile"
 CHECK_NAMES = tuple(check for check in _KINDS if check != COMPILE_CHECK)
-WAIVABLE = (*_KINDS, *FINDING_CODES)
+WAIVABLE = (*_KINDS, *(code for code in FINDING_CODES if code != "hygiene/stale-waiver"))
 _FORMAT = StoredFormat(1, "Rebuild the wheel.")
 _EXCEPTION_SELECTORS = ("library", "source", "kernel")
 _OPTIONAL_EXCEPTION_KEYS = (*_EXCEPTION_SELECTORS, "cuda")

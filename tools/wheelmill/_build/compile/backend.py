@@ -5,7 +5,6 @@ import math
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,10 +13,11 @@ from typing import Any, Literal, Protocol
 
 import psutil
 from build import BuildBackendException, BuildException, ProjectBuilder
+from pyproject_hooks import BuildBackendWarning
 
 from wheelmill._base.calls import Progress
 from wheelmill._base.environment import NETWORK, inherited_env
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import InputError, StepError, ignoring
 from wheelmill._base.files import EPOCH, empty_folder
 from wheelmill._base.process import run
 from wheelmill._build.compile.hints import cpu_only_message, with_hints
@@ -174,7 +174,7 @@ class Backend:
 
         try:
             # The backend's warnings are relayed as ours, and would break up the progress lines.
-            with warnings.catch_warnings(action="ignore"):
+            with ignoring(BuildBackendWarning, module=""):
                 yield ProjectBuilder(source, str(venv.python), runner)
         except BuildBackendException as error:
             if isinstance(error.exception, StepError):

@@ -5,7 +5,6 @@ import marshal
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +14,7 @@ from itertools import chain
 
 import lz4.block
 
+from wheelmill._base.errors import ignoring
 from wheelmill._base.process import capture
 from wheelmill._payloads import syntax
 from wheelmill._wheel.facts import Library, PythonFile, Step, Unparsed, module_name
@@ -73,14 +73,14 @@ class PythonSources:
         paths = [*(file.path for file in self.files), *compiled]
         modules = {name: path for path in paths if (name := module_name(path))}
         formats = {library.format for library in self.libraries if library.role == "shared"}
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring():
             return trace_imports(
                 modules, self._body_of, formats.pop() if len(formats) == 1 else None
             )
 
     @cached_property
     def unparsed(self) -> list[Unparsed]:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring():
             suspects = syntax.unparsable(self._texts(self._batch))
             suspects += chain.from_iterable(answer.result() for answer in self._answers)
             found = {path: self._parse(path) for path in suspects}
