@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from wheelmill._advice.diagnosis import diagnose, diagnose_torch
-from wheelmill._advice.machine import Machine, Remark, Torch, failures
+from wheelmill._advice.machine import Machine, Remark, Status, Torch, failures
 from wheelmill._base.calls import Result, Words, as_text, public, text_of
 from wheelmill._base.errors import InputError, StepError, suggest
 from wheelmill._base.files import AnyPath
@@ -243,12 +243,8 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
         message = "It imports torch without requiring it. None was found or given with --torch."
         return Remark(finding.check, "unknown", message, finding.code)
     stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
-    return Remark(
-        finding.check,
-        "fails" if finding.stops_import or stops_here else "warning",
-        message,
-        finding.code,
-    )
+    status: Status = "fails" if finding.stops_import or stops_here else "warning"
+    return Remark(finding.check, status, message, finding.code)
 
 
 def _is_fatal_on(machine: Machine, finding: Finding) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from helpers.servers import PASSWORD, USER, Guarded, running
+from helpers.verdicts import refused
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._targets.platform import LINUX_X86_64

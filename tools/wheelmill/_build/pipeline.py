@@ -153,9 +153,8 @@ class Pipeline:
     def _build(self, variant: Variant, pins: tuple[Pin, ...]) -> BuiltWheel:
         cell = Cell(self._sdist(variant), pins, self._engine_for)
         cell = self._cells.setdefault(variant.cell, cell)
-        return self._finish(
-            variant, cell.wheel_for(variant, compiled_for(variant, self.plan)), pins
-        )
+        repaired = cell.wheel_for(variant, compiled_for(variant, self.plan))
+        return self._finish(variant, repaired, pins)
 
     def _finish(self, variant: Variant, repaired: Repaired, pins: tuple[Pin, ...]) -> BuiltWheel:
         if "torch-pin" in repaired.journal.adjustments and self.is_adhoc:

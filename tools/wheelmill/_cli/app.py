@@ -137,15 +137,12 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with redirect_stdout(io.StringIO() if args.json else sys.stdout):
             result = args.run(args)
-        fields, exit_code = (
-            result.to_json(),
-            0 if getattr(result, "ok", True) else StepError.exit_code,
-        )
+        fields = result.to_json()
+        exit_code = 0 if fields.get("ok", True) else StepError.exit_code
     except (WheelmillError, KeyboardInterrupt) as caught:
         error = caught if isinstance(caught, WheelmillError) else _InterruptedError(_INTERRUPTED)
-        print(
-            f"error: {error}{f' [{error.code}]' * isinstance(error, InputError)}", file=sys.stderr
-        )
+        code = f" [{error.code}]" if isinstance(error, InputError) else ""
+        print(f"error: {error}{code}", file=sys.stderr)
         fields, exit_code = error.to_json(), error.exit_code
     finally:
         signal.signal(signal.SIGTERM, previous_handler)

@@ -52,15 +52,10 @@ def _lock(args: argparse.Namespace) -> wheelmill.Result:
 def build(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_project_flags(parser)
-    add_list_flag(
-        parser,
-        "--platform",
-        "NAME",
-        "build for this platform, like linux-aarch64, or for all (default: this machine's)",
-    )
-    scope = partial(
-        parser.add_mutually_exclusive_group().add_argument, action="store_const", dest="scope"
-    )
+    about = "build for this platform, like linux-aarch64, or for all (default: this machine's)"
+    add_list_flag(parser, "--platform", "NAME", about)
+    scopes = parser.add_mutually_exclusive_group()
+    scope = partial(scopes.add_argument, action="store_const", dest="scope")
     scope("--pypi", const="pypi", help="build the sdist, the pure wheel and the default wheel")
     scope("--all", const="all", help="build all of the plan that this machine can")
     add_nightly_flag(parser)
@@ -136,7 +131,7 @@ def test(parser: argparse.ArgumentParser) -> None:
 
 
 def _test(args: argparse.Namespace) -> wheelmill.Result:
-    if args.matrix or MATRIX.exists():
+    if args.matrix is not None or MATRIX.exists():
         project = open_matrix(args.matrix)
     else:
         project = wheelmill.Project.without_matrix(reporter=TerminalReporter())

@@ -143,10 +143,8 @@ def _print_remarks(remarks: Iterable[wheelmill.Remark]) -> None:
 
 
 def _print_advice(package: wheelmill.AdvisedPackage) -> None:
-    release, remarks = (
-        f"{package.name} {package.version}",
-        {w.name: w.remarks for w in package.wheels},
-    )
+    release = f"{package.name} {package.version}"
+    remarks = {wheel.name: wheel.remarks for wheel in package.wheels}
 
     def print_offer(title: str, offer: wheelmill.Offer) -> None:
         print(

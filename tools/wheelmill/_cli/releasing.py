@@ -9,7 +9,13 @@ from pathlib import Path
 
 import wheelmill
 from wheelmill import format_size
-from wheelmill._cli.flags import add_matrix_flag, add_nightly_flag, given, open_matrix
+from wheelmill._cli.flags import (
+    add_list_flag,
+    add_matrix_flag,
+    add_nightly_flag,
+    given,
+    open_matrix,
+)
 from wheelmill._cli.output import TerminalReporter, print_table
 
 
@@ -22,9 +28,9 @@ def index(parser: argparse.ArgumentParser) -> None:
     add("--files-url", metavar="URL", help="link to the wheels there, instead of copying them")
     add("--previous", metavar="URL|DIR", help="keep the releases of this site too")
     about = "yank a release, or one wheel by its file name"
-    add("--yank", action="append", default=[], metavar="NAME==VERSION", help=about)
+    add_list_flag(parser, "--yank", "NAME==VERSION", about)
     add("--reason", help="why it is yanked, for installers to show")
-    add("--unyank", action="append", default=[], metavar="NAME==VERSION", help="take a yank back")
+    add_list_flag(parser, "--unyank", "NAME==VERSION", "take a yank back")
     auto = parser.add_mutually_exclusive_group().add_argument
     about = "add no copies of the wheels to auto/"
     auto("--no-auto", dest="auto", action="store_false", help=about)

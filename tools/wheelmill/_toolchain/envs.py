@@ -87,10 +87,8 @@ def torch_layer(toolbox: Toolbox, torch: TorchBuild, python: str, platform: Plat
     """A folder with the whole of that torch and its dependencies."""
 
     def install(folder: Path) -> None:
-        what, log = (
-            f"torch {torch.version} for Python {python}",
-            toolbox.cache.new_log(folder.name),
-        )
+        what = f"torch {torch.version} for Python {python}"
+        log = toolbox.cache.new_log(folder.name)
         with toolbox.reporter.step(f"Install {what} on {platform}"):
             wanted = [torch.requirement]
             if torch.index.address:

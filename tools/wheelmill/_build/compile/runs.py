@@ -13,9 +13,7 @@ from wheelmill._base.errors import Postponed, StepError
 from wheelmill._base.files import code_digest, digest, sha256_file
 from wheelmill._build.compile.backend import Answers, Backend, Compiled, Engine, Run, work_folder
 from wheelmill._build.compile.journal import Journal, failed_calls
-from wheelmill._build.compile.rehearsals import (
-    note_members,
-)
+from wheelmill._build.compile.rehearsals import note_members
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.finish.repair import check_made_here, links_torch, repair
 from wheelmill._build.sources.sdist import lay_out

@@ -31,10 +31,7 @@ _MACHINES = {
     "EM_RISCV": "riscv64",
     "EM_LOONGARCH": "loongarch64",
 }
-_DEVICE_MACHINES = {
-    "EM_AMDGPU": "code for an AMD GPU",
-    "EM_BPF": "a BPF program",
-}
+_DEVICE_MACHINES = {"EM_AMDGPU": "code for an AMD GPU", "EM_BPF": "a BPF program"}
 _SYMBOL_LAYOUTS = {64: "IBxH16x", 32: "I8xBxH"}  # name, binding and type, section
 _LOCAL, _GLOBAL = 0, 1
 _VERSION_INDEX = 0x7FFF

@@ -73,10 +73,9 @@ class PythonSources:
         paths = [*(file.path for file in self.files), *compiled]
         modules = {name: path for path in paths if (name := module_name(path))}
         formats = {library.format for library in self.libraries if library.role == "shared"}
+        only_format = formats.pop() if len(formats) == 1 else None
         with ignoring():
-            return trace_imports(
-                modules, self._body_of, formats.pop() if len(formats) == 1 else None
-            )
+            return trace_imports(modules, self._body_of, only_format)
 
     @cached_property
     def unparsed(self) -> list[Unparsed]:
