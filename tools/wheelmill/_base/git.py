@@ -32,6 +32,11 @@ def git_output(folder: Path, *arguments: str) -> str | None:
     return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
 
 
+def _entries(folder: Path, *arguments: str) -> list[str]:
+    """Of a listing that was asked for with -z."""
+    return (git_output(folder, *arguments) or "").split("\0")[:-1]
+
+
 def check_git_answers(folder: Path) -> None:
     """Without git, a checkout has no commit, and the files that it ignores look like source."""
     places = (folder, *folder.parents)
@@ -66,7 +71,7 @@ def _has_hidden_changes(folder: Path) -> bool:
     """What `git status` passes over: new files, and those that it was told not to look at."""
     if git_output(folder, "ls-files", "--others", "--exclude-standard"):
         return True
-    for entry in (git_output(folder, "ls-files", "-z", "-v", "--stage") or "").split("\0")[:-1]:
+    for entry in _entries(folder, "ls-files", "-z", "-v", "--stage"):
         fields, name = entry.split("\t", 1)
         flag, mode, blob, _ = fields.split()
         if mode == _SUBMODULE_MODE:
@@ -81,15 +86,15 @@ def _has_hidden_changes(folder: Path) -> bool:
 
 def submodules_of(folder: Path) -> dict[str, Path]:
     """By name, as its .gitmodules lists them."""
-    listing = git_output(folder, "config", "-z", "-f", ".gitmodules", "--get-regexp", r"\.path$")
-    entries = (entry.partition("\n") for entry in (listing or "").split("\0")[:-1])
+    listing = _entries(folder, "config", "-z", "-f", ".gitmodules", "--get-regexp", r"\.path$")
+    entries = (entry.partition("\n") for entry in listing)
     return {key[len("submodule.") : -len(".path")]: folder / path for key, _, path in entries}
 
 
 def changed_files(top: Path) -> set[str]:
     """The tracked files of a checkout that differ from its commit."""
     options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no", "--ignore-submodules")
-    return {entry[3:] for entry in (git_output(top, "status", *options) or "").split("\0")[:-1]}
+    return {entry[3:] for entry in _entries(top, "status", *options)}
 
 
 def commit_order(folder: Path) -> dict[Path, tuple[int, ...]]:
@@ -109,7 +114,7 @@ def commit_order(folder: Path) -> dict[Path, tuple[int, ...]]:
                 last_change.setdefault(name, -number)
     order: dict[Path, tuple[int, ...]] = {}
     changed = changed_files(top)
-    for entry in (git_output(top, "ls-files", "-z", "--stage") or "").split("\0")[:-1]:
+    for entry in _entries(top, "ls-files", "-z", "--stage"):
         name = entry.split("\t", 1)[1]
         place: tuple[int, ...] = (last_change.get(name, 0),)
         if entry.startswith(_SUBMODULE_MODE) and (top / name / ".git").exists():
@@ -136,7 +141,7 @@ def fence_in(folder: Path) -> dict[str, str]:
 
 
 def tracked_files(folder: Path) -> set[str]:
-    return set((git_output(folder, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+    return set(_entries(folder, "ls-files", "-z", "--recurse-submodules"))
 
 
 def untracked_files(folder: Path) -> list[str] | None:
@@ -148,11 +153,10 @@ def untracked_files(folder: Path) -> list[str] | None:
 def list_files(folder: Path, is_needed: Callable[[Path], bool]) -> list[str] | None:
     """Every file that git does not ignore, submodules included. None if git tracks nothing here."""
     check_git_answers(folder)
-    staged = git_output(folder, "ls-files", "-z", "--stage")
-    if not staged:
+    if not (staged := _entries(folder, "ls-files", "-z", "--stage")):
         return None
     names = untracked_files(folder) or []
-    for entry in staged.split("\0")[:-1]:
+    for entry in staged:
         mode, name = entry.split(" ", 1)[0], entry.split("\t", 1)[1]
         if mode != _SUBMODULE_MODE:
             names.append(name)
@@ -215,9 +219,7 @@ def commit_everything(files: Path, git_dir: Path) -> None:
     git("read-tree", "--empty")
     git("add", "--all", "--force")
     head, *parents = git("rev-list", "--parents", "-1", "--ignore-missing", "HEAD").split() or [""]
-    commit = git(
-        "commit-tree", "-m", "Sources", *(f"-p{sha}" for sha in parents), git("write-tree")
-    )
+    commit = git("commit-tree", "-mSources", *(f"-p{sha}" for sha in parents), git("write-tree"))
     if head:
         git("replace", "--force", head, commit)
     else:
@@ -230,9 +232,8 @@ def copy_history(checkout: Path, git_dir: Path) -> History | None:
     def ask(*arguments: str) -> str:
         return git_output(checkout, *arguments) or ""
 
-    if not (checkout / ".git").exists() or not (
-        objects := ask("rev-parse", "--git-path", "objects")
-    ):
+    objects = ask("rev-parse", "--git-path", "objects") if (checkout / ".git").exists() else ""
+    if not objects:
         return None
     hashing = ask("rev-parse", "--show-object-format")
     _git(git_dir, "init", "--bare", "--template=", f"--object-format={hashing}")
@@ -246,17 +247,15 @@ def copy_history(checkout: Path, git_dir: Path) -> History | None:
     _git(git_dir, "update-ref", "--stdin", given="".join(f"{ref}\n" for ref in refs))
     _git(git_dir, "pack-refs", "--all")
     branch, commit = ask("symbolic-ref", "-q", "HEAD"), ask("rev-parse", "-q", "--verify", "HEAD")
-    head = (
-        ("symbolic-ref", "HEAD", branch) if branch else ("update-ref", "--no-deref", "HEAD", commit)
-    )
-    _git(git_dir, *head)
+    point = ["symbolic-ref"] if branch else ["update-ref", "--no-deref"]
+    _git(git_dir, *point, "HEAD", branch or commit)
     staged = ask("ls-files", "-z", "--stage")
     _git(git_dir, "update-index", "-z", "--index-info", given=staged)
     # The copy has files in the place of links and of LFS pointers. That is no edit, which would
     # change a version that comes from git.
     entries = (entry.partition("\t") for entry in staged.split("\0"))
     replaced = {name for fields, _, name in entries if fields.startswith(LINK_MODE)}
-    replaced.update(ask("ls-files", "-z", ":(attr:filter=lfs)").split("\0")[:-1])
+    replaced.update(_entries(checkout, "ls-files", "-z", ":(attr:filter=lfs)"))
     if replaced := replaced and replaced - changed_files(checkout):
         names = "".join(f"{name}\0" for name in sorted(replaced))
         marking = ("update-index", "--assume-unchanged", "-z", "--stdin")

@@ -114,11 +114,8 @@ def _variants(
     """Each group's wheel, and an all-GPU wheel where some GPU has machine code in no other."""
     groups = [entry for entry in rivals if entry.wheel.label.names_a_group]
     others = [entry for entry in rivals if entry not in groups and entry.wheel.version.local]
-    served = (
-        {gpu for gpu in plain.source.profile.gpus if _is_native(plain.source, gpu)}
-        if plain
-        else set()
-    )
+    rows = plain.source.profile.gpus if plain else {}
+    served = {gpu for gpu in rows if plain and plain.source.profile.support(gpu).level == "native"}
     for entry in (*groups, *sorted(others, key=_merit, reverse=True)):
         properties = None if entry.profile.compiles_at_run_time else properties_for(entry.profile)
         offered = offered_gpus(properties, entry.profile) if properties else []
@@ -127,10 +124,6 @@ def _variants(
         if properties and (entry in groups or not served.issuperset(offered)):
             served.update(offered)
             yield entry, properties
-
-
-def _is_native(entry: Entry, gpu: Arch) -> bool:
-    return entry.profile.support(gpu).level == "native"
 
 
 def _note_gpus_left_out(entry: Entry, offered: Collection[Arch], reporter: Reporter) -> None:

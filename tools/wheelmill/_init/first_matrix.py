@@ -102,9 +102,8 @@ def _gpu_lines(cuda: Cuda, targets: tuple[Target, ...] | None) -> list[str]:
 
 def _choose_python(package: Package) -> str:
     tags = parse_tag(f"{package.python_tag or 'py3-none'}-any")
-    if python := versions.choose_python(
-        versions.allowed_pythons(tags, package.requires_python), versions.RUNNING_PYTHON
-    ):
+    pythons = versions.allowed_pythons(tags, package.requires_python)
+    if python := versions.choose_python(pythons, versions.RUNNING_PYTHON):
         return python
     raise InputError(
         "conflict",

@@ -221,9 +221,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 def has_compiler_or_sources(facts: Facts) -> bool:
     if any(_SOURCE_OR_TOOL.search(path) and not is_sample(path) for path in facts.files):
         return True
-    if any(
-        stem(name) in _COMPILER_LIBRARIES for library in facts.libraries for name in library.needed
-    ):
+    if any(stem(name) in _COMPILER_LIBRARIES for each in facts.libraries for name in each.needed):
         return True
     if any(file.compiles_kernels and not is_sample(file.path) for file in facts.python_files):
         return True

@@ -132,9 +132,8 @@ class Sandbox:
         marks = []
         for dist in distributions(path=folders):
             if (name := canonicalize_name(dist.name)) not in own | self._own_names:
-                info = empty_folder(
-                    self.site / f"{name.replace('-', '_')}-{dist.version}.dist-info"
-                )
+                stem = f"{name.replace('-', '_')}-{dist.version}"
+                info = empty_folder(self.site / f"{stem}.dist-info")
                 (info / "METADATA").write_text(dist.read_text("METADATA") or "", encoding="utf-8")
                 (info / "RECORD").write_text(f"{info.name}/METADATA,,\n{info.name}/RECORD,,\n")
                 marks.append(info)

@@ -129,10 +129,8 @@ class Pins:
             if need.kind == "sdist":
                 sdist = uv.find_sdist(requirement)
                 return Solution(need.specs, (Pin(name, sdist.version, sdist.sha256),))
-            wheel = Index.of_need(need, self._torch_mirror).find_wheels(requirement, need.platform)[
-                0
-            ]
-            headers = ""
+            index = Index.of_need(need, self._torch_mirror)
+            wheel, headers = index.find_wheels(requirement, need.platform)[0], ""
             if need.kind == "headers":
                 with tempfile.TemporaryDirectory() as folder:
                     headers = torch_sdk.fetch_headers(wheel.url, Path(folder), self._cache.reporter)

@@ -98,9 +98,8 @@ def ask_nvcc(toolchain: Toolchain) -> NvccAnswers:
 def nvcc_options(toolchain: Toolchain) -> dict[str, tuple[str, bool]]:
     """By each spelling of an option: its short name, and whether it takes a value."""
     options = {}
-    for long, value, short in re.findall(
-        r"(?m)^(--\S+)(.*)\((-\S+)\) *$", _usage_of(toolchain.nvcc)
-    ):
+    usage = _usage_of(toolchain.nvcc)
+    for long, value, short in re.findall(r"(?m)^(--\S+)(.*)\((-\S+)\) *$", usage):
         # The help shows no value for -MF.
         options[long] = options[short] = (short[1:], bool(value.strip()) or short == "-MF")
     return options

@@ -158,21 +158,6 @@ def requirements_text(pins: Iterable[Pin]) -> str:
     return "".join(lines)
 
 
-def find_wheels(
-    requirement: str, machine: str, *index: str, env: Mapping[str, str] | None = None
-) -> list[RemoteFile]:
-    options = (*platform_options(machine, _PYTHON_OF_FETCHED_WHEELS), *index)
-    (package,) = resolve([requirement], "--no-deps", _WHEELS_ONLY, *options, env=env)
-    wheels = [
-        RemoteFile(package["version"], wheel["url"], wheel["hashes"]["sha256"])
-        for wheel in package["wheels"]
-        if "url" in wheel and "sha256" in wheel.get("hashes", {})
-    ]
-    if not wheels:
-        raise StepError(f"The index gives no address and hash for {requirement}. Use another one.")
-    return wheels
-
-
 def find_sdist(requirement: str) -> RemoteFile:
     """Without dependencies to follow, uv needs no metadata, and so runs none of its code."""
     python = ("--python-version", _PYTHON_OF_FETCHED_WHEELS)
@@ -205,9 +190,8 @@ def resolve(
             run_uv(*command, what=what, env=env, may_build=may_build)
         except StepError as error:
             # Offline, uv says the same of whatever its cache lacks.
-            if "No solution found" in str(error) and "network was disabled" not in " ".join(
-                str(error).split()
-            ):
+            said = " ".join(str(error).split())
+            if "No solution found" in said and "network was disabled" not in said:
                 raise NotOnIndexError(str(error)) from None
             raise
         return list(tomllib.loads(resolved.read_text(encoding="utf-8")).get("packages", []))
@@ -254,7 +238,7 @@ class Index:
 
     def find(self, requirement: str, python: str, platform: Platform) -> list[dict[str, Any]]:
         """What uv would install for it, less dependencies. Raises `uv.NotOnIndexError`."""
-        options = ["--no-deps", "--only-binary=:all:", *self._target(python, platform)]
+        options = ["--no-deps", _WHEELS_ONLY, *target_options(python, platform, self.find_python)]
         if not inherited_env(only="UV_OFFLINE"):
             options.append("--refresh-package=torch")  # or a new nightly may not be seen
         return resolve([requirement], *options, *self.options, env=self.env)
@@ -262,24 +246,29 @@ class Index:
     def install_alone(
         self, wanted: Sequence[str], python: str, platform: Platform, to: Path, log: Path | None
     ) -> None:
-        options = ["--no-deps", "--only-binary=:all:", "--target", str(to)]
-        options += self._target(python, platform)
+        options = ["--no-deps", _WHEELS_ONLY, "--target", str(to)]
+        options += target_options(python, platform, self.find_python)
         what = f"Installing {', '.join(wanted)} for Python {python} from {self}"
         command = ("pip", "install", *options, *self.options, *wanted)
         run_uv(*command, what=what, log=log, env=self.env)
 
     def find_wheels(self, requirement: str, machine: str) -> list[RemoteFile]:
         """To be fetched without uv, so an address on the index's own server gets its login."""
-        wheels = find_wheels(requirement, machine, *self.options, env=self.env)
+        options = (*platform_options(machine, _PYTHON_OF_FETCHED_WHEELS), *self.options)
+        (package,) = resolve([requirement], "--no-deps", _WHEELS_ONLY, *options, env=self.env)
+        wheels = [
+            RemoteFile(package["version"], wheel["url"], wheel["hashes"]["sha256"])
+            for wheel in package["wheels"]
+            if "url" in wheel and "sha256" in wheel.get("hashes", {})
+        ]
+        if not wheels:
+            raise StepError(f"The index gives no address and hash for {requirement}. Use another.")
         if not (self.address and self.login):
             return wheels
         scheme, server, *_ = urlsplit(self.address)
         login = ":".join(quote(part, safe="") for part in self.login)
         start = re.compile(f"^{scheme}://(?={re.escape(server)}/)")
         return [replace(w, url=start.sub(f"{scheme}://{login}@", w.url)) for w in wheels]
-
-    def _target(self, python: str, platform: Platform) -> list[str]:
-        return target_options(python, platform, self.find_python)
 
     def __str__(self) -> str:
         return self.address or "the usual index"

@@ -85,7 +85,7 @@ def slice(
         if sbom := read_info_file(wheel, SBOM_FILE):
             info_files[SBOM_FILE] = renamed_sbom(sbom, distribution.name, version, name).encode()
         repack(wheel, candidate, stem, info_files, replaced)
-        strict = judge(read_facts(candidate), declared)
+        strict = judge(read_facts(candidate, ahead=True), declared)
         verdict = strict if strict.ok else _sparing_inherited(strict, judge(facts, declared))
         if verdict.ok:
             copy_file(candidate, output / name)
@@ -102,14 +102,8 @@ def slice(
         )
     path, verified = output / name if verdict.ok else None, gathered({name: (verdict, None)})
     sha256, size = (sha256_file(path), path.stat().st_size) if path else (None, None)
-    return Sliced(
-        **vars(verified),
-        wheel=name,
-        gpus=format_targets(targets),
-        path=path,
-        sha256=sha256,
-        size=size,
-    )
+    gpus = format_targets(targets)
+    return Sliced(**vars(verified), wheel=name, gpus=gpus, path=path, sha256=sha256, size=size)
 
 
 def _sparing_inherited(verdict: Verdict, of_original: Verdict) -> Verdict:
@@ -118,11 +112,8 @@ def _sparing_inherited(verdict: Verdict, of_original: Verdict) -> Verdict:
 
     def weighed(finding: Finding) -> Finding:
         is_fatal = finding.stops_import or finding.check in ("gpu-coverage", "driver-floor")
-        if (
-            finding.severity != "error"
-            or is_fatal
-            or (finding.check, finding.path) not in inherited
-        ):
+        is_inherited = finding.severity == "error" and (finding.check, finding.path) in inherited
+        if is_fatal or not is_inherited:
             return finding
         message = f"An error that the original has too, and `verify` will report: {finding.message}"
         return replace(finding, severity="warning", message=message)

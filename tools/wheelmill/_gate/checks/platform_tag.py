@@ -140,8 +140,7 @@ def _named_by_dependency(library: str, dependencies: set[str]) -> bool:
         return True
     for dependency in dependencies:
         core = re.sub(r"^(nvidia-(cuda-)?|lib)|-cu\d+$", "", dependency)
-        if f"-{name}-" in f"-{core}-" or (
-            dependency.startswith("nvidia-") and name.startswith(core)
-        ):
+        is_nvidias = dependency.startswith("nvidia-")
+        if f"-{name}-" in f"-{core}-" or (is_nvidias and name.startswith(core)):
             return True
     return False

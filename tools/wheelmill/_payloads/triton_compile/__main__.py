@@ -109,9 +109,8 @@ def _results(orders: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         else:
             missing.append(key)
     with ProcessPoolExecutor(orders["jobs"], multiprocessing.get_context("fork")) as pool:
-        for done, (key, result) in enumerate(
-            zip(missing, pool.map(_compile, missing), strict=True)
-        ):
+        results = zip(missing, pool.map(_compile, missing), strict=True)
+        for done, (key, result) in enumerate(results):
             print(f"[{done + 1}/{len(missing)}] {_jobs[key].kernel.fn.__name__}", flush=True)
             yield key, result
 
