@@ -164,6 +164,21 @@ def test_part_of_each_sequence_of_keys(place):
         interface._flash_attn_varlen_forward(*arguments, seqused_k=ends + 10)
 
 
+def test_packed_queries_use_part_of_their_pages(place):
+    q, k, v = (t.detach() for t in inputs(place, 32))
+    offsets, starts, ends, kept_offsets, table = (
+        torch.tensor(values, dtype=torch.int32, device=q.device)
+        for values in ([0, 1, 32], [2, 0], [7, 11], [0, 5, 16], [[2, 0], [3, 1]])
+    )
+    pages = (t.unflatten(0, (4, 8)) for t in (k, v))
+    arguments = (q, *pages, offsets, offsets, 31, 11, 0.0, SCALE, False)
+    layout = {"block_table": table, "leftpad_k": starts, "seqused_k": ends}
+    out = interface._flash_attn_varlen_forward(*arguments, **layout)[0]
+    kept = [*range(18, 23), *range(24, 32), 8, 9, 10]
+    bounds = (offsets, kept_offsets, 31, 11)
+    assert_near([out], [flash_attn_varlen_func(q, k[kept], v[kept], *bounds, 0.0, SCALE)])
+
+
 def test_the_extension_fills_or_makes_its_results(place):
     q, k, v = inputs(place, 1, 9)
     expected, out = flash_attn_func(q, k, v, 0.0, SCALE, True), torch.empty_like(q)

@@ -20,7 +20,7 @@ constexpr int kMaxLatentDim = 576;
 constexpr int kMaxLatentValueDim = 512;
 
 // A [batch, length, heads, dim] tensor of 16-bit elements whose rows are contiguous and start on
-// 16-byte boundaries. Strides count elements.
+// 16-byte boundaries. Strides count elements. In an fp8 cache, each two bytes count as one.
 struct View {
   uint16_t* data;
   int64_t batch_stride;
@@ -33,6 +33,12 @@ struct Slopes {
   const float* data;  // Null for none.
   int64_t batch_stride;
   int64_t head_stride;
+};
+
+// What each key head of an fp8 cache is to be multiplied by.
+struct Scales {
+  const float* data;  // Null if the cache is not fp8.
+  int64_t stride;
 };
 
 // A boolean [batch, heads, q_len, k_len] tensor. A stride is zero where it is broadcast.
@@ -80,7 +86,7 @@ struct Problem {
   int q_len;
   int k_len;
   // Packed sequences lie end to end in a batch of one, and the offsets hold their `sequences + 1`
-  // boundaries. Both are null for a dense batch.
+  // boundaries. Both are null for a dense batch. On a cache, only the queries can be packed.
   const int* q_offsets;
   const int* k_offsets;
   int sequences;
@@ -116,11 +122,6 @@ inline bool is_short(const Problem& problem) {
          widest_dim(problem) <= kShortDim && !problem.q_offsets && !transforms_scores(problem);
 }
 
-// Whether the queries that share a key head are more than one warp's 16 rows.
-inline bool has_tall_groups(const Problem& problem) {
-  return int64_t{problem.q_len} * (problem.heads / problem.kv_heads) > 16;
-}
-
 // What the backward pass needs of a row's softmax. Their sum, the log-sum-exp, would not do: beside
 // a huge peak, float32 has no digits left for the rest.
 struct alignas(8) RowStatistic {
@@ -132,6 +133,42 @@ struct alignas(8) RowStatistic {
 // which _faults.py reads. The kernels go on with the nearest index that is safe.
 enum class Fault { kOffsets, kLengths, kPages, kCount };
 
+// A mixed batch has packed queries and a cache. Only the GPU knows which of its rows are decodes,
+// with a few new tokens, and which are prefills. So a first kernel lists the work for two others.
+constexpr int kNoSequence = -1;
+
+// A run of one row's new tokens.
+struct Portion {
+  int sequence;  // Or kNoSequence, for padding.
+  int start;     // Of the row in q.
+  int queries;   // Of the whole row. Zero in a place that is not used.
+  int row;       // The portion's first token, counted from `start`.
+  int keys;
+};
+
+struct PortionCounters {
+  int listed;
+  // For a persistent kernel: the blocks that are to work, and their count of tiles, from zero.
+  int blocks;
+  int claimed;
+};
+
+struct Portions {
+  Portion* list;              // Null unless the batch is mixed.
+  PortionCounters* counters;  // Only prefills have them.
+  int capacity;
+  int tokens;    // The most in one portion.
+  bool follows;  // Whether this is the second kernel, which takes what the first leaves of the GPU.
+};
+
+struct MixedBatch {
+  Portions decodes;  // Each is a whole row.
+  Portions prefills;
+};
+
+// The queries in a tile of Hopper's forward kernel, where that reads a cache.
+constexpr int kCacheTileRows = 128;
+
 struct ForwardParams {
   Problem problem;
   View q, k, v, out;
@@ -139,7 +176,33 @@ struct ForwardParams {
   const float* sinks;        // [heads], or null.
   RowStatistic* statistics;  // Beside lse, and laid out like it; null if no backward pass follows.
   uint8_t* faults;           // Null only if there are no offsets and no cache.
+  Portions portions;
+  Scales k_scales, v_scales;
 };
+
+// The queries that share a key head, in one row of the batch or in one portion.
+inline int64_t stacked_rows(const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  const int64_t tokens = params.portions.list ? params.portions.tokens : problem.q_len;
+  return tokens * (problem.heads / problem.kv_heads);
+}
+
+// Whether those are more than one warp's 16 rows.
+inline bool has_tall_groups(const ForwardParams& params) { return stacked_rows(params) > 16; }
+
+// TMA can blank the slots after a row's keys, but not those before them.
+inline bool tma_reads_cache(const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  const Cache& cache = problem.cache;
+  const auto is_run_of_rows = [&](const View& view) {
+    return view.row_stride > 0 && (cache.pages == 1 || view.batch_stride % view.row_stride == 0) &&
+           rows_between_pages(view, cache) < kMaxLength / cache.pages;
+  };
+  return cache.lengths && !params.k_scales.data && problem.k_len > 0 && !cache.starts &&
+         problem.window_left >= problem.k_len &&
+         (!cache.page_table || cache.page_size % kPageGranule == 0) && is_run_of_rows(params.k) &&
+         is_run_of_rows(params.v);
+}
 
 struct BackwardParams {
   Problem problem;

@@ -45,6 +45,17 @@ def paged(q, k, v):
     return tile_attn.decode(q, k, v, lengths, page_table=table, return_lse=True)
 
 
+def mixed(q, k, v):
+    lengths, offsets = torch.tensor([5, 2, 6]), torch.tensor([0, 1, 2, 6])
+    return tile_attn.decode(q, k, v, lengths, q_offsets=offsets, return_lse=True)
+
+
+def fp8(q, k_scale, v_scale):
+    cache = torch.linspace(-3, 3, 144).sin().view(3, 6, 2, 4).to(torch.float8_e4m3fn)
+    scales = {"k_scale": k_scale, "v_scale": v_scale}
+    return tile_attn.decode(q, cache, cache, torch.tensor([5, 2, 6]), return_lse=True, **scales)
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -68,6 +79,11 @@ def run_rank(rank, store):
     compare(mesh, packed, *((torch.randn(6, 4, 4), [Shard(0), Shard(1)]) for _ in "qkv"))
     caches = ((torch.randn(6, 3, 2, 4), [Replicate(), HEADS]) for _ in "kv")
     compare(mesh, paged, (torch.randn(3, 1, 4, 4), [BATCH, HEADS]), *caches)
+    caches = ((torch.randn(3, 6, 2, 4), [BATCH, HEADS]) for _ in "kv")
+    compare(mesh, mixed, (torch.randn(6, 4, 4), [Shard(0), Shard(1)]), *caches)
+    q, scales = torch.randn(3, 1, 4, 4), torch.rand(2, 2)
+    sharded = fp8(distribute_tensor(q, mesh, [HEADS, HEADS]), *scales)
+    torch.testing.assert_close([t.full_tensor() for t in sharded], list(fp8(q, *scales)))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     print(f"rank {rank} agrees", flush=True)

@@ -31,8 +31,17 @@ def decode(tokens, heads, dim, keys=320, v_dim=None, **options):
     k, v, table = paginate(randn(3, keys, 1, dim), randn(3, keys, 1, dim), 16)
     lengths = torch.tensor([keys - 9, 70, 0], device="cuda")
     v = v if v_dim is None else k[..., :v_dim]
+    if "k_scale" in options:
+        k, v = (cache.to(torch.float8_e4m3fn) for cache in (k, v))
     q = randn(3, tokens, heads, dim)
     tile_attn.decode(q, k, v, lengths, page_table=table, backend="cuda", **options)
+
+
+def mixed(page_size):
+    k, v, table = paginate(randn(3, 320, 1, 64), randn(3, 320, 1, 64), page_size)
+    lengths, offsets = (torch.tensor(x, device="cuda") for x in ([311, 150, 9], [0, 2, 142, 142]))
+    q = randn(145, 4, 64)
+    tile_attn.decode(q, k, v, lengths, page_table=table, q_offsets=offsets, backend="cuda")
 
 
 def plain():
@@ -62,12 +71,19 @@ def transformed():
 
 def decoding():
     padding = torch.arange(400, device="cuda") % 300 > 20
+    scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(1, device="cuda"))
     for dim in (64, 128, 256):
         decode(1, 4, dim)
         decode(5, 8, dim, softcap=5.0)
+        decode(1, 4, dim, **scales)
+        decode(5, 8, dim, **scales)
         attention(randn(1, 1, 4, dim), *randn(2, 1, 400, 2, dim), mask=padding)
     decode(1, 20, 576, v_dim=512)
+    decode(200, 20, 576, v_dim=512)  # Tiles enough that rows are not split.
+    decode(1, 20, 576, v_dim=512, softcap=5.0)
     decode(64, 32, 64, keys=160)
+    mixed(16)
+    mixed(5)
 
 
 GROUPS = {group.__name__: group for group in (plain, transformed, decoding)}

@@ -100,7 +100,8 @@ def test_each_option_changes_the_result_or_is_refused(every, function):
     }
     assert {*changes, "deterministic", "return_lse"} == set(Options._fields)
     keywords = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
-    assert keywords - set(Options._fields) <= {"backend", "page_table"}
+    of_a_cache = {"page_table", "q_offsets", "k_scale", "v_scale"}
+    assert keywords - set(Options._fields) <= {"backend", *of_a_cache}
 
     plain = attend(*inputs, backend=every.backend)
     for name in sorted(keywords & set(changes)):

@@ -17,7 +17,9 @@ def target(request, any_target):
 
 
 def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, shape=(), **options):
-    inputs = target.inputs(tokens, capacity, batch=len(lengths), **dict(shape))
+    shape = dict(shape)
+    v_dim = shape.pop("latent", None)
+    inputs = target.inputs(tokens, capacity, batch=len(lengths), **shape)
     options = {"causal": True, **options}
     left = options.get("window", (capacity, 0))[0]
     spans = [slice(max(length - tokens - left, 0), length) for length in lengths]
@@ -35,12 +37,14 @@ def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, sha
 
     def ours(q, k, v):
         k, v, table = paginate(k, v, page_size) if page_size else (k, v, None)
+        v = k[..., :v_dim] if v_dim else v
         counts = torch.tensor(lengths, device=q.device)
         return tile_attn.decode(
             q, k, v, counts, page_table=table, return_lse=True, backend=target.backend, **options
         )
 
     def row_by_row(attend, q, k, v):
+        v = k[..., :v_dim] if v_dim else v
         results = [
             attend(q[row, None], k[row, None, span], v[row, None, span], **options_of(row))
             for row, span in enumerate(spans)
@@ -137,6 +141,30 @@ def test_values_that_are_the_first_columns_of_the_keys(target, dim, v_dim, token
         return map(torch.cat, zip(*results, strict=True))
 
     target.compare(ours, row_by_row, (q, k))
+
+
+LATENT = {"heads": 16, "kv_heads": 1, "dim": 576, "latent": 512}
+
+
+@pytest.mark.parametrize("page_size", [None, 5, 8, 48, 240])
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [("", {}), ("sinks", {"causal": False}), ("softcap", {}), ("", {"window": (300, 0)})],
+    ids=str,
+)
+def test_latent_pages_and_options(kernel, page_size, names, options):
+    """Hopper's latent kernel leaves a cap, a window and an odd page size to the general one."""
+    target = dataclasses.replace(kernel, gradients=False)
+    shape = LATENT | {"heads": 4, "kv_heads": 2, "dtype": torch.float16}
+    options = options | score_options(target, names, 4) | {"page_size": page_size, "shape": shape}
+    check_decode(target, [0, 30, 333, 1440], capacity=1440, tokens=40, **options)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 140])
+def test_latent_rows_of_many_blocks(kernel, rows):
+    lengths = [2048 - row * 997 % 2049 for row in range(rows)]
+    target = dataclasses.replace(kernel, gradients=False)
+    check_decode(target, lengths, capacity=2048, page_size=64, shape=LATENT | {"heads": 2})
 
 
 @pytest.mark.parametrize("lengths", [[20000], [20000, 5, 7001]])

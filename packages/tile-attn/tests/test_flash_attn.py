@@ -208,15 +208,22 @@ def test_packed_queries_against_pages(machine):
     out = compat.flash_attn_varlen_func(queries, *pages, *bounds, causal=True, block_table=table)
     expected = [reference(*(t.double() for t in row), causal=True)[0][0] for row in rows]
     assert_near([out], [torch.cat(expected)])
+    # Queries that need a gradient get a copy of the keys, and then the host checks the indices.
+    trained = queries.clone().requires_grad_()
+    copied = compat.flash_attn_varlen_func(trained, *pages, *bounds, causal=True, block_table=table)
+    assert_near([copied], [out])
     with pytest.raises(ValueError, match="3 sequences of up to 32 keys"):
-        compat.flash_attn_varlen_func(queries, *pages, *bounds, block_table=table[:, :2])
+        compat.flash_attn_varlen_func(trained, *pages, *bounds, block_table=table[:, :2])
     with pytest.raises(ValueError, match="v must match k"):
         compat.flash_attn_varlen_func(
             queries, pages[0], pages[1].repeat(1, 2, 1, 1), *bounds, block_table=table
         )
     table[2, 1] = -1
     with pytest.raises(ValueError, match="the pages in use"):
+        compat.flash_attn_varlen_func(trained, *pages, *bounds, block_table=table)
+    with pytest.raises(ValueError, match="page"):
         compat.flash_attn_varlen_func(queries, *pages, *bounds, block_table=table)
+        tile_attn.synchronize()
 
 
 def rotated(x, angles, interleaved):

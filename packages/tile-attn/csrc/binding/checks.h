@@ -21,9 +21,10 @@ inline void check_beside(const Tensor& tensor, const char* name, const Tensor& q
                   " must be on the same GPU as q");
 }
 
-inline void check_like(const Tensor& tensor, const char* name, const Tensor& q) {
+inline void check_like(const Tensor& tensor, const char* name, const Tensor& q, bool fp8 = false) {
   STD_TORCH_CHECK(tensor.dim() == 4, name, " must have the shape [batch, length, heads, dim]");
-  STD_TORCH_CHECK(dtype_code(tensor) == dtype_code(q), name, " must have the dtype of q");
+  STD_TORCH_CHECK(fp8 ? is_fp8(tensor) : dtype_code(tensor) == dtype_code(q), name,
+                  " must have the dtype of ", fp8 ? "k" : "q");
   check_beside(tensor, name, q);
 }
 
@@ -66,12 +67,24 @@ inline RowStatistic* checked_statistics(const OptionalTensor& tensor, const Prob
   return reinterpret_cast<RowStatistic*>(data);
 }
 
+// The rows of a dense batch, or the sequences of a packed one.
+inline int sequence_count(const Problem& problem) {
+  return problem.q_offsets ? problem.sequences : problem.batch;
+}
+
 inline Slopes checked_slopes(const OptionalTensor& slopes, const Problem& problem,
                              const Tensor& q) {
   if (!slopes) return {};
-  const int sequences = problem.q_offsets ? problem.sequences : problem.batch;
-  return {checked_floats(*slopes, "alibi_slopes", {sequences, problem.heads}, q), slopes->stride(0),
-          slopes->stride(1)};
+  return {checked_floats(*slopes, "alibi_slopes", {sequence_count(problem), problem.heads}, q),
+          slopes->stride(0), slopes->stride(1)};
+}
+
+inline Scales checked_scales(const OptionalTensor& scales, const char* name, const Tensor& cache,
+                             const Tensor& q) {
+  STD_TORCH_CHECK(scales.has_value() == is_fp8(cache), name,
+                  " is for an fp8 cache, which needs it");
+  if (!scales) return {};
+  return {checked_floats(*scales, name, {cache.size(2)}, q), scales->stride(0)};
 }
 
 inline Mask checked_mask(const OptionalTensor& mask, const Problem& problem, const Tensor& q) {
@@ -152,18 +165,20 @@ inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v
   STD_TORCH_CHECK(is_bf16(q) || dtype_code(q) == aoti_torch_dtype_float16(),
                   "q must be float16 or bfloat16");
   check_like(q, "q", q);
-  check_like(k, "k", q);
-  check_like(v, "v", q);
+  const bool fp8 = decodes && is_fp8(k);
+  check_like(k, "k", q, fp8);
+  check_like(v, "v", q, fp8);
   const auto [batch, q_len, heads, dim] = shape_of(q);
   const auto [k_batch, k_len, kv_heads, k_dim] = shape_of(k);
   const int64_t v_dim = v.size(3);
   STD_TORCH_CHECK((shape_of(v) == std::array{k_batch, k_len, kv_heads, v_dim}),
                   "v must have the shape of k, but for the head dim");
   STD_TORCH_CHECK(k_dim == dim, "k must have the head dim of q");
-  const bool latent = decodes && dim > kMaxDim && is_latent(k, v);
-  const auto check_dim = [](int64_t size, const char* name, int most) {
-    STD_TORCH_CHECK(size > 0 && size <= most && size % 8 == 0, "the head dim of ", name,
-                    " must be a multiple of 8 up to ", most, ", not ", size);
+  const bool latent = decodes && !fp8 && dim > kMaxDim && is_latent(k, v);
+  const int chunk = fp8 ? 16 : 8;
+  const auto check_dim = [&](int64_t size, const char* name, int most) {
+    STD_TORCH_CHECK(size > 0 && size <= most && size % chunk == 0, "the head dim of ", name,
+                    " must be a multiple of ", chunk, " up to ", most, ", not ", size);
   };
   check_dim(dim, "q", latent ? kMaxLatentDim : kMaxDim);
   check_dim(v_dim, "v", latent ? kMaxLatentValueDim : kMaxDim);
@@ -203,25 +218,40 @@ inline void add_batch(Problem& problem, const Tensor& q, const Tensor& k,
   problem.sequences = static_cast<int>(q_offsets->numel() - 1);
 }
 
+// Checks the offsets of a mixed batch.
+inline void add_packed_queries(Problem& problem, const Tensor& q, const Tensor& q_offsets) {
+  problem.q_offsets = checked_integers(q_offsets, "q_offsets", 1, q);
+  STD_TORCH_CHECK(problem.batch == 1 && q_offsets.numel() > 0,
+                  "q_offsets need a batch of one, and one more entry than there are rows");
+  problem.sequences = static_cast<int>(q_offsets.numel() - 1);
+  STD_TORCH_CHECK(int64_t{problem.q_len + problem.sequences} * problem.heads < kMaxLength / 8,
+                  "tokens and rows, times heads, must be below ", kMaxLength / 8);
+}
+
 // The problem, and where each row's keys lie.
 inline Problem checked_cache(const Tensor& q, const Tensor& k, const Tensor& v,
                              const Tensor& lengths, const OptionalTensor& starts,
-                             const OptionalTensor& page_table, double scale, int64_t window_left,
-                             int64_t window_right) {
+                             const OptionalTensor& page_table, const OptionalTensor& q_offsets,
+                             double scale, int64_t window_left, int64_t window_right) {
   Problem problem = checked_problem(q, k, v, scale, window_left, window_right, /*decodes=*/true);
+  if (q_offsets) add_packed_queries(problem, q, *q_offsets);
+  const auto check_rows = [&](const Tensor& tensor, const char* name) {
+    STD_TORCH_CHECK(tensor.size(0) == sequence_count(problem), name,
+                    " must have the batch size of q");
+  };
   Cache& cache = problem.cache;
   cache.lengths = checked_integers(lengths, "lengths", 1, q);
-  STD_TORCH_CHECK(lengths.size(0) == problem.batch, "lengths must have the batch size of q");
+  check_rows(lengths, "lengths");
   if (starts) {
     cache.starts = checked_integers(*starts, "starts", 1, q);
-    STD_TORCH_CHECK(starts->size(0) == problem.batch, "starts must have the batch size of q");
+    check_rows(*starts, "starts");
   }
   if (!page_table) {
-    add_batch(problem, q, k, std::nullopt, std::nullopt);
+    check_rows(k, "k");
     return problem;
   }
   cache.page_table = checked_integers(*page_table, "page_table", 2, q);
-  STD_TORCH_CHECK(page_table->size(0) == problem.batch, "page_table must have the batch size of q");
+  check_rows(*page_table, "page_table");
   const int64_t capacity = cache.pages > 0 ? page_table->size(1) * cache.page_size : 0;
   STD_TORCH_CHECK(capacity < kMaxLength, "page_table must span fewer than ", kMaxLength, " keys");
   cache.row_pages = static_cast<int>(page_table->size(1));

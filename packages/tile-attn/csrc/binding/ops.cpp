@@ -45,16 +45,18 @@ ForwardParams forward_params(const Problem& problem, const Tensor& q, const Tens
 // heads in a tile nor split a row's keys. They need queries that fill half of a tile, and tiles
 // that fill half of a large GPU.
 bool fills_forward_tiles(const Problem& problem) {
-  constexpr int kTileRows = 128, kFewestTiles = 64;
+  constexpr int kTileRows = kCacheTileRows, kFewestTiles = 64;
   const int64_t tiles =
       int64_t{problem.batch} * problem.heads * ((problem.q_len - 1) / kTileRows + 1);
   return 2 * problem.q_len >= kTileRows && tiles >= kFewestTiles;
 }
 
+constexpr int kFewQueries = 8;
+
 // For a few queries the decode kernel reads the keys no more often than a forward kernel. For more,
 // it needs keys enough to split, and no mask, in which it skips no blocks.
 bool decodes_faster(const Problem& problem) {
-  constexpr int kFewQueries = 8, kManyKeys = 2048;
+  constexpr int kManyKeys = 2048;
   const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
   if (problem.q_offsets || problem.dropout.seed || queries > kMaxDecodeQueries) return false;
   if (problem.q_len <= kFewQueries) return true;
@@ -67,24 +69,11 @@ bool takes_hopper_kernel(const Problem& problem, int device) {
   return problem.k_len > 0 && !is_short(problem) && runs_hopper_kernels(device);
 }
 
-// Hopper's forward kernel can blank the slots after a row's keys, but not those before them.
-bool tma_reads_cache(const ForwardParams& params) {
-  const Problem& problem = params.problem;
-  const Cache& cache = problem.cache;
-  const auto is_run_of_rows = [&](const View& view) {
-    return view.row_stride > 0 && (cache.pages == 1 || view.batch_stride % view.row_stride == 0) &&
-           rows_between_pages(view, cache) < kMaxLength / cache.pages;
-  };
-  return problem.k_len > 0 && problem.dim <= kMaxDim && !cache.starts &&
-         problem.window_left >= problem.k_len &&
-         (!cache.page_table || cache.page_size % kPageGranule == 0) && is_run_of_rows(params.k) &&
-         is_run_of_rows(params.v);
-}
-
-// wgmma takes 64 rows at once, which pays where the mma.sync kernel would need several warps.
-auto decode_kernel(const Problem& problem, bool bf16, bool portable, int device) {
-  const bool tall = has_tall_groups(problem) || problem.dim > kMaxDim;
-  if (!portable && tall && runs_hopper_kernels(device)) {
+// wgmma takes 64 rows at once, which pays where the mma.sync kernel would need several warps. But
+// it reads keys from shared memory as they are, and fp8 ones must be widened.
+auto decode_kernel(const ForwardParams& params, bool bf16, bool portable, int device) {
+  const bool tall = has_tall_groups(params) || params.problem.dim > kMaxDim;
+  if (!portable && tall && !params.k_scales.data && runs_hopper_kernels(device)) {
     return bf16 ? hopper_decode_bf16 : hopper_decode_fp16;
   }
   return bf16 ? portable_decode_bf16 : portable_decode_fp16;
@@ -107,7 +96,7 @@ Tensor forward(Tensor q, Tensor k, Tensor v, OptionalTensor q_offsets, OptionalT
   ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, faults, queue);
   params.statistics = checked_statistics(statistics, problem, q);
   if (decodes_faster(problem)) {
-    decode_kernel(problem, is_bf16(q), portable, queue.device)(params, queue);
+    decode_kernel(params, is_bf16(q), portable, queue.device)(params, queue);
     return out;
   }
 
@@ -159,24 +148,55 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   return {q_grad, k_grad, v_grad};
 }
 
+// The most new tokens that make a row of a mixed batch a decode. A tile's spare rows cost little,
+// so it has room for the tokens that speculation adds, unless rows have one token on average.
+int decode_tokens(const Problem& problem, int tile_tokens) {
+  const int mean = (problem.q_len - 1) / std::max(problem.sequences, 1) + 1;
+  return mean == 1 ? 1 : std::min(std::max(mean, tile_tokens), kFewQueries);
+}
+
+// The prefills start first, and the decodes take the multiprocessors that those leave.
+void attend_mixed(ForwardParams params, bool bf16, bool portable, bool by_forward, Queue& queue) {
+  constexpr int kTallRows = 64;
+  const Problem& problem = params.problem;
+  const int tile_tokens = std::max(kTallRows / (problem.heads / problem.kv_heads), 1);
+  const MixedBatch batch = cut_into_portions(params, decode_tokens(problem, tile_tokens),
+                                             by_forward ? kCacheTileRows : tile_tokens, queue);
+  params.portions = batch.prefills;
+  if (by_forward) {
+    (bf16 ? hopper_forward_bf16 : hopper_forward_fp16)(params, queue);
+  } else {
+    decode_kernel(params, bf16, portable, queue.device)(params, queue);
+  }
+  params.portions = batch.decodes;
+  if (params.portions.capacity > 0)
+    decode_kernel(params, bf16, portable, queue.device)(params, queue);
+}
+
 Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_table, double scale,
               int64_t window_left, int64_t window_right, OptionalTensor starts, double softcap,
               OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse, bool portable,
-              OptionalTensor faults) {
-  Problem problem =
-      checked_cache(q, k, v, lengths, starts, page_table, scale, window_left, window_right);
+              OptionalTensor faults, OptionalTensor q_offsets, OptionalTensor k_scale,
+              OptionalTensor v_scale) {
+  Problem problem = checked_cache(q, k, v, lengths, starts, page_table, q_offsets, scale,
+                                  window_left, window_right);
   add_transform(problem, q, softcap, alibi_slopes);
   TorchQueue queue(q.get_device_index());
   const Tensor out = allocate_output(q, problem);
   if (q.numel() == 0) return out;
 
-  const ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, faults, queue);
-  auto kernel = decode_kernel(problem, is_bf16(q), portable, queue.device);
-  if (!portable && fills_forward_tiles(problem) && tma_reads_cache(params) &&
-      runs_hopper_kernels(queue.device)) {
-    kernel = is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16;
+  ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, faults, queue);
+  params.k_scales = checked_scales(k_scale, "k_scale", k, q);
+  params.v_scales = checked_scales(v_scale, "v_scale", v, q);
+  const bool by_forward = !portable && problem.dim <= kMaxDim && tma_reads_cache(params) &&
+                          runs_hopper_kernels(queue.device);
+  if (q_offsets) {
+    attend_mixed(params, is_bf16(q), portable, by_forward, queue);
+  } else if (by_forward && fills_forward_tiles(problem)) {
+    (is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16)(params, queue);
+  } else {
+    decode_kernel(params, is_bf16(q), portable, queue.device)(params, queue);
   }
-  kernel(params, queue);
   return out;
 }
 
@@ -203,7 +223,8 @@ STABLE_TORCH_LIBRARY(tile_attn, library) {
   library.def(
       "decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? page_table, float scale, "
       "int window_left, int window_right, Tensor? starts, float softcap, Tensor? alibi_slopes, "
-      "Tensor? sinks, Tensor(a!)? lse, bool portable, Tensor(b!)? faults) -> Tensor");
+      "Tensor? sinks, Tensor(a!)? lse, bool portable, Tensor(b!)? faults, Tensor? q_offsets, "
+      "Tensor? k_scale, Tensor? v_scale) -> Tensor");
 }
 
 // Registered for every device, so that a tensor on the wrong one gets an error that names it.

@@ -36,6 +36,10 @@ inline int32_t dtype_code(const Tensor& tensor) {
   return dtype;
 }
 
+inline bool is_fp8(const Tensor& tensor) {
+  return dtype_code(tensor) == aoti_torch_dtype_float8_e4m3fn();
+}
+
 inline std::array<int64_t, 4> shape_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   return {sizes[0], sizes[1], sizes[2], sizes[3]};
@@ -76,13 +80,17 @@ class TorchQueue final : public Queue {
 
   // Views a tensor in place or, if its rows are not aligned and contiguous, a copy of it.
   View readable(const Tensor& tensor) {
-    const View view = view_of(tensor);
+    const int fp8 = is_fp8(tensor);
+    View view = view_of(tensor);
     const int64_t strides = view.batch_stride | view.row_stride | view.head_stride;
-    const bool aligned = reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && strides % 8 == 0;
-    if (aligned && tensor.stride(3) == 1) return view;
-    const Tensor& copy = temporaries_.emplace_back(allocate_like(tensor));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), /*non_blocking=*/1));
-    return view_of(copy);
+    const bool aligned =
+        reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && strides % (8 << fp8) == 0;
+    if (!aligned || tensor.stride(3) != 1) {
+      const Tensor& copy = temporaries_.emplace_back(allocate_like(tensor));
+      TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), /*non_blocking=*/1));
+      view = view_of(copy);
+    }
+    return {view.data, view.batch_stride >> fp8, view.row_stride >> fp8, view.head_stride >> fp8};
   }
 
  private:

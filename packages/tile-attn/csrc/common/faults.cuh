@@ -10,19 +10,20 @@ TILE_DEVICE void report_if(bool wrong, const ForwardParams& params, Fault fault)
   if (wrong) params.faults[static_cast<int>(fault)] = 1;
 }
 
-// The threads that share this work give their number and their count.
+TILE_DEVICE bool is_wrong_offset(const int* offsets, int64_t index, int total) {
+  const int offset = __ldg(offsets + index);
+  return (offset < (index == 0 ? 0 : __ldg(offsets + index - 1))) | (offset > total);
+}
+
+// For packed queries and keys. The threads that share this work give their number and their count.
 TILE_DEVICE void check_offsets(const ForwardParams& params, int64_t thread, int64_t threads) {
   const Problem& problem = params.problem;
-  if (!problem.q_offsets) return;
+  if (!problem.k_offsets) return;
 #pragma unroll 1
   for (int64_t i = thread; i <= problem.sequences; i += threads) {
-    const auto is_wrong = [&](const int* offsets, int total) {
-      const int offset = __ldg(offsets + i);
-      return (offset < (i == 0 ? 0 : __ldg(offsets + i - 1))) | (offset > total);
-    };
-    report_if(
-        is_wrong(problem.q_offsets, problem.q_len) | is_wrong(problem.k_offsets, problem.k_len),
-        params, Fault::kOffsets);
+    report_if(is_wrong_offset(problem.q_offsets, i, problem.q_len) |
+                  is_wrong_offset(problem.k_offsets, i, problem.k_len),
+              params, Fault::kOffsets);
   }
 }
 

@@ -1,8 +1,9 @@
-// Host-side use of the CUDA runtime: errors, device facts and launches.
+// Use of the CUDA runtime: errors, device facts and launches.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include "common/numeric.cuh"
 #include "params.h"
 
 namespace tile_attn {
@@ -40,6 +41,26 @@ struct Grid {
   int shared_bytes = 0;
   bool starts_early = false;  // Before the previous kernel ends; see await_previous_kernel().
 };
+
+// From compute capability 9.0 on, a kernel may be launched while the previous one still runs, which
+// hides the gap between them. It must wait before it touches what that one writes.
+TILE_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TILE_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For the prefills of a mixed batch. The decodes may start as soon as both are listed.
+TILE_DEVICE void await_portions() {
+  await_previous_kernel();
+  allow_next_kernel();
+}
 
 template <auto kKernel, class... Args>
 void launch(const Grid& grid, const Queue& queue, const Args&... args) {

@@ -452,7 +452,7 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
 
 template <class Element>
 void backward(const BackwardParams& params, Queue& queue) {
-  check_cuda(cudaSetDevice(queue.device), "select the GPU");
+  select_device(queue.device);
   with_backward_shape(params.problem, [&](auto shape) {
     launch_backward<Element, decltype(shape)>(params, queue);
   });

@@ -2,15 +2,17 @@
 // would read every key and value from shared memory, which then bounds the kernel.
 #pragma once
 
+#include "hopper/latent.cuh"
 #include "hopper/tile_sizes.cuh"
 #include "hopper/wgmma.cuh"
 #include "portable/decode.cuh"
 
 namespace tile_attn::hopper {
 
-// Where two warpgroups share out the values' columns, both compute the same scores.
+// For a latent cache that latent.cuh does not serve, two warpgroups share out the values' columns,
+// and both compute the same scores.
 template <class Shape>
-class WarpgroupProducts {
+class WarpgroupProducts : public portable::BasicProducts {
  public:
   static_assert(Shape::kRows == kWarpgroupRows);
   static constexpr bool kByWarpgroup = true;
@@ -32,9 +34,6 @@ class WarpgroupProducts {
     await_product<0>(scores[0]);
   }
 
-  template <class Scores>
-  TILE_DEVICE void complete(Scores&) const {}
-
   template <class Element, class Out, class Weights, class ValueTile>
   static TILE_DEVICE void weigh(Out& out, Weights& weights, ValueTile values) {
     start_product<Element, Into::kAdd>(out[0], weights[0], over_rows(values));
@@ -47,6 +46,10 @@ class WarpgroupProducts {
 
 template <class Element>
 void decode(const ForwardParams& params, Queue& queue) {
+  if (params.problem.dim > kMaxDim && tma_reads_cache(params) &&
+      !transforms_scores(params.problem)) {
+    return launch_latent<Element>(params, queue);
+  }
   with_decode_shape(params.problem, [&](auto shape) {
     using Shape = decltype(shape);
     portable::launch_decode<Element, Shape, WarpgroupProducts<Shape>>(params, queue);

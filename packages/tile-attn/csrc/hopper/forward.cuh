@@ -66,15 +66,51 @@ TILE_DEVICE bool reads_cache(const ForwardArguments<Shape>& args) {
   return Shape::kGeneral && args.params.problem.cache.lengths;
 }
 
+// The tiles of a mixed batch are the heads of its portions. Those of any other are in their order.
+template <class Shape>
+class QueryTiles {
+ public:
+  TILE_DEVICE explicit QueryTiles(const ForwardArguments<Shape>& args) : args_(args) {}
+
+  TILE_DEVICE int count() const {
+    if (!is_mixed()) return args_.order.count();
+    return args_.params.portions.counters->listed * args_.params.problem.heads;
+  }
+
+  TILE_DEVICE bool locate(const Problem& problem, int index, Tile& tile) const {
+    if (is_mixed()) {
+      const Portion portion = args_.params.portions.list[index / problem.heads];
+      const int head = index % problem.heads;
+      tile = {0,
+              head,
+              head / heads_of_key_head(problem),
+              {portion.start, portion.queries},
+              {0, portion.keys},
+              portion.row,
+              portion.sequence + 1};
+      return true;
+    }
+    if (!args_.order.locate(problem, index, tile)) return false;
+    if (reads_cache(args_)) {
+      tile.keys.length = clamp(__ldg(problem.cache.lengths + tile.batch), 0, problem.k_len);
+      check_length(args_.params, tile.batch);
+    }
+    return true;
+  }
+
+ private:
+  static_assert(!Shape::kGeneral || Shape::kRows == kCacheTileRows);
+
+  TILE_DEVICE bool is_mixed() const { return Shape::kGeneral && args_.params.portions.list; }
+
+  const ForwardArguments<Shape>& args_;
+};
+
 // Hands out jobs, and warms L2 with their queries, whose buffer frees up late.
 template <class Shape>
 TILE_DEVICE void schedule(const ForwardArguments<Shape>& args, ForwardStorage<Shape>& shared) {
   const Problem& problem = args.params.problem;
-  shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
-    if (reads_cache(args)) {
-      job.tile.keys.length = clamp(__ldg(problem.cache.lengths + job.tile.batch), 0, problem.k_len);
-      check_length(args.params, job.tile.batch);
-    }
+  shared.jobs.serve(problem, QueryTiles<Shape>(args), args.claimed, [&](Job& job) {
     const Tile tile = job.tile;
     for (int row = 0; row < Shape::kRows; row += kWarpgroupRows) {
       prefetch_tile<typename Shape::QueryTile>(args.q, query_origin(problem, tile),
@@ -325,6 +361,10 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shared.v_ring().init(1, 4 * Shape::kGroups);
   }
   publish_barriers();
+  if (Shape::kGeneral && args.params.portions.list) {
+    await_portions();
+    if (blockIdx.x >= warp_uniform(args.params.portions.counters->blocks)) return;
+  }
 
   if (warp < 4) {
     shrink_registers<Shape::kProducerRegisters>();
@@ -351,10 +391,13 @@ void launch_forward(const ForwardParams& params, Queue& queue) {
   static_assert(kSharedBytes <= kSharedLimit);
   const Problem& problem = params.problem;
   const TileOrder<Shape::kRows> order(problem, queue.device);
-  const int blocks =
-      min(order.count(), device_attribute(cudaDevAttrMultiProcessorCount, queue.device));
-  const bool uneven = order.count() > blocks && !tiles_cost_the_same(problem);
-  int* claimed = uneven ? zeroed_counters(queue, 1) : nullptr;
+  const Portions& portions = params.portions;
+  const int tiles = portions.list ? portions.capacity * problem.heads : order.count();
+  const int blocks = min(tiles, device_attribute(cudaDevAttrMultiProcessorCount, queue.device));
+  const bool uneven = tiles > blocks && !tiles_cost_the_same(problem);
+  int* claimed = portions.list ? &portions.counters->claimed
+                 : uneven      ? zeroed_counters(queue, 1)
+                               : nullptr;
 
   const Cache& cache = problem.cache;
   const auto layout_of = [&](const View& view) {
@@ -377,13 +420,14 @@ void launch_forward(const ForwardParams& params, Queue& queue) {
       layout_of(params.k),
       layout_of(params.v),
       claimed};
-  launch<forward_kernel<Element, Shape>>({blocks, Shape::kThreads, kSharedBytes}, queue, args);
+  launch<forward_kernel<Element, Shape>>(
+      {blocks, Shape::kThreads, kSharedBytes, /*starts_early=*/portions.list != nullptr}, queue,
+      args);
 }
 
 template <class Element>
 void forward(const ForwardParams& params, Queue& queue) {
-  // Describing a tensor needs a current context, which a new thread does not have yet.
-  check_cuda(cudaSetDevice(queue.device), "select the GPU");
+  select_device(queue.device);
   with_forward_shape(params.problem,
                      [&](auto shape) { launch_forward<Element, decltype(shape)>(params, queue); });
 }

@@ -165,6 +165,26 @@ void with_backward_shape(const Problem& problem, Run run) {
                       KeyStages{1}, Variant::kPlain>{});
 }
 
+// The kernel for a latent cache: one warpgroup computes the scores, and two share the values.
+struct LatentShape {
+  static constexpr int kRows = kWarpgroupRows;
+  static constexpr int kKeys = 64;
+  static constexpr int kStages = 3;
+  static constexpr int kOwnDim = kMaxLatentValueDim / 2;
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kScoringRegisters = 184;
+  static constexpr int kWeighingRegisters = 160;
+  // The queries' columns in registers. No more fit there, and no fewer leave room for three stages.
+  static constexpr int kHeldDim = 496;
+  static constexpr int kMostBlocks = 1;
+
+  using KeyTile = SharedTile<kKeys, kMaxLatentDim>;
+  using ValueTile = SharedTile<kKeys, kMaxLatentValueDim>;
+  using Panel = SharedTile<kKeys, kPanelColumns>;
+  static constexpr int kBytesInFlight = kStages * KeyTile::kBytes;
+  static_assert(kRows == kKeys && KeyTile::kBytes == ValueTile::kBytes + Panel::kBytes);
+};
+
 template <class Run>
 void with_decode_shape(const Problem& problem, Run run) {
   using portable::Decode;

@@ -37,6 +37,9 @@ inline decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+// Describing a tensor needs a current context, which a new thread does not have yet.
+inline void select_device(int device) { check_cuda(cudaSetDevice(device), "select the GPU"); }
+
 // The first two axes of a tensor.
 struct Rows {
   int batch;
@@ -116,14 +119,16 @@ TILE_DEVICE uint64_t evict_first() {
 // Loads a tile from `row` on. Its bytes count towards `full`, which must expect them.
 template <int kRows, int kColumns>
 TILE_DEVICE void copy_tile(SharedTile<kRows, kColumns> tile, const TensorMap& map, Origin origin,
-                           int row, Barrier full, Reuse reuse = Reuse::kShared) {
+                           int row, Barrier full, Reuse reuse = Reuse::kShared,
+                           int first_panel = 0) {
 #define TILE_COPY(HINT, POLICY)                                                                   \
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT \
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" POLICY ";"                               \
                :                                                                                  \
                : "r"(tile.address + panel * tile.kPanelBytes), "l"(&map),                         \
-                 "r"(panel * kPanelColumns), "r"(origin.row + row), "r"(origin.head),             \
-                 "r"(origin.batch), "r"(origin.wrap), "r"(full.address), "l"(evict_first())       \
+                 "r"((first_panel + panel) * kPanelColumns), "r"(origin.row + row),               \
+                 "r"(origin.head), "r"(origin.batch), "r"(origin.wrap), "r"(full.address),        \
+                 "l"(evict_first())                                                               \
                : "memory")
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {

@@ -28,6 +28,19 @@ struct Factor {
   }
 };
 
+// A left factor that is stored as [columns / 8][64 rows][8 columns].
+struct Unswizzled {
+  static constexpr int kChunkBytes = kWarpgroupRows * 16;
+  static constexpr uint32_t kLayout =
+      128 / 16;  // No swizzle, and 128 bytes between groups of 8 rows.
+
+  uint32_t address;
+
+  TILE_DEVICE uint32_t descriptor(int depth) const {
+    return address / 16 + (depth / 8 * kChunkBytes / 16 + (kChunkBytes / 16 << 16));
+  }
+};
+
 // Sums over the tile's columns, for its rows from `row` on.
 template <int kRows, int kColumns>
 TILE_DEVICE auto over_columns(SharedTile<kRows, kColumns> tile, int row = 0) {

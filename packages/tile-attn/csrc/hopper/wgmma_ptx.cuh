@@ -8,7 +8,8 @@ namespace tile_attn::hopper {
 
 // sum[64 x kColumns] = a[64 x 16] * b[16 x kColumns] + (accumulate ? sum : 0), asynchronously.
 // `a` is four registers or a descriptor, and `b` a descriptor. Descriptors are passed as their low
-// word. The high word is always the same: 128-byte swizzle, 1024 bytes between groups of 8 rows.
+// word. The high word says 128-byte swizzle and 1024 bytes between groups of 8 rows, unless
+// `kLayoutA` gives another.
 template <int kColumns>
 struct Wgmma;
 
@@ -49,11 +50,12 @@ struct Wgmma;
 #define TILE_OPCODE(COLUMNS, SIZE, TYPE) \
   "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE "." TYPE " {" TILE_NAMES_##SIZE "}, "
 
-#define TILE_FROM_SHARED(TYPE, COLUMNS, SIZE, B, ACCUMULATE, FLIP_B, A, FLIP_A) \
-  asm volatile(TILE_OPEN(B, ACCUMULATE) "mov.b64 a, {" A ", 0x40000040};\n" \
+#define TILE_FROM_SHARED(TYPE, COLUMNS, SIZE, B, ACCUMULATE, FLIP_B, A, FLIP_A, LAYOUT_A) \
+  asm volatile(TILE_OPEN(B, ACCUMULATE) "mov.b64 a, {" A ", " LAYOUT_A "};\n" \
                TILE_OPCODE(COLUMNS, SIZE, TYPE) "a, b, p, 1, 1, " FLIP_A ", " FLIP_B "; }" \
                : TILE_SUMS_##SIZE \
-               : "r"(b), "r"(int{accumulate}), "n"(int{kFlipB}), "r"(a), "n"(int{kFlipA}))
+               : "r"(b), "r"(int{accumulate}), "n"(int{kFlipB}), "r"(a), "n"(int{kFlipA}), \
+                 "n"(kLayoutA))
 
 #define TILE_FROM_REGISTERS(TYPE, COLUMNS, SIZE, B, ACCUMULATE, FLIP_B, A0, A1, A2, A3) \
   asm volatile(TILE_OPEN(B, ACCUMULATE) TILE_OPCODE(COLUMNS, SIZE, TYPE) \
@@ -66,10 +68,11 @@ struct Wgmma;
 #define TILE_WGMMA(COLUMNS, SIZE, N0, N1, N2, N3, N4, N5, N6) \
   template <> \
   struct Wgmma<COLUMNS> { \
-    template <class Element, bool kFlipA, bool kFlipB> \
+    template <class Element, bool kFlipA, bool kFlipB, uint32_t kLayoutA = 0x40000040> \
     static TILE_DEVICE void issue(float* sum, uint32_t a, uint32_t b, bool accumulate) { \
-      if constexpr (kIsBf16<Element>) TILE_FROM_SHARED("bf16", COLUMNS, SIZE, N0, N1, N2, N3, N4); \
-      else TILE_FROM_SHARED("f16", COLUMNS, SIZE, N0, N1, N2, N3, N4); \
+      if constexpr (kIsBf16<Element>) \
+        TILE_FROM_SHARED("bf16", COLUMNS, SIZE, N0, N1, N2, N3, N4, N5); \
+      else TILE_FROM_SHARED("f16", COLUMNS, SIZE, N0, N1, N2, N3, N4, N5); \
     } \
     template <class Element, bool kFlipB> \
     static TILE_DEVICE void issue(float* sum, const uint32_t* a, uint32_t b, bool accumulate) { \

@@ -7,7 +7,8 @@
 #pragma once
 
 #include "portable/decode_inputs.cuh"
-#include "portable/splits.cuh"
+#include "portable/decode_tile.cuh"
+#include "portable/fp8.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
@@ -28,50 +29,24 @@ TILE_DEVICE LaneBits<kKeys> read_mask(const Problem& problem, const uint8_t* con
 
 template <class Element, class Shape, class Products>
 __global__ void __launch_bounds__(32 * Shape::kWarps, Shape::kFewestBlocks)
-    decode_kernel(const DecodeArguments args) {
+    decode_kernel(DecodeArguments args) {
   constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kWarps = Shape::kWarps;
   constexpr bool kGeneral = Shape::kGeneral;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
   const typename Shape::KeyTile stages{shared_address(shared)};
   const Problem& problem = args.params.problem;
 
-  // Neighbouring blocks read neighbouring memory: the same keys of the same or the next head.
-  int index = blockIdx.x;
-  const auto take = [&](int count) {
-    const int digit = index % count;
-    index /= count;
-    return digit;
-  };
   const int warp = kWarps == 1 ? 0 : warp_uniform(threadIdx.x / 32);
-  const int first_column = warp / Shape::kSlabs * Shape::kOwnDim;
-  const int tile_row = take(args.row_tiles) * Shape::kRows;
-  const int first_row = tile_row + warp % Shape::kSlabs * 16;
-  const int kv_head = take(problem.kv_heads);
-  const Split split = split_in(args, index);
-  if (split.is_idle()) return;
-  const int batch = split.batch;
-  if (args.pooled && split.index + kv_head + tile_row + threadIdx.x == 0) {
-    args.pooled[batch] = split.slots;
-  }
-  const RowKeys keys(args, batch);
-  int first_key = keys.first + split.index * split.keys;
-  int end = min(first_key + split.keys, keys.end);
-  // Among many new tokens, those of one tile see only some of the keys.
-  if constexpr (kWarps > 1) {
-    const Band band = Band::of<Axis::kQueries>(problem, problem.q_len, keys.length);
-    first_key = max(first_key, tile_row / args.group + band.low);
-    end = min(end, (tile_row + Shape::kRows - 1) / args.group + band.high + 1);
-  }
+  const int first_column = Shape::kLatent ? warp / Shape::kSlabs * Shape::kOwnDim : 0;
+  if constexpr (!kGeneral) assume_not_mixed(args);
+  DecodeTile tile;
+  if (!tile.locate<Shape>(args)) return;
+  tile = tile.from(warp % Shape::kSlabs * 16);
 
-  const int rows = problem.q_len * args.group - first_row;
-  const auto token_of = [&](int row) { return (first_row + row) / args.group; };
-  const auto head_of = [&](int row) {
-    return kv_head * args.group + (first_row + row) % args.group;
-  };
-  const Products products(shared + Shape::kBytesInFlight, warp, rows, problem.dim, [&](int row) {
-    return row_pointer(args.params.q, batch, token_of(row), head_of(row));
-  });
-  CacheReader<Shape> cache(args.params, batch, kv_head, first_key, end, warp);
+  Products products(shared + Shape::kBytesInFlight, warp, tile.rows, problem.dim,
+                    [&](int row) { return tile.pointer(args, args.params.q, row); });
+  CacheReader<Shape> cache(args.params, tile.own.sequence, tile.kv_head, tile.first_key, tile.end,
+                           warp);
   const auto stage_of = [&](int block) { return stages[block % kStages * Shape::kTilesPerStage]; };
   const auto load_block = [&](int block) {
     cache.load_next(stage_of(block));
@@ -79,29 +54,30 @@ __global__ void __launch_bounds__(32 * Shape::kWarps, Shape::kFewestBlocks)
   };
 #pragma unroll 1
   for (int block = 0; block < kStages; ++block) load_block(block);
-  if (split.index == 0) check_length(args.params, batch);
+  products.template prepare<Element>(args.params, tile.kv_head);
+  tile.check(args);
 
-  int diagonal[2], lowest[2], highest[2];
-  RowValues slope{}, sink;
+  const SeenKeys seen(args, tile);
+  int diagonal[2];
+  RowValues slope{};
   const uint8_t* mask_rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    diagonal[half] = keys.length - problem.q_len + token_of(row_of_half(half));
-    lowest[half] = diagonal[half] - problem.window_left;
-    highest[half] = min(diagonal[half] + problem.window_right, end - 1);
-    const int head = head_of(row_of_half(half));
-    sink.of[half] = split.index == 0 ? raw_sink(args.params, head) : minus_infinity();
-    if (kGeneral && problem.slopes.data) slope.of[half] = raw_slope(problem, batch, head);
+    const int row = row_of_half(half), head = tile.head(args, row);
+    diagonal[half] = tile.diagonal(args, row);
+    if (kGeneral && problem.slopes.data && tile.own.sequence != kNoSequence) {
+      slope.of[half] = raw_slope(problem, tile.own.sequence, head);
+    }
     const Mask& mask = problem.mask;
-    mask_rows[half] = mask.data + batch * mask.batch_stride + head * mask.head_stride +
-                      min(token_of(row_of_half(half)), problem.q_len - 1) * mask.query_stride;
+    mask_rows[half] = mask.data + tile.split.batch * mask.batch_stride + head * mask.head_stride +
+                      min(tile.token(args, row), problem.q_len - 1) * mask.query_stride;
   }
 
   const float scale_log2 = problem.scale_log2;
-  OnlineSoftmax softmax(sink);
+  OnlineSoftmax softmax(tile.sinks(args));
   Accumulator<Shape::kOwnDim> out[1];
   out[0].clear();
-  const bool idle = kWarps > 1 && !Products::kByWarpgroup && rows <= 0;
+  const bool idle = kWarps > 1 && !Products::kByWarpgroup && tile.rows <= 0;
   const auto attend = [&](auto k_tile, int key) {
     Accumulator<kKeys> scores[1] = {};
     if (!idle) products.template score<Element>(scores, k_tile);
@@ -113,69 +89,33 @@ __global__ void __launch_bounds__(32 * Shape::kWarps, Shape::kFewestBlocks)
         subtract_distances(scores[0], slope,
                            {{float(key - diagonal[0]), float(key - diagonal[1])}});
       }
-      if (keys.reads_mask) {
+      if (Shape::kMasks && tile.own.reads_mask) {
         read_mask<kKeys>(problem, mask_rows, key).hide_the_rest(scores[0]);
       }
     }
-    if (key < max(lowest[0], lowest[1]) || key + kKeys - 1 > min(highest[0], highest[1])) {
-#pragma unroll
-      for (int i = 0; i < scores[0].kSize; ++i) {
-        const int own_key = key + lane_column() + column_of(i);
-        if (own_key < lowest[half_of(i)] || own_key > highest[half_of(i)])
-          scores[0].values[i] = minus_infinity();
-      }
-    }
+    seen.hide_the_rest(scores[0], key);
     const RowValues correction = softmax.absorb(scores[0], scale_log2);
     if (changes_any_row(correction)) out[0].scale_rows(correction);
-    Operand<kKeys> weights[] = {narrow<Element>(scores[0])};
-    const auto v_tile = Shape::kLatent ? k_tile.from(0, first_column / kPanelColumns) : k_tile[1];
+    Operand<kKeys> weights[] = {narrow<typename Products::template Weight<Element>>(scores[0])};
+    const auto v_tile = k_tile[Shape::kTilesPerStage - 1].from(0, first_column / kPanelColumns);
     Products::template weigh<Element>(out, weights, v_tile);
   };
 #pragma unroll 1
-  for (int block = 0; first_key + block * kKeys < end; ++block) {
+  for (int block = 0; tile.first_key + block * kKeys < tile.end; ++block) {
     await_copies_but<kStages - 1>();
     Products::publish_copies();
     sync_block<kWarps>();
-    attend(stage_of(block), first_key + block * kKeys);
+    attend(stage_of(block), tile.first_key + block * kKeys);
     sync_block<kWarps>();
     load_block(block + kStages);
   }
 
   allow_next_kernel();
-  const ForwardParams& tensors = args.params;
   const RowSum sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = row_of_half(half);
-    if (row >= rows) continue;
-    const int64_t query =
-        int64_t{batch * problem.heads + head_of(row)} * problem.q_len + token_of(row);
-    const auto for_each_pair = [&](auto store) {
-#pragma unroll
-      for (int i = 2 * half; i < out[0].kSize; i += 4) {
-        if (first_column + column_of(i) < problem.v_dim)
-          store(first_column + lane_column() + column_of(i), out[0].values[i],
-                out[0].values[i + 1]);
-      }
-    };
-    const bool leads = lane_column() == 0 && first_column == 0;
-    if (split.slots.count == 1) {
-      const RowResult result = conclude(sums[half], scale_log2);
-      if (leads) store_result(tensors, query, result);
-      uint16_t* target = row_pointer(tensors.out, batch, token_of(row), head_of(row));
-      for_each_pair([&](int column, float low, float high) {
-        *reinterpret_cast<uint32_t*>(target + column) =
-            Element::pack(low * result.normaliser, high * result.normaliser);
-      });
-    } else {
-      const int64_t partial =
-          first_partial(problem, split.slots, head_of(row), token_of(row)) + split.index;
-      if (leads) args.partial_sums[partial] = sums[half];
-      float* target = args.partial_out + partial * problem.v_dim;
-      for_each_pair([&](int column, float low, float high) {
-        *reinterpret_cast<float2*>(target + column) = {low, high};
-      });
-    }
+    tile.store<Element>(args, row_of_half(half), sums[half], first_column,
+                        [&](auto store) { products.for_each_pair(out[0], half, store); });
   }
 }
 
@@ -185,12 +125,11 @@ SplitRule split_rule(const Problem& problem, int tiles, int shared_bytes, int de
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device);
   const int fitting = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) /
                       (shared_bytes + kReservedBytes);
-  // One latent block takes all registers.
-  const int resident = multiprocessors * (Shape::kLatent ? 1 : fitting);
+  const int resident = multiprocessors * min(fitting, Shape::kMostBlocks);
   const int streams = min(multiprocessors * (kSaturatingBytes / Shape::kBytesInFlight), resident);
-  const bool streams_evenly = Shape::kWarps == 1 && !problem.cache.page_table && !problem.mask.data;
+  const bool streams_evenly = Shape::kRows == 16 && !problem.cache.page_table && !problem.mask.data;
   // Each split leaves a tile of float32 results, so taller tiles take longer splits.
-  return {tiles, resident, streams_evenly ? streams : 0, Shape::kWarps == 1 ? 2048 : 4096};
+  return {tiles, resident, streams_evenly ? streams : 0, Shape::kRows == 16 ? 2048 : 4096};
 }
 
 // Pooling pays where rows can differ in length, one row's slots cannot keep memory busy, and rows
@@ -201,42 +140,78 @@ inline bool pools_slots(const Problem& problem, const SplitRule& rule) {
          problem.batch <= kMostRows && rule.tiles <= 2 * rule.resident && problem.k_len < kMostKeys;
 }
 
-template <class Element, class Shape, class Products>
-void launch_decode(const ForwardParams& params, Queue& queue) {
-  constexpr int kSharedBytes = Shape::kBytesInFlight + Products::kSharedBytes;
-  static_assert(kSharedBytes <= Products::kSharedLimit);
+// A mixed batch as one whose rows are its portions.
+inline ForwardParams with_portions_as_rows(ForwardParams params) {
+  if (!params.portions.list) return params;
+  params.problem.batch = params.portions.capacity;
+  params.problem.q_len = params.portions.tokens;
+  params.q.batch_stride = params.out.batch_stride = 0;
+  return params;
+}
+
+// Prefills have tiles enough. Decodes seldom use their room for several tokens, so that is bounded.
+inline int most_splits(const Portions& portions, int64_t queries, int v_dim) {
+  constexpr int64_t kMostPartialValues = 32 << 20;
+  return portions.follows ? max(int(kMostPartialValues / (queries * v_dim)), 1) : 1;
+}
+
+// Shares out the keys, has `start(grid, args)` launch a decode kernel, and merges its splits.
+template <class Element, class Shape, class Start>
+void launch_splits(const ForwardParams& given, int threads, int shared_bytes, Queue& queue,
+                   Start start) {
+  const ForwardParams params = with_portions_as_rows(given);
+  const Portions& portions = params.portions;
   const Problem& problem = params.problem;
   const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
-  if (queries > kMaxDecodeQueries) fail("decode so many queries", "use attention");
+  if (!portions.list && queries > kMaxDecodeQueries)
+    fail("decode so many queries", "use attention");
   const int group = problem.heads / problem.kv_heads;
   const int row_tiles = ceil_div(problem.q_len * group, Shape::kRows);
   const int tiles = problem.batch * problem.kv_heads * row_tiles;
-  const SplitRule rule = split_rule<Shape>(problem, tiles, kSharedBytes, queue.device);
+  const SplitRule rule = split_rule<Shape>(problem, tiles, shared_bytes, queue.device);
   const int most_keys = min(problem.k_len, problem.window_left + problem.q_len);
   const bool pools = pools_slots(problem, rule);
   int splits = rule.even_splits(most_keys);
   // The idle slots of a pool come last, where nothing hides the time that their blocks take.
   constexpr int kMostPooledWaves = 4;
   if (pools) splits = min(splits, kMostPooledWaves * rule.resident / tiles);
-  DecodeArguments args{
-      params, group, row_tiles, rule, most_keys, splits, find_visible_keys(problem, queue)};
+  if (portions.list) splits = min(splits, most_splits(portions, queries, problem.v_dim));
+  DecodeArguments args{params, given.problem.q_len, group,  row_tiles,
+                       rule,   most_keys,           splits, find_visible_keys(problem, queue)};
   if (splits > 1) {
     const int64_t partials = queries * splits;  // One allocation costs the host less than three.
     args.partial_out = scratch<float>(queue, partials * (problem.v_dim + 2) + 2 * problem.batch);
     args.partial_sums = reinterpret_cast<RowSum*>(args.partial_out + partials * problem.v_dim);
     if (pools) args.pooled = reinterpret_cast<RowSlots*>(args.partial_sums + partials);
   }
-  launch<decode_kernel<Element, Shape, Products>>(
-      {tiles * splits, 32 * Shape::kWarps, kSharedBytes}, queue, args);
+  start(Grid{tiles * splits + portions.follows, threads, shared_bytes,
+             /*starts_early=*/portions.list != nullptr},
+        args);
   if (splits > 1) merge_splits<Element>(args, queue);
+}
+
+template <class Element, class Shape, class Products>
+void launch_decode(const ForwardParams& params, Queue& queue) {
+  constexpr int kSharedBytes = Shape::kBytesInFlight + Products::kSharedBytes;
+  static_assert(kSharedBytes <= Products::kSharedLimit);
+  launch_splits<Element, Shape>(params, 32 * Shape::kWarps, kSharedBytes, queue,
+                                [&](const Grid& grid, const DecodeArguments& args) {
+                                  launch<decode_kernel<Element, Shape, Products>>(grid, queue,
+                                                                                  args);
+                                });
 }
 
 template <class Element>
 void decode(const ForwardParams& params, Queue& queue) {
-  with_decode_shape(params.problem, [&](auto shape) {
+  with_decode_shape(params, [&](auto shape) {
     using Shape = decltype(shape);
-    using Products = std::conditional_t<Shape::kLatent, HalvedQueries<Shape>, SharedQueries<Shape>>;
-    launch_decode<Element, Shape, Products>(params, queue);
+    if constexpr (Shape::kFp8) {
+      launch_decode<Element, Shape, Fp8Products<Shape>>(params, queue);
+    } else if constexpr (Shape::kLatent) {
+      launch_decode<Element, Shape, HalvedQueries<Shape>>(params, queue);
+    } else {
+      launch_decode<Element, Shape, SharedQueries<Shape>>(params, queue);
+    }
   });
 }
 

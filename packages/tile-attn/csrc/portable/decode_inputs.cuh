@@ -8,19 +8,21 @@
 namespace tile_attn::portable {
 
 // Starts a warp's copy of `kCount` rows of a tile, from `first` on. The r-th of them is at
-// `pointer_of(r)`, or is zeros if r is not below `rows`.
-template <int kCount, int kRows, int kColumns, class PointerOf>
+// `pointer_of(r)`, or is zeros if r is not below `rows`. They fill one of `kParts` runs of columns.
+template <int kCount, int kParts = 1, int kRows, int kColumns, class PointerOf>
 TILE_DEVICE void gather_rows(SharedTile<kRows, kColumns> tile, int first, int rows, int columns,
-                             PointerOf pointer_of) {
-  const int chunk = lane_index() % 8;
+                             PointerOf pointer_of, int part = 0) {
+  constexpr int kWidth = kColumns / kParts;
+  constexpr int kLanes = (kWidth < kPanelColumns ? kWidth : kPanelColumns) / 8;
+  const int chunk = lane_index() % kLanes;
 #pragma unroll
-  for (int pass = 0; pass < kCount; pass += 4) {
-    const int row = pass + lane_index() / 8;
+  for (int pass = 0; pass < kCount; pass += 32 / kLanes) {
+    const int row = pass + lane_index() / kLanes;
     const uint16_t* source = pointer_of(row) + 8 * chunk;
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kPanelColumns) {
-      copy_async(tile.step(tile.chunk(first + row, chunk), 0, column / 8), source + column,
-                 row < rows && 8 * chunk + column < columns);
+    for (int column = 0; column < kWidth; column += kPanelColumns) {
+      copy_async(tile.step(tile.chunk(first + row, chunk), 0, (part * kWidth + column) / 8),
+                 source + column, row < rows && 8 * chunk + column < columns);
     }
   }
 }
@@ -45,19 +47,22 @@ class CacheReader {
     look_up();
   }
 
-  // Starts loading the next block, if there is one: keys into `k_tile`, values into the tile after.
+  // Starts loading the next block, if there is one: keys into `k_tile`, and values after them.
   template <class KeyTile>
   TILE_DEVICE void load_next(KeyTile k_tile) {
     if (left_ <= 0) return;
     const int page = checked_page(params_, page_);
-    const auto gather = [&](KeyTile tile, const View& view, int dim) {
+    constexpr int kParts = Shape::kFp8 ? 2 : 1;
+    const auto gather = [&](int index, const View& view, int dim) {
       const auto own = reinterpret_cast<uintptr_t>(row_pointer(view, page, slot_, kv_head_));
-      gather_rows<kOwnKeys>(tile, share_, left_ - share_, dim, [&](int row) {
+      const auto pointer_of = [&](int row) {
         return reinterpret_cast<const uint16_t*>(__shfl_sync(kWholeWarp, own, row));
-      });
+      };
+      gather_rows<kOwnKeys, kParts>(k_tile[index / kParts], share_, left_ - share_, dim / kParts,
+                                    pointer_of, index % kParts);
     };
-    gather(k_tile, params_.k, params_.problem.dim);
-    if constexpr (!Shape::kLatent) gather(k_tile[1], params_.v, params_.problem.v_dim);
+    gather(0, params_.k, params_.problem.dim);
+    if constexpr (!Shape::kLatent) gather(1, params_.v, params_.problem.v_dim);
 
     left_ -= kKeys;
     slot_ += kKeys;
@@ -84,15 +89,34 @@ class CacheReader {
   int entry_ = 0;  // Of the page table.
 };
 
-// What the decode kernel's products have in common where each warp makes its own.
-struct WarpProducts {
+// What the decode kernel's products do unless they say otherwise.
+struct BasicProducts {
+  template <class Element>
+  using Weight = Element;
+
+  // Called once the first keys are on their way.
+  template <class Element>
+  TILE_DEVICE void prepare(const ForwardParams&, int) {}
+
+  template <class Scores>
+  TILE_DEVICE void complete(Scores&) const {}
+
+  // Calls `store(column, low, high)` for each pair of neighbours in one of the lane's rows.
+  template <int kColumns, class Store>
+  static TILE_DEVICE void for_each_pair(const Accumulator<kColumns>& out, int half, Store store) {
+#pragma unroll
+    for (int i = 2 * half; i < out.kSize; i += 4) {
+      store(lane_column() + column_of(i), out.values[i], out.values[i + 1]);
+    }
+  }
+};
+
+// What they have in common where each warp makes its own.
+struct WarpProducts : BasicProducts {
   static constexpr bool kByWarpgroup = false;
   static constexpr int kSharedLimit = portable::kSharedLimit;
 
   static TILE_DEVICE void publish_copies() {}
-
-  template <class Scores>
-  TILE_DEVICE void complete(Scores&) const {}
 
   template <class Element, class Out, class Weights, class ValueTile>
   static TILE_DEVICE void weigh(Out& out, Weights& weights, ValueTile values) {

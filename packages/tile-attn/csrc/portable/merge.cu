@@ -1,6 +1,5 @@
 // Merges the splits of the decode kernel. Both families use this.
 
-#include "portable/ptx.cuh"
 #include "portable/splits.cuh"
 
 namespace tile_attn::portable {
@@ -32,9 +31,9 @@ struct Blend {
 constexpr int kMergeThreads = 128;
 
 // `lanes` neighbouring threads share four columns of one query, and take the splits in turn.
-template <class Element>
-__global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const DecodeArguments args, int lanes) {
+template <class Element, bool kMixed>
+__global__ void __launch_bounds__(kMergeThreads) merge_kernel(DecodeArguments args, int lanes) {
+  if constexpr (!kMixed) assume_not_mixed(args);
   const ForwardParams& tensors = args.params;
   const Problem& problem = tensors.problem;
   const int thread = blockIdx.x * kMergeThreads + threadIdx.x;
@@ -42,12 +41,17 @@ __global__ void __launch_bounds__(kMergeThreads)
             query = thread / lanes / (problem.v_dim / 4);
   const int batch = query / problem.q_len / problem.heads;
   const int head = query / problem.q_len % problem.heads, token = query % problem.q_len;
+  const Portion portion = batch < problem.batch ? portion_of(args, batch) : Portion{};
+  const bool exists =
+      batch < problem.batch && (!kMixed || token < portion.queries);  // Only whole rows are split.
+  // One block always waits, so that this kernel does not end before the decode kernel.
+  if (kMixed && blockIdx.x > 0 && !__any_sync(kWholeWarp, exists)) return;
   RowSlots slots{};
-  if (batch < problem.batch && !args.pooled) slots = own_split(args, batch, 0).slots;
+  if (exists && !args.pooled) slots = own_split(args, batch, 0).slots;
   const float scale_log2 = problem.scale_log2;
 
   await_previous_kernel();
-  if (batch < problem.batch && args.pooled) slots = args.pooled[batch];
+  if (exists && args.pooled) slots = args.pooled[batch];
   const int used = slots.count > 1 ? slots.count : 0;  // A lone split has stored its results.
   if (!__any_sync(kWholeWarp, used)) return;
   const int64_t first = first_partial(problem, slots, head, token);
@@ -65,11 +69,11 @@ __global__ void __launch_bounds__(kMergeThreads)
 
   const RowResult result = conclude(blend.weights, scale_log2);
   const float factor = result.normaliser;
-  uint16_t* row = row_pointer(tensors.out, batch, token, head);
+  uint16_t* row = row_pointer(tensors.out, batch, portion.start + token, head);
   *reinterpret_cast<uint2*>(row + column) = {
       Element::pack(blend.values.x * factor, blend.values.y * factor),
       Element::pack(blend.values.z * factor, blend.values.w * factor)};
-  if (column == 0) store_result(tensors, query, result);
+  if (column == 0) store_result(args, batch, portion.start + token, head, result);
 }
 
 }  // namespace
@@ -80,9 +84,10 @@ void merge_splits(const DecodeArguments& args, Queue& queue) {
   int lanes = 1;
   while (lanes < 32 && 4 * lanes < args.splits) lanes *= 2;
   const int threads = problem.batch * problem.heads * problem.q_len * (problem.v_dim / 4) * lanes;
-  launch<merge_kernel<Element>>(
-      {ceil_div(threads, kMergeThreads), kMergeThreads, 0, /*starts_early=*/true}, queue, args,
-      lanes);
+  const Grid grid{ceil_div(threads, kMergeThreads), kMergeThreads, 0, /*starts_early=*/true};
+  if (args.params.portions.list)
+    return launch<merge_kernel<Element, true>>(grid, queue, args, lanes);
+  launch<merge_kernel<Element, false>>(grid, queue, args, lanes);
 }
 
 template void merge_splits<Fp16>(const DecodeArguments&, Queue&);

@@ -36,20 +36,6 @@ TILE_DEVICE void sync_block() {
   }
 }
 
-// From compute capability 9.0 on, a kernel may be launched while the previous one still runs, which
-// hides the gap between them. It must wait before it touches memory.
-TILE_DEVICE void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-TILE_DEVICE void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 #define TILE_MMA(TYPE)                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE            \
       ".f32 "                                                           \

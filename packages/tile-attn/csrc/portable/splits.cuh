@@ -43,7 +43,9 @@ struct alignas(8) RowSlots {
 };
 
 struct DecodeArguments {
+  // In a mixed batch, each portion counts as a row of this problem, and all rows share q and out.
   ForwardParams params;
+  int queries;    // The length of q.
   int group;      // Query heads for each key head.
   int row_tiles;  // For each key head.
   SplitRule rule;
@@ -56,19 +58,38 @@ struct DecodeArguments {
   RowSlots* pooled;  // [batch]: what each row took. Null if each keeps to its own slots.
 };
 
-// The keys that the queries of one row of the batch can see.
-struct RowKeys {
-  int length, first, end;
-  bool reads_mask = false;
+// Spares a kernel the branches for mixed batches, which would cost a small decode 3% of its time.
+TILE_DEVICE void assume_not_mixed(DecodeArguments& args) { args.params.portions = {}; }
 
-  TILE_DEVICE RowKeys(const DecodeArguments& args, int batch) {
+// A row of a batch that is not mixed is one portion.
+TILE_DEVICE Portion portion_of(const DecodeArguments& args, int batch) {
+  const Problem& problem = args.params.problem;
+  if (args.params.portions.list) return args.params.portions.list[batch];
+  const int* lengths = problem.cache.lengths;
+  const int keys = lengths ? clamp(__ldg(lengths + batch), 0, problem.k_len) : problem.k_len;
+  return {batch, 0, problem.q_len, 0, keys};
+}
+
+// The new tokens of one row of the batch, and the keys that they can see.
+struct Row {
+  int sequence;
+  Span tokens;   // In q.
+  int diagonal;  // The key at which the first of them stands.
+  int first, end;
+  bool reads_mask;
+
+  Row() = default;
+
+  TILE_DEVICE Row(const DecodeArguments& args, int batch) : reads_mask(false) {
     const Problem& problem = args.params.problem;
-    const int* lengths = problem.cache.lengths;
-    length = lengths ? clamp(__ldg(lengths + batch), 0, problem.k_len) : problem.k_len;
-    const int start =
-        problem.cache.starts ? clamp(__ldg(problem.cache.starts + batch), 0, length) : 0;
-    first = max(length - problem.q_len - problem.window_left, start);
-    end = length;
+    const Portion portion = portion_of(args, batch);
+    sequence = portion.sequence;
+    tokens = {portion.start + portion.row, min(portion.queries - portion.row, problem.q_len)};
+    diagonal = portion.keys - portion.queries + portion.row;
+    const int* starts = sequence == kNoSequence ? nullptr : problem.cache.starts;
+    const int start = starts ? clamp(__ldg(starts + sequence), 0, portion.keys) : 0;
+    first = max(diagonal - problem.window_left, start);
+    end = portion.keys;
     if (args.visible) {
       const VisibleKeys visible = args.visible[batch];
       first = max(first, visible.first);
@@ -77,8 +98,10 @@ struct RowKeys {
     }
   }
 
-  // An empty row counts as one, since its first split holds the sink.
-  TILE_DEVICE int granules() const { return max(ceil_div(end - first, kGranule), 1); }
+  // Tokens with no keys count as one, since their first split holds the sink.
+  TILE_DEVICE int granules() const {
+    return max(ceil_div(end - first, kGranule), min(tokens.length, 1));
+  }
 };
 
 struct Split {
@@ -92,7 +115,7 @@ struct Split {
 
 // Where rows do not pool their slots, short ones leave some of theirs idle.
 TILE_DEVICE Split own_split(const DecodeArguments& args, int batch, int index) {
-  const int granules = RowKeys(args, batch).granules();
+  const int granules = Row(args, batch).granules();
   const int each = max(ceil_div(granules, args.splits), kFewestGranules);
   return {batch, index, each * kGranule, {batch * args.splits, ceil_div(granules, each)}};
 }
@@ -106,7 +129,7 @@ struct Granules {
   TILE_DEVICE explicit Granules(const DecodeArguments& args) {
 #pragma unroll 1
     for (int row = lane_index(); row < args.params.problem.batch; row += 32) {
-      const int granules = RowKeys(args, row).granules();
+      const int granules = Row(args, row).granules();
       total += granules;
       longest = max(longest, granules);
     }
@@ -146,7 +169,7 @@ TILE_DEVICE Split pooled_split(const DecodeArguments& args, Granules granules, i
   if (slot >= min(rows * ceil_div(granules.longest, each), rows + granules.total / each)) return {};
   for (int first_row = 0, taken = 0; first_row < rows; first_row += 32) {
     const int row = first_row + lane_index();
-    const int own = row < rows ? RowKeys(args, row).granules() : 0, count = ceil_div(own, each);
+    const int own = row < rows ? Row(args, row).granules() : 0, count = ceil_div(own, each);
     int end = count;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
@@ -184,8 +207,11 @@ TILE_DEVICE int64_t first_partial(const Problem& problem, RowSlots slots, int he
 }
 
 // Stores the log-sum-exp of one query, and what a backward pass needs.
-TILE_DEVICE void store_result(const ForwardParams& tensors, int64_t query,
+TILE_DEVICE void store_result(const DecodeArguments& args, int batch, int token, int head,
                               const RowResult& result) {
+  const ForwardParams& tensors = args.params;
+  const int64_t plane = (tensors.portions.list ? 0 : batch * tensors.problem.heads) + head;
+  const int64_t query = plane * args.queries + token;
   if (tensors.lse) tensors.lse[query] = result.lse;
   if (tensors.statistics) tensors.statistics[query] = result.statistic;
 }

@@ -107,8 +107,10 @@ void with_backward_shape(const Problem& problem, Run run) {
   return run(Backward<Dim{256}, Keys{64}, Slabs{1}, Queries{32}, Step{16}, Variant::kPlain>{});
 }
 
+enum class CacheType { kLikeQueries, kFp8 };
+
 // `kSlabs` warps own 16 query rows each, and share `kStages` blocks of `kKeys` keys in flight.
-template <int kDim_, int kSlabs_, int kKeys_, int kStages_, Variant kVariant>
+template <int kDim_, int kSlabs_, int kKeys_, int kStages_, Variant kVariant, CacheType kCache>
 struct DecodeShape {
   static constexpr int kDim = kDim_;
   static constexpr int kSlabs = kSlabs_;
@@ -121,31 +123,54 @@ struct DecodeShape {
   static constexpr bool kLatent = kDim == kMaxLatentDim;
   static constexpr int kOwnDim = kLatent ? kMaxLatentValueDim / 2 : kDim;
   static constexpr int kWarps = kLatent ? 2 * kSlabs : kSlabs;
-  static constexpr int kTilesPerStage = kLatent ? 1 : 2;
+  // A row of a tile has room for an fp8 key, and for its value after it.
+  static constexpr bool kFp8 = kCache == CacheType::kFp8;
+  // Only `attention` takes a mask, and only `decode` those two kinds of cache.
+  static constexpr bool kMasks = kGeneral && !kLatent && !kFp8;
+  static constexpr int kTilesPerStage = kLatent || kFp8 ? 1 : 2;
   // Left to itself, which zero asks for, ptxas saves registers in these loops, and slows them down.
   static constexpr int kFewestBlocks = kWarps == 1 ? 1 : kDim == 64 ? 3 : 0;
+  // On a multiprocessor, where the registers run out before shared memory does.
+  static constexpr int kMostBlocks = kLatent ? 1 : kFp8 ? (kDim == 64 ? 12 : 8) / kWarps : 32;
 
   using QueryTile = SharedTile<kRows, kDim>;
   using KeyTile = SharedTile<kKeys, kDim>;
   static constexpr int kBytesInFlight = kTilesPerStage * kStages * KeyTile::kBytes;
 };
 
-template <Dim kDim, Slabs kSlabs, Keys kKeys, Stages kStages, Variant kVariant>
-using Decode = DecodeShape<int(kDim), int(kSlabs), int(kKeys), int(kStages), kVariant>;
+template <Dim kDim, Slabs kSlabs, Keys kKeys, Stages kStages, Variant kVariant,
+          CacheType kCache = CacheType::kLikeQueries>
+using Decode = DecodeShape<int(kDim), int(kSlabs), int(kKeys), int(kStages), kVariant, kCache>;
 
-// Even a branch around the transform slows down a single warp. Several warps hide it.
+template <Dim kDim, Slabs kSlabs, Keys kKeys, Stages kStages>
+using Fp8Decode = Decode<kDim, kSlabs, kKeys, kStages, Variant::kGeneral, CacheType::kFp8>;
+
+// Even a branch around the transform, or around mixed batches, slows down a single warp. Several
+// warps hide it.
 template <class Run>
-void with_decode_shape(const Problem& problem, Run run) {
+void with_decode_shape(const ForwardParams& params, Run run) {
+  const Problem& problem = params.problem;
   const int dim = widest_dim(problem);
+  // Each warp widens fp8 keys for itself, so they share a block only if all of them have work.
+  if (params.k_scales.data && stacked_rows(params) > 32 && !params.portions.follows) {
+    if (dim <= 64) return run(Fp8Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{6}>{});
+    if (dim <= 128) return run(Fp8Decode<Dim{128}, Slabs{4}, Keys{64}, Stages{4}>{});
+    return run(Fp8Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{5}>{});
+  }
+  if (params.k_scales.data) {
+    if (dim <= 64) return run(Fp8Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{4}>{});
+    if (dim <= 128) return run(Fp8Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}>{});
+    return run(Fp8Decode<Dim{256}, Slabs{1}, Keys{16}, Stages{3}>{});
+  }
   if (dim > kMaxDim)
     return run(Decode<Dim{576}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
-  if (has_tall_groups(problem)) {
+  if (has_tall_groups(params)) {
     if (dim <= 64) return run(Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{3}, Variant::kGeneral>{});
     if (dim <= 128)
       return run(Decode<Dim{128}, Slabs{4}, Keys{32}, Stages{3}, Variant::kGeneral>{});
     return run(Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
   }
-  if (transforms_scores(problem)) {
+  if (transforms_scores(problem) || params.portions.list) {
     if (dim <= 64) return run(Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{3}, Variant::kGeneral>{});
     if (dim <= 128)
       return run(Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}, Variant::kGeneral>{});

@@ -92,9 +92,12 @@ def decode(
     lse: Tensor | None,
     portable: bool,
     faults: Tensor | None,
+    q_offsets: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
 ) -> Tensor:
     out: Tensor = _decode(
         q, k, v, lengths, page_table, scale, window_left, window_right, starts, softcap,
-        alibi_slopes, sinks, lse, portable, faults,
+        alibi_slopes, sinks, lse, portable, faults, q_offsets, k_scale, v_scale,
     )  # fmt: skip
     return out

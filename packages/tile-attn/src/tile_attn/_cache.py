@@ -1,9 +1,11 @@
 """Key-value caches, for the code that cannot read one in place."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tile_attn._call import UNLIMITED, Call
+from tile_attn._call import CACHE, SCALES, UNLIMITED, Call
 from tile_attn._faults import Fault, report
 
 
@@ -20,6 +22,13 @@ def locate(
 def capacity(cache: Tensor, page_table: Tensor | None) -> int:
     """The slots of each row."""
     return cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+
+
+def one_row(call: Call, row: int) -> Call:
+    """Leave a call only the cache of one row."""
+    names = CACHE if call.page_table is not None else (*CACHE, "k", "v")
+    tensors = {name: getattr(call, name) for name in names}
+    return call._replace(**{name: t[row, None] for name, t in tensors.items() if t is not None})
 
 
 def as_dense(call: Call) -> Call:
@@ -51,8 +60,12 @@ def as_dense(call: Call) -> Call:
     if call.page_table is not None:
         real = pages.clamp(0, call.k.shape[0] - 1)
         pages = report(real, used & (real != pages), Fault.PAGES)
-    k, v = (
-        cache[pages, slots].masked_fill(~used[..., None, None], 0) for cache in (call.k, call.v)
-    )
-    mask = used[:, None, None]
-    return call._replace(k=k, v=v, mask=mask, lengths=None, starts=None, page_table=None)
+
+    def read(cache: Tensor, scale: Tensor | None) -> Tensor:
+        rows = cache[pages, slots]
+        rows = rows if scale is None else rows.float() * scale[:, None]
+        return rows.masked_fill(~used[..., None, None], 0)
+
+    k, v = read(call.k, call.k_scale), read(call.v, call.v_scale)
+    unused: dict[str, Any] = dict.fromkeys((*CACHE, *SCALES))
+    return call._replace(k=k, v=v, mask=used[:, None, None], **unused)

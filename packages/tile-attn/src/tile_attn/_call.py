@@ -48,9 +48,13 @@ class Call(NamedTuple):
     q_offsets: Tensor | None = None
     k_offsets: Tensor | None = None
     # k and v are a cache, of which each row of the batch uses the slots from start up to length.
+    # With q_offsets too, the batch is mixed: its rows are the packed sequences.
     lengths: Tensor | None = None
     starts: Tensor | None = None
     page_table: Tensor | None = None
+    # The cache is fp8, and each key head is to be multiplied by its float32 scale.
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
 
 # The output and the log-sum-exp, if `return_lse` asks for that.
@@ -79,11 +83,12 @@ AXES = {
     **dict.fromkeys(("mask", "alibi_slopes"), Axes(batch=0, heads=1)),
     **dict.fromkeys(("lengths", "starts", "page_table"), Axes(batch=0, heads=None)),
     **dict.fromkeys(("q_offsets", "k_offsets", "seed"), Axes(batch=None, heads=None)),
-    "sinks": Axes(batch=None, heads=0),
+    **dict.fromkeys(("sinks", "k_scale", "v_scale"), Axes(batch=None, heads=0)),
 }
 
 PACKING = ("q_offsets", "k_offsets")
 CACHE = ("lengths", "starts", "page_table")
+SCALES = ("k_scale", "v_scale")
 
 
 def features_outside(*served: str) -> tuple[str, ...]:

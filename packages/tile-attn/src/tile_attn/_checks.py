@@ -10,6 +10,7 @@ from torch import Tensor
 from tile_attn._call import UNLIMITED, Call, Options, Window
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FP8 = torch.float8_e4m3fn
 _INT32 = torch.iinfo(torch.int32)
 _INT32_RANGE = (_INT32.min, _INT32.max)
 _WIDEST_WINDOW = 2**62
@@ -18,7 +19,9 @@ _WIDEST_WINDOW = 2**62
 def dense_call(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Call:
     _check_ranks(q, k, v, "batch, length, heads, dim")
     q, k, v = _check_types(q, k, v)
-    batch, dim = _check_shapes(q, k, v)
+    batch, k_batch, dim = _check_shapes(q, k, v)
+    if k_batch != batch:
+        raise _batch_error("k", k_batch, batch)
     return _check_options(q, k, v, options, batch, dim)
 
 
@@ -27,7 +30,7 @@ def packed_call(
 ) -> Call:
     _check_ranks(q, k, v, "tokens, heads, dim")
     q, k, v = _check_types(q[None], k[None], v[None])
-    _, dim = _check_shapes(q, k, v)
+    dim = _check_shapes(q, k, v)[2]
     q_offsets = check_integers("q_offsets", q_offsets, "sequences + 1", q)
     if k_offsets is not None:
         k_offsets = check_integers("k_offsets", k_offsets, "sequences + 1", q)
@@ -53,19 +56,64 @@ def cache_call(
     lengths: Tensor,
     page_table: Tensor | None,
     options: Options,
+    q_offsets: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Call:
     cache_axes = "batch, capacity" if page_table is None else "pages, page size"
-    check_tensor("q", q, "batch, new tokens, heads, dim")
+    if q_offsets is None:
+        check_tensor("q", q, "batch, new tokens, heads, dim")
+    else:
+        check_tensor("q", q, "new tokens, heads, dim")
+        q_offsets = check_integers("q_offsets", q_offsets, "batch + 1", q)
+        q = q[None]
     check_tensor("k_cache", k_cache, cache_axes + ", heads, dim")
     check_tensor("v_cache", v_cache, cache_axes + ", heads, dim")
-    q, k, v = _check_types(q, k_cache, v_cache)
-    batch, dim = _check_shapes(q, k, v, "k_cache", paged=page_table is not None)
-    lengths = check_rows("lengths", lengths, "batch", q)
+    if k_cache.dtype == _FP8:
+        q, k, v = _check_types(q, q, q)[0], k_cache, v_cache
+        k_scale, v_scale = _check_fp8("k", k, k_scale, q), _check_fp8("v", v, v_scale, q)
+    elif k_scale is not None or v_scale is not None:
+        raise TypeError(f"k_scale and v_scale are for a cache of {_FP8}, not of {k_cache.dtype}")
+    else:
+        q, k, v = _check_types(q, k_cache, v_cache)
+    batch, pages, dim = _check_shapes(q, k, v)
+    rows = batch if q_offsets is None else q_offsets.shape[0] - 1
+    if rows < 0:
+        raise ValueError("q_offsets must hold one more entry than there are rows")
+    lengths = check_rows("lengths", lengths, "batch", q, rows)
     if page_table is not None:
-        page_table = check_rows("page_table", page_table, "batch, pages", q)
-        if k.shape[0] == 0:
+        page_table = check_rows("page_table", page_table, "batch, pages", q, rows)
+        if pages == 0:
             raise ValueError("k_cache must hold at least one page")
-    return _check_options(q, k, v, options, batch, dim, lengths=lengths, page_table=page_table)
+    elif pages != rows:
+        raise _batch_error("k_cache", pages, rows)
+    return _check_options(
+        q,
+        k,
+        v,
+        options,
+        rows,
+        dim,
+        q_offsets=q_offsets,
+        lengths=lengths,
+        page_table=page_table,
+        k_scale=k_scale,
+        v_scale=v_scale,
+    )
+
+
+def _check_fp8(letter: str, cache: Tensor, scale: Tensor | None, q: Tensor) -> Tensor:
+    """Return a scale for each key head."""
+    name, kv_heads = f"{letter}_scale", cache.shape[2]
+    check_device(f"{letter}_cache", cache, q)
+    if cache.dtype != _FP8:
+        raise TypeError(f"{letter}_cache is {cache.dtype} but k_cache is {_FP8}")
+    if not isinstance(scale, Tensor) or scale.dtype != torch.float32:
+        raise TypeError(f"an fp8 cache needs {name}, as a float32 tensor")
+    check_device(name, scale, q)
+    if scale.ndim > 1 or (scale.numel() != 1 and scale.numel() != kv_heads):
+        raise ValueError(f"{name} must have the shape [] or [{kv_heads}], not {list(scale.shape)}")
+    return scale.expand(kv_heads)
 
 
 def _check_options(
@@ -134,11 +182,12 @@ def check_integers(name: str, value: Tensor, axes: str, q: Tensor) -> Tensor:
     return value
 
 
-def check_rows(name: str, value: Tensor, axes: str, q: Tensor) -> Tensor:
-    """The same for indices that have a row for each row of the batch."""
+def check_rows(name: str, value: Tensor, axes: str, q: Tensor, rows: int | None = None) -> Tensor:
+    """The same for indices that have a row for each row of the batch, by default that of q."""
+    rows = q.shape[0] if rows is None else rows
     value = check_integers(name, value, axes, q)
-    if value.shape[0] != q.shape[0]:
-        raise _batch_error(name, value.shape[0], q.shape[0])
+    if value.shape[0] != rows:
+        raise _batch_error(name, value.shape[0], rows)
     return value
 
 
@@ -161,10 +210,8 @@ def _check_types(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     return q, k, v
 
 
-def _check_shapes(
-    q: Tensor, k: Tensor, v: Tensor, k_name: str = "k", paged: bool = False
-) -> tuple[int, int]:
-    """Return the batch size and the head dim."""
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
+    """Return the first sizes of q and of k, and the head dim."""
     batch, _, heads, dim = q.shape
     k_batch, keys, kv_heads, k_dim = k.shape
     v_batch, values, v_heads, _ = v.shape
@@ -179,9 +226,7 @@ def _check_shapes(
             f"the {kv_heads} heads of k must divide the {heads} heads of q; "
             "heads are the axis before the last"
         )
-    if k_batch != batch and not paged:
-        raise _batch_error(k_name, k_batch, batch)
-    return batch, dim
+    return batch, k_batch, dim
 
 
 def _autocasts(kind: str) -> bool:

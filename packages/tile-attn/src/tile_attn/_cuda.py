@@ -19,7 +19,7 @@ _SCORE_OPTIONS = ("sinks", "softcap", "alibi_slopes")
 _NOT_IN_FORWARD = _call.features_outside(
     *_SCORE_OPTIONS, "mask", "dropout_p", "seed", *_call.PACKING
 )
-_NOT_IN_DECODE = _call.features_outside(*_SCORE_OPTIONS, *_call.CACHE)
+_NOT_IN_DECODE = _call.features_outside(*_SCORE_OPTIONS, *_call.CACHE, *_call.SCALES, "q_offsets")
 _NO_DECODE_GRADIENT = "the decode kernel computes no gradients"
 _NOT_LATENT = (
     "tile_attn is using its slower torch back end: the kernels take head dims of at most "
@@ -52,6 +52,10 @@ def refusal(call: Call) -> str | None:
         return f"the kernels take float16 and bfloat16, not {q.dtype}"
     decodes = call.lengths is not None
     fits = q.shape[3] <= MAX_DIM and 0 < call.v.shape[3] <= MAX_DIM
+    if call.k_scale is not None and (not fits or q.shape[3] % 16 or call.v.shape[3] % 16):
+        return (
+            f"for an fp8 cache, the kernels take head dims that are multiples of 16 up to {MAX_DIM}"
+        )
     if not fits and not (decodes and _is_latent(call)):
         return f"the kernels take head dims of at most {MAX_DIM}"
     if call.scale < _MIN_SCALE:
@@ -65,7 +69,7 @@ def refusal(call: Call) -> str | None:
         return "the kernels take a boolean mask, not an additive one"
     if call.alibi_slopes is not None and _call.needs_gradient(call.alibi_slopes):
         return "the kernels compute no gradient for alibi_slopes"
-    if decodes and _call.needs_gradient(q, call.k, call.v, call.sinks):
+    if decodes and _call.needs_gradient(q, call.k, call.v, call.sinks, call.k_scale, call.v_scale):
         return _NO_DECODE_GRADIENT
     return None
 
@@ -161,6 +165,9 @@ def _attend(call: Call, lse: Tensor | None, statistics: Tensor | None) -> Tensor
             lse=lse,
             portable=_force_portable,
             faults=_faults.flags_on(call.q.get_device()),
+            q_offsets=_contiguous(call.q_offsets),
+            k_scale=call.k_scale,
+            v_scale=call.v_scale,
         )
     except RuntimeError as error:
         raise _with_its_type(error) from None
@@ -182,7 +189,8 @@ def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
     # An exported call, for one, picks its back end before it is known what needs a gradient.
     if call.lengths is not None:
-        raise RuntimeError(f"{_NO_DECODE_GRADIENT}: pass backend='triton'")
+        other = "triton" if call.q_offsets is None and call.k_scale is None else "torch"
+        raise RuntimeError(f"{_NO_DECODE_GRADIENT}: pass backend={other!r}")
     row_dots = None if call.sinks is None else _ops.empty_lse(call).zero_()
     try:
         q_grad, k_grad, v_grad = _binding.backward(

@@ -17,6 +17,9 @@ def decode(
     lengths: Tensor,
     *,
     page_table: Tensor | None = ...,
+    q_offsets: Tensor | None = ...,
+    k_scale: Tensor | None = ...,
+    v_scale: Tensor | None = ...,
     causal: bool = ...,
     scale: float | None = ...,
     window: Window | None = ...,
@@ -34,6 +37,9 @@ def decode(
     lengths: Tensor,
     *,
     page_table: Tensor | None = ...,
+    q_offsets: Tensor | None = ...,
+    k_scale: Tensor | None = ...,
+    v_scale: Tensor | None = ...,
     causal: bool = ...,
     scale: float | None = ...,
     window: Window | None = ...,
@@ -50,6 +56,9 @@ def decode(
     lengths: Tensor,
     *,
     page_table: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
     window: Window | None = None,
@@ -59,23 +68,30 @@ def decode(
     return_lse: bool = False,
     backend: BackendName | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attend from one or a few new tokens to a cache that already holds their keys and values.
+    """Attend from new tokens to a cache that already holds their keys and values.
 
     Nothing is read on the host, so a CUDA graph can replay the call as the cache grows. On a
-    GPU, a length or page that is out of range therefore makes a later call raise; see
+    GPU, a wrong length, page or offset therefore makes a later call raise; see
     `synchronize`. Slots past a row's length or before its window may hold anything, and so may
     their entries in the page table. The other options are those of `attention`.
 
     Args:
-        q: [batch, new tokens, heads, dim].
+        q: [batch, new tokens, heads, dim], or with q_offsets [new tokens, heads, dim].
         k_cache: [batch, capacity, key heads, dim], or [pages, page size, key heads, dim].
         v_cache: Laid out like k_cache.
         lengths: [batch] integers on q's device: each row's keys, the new tokens included.
         page_table: [batch, pages of a row] integers, for a paged cache. Key j of row i is
             k_cache[page_table[i, j // page size], j % page size].
+        q_offsets: [batch + 1] integers that never decrease, for a batch that mixes decodes and
+            prefills in any order. Row i has the new tokens from q_offsets[i] up to
+            q_offsets[i + 1]. Tokens outside every row are padding, and get zeros.
+        k_scale: One float32 on q's device, or one for each key head, for caches of
+            `torch.float8_e4m3fn`. The keys are k_cache times this. q is not rounded to fp8.
+        v_scale: The same for the values.
 
     Returns:
-        [batch, new tokens, heads, value dim], and the log-sum-exp if asked for.
+        The output, shaped like q but for the value dim, and the log-sum-exp if asked for. That is
+        [batch, heads, new tokens], or with q_offsets [heads, new tokens].
     """
     options = Options(
         causal=causal,
@@ -86,6 +102,10 @@ def decode(
         sinks=sinks,
         return_lse=return_lse,
     )
-    call = _checks.cache_call(q, k_cache, v_cache, lengths, page_table, options)
-    result = _backends.run(call, backend)
-    return result if return_lse else result[0]
+    call = _checks.cache_call(
+        q, k_cache, v_cache, lengths, page_table, options, q_offsets, k_scale, v_scale
+    )
+    out, lse = _backends.run(call, backend)
+    if q_offsets is not None:
+        out, lse = out.squeeze(0), lse.squeeze(0) if return_lse else None
+    return (out, lse) if return_lse else out

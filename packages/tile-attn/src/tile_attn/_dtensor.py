@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tile_attn._call import AXES, Axes, Call, Results
+from tile_attn._call import AXES, SCALES, Axes, Call, Results
 
 
 def run(call: Call, run_locally: Callable[[Call], Results]) -> Results:
@@ -20,6 +20,8 @@ def run(call: Call, run_locally: Callable[[Call], Results]) -> Results:
             continue
         if name in ("k", "v"):
             local[name] = _local_keys(sharding, value, paged=call.page_table is not None)
+        elif name in SCALES:
+            local[name] = _local_keys(sharding, value[None, None], paged=True)[0, 0]
         elif name == "mask":
             broadcast = [None if value.shape[axis] == 1 else axis for axis in (0, 1)]
             local[name] = sharding.local(value, Axes(*broadcast))

@@ -15,17 +15,17 @@ from tile_attn._decode import decode
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _backends.Choice:
     """Say which back end a call would take, without running it.
 
-    The call is to `attention_varlen` if the options hold `q_offsets`, to `decode` if they hold
-    `lengths`, and otherwise to `attention`.
+    The call is to `decode` if the options hold `lengths`, to `attention_varlen` if they hold
+    `q_offsets`, and otherwise to `attention`.
 
     Returns:
         `backend`, its name, and `refusals`, which maps each faster back end to its reason.
     """
     function: Callable[..., object] = attention
-    if "q_offsets" in options:
-        function = attention_varlen
-    elif "lengths" in options:
+    if "lengths" in options:
         function = decode
+    elif "q_offsets" in options:
+        function = attention_varlen
     bound = inspect.signature(function).bind(q, k, v, **options)
     bound.apply_defaults()
     given = bound.arguments
@@ -34,7 +34,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _backends.Choice
     if function is attention_varlen:
         call = _checks.packed_call(q, k, v, given["q_offsets"], given["k_offsets"], shared)
     elif function is decode:
-        call = _checks.cache_call(q, k, v, given["lengths"], given["page_table"], shared)
+        rest = (given[name] for name in ("q_offsets", "k_scale", "v_scale"))
+        call = _checks.cache_call(q, k, v, given["lengths"], given["page_table"], shared, *rest)
     else:
         call = _checks.dense_call(q, k, v, shared)
     return _backends.Choice(*_backends.choose(call, given["backend"]))

@@ -26,9 +26,9 @@ def refusal(call: Call) -> None:
 def run(call: Call) -> tuple[Tensor, Tensor]:
     kind = call.q.device.type
     with contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
-        if call.q_offsets is None or call.k_offsets is None:
+        if call.q_offsets is None:
             return _dense(_cache.as_dense(call))
-        return _packed(call, call.q_offsets, call.k_offsets)
+        return _packed(call, call.q_offsets)
 
 
 def _dense(call: Call, sequence: int = 0) -> tuple[Tensor, Tensor]:
@@ -130,19 +130,26 @@ def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     return weights / total, (peak + total.log()).squeeze(-1)
 
 
-def _packed(call: Call, q_offsets: Tensor, k_offsets: Tensor) -> tuple[Tensor, Tensor]:
+def _packed(call: Call, q_offsets: Tensor) -> tuple[Tensor, Tensor]:
     # One split, as the gradient of each slice would be as large as the whole.
     qs = call.q.split_with_sizes(_segments("q_offsets", q_offsets, call.q.shape[1]), dim=1)
-    k_sizes = _segments("k_offsets", k_offsets, call.k.shape[1])
-    ks, vs = (tensor.split_with_sizes(k_sizes, dim=1) for tensor in (call.k, call.v))
+    if call.k_offsets is not None:
+        k_sizes = _segments("k_offsets", call.k_offsets, call.k.shape[1])
+        ks, vs = (tensor.split_with_sizes(k_sizes, dim=1) for tensor in (call.k, call.v))
     slopes = call.alibi_slopes
     outs, lses = [], []
-    for segment, (q, k, v) in enumerate(zip(qs, ks, vs, strict=True)):
-        if 0 < segment < len(qs) - 1:
+    for segment, q in enumerate(qs):
+        # Queries before the first sequence and after the last see no keys.
+        if segment in (0, len(qs) - 1) or (call.k_offsets is None and q.shape[1] == 0):
+            k, v = (t[:0, :0].reshape(1, 0, *t.shape[2:]) for t in (call.k, call.v))
+            sequence = call._replace(q=q, k=k, v=v, alibi_slopes=None, sinks=None)
+        else:
             own_slopes = None if slopes is None else slopes[segment - 1, None]
-            sequence = call._replace(q=q, k=k, v=v, alibi_slopes=own_slopes)
-        else:  # Queries before the first sequence and after the last see no keys.
-            sequence = call._replace(q=q, k=k[:, :0], v=v[:, :0], alibi_slopes=None, sinks=None)
+            sequence = call._replace(q=q, alibi_slopes=own_slopes)
+            if call.k_offsets is None:
+                sequence = _cache.as_dense(_cache.one_row(sequence, segment - 1))
+            else:
+                sequence = sequence._replace(k=ks[segment], v=vs[segment])
         out, lse = _dense(sequence, max(segment - 1, 0))
         outs.append(out)
         lses.append(lse)

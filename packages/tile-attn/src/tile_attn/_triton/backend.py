@@ -31,6 +31,8 @@ def refusal(call: Call) -> str | None:
     feature = _call.first_used(call, _NOT_SERVED)
     if feature is not None:
         return f"the Triton kernels take no {feature}"
+    if call.lengths is not None and call.q_offsets is not None:
+        return "the Triton kernels take no q_offsets with a cache"
     if _call.needs_gradient(call.alibi_slopes):
         return "the Triton kernels compute no gradient for alibi_slopes"
     if _call.needs_gradient(call.mask) and _call.is_deterministic(call):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tile_attn import _backends, _cache, _checks
+from tile_attn import _backends, _cache, _checks, _cuda
 from tile_attn._call import Call, Options
 from tile_attn.compat import _passes
 
@@ -98,8 +98,9 @@ def flash_attn_varlen_func(
     """flash-attn 2's function of this name.
 
     The longest lengths only give the size of the weights that `return_attn_probs` asks for. With a
-    `block_table`, k and v are [pages, page size, key heads, dim]. The keys in use are then copied,
-    and their count is read on the host.
+    `block_table`, k and v are [pages, page size, key heads, dim]. The CUDA kernels read those in
+    place, as `decode` does. With dropout, with gradients or on another back end, the keys in use
+    are copied, and their count is read on the host.
     """
     options = translate_options(
         softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
@@ -223,16 +224,20 @@ def varlen_call(
         )
     k_offsets = _checks.check_integers("cu_seqlens_k", k_offsets, "sequences + 1", q)
     lengths = k_offsets.diff()
+    starts = None if starts is None else _check_bounds("leftpad_k", starts, len(lengths), q)
+    ends = lengths if ends is None else _check_bounds("seqused_k", ends, len(lengths), q)
+    if table is not None:
+        table = _checks.check_integers("block_table", table, "sequences, pages", q)
+        if len(table) == len(lengths) and len(k) > 0:
+            call = _checks.cache_call(q, k, v, ends, table, options, q_offsets)
+            call = call._replace(starts=starts)
+            if _cuda.refusal(call) is None:
+                return call
     starts = torch.zeros_like(lengths) if starts is None else starts
-    ends = lengths if ends is None else ends
-    for name, bounds in (("leftpad_k", starts), ("seqused_k", ends)):
-        if _checks.check_integers(name, bounds, "sequences", q).shape != lengths.shape:
-            raise ValueError(f"{name} must hold {len(lengths)} entries, not {len(bounds)}")
     if table is None:
         fits = (k_offsets[:-1] >= 0) & (k_offsets[:-1] + ends <= len(k))
         room = f"k holds {len(k)} keys"
     else:
-        table = _checks.check_integers("block_table", table, "sequences, pages", q)
         capacity = _cache.capacity(k, table)
         fits = (ends <= capacity) & (len(table) == len(lengths))
         room = f"block_table holds {len(table)} sequences of up to {capacity} keys"
@@ -251,6 +256,13 @@ def varlen_call(
         if ((index[0] < 0) | (index[0] >= len(k))).any():
             raise ValueError(f"the pages in use in block_table must lie from 0 to {len(k) - 1}")
     return _checks.packed_call(q, k[index], v[index], q_offsets, offsets, options)
+
+
+def _check_bounds(name: str, bounds: Tensor, sequences: int, q: Tensor) -> Tensor:
+    bounds = _checks.check_integers(name, bounds, "sequences", q)
+    if len(bounds) != sequences:
+        raise ValueError(f"{name} must hold {sequences} entries, not {len(bounds)}")
+    return bounds
 
 
 def _unstack(name: str, stacked: Tensor, axes: str) -> tuple[Tensor, ...]:
