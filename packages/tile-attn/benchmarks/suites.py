@@ -1,7 +1,5 @@
 """What is measured. Each suite returns one table."""
 
-import math
-import random
 import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,7 +8,8 @@ from operator import truediv
 from typing import NamedTuple
 
 import torch
-from timing import Work, device_seconds, host_seconds
+from steps import GROUPED, LATENT_DIM, MIXED, Step, decodes, log_normal
+from timing import Work, captured, device_seconds, host_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -110,8 +109,6 @@ DETERMINISTIC = [
     (4, 2048, 32, 8, 128, "causal as a mask"),
 ]
 PACKED_LENGTHS = [5000, 37, 2900, 811, 1500, 129, 4096, 640, 1271]
-TABLE_TOKENS = 32768  # A server's page table has room for its longest request in every row.
-LATENT_DIM, LATENT_V_DIM = 576, 512
 
 
 def sdpa(peer: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False):
@@ -127,9 +124,14 @@ def forward_pass(function: Callable[..., torch.Tensor], inputs: list[torch.Tenso
     return partial(function, *inputs)
 
 
-def backward_pass(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> Work:
+def backward_pass(
+    function: Callable[..., torch.Tensor],
+    inputs: list[torch.Tensor],
+    upstream: torch.Tensor | None = None,
+) -> Work:
     out = function(*(t.requires_grad_() for t in inputs))
-    return partial(torch.autograd.grad, out, inputs, torch.randn_like(out), retain_graph=True)
+    upstream = torch.randn_like(out) if upstream is None else upstream
+    return partial(torch.autograd.grad, out, inputs, upstream, retain_graph=True)
 
 
 def rates(title: str, cases: Iterable[Case], peers: list[str], backward: bool = False) -> Table:
@@ -278,27 +280,9 @@ def deterministic() -> Table:
     return Table("Deterministic backward", "ms", ["Deterministic", "Default"], rows, 3)
 
 
-def log_normal(rows: int, median: int) -> list[int]:
-    draw = partial(random.Random(0).lognormvariate, math.log(median), 1)
-    return [min(math.ceil(draw()), TABLE_TOKENS) for _ in range(rows)]
-
-
-def paged_decode(lengths: list[int], width: int, heads: int, kv_heads: int, dim: int) -> Work:
-    """One new token for each row, from shuffled pages, with a table of `width` tokens."""
-    randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    page_size = 64 if dim == LATENT_DIM else 16
-    counts = torch.tensor(lengths, device="cuda", dtype=torch.int32)
-    used = torch.arange(0, width, page_size, device="cuda") < counts[:, None]
-    pages = torch.randperm(int(used.sum()), device="cuda", dtype=torch.int32)
-    table = torch.zeros_like(used, dtype=torch.int32).masked_scatter(used, pages)
-    q, k = randn(len(lengths), 1, heads, dim), randn(len(pages), page_size, kv_heads, dim)
-    v = k[..., :LATENT_V_DIM] if dim == LATENT_DIM else torch.randn_like(k)
-    return partial(tile_attn.decode, q, k, v, counts, page_table=table, backend="cuda")
-
-
 def serving() -> Table:
     """A server's lengths and table, beside as many keys in equal rows with a table that fits."""
-    grouped, latent = (32, 8, 128), (128, 1, LATENT_DIM)
+    grouped, latent = GROUPED, (128, 1, LATENT_DIM)
     cases = [
         ("64 rows of 4096", [4096] * 64, grouped),
         ("63 rows of 1000 and one of 32000", [1000] * 63 + [32000], grouped),
@@ -313,11 +297,44 @@ def serving() -> Table:
     for name, lengths, shape in cases:
         mean = sum(lengths) // len(lengths)
         rivals = [
-            paged_decode(lengths, TABLE_TOKENS, *shape),
-            paged_decode([mean] * len(lengths), mean, *shape),
+            Step.of(decodes(lengths), shape).dense(),
+            Step.of(decodes([mean] * len(lengths)), shape, width=mean).dense(),
         ]
         rows["{}, {}/{}, {}".format(name, *shape)] = [1e3 * time for time in device_seconds(rivals)]
     return Table("Decode, as a server calls it", "ms", ["Wide table", "Even and tight"], rows, 3)
+
+
+def mixed() -> Table:
+    """One call, beside one for the decodes and one for the prefills."""
+
+    def in_turn(calls: list[Work]) -> list[object]:
+        return [call() for call in calls]
+
+    rows = {}
+    for name, (few, many) in MIXED.items():
+        apart = [Step.of(part).dense() for part in (few, many) if part]
+        rivals = [captured(Step.of(few + many).mixed()), captured(partial(in_turn, apart))]
+        rows[name] = [1e3 * time for time in device_seconds(rivals)]
+    return Table("Decodes and prefills in one batch", "ms", ["One call", "Apart"], rows, 3)
+
+
+def fp8() -> Table:
+    even = decodes([4096] * 64)
+    cases = [
+        ("64 rows of 4096", even, GROUPED),
+        ("64 rows of 4096", even, (64, 8, 64)),
+        ("64 rows of 4096", even, (16, 8, 256)),
+        ("64 log-normal rows", decodes(log_normal(64, 2000)), GROUPED),
+        ("1 row of 32768", decodes([32768]), GROUPED),
+        ("64 rows of 4096 with 8 new tokens", decodes([4096] * 64, 8), GROUPED),
+        ("4 rows of 8192 with 512 new tokens", decodes([8192] * 4, 512), GROUPED),
+    ]
+    rows = {}
+    for name, lengths, shape in cases:
+        step = Step.of(lengths, shape)
+        rivals = [captured(each.dense()) for each in (step, step.in_fp8())]
+        rows["{}, {}/{}, {}".format(name, *shape)] = [1e3 * time for time in device_seconds(rivals)]
+    return Table("Decode from an fp8 cache", "ms", ["bf16", "fp8"], rows, 3)
 
 
 def host() -> Table:
@@ -382,6 +399,8 @@ SUITES = {
     "decode": decode,
     "paged": paged,
     "serving": serving,
+    "mixed": mixed,
+    "fp8": fp8,
     "few-queries": few_queries,
     "host": host,
     "memory": memory,

@@ -26,6 +26,20 @@ def setup() -> str:
     )
 
 
+def captured(work: Work) -> Work:
+    """The same work, replayed from a CUDA graph."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def replay(holds_the_inputs: Work = work) -> object:
+        graph.replay()
+        return result
+
+    return replay
+
+
 def _device_seconds(
     work: Work, repeats: int, flush: torch.Tensor, head_start: float
 ) -> list[float]:
