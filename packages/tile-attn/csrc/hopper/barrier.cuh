@@ -21,11 +21,11 @@ struct Barrier {
   }
 
   // Arrives once for a whole warp. A branch here would make ptxas doubt that the warp is converged.
-  TILE_DEVICE void arrive_as_warp(bool wanted = true) const {
+  TILE_DEVICE void arrive_as_warp() const {
     asm volatile(
         "{ .reg .pred first; setp.eq.s32 first, %1, 0;\n"
         "@first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address),
-        "r"(lane_index() + !wanted)
+        "r"(lane_index())
         : "memory");
   }
 

@@ -64,7 +64,8 @@ class LatentBlock {
       shared_.key_ring().await_full(block);
       start_scores(scores, queries, block);
       // The previous block's weights go out only now, so that their product hides this softmax.
-      shared_.weight_ring().full(block + kStages - 1).arrive_as_warp(block > 0);
+      if (block > 0) shared_.weight_ring().full(block - 1).arrive();
+      shared_.weight_ring().await_empty(block);
       await_product<0>(scores);
       seen.hide_the_rest(scores, first_key + block * kKeys);
       const RowValues correction = softmax.absorb(scores, args.params.problem.scale_log2);
@@ -74,14 +75,14 @@ class LatentBlock {
           corrections(block)[row_of_half(half)] = correction.of[half];
       }
       share_rows(shared_.last_panel(block), first_row(), narrow<Element>(scores));
-      shared_.weight_ring().full(block).arrive_as_warp(block == blocks_ - 1);
     }
+    if (blocks_ > 0) shared_.weight_ring().full(blocks_ - 1).arrive();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowSum sum = softmax.row_sum(half);
       if (lane_column() == 0) shared_.sums[first_row() + row_of_half(half)] = sum;
     }
-    named_arrive(kSummed, Shape::kThreads);
+    named_sync(kSummed, Shape::kThreads);
   }
 
   // These warps also load the keys.
@@ -102,6 +103,7 @@ class LatentBlock {
       shared_.weight_ring().await_full(block);
       const RowValues correction{
           {corrections(block)[row_of_half(0)], corrections(block)[row_of_half(1)]}};
+      shared_.weight_ring().empty(block).arrive();
       if (changes_any_row(correction)) out.scale_rows(correction);
       start_product<Element, Into::kAdd>(
           out, over_columns(shared_.last_panel(block)),
@@ -219,7 +221,7 @@ __global__ void __launch_bounds__(LatentShape::kThreads, 1)
     prefetch_map(args.k);
     shared.tile = tile;
     shared.key_ring().init(LatentShape::KeyTile::kPanels, 8);
-    shared.weight_ring().init(4, 1);
+    shared.weight_ring().init(kWarpgroupThreads, 2 * kWarpgroupThreads);
   }
   publish_barriers();
   if (warp == 4) tile.check(args.decode);

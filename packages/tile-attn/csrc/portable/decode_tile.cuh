@@ -19,14 +19,6 @@ struct DecodeTile {
   template <class Shape>
   TILE_DEVICE bool locate(const DecodeArguments& args) {
     const Problem& problem = args.params.problem;
-    const Portions& portions = args.params.portions;
-    // A spare block keeps the second kernel of a mixed batch from ending before the first.
-    if (portions.follows && blockIdx.x == gridDim.x - 1) {
-      await_previous_kernel();
-      return false;
-    }
-    if (portions.list && !portions.follows) await_portions();
-
     // Neighbouring blocks read neighbouring memory: the same keys of the same or the next head.
     int index = blockIdx.x;
     const auto take = [&](int count) {
@@ -36,6 +28,15 @@ struct DecodeTile {
     };
     first_row = take(args.row_tiles) * Shape::kRows;
     kv_head = take(problem.kv_heads);
+
+    const Portions& portions = args.params.portions;
+    // A spare block keeps the second kernel of a mixed batch from ending before the first.
+    if (portions.follows && blockIdx.x == gridDim.x - 1) {
+      await_previous_kernel();
+      return false;
+    }
+    if (portions.list && !portions.follows) await_portions();
+
     split = split_in(args, index);
     if (split.is_idle()) return false;
     if (args.pooled && split.index + kv_head + first_row + threadIdx.x == 0) {

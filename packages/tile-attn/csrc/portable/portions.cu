@@ -31,8 +31,8 @@ TILE_DEVICE float work_of(const Problem& problem, const Portion& row, int kind, 
 // Prefills get their share of the multiprocessors, and enough more that none has a tile too many.
 TILE_DEVICE int prefill_blocks(int tiles, float decode_work, float prefill_work,
                                int multiprocessors) {
-  // A very small share would gain nothing, and hinge on the estimate.
-  constexpr float kMostDelay = 2.5f;
+  // A smaller share gains little more, and can cost the decodes a wave.
+  constexpr float kMostDelay = 1.7f;
   if (tiles == 0) return 0;
   const float each = fminf(1.f + decode_work / prefill_work, kMostDelay) * tiles / multiprocessors;
   return ceil_div(tiles, clamp(static_cast<int>(each), 1, tiles));
