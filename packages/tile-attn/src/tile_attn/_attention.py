@@ -89,18 +89,11 @@ def attention(
     Returns:
         A contiguous [batch, queries, heads, value dim] tensor, and the log-sum-exp if asked for.
     """
+    # By keyword, this would take 2% of a small call's time on the host.
     options = Options(
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        mask=mask,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        return_lse=return_lse,
-    )
+        causal, scale, window, softcap, alibi_slopes, sinks, mask, dropout_p, deterministic,
+        return_lse,
+    )  # fmt: skip
     result = _backends.run(_checks.dense_call(q, k, v, options), backend)
     return result if return_lse else result[0]
 

@@ -93,15 +93,7 @@ def decode(
         The output, shaped like q but for the value dim, and the log-sum-exp if asked for. That is
         [batch, heads, new tokens], or with q_offsets [heads, new tokens].
     """
-    options = Options(
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        return_lse=return_lse,
-    )
+    options = Options(causal, scale, window, softcap, alibi_slopes, sinks, return_lse=return_lse)
     call = _checks.cache_call(
         q, k_cache, v_cache, lengths, page_table, options, q_offsets, k_scale, v_scale
     )
