@@ -53,7 +53,7 @@ def test_a_file_for_one_gpu_keeps_it_and_the_driver_needs_a_waiver(sample_projec
         'message(STATUS "This project does not need torch.")\n',
     )
     refused = build(project, gpus="8.0;9.0", expect=1)
-    assert "[driver-link]" in refused.error
+    assert "[driver-link/needed]" in refused.error
     assert "--set links-driver=" in refused.error
     built = build(project, "--set", "links-driver=it starts the driver", gpus="8.0;9.0")
     assert code_by_source(built.facts) == {

@@ -179,7 +179,7 @@ def test_a_build_for_the_cpu_only_fails_the_gate(build, copy):
 def test_a_wheel_over_its_budget_fails_the_gate(build, copy):
     with (copy / "matrix.yaml").open("a") as matrix:
         matrix.write("size: {all: 10 kB}\n")
-    assert "[size]" in build(copy, "--variant", "all", expect=1)[WHOLE]["error"]
+    assert "[size/over]" in build(copy, "--variant", "all", expect=1)[WHOLE]["error"]
 
 
 def test_a_source_missing_from_the_sdist_is_named(build, copy):
