@@ -200,5 +200,5 @@ def test_a_released_site_and_lock_carry_the_next_release(
     entries = json.loads((project / "site" / CATALOG).read_bytes())["wheels"]
     assert len(entries) == 10
     assert_holds(entries[:5], old_catalog["wheels"])
-    assert len(old_files) == 10
+    assert len(old_files) == 2 * (5 + len(old_catalog.get("auto", ())))
     assert {path: path.read_bytes() for path in old_files} == old_files
