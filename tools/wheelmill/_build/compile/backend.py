@@ -174,7 +174,7 @@ class Backend:
 
         try:
             # The backend's warnings are relayed as ours, and would break up the progress lines.
-            with ignoring(BuildBackendWarning, module=""):
+            with ignoring(BuildBackendWarning, module=""), ignoring(module=r"build\."):
                 yield ProjectBuilder(source, str(venv.python), runner)
         except BuildBackendException as error:
             if isinstance(error.exception, StepError):
