@@ -32,9 +32,10 @@ from wheelmill._toolchain.toolbox import linux_host
 _MOUNTED_AREAS = ("toolchains", "torch-sdk", "envs")
 # These name files of the host's. The image has its own certificates.
 _HOST_FILES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "_CA_BUNDLE")
+_HOOK = f"python -I /project/{Path(container_hook.__file__).name}"
 _OPTIONS = {
-    "before-build": "python -I /project/hooks.py enter",
-    "repair-wheel-command": "python -I /project/hooks.py leave && mv {wheel} {dest_dir}",
+    "before-build": f"{_HOOK} enter",
+    "repair-wheel-command": f"{_HOOK} leave && mv {{wheel}} {{dest_dir}}",
 }
 SETTING = "CIBW_CONTAINER_ENGINE"
 _PROGRAMS = ("docker", "podman")
