@@ -41,6 +41,7 @@ _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 _FILE_NAME = re.compile(r"\.(whl|zip|gz|dll|pyd|so)(\.\d+)*$")
 _DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE, VARIANT_FILE)
 _MAX_DIST_INFO_FILE_SIZE = 64 << 20
+_LEAST_TO_HAND_OVER = 400_000  # less text is parsed sooner than a process starts
 _RECORD_ALGORITHMS = frozenset(
     name for name in hashlib.algorithms_guaranteed if not name.startswith(("shake", "md5", "sha1"))
 )
@@ -158,7 +159,10 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
 
     files, contents, unpacked = {}, [], UnpackedSize(members)
     with ThreadPoolExecutor(max_workers=1) as helper, closing(PythonSources(ahead)) as python:
-        for member in members:
+        # Python goes first, so that it is parsed while the libraries are unpacked.
+        for member in sorted(members, key=lambda member: not member.path.endswith(".py")):
+            if not member.path.endswith(".py"):
+                python.hand_over(_LEAST_TO_HAND_OVER)
             algorithm = listed.get(member.path, ("", ""))[0].partition("=")[0]
             digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
             with _blamed_on(member):
@@ -181,7 +185,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
         name=printable(name),
         kind=kind,
         size=sum(member.size for member in members),
-        files=files,
+        files={member.path: files[member.path] for member in members},
         libraries=libraries,
         loose_code=tuple(file for file in loose.values() if file.path not in tritons),
         triton=triton,

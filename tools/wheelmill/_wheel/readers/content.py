@@ -98,7 +98,8 @@ def read_content(
     head = next(chunks)
     if is_loose_code(member.path, head):
         with seekable(member, chain([head], chunks)) as file:
-            size.count(member, file)
+            if not head.startswith(_ELF):  # nothing in a cubin is unpacked
+                size.count(member, file)
             return read_loose_code(member.path, file)
     if is_manifest(member.path) and member.size <= _MAX_MANIFEST_SIZE:
         return read_manifest(member.path, b"".join([head, *chunks]))

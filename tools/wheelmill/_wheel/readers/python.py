@@ -62,7 +62,10 @@ class PythonSources:
         self._packed[path] = lz4.block.compress(text)
         self._batch.append(path)
         self._batch_size += len(text)
-        if self._ahead and self._batch_size > _BATCH_SIZE:
+        self.hand_over(_BATCH_SIZE)
+
+    def hand_over(self, least: int) -> None:
+        if self._ahead and self._batch_size > least:
             job = self._threads.submit(copy_context().run, self._ask_apart, self._batch)
             self._answers.append(job)
             self._batch, self._batch_size = [], 0
