@@ -49,7 +49,7 @@ class Actions:
     secrets: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
     programs: dict = field(default_factory=dict)  # shell scripts, in place of those on PATH
-    # act gives every cell of a matrix the runner of the first, so others must be left out.
+    # act gives every cell of a matrix the runner of whichever starts first, so leave others out.
     systems: tuple = ("linux-x86_64",)
     runs: list = field(default_factory=list)
 
@@ -123,7 +123,8 @@ class Actions:
         command = [self.act, event, "--workflows", workflow, "--eventpath", "event.json", "--json"]
         command += ["--no-cache-server", "--action-offline-mode", "--no-skip-checkout"]
         command += ["--action-cache-path", run.folder / "machines", "--concurrent-jobs", "1"]
-        command += [f"--platform={runner}=-self-hosted" for runner in ("ubuntu-24.04", OUR_RUNNER)]
+        runners = ("ubuntu-24.04", "windows-latest", OUR_RUNNER)
+        command += [f"--platform={runner}=-self-hosted" for runner in runners]
         command += [f"--local-repository={a}={_write_action(a, run.folder)}" for a in actions]
         command += [f"--matrix=system:{system}" for system in self.systems]
         secrets = {"GITHUB_TOKEN": TOKEN, **self.secrets}
