@@ -176,5 +176,7 @@ def paginate(k, v, page_size):
     """Scatter a contiguous cache over shuffled pages."""
     batch, capacity = k.shape[:2]
     table = torch.randperm(batch * capacity // page_size, device=k.device)
-    pages = (t.reshape(-1, page_size, *t.shape[2:])[table.argsort()] for t in (k, v))
-    return *pages, table.view(batch, -1)
+    # torch 2.9 cannot index fp8 on the CPU.
+    plain = (t.view(torch.uint8) if t.element_size() == 1 else t for t in (k, v))
+    pages = (t.reshape(-1, page_size, *t.shape[2:])[table.argsort()] for t in plain)
+    return *(t.view(k.dtype) if t.dtype == torch.uint8 else t for t in pages), table.view(batch, -1)

@@ -61,11 +61,14 @@ def as_dense(call: Call) -> Call:
         real = pages.clamp(0, call.k.shape[0] - 1)
         pages = report(real, used & (real != pages), Fault.PAGES)
 
-    def read(cache: Tensor, scale: Tensor | None) -> Tensor:
-        rows = cache[pages, slots]
-        rows = rows if scale is None else rows.float() * scale[:, None]
-        return rows.masked_fill(~used[..., None, None], 0)
-
-    k, v = read(call.k, call.k_scale), read(call.v, call.v_scale)
+    k, v = _read(call.k, call.k_scale, pages, slots), _read(call.v, call.v_scale, pages, slots)
+    k, v = (rows.masked_fill(~used[..., None, None], 0) for rows in (k, v))
     unused: dict[str, Any] = dict.fromkeys((*CACHE, *SCALES))
     return call._replace(k=k, v=v, mask=used[:, None, None], **unused)
+
+
+def _read(cache: Tensor, scale: Tensor | None, pages: Tensor, slots: Tensor) -> Tensor:
+    if scale is None:
+        return cache[pages, slots]
+    # As bytes, since torch 2.9 cannot index fp8 on the CPU.
+    return cache.view(torch.uint8)[pages, slots].view(cache.dtype).float() * scale[:, None]
