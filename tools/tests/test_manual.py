@@ -117,7 +117,7 @@ def test_the_schema_takes_the_short_forms_that_wheelmill_does(lines):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("packages: .\ncuda: 12.8", "'gpus' is a required property"),
+        ("packages: .\ngpus: 8.0", "'cuda' is a required property"),
         (SMALLEST + "platform: linux-x86_64", "'platform' was unexpected"),
         (SMALLEST + "engine: docker", "'docker' is not one of"),
         (SMALLEST + "tests: [{pyton: 3.12}]", "'pyton' was unexpected"),

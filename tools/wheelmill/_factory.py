@@ -45,9 +45,16 @@ class Project:
 
     @classmethod
     @public
-    def open(cls, matrix: AnyPath = "matrix.yaml", *, reporter: Reporter | None = None) -> Self:
-        """The project that a matrix describes."""
-        return cls(partial(open_matrix, load_matrix(Path(matrix)).document.path), reporter)
+    def open(
+        cls,
+        matrix: AnyPath = "matrix.yaml",
+        *,
+        ref: str | None = None,
+        reporter: Reporter | None = None,
+    ) -> Self:
+        """The project that a matrix describes. `ref` is a tag to take its own packages from."""
+        file = load_matrix(Path(matrix)).document.path
+        return cls(partial(open_matrix, file, ref=ref or None), reporter)
 
     @classmethod
     @public

@@ -16,7 +16,7 @@ import nox
 from wheelmill._base.errors import InputError
 from wheelmill._base.units import split_words
 from wheelmill._project.document import read_document
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import Cuda, cuda_label, cuda_text, parse_cuda_or_cpu
 
 __all__ = ["add_sessions"]
 _WITHOUT_MATRIX = ("index", "confirm")
@@ -56,7 +56,8 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
     register("plan", "Show every wheel that the matrix implies.", runs("plan"))
     for cuda in _cuda_versions(Path(matrix)):
         summary = f"Build and verify the CUDA {cuda} wheels. For one: -- --variant GROUP"
-        register(f"build-{cuda.label}", summary, runs("build", "--cuda", str(cuda)))
+        summary = summary if cuda else "Build and verify the wheels that need no CUDA."
+        register(f"build-{cuda_label(cuda)}", summary, runs("build", "--cuda", cuda_text(cuda)))
     summary = "Build the sdist, the pure wheel and the default variant."
     register("build-pypi", summary, runs("build", "--pypi"))
     register("test-wheels", "Install each wheel in dist/ and test it.", runs("test"))
@@ -67,7 +68,7 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
     register("confirm-index", "Check that the deployed index is being served.", runs("confirm"))
 
 
-def _cuda_versions(matrix: Path) -> list[Cuda]:
+def _cuda_versions(matrix: Path) -> list[Cuda | None]:
     """Only the names are read here. wheelmill itself judges the matrix when a session runs."""
     try:
         document = read_document(matrix)
@@ -76,7 +77,7 @@ def _cuda_versions(matrix: Path) -> list[Cuda]:
             message = "List the CUDA versions, like `cuda: [12.8, 13.0]`."
             raise document.error("missing-key", ("cuda",), message)
         try:
-            return list(dict.fromkeys(Cuda.parse(str(version)) for version in versions))
+            return list(dict.fromkeys(parse_cuda_or_cpu(str(version)) for version in versions))
         except InputError as error:
             raise document.error(error.code, ("cuda",), str(error)) from None
     except InputError as error:

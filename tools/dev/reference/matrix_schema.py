@@ -95,6 +95,7 @@ class _Writer:
         properties = {}
         for name, shape in named.items():
             key = f"{path}.{name}".lstrip(".")
+            key = key.replace("packages.for-cuda.", "packages.")  # which takes the same keys
             if key not in self._meanings:
                 raise SystemExit(f"The key {key} has no row in the manual. Add one.")
             self.keys.add(key)

@@ -28,7 +28,7 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, empty_folder, sha256_file
 from wheelmill._cli.flags import add_project_flags, open_chosen
 from wheelmill._plan.selection import Selection
-from wheelmill._plan.variant import CudaVariant
+from wheelmill._plan.variant import CompiledVariant
 from wheelmill._project.pyproject import check_placeholders, fill_placeholders
 from wheelmill._targets.gpus import for_cmake, for_torch, nvcc_code, parse_targets
 from wheelmill._targets.platform import Platform
@@ -47,7 +47,7 @@ UNEXPLAINED, NO_WHEEL = 1, 2
 class PlainBuild:
     """wheelmill installs the tools and fetches the sources, and has no other part in it."""
 
-    variant: CudaVariant
+    variant: CompiledVariant
     toolbox: Toolbox
     switches: Mapping[str, str]  # what a maintainer would set by hand
 
@@ -254,7 +254,7 @@ def _run(args: argparse.Namespace, for_wheelmill: Sequence[str]) -> dict[Path, R
         plan = project.plan(targets=targets)
         chosen = selection.variants(plan, Platform.host(), toolbox.reporter)
         for variant in [v for v in chosen if not v.package.declared.pure] or chosen:
-            if not isinstance(variant, CudaVariant):
+            if not isinstance(variant, CompiledVariant):
                 raise InputError(
                     "bad-usage", "The pure wheel has nothing compiled. Choose a group of GPUs."
                 )

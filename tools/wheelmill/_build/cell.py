@@ -27,7 +27,7 @@ from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.slicing.rewrite import why_code_is_unreadable
 from wheelmill._build.sources.sdist import Sdist, check_version, wheel_difference
 from wheelmill._build.triton import with_triton_kernels
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._project.snapshot import Snapshot
 from wheelmill._targets.gpus import Target, format_targets
 from wheelmill._toolchain.lockfile import Pin
@@ -116,7 +116,7 @@ class Cell:
         check_version(repaired.wheel, variant, files)
         if may_be_unfit:
             self._judge_sdist(variant, repaired)
-        if isinstance(variant, CudaVariant) and variant.has_triton:
+        if isinstance(variant, CompiledVariant) and variant.has_triton:
             wheel = with_triton_kernels(
                 repaired.wheel, variant, sdist.tree, self._toolbox, sdist.is_clean
             )
@@ -143,7 +143,7 @@ class Cell:
 
     def _judge_sdist(self, variant: Variant, repaired: Repaired) -> None:
         """Say so if the sdist would not give the wheel that the tree gave."""
-        sdist, is_pure = self._sdist, not isinstance(variant, CudaVariant)
+        sdist, is_pure = self._sdist, not isinstance(variant, CompiledVariant)
         if reason := sdist.lacks(repaired.journal.project_files, repaired.wheel):
             sdist.mark_unfit(reason)
             text = f"Built from the project's own files. {_unfit(reason)}"

@@ -1,7 +1,7 @@
 """A project as one call has read it: from its matrix, or from the one that a source stands for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class OpenProject:
     is_adhoc: bool = False
     # The matrix and the lock, as they were when read. They must belong with the sources.
     read_from: Mapping[Path, object] = field(default_factory=dict)
+    ref: str | None = None  # the tag that its own packages are taken from
 
     @property
     def dist(self) -> Path:
@@ -58,7 +59,7 @@ class OpenProject:
         )
         for note in plan.notes:
             self.toolbox.reporter.note(note)
-        return plan
+        return replace(plan, ref=self.ref)
 
     def _plan_of_snapshots(
         self, dist: Path, nightly: bool, targets: tuple[Target, ...] | None
@@ -112,12 +113,14 @@ class OpenProject:
             return pins.refresh([*sources, *needs.of_plan(plan, host)], host.conda_subdir, upgrade)
 
 
-def open_matrix(file: Path, reporter: Reporter, folder: Path = Path()) -> OpenProject:
+def open_matrix(
+    file: Path, reporter: Reporter, folder: Path = Path(), ref: str | None = None
+) -> OpenProject:
     file = folder / file
     read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
     matrix = load_matrix(file)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
-    return OpenProject(matrix, Toolbox(settings, lock, reporter), read_from=read_from)
+    return OpenProject(matrix, Toolbox(settings, lock, reporter), read_from=read_from, ref=ref)
 
 
 def open_source(

@@ -18,7 +18,7 @@ from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, importable_torch, job_count, work_folder
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.sources.sdist import lay_out
-from wheelmill._plan.variant import CudaVariant
+from wheelmill._plan.variant import CompiledVariant
 from wheelmill._project.snapshot import Snapshot
 from wheelmill._targets.gpus import (
     MODEL_OF,
@@ -150,7 +150,7 @@ class Shipment:
 
 
 def with_triton_kernels(
-    wheel: Path, variant: CudaVariant, tree: Snapshot, toolbox: Toolbox, is_clean: bool
+    wheel: Path, variant: CompiledVariant, tree: Snapshot, toolbox: Toolbox, is_clean: bool
 ) -> Path:
     """`tree` has the script, which an sdist need not hold."""
     declared = variant.package.declared
@@ -185,7 +185,7 @@ def _unpinned_dependencies(wheel: Path, pins: Sequence[Pin]) -> list[str]:
 
 class _Script:
     def __init__(
-        self, variant: CudaVariant, backend: Backend, venv: Venv, wheel: Path, tools: str
+        self, variant: CompiledVariant, backend: Backend, venv: Venv, wheel: Path, tools: str
     ) -> None:
         assert variant.package.declared.triton
         self._declared, self._variant = variant.package.declared.triton, variant

@@ -29,7 +29,7 @@ def plan(parser: argparse.ArgumentParser) -> None:
 
 
 def _plan(args: argparse.Namespace) -> wheelmill.Result:
-    result = open_matrix(args.matrix).plan(nightly=args.nightly)
+    result = open_matrix(args).plan(nightly=args.nightly)
     rows = [(each.wheel, each.gpus or "none", each.session) for each in result.variants]
     rows += [(sdist, "none", "build-pypi") for sdist in result.sdists]
     print_table(("File", "GPUs", "Session"), rows)
@@ -44,7 +44,7 @@ def lock(parser: argparse.ArgumentParser) -> None:
 
 
 def _lock(args: argparse.Namespace) -> wheelmill.Result:
-    result = open_matrix(args.matrix).lock(upgrade=args.upgrade)
+    result = open_matrix(args).lock(upgrade=args.upgrade)
     print_table(("Entry", "Change"), sorted(result.changes.items()))
     return result
 
@@ -132,7 +132,7 @@ def test(parser: argparse.ArgumentParser) -> None:
 
 def _test(args: argparse.Namespace) -> wheelmill.Result:
     if args.matrix is not None or MATRIX.exists():
-        project = open_matrix(args.matrix)
+        project = open_matrix(args)
     else:
         project = wheelmill.Project.without_matrix(reporter=TerminalReporter())
     choice = given(args, "dist cuda variant platform torch current_torch")

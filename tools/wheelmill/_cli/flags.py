@@ -37,6 +37,8 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
 def add_matrix_flag(parser: argparse.ArgumentParser) -> None:
     about = "the matrix to read (default: ./matrix.yaml)"
     parser.add_argument("--matrix", metavar="FILE", help=about)
+    about = "take your own packages from this tag, and the matrix and the lock from here"
+    parser.add_argument("--ref", metavar="TAG", help=about)
 
 
 def add_list_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
@@ -54,16 +56,19 @@ def given(args: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: value for name in names.split() if (value := vars(args).get(name)) is not None}
 
 
-def open_matrix(path: str | None, is_verbose: bool = False) -> wheelmill.Project:
-    file = MATRIX if path is None else path
-    return wheelmill.Project.open(file, reporter=TerminalReporter(is_verbose))
+def open_matrix(args: argparse.Namespace) -> wheelmill.Project:
+    file = MATRIX if args.matrix is None else args.matrix
+    reporter = TerminalReporter(vars(args).get("verbose", False))
+    return wheelmill.Project.open(file, ref=args.ref, reporter=reporter)
 
 
 def add_project_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="?", metavar="SOURCE", help=_SOURCE_HELP)
     add_matrix_flag(parser)
-    add_list_flag(parser, "--cuda", "VERSION", "the CUDA version (default: all in the matrix)")
+    add_list_flag(
+        parser, "--cuda", "VERSION", "the CUDA version, or cpu (default: all in the matrix)"
+    )
     add_list_flag(
         parser, "--variant", "GROUP", "only this GPU group, or all (the all-GPU wheel) or pure"
     )
@@ -88,8 +93,8 @@ def open_chosen(args: argparse.Namespace) -> tuple[wheelmill.Project, dict[str, 
             advice = "In a matrix, set that key in the package's entry."
             message = f"The flag for '{next(iter(levers))}' goes with SOURCE. {advice}"
             raise InputError("bad-usage", message)
-        return open_matrix(args.matrix, args.verbose), choice
-    flags = [flag for flag in ("matrix", "variant", "package") if getattr(args, flag)]
+        return open_matrix(args), choice
+    flags = [flag for flag in ("matrix", "ref", "variant", "package") if getattr(args, flag)]
     if flag := next(iter(flags), choice.get("scope")):
         message = f"--{flag} chooses from a matrix, and SOURCE builds without one. Drop either."
         raise InputError("bad-usage", message)

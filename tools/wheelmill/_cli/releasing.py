@@ -64,7 +64,7 @@ def publish(parser: argparse.ArgumentParser) -> None:
 
 def _publish(args: argparse.Namespace) -> wheelmill.Result:
     options = given(args, "upload dist accept_loss new_index nightly")
-    result = open_matrix(args.matrix).publish(**options, on_checked=_print_checks)
+    result = open_matrix(args).publish(**options, on_checked=_print_checks)
     # The release workflow learns from this where the site is, and whether it goes to Pages.
     if result.site and (outputs := os.environ.get("GITHUB_OUTPUT")):
         with Path(outputs).open("a", encoding="utf-8") as file:

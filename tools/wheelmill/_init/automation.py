@@ -13,7 +13,7 @@ from urllib.request import url2pathname
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import atomic_path
 from wheelmill._base.git import git_output, read_commit
-from wheelmill._project.schema import PAGES, PYPI_NAMES, ReleaseSection
+from wheelmill._project.release_section import PAGES, PYPI_NAMES, ReleaseSection
 
 NOXFILE, WORKFLOW = "noxfile.py", ".github/workflows/wheels.yml"
 # Many a project has a release.yml of its own.

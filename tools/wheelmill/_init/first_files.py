@@ -25,6 +25,7 @@ from wheelmill._project.matrix import (
     schema_text,
 )
 from wheelmill._project.package import load_package
+from wheelmill._targets.cuda import cuda_label
 from wheelmill._targets.gpus import parse_targets
 from wheelmill._targets.toolkits import parse_build_cuda
 from wheelmill._targets.versions import parse_torch
@@ -93,7 +94,7 @@ def init(
     for note in filter(None, (*notes, automation.ignore_site(root, release))):
         reporter.note(note)
     kept = {*files, MATRIX_FILE.name, LOCK_FILE, NOXFILE} - set(written)
-    session, tag = f"build-{matrix.spec.cuda[0].label}", release.tag.format(version="VERSION")
+    session, tag = f"build-{cuda_label(matrix.spec.cuda[0])}", release.tag.format(version="VERSION")
     setup = tuple(automation.setup_steps(release))
     return Initialised(root, tuple(sorted(written)), tuple(sorted(kept)), session, tag, setup)
 

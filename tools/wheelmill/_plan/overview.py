@@ -11,8 +11,9 @@ from typing import NamedTuple
 from wheelmill._base.calls import Result, text_of
 from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, PureVariant, Variant
 from wheelmill._project.schema import Spec
+from wheelmill._targets.cuda import cuda_label, cuda_text
 from wheelmill._targets.gpus import for_cmake, for_nvcc, for_torch, format_targets
 from wheelmill._targets.platform import LINUX_X86_64, Platform
 
@@ -45,14 +46,16 @@ class TestJob(NamedTuple):
 class PlannedWheel(NamedTuple):
     wheel: str  # the file's name
     package: str
+    distribution: str  # the name that it is installed by
     version: str
-    kind: str  # cuda, default or pure
+    kind: str  # cuda, cpu, default or pure
     label: str
     group: str
     cuda: str | None
     platform: str | None
     python: str | None  # set where it serves one Python only
     torch: str | None  # set where it pins one
+    torches: tuple[str, ...]  # that one, and the later patch releases that it serves
     gpus: str
     nvcc_flags: tuple[str, ...]  # its GPUs, as each build tool spells them
     cmake_architectures: str
@@ -75,14 +78,16 @@ def _planned(variant: Variant) -> PlannedWheel:
     return PlannedWheel(
         wheel=variant.wheel,
         package=variant.name,
+        distribution=variant.distribution,
         version=variant.full_version,
         kind=variant.kind,
-        label=str(label),
+        label=str(variant.spelled_label),
         group=label.group,
         cuda=text_of(label.cuda),
-        platform=str(variant.platform) if label.cuda else None,
+        platform=str(variant.platform) if isinstance(variant, CompiledVariant) else None,
         python=variant.own_python,
         torch=variant.pinned_torch,
+        torches=variant.pinned_torches,
         gpus=format_targets(variant.targets),
         nvcc_flags=tuple(for_nvcc(variant.targets)),
         cmake_architectures=for_cmake(variant.targets),
@@ -94,8 +99,8 @@ def _planned(variant: Variant) -> PlannedWheel:
 
 
 def session_of(variant: Variant) -> str:
-    if isinstance(variant, CudaVariant) and variant.kind == "cuda":
-        return f"build-{variant.cuda.label}"
+    if isinstance(variant, CompiledVariant) and variant.kind != "default":
+        return f"build-{cuda_label(variant.cuda)}"
     return "build-pypi"
 
 
@@ -103,15 +108,17 @@ def overview_of(plan: Plan) -> Overview:
     spec, builds, tests = plan.matrix.spec, [], []
     alike = defaultdict(list)
     for variant in plan.variants:
-        if isinstance(variant, CudaVariant):
+        if isinstance(variant, CompiledVariant):
             alike[variant.cuda, variant.platform].append(variant)
     for (cuda, platform), variants in alike.items():
         needs_own = any(variant.why_not_buildable_on(_USUAL_RUNNER) for variant in variants)
         runner = platform if needs_own else _USUAL_RUNNER
         for torch in sorted({v.pinned_torch for v in variants if v.pinned_torch}) or [""]:
-            name = f"{cuda.label}-{platform}" + (f"-torch{torch}" if torch else "")
+            name = f"{cuda_label(cuda)}-{platform}" + (f"-torch{torch}" if torch else "")
             session = session_of(variants[0])
-            builds.append(BuildJob(name, str(cuda), str(platform), torch, session, str(runner)))
+            builds.append(
+                BuildJob(name, cuda_text(cuda), str(platform), torch, session, str(runner))
+            )
             built = [variant for variant in variants if variant.pinned_torch in (torch, None)]
             tests.extend(_tests(spec, name, built, runner))
     if pure := [variant for variant in plan.variants if isinstance(variant, PureVariant)]:

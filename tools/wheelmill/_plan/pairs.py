@@ -1,11 +1,11 @@
 """With which Pythons and torches a wheel is tested, whether it is planned or built already."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from packaging.requirements import Requirement
 from packaging.tags import Tag, parse_tag
 
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._project.schema import Spec
 from wheelmill._targets import versions
 from wheelmill._targets.platform import Platform
@@ -26,15 +26,14 @@ def pairs_for_variant(spec: Spec, variant: Variant, host: Platform) -> list[Pair
     package, tags = variant.package, parse_tag(variant.tag)
     pythons = versions.allowed_pythons(tags, package.requires_python)
     requirements = replace(package.requirements, platform=variant.platform, pythons=pythons)
-    if variant.pinned_torch:
-        requirements = replace(requirements, all=(Requirement(f"torch=={variant.pinned_torch}"),))
-    built_with = variant.torch if isinstance(variant, CudaVariant) else None
-    return _pairs(spec, tags, requirements, built_with, host)
+    built_with = variant.torch if isinstance(variant, CompiledVariant) else None
+    return _pairs(spec, tags, requirements, built_with, variant.pinned_torches, host)
 
 
 def pairs_for_wheel(spec: Spec | None, wheel: DistFile, host: Platform) -> list[Pair]:
     distribution, built_with = wheel.distribution, wheel.record.toolchain.get("torch")
-    return _pairs(spec, distribution.tags, distribution.requirements, built_with, host)
+    tags, requirements = distribution.tags, distribution.requirements
+    return _pairs(spec, tags, requirements, built_with, wheel.record.pinned_torches, host)
 
 
 def _pairs(
@@ -42,6 +41,7 @@ def _pairs(
     tags: frozenset[Tag],
     requirements: Requirements,
     built_with: str | None,
+    pinned: Sequence[str],
     host: Platform,
 ) -> list[Pair]:
     """The matrix's pairs, narrowed to what the wheel's tag and torch pin allow."""
@@ -53,12 +53,15 @@ def _pairs(
         needs_no_gil = not versions.takes(python, tags) and versions.takes(f"{python}t", tags)
         pairs = [Pair(f"{python}t" if needs_no_gil else python)]
 
-    if built_with or requirements.needs_torch:
+    if pinned:
+        pairs = [Pair(pair.python, torch) for pair in pairs for torch in pinned]
+    elif built_with or requirements.needs_torch:
         pins = {allowed.pin for allowed in requirements.torch}
         pin = pins.pop() if len(pins) == 1 else None
         usual = built_with or (spec.torch.build if spec else None)
         pairs = [Pair(pair.python, pin or pair.torch or usual) for pair in pairs]
     else:
         pairs = [Pair(pair.python) for pair in pairs]
-    # Emulation is slow, so it gets the first pair alone.
-    return list(dict.fromkeys(pairs)) if host.runs_wheels_for(requirements.platform) else pairs[:1]
+    if not host.runs_wheels_for(requirements.platform):
+        return pairs[: len(pinned) or 1]  # emulation is slow, so it gets the first Python alone
+    return list(dict.fromkeys(pairs))

@@ -1,6 +1,5 @@
 """Expand a matrix into every wheel that it implies, refusing what could not be built."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,12 +9,13 @@ from packaging.version import Version
 
 from wheelmill._advice.diagnosis import is_on_pypi
 from wheelmill._base.errors import InputError, listing, suggest
-from wheelmill._plan.variant import CudaSetup, CudaVariant, PureVariant, Setup, Variant
+from wheelmill._plan.names import check_names_differ, check_templates, joined_patches
+from wheelmill._plan.variant import CompiledSetup, CompiledVariant, PureVariant, Setup, Variant
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Identity, Package, load_package
 from wheelmill._project.schema import Exclusion, PackageEntry, Spec
 from wheelmill._project.snapshot import Tree
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
@@ -25,7 +25,7 @@ from wheelmill._wheel.facts import Facts
 # Builds the wheels that serve every Python.
 _DEFAULT_PYTHON = "3.12"
 # Asks the build backend for a name and version.
-Identify = Callable[[CudaSetup], Identity]
+Identify = Callable[[CompiledSetup], Identity]
 # Fetches and patches a package's files.
 Fetch = Callable[[PackageEntry], Tree]
 # What the lock says that a toolkit targets, for one that is newer than the table.
@@ -37,10 +37,11 @@ class Plan:
     matrix: Matrix
     variants: tuple[Variant, ...]
     notes: tuple[str, ...]  # on what the matrix says to no effect, and on what is not known
+    ref: str | None = None  # the tag that the own packages' sources are from, if not the checkout
 
     @property
     def packages(self) -> dict[str, Package]:
-        return {variant.name: variant.package for variant in self.variants}
+        return {variant.distribution: variant.package for variant in self.variants}
 
     @property
     def sdists(self) -> tuple[str, ...]:
@@ -72,31 +73,34 @@ def make_plan(
 ) -> Plan:
     """`targets` replaces the matrix's groups with one unpublishable wheel per cell."""
     variants: list[Variant] = []
-    every_cell: list[CudaVariant] = []
+    every_cell: list[CompiledVariant] = []
     notes = list(_new_toolkits(matrix.spec, locked_arches))
     for index, entry in enumerate(matrix.spec.packages):
         pure = _pure_variant(matrix, index, _package(matrix, index, fetch), identify, nightly)
         declared = pure.package.declared
-        cells = [] if declared.pure else list(_cells(matrix.spec, entry, pure))
+        cells = [] if declared.pure else list(_cells(matrix, index, pure))
         every_cell += cells
         notes += _unserved_pythons(matrix.spec, entry, pure.package)
         if targets:
             # A toolkit that cannot build the list is refused later, and only if it is asked for.
-            custom = (replace(cell, group=CUSTOM, targets=targets) for cell in cells)
-            variants += (variant for variant in custom if not is_excluded(matrix.spec, variant))
+            custom = (replace(c, group=CUSTOM, targets=targets) if c.cuda else c for c in cells)
+            variants += joined_patches(v for v in custom if not is_excluded(matrix.spec, v))
         else:
-            labelled = [v for cell in cells for v in _groups(matrix, cell, locked_arches)]
+            labelled = joined_patches(v for c in cells for v in _groups(matrix, c, locked_arches))
             variants += [*labelled, *_defaults(matrix, labelled)]
         if declared.pure or declared.pure_env is not None:
             variants.append(pure)
     notes += [*check_exclusions(matrix, every_cell), *dict.fromkeys(_defaults_off_pypi(variants))]
     notes += dict.fromkeys(_triton_notes(matrix, variants))
-    _check_whole(matrix, variants)
+    if not variants:
+        message = "Every wheel is excluded. Remove an exclusion."
+        raise matrix.document.error("no-wheels", ("exclude",), message)
+    check_names_differ(matrix, variants)
     return Plan(matrix, tuple(variants), tuple(notes))
 
 
 def _new_toolkits(spec: Spec, locked_arches: LockedArches) -> Iterator[str]:
-    for cuda in spec.cuda:
+    for cuda in filter(None, spec.cuda):
         if cuda not in BUILD_TOOLKITS:
             targets = "as the lock says" if locked_arches(cuda) else "not yet asked of its nvcc"
             yield (
@@ -147,8 +151,17 @@ def _pure_variant(
 
     identity = package.identity
     if not identity and identify:
-        cuda, targets = spec.cuda[0], next(iter(spec.groups.values()))
-        identity = identify(CudaSetup(**vars(setup), cuda=cuda, targets=targets, glibc=spec.glibc))
+        cuda = next(filter(None, spec.cuda), None)
+        targets = next(iter(spec.groups_of(cuda).values()))
+        package = load_package(package.tree, entry.overlaid_for(cuda), cuda)
+        identity = identify(
+            CompiledSetup(
+                **vars(replace(setup, package=package)),
+                cuda=cuda,
+                targets=targets,
+                glibc=spec.glibc,
+            )
+        )
     if not identity:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
         raise matrix.document.error("no-version", ("packages", index), message)
@@ -184,23 +197,43 @@ def _check_torch_range(matrix: Matrix, package: Package) -> None:
             )
 
 
-def _cells(spec: Spec, entry: PackageEntry, pure: PureVariant) -> Iterator[CudaVariant]:
+def _cells(matrix: Matrix, index: int, pure: PureVariant) -> Iterator[CompiledVariant]:
     """One for each CUDA version, platform, Python and torch, with no GPUs yet."""
-    pythons, torches = [pure.python], [pure.torch]
-    if not pure.package.python_tag:
-        pythons = list(entry.python or dict.fromkeys(pair.python for pair in spec.tests)) or pythons
-    if pure.package.torch_abi == "unstable":
-        torches = list(entry.torch) or torches
-    for cuda, platform, python, torch in product(spec.cuda, spec.platforms, pythons, torches):
-        if cuda in (spec.platforms[platform] or spec.cuda):
-            shared = vars(replace(pure, python=python, torch=torch))
-            yield CudaVariant(**shared, cuda=cuda, glibc=spec.glibc, platform=platform, targets=())
-
-
-def _groups(matrix: Matrix, cell: CudaVariant, locked_arches: LockedArches) -> list[CudaVariant]:
     spec = matrix.spec
-    variants = []
-    for group, targets in spec.groups.items():
+    for cuda in spec.cuda:
+        entry = spec.packages[index].overlaid_for(cuda)
+        package = load_package(pure.package.tree, entry, cuda)
+        pythons, torches = [pure.python], [pure.torch]
+        if not package.python_tag:
+            pythons = list(entry.python or dict.fromkeys(p.python for p in spec.tests)) or pythons
+        if package.torch_abi == "unstable":
+            torches = list(entry.torch) or torches
+        platforms = [name for name, cudas in spec.platforms.items() if cuda in (cudas or spec.cuda)]
+        for platform, python, torch in product(platforms, pythons, torches):
+            cell = CompiledVariant(
+                **vars(replace(pure, package=package, python=python, torch=torch)),
+                cuda=cuda,
+                targets=(),
+                glibc=spec.glibc,
+                group=ALL if cuda else CPU,
+                platform=platform,
+                kind="cuda" if cuda else "cpu",
+                torch_pin=spec.torch.pin,
+                name_template=entry.name,
+                label_template=entry.label or spec.label,
+            )
+            check_templates(matrix, index, cell)
+            yield cell
+
+
+def _groups(
+    matrix: Matrix, cell: CompiledVariant, locked_arches: LockedArches
+) -> list[CompiledVariant]:
+    spec, variants = matrix.spec, []
+    if not cell.cuda:
+        return [] if is_excluded(spec, cell) else [replace(cell, size_budget=spec.size.all)]
+    groups = spec.groups_of(cell.cuda)
+    for group, targets in groups.items():
         budget = spec.size.all if group == ALL else spec.size.group
         variant = replace(cell, group=group, targets=targets, size_budget=budget)
         if is_excluded(spec, variant):
@@ -212,9 +245,13 @@ def _groups(matrix: Matrix, cell: CudaVariant, locked_arches: LockedArches) -> l
                     f"CUDA {cell.cuda} cannot build the group {group}: {reason}. Change the group, "
                     f"or add under 'exclude': - {{cuda: {cell.cuda}, gpus: {group}}}"
                 )
-            raise matrix.document.error("unsupported-gpu", ("gpus", group), message)
+            raise matrix.document.error(
+                "unsupported-gpu",
+                ("gpus", group) if groups is spec.groups else ("for-cuda",),
+                message,
+            )
         variants.append(variant)
-    if variants and ALL not in spec.groups and not is_excluded(spec, cell):
+    if variants and ALL not in groups and not is_excluded(spec, cell):
         every = {target for variant in variants for target in variant.targets}
         if not cell.package.is_triton_only:  # where the JIT serves later GPUs
             every.add(Target(max(every).arch.plain, "ptx"))  # for later GPUs
@@ -222,27 +259,30 @@ def _groups(matrix: Matrix, cell: CudaVariant, locked_arches: LockedArches) -> l
     return variants
 
 
-def _defaults(matrix: Matrix, labelled: list[CudaVariant]) -> list[CudaVariant]:
+def _defaults(matrix: Matrix, labelled: list[CompiledVariant]) -> list[CompiledVariant]:
     default = matrix.spec.default
     if not default or not labelled:
         return []
-    twins = [v for v in labelled if (v.cuda, v.group) == (default.cuda, default.group)]
+    wanted = (default.cuda, default.group if default.cuda else CPU)
+    twins = [v for v in labelled if (v.cuda, v.group) == wanted]
     if not twins:
         message = "The default variant is excluded, so PyPI would get no CUDA wheel. Pick another."
         raise matrix.document.error("conflict", ("default",), message)
     # One file name can serve one torch only: the newest that its users will get from PyPI.
     newest = max(twins, key=lambda twin: (_pypi_serves(twin), Version(twin.torch or "0"))).torch
-    return [replace(twin, kind="default") for twin in twins if twin.torch == newest]
+    # One with no label is its own twin.
+    twins = [twin for twin in twins if twin.torch == newest and twin.spelled_label.text]
+    return [replace(twin, kind="default") for twin in twins]
 
 
-def _pypi_serves(variant: CudaVariant) -> bool:
+def _pypi_serves(variant: CompiledVariant) -> bool:
     torch = variant.pinned_torch
-    return not torch or is_on_pypi(torch, variant.cuda.major, variant.platform)
+    return not torch or not variant.cuda or is_on_pypi(torch, variant.cuda.major, variant.platform)
 
 
 def _defaults_off_pypi(variants: list[Variant]) -> Iterator[str]:
-    for variant in (v for v in variants if isinstance(v, CudaVariant)):
-        if variant.kind == "default" and not _pypi_serves(variant):
+    for variant in (v for v in variants if isinstance(v, CompiledVariant)):
+        if variant.kind == "default" and variant.cuda and not _pypi_serves(variant):
             yield (
                 f"The default wheel of {variant.name} for {variant.platform} needs torch "
                 f"{variant.torch} for CUDA {variant.cuda.major}, which PyPI lacks, so a plain "
@@ -251,7 +291,7 @@ def _defaults_off_pypi(variants: list[Variant]) -> Iterator[str]:
 
 
 def _triton_notes(matrix: Matrix, variants: list[Variant]) -> Iterator[str]:
-    for variant in (v for v in variants if isinstance(v, CudaVariant)):
+    for variant in (v for v in variants if isinstance(v, CompiledVariant)):
         has_ptx = any(target.kind == "ptx" for target in variant.targets)
         if variant.package.is_triton_only and (has_ptx or not variant.platform.is_linux):
             message = (
@@ -259,25 +299,15 @@ def _triton_notes(matrix: Matrix, variants: list[Variant]) -> Iterator[str]:
                 f"never to PTX. Take {'+PTX' if has_ptx else variant.platform} out."
             )
             raise matrix.document.error("conflict", ("gpus" if has_ptx else "platforms",), message)
-        if variant.package.declared.triton and not variant.has_triton:
+        if variant.package.declared.triton and variant.cuda and not variant.has_triton:
             yield f"On {variant.platform}, {variant.name} has no precompiled Triton kernels."
 
 
-def _check_whole(matrix: Matrix, variants: list[Variant]) -> None:
-    if not variants:
-        message = "Every wheel is excluded. Remove an exclusion."
-        raise matrix.document.error("no-wheels", ("exclude",), message)
-    wheel, count = Counter(variant.wheel for variant in variants).most_common(1)[0]
-    if count > 1:
-        message = f"Two wheels would be named {wheel}. List each package, Python and torch once."
-        raise matrix.document.error("duplicate", ("packages",), message)
-
-
-def is_excluded(spec: Spec, variant: CudaVariant) -> bool:
+def is_excluded(spec: Spec, variant: CompiledVariant) -> bool:
     return any(_matches(exclusion, variant) for exclusion in spec.exclude)
 
 
-def _matches(exclusion: Exclusion, variant: CudaVariant) -> bool:
+def _matches(exclusion: Exclusion, variant: CompiledVariant) -> bool:
     pairs = (
         (tuple(map(canonicalize_name, exclusion.package)), variant.name),
         (exclusion.cuda, variant.cuda),
@@ -289,7 +319,7 @@ def _matches(exclusion: Exclusion, variant: CudaVariant) -> bool:
     return all(not listed or value in listed for listed, value in pairs)
 
 
-def check_exclusions(matrix: Matrix, cells: Sequence[CudaVariant]) -> Iterator[str]:
+def check_exclusions(matrix: Matrix, cells: Sequence[CompiledVariant]) -> Iterator[str]:
     """Refuse those that cannot mean what they say, and name those that leave nothing out."""
     names = list(dict.fromkeys(cell.name for cell in cells))
     for index, exclusion in enumerate(matrix.spec.exclude):
@@ -319,7 +349,7 @@ def compiled_for(variant: Variant, plan: Plan) -> Variant:
 
     It does not depend on which wheels are chosen, so neither do a group's bytes.
     """
-    if not isinstance(variant, CudaVariant) or not variant.package.declared.slice:
+    if not isinstance(variant, CompiledVariant) or not variant.package.declared.slice:
         return variant
     cell = (other for other in plan.variants if other.cell == variant.cell)
     every = tuple(sorted({target for other in cell for target in other.targets}))
@@ -334,18 +364,18 @@ def sdist_maker(variant: Variant, plan: Plan) -> Variant:
     A setup.py may list its CUDA sources only when it finds a toolkit, or only for some GPUs. So it
     is always a CUDA variant, and the widest. Those of one CUDA version and torch share it.
     """
-    like = variant if isinstance(variant, CudaVariant) else leading_variant(variant, plan)
-    if not isinstance(like, CudaVariant):
+    like = variant if isinstance(variant, CompiledVariant) else leading_variant(variant, plan)
+    if not isinstance(like, CompiledVariant):
         return like
     alike = (v for v in _of_package(like, plan) if (v.cuda, v.torch) == (like.cuda, like.torch))
     return max(alike, key=lambda other: len(other.targets))
 
 
 def leading_variant(variant: Variant, plan: Plan) -> Variant:
-    """The package's default variant, or else its first. Its sdist is the one to publish."""
+    """The package's default variant, or else its first for CUDA. Its sdist is published."""
     own = _of_package(variant, plan)
-    return min(own, key=lambda other: other.kind != "default") if own else variant
+    return min(own, key=lambda other: (not other.cuda, other.kind != "default")) if own else variant
 
 
-def _of_package(variant: Variant, plan: Plan) -> list[CudaVariant]:
-    return [v for v in plan.variants if isinstance(v, CudaVariant) and v.name == variant.name]
+def _of_package(variant: Variant, plan: Plan) -> list[CompiledVariant]:
+    return [v for v in plan.variants if isinstance(v, CompiledVariant) and v.name == variant.name]

@@ -9,15 +9,19 @@ from packaging.utils import canonicalize_name
 from wheelmill._base.calls import Reporter, Words, as_words
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import CudaVariant, Variant
-from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.label import ALL, PURE
+from wheelmill._plan.variant import CompiledVariant, Variant
+from wheelmill._targets.cuda import CPU, cuda_text, parse_cuda_or_cpu
+from wheelmill._targets.label import ALL, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
 from wheelmill._targets.versions import parse_torch
 from wheelmill._wheel.evidence import DistFile
 
 Scope = Literal["labelled", "pypi", "all"]
-_KINDS = {"labelled": ("cuda",), "pypi": ("default", PURE), "all": ("cuda", "default", PURE)}
+_KINDS = {
+    "labelled": ("cuda", CPU),
+    "pypi": ("default", PURE),
+    "all": ("cuda", CPU, "default", PURE),
+}
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,11 @@ class Selection:
         # A pure package's one wheel is in every scope.
         chosen = [v for v in plan.variants if v.kind in kinds or v.package.declared.pure]
         chosen = self._of_packages(chosen)
-        chosen = _narrow(chosen, "CUDA version", self._cudas(), lambda v: v.label.cuda)
+        chosen = _narrow(chosen, "CUDA version", self._cudas(), lambda v: _cuda_of(v.label))
         chosen = _narrow(chosen, "variant", self.groups, lambda v: v.label.group)
-        torches = list(map(parse_torch, self.torches))
+        # A wheel that serves several patch releases goes by the one that it is built with.
+        built_with = {torch: v.pinned_torch for v in chosen for torch in v.pinned_torches}
+        torches = [built_with.get(torch, torch) for torch in map(parse_torch, self.torches)]
         chosen = _narrow(chosen, "pinned torch", torches, lambda v: v.pinned_torch)
         if self.platforms:
             return _narrow(chosen, "platform", self._platforms(), _platform_of)
@@ -66,7 +72,7 @@ class Selection:
         chosen = [
             wheel
             for wheel in wheels
-            if (not cudas or wheel.record.cuda in cudas)
+            if (not cudas or _cuda_of(wheel.record.label) in cudas)
             and (not self.groups or wheel.record.label.group in self.groups)
             and (not platforms or wheel.platform in platforms)
         ]
@@ -79,8 +85,8 @@ class Selection:
         names = list(map(canonicalize_name, self.packages))
         return _narrow(variants, "package", names, lambda variant: variant.name)
 
-    def _cudas(self) -> list[Cuda]:
-        return list(map(Cuda.parse, self.cudas))
+    def _cudas(self) -> list[str]:
+        return [cuda_text(parse_cuda_or_cpu(text)) for text in self.cudas]
 
     def _platforms(self) -> list[Platform]:
         return [] if ALL in self.platforms else list(map(parse_platform, self.platforms))
@@ -99,8 +105,12 @@ def _narrow(
     return [variant for variant in variants if not wanted or of(variant) in (*wanted, None)]
 
 
+def _cuda_of(label: Label) -> str | None:
+    return cuda_text(label.cuda) if label.cuda or label.is_for_cpu else None
+
+
 def _platform_of(variant: Variant) -> Platform | None:
-    return variant.platform if isinstance(variant, CudaVariant) else None
+    return variant.platform if isinstance(variant, CompiledVariant) else None
 
 
 def _own(variants: list[Variant], host: Platform) -> list[Variant]:

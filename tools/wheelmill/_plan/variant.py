@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import ClassVar, Literal
 
+from packaging.utils import canonicalize_name
+
 from wheelmill._base.git import Commit
 from wheelmill._project.package import Identity, Package
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
-from wheelmill._targets.label import ALL, PURE, Label
+from wheelmill._targets.label import ALL, NO_LABEL, PURE, Label, group_parts
 from wheelmill._targets.platform import ANY_PLATFORM, Platform
+from wheelmill._targets.templates import fill
 from wheelmill._targets.toolkits import why_no_cross_toolchain
-from wheelmill._targets.versions import cpython_tag
+from wheelmill._targets.versions import cpython_tag, parse_version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +29,8 @@ class Setup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CudaSetup(Setup):
-    cuda: Cuda
+class CompiledSetup(Setup):
+    cuda: Cuda | None  # None for the CPU wheel
     targets: tuple[Target, ...]
     glibc: str
 
@@ -39,7 +42,13 @@ class _Planned(Setup, ABC):
 
     @property
     def name(self) -> str:
+        """The project's own, which its sdist has."""
         return self.identity.name
+
+    @property
+    def distribution(self) -> str:
+        """The name that the wheel is installed by."""
+        return self.name
 
     @property
     def version(self) -> str:
@@ -61,16 +70,20 @@ class _Planned(Setup, ABC):
     @property
     def cell(self) -> tuple[str, ...]:
         """Equal for the variants that differ only in their GPUs. One compile may serve them all."""
-        cuda = self.cuda if isinstance(self, CudaSetup) else None
+        cuda = self.cuda if isinstance(self, CompiledSetup) else PURE
         return self.name, str(cuda), self.tag, self.python, str(self.torch)
 
     @property
+    def stem(self) -> str:
+        return f"{self.distribution.replace('-', '_')}-{self.full_version}"
+
+    @property
     def wheel(self) -> str:
-        return f"{self.identity.file_stem}-{self.full_version}-{self.tag}.whl"
+        return f"{self.stem}-{self.tag}.whl"
 
     @property
     def sdist(self) -> str:
-        return f"{self.identity.file_stem}-{self.version}.tar.gz"
+        return f"{self.name.replace('-', '_')}-{self.version}.tar.gz"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +91,10 @@ class PureVariant(_Planned):
     """A wheel with nothing compiled in it."""
 
     kind = PURE
-    label = Label(PURE)
+    label = spelled_label = Label(PURE)
     platform = ANY_PLATFORM
     targets: ClassVar[tuple[Target, ...]] = ()
+    pinned_torches: ClassVar[tuple[str, ...]] = ()
     own_python = pinned_torch = size_budget = None
 
     @property
@@ -92,12 +106,16 @@ class PureVariant(_Planned):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CudaVariant(_Planned, CudaSetup):
+class CompiledVariant(_Planned, CompiledSetup):
     group: str = ALL
     platform: Platform
     size_budget: int | None = None
     # The default is the twin of a labelled wheel that goes to PyPI, with no local version.
-    kind: Literal["cuda", "default"] = "cuda"
+    kind: Literal["cuda", "cpu", "default"] = "cuda"
+    later_torches: tuple[str, ...] = ()  # the patch releases after `torch` that it also serves
+    torch_pin: str | None = None  # the matrix's: exact or minor
+    name_template: str | None = None
+    label_template: str | None = None
 
     @property
     def own_python(self) -> str | None:
@@ -109,19 +127,40 @@ class CudaVariant(_Planned, CudaSetup):
         return self.torch if self.package.torch_abi == "unstable" else None
 
     @property
+    def pinned_torches(self) -> tuple[str, ...]:
+        """Each that it is made for, and must be imported on."""
+        return (self.pinned_torch, *self.later_torches) if self.pinned_torch else ()
+
+    @property
     def has_triton(self) -> bool:
         """Triton compiles on Linux alone, and Windows wheels are built on Windows."""
-        return bool(self.package.declared.triton) and self.platform.is_linux
+        return bool(self.package.declared.triton and self.cuda) and self.platform.is_linux
 
     @property
     def label(self) -> Label:
+        """What it is, in our own spelling. Its name has `spelled_label`."""
         return Label.of(self.cuda, self.group, self.targets, self.pinned_torch)
+
+    @property
+    def spelled_label(self) -> Label:
+        if self.label_template is None:
+            return self.label
+        own = [] if self.label_template == NO_LABEL else [self._filled(self.label_template)]
+        text = ".".join([*own, *group_parts(self.group, self.targets)])
+        return Label((text and parse_version(f"0+{text}").local) or "")
+
+    @property
+    def distribution(self) -> str:
+        return canonicalize_name(self._filled(self.name_template or "{name}"))
+
+    def _filled(self, template: str) -> str:
+        return fill(template, self.cuda, self.torch, name=self.name)
 
     @property
     def full_version(self) -> str:
         if self.kind == "default":
             return self.version
-        return self.label.added_to(self.version, self.nightly.sha if self.nightly else None)
+        return self.spelled_label.added_to(self.version, self.nightly.sha if self.nightly else None)
 
     @property
     def tag(self) -> str:
@@ -131,6 +170,8 @@ class CudaVariant(_Planned, CudaSetup):
     def why_not_buildable_on(self, host: Platform) -> str | None:
         if host == self.platform or (self.package.is_triton_only and host.is_linux):
             return None
+        if not self.cuda:
+            return "the CPU wheel is not cross-built"
         if reason := why_no_cross_toolchain(self.cuda, host, self.platform):
             return reason
         if self.own_python or (self.torch and not self.package.declared.torch_headers_only):
@@ -138,4 +179,4 @@ class CudaVariant(_Planned, CudaSetup):
         return None
 
 
-Variant = PureVariant | CudaVariant
+Variant = PureVariant | CompiledVariant

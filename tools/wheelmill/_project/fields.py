@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -11,9 +12,10 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from wheelmill._base.errors import ErrorCode, InputError, suggest
 from wheelmill._base.units import parse_size, split_words
 from wheelmill._project.document import KeyPath
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import Cuda, parse_cuda_or_cpu
 from wheelmill._targets.gpus import Target, parse_targets
 from wheelmill._targets.platform import Platform, parse_platform
+from wheelmill._targets.templates import check_names
 from wheelmill._targets.toolkits import parse_build_cuda
 from wheelmill._targets.versions import parse_python, parse_torch
 
@@ -104,6 +106,10 @@ def one_of(*choices: str) -> PlainValidator:
     return from_text(parse, Literal[choices])
 
 
+def template(*placeholders: str) -> PlainValidator:
+    return from_text(lambda text: check_names(text, *placeholders))
+
+
 def short_for(key: str) -> BeforeValidator:
     """Lets a table with only that key be written as its value."""
     return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
@@ -125,7 +131,7 @@ def _target_list(value: object) -> tuple[Target, ...]:
 
 Words = Annotated[tuple[T, ...], BeforeValidator(split_words)]
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
-BuildCuda = Annotated[Cuda, from_text(parse_build_cuda)]
+BuildCuda = Annotated[Cuda | None, from_text(partial(parse_cuda_or_cpu, parse=parse_build_cuda))]
 Python = Annotated[str, from_text(parse_python)]
 TorchVersion = Annotated[str, from_text(parse_torch)]
 Specifiers = Annotated[SpecifierSet, from_text(_parse_range)]

@@ -25,6 +25,7 @@ from wheelmill._project.pyproject import (
 )
 from wheelmill._project.schema import PackageEntry
 from wheelmill._project.snapshot import Tree, check_is_project
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._targets.versions import parse_version
 from wheelmill._wheel.readers.distribution import read_headers
@@ -35,10 +36,6 @@ from wheelmill._wheel.requirements import Requirements, without_torch
 class Identity:
     name: str  # normalised
     version: str  # public: the label is wheelmill's to add
-
-    @property
-    def file_stem(self) -> str:
-        return self.name.replace("-", "_")
 
 
 def read_identity(
@@ -121,11 +118,13 @@ class Package:
         return self.tree.snapshot.commit if self.tree.snapshot else read_commit(self.folder)
 
 
-def load_package(place: Path | Tree, entry: PackageEntry | None = None) -> Package:
+def load_package(
+    place: Path | Tree, entry: PackageEntry | None = None, cuda: Cuda | None = None
+) -> Package:
     """`entry` is what a matrix adds to the package's own declarations."""
     tree = place if isinstance(place, Tree) else Tree(place)
     try:
-        return _load(tree, entry)
+        return _load(tree, entry, cuda)
     except InputError as error:
         raise InputError(error.code, tree.in_users_words(str(error))) from None
 
@@ -136,13 +135,13 @@ def _granted_nothing(declared: Declarations) -> Declarations:
     return declared.model_copy(update={"pass_env": (), "test": test})
 
 
-def _load(tree: Tree, entry: PackageEntry | None) -> Package:
+def _load(tree: Tree, entry: PackageEntry | None, cuda: Cuda | None) -> Package:
     check_is_project(tree)
     folder = tree.folder
     path = folder / "pyproject.toml"
     pyproject = read_toml(path, Pyproject) if path.is_file() else Pyproject()
     declared = _granted_nothing(pyproject.declared) if tree.upstream else pyproject.declared
-    declared = overlaid(declared, entry) if entry else declared
+    declared = (overlaid(declared, entry) if entry else declared).with_cuda(cuda)
     if declared.torch_headers_only and declared.torch_abi != "stable":
         message = f'{path}: torch-headers-only needs torch-abi = "stable". Set or drop it.'
         raise InputError("conflict", message)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar, get_args
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -19,6 +19,7 @@ from wheelmill._project import fields
 from wheelmill._project.fields import OneOrMore, Section, Size, Specifiers, Table, Words
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target, for_cmake, for_nvcc, for_torch
+from wheelmill._targets.templates import CUDA_PLACEHOLDERS, fill, has_placeholder
 from wheelmill._wheel.record import EXCEPTION_KEYS, WAIVABLE, WAIVER_KEYS, GpuException, Waiver
 
 Adjustment = Literal[
@@ -112,6 +113,11 @@ def _checked_requirement(text: str) -> str:
     return text
 
 
+def _checked_dependency(text: str) -> str:
+    _checked_requirement(fill(text, Cuda(12, 8)))
+    return text
+
+
 _Requirement = Annotated[str, fields.from_text(_checked_requirement)]
 _Requirements = tuple[_Requirement, ...]
 _Template = Annotated[str, fields.from_text(check_placeholders)]
@@ -167,7 +173,7 @@ class Declarations(Section):
     pure_env: dict[str, str] | None = None
     config_settings: dict[str, OneOrMore[_Template]] = Field(default_factory=dict)
     build_requires: OneOrMore[_Requirement] = ()
-    dependencies: OneOrMore[_Requirement] = ()
+    dependencies: OneOrMore[Annotated[str, fields.from_text(_checked_dependency)]] = ()
     toolchain: OneOrMore[str] = ()
     gcc: PositiveInt | None = None
     debug_symbols: bool = False
@@ -182,6 +188,11 @@ class Declarations(Section):
     waivers: OneOrMore[Annotated[Waiver, _from_table(_waiver, WAIVER_KEYS)]] = ()
     triton: TritonDeclarations | None = None
     test: SuiteDeclarations = SuiteDeclarations()
+
+    def with_cuda(self, cuda: Cuda | None) -> Self:
+        """With none, a dependency that names a CUDA version is left out."""
+        texts = (t for t in self.dependencies if cuda or not has_placeholder(t, CUDA_PLACEHOLDERS))
+        return self.model_copy(update={"dependencies": tuple(fill(text, cuda) for text in texts)})
 
     def adjusts(self, adjustment: Adjustment) -> bool:
         return adjustment not in self.no_adjust

@@ -1,41 +1,37 @@
 """The keys of matrix.yaml."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from packaging.version import Version
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core.core_schema import ValidationInfo
 
-from wheelmill._base.addresses import check_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.units import split_words
 from wheelmill._project import fields
 from wheelmill._project.address import names_a_source
+from wheelmill._project.document import KeyPath
 from wheelmill._project.fields import (
     BuildCuda,
     OneOrMore,
-    PlatformName,
     Python,
     Section,
-    Size,
     Words,
     problem,
 )
-from wheelmill._project.pyproject import Declarations
-from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Arch, Target, gpu_words, parse_targets
+from wheelmill._project.pyproject import Declarations, overlaid
+from wheelmill._project.release_section import ReleaseSection
+from wheelmill._targets.cuda import CPU, Cuda, cuda_text, parse_cuda_or_cpu
+from wheelmill._targets.gpus import Target
 from wheelmill._targets.hosting import check_template
 from wheelmill._targets.label import ALL, CUSTOM, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
-from wheelmill._targets.versions import parse_version
+from wheelmill._targets.templates import CUDA_PLACEHOLDERS, TORCH_PLACEHOLDERS
 
-PYPI_NAMES = ("pypi", "testpypi")
-PAGES = "pages"
-_SLUG = fields.matching(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", "Write the GitHub repository as OWNER/NAME.")
-_TAG = fields.matching(r"(\w[\w.-]*)?\{version\}[\w.-]*", 'Write a tag pattern like "v{version}".')
-_BY_GPU = BeforeValidator(lambda value: gpu_words(value) if isinstance(value, str) else value)
 DEFAULT_GLIBC = "2.28"
 # The oldest release whose headers can target an older torch.
 DEFAULT_TORCH = "2.10.0"
@@ -50,71 +46,18 @@ _GroupName = Annotated[
 ]
 
 
-def _address_or(*names: str) -> PlainValidator:
-    return fields.from_text(
-        lambda text: text.lower() if text.lower() in names else check_address(text, names)
-    )
+_AXES = (*CUDA_PLACEHOLDERS, *TORCH_PLACEHOLDERS)
+_LabelTemplate = Annotated[str, fields.template(*_AXES)]
+_Groups = Annotated[dict[_GroupName, fields.TargetList], fields.short_for(ALL)]
+# A key that stands for CUDA versions: "12.8", "12" for every 12.x, "cpu", or several of these.
+_Cudas = Annotated[
+    tuple[Cuda | None, ...],
+    fields.from_text(lambda text: tuple(map(parse_cuda_or_cpu, split_words(text)))),
+]
 
 
-def _parse_gpu(text: str) -> Arch:
-    first, *others = {target.arch.plain for target in parse_targets(text)}
-    if others:
-        raise InputError("ambiguous", "Name one GPU here, and add an entry for each other one.")
-    return first
-
-
-class RepositorySection(Section):
-    url: Annotated[str, _address_or(*PYPI_NAMES)]
-    simple: Annotated[str, _address_or()] | None = None
-    files: Annotated[str, fields.one_of("default", "all")] = "default"
-    rules: Annotated[str, fields.one_of("pypi", "none")] = "pypi"
-    max_size: Size | None = None
-    nightly: bool = False
-
-    @model_validator(mode="after")
-    def _check_rules(self) -> Self:
-        if self.url in PYPI_NAMES and self.rules != "pypi":
-            message = "PyPI enforces its own rules. Remove this key."
-            raise fields.problem("conflict", message, "rules")
-        return self
-
-
-class GithubSection(Section):
-    state: Annotated[str, fields.one_of("public", "draft")] = "public"
-    repository: Annotated[str, _SLUG] | None = None
-
-
-class IndexSection(Section):
-    folder: str = Field("site", min_length=1)
-    url: Annotated[str, _address_or(PAGES)] | None = None
-    files: Annotated[str, fields.one_of("beside", "github")] = "beside"
-    auto: bool = True
-    first: Annotated[Version, fields.from_text(parse_version)] | None = None
-
-
-class GpuDemand(Section):
-    """Each wheel with machine code for `gpu` must have run on one. The other keys narrow that."""
-
-    gpu: Annotated[Arch, fields.from_text(_parse_gpu)]
-    cuda: Words[BuildCuda] = ()
-    platform: Words[PlatformName] = ()
-
-
-class ReleaseSection(Section):
-    tag: Annotated[str, _TAG] = "v{version}"
-    version: Annotated[Version, fields.from_text(parse_version)] | None = None
-    repository: Annotated[RepositorySection | None, fields.short_for("url")] = None
-    github: Annotated[GithubSection | None, fields.short_for("state")] = None
-    index: Annotated[IndexSection | None, fields.short_for("folder")] = None
-    gpu_evidence: Annotated[OneOrMore[Annotated[GpuDemand, fields.short_for("gpu")]], _BY_GPU] = ()
-    accept_loss: Annotated[tuple[str, ...], _BY_GPU] = ()
-
-    @model_validator(mode="after")
-    def _check_index(self) -> Self:
-        if self.index and self.index.files == "github" and not self.github:
-            message = "The index links to a GitHub release. Add `github: public` under 'release'."
-            raise fields.problem("conflict", message, "index", "files")
-        return self
+def _is_among(cuda: Cuda | None, cudas: tuple[Cuda | None, ...]) -> bool:
+    return any(cuda.agrees_with(each) if cuda and each else cuda == each for each in cudas)
 
 
 def _cudas_by_platform(value: Any) -> Any:
@@ -133,21 +76,35 @@ def _cudas_by_platform(value: Any) -> Any:
     return {name: [] if str(cudas).lower() == ALL else cudas for name, cudas in value.items()}
 
 
-class PackageEntry(Declarations):
-    """A package, and what the matrix lays over its own [tool.wheelmill]."""
+class Overlay(Declarations):
+    """What the matrix lays over a package's own [tool.wheelmill]."""
 
+    name: Annotated[str, fields.template("name", *_AXES)] | None = None
+    label: _LabelTemplate | None = None
+
+
+class PackageEntry(Overlay):
     path: str | None = None
     source: str | None = None  # somebody else's project
     python: Words[Python] = ()
     torch: Words[fields.TorchVersion] = ()
     patches: OneOrMore[str] = ()
     extra_sources: dict[str, str] = Field(default_factory=dict)
+    for_cuda: dict[_Cudas, Overlay] = Field(default_factory=dict)
+
+    def overlaid_for(self, cuda: Cuda | None) -> Self:
+        """With what `for-cuda` says of that version laid over it, in the order of writing."""
+        overlays = (each for cudas, each in self.for_cuda.items() if _is_among(cuda, cudas))
+        return reduce(overlaid, overlays, self)
 
     @model_validator(mode="after")
     def _check_place(self) -> Self:
         if bool(self.path) == bool(self.source):
             message = "Give either 'path', a folder, or 'source', like NAME==VERSION."
             raise problem("conflict", message)
+        if any(each.model_fields_set & {"pure", "pure_env"} for each in self.for_cuda.values()):
+            message = "The pure wheel has no CUDA version. Move its keys out of 'for-cuda'."
+            raise problem("conflict", message, "for-cuda")
         return self
 
 
@@ -183,11 +140,16 @@ class TorchSection(Section):
     supported: fields.Specifiers | None = None
     build: fields.TorchVersion | None = None
     index: Annotated[str, fields.from_text(check_template)] | None = None
+    pin: Annotated[str, fields.one_of("exact", "minor")] | None = None
 
 
 class SizeSection(Section):
     group: fields.Size | None = None
     all: fields.Size | None = None
+
+
+class CudaSection(Section):
+    groups: _Groups = Field(alias="gpus")
 
 
 class DefaultVariant(Section):
@@ -204,9 +166,9 @@ class Spec(Section):
     schema_version: str = Field("1", alias="schema")
     packages: OneOrMore[Annotated[PackageEntry, BeforeValidator(_entry_of_text)]]
     cuda: Words[BuildCuda]
-    groups: Annotated[dict[_GroupName, fields.TargetList], fields.short_for(ALL)] = Field(
-        alias="gpus"
-    )
+    groups: _Groups = Field(default_factory=dict, alias="gpus")
+    for_cuda: dict[_Cudas, CudaSection] = Field(default_factory=dict)
+    label: _LabelTemplate | None = None
     exclude: OneOrMore[Exclusion] = ()
     platforms: Annotated[
         dict[fields.PlatformName, Words[BuildCuda]], BeforeValidator(_cudas_by_platform)
@@ -219,18 +181,33 @@ class Spec(Section):
     tests: OneOrMore[PairEntry] = ()
     release: ReleaseSection = ReleaseSection()
 
+    def groups_of(self, cuda: Cuda | None) -> dict[str, tuple[Target, ...]]:
+        own = [each.groups for cudas, each in self.for_cuda.items() if _is_among(cuda, cudas)]
+        return [self.groups, *own][-1] if cuda else {CPU: ()}
+
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        lists = {"packages": self.packages, "cuda": self.cuda, "gpus": self.groups}
-        for key, entries in {**lists, "platforms": self.platforms}.items():
+        lists = {"packages": self.packages, "cuda": self.cuda, "platforms": self.platforms}
+        for key, entries in lists.items():
             if not entries:
                 raise problem("bad-value", f"'{key}' is empty. List at least one.", key)
         for index, cuda in enumerate(self.cuda):
             if cuda in self.cuda[:index]:
-                message = f"CUDA {cuda} is listed twice. Remove one."
+                message = f"CUDA {cuda_text(cuda)} is listed twice. Remove one."
                 raise problem("duplicate", message, "cuda", index)
-        for name, targets in self.groups.items():
-            self._check_group(name, targets)
+            if not self.groups_of(cuda):
+                if "groups" in self.model_fields_set:
+                    raise problem("bad-value", "'gpus' is empty. List at least one.", "gpus")
+                message = f"CUDA {cuda} has no GPUs. The key 'gpus' is missing. Add it."
+                raise problem("missing-key", message, "gpus")
+        for groups in (self.groups, *(each.groups for each in self.for_cuda.values())):
+            for name in groups:
+                _check_group(
+                    name, groups, ("gpus", name) if groups is self.groups else ("for-cuda",)
+                )
+        self._check_cudas(self.for_cuda, "for-cuda")
+        for index, entry in enumerate(self.packages):
+            self._check_cudas(entry.for_cuda, "packages", index, "for-cuda")
         for platform, versions in self.platforms.items():
             self._check_names(versions, (), "platforms", str(platform))
         for index, exclusion in enumerate(self.exclude):
@@ -247,23 +224,31 @@ class Spec(Section):
         return self
 
     def _check_names(
-        self, versions: tuple[Cuda, ...], groups: tuple[str, ...], *location: str | int
+        self, versions: tuple[Cuda | None, ...], groups: tuple[str, ...], *location: str | int
     ) -> None:
         for cuda in versions:
             if cuda not in self.cuda:
-                message = f"CUDA {cuda} is not under 'cuda'. Add it there, or remove it here."
+                message = (
+                    f"CUDA {cuda_text(cuda)} is not under 'cuda'. Add it there, or remove it here."
+                )
                 raise problem("unknown-name", message, *location, "cuda")
         for group in groups:
-            if group not in (known := {**self.groups, ALL: ()}):
+            known = dict.fromkeys([*(g for cuda in self.cuda for g in self.groups_of(cuda)), ALL])
+            if group not in known:
                 message = f"There is no GPU group '{group}'. {suggest(group, known)}"
                 raise problem("unknown-name", message, *location, "gpus")
 
-    def _check_group(self, name: str, targets: tuple[Target, ...]) -> None:
-        """Users choose a wheel by its label, so the name that goes there must be true."""
-        label = Label.of(self.cuda[0], name, targets, None)
-        if name in (CUSTOM, PURE) or (name == ALL and len(self.groups) > 1):
-            message = f"'{name}' names {_RESERVED[name]}. Rename this group."
-            raise problem("bad-value", message, "gpus", name)
-        if lacking := label.gpus_left_out_of(targets):
-            message = f"The name {name} promises GPU {lacking[0]}, on which this list does not run."
-            raise problem("conflict", f"{message} Add that GPU, or rename the group.", "gpus", name)
+    def _check_cudas(self, keys: Iterable[tuple[Cuda | None, ...]], *location: str | int) -> None:
+        for named in chain.from_iterable(keys):
+            if not any(_is_among(cuda, (named,)) for cuda in self.cuda):
+                self._check_names((named,), (), *location)
+
+
+def _check_group(name: str, groups: Mapping[str, tuple[Target, ...]], location: KeyPath) -> None:
+    """Users choose a wheel by its label, so the name that goes there must be true."""
+    if name in (CUSTOM, PURE) or (name == ALL and len(groups) > 1):
+        message = f"'{name}' names {_RESERVED[name]}. Rename this group."
+        raise problem("bad-value", message, *location)
+    if lacking := Label(name).gpus_left_out_of(groups[name]):
+        message = f"The name {name} promises GPU {lacking[0]}, on which this list does not run."
+        raise problem("conflict", f"{message} Add that GPU, or rename the group.", *location)

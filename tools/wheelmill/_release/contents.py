@@ -14,7 +14,7 @@ from wheelmill._base.process import run
 from wheelmill._index.catalog import Entry
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import Variant
-from wheelmill._project.schema import GpuDemand
+from wheelmill._project.release_section import GpuDemand
 from wheelmill._project.snapshot import Tree
 from wheelmill._release.model import Check, Release
 from wheelmill._targets.gpus import describe_gpu, format_targets

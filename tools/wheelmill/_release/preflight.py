@@ -13,7 +13,7 @@ from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.http import UnreachableError
 from wheelmill._index.catalog import Entry
 from wheelmill._profile.changes import Loss, compare
-from wheelmill._project.schema import ReleaseSection
+from wheelmill._project.release_section import ReleaseSection
 from wheelmill._release.contents import (
     check_tag,
     check_with_twine,

@@ -19,7 +19,7 @@ from wheelmill._index.catalog import (
     read_entry,
 )
 from wheelmill._index.site import gather_files, linked_to, write_site
-from wheelmill._project.schema import PAGES, IndexSection
+from wheelmill._project.release_section import PAGES, IndexSection
 from wheelmill._release.model import Release, Survey
 from wheelmill._wheel.evidence import DistFile
 

@@ -1,12 +1,15 @@
 """A CUDA version."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import total_ordering
 from typing import Self
 
 from wheelmill._base.errors import InputError
 
+# What a matrix lists beside its CUDA versions for a wheel that is compiled with none.
+CPU = "cpu"
 _DOTTED = re.compile(r"(?:cu(?:da)?[ -]?|v)?(\d{1,2})(?:\.(\d{1,2})(?:\.\d+)?)?", re.ASCII)
 _AS_IN_A_LABEL = re.compile(r"cu(?:da)?(\d{2})(\d)", re.ASCII)
 
@@ -40,3 +43,15 @@ class Cuda:
 
     def _numbers(self) -> tuple[int, ...]:
         return (self.major,) if self.minor is None else (self.major, self.minor)
+
+
+def parse_cuda_or_cpu(text: str, parse: Callable[[str], Cuda] = Cuda.parse) -> Cuda | None:
+    return None if text.strip().lower() == CPU else parse(text)
+
+
+def cuda_label(cuda: Cuda | None) -> str:
+    return cuda.label if cuda else CPU
+
+
+def cuda_text(cuda: Cuda | None) -> str:
+    return str(cuda or CPU)

@@ -10,7 +10,7 @@ from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import CPU, Cuda, cuda_label
 from wheelmill._targets.gpus import Arch, Target, best_code
 from wheelmill._targets.platform import ANY_PLATFORM, Platform, platforms_of
 from wheelmill._targets.toolkits import gpus_named
@@ -20,6 +20,9 @@ from wheelmill._targets.wheel_variants import split_label
 ALL, CUSTOM, PURE = "all", "custom", "pure"
 # The index from which the installer chooses by itself, and the start of its files' local versions.
 AUTO = "auto"
+# As a matrix's `label`, it gives wheels with no local version.
+NO_LABEL = "none"
+_NIGHTLY_DIGITS = len("YYYYMMDDhhmmss")
 
 _CUDA = re.compile(
     r"(?<![a-z])cu(?:da)?_?(?P<major>1[0-9]|[89](?=[0-9]))(?:\.?(?P<minor>[0-9]))?(?![0-9])"
@@ -45,6 +48,13 @@ def torch_label(torch: Version) -> str:
     return f"torch{torch.major}.{torch.minor}{night}"
 
 
+def group_parts(group: str, targets: Collection[Target]) -> list[str]:
+    """What a group's wheel has in its label, and the all-GPU wheel lacks."""
+    if group == CUSTOM:
+        return [group, *(f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets)]
+    return [group] if targets and group != ALL else []
+
+
 @dataclass(frozen=True)
 class Label:
     """A local version, ours or anyone's, without a nightly's commit. It may be empty."""
@@ -52,15 +62,12 @@ class Label:
     text: str
 
     @classmethod
-    def of(cls, cuda: Cuda, group: str, targets: Iterable[Target], torch: str | None) -> Self:
-        parts = [cuda.label]
-        if group != ALL:
-            parts.append(group)
-        if group == CUSTOM:
-            parts += [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets]
-        if torch:
-            parts.append(torch_label(Version(torch)))
-        return cls(".".join(parts))
+    def of(
+        cls, cuda: Cuda | None, group: str, targets: Collection[Target], torch: str | None
+    ) -> Self:
+        """In our own spelling, which a wheel's record keeps whatever its name says."""
+        parts = [cuda_label(cuda), *group_parts(group, targets)]
+        return cls(".".join([*parts, torch_label(Version(torch))] if torch else parts))
 
     @classmethod
     def in_version(cls, version: Version) -> Self:
@@ -68,11 +75,18 @@ class Label:
         return cls(re.sub(r"\.g[0-9a-f]{7,}$", "", local) if version.is_devrelease else local)
 
     def added_to(self, version: str, nightly_commit: str | None) -> str:
+        if not self.text:
+            return version
         return f"{version}+{self}" + (f".g{nightly_commit[:7]}" if nightly_commit else "")
 
     @property
     def cuda(self) -> Cuda | None:
         return cuda_in_name(self.text)
+
+    @property
+    def is_for_cpu(self) -> bool:
+        """Of a wheel that is compiled, with no CUDA."""
+        return self.text.split(".")[0] == CPU
 
     @property
     def without_torch(self) -> str:
@@ -166,3 +180,9 @@ def wheels_among(files: Iterable[str]) -> dict[str, WheelName]:
         with suppress(ValueError):
             wheels[file] = WheelName.parse(file)
     return wheels
+
+
+def expired_nightlies(versions: Iterable[Version], keep: int) -> set[Version]:
+    """Of one package's public versions. Only a nightly that wheelmill numbered ever expires."""
+    nightlies = sorted({v for v in versions if v.dev and len(str(v.dev)) == _NIGHTLY_DIGITS})
+    return set(nightlies[:-keep])

@@ -6,7 +6,7 @@ from typing import Literal
 from wheelmill._base.files import digest
 from wheelmill._plan.pairs import pairs_for_variant
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import CudaSetup, CudaVariant, Variant
+from wheelmill._plan.variant import CompiledSetup, CompiledVariant, Variant
 from wheelmill._project.address import GitAddress, Published
 from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
@@ -81,7 +81,7 @@ class NightlyHeadersNeed(Need):
     index: str | None  # the matrix's, with its placeholders
 
 
-def torch_headers(setup: CudaSetup) -> Need:
+def torch_headers(setup: CompiledSetup) -> Need:
     # One wheel serves every CPU type: the stable headers are the same in all.
     version, specs = str(setup.torch), (f"torch=={setup.torch}",)
     if not is_nightly(version):
@@ -100,7 +100,7 @@ class BesideTorchNeed(Need):
     """torch comes from elsewhere, so neither it nor what it brings is pinned."""
 
 
-def triton(setup: CudaSetup) -> Need:
+def triton(setup: CompiledSetup) -> Need:
     """Triton, and all else that the package's script imports."""
     package, declared = setup.package, setup.package.declared.triton
     assert declared
@@ -120,7 +120,7 @@ def source(address: Published | GitAddress) -> Need:
 def of_variant(variant: Variant, host: Platform) -> list[Need]:
     package, target = variant.package, variant.platform
     needs = [build_requirements(package), python(variant.python, host)]
-    if not isinstance(variant, CudaVariant):
+    if not isinstance(variant, CompiledVariant):
         return needs
     if variant.has_triton:
         needs.append(triton(variant))
@@ -141,10 +141,10 @@ def of_plan(plan: Plan, host: Platform) -> list[Need]:
     for variant in plan.variants:
         package = variant.package
         needs += of_variant(variant, host)
-        if isinstance(variant, CudaVariant) and package.sdist_needs_toolkit:
+        if isinstance(variant, CompiledVariant) and package.sdist_needs_toolkit:
             needs.append(compilers(variant.cuda, host, host, variant.glibc, package.declared))
         if plan.matrix.spec.tests and not variant.why_not_buildable_on(host):
-            platform = variant.platform if isinstance(variant, CudaVariant) else host
+            platform = variant.platform if isinstance(variant, CompiledVariant) else host
             pairs = pairs_for_variant(plan.matrix.spec, variant, host)
             needs += [python(pair.python, platform) for pair in pairs]
             # uv must run such a Python to install for it, even for another CPU.

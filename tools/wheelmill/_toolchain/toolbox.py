@@ -9,7 +9,7 @@ from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, sha256_file
-from wheelmill._plan.variant import CudaSetup
+from wheelmill._plan.variant import CompiledSetup
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
@@ -77,7 +77,7 @@ class Toolbox:
         root = Path(store.get("SCCACHE_DIR", self.cache.area("sccache")))
         return store | {"SCCACHE_DIR": str(root / folder)}
 
-    def torch_headers(self, setup: CudaSetup) -> Path:
+    def torch_headers(self, setup: CompiledSetup) -> Path:
         need, version = needs.torch_headers(setup), setup.torch
         (pin,) = self.pins.of(need)
 
@@ -90,7 +90,7 @@ class Toolbox:
 
         return self.cache.entry("torch-sdk", f"{need.name}-{digest(pin)}", fetch) / "include"
 
-    def torch_sdk(self, setup: CudaSetup, toolchain: Toolchain) -> Path:
+    def torch_sdk(self, setup: CompiledSetup, toolchain: Toolchain) -> Path:
         """A folder laid out like torch's own, with include/ and lib/."""
         include = self.torch_headers(setup)
 

@@ -15,7 +15,7 @@ from wheelmill._advice.machine import Torch
 from wheelmill._base.addresses import is_address
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, write_text
-from wheelmill._plan.variant import CudaSetup, CudaVariant, Setup
+from wheelmill._plan.variant import CompiledSetup, CompiledVariant, Setup
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import is_nightly
@@ -78,8 +78,8 @@ class TorchWish:
 def torch_of(setup: Setup, toolbox: Toolbox) -> TorchBuild:
     """The build that this machine compiles `setup` with, which must name a torch."""
     assert setup.torch
-    cuda = setup.cuda if isinstance(setup, CudaSetup) else None
-    is_pinned = isinstance(setup, CudaVariant) and bool(setup.pinned_torch)
+    cuda = setup.cuda if isinstance(setup, CompiledSetup) else None
+    is_pinned = isinstance(setup, CompiledVariant) and bool(setup.pinned_torch)
     wish = TorchWish(setup.torch, setup.python, Platform.host(), cuda, is_pinned, setup.torch_index)
     return choose_torch(wish, toolbox)
 

@@ -292,7 +292,13 @@ class Facts:
 
     @property
     def label(self) -> Label:
-        """All that its name promises: a wheel variant's label, and its local version."""
+        """All that its name promises: a wheel variant's label, and its local version.
+
+        The record says what a matrix's own spelling means, as long as the name still has that.
+        """
+        record, distribution = self.record, self.distribution
+        if record and distribution and record.spelled_label == distribution.label:
+            return record.label
         names = (
             (self.distribution.variant, self.distribution.label.text) if self.distribution else ()
         )

@@ -137,7 +137,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class BuildRecord:
-    label: Label  # the plan's, even where the version has none; or "pure"
+    label: Label  # in our own spelling, even where the version has another or none; or "pure"
     cuda: Cuda | None
     targets: tuple[Target, ...]
     gpu_exceptions: tuple[GpuException, ...] = ()
@@ -152,6 +152,15 @@ class BuildRecord:
     has_kernels: bool = True
     waivers: tuple[Waiver, ...] = ()
     sliced_from: tuple[Target, ...] = ()  # what the wheel that it was cut from was compiled for
+    spelled_label: Label | None = None  # the version's, where a matrix spells it otherwise
+    later_torches: tuple[str, ...] = ()  # the patch releases that it serves beside its own torch
+
+    @property
+    def pinned_torches(self) -> tuple[str, ...]:
+        """Each that it is made for. There is none if it serves the project's whole range."""
+        torch = self.toolchain.get("torch")
+        is_pinned = self.label.torch and "torch-pin" not in self.adjustments
+        return (torch, *self.later_torches) if torch and is_pinned else ()
 
     def to_json(self) -> str:
         fields = {
@@ -172,7 +181,10 @@ class BuildRecord:
             "no_kernels": not self.has_kernels,
             "waivers": [waiver.to_table() for waiver in self.waivers],
             "sliced_from": format_targets(self.sliced_from),
+            "later_torches": self.later_torches,
         }
+        if self.spelled_label is not None:
+            fields["label"] = str(self.spelled_label)
         return _FORMAT.to_json(fields | {key: value for key, value in optional.items() if value})
 
     @classmethod
@@ -197,4 +209,6 @@ class BuildRecord:
             has_kernels=not fields.get("no_kernels"),
             waivers=tuple(map(Waiver.from_table, fields.get("waivers", ()))),
             sliced_from=parse_targets(fields["sliced_from"]) if "sliced_from" in fields else (),
+            spelled_label=Label(str(fields["label"])) if "label" in fields else None,
+            later_torches=tuple(map(str, fields.get("later_torches", ()))),
         )

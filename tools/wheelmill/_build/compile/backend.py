@@ -25,7 +25,7 @@ from wheelmill._build.compile.idle import IdleWatch, repeating
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth
-from wheelmill._plan.variant import CudaSetup, Setup
+from wheelmill._plan.variant import CompiledSetup, Setup
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.pyproject import fill_placeholders
 from wheelmill._targets.gpus import Arch
@@ -101,7 +101,7 @@ class Backend:
     def with_package_env(self, ours: Mapping[str, str]) -> dict[str, str]:
         declared = self.setup.package.declared
         env = declared.passed_env() | dict(ours)
-        pure_env = {} if isinstance(self.setup, CudaSetup) else declared.pure_env or {}
+        pure_env = {} if isinstance(self.setup, CompiledSetup) else declared.pure_env or {}
         if declared.adjusts("force-build"):
             for name, value in BuildFiles(self.project).force_build_switches().items():
                 if name not in declared.env:
@@ -119,7 +119,7 @@ class Backend:
         return {key: values[0] if len(values) == 1 else values for key, values in filled.items()}
 
     def _filled(self, text: str) -> str:
-        if isinstance(self.setup, CudaSetup):
+        if isinstance(self.setup, CompiledSetup):
             return fill_placeholders(text, self.setup.cuda, self.setup.targets)
         return fill_placeholders(text, None, ())
 

@@ -12,7 +12,7 @@ from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, torch_folder
 from wheelmill._payloads.compiler_shim import host, shared, shim
 from wheelmill._payloads.compiler_shim.host import torch_link
-from wheelmill._plan.variant import CudaSetup
+from wheelmill._plan.variant import CompiledSetup
 from wheelmill._profile.gpu_support import as_glob
 from wheelmill._targets.gpus import Target, for_cmake, for_torch, nvcc_code, runs_on
 from wheelmill._targets.toolkits import KNOWN_GPUS, gpus_named, why_toolkit_cannot_target
@@ -30,7 +30,7 @@ _PACKAGE = "wheelmill_shim"
 
 
 def compiler_env(
-    toolchain: Toolchain, setup: CudaSetup, backend: Backend, sccache: Path | None
+    toolchain: Toolchain, setup: CompiledSetup, backend: Backend, sccache: Path | None
 ) -> dict[str, str]:
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
     if reason := why_toolkit_cannot_target(setup.cuda, setup.targets, toolchain.arches):
@@ -193,7 +193,7 @@ def _write_program(path: Path, text: str) -> None:
 
 def config_for(
     toolchain: Toolchain,
-    setup: CudaSetup,
+    setup: CompiledSetup,
     backend: Backend,
     sccache: Path | None,
     link_flags: list[str],

@@ -19,7 +19,7 @@ from wheelmill._build.finish.repair import check_made_here, links_torch, repair
 from wheelmill._build.sources.sdist import lay_out
 from wheelmill._gate.judge import apply_waivers
 from wheelmill._payloads.compiler_shim.shared import ASKED, ASKS_FOR_A_GPU, NOT_UNDERSTOOD, RAN
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._project.snapshot import Snapshot
 from wheelmill._targets.gpus import Target, format_targets
 from wheelmill._toolchain.lockfile import Pin
@@ -185,7 +185,7 @@ def _journal_in(folder: Path, variant: Variant, reporter: Reporter) -> Journal:
 def _repaired(compiled: Compiled, variant: Variant, backend: Backend) -> Path:
     facts, declared = read_facts(compiled.wheel), variant.package.declared
     # A wheel with nothing compiled has nothing to repair. The gate says what that means.
-    if not isinstance(variant, CudaVariant) or not facts.libraries:
+    if not isinstance(variant, CompiledVariant) or not facts.libraries:
         return compiled.wheel
     is_guessed = variant.pinned_torch and not declared.torch_abi and declared.adjusts("torch-pin")
     needs_no_pin = is_guessed and not links_torch(facts)

@@ -11,7 +11,7 @@ from wheelmill._build.compile.journal import Journal
 from wheelmill._build.engines.choose import choose_engine
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine, compile_cache
 from wheelmill._build.sources.sdist import lay_out, project_files
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._toolchain.envs import Venv
 from wheelmill._toolchain.toolbox import Toolbox
 
@@ -21,7 +21,7 @@ _BUILD_COMMAND = "build-wheel"
 def open_shell(variant: Variant, toolbox: Toolbox) -> int:
     """It starts from the project's own files, so it opens even where no sdist can be made."""
     engine = choose_engine(HostRunner.name, variant, toolbox)
-    if not isinstance(engine, LinuxEngine) or not isinstance(variant, CudaVariant):
+    if not isinstance(engine, LinuxEngine) or not isinstance(variant, CompiledVariant):
         message = "The shell is for CUDA wheels on Linux. Choose such a variant."
         raise InputError("conflict", message)
     engine.prepare()

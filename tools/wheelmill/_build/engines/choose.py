@@ -7,7 +7,7 @@ from wheelmill._build.compile.backend import Backend, Compiled, Engine, build_ve
 from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
 from wheelmill._build.engines.windows import WindowsEngine
-from wheelmill._plan.variant import CudaVariant, PureVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
@@ -24,7 +24,7 @@ class PureEngine:
 
     def inputs(self) -> tuple[Pin, ...]:
         wanted = [needs.build_requirements(self.variant.package)]
-        if isinstance(self.variant, CudaVariant):
+        if isinstance(self.variant, CompiledVariant):
             wanted.append(needs.triton(self.variant))
         return tuple(pin for need in wanted for pin in self.toolbox.pins.of(need))
 

@@ -26,7 +26,7 @@ from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines import cibw
 from wheelmill._payloads import container_hook
-from wheelmill._plan.variant import CudaVariant
+from wheelmill._plan.variant import CompiledVariant
 from wheelmill._toolchain.toolbox import linux_host
 
 _MOUNTED_AREAS = ("toolchains", "torch-sdk", "envs")
@@ -51,7 +51,7 @@ class ContainerRunner:
         self._containers.check_running()
         cibw.note_ignored_variables(reporter)
 
-    def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled:
+    def run(self, variant: CompiledVariant, backend: Backend, cacher: Path | None) -> Compiled:
         reporter, containers = backend.toolbox.reporter, self._containers
         # The image is always of this machine's CPU type: for another, the toolchain cross-builds.
         machine = str(linux_host().machine)

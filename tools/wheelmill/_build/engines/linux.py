@@ -13,7 +13,7 @@ from wheelmill._base.process import run
 from wheelmill._build.compile import sccache
 from wheelmill._build.compile.backend import Backend, Compiled, build_venv, jobs_env, torch_folder
 from wheelmill._build.compile.compilers import compiler_env
-from wheelmill._plan.variant import CudaVariant
+from wheelmill._plan.variant import CompiledVariant
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox, linux_host
@@ -28,7 +28,7 @@ class Runner(Protocol):
 
     def prepare(self, reporter: Reporter) -> None: ...
 
-    def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled: ...
+    def run(self, variant: CompiledVariant, backend: Backend, cacher: Path | None) -> Compiled: ...
 
 
 class HostRunner:
@@ -37,7 +37,7 @@ class HostRunner:
     def prepare(self, reporter: Reporter) -> None:
         pass
 
-    def run(self, variant: CudaVariant, backend: Backend, cacher: Path | None) -> Compiled:
+    def run(self, variant: CompiledVariant, backend: Backend, cacher: Path | None) -> Compiled:
         with compile_cache(variant, backend, cacher) as client_env:
             wheel = backend.build("wheel")
             if not cacher:
@@ -49,7 +49,7 @@ class HostRunner:
 
 @contextmanager
 def compile_cache(
-    variant: CudaVariant, backend: Backend, cacher: Path | None
+    variant: CompiledVariant, backend: Backend, cacher: Path | None
 ) -> Iterator[Mapping[str, str]]:
     """Serve sccache to the backend, if it is on. Yields its clients' settings."""
     if not cacher:
@@ -63,7 +63,7 @@ def compile_cache(
 
 @dataclass
 class LinuxEngine:
-    variant: CudaVariant
+    variant: CompiledVariant
     toolbox: Toolbox
     runner: Runner
 

@@ -19,7 +19,7 @@ from wheelmill._build.compile.backend import Backend, Compiled, jobs_env
 from wheelmill._build.compile.compilers import target_env
 from wheelmill._build.engines import cibw
 from wheelmill._payloads import name_source
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._targets.cuda import Cuda
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.envs import torch_layer
@@ -36,7 +36,7 @@ _MSC_VER_OF_14_0 = 1900
 
 
 class WindowsEngine:
-    def __init__(self, variant: CudaVariant, toolbox: Toolbox) -> None:
+    def __init__(self, variant: CompiledVariant, toolbox: Toolbox) -> None:
         self._variant, self._toolbox, self.name = variant, toolbox, cibw.engine_name()
         if variant.package.declared.toolchain:
             raise InputError(

@@ -16,7 +16,7 @@ from wheelmill._build.finish.stamp import SBOM_FILE, render_sbom, stamp
 from wheelmill._build.slicing.rewrite import slice_members
 from wheelmill._gate.judge import judge
 from wheelmill._gate.terms import Finding, Promise
-from wheelmill._plan.variant import CudaVariant, Variant
+from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._profile.gpu_support import declared_units
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
@@ -117,7 +117,7 @@ class Finisher:
         # Upstream and recipe say it all. A farm's commit would change every wheel for nothing.
         commit = None if tree.upstream else variant.package.commit()
         tools = {pin.name: pin.version for pin in self.pins if _RECORDED_TOOLS.match(pin.name)}
-        is_cuda = isinstance(variant, CudaVariant)
+        is_cuda, spelled = isinstance(variant, CompiledVariant), variant.spelled_label
         if is_cuda and variant.torch:
             tools["torch"] = variant.torch
         return BuildRecord(
@@ -135,5 +135,7 @@ class Finisher:
             driver_waiver=declared.links_driver,
             has_kernels=declared.kernels,
             waivers=declared.waivers,
+            spelled_label=spelled if spelled != variant.label else None,
+            later_torches=variant.pinned_torches[1:],
             sliced_from=self.repaired.targets if self.is_slice else (),
         )

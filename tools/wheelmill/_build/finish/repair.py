@@ -17,7 +17,7 @@ from wheelmill._base.units import format_size
 from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._loader.walk import walk
 from wheelmill._payloads.compiler_shim.fingerprint import code_fingerprint
-from wheelmill._plan.variant import CudaVariant
+from wheelmill._plan.variant import CompiledVariant
 from wheelmill._profile.symbols import TorchUse, torch_use
 from wheelmill._targets.libraries import (
     NEVER_COPIED,
@@ -33,7 +33,7 @@ from wheelmill._wheel.facts import Facts, Library, installed_path
 from wheelmill._wheel.read import read_facts
 
 
-def repair(compiled: Compiled, before: Facts, variant: CudaVariant, backend: Backend) -> Path:
+def repair(compiled: Compiled, before: Facts, variant: CompiledVariant, backend: Backend) -> Path:
     """`compiled.torch` is set only if the wheel will require just that torch."""
     output, provided = (
         backend.work / "repaired",
@@ -159,7 +159,9 @@ def bundling_notes(facts: Facts) -> Iterator[str]:
             yield note
 
 
-def provided_libraries(facts: Facts, variant: CudaVariant, torch: Path | None) -> dict[str, str]:
+def provided_libraries(
+    facts: Facts, variant: CompiledVariant, torch: Path | None
+) -> dict[str, str]:
     """The folder, from site-packages, of each library that a dependency is certain to bring.
 
     `torch` is the site-packages of the one torch that the wheel will require.

@@ -41,7 +41,7 @@ def stamp(
         "WHEEL": with_fields(tags, Tag=[variant.tag], Build=[]),
         **{name: text.encode() for name, text in extra_files.items()},
     }
-    repack(wheel, output, f"{variant.identity.file_stem}-{variant.full_version}", files, replaced)
+    repack(wheel, output, variant.stem, files, replaced)
 
 
 def _check_version(wheel: Path, variant: Variant) -> None:
@@ -66,7 +66,9 @@ def _is_replaced_by_pin(requirement: Requirement, variant: Variant, torch: str |
 
 def render_sbom(variant: Variant, pins: Sequence[Pin]) -> str:
     components = {component["purl"]: component for component in map(_component, pins)}
-    return _document(variant.name, variant.full_version, variant.wheel, list(components.values()))
+    return _document(
+        variant.distribution, variant.full_version, variant.wheel, list(components.values())
+    )
 
 
 def renamed_sbom(content: bytes, name: str, version: str, file: str) -> str:

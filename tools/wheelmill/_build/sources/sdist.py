@@ -17,7 +17,7 @@ from wheelmill._build.compile.backend import Backend, build_venv, work_folder
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
-from wheelmill._plan.variant import CudaSetup, Setup, Variant
+from wheelmill._plan.variant import CompiledSetup, Setup, Variant
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.package import Identity, read_identity
 from wheelmill._project.snapshot import Snapshot, frozen, read_whole
@@ -121,7 +121,7 @@ class Sdist:
         return toolbox.cache.entry("sdists", f"packed-{key}", fill) / name
 
 
-def identify(setup: CudaSetup, toolbox: Toolbox) -> Identity:
+def identify(setup: CompiledSetup, toolbox: Toolbox) -> Identity:
     """Learn a name and version that only the build backend knows."""
     files, title = frozen(setup.package.tree, toolbox.cache).snapshot, setup.package.title
     assert files
@@ -208,13 +208,13 @@ def _seen_by_backend(setup: Setup, toolbox: Toolbox) -> tuple[object, ...]:
         declared.no_adjust,
         declared.passed_env(),
     )
-    gpus = (setup.cuda, setup.targets) if isinstance(setup, CudaSetup) else None
+    gpus = (setup.cuda, setup.targets) if isinstance(setup, CompiledSetup) else None
     toolkit = (declared.toolchain, declared.gcc) if _gets_toolkit(setup) else None
     return setup.python, setup.torch, gpus, toolkit, settings, requirements, code_digest()
 
 
-def _gets_toolkit(setup: Setup) -> TypeGuard[CudaSetup]:
-    is_wanted = isinstance(setup, CudaSetup) and setup.package.sdist_needs_toolkit
+def _gets_toolkit(setup: Setup) -> TypeGuard[CompiledSetup]:
+    is_wanted = isinstance(setup, CompiledSetup) and setup.package.sdist_needs_toolkit
     return is_wanted and Platform.host().is_linux
 
 
@@ -241,7 +241,7 @@ def _build(setup: Setup, tree: Snapshot, toolbox: Toolbox, to: Path) -> None:
         # Meson packs the last commit, and not the files that lie there.
         if package.build_backend == "mesonpy":
             commit_everything(work / "src", work / "git")
-        if isinstance(setup, CudaSetup) and toolchain:
+        if isinstance(setup, CompiledSetup) and toolchain:
             backend.extra_env |= compiler_env(toolchain, setup, backend, sccache=None)
         try:
             unpack_sdist(backend.build("sdist"), to)
