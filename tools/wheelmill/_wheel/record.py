@@ -24,7 +24,7 @@ _KINDS = {
     "platform-tag": "bare library symbols system",
     "loading": "cpu-level exec-bit misaligned misnamed missing-dll missing-library numpy "
     "placeholder search-path small-pages too-new undefined",
-    "cuda-label": "linked name toolkit",
+    "cuda-label": "cpu linked name toolkit",
     "python-abi": "one-version symbols",
     "torch-abi": "cxx11 label source too-new unknown unstable",
     "metadata": "invalid tags",
