@@ -1,0 +1,5 @@
+"""`wheelmill index`."""
+
+from wheelmill._index.site import index
+
+__all__ = ["index"]
