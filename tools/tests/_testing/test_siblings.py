@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.projects import commit_all, replace_in, wheelmill, wheelmill_json
+from helpers.projects import commit_all, git, replace_in, wheelmill, wheelmill_json
 
 ADAPTER = """
 [build-system]
@@ -45,9 +45,11 @@ def test_a_wheel_is_tested_with_the_one_that_was_built_beside_it(project):
 def test_a_release_of_both(project, flags):
     replace_in(project / "matrix.yaml", "tests:", "release: {index: site}\ntests:")
     commit_all(project)
+    git(project, "tag", "v1.0.0")
     wheelmill(project, "build", "--all", *flags)
     said = wheelmill(project, "test").stderr
     (sibling,) = (line for line in said.splitlines() if "installed with" in line)
     assert "manylinux" in sibling and ".sm" not in sibling
     rehearsal = wheelmill(project, "publish", *flags).stdout
-    assert all(name in rehearsal for name in ("adapter-1.0.0", "tiny-1.0.0"))
+    version = "1.0.1.dev" if flags else "1.0.0"
+    assert all(f"{name}-{version}" in rehearsal for name in ("adapter", "tiny"))

@@ -15,6 +15,7 @@ _SUBMODULE_MODE, LINK_MODE = "160000", "120000"
 # These decide whether git takes a file for changed.
 _KEPT_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode")
 _MADE_UP_TAG = "v9999.0.0"
+UNSHALLOW = "Run `git fetch --unshallow --tags`, or give actions/checkout `fetch-depth: 0`."
 
 
 @dataclass(frozen=True)

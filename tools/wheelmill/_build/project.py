@@ -44,10 +44,15 @@ class OpenProject:
         return self.matrix.document.path.parent / "dist"
 
     def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
-        get = partial(fetch, root=self.matrix.root, toolbox=self.toolbox, outputs=[self.dist])
+        get = partial(
+            fetch, root=self.matrix.root, toolbox=self.toolbox, outputs=[self.dist], ref=self.ref
+        )
         return self._plan(get, nightly, targets)
 
     def _plan(self, get: Fetch, nightly: bool, targets: tuple[Target, ...] | None) -> Plan:
+        if nightly and self.ref:
+            message = "A nightly is made from the checkout, and --ref names a release. Drop either."
+            raise InputError("bad-usage", message)
         ask_backend = partial(identify, toolbox=self.toolbox)
         plan = make_plan(
             self.matrix,
@@ -69,7 +74,7 @@ class OpenProject:
         entries = list(enumerate(self.matrix.spec.packages))
         for index, entry in sorted(entries, key=lambda item: not item[1].path):
             try:
-                tree = fetch(entry, self.matrix.root, toolbox, outputs)
+                tree = fetch(entry, self.matrix.root, toolbox, outputs, self.ref)
                 trees[id(entry)] = frozen(tree, toolbox.cache, outputs)
             except InputError as error:
                 raise self.matrix.document.error(
@@ -120,7 +125,8 @@ def open_matrix(
     read_from = {each: change_mark(each) for each in (file, file.parent / LOCK_FILE)}
     matrix = load_matrix(file)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
-    return OpenProject(matrix, Toolbox(settings, lock, reporter), read_from=read_from, ref=ref)
+    tag = ref and ref.strip().removeprefix("refs/tags/")
+    return OpenProject(matrix, Toolbox(settings, lock, reporter), read_from=read_from, ref=tag)
 
 
 def open_source(

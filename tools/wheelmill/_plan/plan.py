@@ -9,12 +9,15 @@ from packaging.version import Version
 
 from wheelmill._advice.diagnosis import is_on_pypi
 from wheelmill._base.errors import InputError, listing, suggest
+from wheelmill._base.git import UNSHALLOW
 from wheelmill._plan.names import check_names_differ, check_templates, joined_patches
 from wheelmill._plan.variant import CompiledSetup, CompiledVariant, PureVariant, Setup, Variant
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Identity, Package, load_package
+from wheelmill._project.release_section import ReleaseSection
 from wheelmill._project.schema import Exclusion, PackageEntry, Spec
 from wheelmill._project.snapshot import Tree
+from wheelmill._project.version import nightly_version, released_versions, restated
 from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.label import ALL, CUSTOM, WheelName
@@ -45,9 +48,7 @@ class Plan:
 
     @property
     def sdists(self) -> tuple[str, ...]:
-        """Those of other people's projects are theirs to publish."""
-        own = (variant for variant in self.variants if not variant.package.tree.upstream)
-        return tuple(dict.fromkeys(variant.sdist for variant in own))
+        return tuple(dict.fromkeys(variant.sdist for variant in self.variants if variant.has_sdist))
 
     def variant_like(self, facts: Facts) -> Variant:
         """A nightly, or an earlier release, has the same variant under another version."""
@@ -78,6 +79,11 @@ def make_plan(
     for index, entry in enumerate(matrix.spec.packages):
         pure = _pure_variant(matrix, index, _package(matrix, index, fetch), identify, nightly)
         declared = pure.package.declared
+        if not (pure.has_sdist or pure.package.tree.upstream):
+            notes.append(
+                f"A nightly of {pure.name} has no sdist, since its own code states its version. "
+                "Its wheels get the nightly's version in their metadata."
+            )
         cells = [] if declared.pure else list(_cells(matrix, index, pure))
         every_cell += cells
         notes += _unserved_pythons(matrix.spec, entry, pure.package)
@@ -96,6 +102,9 @@ def make_plan(
         message = "Every wheel is excluded. Remove an exclusion."
         raise matrix.document.error("no-wheels", ("exclude",), message)
     check_names_differ(matrix, variants)
+    if nightly:
+        nightlies = tuple(dict.fromkeys((v.name, v.identity.version, v.version) for v in variants))
+        variants = [replace(variant, nightlies=nightlies) for variant in variants]
     return Plan(matrix, tuple(variants), tuple(notes))
 
 
@@ -165,11 +174,26 @@ def _pure_variant(
     if not identity:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
         raise matrix.document.error("no-version", ("packages", index), message)
-    commit = package.commit() if nightly else None
-    if nightly and not commit:
+    # The sdists of other people's projects are theirs to publish.
+    has_sdist = not package.tree.upstream
+    pure = PureVariant(**vars(setup), identity=identity, nightly=None, has_sdist=has_sdist)
+    return _as_nightly(pure, spec.release) if nightly else pure
+
+
+def _as_nightly(pure: PureVariant, release: ReleaseSection) -> PureVariant:
+    package, own = pure.package, Version(pure.version)
+    if not (commit := package.commit()):
         message = f"--nightly names a commit, and {package.folder} has none. Commit it."
         raise InputError("no-version", message)
-    return PureVariant(**vars(setup), identity=identity, nightly=commit)
+    if (tags := package.tags()) is None:
+        message = "A nightly must sort above the last release, and this clone has no tags."
+        raise InputError("shallow-clone", f"{message} {UNSHALLOW}")
+    released = released_versions(tags, release.tag)
+    if release.version and not package.tree.upstream:  # then the tags are not its versions
+        released = [] if own.is_devrelease else [own]
+    version = nightly_version(own, released, commit.timestamp)
+    has_sdist = pure.has_sdist and restated(package.folder, version) is not None
+    return replace(pure, nightly=commit, nightly_version=version, has_sdist=has_sdist)
 
 
 def _is_abi3(package: Package) -> bool:

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import ClassVar, Literal
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from wheelmill._base.git import Commit
 from wheelmill._project.package import Identity, Package
@@ -39,6 +39,10 @@ class CompiledSetup(Setup):
 class _Planned(Setup, ABC):
     identity: Identity
     nightly: Commit | None
+    nightly_version: str | None = None
+    # Of each package of the matrix: its name, its own version and its nightly's.
+    nightlies: tuple[tuple[str, str, str], ...] = ()
+    has_sdist: bool = True  # it is the user's to publish, and can have this version
 
     @property
     def name(self) -> str:
@@ -53,11 +57,12 @@ class _Planned(Setup, ABC):
     @property
     def version(self) -> str:
         """The public version, which the sdist has too."""
-        if not self.nightly:
-            return self.identity.version
-        # The commit's time, not the clock's, so that every machine plans the same names.
-        stamp = datetime.fromtimestamp(self.nightly.timestamp, UTC).strftime("%Y%m%d%H%M%S")
-        return f"{self.identity.version.split('.dev')[0]}.dev{stamp}"
+        return self.nightly_version or self.identity.version
+
+    def is_made_as(self, name: str, version: Version) -> bool:
+        """Whether a backend may give these. A nightly's version can be left to the stamp."""
+        versions = (Version(self.version), Version(self.identity.version))
+        return name == self.name and version in versions
 
     @property
     def full_version(self) -> str:

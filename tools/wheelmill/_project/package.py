@@ -1,8 +1,6 @@
 """What a project says about itself, read from its files."""
 
-import ast
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.git import Commit, read_commit
+from wheelmill._base.git import Commit, git_output, read_commit
 from wheelmill._project.address import inner_path
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.pyproject import (
@@ -25,6 +23,7 @@ from wheelmill._project.pyproject import (
 )
 from wheelmill._project.schema import PackageEntry
 from wheelmill._project.snapshot import Tree, check_is_project
+from wheelmill._project.version import setup_literals
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import ANY_PLATFORM
 from wheelmill._targets.versions import parse_version
@@ -46,38 +45,11 @@ def read_identity(
         headers = read_headers((folder / "PKG-INFO").read_bytes())
         name, version = (next(iter(headers.get(key, ())), None) for key in ("name", "version"))
     else:
-        literals = _setup_literals(folder / "setup.py")
+        literals = {k: str(node.value) for k, node in setup_literals(folder / "setup.py").items()}
         name, version = name or literals.get("name"), version or literals.get("version")
     if not name or not version:
         return None
     return Identity(canonicalize_name(name), parse_version(version).public)
-
-
-def _setup_literals(script: Path) -> dict[str, str]:
-    """The arguments of setup() that are plain text, or a name that is only ever set to one."""
-    try:
-        tree = ast.parse(script.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return {}
-    nodes = list(ast.walk(tree))
-    stores = Counter(n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
-    constants = {
-        target.id: statement.value
-        for statement in tree.body
-        if isinstance(statement, ast.Assign)
-        for target in statement.targets
-        if isinstance(target, ast.Name) and stores[target.id] == 1
-    }
-    literals = {}
-    for node in nodes:
-        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("setup", "setuptools.setup"):
-            for keyword in node.keywords:
-                value = keyword.value
-                if isinstance(value, ast.Name):
-                    value = constants.get(value.id, value)
-                if keyword.arg and isinstance(value, ast.Constant) and type(value.value) is str:
-                    literals[keyword.arg] = value.value
-    return literals
 
 
 @dataclass(frozen=True)
@@ -116,6 +88,14 @@ class Package:
     def commit(self) -> Commit | None:
         """Of the user's own checkout, or of upstream's."""
         return self.tree.snapshot.commit if self.tree.snapshot else read_commit(self.folder)
+
+    def tags(self) -> list[str] | None:
+        """Of that checkout. None where it is too shallow to have any."""
+        history = self.tree.snapshot.history if self.tree.snapshot else None
+        place = history.git_dir if history else self.tree.origin or self.folder
+        tags = git_output(place, "tag") or ""
+        is_shallow = git_output(place, "rev-parse", "--is-shallow-repository") == "true"
+        return None if is_shallow and not tags else tags.splitlines()
 
 
 def load_package(

@@ -53,7 +53,7 @@ class Snapshot:
     subfolder: Path = Path()  # the project's, within them
     commit: Commit | None = None
     history: History | None = None
-    nightly: tuple[str, str] | None = None  # its own version, and the one to build it under
+    nightly: str | None = None  # the version to build it under
     scratch: Scratch | None = None  # copies that were made there last as long as this does
 
     @property

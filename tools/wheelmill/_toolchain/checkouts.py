@@ -21,7 +21,7 @@ def solve(need: Need, cache: Cache) -> Pin:
     """The commit that the revision names now, and the hash of its files."""
     url, revision = need.specs
     with tempfile.TemporaryDirectory() as folder:
-        _git("clone", "--bare", "--filter=tree:0", "--", url, folder, what=f"Reading {url}")
+        run_git("clone", "--bare", "--filter=tree:0", "--", url, folder, what=f"Reading {url}")
         commit = git_output(Path(folder), "rev-parse", "--verify", "-q", f"{revision}^{{commit}}")
     if not commit:
         message = f"{url} has no branch, tag or commit '{revision}'. Correct the address."
@@ -43,13 +43,13 @@ def _checkout(need: Need, commit: str, cache: Cache) -> Path:
     def fill(entry: Path) -> None:
         folder, what = entry / name, f"Checking out {url}"
         with cache.reporter.step(f"Check out {url} at {commit[:10]}"):
-            _git("clone", "--no-checkout", "--", url, folder, what=what)
-            _git("-C", folder, "checkout", "--detach", commit, what=what)
-            _git("-C", folder, "submodule", "update", "--init", "--recursive", what=what)
+            run_git("clone", "--no-checkout", "--", url, folder, what=what)
+            run_git("-C", folder, "checkout", "--detach", commit, what=what)
+            run_git("-C", folder, "submodule", "update", "--init", "--recursive", what=what)
 
     return cache.entry("sdists", f"checkout-{digest(url, revision, commit)}", fill) / name
 
 
-def _git(*arguments: str | Path, what: str) -> None:
+def run_git(*arguments: str | Path, what: str) -> None:
     env = inherited_env(without="GIT_(DIR|WORK_TREE|INDEX_FILE)") | {"GIT_TERMINAL_PROMPT": "0"}
     run([*_GIT, *arguments], what=what, env=env)

@@ -18,6 +18,7 @@ from wheelmill._gate.judge import judge
 from wheelmill._gate.terms import Finding, Promise
 from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._profile.gpu_support import declared_units
+from wheelmill._profile.profile import Profile
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.evidence import Evidence, load_evidence, outcome_at, save_evidence
@@ -62,14 +63,16 @@ class Finisher:
         variant, repaired, reporter = self.variant, self.repaired, self.toolbox.reporter
         promise = replace(Promise.of(variant), source=repaired.files.project, is_build=True)
         promise = replace(promise, compile_findings=self._compile_findings())
-        torch = None if "torch-pin" in repaired.journal.adjustments else variant.pinned_torch
+        is_unpinned = "torch-pin" in repaired.journal.adjustments
+        since = Profile.of(repaired.facts).stable_torch_since if is_unpinned else None
+        is_pinned = bool(variant.pinned_torch) and not is_unpinned
         with (
             tempfile.TemporaryDirectory(dir=repaired.wheel.parent) as scratch,
             reporter.step(f"{'Slice and verify' if self.is_slice else 'Verify'} {variant.wheel}"),
         ):
             candidate = Path(scratch, variant.wheel)
             sliced = self._sliced(promise, Path(scratch)) if self.is_slice else {}
-            stamp(repaired.wheel, variant, torch, self._info_files(), candidate, sliced)
+            stamp(repaired.wheel, variant, is_pinned, self._info_files(), candidate, sliced, since)
             facts = read_facts(candidate, ahead=True)
             verdict = judge(facts, promise)
             if errors := verdict.errors:
@@ -104,7 +107,11 @@ class Finisher:
     def _receipt(self) -> Path:
         """It holds the hash of the wheel that these inputs gave."""
         variant = self.variant
-        key = digest(variant.wheel, self._info_files(), variant.size_budget, code_digest())
+        pin = variant.torch_pin if isinstance(variant, CompiledVariant) else None
+        stamped = (variant.wheel, self._info_files(), variant.nightlies, pin)
+        key = digest(
+            stamped, variant.package.declared.dependencies, variant.size_budget, code_digest()
+        )
         return self.repaired.wheel.with_name(f"passed-{key}")
 
     def _info_files(self) -> dict[str, str]:

@@ -21,7 +21,7 @@ from wheelmill._profile.coverage import Coverage
 from wheelmill._profile.gpu_support import Unit, declared_units, kept_in_slice, own_units
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target, describe_gpu, format_targets, parse_targets
-from wheelmill._targets.label import CUSTOM, Label
+from wheelmill._targets.label import CUSTOM, Label, group_parts
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.evidence import Evidence, Outcome, save_evidence
 from wheelmill._wheel.facts import Distribution, Facts
@@ -64,7 +64,7 @@ def slice(
     record = _record(wheel, facts, units, targets, declared)
     exceptions = (*record.gpu_exceptions, *_exceptions(for_others, units, targets))
     record = replace(record, gpu_exceptions=tuple(dict.fromkeys(exceptions)))
-    version = _version(distribution, record.label)
+    version = _version(distribution, record.spelled_label or record.label)
     stem = f"{wheel.name.split('-')[0]}-{version}"
     name = "-".join([stem, *wheel.name.split("-")[2:]])
     if (output / name).resolve() == wheel.resolve():
@@ -188,6 +188,7 @@ def _record(
     return replace(
         old,
         label=_label(old, targets),
+        spelled_label=_spelled(old, targets),
         targets=targets,
         sliced_from=old.sliced_from or old.targets,
         gpu_exceptions=(*old.gpu_exceptions, *declared.gpu_exceptions),
@@ -204,7 +205,7 @@ def _only_toolkit(units: Sequence[Unit]) -> Cuda | None:
 
 def _label(old: BuildRecord, targets: Sequence[Target]) -> Label:
     """The old one, with these GPUs in place of any that it names."""
-    gpus = [f"{'ptx' if t.kind == 'ptx' else 'sm'}{t.arch.code}" for t in targets]
+    gpus = group_parts(CUSTOM, targets)[1:]
     text = old.label.text or (old.cuda.label if old.cuda else "")
     parts = [part for part in text.split(".") if part and not _GPU_PART.fullmatch(part)]
     if not parts or not re.fullmatch(r"cu\d+", parts[0]):
@@ -213,6 +214,15 @@ def _label(old: BuildRecord, targets: Sequence[Target]) -> Label:
     if old.toolchain:  # wheelmill built it, so a word after the CUDA version is a group's name
         rest = [part for part in rest if part != old.label.group]
     return Label(".".join([cuda, *([] if old.publishable else [CUSTOM]), *gpus, *rest]))
+
+
+def _spelled(old: BuildRecord, targets: Sequence[Target]) -> Label | None:
+    """A matrix's own label, in which the group stands last."""
+    if old.spelled_label is None:
+        return None
+    parts = [part for part in old.spelled_label.text.split(".") if not _GPU_PART.fullmatch(part)]
+    kept = [part for part in parts if part and part != old.label.group]
+    return Label(".".join([*kept, *group_parts(CUSTOM, targets)[1 if old.publishable else 0 :]]))
 
 
 def _version(distribution: Distribution, label: Label) -> str:

@@ -13,6 +13,7 @@ from wheelmill._base.files import EPOCH, code_digest, digest, sha256_file
 from wheelmill._base.git import commit_order, git_output
 from wheelmill._base.process import capture
 from wheelmill._build.sources.archives import unpack_archive, unpack_sdist
+from wheelmill._build.sources.tagged import at_tag
 from wheelmill._project.address import (
     ARCHIVE_SUFFIXES,
     Address,
@@ -21,7 +22,7 @@ from wheelmill._project.address import (
     inner_path,
     parse_address,
 )
-from wheelmill._project.schema import PackageEntry
+from wheelmill._project.schema import Overlay, PackageEntry
 from wheelmill._project.snapshot import (
     ChangedError,
     Snapshot,
@@ -66,10 +67,20 @@ class _Extra:
         (scratch / self.source.files[0]).replace(place)
 
 
-def fetch(entry: PackageEntry, root: Path, toolbox: Toolbox, outputs: Sequence[Path] = ()) -> Tree:
+def fetch(
+    entry: PackageEntry,
+    root: Path,
+    toolbox: Toolbox,
+    outputs: Sequence[Path] = (),
+    ref: str | None = None,
+) -> Tree:
     """Paths in `entry` start at `root`. `outputs` are folders of ours that may lie in a project."""
     if entry.path:
-        tree = Tree((root / entry.path).resolve(), is_own=True)
+        folder = (root / entry.path).resolve()
+        tree = Tree(at_tag(folder, root, ref, toolbox.cache) if ref else folder, is_own=True)
+        if ref and not tree.folder.is_dir():
+            message = f"The tag {ref} has no folder {entry.path}. Use a --matrix that fits the tag."
+            raise InputError("not-a-project", message)
     else:
         tree = _fetched(parse_address(str(entry.source), root), toolbox, unpack_sdist)
     if not (tree.upstream or entry.patches or entry.extra_sources):
@@ -79,14 +90,21 @@ def fetch(entry: PackageEntry, root: Path, toolbox: Toolbox, outputs: Sequence[P
         inner_path(place, "extra source"): _extra(parse_address(text, root), toolbox)
         for place, text in entry.extra_sources.items()
     }
-    given = sorted(entry.model_fields_set - _NOT_IN_RECIPE)
     recipe = Recipe(
-        settings=digest([(name, getattr(entry, name)) for name in given]),
+        settings=digest(_settings(entry)),
         patches={Path(name).as_posix(): sha256(text).hexdigest() for name, text in patches.items()},
         extra_sources={place: extra.sha256 for place, extra in extras.items()},
     )
     tree = replace(tree, recipe=recipe)
     return _altered(tree, patches, extras, toolbox, outputs) if patches or extras else tree
+
+
+def _settings(overlay: Overlay) -> list[tuple[str, object]]:
+    """Only those that are given, so that a new key changes no earlier hash."""
+    values = {name: getattr(overlay, name) for name in overlay.model_fields_set - _NOT_IN_RECIPE}
+    if "for_cuda" in values:
+        values["for_cuda"] = [(key, _settings(each)) for key, each in values["for_cuda"].items()]
+    return sorted(values.items())
 
 
 def source_needs(entry: PackageEntry, root: Path) -> list[Need]:

@@ -1,18 +1,16 @@
 """Give a backend a project's files, and have it make their sdist."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeGuard
 
-import tomlkit
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import code_digest, digest, write_text
-from wheelmill._base.git import commit_everything, fence_in
+from wheelmill._base.git import UNSHALLOW, commit_everything, fence_in
 from wheelmill._build.compile.backend import Backend, build_venv, work_folder
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.journal import Journal
@@ -21,13 +19,12 @@ from wheelmill._plan.variant import CompiledSetup, Setup, Variant
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.package import Identity, read_identity
 from wheelmill._project.snapshot import Snapshot, frozen, read_whole
+from wheelmill._project.version import restated
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.pack import member_hashes
-
-_UNSHALLOW = "Run `git fetch --unshallow --tags`, or give actions/checkout `fetch-depth: 0`."
 
 
 def lay_out(files: Snapshot, backend: Backend) -> None:
@@ -37,8 +34,9 @@ def lay_out(files: Snapshot, backend: Backend) -> None:
         files.history.attach(backend.work / "src", backend.work / "git")
     backend.subfolder = files.subfolder
     if files.nightly:
-        _set_version(backend.project, *files.nightly)
-        backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = files.nightly[1]
+        for name, content in (restated(backend.project, files.nightly) or {}).items():
+            (backend.project / name).write_bytes(content)
+        backend.extra_env["SETUPTOOLS_SCM_PRETEND_VERSION"] = files.nightly
 
 
 def _is_sdist(files: Snapshot) -> bool:
@@ -113,6 +111,13 @@ class Sdist:
         write_text(self.entry / "unfit", reason)
 
     def packed(self, name: str, toolbox: Toolbox) -> Path:
+        made = _identity_of(self.entry / "src", self.maker).version
+        if Version(made) != Version(self.maker.version):
+            raise StepError(
+                f"The backend gave {name} the version {made}. Take it from setuptools-scm "
+                "unchanged, or write it out in pyproject.toml."
+            )
+
         def fill(folder: Path) -> None:
             with toolbox.reporter.step(f"Pack {name}"):
                 pack_sdist(self.contents.project, folder / name)
@@ -135,7 +140,7 @@ def identify(setup: CompiledSetup, toolbox: Toolbox) -> Identity:
         identity = ask(files)
     except StepError as error:
         raise StepError(
-            f"{error}\nhint: This clone is shallow. If git gives the version: {_UNSHALLOW}"
+            f"{error}\nhint: This clone is shallow. If git gives the version: {UNSHALLOW}"
         ) from None
     # The backend itself shows whether the missing commits matter: it is asked again, with some.
     scratch = toolbox.cache.scratch()
@@ -144,15 +149,14 @@ def identify(setup: CompiledSetup, toolbox: Toolbox) -> Identity:
         raise InputError(
             "shallow-clone",
             f"The version of {title} comes from git, and this clone is too shallow to give it: "
-            f"it would be {identity.version}. {_UNSHALLOW}",
+            f"it would be {identity.version}. {UNSHALLOW}",
         )
     return identity
 
 
 def project_files(variant: Variant) -> Snapshot:
-    nightly = (variant.identity.version, variant.version) if variant.nightly else None
     assert variant.package.tree.snapshot, "only a plan that is made for building has one"
-    return replace(variant.package.tree.snapshot, nightly=nightly)
+    return replace(variant.package.tree.snapshot, nightly=variant.nightly_version)
 
 
 def check_version(wheel: Path, variant: Variant, files: Snapshot) -> None:
@@ -173,13 +177,10 @@ def wheel_difference(own: Path, from_sdist: Path) -> str | None:
 
 
 def _check_identity(variant: Variant, made: Identity) -> None:
-    if (made.name, Version(made.version)) != (variant.name, Version(variant.version)):
-        advice = "Make the project's version the same however it is read."
-        if variant.nightly:
-            advice = "--nightly needs a version that is written out, or comes from setuptools-scm."
+    if not variant.is_made_as(made.name, Version(made.version)):
         raise StepError(
             f"The plan has {variant.name} {variant.version}, but the backend made "
-            f"{made.name} {made.version}. {advice}"
+            f"{made.name} {made.version}. Make the project's version the same however it is read."
         )
 
 
@@ -247,16 +248,3 @@ def _build(setup: Setup, tree: Snapshot, toolbox: Toolbox, to: Path) -> None:
             unpack_sdist(backend.build("sdist"), to)
         except StepError as error:
             raise StepError(backend.explained(error)) from None
-
-
-def _set_version(folder: Path, old: str, new: str) -> None:
-    pyproject, script = folder / "pyproject.toml", folder / "setup.py"
-    if pyproject.is_file():
-        document = tomlkit.parse(pyproject.read_text(encoding="utf-8-sig"))
-        if "version" in (project := document.get("project", {})):
-            project["version"] = new
-            pyproject.write_text(tomlkit.dumps(document), encoding="utf-8")
-            return
-    if script.is_file():
-        literal = rb"(?i)(version\w*\s*=\s*['\"])" + re.escape(old).encode() + rb"(?=['\"])"
-        script.write_bytes(re.sub(literal, rb"\g<1>" + new.encode(), script.read_bytes()))
