@@ -135,6 +135,11 @@ def is_nvidias_package(name: str) -> bool:
     return re.sub(r"-cu\d+$", "", name) in {f"nvidia-{row.component}" for row in _LIBRARIES}
 
 
+def is_nvidias_conda_package(name: str) -> bool:
+    library = re.sub(r"^lib|-(dev|static)$", "", name)
+    return name.startswith("cuda") or cuda_library_named(library) is not None
+
+
 def comes_with_windows(name: str) -> bool:
     return _ON_WINDOWS.fullmatch(name.removesuffix(".dll")) is not None
 

@@ -97,11 +97,11 @@ def parse_build_cuda(text: str) -> Cuda:
     raise InputError("bad-cuda", message)
 
 
-def gcc_for(cuda: Cuda, *, is_cross: bool) -> int:
+def gcc_for(cuda: Cuda | None, *, is_cross: bool) -> int:
     """A major version that the toolkit accepts. Locks hold it, so it must not change."""
     if is_cross:
         return 14
-    return 13 if cuda >= _FIRST_WITH_GCC_13 else 12
+    return 12 if cuda and cuda < _FIRST_WITH_GCC_13 else 13
 
 
 def why_toolkit_cannot_target(

@@ -1,5 +1,6 @@
 """What has to be pinned for a variant or a test."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +11,8 @@ from wheelmill._plan.variant import CompiledSetup, CompiledVariant, Variant
 from wheelmill._project.address import GitAddress, Published
 from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import CPU, Cuda, cuda_label
+from wheelmill._targets.libraries import is_nvidias_conda_package
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import gcc_for, triton_for
 from wheelmill._targets.versions import is_free_threaded, is_nightly
@@ -33,9 +35,13 @@ class Need:
 class CompilersNeed(Need):
     """A toolkit among its specs may be met by NVIDIA's wheels, where the channel lacks it."""
 
-    cuda: Cuda
+    cuda: Cuda | None  # None for the CPU wheel's, which have no toolkit
     host: Platform
     target: Platform
+
+
+def package_in(spec: str) -> str:
+    return re.split(r"[\s=<>!~\[]", spec.rpartition("::")[2].strip())[0].lower()
 
 
 def toolkit_specs(cuda: Cuda) -> tuple[str, ...]:
@@ -43,14 +49,21 @@ def toolkit_specs(cuda: Cuda) -> tuple[str, ...]:
 
 
 def compilers(
-    cuda: Cuda, target: Platform, host: Platform, glibc: str, declared: Declarations | None = None
+    cuda: Cuda | None,
+    target: Platform,
+    host: Platform,
+    glibc: str,
+    declared: Declarations | None = None,
 ) -> CompilersNeed:
     extras, gcc = (declared.toolchain, declared.gcc) if declared else ((), None)
-    name = f"cuda-{cuda}-{target.machine}" + (f"-gcc{gcc}" if gcc else "")
+    if not cuda:
+        extras = tuple(spec for spec in extras if not is_nvidias_conda_package(package_in(spec)))
+    name = f"cuda-{cuda}" if cuda else CPU
+    name += f"-{target.machine}" + (f"-gcc{gcc}" if gcc else "")
     name += f"-{digest(extras)[:6]}" if extras else ""
     gcc = gcc or gcc_for(cuda, is_cross=target != host)
     specs = [
-        *toolkit_specs(cuda),
+        *(toolkit_specs(cuda) if cuda else ()),
         *("cmake", "ninja", "sccache"),
         f"gxx_{target.conda_subdir}={gcc}",
         f"sysroot_{target.conda_subdir}={glibc}",
@@ -77,7 +90,7 @@ class NightlyHeadersNeed(Need):
     """The usual index has no nightly."""
 
     version: str
-    cuda: Cuda
+    cuda: Cuda | None
     index: str | None  # the matrix's, with its placeholders
 
 
@@ -86,7 +99,8 @@ def torch_headers(setup: CompiledSetup) -> Need:
     version, specs = str(setup.torch), (f"torch=={setup.torch}",)
     if not is_nightly(version):
         return Need("headers", f"torch-{version}-headers", "x86_64", specs)
-    name, origin = f"torch-{version}-{setup.cuda.label}-headers", (setup.cuda, setup.torch_index)
+    name = f"torch-{version}-{cuda_label(setup.cuda)}-headers"
+    origin = (setup.cuda, setup.torch_index)
     return NightlyHeadersNeed("headers", name, "x86_64", specs, version, *origin)
 
 
@@ -103,7 +117,7 @@ class BesideTorchNeed(Need):
 def triton(setup: CompiledSetup) -> Need:
     """Triton, and all else that the package's script imports."""
     package, declared = setup.package, setup.package.declared.triton
-    assert declared
+    assert declared and setup.cuda
     # The Triton that users must have for the JIT need not be the one that compiles here.
     own = (str(each) for each in package.requirements.all if "triton" not in each.name.lower())
     specs = (triton_for(setup.cuda), *without_torch((*own, *declared.requires)))
@@ -130,7 +144,7 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
         needs.append(torch_headers(variant))
     if not variant.why_not_buildable_on(host):
         needs.append(compilers(variant.cuda, target, host, variant.glibc, package.declared))
-        if target != host:
+        if variant.cuda and target != host:
             needs.append(cross_runtime(variant.cuda, target))
     return needs
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import digest
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import checkouts, uv
@@ -33,6 +33,8 @@ class Pins:
         return self._solution(need).pins
 
     def arches_of(self, need: CompilersNeed) -> frozenset[Arch]:
+        if not need.cuda:
+            return frozenset()
         if need.cuda in BUILD_TOOLKITS:
             return BUILD_TOOLKITS[need.cuda].arches
         answers = self._solution(need).nvcc
@@ -112,7 +114,8 @@ class Pins:
         return subdir if is_host else "linux-64"
 
     def _has_compilers_for(self, subdir: str) -> bool:
-        return any(key.startswith("cuda-") and key.endswith(f" {subdir}") for key in self._locked)
+        own = (key for key in self._locked if key.endswith(f" {subdir}"))
+        return any(key.startswith(("cuda-", f"{CPU}-")) for key in own)
 
     def _solve(self, need: Need) -> Solution:
         from wheelmill._toolchain import torch_sdk
@@ -139,4 +142,4 @@ class Pins:
 
 
 def _must_ask_nvcc(need: Need) -> bool:
-    return isinstance(need, CompilersNeed) and need.cuda not in BUILD_TOOLKITS
+    return isinstance(need, CompilersNeed) and need.cuda not in (None, *BUILD_TOOLKITS)

@@ -37,9 +37,9 @@ class Prefixes:
     channel: str
 
     def solve(self, need: Need) -> Solution:
-        if not isinstance(need, CompilersNeed):
+        if not (isinstance(need, CompilersNeed) and need.cuda):
             return Solution(need.specs, self._solve_with_conda(need))
-        pins = self._solve_compilers(need)
+        pins = self._solve_compilers(need, need.cuda)
         if need.cuda in BUILD_TOOLKITS:
             return Solution(need.specs, pins)
         toolchain = Toolchain(self.install(need, pins), need.host, need.target, None)
@@ -58,8 +58,8 @@ class Prefixes:
 
         return self.cache.entry("toolchains", f"{need.name}-{digest(pins)}", fill)
 
-    def _solve_compilers(self, need: CompilersNeed) -> tuple[Pin, ...]:
-        cuda, toolkit = need.cuda, toolkit_specs(need.cuda)
+    def _solve_compilers(self, need: CompilersNeed, cuda: Cuda) -> tuple[Pin, ...]:
+        toolkit = toolkit_specs(cuda)
         try:
             return self._solve_with_conda(need)
         except InputError:

@@ -38,12 +38,15 @@ class Toolbox:
         self.settings, self.reporter = settings, reporter
         self.cache = Cache(settings.cache, reporter)
         self.pins = Pins(lock, self.cache, settings.channel, settings.torch_index)
+        self.unreachable: set[str] = set()  # indexes that this call does without from now on
 
     def toolchain(
-        self, cuda: Cuda, target: Platform, glibc: str, declared: Declarations | None = None
+        self, cuda: Cuda | None, target: Platform, glibc: str, declared: Declarations | None = None
     ) -> Toolchain:
         host = linux_host()
-        runtime = None if target == host else self._runtime(needs.cross_runtime(cuda, target))
+        runtime = None
+        if cuda and target != host:
+            runtime = self._runtime(needs.cross_runtime(cuda, target))
         need = needs.compilers(cuda, target, host, glibc, declared)
         prefix = self._conda(need)
         extras = None

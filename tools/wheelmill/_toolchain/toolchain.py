@@ -14,6 +14,7 @@ from wheelmill._base.process import run
 from wheelmill._targets.gpus import Arch, format_targets, parse_targets
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain.lockfile import NvccAnswers
+from wheelmill._toolchain.needs import package_in
 
 _CUDA_ERROR_STUB_LIBRARY = 34
 
@@ -138,7 +139,7 @@ def link_extras(prefix: Path, specs: Iterable[str], view: Path) -> None:
     installed = {record["name"]: record for record in records}
     waiting = list(specs)
     while waiting:
-        name = re.split(r"[\s=<>!~\[]", waiting.pop().rpartition("::")[2].strip())[0].lower()
+        name = package_in(waiting.pop())
         if _RUNTIME.fullmatch(name) or not (record := installed.pop(name, None)):
             continue
         waiting += _dependencies(Path(record["extracted_package_dir"]))

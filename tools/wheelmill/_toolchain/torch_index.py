@@ -16,7 +16,7 @@ from wheelmill._base.addresses import is_address
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import digest, write_text
 from wheelmill._plan.variant import CompiledSetup, CompiledVariant, Setup
-from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.cuda import CPU, Cuda, cuda_label
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import is_nightly
 from wheelmill._toolchain import uv
@@ -68,6 +68,7 @@ class TorchWish:
     cuda: Cuda | None = None  # of the wheel that is built or tested with it
     is_pinned: bool = False  # the CUDA majors must agree, as on the unstable ABI
     index: str | None = None  # the matrix's, with its placeholders
+    is_for_cpu: bool = False  # the wheel is compiled with no CUDA. Any build serves it
 
     def is_met_by(self, build: TorchBuild) -> bool:
         if not (self.is_pinned and self.cuda):
@@ -81,18 +82,30 @@ def torch_of(setup: Setup, toolbox: Toolbox) -> TorchBuild:
     cuda = setup.cuda if isinstance(setup, CompiledSetup) else None
     is_pinned = isinstance(setup, CompiledVariant) and bool(setup.pinned_torch)
     wish = TorchWish(setup.torch, setup.python, Platform.host(), cuda, is_pinned, setup.torch_index)
-    return choose_torch(wish, toolbox)
+    is_for_cpu = isinstance(setup, CompiledSetup) and not cuda
+    return choose_torch(replace(wish, is_for_cpu=is_for_cpu), toolbox)
 
 
 def choose_torch(wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
     """It installs no torch, so a pair that cannot exist is refused before any compile."""
     reasons: list[str] = []
-    for index in indexes_for(wish, toolbox.settings.torch_index):
+    indexes = indexes_for(wish, toolbox.settings.torch_index)
+    for index in indexes:
+        if index != indexes[-1] and index.address in toolbox.unreachable and wish.is_for_cpu:
+            continue
         try:
             build = build_on(index, wish, toolbox)
         except uv.NotOnIndexError as error:
             closed = ", or refuses the login" if re.search(r"\b40[13] [A-Z]", str(error)) else ""
             reasons.append(f"{index} has none{closed}")
+            continue
+        except StepError:
+            is_named = wish.index or toolbox.settings.torch_index
+            if is_named or not (wish.is_for_cpu and index.address) or index == indexes[-1]:
+                raise
+            # Nobody asked for this index, and the usual torch builds the CPU wheel too.
+            toolbox.unreachable.add(index.address)
+            toolbox.reporter.note(f"{index} cannot be reached, so the usual torch is used.")
             continue
         if wish.is_met_by(build):
             if reasons and wish.index and not index.address:
@@ -109,6 +122,8 @@ def indexes_for(wish: TorchWish, mirror: str | None) -> list[Index]:
     own = Index.of_torch(wish.version, wish.cuda, mirror or wish.index)
     if is_nightly(wish.version):
         return [own]
+    if wish.is_for_cpu:
+        return [own, Index()]
     if not wish.is_pinned:
         return [Index(), own] if wish.index else [Index()]
     return [own, Index()] if wish.index else [Index(), own]
@@ -147,7 +162,7 @@ def build_on(index: Index, wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
         found = {"version": package["version"], "cuda": torch.cuda and str(torch.cuda)}
         write_text(folder / _FOUND_FILE, json.dumps(found))
 
-    label = wish.cuda if index.address else None
+    label = (CPU if wish.is_for_cpu else wish.cuda) if index.address else None
     name = f"torch-{wish.version}-{digest(index.key, label, python, platform)}"
     found = json.loads((toolbox.cache.entry("solved", name, ask) / _FOUND_FILE).read_bytes())
     return TorchBuild(found["version"], found["cuda"] and Cuda.parse(found["cuda"]), index)
@@ -156,9 +171,9 @@ def build_on(index: Index, wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
 def _find_torch(index: Index, wish: TorchWish) -> list[dict[str, Any]]:
     """One index may hold the builds for several CUDA versions, of which uv would take the last."""
     requirement = f"torch=={wish.version}"
-    if index.address and wish.cuda:
+    if index.address and (wish.cuda or wish.is_for_cpu):
         with suppress(uv.NotOnIndexError):
-            return index.find(f"{requirement}+{wish.cuda.label}", wish.python, wish.platform)
+            return index.find(f"{requirement}+{cuda_label(wish.cuda)}", wish.python, wish.platform)
     return index.find(requirement, wish.python, wish.platform)
 
 

@@ -24,6 +24,7 @@ from wheelmill._build.compile.hints import cpu_only_message, with_hints
 from wheelmill._build.compile.idle import IdleWatch, repeating
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.sccache import CacheCounts
+from wheelmill._build.compile.without_cuda import path_without_cuda
 from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth
 from wheelmill._plan.variant import CompiledSetup, Setup
 from wheelmill._project.build_files import BuildFiles
@@ -76,6 +77,10 @@ class Backend:
     def project(self) -> Path:
         return self.work / "src" / self.subfolder
 
+    @property
+    def is_for_cpu(self) -> bool:
+        return isinstance(self.setup, CompiledSetup) and not self.setup.cuda
+
     def base_env(self) -> dict[str, str]:
         is_time_fixed = self.setup.package.declared.adjusts("fixed-time")
         return inherited_env(only=NETWORK) | {
@@ -92,9 +97,11 @@ class Backend:
             "SKBUILD_BUILD_DIR": str(self.work / "build"),
         }
 
-    def env(self, venv: Venv) -> dict[str, str]:
+    def env(self, venv: Venv, is_on_host: bool = True) -> dict[str, str]:
         """All that a build sees."""
         base = self.base_env()
+        if self.is_for_cpu and is_on_host and sys.platform == "linux":
+            base["PATH"] = path_without_cuda(base["PATH"], self.work / "bin")
         path = filter(None, (self.extra_env.get("PATH"), str(venv.python.parent), base["PATH"]))
         return self.with_package_env({**base, **self.extra_env, "PATH": os.pathsep.join(path)})
 
@@ -146,7 +153,7 @@ class Backend:
         log = f"{self.read_log()}\n{error}"
         if CPU_ONLY in log:
             return f"{cpu_only_message(self.setup.package)}\nFull log: {self.log}"
-        return with_hints(str(error), log, self.setup.package, self.work)
+        return with_hints(str(error), log, self.setup.package, self.work, self.is_for_cpu)
 
     @contextmanager
     def _watched(self, what: str) -> Iterator[None]:

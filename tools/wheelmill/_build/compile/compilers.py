@@ -1,4 +1,4 @@
-"""Present a toolchain to a build backend as an ordinary CUDA install and compiler."""
+"""Present a toolchain to a build backend as an ordinary compiler and CUDA install."""
 
 import json
 import re
@@ -7,9 +7,10 @@ import statistics
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import code_digest
+from wheelmill._base.files import code_digest, write_text
 from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, torch_folder
+from wheelmill._build.compile.without_cuda import cmake_without_cuda
 from wheelmill._payloads.compiler_shim import host, shared, shim
 from wheelmill._payloads.compiler_shim.host import torch_link
 from wheelmill._plan.variant import CompiledSetup
@@ -33,58 +34,69 @@ def compiler_env(
     toolchain: Toolchain, setup: CompiledSetup, backend: Backend, sccache: Path | None
 ) -> dict[str, str]:
     """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
-    if reason := why_toolkit_cannot_target(setup.cuda, setup.targets, toolchain.arches):
-        message = f"CUDA {setup.cuda} cannot build this GPU list: {reason}. Change either."
+    cuda = setup.cuda
+    if cuda and (reason := why_toolkit_cannot_target(cuda, setup.targets, toolchain.arches)):
+        message = f"CUDA {cuda} cannot build this GPU list: {reason}. Change either."
         raise InputError("unsupported-gpu", message)
     home, tools, declared = backend.work / "cuda", backend.work / "cuda/bin", setup.package.declared
     tools.mkdir(parents=True)
     for name in _BINUTILS:
         is_idle = name == "strip" and declared.debug_symbols
         (tools / name).symlink_to("/bin/true" if is_idle else toolchain.tool(name))
-    libraries = toolchain.cross_runtime or toolchain.cuda_target_dir / "lib"
-    (home / "include").symlink_to(toolchain.cuda_target_dir / "include")
-    (home / "lib64").symlink_to(libraries)
-    (home / "nvvm").symlink_to(toolchain.prefix / "nvvm")
-    extras = [toolchain.extras] if toolchain.extras and not toolchain.cross_runtime else []
+    # Those whose include/ and lib/ a build searches. A cross build can use none of them.
+    own = [toolchain.cuda_target_dir if cuda else None, toolchain.extras]
+    prefixes = [] if toolchain.cross_runtime else list(filter(None, own))
     link_flags = [f"-specs={_write_specs(toolchain, home)}"] if declared.adjusts("rpath") else []
     if declared.adjusts("search-paths"):
-        stubs = [] if toolchain.cross_runtime else [toolchain.driver_stub.parent]
-        link_flags += [f"-L{path}" for path in (libraries, *(p / "lib" for p in extras), *stubs)]
+        last = toolchain.cross_runtime or (toolchain.driver_stub.parent if cuda else None)
+        link_flags += [f"-L{path}" for path in (*(p / "lib" for p in prefixes), last) if path]
     if declared.adjusts("strip") and not declared.debug_symbols:
         link_flags.append("-s")
     config = config_for(toolchain, setup, backend, sccache, link_flags)
     hooks = install_shim(tools, config, backend)
+    cmake = _cmake_lines(toolchain, prefixes)
+    cmake += [] if cuda else cmake_without_cuda(torch_folder(setup, backend.toolbox), home)
+    write_text(home / "toolchain.cmake", "\n".join(cmake) + "\n")
     env = {
         "PATH": f"{tools}:{toolchain.prefix / 'bin'}",
         "PYTHONPATH": str(hooks),
         "CC": str(tools / "gcc"),
         "CXX": str(tools / "g++"),
-        "CUDACXX": str(tools / "nvcc"),
-        "CUDAHOSTCXX": str(toolchain.cxx),
-        "CUDA_HOME": str(home),
-        "CUDA_PATH": str(home),
-        "LDFLAGS": f"-L{libraries}",
         # These replace the flags that conda's Python was built with, its RPATH among them.
         "LDSHARED": f"{tools / 'gcc'} -pthread -shared",
         "LDCXXSHARED": f"{tools / 'g++'} -pthread -shared",
-        "CMAKE_TOOLCHAIN_FILE": str(_write_cmake_toolchain(toolchain, home)),
+        "CMAKE_TOOLCHAIN_FILE": str(home / "toolchain.cmake"),
         # Or else torch puts the toolchain's sccache in front of the shim.
         "TORCH_NO_COMPILER_WRAPPER": "1",
+        **(_toolkit_env(toolchain, home) if cuda else {}),
         **target_env(setup.targets),
     }
     if declared.debug_symbols:
         env["SKBUILD_INSTALL_STRIP"] = "false"
     if toolchain.cross_runtime:
         env["_PYTHON_HOST_PLATFORM"] = f"linux-{toolchain.target.machine}"
-    else:
-        env["CMAKE_PREFIX_PATH"] = ":".join(map(str, [toolchain.cuda_target_dir, *extras]))
-    if declared.adjusts("search-paths") and not toolchain.cross_runtime:
-        prefixes = [toolchain.cuda_target_dir, *extras]
-        if config["torch"]:
+    if prefixes:
+        env["CMAKE_PREFIX_PATH"] = ":".join(map(str, prefixes))
+    if prefixes and declared.adjusts("search-paths"):
+        if cuda and config["torch"]:
             prefixes += (Path(torch_link(config), "nvidia", name) for name in _TORCH_CUDA_HEADERS)
         headers = _link_headers(prefixes, home / "supplied")
         env |= dict.fromkeys(("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"), str(headers))
     return env
+
+
+def _toolkit_env(toolchain: Toolchain, home: Path) -> dict[str, str]:
+    libraries = toolchain.cross_runtime or toolchain.cuda_target_dir / "lib"
+    (home / "include").symlink_to(toolchain.cuda_target_dir / "include")
+    (home / "lib64").symlink_to(libraries)
+    (home / "nvvm").symlink_to(toolchain.prefix / "nvvm")
+    return {
+        "CUDACXX": str(home / "bin/nvcc"),
+        "CUDAHOSTCXX": str(toolchain.cxx),
+        "CUDA_HOME": str(home),
+        "CUDA_PATH": str(home),
+        "LDFLAGS": f"-L{libraries}",
+    }
 
 
 def _link_headers(prefixes: list[Path], folder: Path) -> Path:
@@ -100,6 +112,9 @@ def _link_headers(prefixes: list[Path], folder: Path) -> Path:
 
 
 def target_env(targets: tuple[Target, ...]) -> dict[str, str]:
+    """The CPU wheel has no targets, and its build must not see this machine's GPU either."""
+    if not targets:
+        return {"CUDA_VISIBLE_DEVICES": "-1", "CMAKE_GENERATOR": "Ninja"}
     return {
         "CUDAARCHS": for_cmake(targets),
         "CMAKE_ARGS": f"-DCMAKE_CUDA_ARCHITECTURES={for_cmake(targets)}",
@@ -110,15 +125,14 @@ def target_env(targets: tuple[Target, ...]) -> dict[str, str]:
     }
 
 
-def _write_cmake_toolchain(toolchain: Toolchain, home: Path) -> Path:
+def _cmake_lines(toolchain: Toolchain, prefixes: list[Path]) -> list[str]:
     # CMake would search its own prefix, and find the OpenSSL and zlib that it runs on.
     lines = [f'list(APPEND CMAKE_SYSTEM_IGNORE_PREFIX_PATH "{toolchain.prefix}")']
     if toolchain.cross_runtime:
         machine = toolchain.target.machine
         lines += ["set(CMAKE_SYSTEM_NAME Linux)", f"set(CMAKE_SYSTEM_PROCESSOR {machine})"]
-    else:
+    if prefixes:
         # A program of `try_run`, as in find_package(Torch), must find the toolkit's libraries.
-        prefixes = filter(None, (toolchain.cuda_target_dir, toolchain.extras))
         folders = ";".join(str(prefix / "lib") for prefix in prefixes)
         lines += [
             "get_property(_wheelmill_is_trial GLOBAL PROPERTY IN_TRY_COMPILE)",
@@ -126,9 +140,7 @@ def _write_cmake_toolchain(toolchain: Toolchain, home: Path) -> Path:
             f'  list(APPEND CMAKE_BUILD_RPATH "{folders}")',
             "endif()",
         ]
-    path = home / "toolchain.cmake"
-    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return path
+    return lines
 
 
 def _write_specs(toolchain: Toolchain, home: Path) -> Path:
@@ -151,16 +163,14 @@ def install_shim(tools: Path, config: shared.Config, backend: Backend) -> Path:
     (hooks / "sitecustomize.py").write_text(start, encoding="utf-8")
     python = backend.toolbox.python(backend.setup.python)
     caches = shim.CACHES if "compiler-cache" not in config["off"] else ()
-    for name in (*shim.COMPILERS, *caches):
+    compilers = (name for name, tool in shim.COMPILERS.items() if tool in config["tools"])
+    for name in (*compilers, *caches):
         _write_program(tools / name, _python_script(python, hooks, "shim"))
     if config["torch"]:
         Path(host.torch_link(config)).symlink_to(config["torch"])
     folder = Path(host.folder_of(config))
     folder.mkdir()
     _write_program(folder / "step", _python_script(python, hooks, "host"))
-    _write_program(folder / "nvcc-steps", _python_script(python, hooks, "nvcc_steps"))
-    nvcc = f'{config["tools"]["nvcc"]} "$@"'
-    listing = f'case " $* " in *" --dryrun "*) exec {folder}/nvcc-steps {nvcc} ;; esac'
     # A probe's steps are many, and need no Python unless they may name this machine's CPU.
     scripts = {
         gcc: f'case "${{{host.STEPS}:+native}} $*" in\n'
@@ -168,7 +178,11 @@ def install_shim(tools: Path, config: shared.Config, backend: Backend) -> Path:
         f'esac\nexec {config["tools"][gcc]} "$@"'
         for gcc in ("gcc", "g++")
     }
-    scripts["nvcc"] = f"{listing}\nexec {nvcc}"
+    if "nvcc" in config["tools"]:
+        _write_program(folder / "nvcc-steps", _python_script(python, hooks, "nvcc_steps"))
+        nvcc = f'{config["tools"]["nvcc"]} "$@"'
+        listing = f'case " $* " in *" --dryrun "*) exec {folder}/nvcc-steps {nvcc} ;; esac'
+        scripts["nvcc"] = f"{listing}\nexec {nvcc}"
     version = code_digest("_payloads/compiler_shim")
     for name, script in scripts.items():
         # sccache knows a compiler by its bytes. These name all behind it, and no Python.
@@ -203,9 +217,10 @@ def config_for(
     runtime = cxx_runtime(toolchain, setup.glibc, cache) if declared.adjusts("cxx-runtime") else ""
     gpus = sorted(gpus_named(setup.targets), key=lambda gpu: gpu != run.first_gpu)
     suffixed = (arch for arch in sorted(toolchain.arches) if arch.suffix)
+    nvcc = {"nvcc": str(toolchain.nvcc)} if setup.cuda else {}
     return {
-        "tools": {"gcc": str(toolchain.cc), "g++": str(toolchain.cxx), "nvcc": str(toolchain.nvcc)},
-        "nvcc_options": nvcc_options(toolchain),
+        "tools": {"gcc": str(toolchain.cc), "g++": str(toolchain.cxx), **nvcc},
+        "nvcc_options": nvcc_options(toolchain) if nvcc else {},
         "sccache": str(sccache or ""),
         "cross_runtime": str(toolchain.cross_runtime or ""),
         "cuda_target": toolchain.cuda_target_dir.name,
@@ -222,7 +237,7 @@ def config_for(
         "exceptions": list(map(_exception, declared.gpu_exceptions)),
         "cxx_standard": _standard_of(torch) if torch else None,
         "debug_symbols": declared.debug_symbols,
-        "expects_kernels": declared.kernels,
+        "expects_kernels": declared.kernels and bool(setup.cuda),
         "is_clean": backend.is_clean,
         "may_ask": run.may_ask,
         "rehearsal": run.rehearsal,

@@ -27,13 +27,22 @@ _MISSING_LIBRARY = (
     _MISSING_PACKAGE,
 )
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
+_WANTS_CUDA = re.compile(
+    r"CUDA_HOME|CUDA_COMPILER|CUDAToolkit|\bnvcc\b|\b(cuda|cublas|cusparse)\w*\.h\b|\.cu\b"
+)
 _LEVERS = "In a matrix or under [tool.wheelmill], each flag is a key of the same name."
 
 
-def with_hints(error: str, log: str, package: Package, work: Path) -> str:
+def with_hints(error: str, log: str, package: Package, work: Path, is_for_cpu: bool = False) -> str:
     """`log` is all that the failed command printed."""
-    cures = list(dict.fromkeys(_missing_parts(log, package)))
+    cures = list(dict.fromkeys(_missing_parts(log, package, is_for_cpu)))
     hints = [*_machine_faults(error, work), *cures, *([_LEVERS] if cures else [])]
+    if is_for_cpu and _WANTS_CUDA.search(error):
+        hints.append(
+            f"The CPU wheel is built with no CUDA. If {package.title} has a switch for that, set "
+            "it in its entry, as in `for-cuda: {cpu: {env: {NAME: VALUE}}}`. If it cannot do "
+            "without CUDA, exclude its CPU wheel."
+        )
     return "\n".join([error, *(f"hint: {hint}" for hint in hints)])
 
 
@@ -71,11 +80,11 @@ def _machine_faults(error: str, work: Path) -> Iterator[str]:
         yield "The disk is full. Free some space (`wheelmill cache prune`) and run again."
 
 
-def _missing_parts(log: str, package: Package) -> Iterator[str]:
+def _missing_parts(log: str, package: Package, is_for_cpu: bool) -> Iterator[str]:
     for pattern in _MISSING_LIBRARY:
         for name in re.findall(pattern, log):
             library = cuda_library_named(name) or cuda_library_named(stem(name))
-            if library and library.conda not in package.declared.toolchain:
+            if library and not is_for_cpu and library.conda not in package.declared.toolchain:
                 yield f"The toolchain lacks {name}. Add it with --toolchain {library.conda}"
             elif not library and pattern == _MISSING_PACKAGE:
                 yield f"If conda-forge has {name}, add it with --toolchain {name.lower()}"

@@ -22,7 +22,7 @@ def open_shell(variant: Variant, toolbox: Toolbox) -> int:
     """It starts from the project's own files, so it opens even where no sdist can be made."""
     engine = choose_engine(HostRunner.name, variant, toolbox)
     if not isinstance(engine, LinuxEngine) or not isinstance(variant, CompiledVariant):
-        message = "The shell is for CUDA wheels on Linux. Choose such a variant."
+        message = "The shell is for compiled wheels on Linux. Choose such a variant."
         raise InputError("conflict", message)
     engine.prepare()
     log, journal = toolbox.cache.new_log("shell"), Journal(variant.name, toolbox.reporter)

@@ -24,7 +24,7 @@ class PureEngine:
 
     def inputs(self) -> tuple[Pin, ...]:
         wanted = [needs.build_requirements(self.variant.package)]
-        if isinstance(self.variant, CompiledVariant):
+        if isinstance(self.variant, CompiledVariant) and self.variant.has_triton:
             wanted.append(needs.triton(self.variant))
         return tuple(pin for need in wanted for pin in self.toolbox.pins.of(need))
 

@@ -112,7 +112,8 @@ def _create_arguments(
     cibuildwheel prints its arguments, so anything that may hold a password goes by name.
     """
     venv, toolbox = backend.venv_for("wheel"), backend.toolbox
-    inside = {n: text for n, text in backend.env(venv).items() if not n.endswith(_HOST_FILES)}
+    env = backend.env(venv, is_on_host=False)
+    inside = {n: text for n, text in env.items() if not n.endswith(_HOST_FILES)}
     imports = (venv.site_packages, *venv.layers, inside.get("PYTHONPATH"))
     inside["PYTHONPATH"] = os.pathsep.join(str(path) for path in imports if path)
     inside["PATH"] += ":/usr/local/bin"

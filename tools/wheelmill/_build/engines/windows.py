@@ -17,6 +17,7 @@ from wheelmill._base.process import capture, run
 from wheelmill._base.relay import without_logins
 from wheelmill._build.compile.backend import Backend, Compiled, jobs_env
 from wheelmill._build.compile.compilers import target_env
+from wheelmill._build.compile.without_cuda import NO_CUDA_PACKAGES
 from wheelmill._build.engines import cibw
 from wheelmill._payloads import name_source
 from wheelmill._plan.variant import CompiledVariant, Variant
@@ -44,7 +45,7 @@ class WindowsEngine:
                 f"{variant.name} asks for toolchain packages, which install on Linux "
                 "only. Exclude its Windows wheels in the matrix.",
             )
-        self._nvcc = find_toolkit(variant.cuda, os.environ)
+        self._nvcc = find_toolkit(variant.cuda, os.environ) if variant.cuda else None
         self._toolset = choose_toolset(variant.cuda, self._nvcc, os.environ)
         version = self._toolset.version if self._toolset else os.environ.get("VCTOOLSVERSION")
         self.name += f"-msvc-{version}"
@@ -100,20 +101,28 @@ def find_toolkit(cuda: Cuda, env: Mapping[str, str]) -> Path:
 
 
 def build_env(
-    variant: Variant, work: Path, nvcc: Path, torch: Path | None, prompt: Mapping[str, str]
+    variant: Variant, work: Path, nvcc: Path | None, torch: Path | None, prompt: Mapping[str, str]
 ) -> dict[str, str]:
     env = cibw.cibw_env(FOR_WINDOWS_BUILDS) | variant.package.declared.passed_env() | dict(prompt)
-    wrapper = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
-    env |= {
-        "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),
-        "CUDACXX": str(nvcc),
-        "CUDA_HOME": str(nvcc.parents[1]),
-        "CUDA_PATH": str(nvcc.parents[1]),
-        **target_env(variant.targets),
-        "CMAKE_CUDA_COMPILER_LAUNCHER": ";".join(map(str, wrapper)).replace("\\", "/"),
-        "DISTUTILS_USE_SDK": "1",
-        "SOURCE_DATE_EPOCH": str(EPOCH),
-    }
+    if nvcc:
+        wrapper = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
+        env |= {
+            "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),
+            "CUDACXX": str(nvcc),
+            "CUDA_HOME": str(nvcc.parents[1]),
+            "CUDA_PATH": str(nvcc.parents[1]),
+            "CMAKE_CUDA_COMPILER_LAUNCHER": ";".join(map(str, wrapper)).replace("\\", "/"),
+        }
+    else:
+        env = {name: text for name, text in env.items() if not name.upper().startswith("CUDA")}
+        # Windows' own folder holds the driver's nvidia-smi, and must stay.
+        folders = env.get("PATH", "").split(os.pathsep)
+        env["PATH"] = os.pathsep.join(
+            f for f in folders if not (f and shutil.which("nvcc", path=f))
+        )
+        env["CMAKE_ARGS"] = " ".join(f"-D{name}=ON" for name in NO_CUDA_PACKAGES)
+    env |= target_env(variant.targets)
+    env |= {"DISTUTILS_USE_SDK": "1", "SOURCE_DATE_EPOCH": str(EPOCH)}
     if torch:
         env |= {"PYTHONPATH": str(torch), "TORCH_INSTALL_PREFIX": str(torch / "torch")}
     return env
@@ -141,10 +150,11 @@ class Toolset:
         return {name: value for name, value in found.items() if env.get(name) != value}
 
 
-def choose_toolset(cuda: Cuda, nvcc: Path, env: Mapping[str, str]) -> Toolset | None:
+def choose_toolset(cuda: Cuda | None, nvcc: Path | None, env: Mapping[str, str]) -> Toolset | None:
     """None in a developer prompt, whose MSVC is the user's choice."""
     minors = _accepted_minors(nvcc)
     taken = f"CUDA {cuda} takes MSVC 14.{minors[0]} to 14.{minors[-1]}"
+    taken = taken if cuda else "The CPU wheel needs MSVC"
     if shutil.which("cl", path=env.get("PATH")):
         version = env.get("VCTOOLSVERSION", "")
         if _TOOLSET.fullmatch(version) and Version(version).minor not in minors:
@@ -164,10 +174,10 @@ def choose_toolset(cuda: Cuda, nvcc: Path, env: Mapping[str, str]) -> Toolset | 
     )
 
 
-def _accepted_minors(nvcc: Path) -> range:
+def _accepted_minors(nvcc: Path | None) -> range:
     """From the toolkit's own check. Where that cannot be read, the compile will tell."""
-    header = nvcc.parents[1] / "include/crt/host_config.h"
-    text = header.read_text(encoding="utf-8", errors="replace") if header.is_file() else ""
+    header = nvcc and nvcc.parents[1] / "include/crt/host_config.h"
+    text = header.read_text("utf-8", "replace") if header and header.is_file() else ""
     if not (check := _CHECK.search(text)):
         return range(100)
     return range(int(check[1]) - _MSC_VER_OF_14_0, int(check[2]) - _MSC_VER_OF_14_0)

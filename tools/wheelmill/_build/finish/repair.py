@@ -173,9 +173,9 @@ def provided_libraries(
         required = facts.distribution.requirements.names(extras=False)
         required |= variant.package.requirements.names(extras=False)
         for name in {name for library in facts.libraries for name in library.needed}:
-            known = cuda_library_named(stem(name))
-            if known and known.component and known.requirement(variant.cuda) in required:
-                provided[name] = known.folder(variant.cuda)
+            known, cuda = cuda_library_named(stem(name)), variant.cuda
+            if cuda and known and known.component and known.requirement(cuda) in required:
+                provided[name] = known.folder(cuda)
     if torch:
         paths = (path for pattern in patterns for path in torch.glob(pattern))
         provided |= {path.name: path.parent.relative_to(torch).as_posix() for path in paths}

@@ -27,7 +27,7 @@ class DeclaredException(TypedDict):
 class Config(TypedDict):
     """A code is written as nvcc does, like sm_90a or compute_90, and a GPU like 90."""
 
-    tools: dict[str, str]
+    tools: dict[str, str]  # the CPU wheel has no nvcc
     nvcc_options: dict[str, tuple[str, bool]]  # by spelling: its name, and whether it has a value
     sccache: str
     cross_runtime: str

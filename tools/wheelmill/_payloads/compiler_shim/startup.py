@@ -45,13 +45,27 @@ class _AfterImport:
 
 
 def install() -> None:
+    config = read_config()
     changes: dict[str, _Change] = {
-        "torch": report_our_gpus,
+        "torch": report_our_gpus if "nvcc" in config["tools"] else report_no_cuda,
         "setuptools.command.build_ext": watch_extensions,
     }
-    if "torch-helper" not in read_config()["off"]:
+    if "torch-helper" not in config["off"]:
         changes[_CPP_EXTENSION] = accept_every_target
     sys.meta_path.insert(0, _AfterImport(changes))
+
+
+def report_no_cuda(torch: ModuleType, config: Config) -> None:
+    """Make a CUDA build of torch answer as the CPU build does."""
+    if "torch-gpus" in config["off"] or not torch.version.cuda:
+        return
+    report(config, "torch-gpus", "torch told the build script that it has no CUDA.")
+    version = f"{str(torch.__version__).partition('+')[0]}+cpu"
+    vars(torch.version).update(cuda=None, __version__=version)
+    vars(torch)["__version__"] = type(torch.__version__)(version)
+    # torch.cuda's other answers follow from this one.
+    torch.cuda._is_compiled = torch.backends.cuda.is_built = lambda: False
+    torch.cuda.is_available = lambda: False
 
 
 def report_our_gpus(torch: ModuleType, config: Config) -> None:
