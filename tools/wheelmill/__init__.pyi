@@ -26,7 +26,6 @@ from ._gate.judge import Verification as Verification
 from ._gate.judge import VerifiedWheel as VerifiedWheel
 from ._gate.terms import Finding as Finding
 from ._index.site import Site as Site
-from ._index.site import index as index
 from ._init.first_files import Initialised as Initialised
 from ._init.first_files import init as init
 from ._inspect import Binary as Binary
@@ -34,6 +33,7 @@ from ._inspect import Inspection as Inspection
 from ._inspect import inspect as inspect
 from ._plan.overview import Overview as Overview
 from ._project.matrix import schema as schema
+from ._release.indexing import index as index
 from ._release.publishing import Publication as Publication
 from ._release.served import Confirmation as Confirmation
 from ._release.served import confirm as confirm

@@ -27,6 +27,7 @@ _NIGHTLY_DIGITS = len("YYYYMMDDhhmmss")
 _CUDA = re.compile(
     r"(?<![a-z])cu(?:da)?_?(?P<major>1[0-9]|[89](?=[0-9]))(?:\.?(?P<minor>[0-9]))?(?![0-9])"
 )
+_CPU = re.compile(rf"(?<![a-z]){CPU}(?![a-z])")
 _GPU = re.compile(r"(?<![b-eg-z])sm([3-9][0-9]|1[0-9]{2})(?![0-9])([af](?![a-rt-z]))?")
 _TORCH = re.compile(r"torch([0-9])\.([0-9]{1,2})(?![0-9])")
 _CXX11_ABI = re.compile(r"cxx11\.?abi(true|false)")
@@ -86,7 +87,7 @@ class Label:
     @property
     def is_for_cpu(self) -> bool:
         """Of a wheel that is compiled, with no CUDA."""
-        return self.text.split(".")[0] == CPU
+        return bool(_CPU.search(self.text)) and not self.cuda
 
     @property
     def without_torch(self) -> str:
