@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers.building import PAIR, append, code_by_source
+from helpers.building import PAIR, WITH_TORCH, append, build, code_by_source
 from helpers.indexes import add_relabelled
 from helpers.projects import replace_in, wheelmill, wheelmill_json
 from wheelmill._targets.cuda import Cuda
@@ -110,3 +110,19 @@ def test_newer_torches_build_a_project_that_asks_for_an_older_standard(sample_pr
     (built,) = wheelmill_json(project, "build", ".", *axes)["wheels"]
     assert "C++20" in read_facts(project / built["path"]).record.adjustments["cxx-standard"]
     assert wheelmill_json(project, "test")["ok"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("inlined", ["", "#include <c10/macros/Macros.h>\n"])
+def test_a_wheel_with_only_stable_symbols_keeps_the_projects_range(sample_project, inlined):
+    project = sample_project("legacy")
+    (project / "csrc/ops.cpp").write_text(
+        f"{inlined}#include <Python.h>\n#include <torch/csrc/inductor/aoti_torch/c/shim.h>\n"
+        'static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, nullptr};\n'
+        "PyMODINIT_FUNC PyInit__C() {\n"
+        "  aoti_torch_dtype_float32();\n  return PyModule_Create(&module);\n}\n"
+    )
+    facts = build(project, *WITH_TORCH).facts
+    (allowed,) = facts.torch_ranges
+    assert bool(allowed.pin) == bool(inlined)
+    assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"

@@ -49,14 +49,14 @@ def tested(tmp_path, serve, monkeypatch, cli):
     monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(Toolbox, "python", lambda *_: Path(sys.executable))
 
-    def test(requires, code="import torchvision", record=RECORD, named=None):
+    def test(requires, code="import torchvision", record=RECORD, named=None, flags=()):
         files = {"demo/__init__.py": code}
         make_wheel(tmp_path / "dist", files, tag="py3-none-any", requires=requires, record=record)
         if named:
             (tmp_path / "pyproject.toml").write_text('[project]\nname = "demo"\nversion = "1.0"')
             tests = f"tests: {{python: '{RUNNING_PYTHON}', torch: {named}}}"
             (tmp_path / "matrix.yaml").write_text(f"packages: .\ncuda: 12.8\ngpus: 9.0\n{tests}")
-        _, report = cli("test", "--json")
+        _, report = cli("test", "--json", *flags)
         print(report)  # shown if the test fails
         imports = (result for result in report["results"] if result["level"] == "imported")
         return [(result["environment"].get("torch"), result["outcome"]) for result in imports]
@@ -80,6 +80,26 @@ def test_the_newest_torch_of_the_wheels_cuda_that_all_allow_is_taken(tested, req
 def test_a_pinned_torch_gets_the_torchvision_that_fits_it(tested):
     record = replace(RECORD, label=Label("cu128.torch2.9"), toolchain={"torch": "2.9.0"})
     assert tested(["torch==2.9.0", "torchvision"], record=record) == [("2.9.0", "passed")]
+
+
+def test_a_wheel_is_imported_on_each_patch_release_that_it_serves(tested, tmp_path):
+    add_pair(tmp_path / "site/usual", "2.9.1", "12.8")
+    record = replace(RECORD, label=Label("cu128.torch2.9"), toolchain={"torch": "2.9.0"})
+    record = replace(record, later_torches=("2.9.1",))
+    requires, code = ["torch==2.9.*"], "import torch\nassert torch.__version__ == '2.9.0'"
+    assert tested(requires, code, record) == [("2.9.0", "passed"), ("2.9.1", "failed")]
+    assert tested(requires, "", record, flags=("--torch", "2.9.1")) == [("2.9.1", "passed")]
+
+
+@pytest.mark.parametrize(
+    ("label", "toolchain", "requires"),
+    [("cpu.torch2.10", {"torch": "2.10.0"}, "torch==2.10.0"), ("cpu", {}, "torch<2.11")],
+)
+def test_the_cpu_wheel_is_tested_beside_a_cpu_build(tested, tmp_path, label, toolchain, requires):
+    add_pair(tmp_path / "site/whl/cpu", "2.10.0", None, "+cpu")
+    record = BuildRecord(Label(label), None, (), toolchain=toolchain)
+    code = "import torch\nassert torch.__version__ == '2.10.0+cpu'"
+    assert tested([requires], code, record) == [("2.10.0", "passed")]
 
 
 def test_a_torch_of_its_own_index_gets_the_torchvision_of_that_index(tested):

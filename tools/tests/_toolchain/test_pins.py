@@ -1,18 +1,22 @@
+import json
 import shutil
 
 import pytest
 
-from helpers.projects import REPOSITORY, replace_in, wheelmill, wheelmill_json
+from helpers.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
 from helpers.verdicts import refused
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
+from wheelmill._base.errors import StepError
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
+from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.platform import LINUX_X86_64, parse_platform
+from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform, parse_platform
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._toolchain.pins import Pins
+from wheelmill._toolchain.prefixes import Prefixes
 
 LOCK = REPOSITORY / LOCK_FILE
 
@@ -67,36 +71,68 @@ def test_adding_a_toolkit_is_one_line_and_leaves_other_pins_alone(sample_project
     assert len(list(project.glob("dist/tiny-1.0.0+cu129.sm90-*.whl"))) == 1
 
 
-@pytest.mark.parametrize(
-    ("host", "removed"),
-    [
-        ("linux-aarch64", set()),
-        (
-            "linux-64",
-            {
-                "cuda-13.0-aarch64 on linux-64",
-                "cuda-runtime-13.0 on aarch64",
-                "python-3.10 on linux-aarch64",
-            },
-        ),
-    ],
-)
-def test_a_refresh_drops_only_this_hosts_unused_entries(tmp_path, host, removed):
-    shutil.copy(LOCK, tmp_path)
-    wanted = needs.of_plan(make_plan(load_matrix(REPOSITORY / "matrix.yaml")), LINUX_X86_64)
-    wanted = [need for need in wanted if "aarch64" not in need.key]
-    pins = Pins(tmp_path / LOCK_FILE, Cache(tmp_path, Reporter()), "conda-forge")
-    pins.refresh(wanted, host, upgrade=False)
-    assert set(read_lock(LOCK)) - set(read_lock(tmp_path / LOCK_FILE)) == removed
+def test_a_refresh_drops_what_no_machine_uses(sample_project):
+    project = sample_project()
+    changes = wheelmill_json(project, "lock")["changes"]
+    assert set(changes.values()) == {"kept", "removed"}
+    assert not any("aarch64" in key for key in read_lock(project / LOCK_FILE))
 
 
-def test_a_cell_that_needs_an_arm_machine_is_locked_without_and_skipped(sample_project):
+def test_a_lock_with_no_compilers_for_a_machine_lets_it_solve_its_own(tmp_path):
+    pins = Pins(LOCK, Cache(tmp_path, Reporter()), (tmp_path / "no-channel").as_uri())
+    with pytest.raises(StepError, match="no-channel"):
+        pins.of(needs.compilers(Cuda(12, 8), LINUX_AARCH64, LINUX_AARCH64, "2.28"))
+
+
+def test_a_tag_and_the_checkout_share_the_lock(sample_project):
+    project = sample_project()
+    git(project, "tag", "v1.0.0")
+    own = needs.of_plan(make_plan(load_matrix(project / "matrix.yaml")), LINUX_X86_64)[0]
+    (other,) = (s for k, s in read_lock(LOCK).items() if "build-" in k and k != own.key)
+    replace_in(project / "pyproject.toml", json.dumps(own.specs), json.dumps(other.specs))
+    locked = read_lock(LOCK)
+    write_lock(project / LOCK_FILE, {key: locked[key] for key in locked if key != own.key})
+    commit_all(project)
+    error = wheelmill_json(project, "build", "--ref", "v1.0.0", expect=2)
+    assert error["code"] == "stale-lock"
+    assert "wheelmill lock --ref v1.0.0" in error["error"]
+    shutil.copy(LOCK, project)
+    wheelmill(project, "lock", "--ref", "v1.0.0")
+    assert sum(key.startswith("build-") for key in read_lock(project / LOCK_FILE)) == 2
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("host", [LINUX_X86_64, LINUX_AARCH64], ids=str)
+def test_either_machine_pins_what_both_need(sample_project, tmp_path, monkeypatch, cli, host):
+    monkeypatch.chdir(project := sample_project())
+    (project / LOCK_FILE).unlink()
+    matrix = project / "matrix.yaml"
+    replace_in(matrix, "cuda: 12.8\n", "cuda: [cpu, 12.8]\nplatforms: [x86_64, aarch64]\n")
+    monkeypatch.setattr(Platform, "host", lambda: host)
+    monkeypatch.setattr(Prefixes, "install", lambda *_: pytest.fail("it must only solve"))
+    assert cli("lock")[0] == 0
+    pins = Pins(project / LOCK_FILE, Cache(tmp_path, Reporter()), (tmp_path / "none").as_uri())
+    for machine in (LINUX_X86_64, LINUX_AARCH64):
+        wanted = needs.of_plan(make_plan(load_matrix(matrix)), machine)
+        conda = [need for need in wanted if need.kind == "conda"]
+        assert len(conda) == 4
+        subdirs = {pin.subdir for need in conda for pin in pins.of(need)}
+        assert subdirs == {machine.conda_subdir, "noarch"}
+    assert set(cli("lock", "--json")[1]["changes"].values()) == {"kept"}
+
+
+def test_a_cell_that_needs_an_arm_machine_is_refused_on_another(sample_project):
     project = sample_project()
     replace_in(project / "matrix.yaml", "gpus:", "platforms: [x86_64, aarch64]\ngpus:")
-    assert "must be built on linux-aarch64" in wheelmill(project, "lock").stderr
-    assert not any("aarch64" in key for key in read_lock(project / LOCK_FILE))
-    refusal = wheelmill(project, "build", "--platform", "aarch64", expect=2).stderr
-    assert "CUDA 12.8 cannot be cross-built" in refusal
+    refusal = wheelmill_json(project, "build", "--platform", "aarch64", expect=2)
+    assert refusal["code"] == "wrong-machine"
+
+
+def test_the_cpu_wheel_gets_none_of_nvidias_packages():
+    asked = ["libcurand-dev", "cuda-nvtx-dev 12.*", "conda-forge::cudnn>=9", "libcurl", "zlib=1"]
+    declared = Declarations.model_validate({"toolchain": asked})
+    specs = needs.compilers(None, LINUX_X86_64, LINUX_X86_64, "2.28", declared).specs
+    assert [spec for spec in specs if "cu" in spec or spec in asked] == ["libcurl", "zlib=1"]
 
 
 @pytest.mark.parametrize("platform", ["x86_64", "aarch64"])

@@ -1,5 +1,6 @@
 """Which index a torch comes from. Every index here is on loopback."""
 
+import socket
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 from importlib.metadata import distributions
@@ -72,6 +73,28 @@ def test_the_usual_index_serves_its_own_major(site):
     assert [build.version for build in builds] == ["2.10.0", "2.10.0", "2.10.0+cu130"]
     assert builds[0].key == builds[1].key != builds[2].key
     assert not any("cu126" in path for path in site.requests)
+
+
+FOR_CPU = TorchWish("2.10.0", "3.12", LINUX_X86_64, is_pinned=True, is_for_cpu=True)
+
+
+def test_the_cpu_wheel_takes_a_cpu_build_where_an_index_has_one(site):
+    assert choose_torch(FOR_CPU, site.toolbox()).version == "2.10.0"
+    add_torch(site.folder / "flat", "2.10.0+cpu", None)
+    add_torch(site.folder / "flat", "2.10.0+cu130", "13.0")
+    assert choose_torch(FOR_CPU, site.toolbox(f"{site.url}flat")).version == "2.10.0+cpu"
+
+
+def test_the_cpu_wheel_does_without_an_unreachable_index_unless_that_was_named(site, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}/{{folder}}"
+        monkeypatch.setattr("wheelmill._toolchain.uv.PYTORCH_INDEX", address)
+        toolbox = site.toolbox("")
+        assert {choose_torch(FOR_CPU, toolbox).version for _ in range(2)} == {"2.10.0"}
+        assert toolbox.reporter.said.count("cannot be reached") == 1
+        with pytest.raises(StepError):
+            choose_torch(FOR_CPU, site.toolbox(address))
 
 
 def test_the_answer_is_kept(site):

@@ -23,7 +23,6 @@ from wheelmill._targets.label import ALL, CUSTOM
 from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
 from wheelmill._targets.toolkits import why_toolkit_cannot_target
 from wheelmill._targets.versions import RUNNING_PYTHON
-from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
@@ -99,8 +98,8 @@ class OpenProject:
         return plan, selection.variants(plan, Platform.host(), toolbox.reporter)
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
-        """Pin all that the plan needs on this machine, and say what became of each entry."""
-        host = linux_host()
+        """Pin all that the plan needs on any machine, and say what became of each entry."""
+        linux_host()
         # A version that only the backend knows takes a build, before the lock can pin its tools.
         self.toolbox.pins.is_strict = False
         with self.toolbox.cache.in_use():
@@ -108,14 +107,9 @@ class OpenProject:
             entries, root = self.matrix.spec.packages, self.matrix.root
             sources = [need for entry in entries for need in source_needs(entry, root)]
             self.toolbox.pins.settle(sources, upgrade)
-            plan = self.plan()
-            elsewhere = {v.platform for v in plan.variants if v.why_not_buildable_on(host)}
-            for platform in filter(lambda platform: platform.is_linux, elsewhere):
-                self.toolbox.reporter.note(
-                    f"Some wheels must be built on {platform}. Their toolchain is pinned by "
-                    "`wheelmill lock` on such a machine, and until then solved at each first use."
-                )
-            return pins.refresh([*sources, *needs.of_plan(plan, host)], host.conda_subdir, upgrade)
+            # One lock serves the tag and the checkout.
+            plans = [replace(self, ref=ref).plan() for ref in dict.fromkeys((None, self.ref))]
+            return pins.refresh(plans, sources, upgrade)
 
 
 def open_matrix(
@@ -126,7 +120,7 @@ def open_matrix(
     matrix = load_matrix(file)
     settings, lock = load_settings(matrix.root), matrix.root / LOCK_FILE
     tag = ref and ref.strip().removeprefix("refs/tags/")
-    return OpenProject(matrix, Toolbox(settings, lock, reporter), read_from=read_from, ref=tag)
+    return OpenProject(matrix, Toolbox(settings, lock, reporter, tag), read_from=read_from, ref=tag)
 
 
 def open_source(

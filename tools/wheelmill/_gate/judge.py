@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wheelmill._base.calls import Result
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks import (
+    cpu_only,
     cuda_versions,
     gpu_coverage,
     hygiene,
@@ -136,7 +137,7 @@ def judge(facts: Facts, promise: Promise) -> Verdict:
     promise, walked = promise.completed_by(facts), walk(facts)
     unread = [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]
     checks = _checks(walked)
-    outcomes: list[Finding | Skipped] = []
+    outcomes: list[Finding | Skipped] = list(_not_applicable(facts, promise))
     for name in CHECK_NAMES:
         if unread and name in _ON_EVERY_LIBRARY:
             outcomes.append(Skipped(name, f"not read: {listing(unread, 1)}."))
@@ -149,6 +150,17 @@ def judge(facts: Facts, promise: Promise) -> Verdict:
     findings = sorted(_folded(standing), key=lambda finding: finding.severity != "error")
     plugins = frozenset(path for path, reach in walked.reach.items() if reach == Reach.NEVER)
     return Verdict(tuple(findings), skipped, tuple(waived), plugins)
+
+
+def _not_applicable(facts: Facts, promise: Promise) -> Iterator[Skipped]:
+    """Of a wheel that is compiled for the CPU alone, for a Mac, or for another maker's GPUs."""
+    is_compiled = facts.libraries or any(file.is_library for file in facts.unread)
+    names = (name for library in facts.libraries for name in (library.name, *library.needed))
+    has_code = facts.loose_code or facts.triton or any(lib.fatbins for lib in facts.libraries)
+    is_promised = promise.targets or promise.cuda or (facts.named_cuda and not promise.is_for_cpu)
+    if is_compiled and not (has_code or is_promised or any(map(cpu_only.is_of_cuda, names))):
+        for check in ("gpu-coverage", "driver-floor", *["cuda-label"] * (not promise.is_for_cpu)):
+            yield Skipped(check, "no CUDA code was found, and none is promised.")
 
 
 def _checks(walked: Walk) -> dict[str, Callable[[Facts, Promise], Outcomes]]:

@@ -75,8 +75,9 @@ def error_if(is_certain: object) -> Severity:
 class Promise:
     """None stands where nothing is promised."""
 
-    targets: tuple[Target, ...] | None = None  # () for a pure wheel
+    targets: tuple[Target, ...] | None = None  # () for a pure wheel, and the CPU wheel
     cuda: Cuda | None = None
+    is_for_cpu: bool = False  # it is compiled, and must need no CUDA
     gpu_exceptions: tuple[GpuException, ...] = ()
     size_budget: int | None = None
     source: Path | None = None
@@ -114,6 +115,7 @@ class Promise:
             cls.declared_by(variant.package.declared),
             targets=variant.targets,
             cuda=variant.label.cuda,
+            is_for_cpu=variant.label.is_for_cpu,
             size_budget=variant.size_budget,
             source=variant.package.folder,
             stable_abi=variant.package.stable_abi,
@@ -143,5 +145,6 @@ class Promise:
                 waivers=record.waivers,
             )
             promise = self.filled_from(recorded)
-        promise = replace(promise, is_full_list=promise.targets is not None)
+        is_for_cpu = self.is_for_cpu or label.is_for_cpu or bool(record and record.label.is_for_cpu)
+        promise = replace(promise, is_full_list=promise.targets is not None, is_for_cpu=is_for_cpu)
         return promise.filled_from(Promise(label.targets or None, label.cuda))

@@ -23,7 +23,12 @@ _DRIVER = (
     "nvencodeapi64",
 )
 _TORCH = re.compile(
-    r"c10(_cuda)?|torch(_(cpu|cuda|cuda_linalg|python|global_deps|nvshmem))?|caffe2_nvrtc"
+    r"c10(_(cuda|hip|xpu))?|torch(_(cpu|cuda|cuda_linalg|hip|xpu|python|global_deps|nvshmem))?|"
+    r"caffe2_nvrtc"
+)
+_ROCM = re.compile(
+    r"amdhip(64)?|amd_comgr|hsa-runtime64|miopen|rccl|hip(blas|fft|rand|rtc|solver|sparse)[\w-]*|"
+    r"roc(blas|fft|rand|solver|sparse|tracer|tx|profiler|m)[\w-]*"
 )
 _BROUGHT_BY_TORCH = re.compile(
     r"cudart|cublas(lt)?|cudnn.*|cufft|cufile|cupti|curand|cusolver|cusparse(lt)?|nccl|nvjitlink|"
@@ -120,8 +125,18 @@ def is_torch(name: str) -> bool:
     return _TORCH.fullmatch(stem(name)) is not None
 
 
+def is_torchs_cuda(name: str) -> bool:
+    """One that only a CUDA build of torch has."""
+    return is_torch(name) and re.search("cuda|nvshmem|nvrtc", stem(name)) is not None
+
+
+def is_rocm(name: str) -> bool:
+    """AMD's, which users install for the whole system, or get with a ROCm build of torch."""
+    return _ROCM.fullmatch(stem(name)) is not None
+
+
 def comes_with_torch(name: str) -> bool:
-    return is_torch(name) or _BROUGHT_BY_TORCH.fullmatch(stem(name)) is not None
+    return is_torch(name) or is_rocm(name) or _BROUGHT_BY_TORCH.fullmatch(stem(name)) is not None
 
 
 def is_toolkit(name: str) -> bool:

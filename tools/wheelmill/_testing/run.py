@@ -79,7 +79,7 @@ class Tester:
                 yield self.trial(wheel, Pair(pair.python))
 
     def trial(self, wheel: DistFile, pair: Pair | None) -> Trial:
-        package = self.plan.packages.get(wheel.distribution.name) if self.plan else None
+        package = self._package_of(wheel)
         trial, cache = Trial(wheel, package, pair, self.asked), self.toolbox.cache
         with cache.in_use(), tempfile.TemporaryDirectory(prefix="wheelmill-test-") as folder:
             try:
@@ -104,6 +104,14 @@ class Tester:
         for result in (trial.imported, trial.gpu):
             save_evidence(wheel.path.parent, result)
         return trial
+
+    def _package_of(self, wheel: DistFile) -> Package | None:
+        """With the settings of the wheel's own CUDA version, which may name other tests."""
+        label, variants = wheel.record.label, self.plan.variants if self.plan else ()
+        named = [each for each in variants if each.distribution == wheel.distribution.name]
+        kind = (label.cuda, label.is_for_cpu)
+        alike = [each for each in named if (each.label.cuda, each.label.is_for_cpu) == kind]
+        return next((each.package for each in (*alike, *named)), None)
 
     def _on_siblings(self, wheel: DistFile, siblings: Sequence[DistFile]) -> Iterator[str]:
         if siblings:

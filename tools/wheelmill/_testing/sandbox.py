@@ -232,10 +232,12 @@ def _fitting(requirement: Requirement, wheel: DistFile, pair: Pair | None) -> It
 def _likeness(sibling: DistFile, wheel: DistFile) -> tuple[object, ...]:
     """Of the same label, or else the same CUDA, and then the one that serves the most GPUs."""
     own, other, record = wheel.record, sibling.distribution, sibling.facts.record
+    is_compiled = own.cuda or own.label.is_for_cpu
     return (
         other.release == wheel.distribution.release,
         other.release,
-        bool(own.cuda and record and record.label == own.label),
+        bool(is_compiled and record and record.label == own.label),
         bool(own.cuda and record and record.cuda == own.cuda),
+        bool(own.label.is_for_cpu and record and record.label.is_for_cpu),
         len(record.targets) if record else 0,
     )

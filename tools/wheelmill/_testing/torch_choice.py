@@ -38,18 +38,19 @@ class TorchChoice:
 
     def build(self) -> TorchBuild | None:
         record, version = self.wheel.record, self.pair.torch
-        if version and record.label.torch and "torch-pin" not in record.adjustments:
+        if version and record.pinned_torches:
             return choose_torch(self._wish(version), self.toolbox)  # as it was compiled
         if version and self.spec and any(entry.torch == version for entry in self.spec.tests):
             return self._named(version)
         if version and (build := self._if_it_fits(version)):
             return build
-        return self._newest() if record.cuda or version else None
+        return self._newest() if record.cuda or record.label.is_for_cpu or version else None
 
     def _wish(self, version: str) -> TorchWish:
         index = self.spec.torch.index if self.spec else None
-        cuda = self.wheel.record.cuda
-        return TorchWish(version, self.pair.python, self.platform, cuda, bool(cuda), index)
+        cuda, is_for_cpu = self.wheel.record.cuda, self.wheel.record.label.is_for_cpu
+        place = (self.pair.python, self.platform)
+        return TorchWish(version, *place, cuda, bool(cuda), index, is_for_cpu)
 
     def _named(self, version: str) -> TorchBuild:
         """A wheel on the stable ABI serves every build of torch, so the matrix may try any."""
@@ -82,6 +83,8 @@ class TorchChoice:
         newest = next(self._versions(), None)
         if not newest:
             return None
+        if self.wheel.record.label.is_for_cpu:
+            return choose_torch(self._wish(newest), self.toolbox)
         for index in indexes_for(self._wish(newest), self.toolbox.settings.torch_index):
             for version in self._versions():
                 wish = self._wish(version)

@@ -194,6 +194,8 @@ class Trial:
         return [name for name in modules if "." in name and paths[name].endswith(".py")]
 
     def _why_no_gpu_run(self, devices: Sequence[Device], fits: bool, answer: Any) -> str | None:
+        if self.wheel.record.label.is_for_cpu:
+            return "the wheel is for the CPU"
         if not self.wheel.record.targets:
             return "the wheel has no device code"
         if not Platform.host().runs_wheels_for(self.wheel.platform):

@@ -13,7 +13,7 @@ from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import CPU, Cuda, cuda_label
 from wheelmill._targets.libraries import is_nvidias_conda_package
-from wheelmill._targets.platform import Platform
+from wheelmill._targets.platform import LINUX_X86_64, Platform
 from wheelmill._targets.toolkits import gcc_for, triton_for
 from wheelmill._targets.versions import is_free_threaded, is_nightly
 from wheelmill._wheel.requirements import without_torch
@@ -147,6 +147,12 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
         if variant.cuda and target != host:
             needs.append(cross_runtime(variant.cuda, target))
     return needs
+
+
+def machines_for(plan: Plan) -> set[Platform]:
+    """The Linux machines that a release takes. x86-64 makes the sdists, and all that it can."""
+    beyond = (v.platform for v in plan.variants if v.why_not_buildable_on(LINUX_X86_64))
+    return {LINUX_X86_64, *(platform for platform in beyond if platform.is_linux)}
 
 
 def of_plan(plan: Plan, host: Platform) -> list[Need]:

@@ -1,29 +1,40 @@
 """Answer each need from the lock, and refresh the lock."""
 
+import shlex
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 from wheelmill._base.cache import Cache
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import digest
+from wheelmill._plan.plan import Plan
 from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import Arch
+from wheelmill._targets.platform import BUILD_PLATFORMS, Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import checkouts, uv
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
-from wheelmill._toolchain.needs import CompilersNeed, Need
+from wheelmill._toolchain.needs import CompilersNeed, Need, machines_for, of_plan
 from wheelmill._toolchain.prefixes import Prefixes
 from wheelmill._toolchain.uv import Index
 
 
 class Pins:
     def __init__(
-        self, lock: Path | None, cache: Cache, channel: str, torch_mirror: str | None = None
+        self,
+        lock: Path | None,
+        cache: Cache,
+        channel: str,
+        torch_mirror: str | None = None,
+        ref: str | None = None,
     ) -> None:
         """What is not pinned is solved, and kept in the cache."""
         self._lock, self._cache, self.prefixes = lock, cache, Prefixes(cache, channel)
         self._torch_mirror = torch_mirror
+        self._command = shlex.join(["wheelmill", "lock", *(["--ref", ref] if ref else [])])
         self.is_strict = True  # it refuses a stale lock
         self._noted: set[Need] = set()
         self._settled: dict[Need, Solution] = {}
@@ -37,9 +48,10 @@ class Pins:
             return frozenset()
         if need.cuda in BUILD_TOOLKITS:
             return BUILD_TOOLKITS[need.cuda].arches
-        answers = self._solution(need).nvcc
-        assert answers, "without them, the need counts as not solved"
-        return answers.arches
+        # A lock that was written on another kind of machine could not run this nvcc.
+        self._settled[need] = solution = self._with_nvcc_answers(need, self._solution(need))
+        assert solution.nvcc
+        return solution.nvcc.arches
 
     def locked_arches(self, cuda: Cuda) -> frozenset[Arch] | None:
         """What `lock` learnt of a toolkit that has no row. This solves and installs nothing."""
@@ -51,14 +63,14 @@ class Pins:
             return solution
         if self._lock and self.is_strict and self._should_hold(need):
             state = "is out of date for" if need.key in self._locked else "does not pin"
-            message = f"{self._lock} {state} {need.key}. Run `wheelmill lock`."
+            message = f"{self._lock} {state} {need.key}. Run `{self._command}`."
             raise InputError("stale-lock", message)
 
         if self._lock and need not in self._noted:
             self._noted.add(need)
             self._cache.reporter.note(
                 f"{self._lock.name} does not pin {need.key}, so it is solved for this machine. "
-                "`wheelmill lock`, run here, pins it if the matrix names it."
+                f"`{self._command}`, run here, pins it if the matrix names it."
             )
 
         if need.kind == "git":  # a branch moves, so an answer is kept for this run alone
@@ -77,41 +89,50 @@ class Pins:
             if need not in self._settled and (upgrade or not self._locked_solution(need)):
                 self._settled[need] = self._solve(need)
 
-    def refresh(self, needs: Iterable[Need], host: str, upgrade: bool) -> dict[str, str]:
-        """Write the lock, and say what became of each entry. Other hosts' entries are kept."""
+    def refresh(
+        self, plans: Sequence[Plan], sources: Iterable[Need], upgrade: bool
+    ) -> dict[str, str]:
+        """Write the lock, for this machine and the plans' others. Say what became of each entry."""
         assert self._lock
-        solutions, changes = {}, {}
-        for need in needs:
+        host = Platform.host()
+        pinned = (each for each in BUILD_PLATFORMS if self._has_compilers_for(each.conda_subdir))
+        others = {*pinned, *(machine for plan in plans for machine in machines_for(plan))} - {host}
+        wanted = [*sources, *(need for plan in plans for need in of_plan(plan, host))]
+        self.settle(wanted, upgrade)
+        theirs = (need for machine in others for plan in plans for need in of_plan(plan, machine))
+        wanted += (need for need in dict.fromkeys(theirs) if self._can_settle(need, upgrade))
+        solutions, changes = {}, dict.fromkeys(self._locked, "removed")
+        for need in wanted:
             old = self._locked.get(need.key)
-            self.settle([need], upgrade)
-            new = self._settled.get(need) or self._locked[need.key]
-            solutions[need.key] = new
+            new = self._with_nvcc_answers(need, self._settled.get(need) or self._locked[need.key])
+            solutions[need.key] = self._settled[need] = new
             changes[need.key] = "kept" if new == old else "updated" if old else "added"
-        for key, solution in self._locked.items():
-            if key not in solutions:
-                if self._owner(key) != host:
-                    solutions[key] = solution
-                changes[key] = "kept" if key in solutions else "removed"
         write_lock(self._lock, solutions)
         self._locked = solutions
         return changes
 
+    def _can_settle(self, need: Need, upgrade: bool) -> bool:
+        """What another machine cannot get must not keep this one from building."""
+        try:
+            self.settle([need], upgrade)
+        except InputError as error:
+            self._cache.reporter.note(f"{need.key} is not pinned. {error}")
+            return False
+        return True
+
     def _locked_solution(self, need: Need) -> Solution | None:
         solution = self._locked.get(need.key)
-        if not solution or not solution.pins or solution.specs != need.specs:
-            return None
-        return None if _must_ask_nvcc(need) and not solution.nvcc else solution
+        return solution if solution and solution.pins and solution.specs == need.specs else None
+
+    def _with_nvcc_answers(self, need: Need, solution: Solution) -> Solution:
+        if solution.nvcc or not _must_ask_nvcc(need) or need.host != Platform.host():
+            return solution
+        return replace(solution, nvcc=self.prefixes.ask_nvcc(need, solution.pins))
 
     def _should_hold(self, need: Need) -> bool:
-        """A lock that was written on another kind of machine cannot be expected to."""
+        """A lock with no compilers for this kind of machine cannot be expected to."""
         is_portable = need.kind != "conda"
         return bool(self._locked) if is_portable else self._has_compilers_for(need.platform)
-
-    def _owner(self, key: str) -> str:
-        """The kind of host that uses an entry. What serves a cross build belongs to x86-64."""
-        subdir = key.rsplit(" ", 1)[-1]
-        is_host = subdir.startswith("linux-") and self._has_compilers_for(subdir)
-        return subdir if is_host else "linux-64"
 
     def _has_compilers_for(self, subdir: str) -> bool:
         own = (key for key in self._locked if key.endswith(f" {subdir}"))
@@ -122,7 +143,7 @@ class Pins:
 
         with self._cache.reporter.step(f"Solve {need.key}"):
             if need.kind == "conda":
-                return self.prefixes.solve(need)
+                return self._with_nvcc_answers(need, self.prefixes.solve(need))
             if need.kind == "requirements":
                 return Solution(need.specs, uv.solve_requirements(need))
             if need.kind == "git":
@@ -141,5 +162,5 @@ class Pins:
             return Solution(need.specs, (pin,))
 
 
-def _must_ask_nvcc(need: Need) -> bool:
+def _must_ask_nvcc(need: Need) -> TypeGuard[CompilersNeed]:
     return isinstance(need, CompilersNeed) and need.cuda not in (None, *BUILD_TOOLKITS)

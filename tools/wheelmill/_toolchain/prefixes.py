@@ -13,10 +13,9 @@ from wheelmill._base.files import digest
 from wheelmill._base.process import run
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._targets.versions import OLDEST_PYTHON
 from wheelmill._toolchain import uv
-from wheelmill._toolchain.lockfile import Pin, Solution
+from wheelmill._toolchain.lockfile import NvccAnswers, Pin, Solution
 from wheelmill._toolchain.needs import CompilersNeed, Need, toolkit_specs
 from wheelmill._toolchain.toolchain import Toolchain, ask_nvcc, write_stub
 from wheelmill._toolchain.uv import NotOnIndexError
@@ -39,11 +38,10 @@ class Prefixes:
     def solve(self, need: Need) -> Solution:
         if not (isinstance(need, CompilersNeed) and need.cuda):
             return Solution(need.specs, self._solve_with_conda(need))
-        pins = self._solve_compilers(need, need.cuda)
-        if need.cuda in BUILD_TOOLKITS:
-            return Solution(need.specs, pins)
-        toolchain = Toolchain(self.install(need, pins), need.host, need.target, None)
-        return Solution(need.specs, pins, ask_nvcc(toolchain))
+        return Solution(need.specs, self._solve_compilers(need, need.cuda))
+
+    def ask_nvcc(self, need: CompilersNeed, pins: tuple[Pin, ...]) -> NvccAnswers:
+        return ask_nvcc(Toolchain(self.install(need, pins), need.host, need.target, None))
 
     def install(self, need: Need, pins: tuple[Pin, ...]) -> Path:
         def fill(prefix: Path) -> None:

@@ -34,10 +34,12 @@ def linux_host() -> Platform:
 
 
 class Toolbox:
-    def __init__(self, settings: Settings, lock: Path | None, reporter: Reporter) -> None:
+    def __init__(
+        self, settings: Settings, lock: Path | None, reporter: Reporter, ref: str | None = None
+    ) -> None:
         self.settings, self.reporter = settings, reporter
         self.cache = Cache(settings.cache, reporter)
-        self.pins = Pins(lock, self.cache, settings.channel, settings.torch_index)
+        self.pins = Pins(lock, self.cache, settings.channel, settings.torch_index, ref)
         self.unreachable: set[str] = set()  # indexes that this call does without from now on
 
     def toolchain(

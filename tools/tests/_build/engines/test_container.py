@@ -60,6 +60,14 @@ def project_with(sample_project, cmake):
     return project
 
 
+def test_the_cpu_wheel_has_the_same_bytes_in_a_container(sample_project, env):
+    project, arguments = sample_project("either"), ("build", "--cuda", "cpu", "--engine")
+    wheelmill(project, "lock")
+    (inside,) = wheelmill_json(project, *arguments, "cibuildwheel", **env)["wheels"]
+    (outside,) = wheelmill_json(project, *arguments, "native")["wheels"]
+    assert inside["sha256"] == outside["sha256"]
+
+
 def test_container_builds_the_same_bytes_as_the_native_engine(sample_project, env, containers):
     project = project_with(
         sample_project,

@@ -89,3 +89,17 @@ def test_launcher_names_the_source_in_its_fatbin(toolchain, variant, tmp_path):
     launcher = env["CMAKE_CUDA_COMPILER_LAUNCHER"].split(";")
     subprocess.run([*launcher, *command, "-o", fatbin], check=True)
     assert b"gpu%20code/a.cu" in fatbin.read_bytes()
+
+
+def test_the_cpu_wheel_needs_no_toolkit_and_sees_none(
+    toolchain, variant, toolbox, tmp_path, monkeypatch
+):
+    variant = replace(variant, cuda=None, targets=())
+    (tmp_path / "cl").touch(mode=0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{toolchain.nvcc.parent}")
+    monkeypatch.delenv("CUDA_PATH", raising=False)
+    windows.WindowsEngine(variant, toolbox)
+    monkeypatch.setenv("CUDA_PATH_V12_8", str(toolchain.prefix))
+    env = windows.build_env(variant, tmp_path, None, None, {})
+    assert env["PATH"] == str(tmp_path)
+    assert [name for name in env if "CUDA" in name] == ["CUDA_VISIBLE_DEVICES"]

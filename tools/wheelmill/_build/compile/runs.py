@@ -15,7 +15,7 @@ from wheelmill._build.compile.backend import Answers, Backend, Compiled, Engine,
 from wheelmill._build.compile.journal import Journal, failed_calls
 from wheelmill._build.compile.rehearsals import note_members
 from wheelmill._build.compile.sccache import CacheCounts
-from wheelmill._build.finish.repair import check_made_here, links_torch, repair
+from wheelmill._build.finish.repair import check_made_here, repair, why_no_torch_pin
 from wheelmill._build.sources.sdist import lay_out
 from wheelmill._gate.judge import apply_waivers
 from wheelmill._payloads.compiler_shim.shared import ASKED, ASKS_FOR_A_GPU, NOT_UNDERSTOOD, RAN
@@ -188,14 +188,14 @@ def _repaired(compiled: Compiled, variant: Variant, backend: Backend) -> Path:
     if not isinstance(variant, CompiledVariant) or not facts.libraries:
         return compiled.wheel
     is_guessed = variant.pinned_torch and not declared.torch_abi and declared.adjusts("torch-pin")
-    needs_no_pin = is_guessed and not links_torch(facts)
-    if needs_no_pin:
-        text = "Pinned no torch, since no library links it. The project's own requirement stands."
+    reason = is_guessed and why_no_torch_pin(facts, backend.project)
+    if reason:
+        text = f"Pinned no torch, since {reason}. The project's own requirement stands."
         backend.journal.adjusted("torch-pin", text)
     if not variant.platform.is_linux:
         return compiled.wheel
     if declared.adjusts("own-libraries"):
         check_made_here(compiled.wheel, facts, backend.journal.fingerprints)
-    if needs_no_pin or not variant.pinned_torch:
+    if reason or not variant.pinned_torch:
         compiled = replace(compiled, torch=None)
     return repair(compiled, facts, variant, backend)

@@ -15,6 +15,7 @@ from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
 from wheelmill._base.units import format_size
 from wheelmill._build.compile.backend import Backend, Compiled
+from wheelmill._gate.checks.torch_abi import find_unstable_torch_lines
 from wheelmill._loader.walk import walk
 from wheelmill._payloads.compiler_shim.fingerprint import code_fingerprint
 from wheelmill._plan.variant import CompiledVariant
@@ -117,11 +118,16 @@ def _with_rpaths(wheel: Path, rpaths: Mapping[str, str], backend: Backend) -> Pa
     return output
 
 
-def links_torch(facts: Facts) -> bool:
-    return any(
-        torch_use(facts, library) != TorchUse() or any(map(is_torch, library.needed))
-        for library in facts.libraries
-    )
+def why_no_torch_pin(facts: Facts, sources: Path) -> str | None:
+    uses = [torch_use(facts, library) for library in facts.libraries]
+    needed = (name for library in facts.libraries for name in library.needed)
+    if all(use == TorchUse() for use in uses) and not any(map(is_torch, needed)):
+        return "no library links it"
+    is_unstable = any(use.unstable or use.unknown_stable for use in uses)
+    # Unstable code that is inlined leaves no symbol.
+    if is_unstable or any(find_unstable_torch_lines(sources)):
+        return None
+    return "it uses only the stable ABI"
 
 
 def check_made_here(wheel: Path, facts: Facts, fingerprints: Set[str]) -> None:

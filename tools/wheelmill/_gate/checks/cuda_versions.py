@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from wheelmill._base.errors import listing
+from wheelmill._gate.checks import cpu_only
 from wheelmill._gate.declare import declaration
 from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._profile.gpu_support import (
@@ -56,6 +57,16 @@ def check_label(facts: Facts, promise: Promise) -> Outcomes:
             f"{promise.cuda}. Users pick a wheel by its name. Rebuild it, do not rename."
         )
         yield Finding("cuda-label/name", "error", facts.name, message)
+    if promise.is_for_cpu:
+        if promise.cuda or facts.label.cuda:
+            message = (
+                f"{facts.name} is for the CPU by one account, and for CUDA "
+                f"{promise.cuda or facts.label.cuda} by another. Users pick a wheel by its name. "
+                "Rebuild it, do not rename."
+            )
+            yield Finding("cuda-label/name", "error", facts.name, message)
+        yield from cpu_only.check(facts)
+        return
     for library in facts.libraries:
         if cuda := promised_cuda(facts, library, promise):
             yield from _linked_libraries(library, cuda)

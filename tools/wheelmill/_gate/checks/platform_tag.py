@@ -9,7 +9,14 @@ from wheelmill._base.errors import listing
 from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
 from wheelmill._loader.nvidia_wheels import packages_with, supplied_by
 from wheelmill._loader.policy import Policy, policy_for
-from wheelmill._targets.libraries import comes_with_torch, is_driver, is_toolkit, is_torch, stem
+from wheelmill._targets.libraries import (
+    comes_with_torch,
+    is_driver,
+    is_rocm,
+    is_toolkit,
+    is_torch,
+    stem,
+)
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library
 from wheelmill._wheel.requirements import Requirements, are_all_known
@@ -116,7 +123,7 @@ def _outside_libraries(
         required = requirements.names(extras=False)
         is_certain = (
             are_all_known(required)
-            and not all(map(is_toolkit, missing))
+            and not all(is_toolkit(name) or is_rocm(name) for name in missing)
             and (promise.is_build or len(facts.libraries) == 1)
         )
         message = (
