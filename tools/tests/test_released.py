@@ -140,7 +140,8 @@ def test_the_catalog_is_extended_and_advises(release, tmp_path):
     wheelmill(tmp_path, "index", "dist", "--output", "site")
 
     new = json.loads((tmp_path / "site" / CATALOG).read_bytes())
-    for files in ("wheels", "auto"):
+    # One wheel leaves nothing to choose, so only a site that has auto/ gets a copy of it.
+    for files in {"wheels", "auto"} & set(old):
         assert new[files].pop(0)["file"].startswith("demo-")
     assert_holds(new, old)
     (advice,) = wheelmill_json(tmp_path, "doctor", "--index", "site", "tiny", *surface.HOPPER)[

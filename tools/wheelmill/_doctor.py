@@ -4,6 +4,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from platform import python_version
 from typing import NamedTuple
@@ -11,10 +12,10 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from wheelmill._advice.diagnosis import diagnose, diagnose_torch
+from wheelmill._advice.diagnosis import diagnose, diagnose_cpu_wheel, diagnose_torch
 from wheelmill._advice.machine import Machine, Remark, Status, Torch, failures
 from wheelmill._base.calls import Result, Words, as_text, public, text_of
-from wheelmill._base.errors import InputError, StepError, suggest
+from wheelmill._base.errors import InputError, StepError, WheelmillError, suggest
 from wheelmill._base.files import AnyPath
 from wheelmill._gate.judge import judge
 from wheelmill._gate.terms import Finding, Promise
@@ -25,6 +26,7 @@ from wheelmill._index.catalog import (
     Entry,
     SiteLocation,
     address_of,
+    intact_catalog,
     locate,
     read_catalog,
 )
@@ -212,6 +214,8 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
         cpus = " or ".join(profile.cpus)
         message = f"Its libraries are for {cpus}, not {machine.platform.machine}."
         remarks.append(Remark("platform", "fails", message))
+    if facts.label.is_for_cpu:
+        remarks += diagnose_cpu_wheel(machine)
     remarks += _on_variant(facts, machine)
     return remarks + [remark_on(finding, machine) for finding in verdict.findings]
 
@@ -255,14 +259,28 @@ def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
     return finding.check == "driver-link" and not machine.driver and not machine.devices
 
 
+def _part_at(site: SiteLocation) -> Catalog | None:
+    """A site's releases, or the nightlies in one of its folders, which has no catalog itself."""
+    if catalog := intact_catalog(site):
+        return catalog.part(None)
+    top, _, name = address_of(site).rstrip("/").rpartition("/")
+    with suppress(WheelmillError):
+        if (whole := read_catalog(locate(top))) and name in whole.nightly_folders:
+            return whole.part(name)
+    return read_catalog(site)  # none, or else it says what is damaged
+
+
 def _catalog_with(names: Sequence[str], site: SiteLocation) -> Catalog:
     try:
-        catalog = read_catalog(site)
+        catalog = _part_at(site)
     except StepError as error:
         raise InputError("no-index", str(error)) from None
     if not catalog:
         advice = "Give the address of the index's front page, not of one variant."
         raise InputError("no-index", f"{site} has no {CATALOG_FILE}. {advice}")
+    if not catalog.wheels:
+        message = f"{site} lists no release that wheelmill has read. Name a wheel instead."
+        raise InputError("no-index", message)
     for name in names:
         if canonicalize_name(name) not in catalog.names:
             message = f"The index has no package '{name}'. {suggest(name, catalog.names)}"
@@ -295,7 +313,9 @@ def _advised(name: str, catalog: Catalog, machine: Machine, site: str) -> Advise
 
 def _offer(entry: Entry, advice: Advice, site: str) -> Offer:
     holds = f"for GPUs {format_targets(entry.profile.code, ', ')}"
-    if not advice.has_code(entry):
+    if entry.is_for_cpu:
+        holds = "for the CPU"
+    elif not advice.has_code(entry):
         compiles = entry.profile.compiles_at_run_time
         holds = "which compiles its kernels as it runs" if compiles else "with no GPU code"
     commands = install_commands(entry, site, advice.torch_pin(entry))

@@ -23,6 +23,7 @@ from wheelmill._release.simple import read_links
 from wheelmill._wheel.evidence import Evidence, save_evidence
 
 PLAIN, PURE = copy_name(), copy_name(tag="py3-none-any")
+OUTRANKED = {PLAIN: "1.0+cu126", copy_name(version="1.0+auto-1"): "1.0+cu128"}
 
 
 @pytest.fixture
@@ -126,19 +127,30 @@ def test_with_no_all_gpu_wheel_pip_is_not_left_with_the_pure_one(index, dist):
     assert "auto/ has no plain wheel" in index.text
 
 
+def test_there_are_copies_only_once_an_installer_can_choose(index, wheels, tmp_path):
+    for label, gpus in (("", None), ("+cu126", "9.0"), ("+cu128", "9.0")):
+        wheels.make(tmp_path / "first", f"0.8{label}", gpus)
+    assert not (index(tmp_path / "first") / "auto").exists()
+    index(wheels.make(tmp_path / "groups", "0.9+cu128.sm90", "9.0").parent)
+    site = index(wheels.make(tmp_path / "later", "1.0+cu128", "9.0").parent)
+    assert sorted(sources(site).values()) == ["0.9+cu128.sm90", "1.0+cu128"]
+
+
 def test_a_better_plain_wheel_outranks_the_first_under_a_new_name(index, wheels, tmp_path):
+    wheels.make(tmp_path / "first", "1.0+cu126.sm90", "9.0")
     first = snapshot(index(wheels.make(tmp_path / "first", "1.0+cu126", "9.0").parent))
     site = index(wheels.make(tmp_path / "later", "1.0+cu128", EVERY_GPU).parent)
-    assert sources(site) == {PLAIN: "1.0+cu126", copy_name(version="1.0+auto-1"): "1.0+cu128"}
+    assert sources(site).items() > OUTRANKED.items()
     assert snapshot(site)[f"auto/demo/{PLAIN}"] == first[f"auto/demo/{PLAIN}"]
 
 
 def test_sites_that_gave_one_name_to_two_copies_still_merge(index, wheels, tmp_path):
+    shutil.copytree(wheels.make(tmp_path / "a", "1.0+cu126.sm90", "9.0").parent, tmp_path / "b")
     served = index(wheels.make(tmp_path / "a", "1.0+cu126", "9.0").parent, output="served")
     later = wheels.make(tmp_path / "b", "1.0+cu128", EVERY_GPU).parent
     index(later)
     site = index(later, "--previous", served)
-    assert sources(site) == {PLAIN: "1.0+cu126", copy_name(version="1.0+auto-1"): "1.0+cu128"}
+    assert sources(site).items() > OUTRANKED.items()
     assert sha256_file(site / "auto/demo" / PLAIN) == sha256_file(served / "auto/demo" / PLAIN)
 
 

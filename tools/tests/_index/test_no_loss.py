@@ -14,6 +14,7 @@ from filelock import FileLock
 from helpers.wheelcraft import make_wheel
 from wheelmill._index import site as site_module
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
+from wheelmill._release import indexing
 
 # Ends the process, with no clean-up, just before the rename that the first word counts.
 KILLED_RUN = """
@@ -69,14 +70,14 @@ def test_a_run_keeps_what_another_wrote_since_it_began(cli, dist, site, monkeypa
         cli("index", dist("1.3"), "--output", site, "--unyank", "1.1")
         return site_module.locked(*arguments, **options)
 
-    monkeypatch.setattr(site_module, "locked", after_another_run)
+    monkeypatch.setattr(indexing, "locked", after_another_run)
     assert cli("index", dist("1.2"), "--output", site)[0] == 0
     assert (releases(site), yanks(site)) == (["1.0", "1.1", "1.2", "1.3"], {})
     assert (site / "cu128/demo/index.html").read_text().count("<a ") == 4
 
 
 def test_a_run_waits_while_another_writes(dist, site):
-    run = threading.Thread(target=site_module.index, args=[dist("1.2")], kwargs={"output": site})
+    run = threading.Thread(target=indexing.index, args=[dist("1.2")], kwargs={"output": site})
     before = snapshot(site)
     with FileLock(site / site_module._LOCK_FILE):
         run.start()
@@ -200,6 +201,6 @@ def test_a_rebuild_says_what_it_cannot_know(cli, site):
 def test_a_rebuild_replaces_no_newer_catalog_and_takes_no_empty_site(cli, site, serve, tmp_path):
     code, text = cli("index", "--output", site, "--rebuild", "--previous", serve(tmp_path / "no"))
     assert (code, "shows no release" in text) == (2, True)
-    (site / CATALOG_FILE).write_text('{"schema": 2}')
+    (site / CATALOG_FILE).write_text('{"schema": 3}')
     code, text = cli("index", "--output", site, "--rebuild")
     assert (code, "newer wheelmill" in text) == (2, True)

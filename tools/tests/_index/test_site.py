@@ -103,7 +103,7 @@ def _escaping(text):
         (lambda text: "<html>Not found</html>", "is damaged"),
         (lambda text: '{"schema": 1}', "is damaged"),
         (_escaping, "not the name of a wheel"),
-        (lambda text: json.dumps({"schema": 2}), "newer wheelmill"),
+        (lambda text: json.dumps({"schema": 3}), "newer wheelmill"),
         (None, f"no {CATALOG_FILE}"),
     ],
 )

@@ -22,7 +22,7 @@ MOMENTS = {
     "an entry is sealed": "wheelmill._base.cache._write_seal",
     "the wheel is stamped": "wheelmill._build.finish.finishing.stamp",
     "the gate's result is saved": "wheelmill._build.finish.finishing.save_evidence",
-    "the lock is asked for": "wheelmill._index.site.locked",
+    "the lock is asked for": "wheelmill._release.indexing.locked",
     "the site's files are copied": "wheelmill._index.site.read_metadata",
     "the catalog is written": "wheelmill._index.site.write_text",
 }

@@ -58,14 +58,17 @@ def is_on_pypi(torch: str, cuda_major: int, platform: Platform) -> bool:
 
 def pinned_major(profile: Profile) -> int | None:
     """The CUDA major version that torch must have, for a wheel on its unstable ABI."""
-    is_pinned = profile.torch_abi == "unstable" and profile.needs_torch and profile.torch[0].pin
-    return profile.cuda.major if is_pinned and profile.cuda and not profile.brought_cuda else None
+    is_pinned = profile.torch_abi == "unstable" and profile.needs_torch
+    if not is_pinned or not profile.torch[0].is_one_series:
+        return None
+    return profile.cuda.major if profile.cuda and not profile.brought_cuda else None
 
 
 def torch_to_install_first(profile: Profile) -> str | None:
     """A sentence, where the build of torch that a wheel pins is none that PyPI has."""
-    if not (major := pinned_major(profile)) or not (pin := profile.torch[0].pin):
+    if not (major := pinned_major(profile)):
         return None
+    pin = profile.torch[0].pin or min(profile.torch[0].named).base_version
     if any(is_on_pypi(pin, major, platform) for platform in profile.platforms or [LINUX_X86_64]):
         return None
     return (
@@ -116,6 +119,12 @@ def diagnose_torch(machine: Machine) -> list[Remark]:
         )
         remarks.append(Remark("torch", "fails", message))
     return remarks
+
+
+def diagnose_cpu_wheel(machine: Machine) -> list[Remark]:
+    if not machine.devices:
+        return []
+    return [Remark("gpu", "warning", "It is the build for the CPU, so it leaves the GPU unused.")]
 
 
 def _cuda_instead_of(cuda: Cuda, gpu: Arch) -> str | None:

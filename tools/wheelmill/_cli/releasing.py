@@ -22,9 +22,17 @@ from wheelmill._cli.output import TerminalReporter, print_table
 def index(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dist", nargs="?", metavar="DIST", help="a folder of wheels to add")
-    about = "the site's folder; what it lists already is kept"
-    add("--output", type=Path, required=True, metavar="DIR", help=about)
+    about = "the index's folder (default: the matrix's); what it lists already is kept"
+    add("--output", metavar="DIR", help=about)
+    add("--root", metavar="DIR", help="a whole site, such as the docs, with the index in `under`")
+    about = "the matrix to read (default: ./matrix.yaml, unless --output is another folder)"
+    add("--matrix", metavar="FILE", help=about)
     add("--url", help="where the site will be served, for the commands on its front page")
+    add("--layout", metavar="TEMPLATE", help='the folder of each index, like "whl/{label}"')
+    about = 'a page for pip -f, like "torch-{torch}+{cuda.label}.html"'
+    add_list_flag(parser, "--find-links", "TEMPLATE", about)
+    about = "keep every page and link of this index, which another tool made"
+    add_list_flag(parser, "--take-over", "URL|PATH", about)
     add("--files-url", metavar="URL", help="link to the wheels there, instead of copying them")
     add("--previous", metavar="URL|DIR", help="keep the releases of this site too")
     about = "yank a release, or one wheel by its file name"
@@ -41,13 +49,24 @@ def index(parser: argparse.ArgumentParser) -> None:
 
 
 def _index(args: argparse.Namespace) -> wheelmill.Result:
-    names = "dist output url files_url previous yank reason unyank auto auto_files rebuild"
+    names = (
+        "dist output root matrix url layout find_links take_over files_url previous yank reason "
+        "unyank auto auto_files rebuild"
+    )
     site = wheelmill.index(**given(args, names), reporter=TerminalReporter())
-    listed = sorted(filter(None, (*site.indexes, site.auto)))
+    listed = sorted(filter(None, (*site.indexes, site.auto, *site.pages)))
     rows = [(each.url, str(len(each.files)), str(len(each.yanked))) for each in listed]
     print_table(("Index", "Wheels", "Yanked"), rows)
-    print(f"Front page: {args.output / 'index.html'}")
+    print(f"Front page: {site.front_page}")
+    _tell_the_workflow(site.site, site.is_for_pages, site.under)
     return site
+
+
+def _tell_the_workflow(site: Path, is_for_pages: bool, under: str) -> None:
+    """It learns from this where the site is, and whether and where it goes to Pages."""
+    if outputs := os.environ.get("GITHUB_OUTPUT"):
+        with Path(outputs).open("a", encoding="utf-8") as file:
+            file.write(f"site={site}\npages={str(is_for_pages).lower()}\nunder={under}\n")
 
 
 def publish(parser: argparse.ArgumentParser) -> None:
@@ -65,10 +84,8 @@ def publish(parser: argparse.ArgumentParser) -> None:
 def _publish(args: argparse.Namespace) -> wheelmill.Result:
     options = given(args, "upload dist accept_loss new_index nightly")
     result = open_matrix(args).publish(**options, on_checked=_print_checks)
-    # The release workflow learns from this where the site is, and whether it goes to Pages.
-    if result.site and (outputs := os.environ.get("GITHUB_OUTPUT")):
-        with Path(outputs).open("a", encoding="utf-8") as file:
-            file.write(f"site={result.site}\npages={str(result.is_for_pages).lower()}\n")
+    if result.site:
+        _tell_the_workflow(result.site, result.is_for_pages, "")
     if not result.ok:
         print("\nThe release is stopped. Nothing was uploaded.")
     elif result.uploaded:

@@ -9,14 +9,16 @@ from urllib.parse import quote
 from wheelmill._advice.diagnosis import (
     brings_torch,
     diagnose,
+    diagnose_cpu_wheel,
     diagnose_torch,
     pypi_torch_for,
     torch_to_install_first,
 )
 from wheelmill._advice.machine import Machine, Remark, failures
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import AutoEntry, Entry
+from wheelmill._index.catalog import AutoEntry, Entry, page_address
 from wheelmill._profile.variant_fit import cuda_of_driver
+from wheelmill._project.release_section import PAGE
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.toolkits import driver_for_gpu, driver_for_ptx
@@ -92,8 +94,8 @@ def _choose(
     if not fitting:
         return Advice(entries, None, None, remarks, [], machine)
 
-    def merit(entry: Entry) -> tuple[tuple[bool, bool, int, int], bool]:
-        return _merit(entry, remarks, machine), bool(entry.wheel.version.local)
+    def merit(entry: Entry) -> tuple[tuple[bool, bool, bool, int, int], bool]:
+        return _merit(entry, remarks, machine), bool(entry.label.text)
 
     def preference(entry: Entry) -> tuple[bool, bool, list[int]]:
         profile, torch = entry.profile, machine.torch
@@ -114,7 +116,8 @@ def _choose(
     smallest = min(pool, key=lambda entry: entry.size)
     obstacles = []
     is_prebuilt = any(e.profile.code and not e.profile.compiles_at_run_time for e in entries)
-    if not _has_code(recommended, machine) and machine.devices and is_prebuilt:
+    lacks_code = is_prebuilt and not _has_code(recommended, machine)
+    if machine.devices and (lacks_code or recommended.is_for_cpu):
         obstacles = [Remark("gpu", "fails", "No wheel with GPU code will run on this machine.")]
     elif recommended.profile.uses_gpu and recommended.profile.needs_torch:
         obstacles = diagnose_torch(machine)
@@ -126,19 +129,26 @@ def _choose(
 
 def _merit(
     entry: Entry, remarks: Mapping[str, list[Remark]], machine: Machine
-) -> tuple[bool, bool, int, int]:
+) -> tuple[bool, bool, bool, int, int]:
     """What no saving in size makes up for."""
     supports = (entry.profile.support(gpu.arch) for gpu in machine.devices)
     native = sum(support.level == "native" for support in supports)
     limits = sum(r.topic == "driver" and r.status == "warning" for r in remarks[entry.file])
     # With no code for this machine, the pure wheel beats one with code for another.
     is_pure = not entry.profile.code
-    return (_has_code(entry, machine), is_pure, -limits, native)
+    # A wheel for CUDA may hold no kernel of its own, and only call NVIDIA's libraries.
+    is_its_kind = bool(is_pure and entry.profile.cuda) if machine.devices else entry.is_for_cpu
+    return (_has_code(entry, machine), is_pure, is_its_kind, -limits, native)
 
 
 def _remarks(entry: Entry, machine: Machine) -> list[Remark]:
     profile = entry.profile
     remarks = diagnose(profile, machine)
+    if entry.other_gpus:
+        message = f"It is for other GPUs than NVIDIA's ({entry.other_gpus})."
+        return [*remarks, Remark("gpu", "fails", message)]
+    if entry.is_for_cpu:
+        return [*remarks, *diagnose_cpu_wheel(machine)]
     if brings_torch(profile, machine) and not pypi_torch_for(profile, machine):
         message = torch_to_install_first(profile) or (
             f"It would bring {profile.torch[0]} from PyPI, where no build suits both it and this "
@@ -249,14 +259,18 @@ def install_commands(entry: Entry, site: str, torch_pin: str | None = None) -> d
     torch = f' "{torch_pin}"' if torch_pin else ""
     if entry.wheel.version.local:
         pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
-        index = _quoted(f"{site}{entry.wheel.index_name}/")
+        index = _quoted(site + page_address(entry.in_site(entry.index_folders[-1], PAGE)))
         pip = f"pip install {pin} --extra-index-url {index}"
         uv = f"uv pip install {pin} --index {index}"
+        if entry.pages and not entry.indexes:
+            page = _quoted(site + page_address(entry.in_site(entry.pages[-1])))
+            pip = f"pip install {pin} --find-links {page}"
+            uv = f"uv {pip}"
         if entry.wheel.is_auto:
             return {"uv": f"{uv} {UV_FLAGS}", "pip": pip}
         return {"pip": pip, "uv": uv}
     # Every variant would satisfy a pin of the bare version.
-    url = entry.url or f"{site}{entry.folder}/{quote(entry.file)}"
+    url = entry.url or site + quote(entry.path)
     pin = _quoted(f"{entry.wheel.name} @ {url}") + torch
     return {"pip": f"pip install {pin}", "uv": f"uv pip install {pin}"}
 

@@ -78,9 +78,17 @@ def plan_copies(catalog: Catalog, at_hand: Collection[str], reporter: Reporter) 
     return new
 
 
+def _has_a_choice(catalog: Catalog) -> bool:
+    """Whether an installer could tell some wheels apart. Users of an `auto` have its address."""
+    if catalog.auto:
+        return True
+    copies = plan_copies(catalog, {entry.file for entry in catalog.wheels}, Reporter())
+    return any(copy.variant for copy in copies)
+
+
 def _is_for_auto(entry: Entry) -> bool:
     """A label such as rocm6 or cpu is for users who ask for it."""
-    return bool(not entry.wheel.version.local or entry.wheel.label.cuda or entry.profile.code)
+    return bool(not entry.label.text or entry.label.cuda or entry.profile.code)
 
 
 def _as_copy(entry: AutoEntry, source: Entry) -> Copy:
@@ -94,7 +102,7 @@ def _slot(entry: Entry) -> object:
 
 
 def _plain(rivals: Sequence[Entry], earlier: Copy | None) -> Copy | None:
-    best = max((e for e in rivals if not e.wheel.label.names_a_group), key=_merit, default=None)
+    best = max((e for e in rivals if not e.label.names_a_group), key=_merit, default=None)
     if not best or (earlier and _merit(best) <= _merit(earlier.source)):
         return earlier
     return Copy(best, build=earlier.build + 1 if earlier else 0)
@@ -112,8 +120,8 @@ def _variants(
     rivals: Sequence[Entry], plain: Copy | None, reporter: Reporter
 ) -> Iterator[tuple[Entry, Properties]]:
     """Each group's wheel, and an all-GPU wheel where some GPU has machine code in no other."""
-    groups = [entry for entry in rivals if entry.wheel.label.names_a_group]
-    others = [entry for entry in rivals if entry not in groups and entry.wheel.version.local]
+    groups = [entry for entry in rivals if entry.label.names_a_group]
+    others = [entry for entry in rivals if entry not in groups and entry.label.text]
     rows = plain.source.profile.gpus if plain else {}
     served = {gpu for gpu in rows if plain and plain.source.profile.support(gpu).level == "native"}
     for entry in (*groups, *sorted(others, key=_merit, reverse=True)):
@@ -138,8 +146,8 @@ def _note_gpus_left_out(entry: Entry, offered: Collection[Arch], reporter: Repor
 
 def _label(entry: Entry, properties: Properties, known: Iterable[Copy]) -> str:
     """Within a version, a label stands for one set of properties, and names one file."""
-    label = entry.wheel.label.without_torch or "gpu"
-    if not entry.wheel.label.names_a_group:
+    label = entry.label.without_torch or "gpu"
+    if not entry.label.names_a_group:
         label += "_all"  # sorts after cu128.NAME, so a group wins a tie
     taken = {
         copy.variant[0]
@@ -166,7 +174,7 @@ def make_auto_files(
 ) -> list[DistFile]:
     """Write into `folder` the copies of `wheels` that `catalog`, which lists them, still lacks."""
     sources = {wheel.name: wheel for wheel in wheels}
-    copies = plan_copies(catalog, sources, reporter)
+    copies = plan_copies(catalog, sources, reporter) if _has_a_choice(catalog) else []
     if copies:
         with reporter.step("Making the wheels of auto/"):
             for copy in copies:

@@ -1,13 +1,14 @@
 """Everything that an index has ever listed. It lies beside the front page."""
 
 import hashlib
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote, urlsplit
 from urllib.request import url2pathname
 
 from packaging.utils import canonicalize_name
@@ -26,22 +27,35 @@ from wheelmill._advice.diagnosis import pinned_major
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, StepError, suggest
+from wheelmill._base.files import digest
 from wheelmill._base.stored import DamagedError, StoredFormat
+from wheelmill._index.old_pages import Decision, Sha256, SitePath, TakenOver, name_and_version
 from wheelmill._profile.profile import Profile
+from wheelmill._project.release_section import CATALOG_FILE as CATALOG_FILE
+from wheelmill._project.release_section import (
+    FRONT_PAGE_ASIDE,
+    PAGE,
+    parse_find_links,
+    parse_layout,
+)
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.label import AUTO, WheelName, torch_label
+from wheelmill._targets.label import AUTO, Label, WheelName, expired_nightlies, torch_label
 from wheelmill._targets.platform import ANY_PLATFORM, Platform
 from wheelmill._targets.wheel_variants import Properties
 from wheelmill._wheel.evidence import DistFile, Evidence, Level
+from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.pack import read_info_file, read_metadata
 
 METADATA_SUFFIX = ".metadata"
 # In a copy's .dist-info, it holds the name of the wheel that the copy is made from.
 SOURCE_FILE = "wheelmill-source.txt"
 _FILE_NAME = re.compile(r"\w[\w.+!-]*\.whl", re.ASCII)
-CATALOG_FILE = "wheelmill-index.json"
 REBUILD = "make it anew from the published files with `wheelmill index --rebuild`"
-_FORMAT = StoredFormat(1, f"Restore it from the last deployed site, or {REBUILD}.")
+_FORMAT = StoredFormat(2, f"Restore it from the last deployed site, or {REBUILD}.")
+# A reader of schema 1 would drop these keys. A catalog that has none of them keeps that number.
+_LATER_KEYS = frozenset(("shape", "old", "expired"))
+_LATER_ENTRY_KEYS = frozenset(("meaning", "torches", "recipe", "indexes", "pages", "nightly"))
+_OTHER_GPUS = re.compile(r"(?<![a-z])(rocm|hip|xpu|sycl|metal|vulkan)(?![a-z])")
 # Control characters other than white space, and what Python makes of bytes that are not UTF-8.
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -74,7 +88,11 @@ def _writable(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
 
 
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+def _checked_version(text: str) -> str:
+    return str(Version(text))
+
+
+VersionText = Annotated[str, AfterValidator(_checked_version)]
 
 
 class PassedTest(BaseModel, frozen=True):
@@ -93,6 +111,14 @@ class Entry(BaseModel, frozen=True):
     metadata_sha256: Sha256 | None = None  # None: no metadata file lies beside the wheel
     yanked: Annotated[str, AfterValidator(_writable)] | None = None  # the reason
     yank_decided: AwareDatetime | None = None  # when it was last yanked, or that was taken back
+    # Each of these two is kept only where its name and its requirements do not tell.
+    meaning: Annotated[str, Field(pattern=r"^[a-z0-9.]+$")] | None = None  # of its label
+    torches: tuple[VersionText, ...] = ()  # those that it is built for
+    recipe: str | None = None  # a hash of somebody else's sources, and of what was laid over them
+    # Its places, from the folder `nightly` on. It lies in the first index.
+    indexes: tuple[SitePath | Literal["."], ...] = ()  # none: the one that is named after its label
+    pages: tuple[SitePath, ...] = ()  # for --find-links
+    nightly: SitePath | None = None
 
     @classmethod
     def of(cls, wheel: DistFile) -> Self:
@@ -101,12 +127,17 @@ class Entry(BaseModel, frozen=True):
             message = f"{wheel.facts.name} has characters that no wheel has. Rename it."
             raise InputError("wrong-file", message)
         passed = (result for result in wheel.results if result.outcome == "passed")
+        profile, record = Profile.of(wheel.facts), wheel.facts.record
+        torches = _torches_in_record(wheel.facts)
         return cls(
             file=wheel.name,
             sha256=wheel.sha256,
             size=wheel.size,
             summary=summary or "",
-            profile=Profile.of(wheel.facts),
+            profile=profile,
+            meaning=_meaning(wheel.facts),
+            torches=() if torches == _pinned(profile) else torches,
+            recipe=digest(record.upstream, record.recipe) if record and record.upstream else None,
             trials=tuple(dict.fromkeys(map(_passed_test, passed))),
             metadata_sha256=hashlib.sha256(read_metadata(wheel.path)).hexdigest(),
         )
@@ -119,7 +150,15 @@ class Entry(BaseModel, frozen=True):
                 "A published name never changes: release a new version."
             )
         trials = tuple(dict.fromkeys((*self.trials, *other.trials)))
-        return self.following(other).model_copy(update={"trials": trials})
+        known = {k: getattr(self, k) or getattr(other, k) for k in ("meaning", "torches", "recipe")}
+        whole = self.following(other).model_copy(update={"trials": trials, **known})
+        indexes = (*self.index_folders, *other.index_folders)
+        return whole.listed_in(indexes, (*self.pages, *other.pages))
+
+    def listed_in(self, indexes: Iterable[str], pages: Iterable[str]) -> Self:
+        folders = tuple(dict.fromkeys(indexes))
+        places = {"indexes": () if folders == (self.wheel.index_name,) else folders}
+        return self.model_copy(update=places | {"pages": tuple(dict.fromkeys(pages))})
 
     def following(self, other: "Entry") -> Self:
         """With the other's yank or unyank, if that is the later one."""
@@ -130,6 +169,31 @@ class Entry(BaseModel, frozen=True):
     @cached_property
     def wheel(self) -> WheelName:
         return WheelName.parse(self.file)
+
+    @property
+    def label(self) -> Label:
+        """What it is, in our own spelling if its record has that."""
+        return Label(self.meaning) if self.meaning else self.wheel.label
+
+    @property
+    def is_for_cpu(self) -> bool:
+        """Of the build that a project offers in place of one for CUDA."""
+        return self.label.is_for_cpu and not self.profile.code
+
+    @property
+    def other_gpus(self) -> str | None:
+        """Such as rocm, for a wheel that is made for GPUs that are not NVIDIA's."""
+        found = _OTHER_GPUS.search(self.label.text)
+        return found[1] if found and not self.profile.code else None
+
+    @property
+    def own_torches(self) -> tuple[str, ...]:
+        return self.torches or _pinned(self.profile)
+
+    @property
+    def tested_torches(self) -> list[str]:
+        found = (re.search(r"\btorch (\d+\.\d+\.\d+)(?![\w.])", test.on) for test in self.trials)
+        return [match[1] for match in found if match]
 
     @cached_property
     def audience(self) -> frozenset[tuple[str, str, Platform]]:
@@ -149,8 +213,11 @@ class Entry(BaseModel, frozen=True):
             pin = profile.torch[0].pin
             named = Version(pin) if pin else Version(min(profile.torch[0].named).base_version)
             parts.append(torch_label(named))
-        elif wheel.label.torch:
-            parts.append(torch_label(wheel.label.torch))
+            # A matrix's own label may give each patch release a wheel.
+            if self.meaning and pin and named.micro and not named.is_devrelease:
+                parts.append(str(named.micro))
+        elif self.label.torch:
+            parts.append(torch_label(self.label.torch))
         if wheel.label.cxx11_abi is not None:
             parts.append(f"cxx11abi{wheel.label.cxx11_abi}")
         nightly_commit = (wheel.version.local or "").removeprefix(wheel.label.text)
@@ -161,8 +228,49 @@ class Entry(BaseModel, frozen=True):
         return self.wheel.platforms == (ANY_PLATFORM,)
 
     @property
+    def index_folders(self) -> tuple[str, ...]:
+        return self.indexes or (self.wheel.index_name,)
+
+    def in_site(self, *parts: str) -> str:
+        """One of its places, as a path from the site's top."""
+        return posixpath.normpath(posixpath.join(self.nightly or "", *parts))
+
+    @property
     def folder(self) -> str:
-        return f"{self.wheel.index_name}/{self.wheel.name}"
+        """Where it lies, unless that is elsewhere."""
+        return self.in_site(self.index_folders[0], self.wheel.name)
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.file}"
+
+
+def is_nightly(version: Version) -> bool:
+    """Whether wheelmill numbered it as one, so that the next would make it expire."""
+    tomorrow = Version(f"{version.base_version}.post999.dev{'9' * 14}")
+    return version in expired_nightlies([version, tomorrow], 1)
+
+
+def _meaning(facts: Facts) -> str | None:
+    wheel = facts.distribution
+    if not wheel or wheel.is_auto:
+        return None
+    if facts.record:
+        return facts.label.text if facts.label.text not in ("", wheel.label.text) else None
+    links_hip = any("amdhip64" in name for library in facts.libraries for name in library.needed)
+    return "rocm" if links_hip and not wheel.label.text else None
+
+
+def _torches_in_record(facts: Facts) -> tuple[str, ...]:
+    record = facts.record
+    if not record or not record.label.torch or "torch" not in record.toolchain:
+        return ()
+    # Not its `pinned_torches`: a wheel that turned out to need no pin is still one of several.
+    return tuple(Version(t).public for t in (record.toolchain["torch"], *record.later_torches))
+
+
+def _pinned(profile: Profile) -> tuple[str, ...]:
+    return (pin,) if profile.needs_torch and (pin := profile.torch[0].pin) else ()
 
 
 class AutoEntry(Entry, frozen=True):
@@ -209,15 +317,56 @@ def _passed_test(result: Evidence) -> PassedTest:
     return PassedTest(level=result.level, on=", ".join(places))
 
 
+class Shape(BaseModel, frozen=True):
+    """The templates that the last run was given."""
+
+    layout: Annotated[str, AfterValidator(parse_layout)] | None = None
+    find_links: tuple[Annotated[str, AfterValidator(parse_find_links)], ...] = ()
+
+
 class Catalog(BaseModel, frozen=True):
     url: SiteAddress | None = None
     wheels: tuple[Entry, ...]
     auto: tuple[AutoEntry, ...] = ()
+    shape: Shape = Shape()
+    old: TakenOver = TakenOver()
+    expired: dict[str, VersionText] = {}  # of each package, the last nightly that was removed
 
     def to_json(self) -> str:
-        unused = None if self.auto else {"auto"}
+        empty = Catalog(wheels=())
+        unused = {
+            key for key in ("auto", *_LATER_KEYS) if getattr(self, key) == getattr(empty, key)
+        }
         fields = self.model_dump(mode="json", exclude_none=True, exclude=unused)
-        return _FORMAT.to_json(fields, indent=1)
+        entries = [*fields["wheels"], *fields.get("auto", ())]
+        for entry in entries:
+            for key in _LATER_ENTRY_KEYS:
+                if entry.get(key) == []:
+                    del entry[key]
+        is_later = _LATER_KEYS & set(fields) or any(_LATER_ENTRY_KEYS & set(e) for e in entries)
+        return _FORMAT.to_json({"schema": 2 if is_later else 1, **fields}, indent=1)
+
+    @property
+    def nightly_folders(self) -> list[str]:
+        return sorted({entry.nightly for entry in self.wheels if entry.nightly})
+
+    def part(self, nightly: str | None) -> "Catalog":
+        """The releases, or one folder of nightlies, as if that were a site by itself."""
+        update = {"nightly": None}
+        return Catalog(
+            url=self.url and self.url + (as_folder(nightly) if nightly else ""),
+            wheels=tuple(e.model_copy(update=update) for e in self.wheels if e.nightly == nightly),
+            auto=tuple(e.model_copy(update=update) for e in self.auto if e.nightly == nightly),
+        )
+
+    def has_expired(self, wheel: WheelName) -> bool:
+        last = self.expired.get(wheel.name)
+        return bool(last and is_nightly(wheel.release) and wheel.release <= Version(last))
+
+    def expiring(self, last: Mapping[str, str]) -> Self:
+        """The mark stays, so that a merge with an older catalog brings no nightly back."""
+        marks = sorted([*self.expired.items(), *last.items()], key=lambda row: Version(row[1]))
+        return self.model_copy(update={"expired": dict(sorted(dict(marks).items()))}).adding(())
 
     @property
     def files(self) -> tuple[Entry, ...]:
@@ -254,11 +403,12 @@ class Catalog(BaseModel, frozen=True):
         return [entry for entry in _as_offered(copies) if entry.yanked is None]
 
     def adding(self, entries: Iterable[Entry]) -> Self:
-        """Nothing is ever dropped, and a name never changes its bytes."""
+        """Nothing but an expired nightly is ever dropped, and a name never changes its bytes."""
         files = {entry.file: entry for entry in self.files}
         for entry in entries:
             files[entry.file] = files.get(entry.file, entry).merged_with(entry)
         listed = [files[file] for file in sorted(files)]
+        listed = [e for e in listed if not (e.nightly and self.has_expired(e.wheel))]
         wheels = tuple(entry for entry in listed if not isinstance(entry, AutoEntry))
         # A copy is yanked with the wheel that it is made from.
         copies = (entry for entry in listed if isinstance(entry, AutoEntry))
@@ -275,25 +425,35 @@ class Catalog(BaseModel, frozen=True):
                 f"{found.start() + 1}. Write it in UTF-8, with no control characters.",
             )
         # Later than every decision so far, even if the machine that took one had a fast clock.
-        earlier = (e.yank_decided + timedelta.resolution for e in self.files if e.yank_decided)
-        decision = {"yanked": reason, "yank_decided": max([datetime.now(UTC), *earlier])}
-        return self.adding(entry.model_copy(update=decision) for entry in named)
+        decided = [entry.yank_decided for entry in self.files]
+        decided += [decision.yank_decided for decision in self.old.decisions.values()]
+        time = max([datetime.now(UTC), *(each + timedelta.resolution for each in decided if each)])
+        decision = Decision(yanked=reason, yank_decided=time)
+        old = TakenOver(decisions=dict.fromkeys(named & set(self.old.files), decision))
+        entries = (e.model_copy(update=dict(decision)) for e in self.files if e.file in named)
+        return self.adding(entries).model_copy(update={"old": self.old.merged_with(old)})
 
-    def _named(self, what: str) -> list[Entry]:
+    def _named(self, what: str) -> set[str]:
         """By a file's name or NAME==VERSION. A version alone must be that of one package."""
         name, _, version = map(str.strip, what.rpartition("=="))
-        entries = [e for e in self.files if not name or e.wheel.name == canonicalize_name(name)]
-        if name and not entries:
-            names = sorted({entry.wheel.name for entry in self.files})
+        if not name and version in self.old.files:
+            return {version}
+        everything = (*(entry.file for entry in self.files), *self.old.files)
+        known = {file: found for file in everything if (found := name_and_version(file))}
+        files = [file for file in known if not name or known[file][0] == canonicalize_name(name)]
+        if name and not files:
+            names = sorted({package for package, _ in known.values()})
             message = f"The index has no package '{name}'. {suggest(name, names)}"
             raise InputError("unknown-name", message)
-        named = [e for e in entries if version == e.file or version in _versions_of(e)]
+        # With its label, and without.
+        versions = {file: (str(known[file][1]), known[file][1].public) for file in files}
+        named = {file for file in files if version == file or version in versions[file]}
         if not named:
             start = name and f"{name}=="
-            known = dict.fromkeys(start + text for e in entries for text in _versions_of(e))
-            message = f"The index has no version or file '{what}'. {suggest(what, known)}"
+            texts = dict.fromkeys(start + text for file in files for text in versions[file])
+            message = f"The index has no version or file '{what}'. {suggest(what, texts)}"
             raise InputError("unknown-name", message)
-        choices = sorted({f"{entry.wheel.name}=={version}" for entry in named})
+        choices = sorted({f"{known[file][0]}=={version}" for file in named})
         if len(choices) > 1:
             raise InputError(
                 "ambiguous",
@@ -301,11 +461,6 @@ class Catalog(BaseModel, frozen=True):
                 f"Name the one that you mean: {', '.join(choices)}.",
             )
         return named
-
-
-def _versions_of(entry: Entry) -> tuple[str, str]:
-    """With its label, and without."""
-    return str(entry.wheel.version), str(entry.wheel.release)
 
 
 def _as_offered(copies: Iterable[AutoEntry]) -> list[AutoEntry]:
@@ -329,15 +484,32 @@ def _as_offered(copies: Iterable[AutoEntry]) -> list[AutoEntry]:
 
 
 def by_index(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """By the folder of each simple index."""
     indexes: dict[str, list[Entry]] = {}
     for entry in entries:
-        indexes.setdefault(entry.wheel.index_name, []).append(entry)
+        for folder in entry.index_folders:
+            indexes.setdefault(entry.in_site(folder), []).append(entry)
     return indexes
+
+
+def by_page(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """By the path of each page that links to them, be it a project's or for --find-links."""
+    pages: dict[str, list[Entry]] = {}
+    for entry in entries:
+        of_projects = (f"{index}/{entry.wheel.name}/{PAGE}" for index in entry.index_folders)
+        for page in dict.fromkeys(map(entry.in_site, (*of_projects, *entry.pages))):
+            pages.setdefault(page, []).append(entry)
+    return pages
+
+
+def page_address(page: str) -> str:
+    """As a link from the site's top spells it."""
+    return quote(re.sub(rf"(^|/){PAGE}$", r"\1", page))
 
 
 def locate(text: str) -> SiteLocation:
     """A site as people name it: by its folder or its front page, on disk or on the web."""
-    text = text.removesuffix("index.html") or "."
+    text = text.removesuffix(PAGE).removesuffix(FRONT_PAGE_ASIDE) or "."
     if is_address(text):
         return as_folder(check_address(text))
     return Path(url2pathname(urlsplit(text).path) if text.startswith("file:") else text)
@@ -363,7 +535,8 @@ def read_catalog(location: SiteLocation) -> Catalog | None:
             raise DamagedError(
                 "damaged-file",
                 f"{location} holds pages ({pages[0].relative_to(location)}) but no {CATALOG_FILE}, "
-                f"which lists its releases. Restore that file, name another folder, or {REBUILD}.",
+                f"which lists its releases. Restore that file, name another folder, or {REBUILD}. "
+                "If another tool made those pages, take them over with --take-over.",
             ) from None
         return None
     except OSError as error:
@@ -380,7 +553,7 @@ def intact_catalog(location: SiteLocation) -> Catalog | None:
 
 
 def merged(*catalogs: Catalog | None) -> Catalog:
-    """All that any of them lists, under the address of the last that has one."""
+    """All that any of them lists, with the address and the templates of the last that has any."""
     whole = Catalog(wheels=())
     for catalog in filter(None, catalogs):
         hashes = {copy.file: copy.sha256 for copy in whole.auto}
@@ -393,6 +566,10 @@ def merged(*catalogs: Catalog | None) -> Catalog:
             if hashes.get(copy.file, copy.sha256) == copy.sha256
             and labels.get(copy.label_key, copy.properties) == copy.properties
         )
-        whole = whole.adding([*catalog.wheels, *copies])
-        whole = whole.model_copy(update={"url": catalog.url or whole.url})
+        whole = whole.adding([*catalog.wheels, *copies]).expiring(catalog.expired)
+        shape = whole.shape if catalog.shape == Shape() else catalog.shape
+        old = whole.old.merged_with(catalog.old)
+        whole = whole.model_copy(
+            update={"url": catalog.url or whole.url, "shape": shape, "old": old}
+        )
     return whole

@@ -33,7 +33,7 @@ class Choices:
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> Self:
         """`entries` are in the order in which their platforms are offered."""
-        torches = set(filter(None, map(torch_choice, entries)))
+        torches = {torch for entry in entries for torch in torch_choices(entry)}
         cudas = {entry.profile.cuda for entry in entries if entry.profile.cuda}
         platforms = (p for e in entries for p in e.wheel.platforms if p != ANY_PLATFORM)
         return cls(
@@ -44,12 +44,20 @@ class Choices:
         )
 
 
-def torch_choice(entry: Entry) -> str | None:
-    """Set where users have to choose the wheel by their torch."""
+def torch_choices(entry: Entry) -> list[str]:
+    """There are some where users have to choose the wheel by their torch."""
     torch = entry.profile.torch
-    if entry.profile.needs_torch and torch[0].is_one_series:
-        return torch[0].pin or ".".join(map(str, min(torch[0].named).release[:2])) + ".*"
-    return None
+    if not entry.profile.needs_torch or not torch[0].is_one_series:
+        return []
+    series = ".".join(map(str, min(torch[0].named).release[:2]))
+    is_whole = all(torch[0].specifier.contains(f"{series}.{patch}") for patch in (0, 99))
+    return [*entry.own_torches] if entry.own_torches and not is_whole else [f"{series}.*"]
+
+
+def serves_torch(entry: Entry, choice: str | None) -> bool:
+    own = torch_choices(entry)
+    series = ".".join((choice or "").split(".")[:2]) + ".*"
+    return not own or choice in own or (series in own and "dev" not in (choice or ""))
 
 
 def _torch_order(choice: str) -> tuple[bool, Version]:
@@ -94,7 +102,7 @@ def answers(
         wheels = [
             entry
             for entry in entries
-            if torch_choice(entry) in (torch, None)
+            if serves_torch(entry, torch)
             and (not python or python in pythons[entry.file])
             and any(map(platform.runs_wheels_for, entry.wheel.platforms))
         ]
@@ -144,6 +152,8 @@ def _answer(
         c for c, each in advices.items() if each.recommended and each.has_code(each.recommended)
     ]
     verdict, offers = "", [(first, "Without compiled GPU code")]
+    if first and first.is_for_cpu:
+        offers = [(first, "For the CPU: it uses no GPU")]
     if cuda in able:
         offers = [
             (first, "Recommended: runs on the most GPUs"),

@@ -1,10 +1,11 @@
 """The pages for installers (PEP 503, 592, 658 and 714), and the one for people."""
 
+import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from packaging.tags import Tag
@@ -13,9 +14,11 @@ from packaging.version import Version
 from wheelmill._advice.diagnosis import PYPI_TORCHES, torch_to_install_first
 from wheelmill._base.units import format_size
 from wheelmill._index.advice import install_commands
-from wheelmill._index.catalog import AutoEntry, Catalog, Entry, by_index
-from wheelmill._index.chooser import Choices, answers, pythons_served, torch_choice
-from wheelmill._index.recovery import Memo
+from wheelmill._index.catalog import AutoEntry, Catalog, Entry, by_index, by_page, page_address
+from wheelmill._index.chooser import Choices, answers, pythons_served, serves_torch, torch_choices
+from wheelmill._index.memo import Memo
+from wheelmill._index.old_pages import with_our_links
+from wheelmill._project.release_section import FRONT_PAGE_ASIDE, PAGE
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, Arch
 from wheelmill._targets.platform import ANY_PLATFORM, LINUX_AARCH64, LINUX_X86_64, WINDOWS, Platform
@@ -44,23 +47,90 @@ _TITLES = {
 
 def render_pages(catalog: Catalog) -> dict[str, str]:
     """Text by path, each page after those that it links to."""
-    project, variant = map(_TEMPLATES.get_template, ("project.html", "variant.html"))
-    pages: dict[str, str] = {}
-    files = sorted(catalog.offered, key=lambda e: e.wheel.version)
-    for index, entries in by_index(files).items():
-        names = sorted({entry.wheel.name for entry in entries})
-        for name in names:
-            own = [entry for entry in entries if entry.wheel.name == name]
-            tables = _variant_tables(own)
-            pages |= {f"{index}/{name}/{file}": text for file, text in tables.items()}
-            links = [(entry, entry.url or quote(entry.file)) for entry in own]
-            text = project.render(name=name, links=links, tables={f: quote(f) for f in tables})
-            pages[f"{index}/{name}/index.html"] = text
-        pages[f"{index}/index.html"] = variant.render(variant=index, names=names)
+    pages = installer_pages(catalog)
     # Or GitHub Pages would run Jekyll over a site that is kept on a branch.
     pages[".nojekyll"] = ""
-    pages["index.html"] = _TEMPLATES.get_template("front.html").render(front_page_context(catalog))
+    for nightly in (*catalog.nightly_folders, None):
+        path, part = front_page_path(catalog, nightly), catalog.part(nightly)
+        memo = (Memo() if nightly else Memo.of(catalog)).model_dump(
+            mode="json", exclude_defaults=True
+        )
+        others = [] if nightly else _other_places(catalog)
+        if part.wheels:
+            context = front_page_context(part) | {"memo": memo, "others": others}
+            pages[path] = _TEMPLATES.get_template("front.html").render(context)
+        else:
+            links = _link_lines(dict(others), [], "")
+            pages[path] = _whole_page("Wheels", links, memo)
     return pages
+
+
+def page_paths(catalog: Catalog) -> set[str]:
+    fronts = (front_page_path(catalog, nightly) for nightly in (*catalog.nightly_folders, None))
+    return {*installer_pages(catalog), *fronts}
+
+
+def front_page_path(catalog: Catalog, nightly: str | None = None) -> str:
+    usual = posixpath.join(nightly or "", PAGE)
+    wheels = (entry for entry in catalog.wheels if entry.nightly == nightly)
+    is_taken = usual in catalog.old.pages or any(
+        PAGE in e.pages or "." in e.indexes for e in wheels
+    )
+    return posixpath.join(nightly or "", FRONT_PAGE_ASIDE) if is_taken else usual
+
+
+def _other_places(catalog: Catalog) -> list[tuple[str, str]]:
+    """What the front page does not describe, by address and title."""
+    places = [(front_page_path(catalog, folder), "Nightlies") for folder in catalog.nightly_folders]
+    for page, links in catalog.old.links.items():
+        if any(link.file for link in links):
+            places.append((page, unquote(page_address(page)) or "All files"))
+    return [(page_address(page) or "./", title) for page, title in places]
+
+
+def installer_pages(catalog: Catalog) -> dict[str, str]:
+    """All but the front pages. One that was taken over gains the links that it lacks."""
+    files = sorted(catalog.offered, key=lambda e: e.wheel.version)
+    wheels, titles, pages = by_page(files), dict[str, str](), dict[str, str]()
+    children: dict[str, dict[str, str]] = {}  # the other links of each page, with their texts
+    for index, entries in by_index(files).items():
+        root = posixpath.normpath(f"{index}/{PAGE}")
+        for name in sorted({entry.wheel.name for entry in entries}):
+            folder = posixpath.normpath(f"{index}/{name}")
+            tables = _variant_tables(entry for entry in entries if entry.wheel.name == name)
+            pages |= {f"{folder}/{file}": text for file, text in tables.items()}
+            children.setdefault(f"{folder}/{PAGE}", {}).update({quote(f): f for f in tables})
+            children.setdefault(root, {})[f"{name}/"] = name
+            titles |= {f"{folder}/{PAGE}": f"Links for {name}", root: index}
+    for nightly in (*catalog.nightly_folders, None):
+        top = posixpath.join(nightly or "", PAGE)
+        if front_page_path(catalog, nightly) != top:
+            beside = {p for e in files if e.nightly == nightly for p in e.pages if "/" not in p}
+            links = {quote(page): page for page in sorted(beside - {PAGE})}
+            children.setdefault(top, {}).update(links | {FRONT_PAGE_ASIDE: "Which wheel?"})
+    old = catalog.old
+    for path in sorted({*wheels, *children, *old.pages}, key=lambda p: (p in children, -len(p), p)):
+        known = {link.file or unquote(link.href).rstrip("/") for link in old.links.get(path, ())}
+        links = children.get(path, {})
+        lines = _link_lines(
+            {href: links[href] for href in links if unquote(href).rstrip("/") not in known},
+            [entry for entry in wheels.get(path, ()) if entry.file not in known],
+            posixpath.dirname(path),
+        )
+        if path in old.pages:
+            pages[path] = with_our_links(old.text_of(path), lines)
+        else:
+            pages[path] = _whole_page(titles.get(path, "Links for wheels"), lines)
+    return pages
+
+
+def _link_lines(others: Mapping[str, str], entries: Iterable[Entry], folder: str) -> str:
+    links = [(e, e.url or quote(posixpath.relpath(f"/{e.path}", f"/{folder}"))) for e in entries]
+    return _TEMPLATES.get_template("links.html").render(links=links, others=others)
+
+
+def _whole_page(title: str, lines: str, memo: object = None) -> str:
+    return _TEMPLATES.get_template("page.html").render(title=title, lines=lines, memo=memo)
 
 
 def _variant_tables(entries: Iterable[Entry]) -> dict[str, str]:
@@ -104,7 +174,6 @@ def front_page_context(catalog: Catalog) -> dict[str, object]:
         "gpus": _COLUMNS,
         "first_gpu": max(_COLUMNS, key=lambda column: _popularity(column, entries)).gpu,
         "forms": {name: _form(current[name], copies[name]) for name in names},
-        "memo": Memo.of(catalog).model_dump(mode="json", exclude_defaults=True),
         "has_auto": any(copies.values()),
         "has_default": any(entry.wheel.index_name == "default" for entry in entries),
     }
@@ -113,7 +182,8 @@ def front_page_context(catalog: Catalog) -> dict[str, object]:
 def _form(entries: Sequence[Entry], copies: Sequence[AutoEntry]) -> dict[str, object]:
     """Each question's values with their titles, and the answers."""
     choices = Choices.of(entries)
-    titles = _TITLES | {ANY_PLATFORM: "macOS or other"}
+    has_macos = any(platform.system == "macos" for platform in choices.platform)
+    titles = _TITLES | {ANY_PLATFORM: "Other" if has_macos else "macOS or other"}
     options = {
         "torch": [(torch or "",) * 2 for torch in choices.torch],
         "python": [(python or "",) * 2 for python in choices.python],
@@ -131,7 +201,9 @@ def _form(entries: Sequence[Entry], copies: Sequence[AutoEntry]) -> dict[str, ob
 
 def _usual_cuda(entries: Sequence[Entry], torch: str) -> str | None:
     """The oldest that has wheels for this torch as PyPI builds it, or else for any build of it."""
-    profiles = (entry.profile for entry in entries if torch_choice(entry) == torch)
+    profiles = (
+        entry.profile for entry in entries if torch_choices(entry) and serves_torch(entry, torch)
+    )
     cudas = [(bool(torch_to_install_first(p)), p.cuda) for p in profiles if p.cuda]
     return str(min(cudas)[1]) if cudas else None
 
@@ -166,7 +238,7 @@ def _auto(copies: Sequence[AutoEntry], entries: Sequence[Entry], site: str) -> d
     label = first.wheel.label
     # Its name has lost the toolkit's minor version, which the address of torch's index needs.
     source = next((entry for entry in entries if entry.file == first.source), first)
-    torch = torch_choice(first) or label.torch
+    torch = " or ".join(torch_choices(source)) or label.torch
     needs = (torch and f"torch {torch}", label.cuda and f"CUDA {label.cuda}")
     return {
         "pin": f"{first.wheel.name}=={first.wheel.version}",
@@ -184,7 +256,7 @@ def _release(
 ) -> dict[str, object]:
     copies = (c for c in catalog.auto if (c.wheel.name, c.wheel.release) == (name, version))
     indexes = by_index([*copies, *sorted(entries, key=_order)])
-    is_yanked = {name: all(e.yanked is not None for e in indexes[name]) for name in indexes}
+    is_yanked = {index: all(e.yanked is not None for e in indexes[index]) for index in indexes}
     reasons = sorted({entry.yanked for entry in entries if entry.yanked is not None})
     return {"version": version, "variants": is_yanked, "yanked": reasons}
 
@@ -195,6 +267,7 @@ def _wheel(entry: Entry, choices: Choices, site: str) -> dict[str, object]:
     tags = (tag for tag in entry.wheel.tags if tag.interpreter not in ("py2", "py3"))
     pythons = set(map(_python_title, tags))
     titles = [_TITLES.get(platform, str(platform)) for platform in entry.wheel.platforms]
+    torches = (torch for torch in choices.torch if torch and serves_torch(entry, torch))
     needs = (
         profile.python and f"Python {profile.python}",
         profile.needs_torch and f"torch {profile.torch[0].specifier}".strip(),
@@ -202,9 +275,9 @@ def _wheel(entry: Entry, choices: Choices, site: str) -> dict[str, object]:
     )
     return {
         "entry": entry,
-        "href": entry.url or quote(f"{entry.folder}/{entry.file}"),
+        "href": entry.url or quote(entry.path),
         "platform": ", ".join([*titles, *sorted(pythons)]),
-        "torch": torch_choice(entry) or "",
+        "torch": " ".join(torches) if torch_choices(entry) else "",
         "pythons": " ".join(pythons_served(entry, choices)),
         "size": format_size(entry.size),
         "driver": profile.oldest_driver,
@@ -231,6 +304,8 @@ def _old_driver_pin(entry: Entry) -> tuple[int, str | None] | None:
     profile, (latest, earlier, *_) = entry.profile, PYPI_TORCHES
     driver = driver_for_cubins(latest.cuda)
     is_for_linux = any(platform.is_linux for platform in profile.platforms)
+    if entry.is_for_cpu or entry.other_gpus:
+        return None
     if not profile.needs_torch or not (is_for_linux or ANY_PLATFORM in profile.platforms):
         return None
     if (profile.oldest_driver or 0) >= driver or not latest.suits(replace(profile, linked_cuda=())):

@@ -1,15 +1,15 @@
 """Make a lost catalog anew. Pages give hashes, addresses and yanks, and wheels give the rest."""
 
+import posixpath
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import ValidationError
 from pypi_simple import Link, RepositoryPage, UnsupportedRepoVersionError
 
 from wheelmill._base import http
@@ -19,28 +19,22 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._index.catalog import (
     Catalog,
-    SiteAddress,
+    Entry,
     SiteLocation,
+    address_of,
+    by_page,
     intact_catalog,
     merged,
     read_entry,
 )
+from wheelmill._index.memo import MEMO_TAG, Memo
+from wheelmill._index.old_pages import TakenOver, is_within_a_site, our_links
+from wheelmill._index.takeover import Reader
+from wheelmill._project.release_section import FRONT_PAGE_ASIDE, PAGE
 from wheelmill._wheel.evidence import DistFile
 
 _PROJECT_PAGE = re.compile(r"\w[\w.-]*/\w[\w.-]*/", re.ASCII)
-_MEMO = re.compile(rb'<script type="application/json" id="memo">(.*?)</script>')
-
-
-class Memo(BaseModel, frozen=True):
-    """What the front page keeps for a rebuild, since no file and no other page shows it."""
-
-    url: SiteAddress | None = None
-    yank_decided: dict[str, AwareDatetime] = {}  # by file
-
-    @classmethod
-    def of(cls, catalog: Catalog) -> Self:
-        times = {entry.file: entry.yank_decided for entry in catalog.files if entry.yank_decided}
-        return cls(url=catalog.url, yank_decided=times)
+_MEMO = re.compile(f"{MEMO_TAG}(.*?)</script>".encode())
 
 
 @dataclass(frozen=True)
@@ -56,34 +50,45 @@ class Listing:
 
 
 def read_memo(site: SiteLocation) -> Memo:
-    found = _MEMO.search(_read_page(site, "") or b"")
+    found = _MEMO.search(_front_page(site))
     try:
         return Memo.model_validate_json(found[1]) if found else Memo()
     except ValidationError:
         return Memo()
 
 
-def read_listings(site: SiteLocation) -> tuple[list[Listing], list[str]]:
+def _front_page(site: SiteLocation) -> bytes:
+    usual = _read_page(site, "") or b""
+    return usual if _MEMO.search(usual) else _read_page(site, FRONT_PAGE_ASIDE) or usual
+
+
+def read_listings(site: SiteLocation, memo: Memo) -> tuple[list[Listing], list[str]]:
     """Each wheel that a page links, and the pages that the front page names but that are gone."""
     # The front page's list of releases names every project page.
-    named = (link.url for link in _links(site, "") or ())
+    named = (link.url for link in _links(site, _front_page(site)))
     pages = {page for page in named if _PROJECT_PAGE.fullmatch(page)}
+    pages |= {f"{home}/" for home in memo.homes}
     if isinstance(site, Path):
         found = site.glob("*/*/index.html")
         pages |= {f"{page.parent.relative_to(site).as_posix()}/" for page in found}
-    links = {page: _links(site, page) for page in sorted(pages)}
-    listings = (_listing(page, link) for page in links for link in links[page] or ())
-    return list(filter(None, listings)), [page for page in links if not links[page]]
+    listings, lost = dict[str, Listing](), list[str]()
+    for page in sorted(pages):
+        content, is_old = _read_page(site, page) or b"", page + PAGE in memo.old_pages
+        links = _links(site, our_links(content.decode()).encode() if is_old else content)
+        lost += [] if links or is_old else [page]
+        listings |= {each.file: each for link in links if (each := _listing(page, link))}
+    return list(listings.values()), lost
 
 
 def _listing(page: str, link: Link) -> Listing | None:
     address, _, sha256 = link.url.partition("#sha256=")
     file = unquote(urlsplit(address).path.rpartition("/")[2])
-    if not re.fullmatch(r"[^/\\]+\.whl", file) or not sha256:
+    path = posixpath.normpath(page + (file if is_address(address) else unquote(address)))
+    if not re.fullmatch(r"[^/\\]+\.whl", file) or not sha256 or not is_within_a_site(path):
         return None
     return Listing(
         file=file,
-        path=page + file,
+        path=path,
         sha256=sha256,
         url=address if is_address(address) else None,
         has_metadata="data-core-metadata" in link.attrs,
@@ -91,10 +96,9 @@ def _listing(page: str, link: Link) -> Listing | None:
     )
 
 
-def _links(site: SiteLocation, page: str) -> list[Link] | None:
-    content = _read_page(site, page)
+def _links(site: SiteLocation, content: bytes) -> list[Link]:
     try:
-        return None if content is None else RepositoryPage.from_html(content, None, "utf-8").links
+        return RepositoryPage.from_html(content, None, "utf-8").links
     except (UnsupportedRepoVersionError, ValueError):
         message = f"{site} is not a site of `wheelmill index`. Name another."
         raise InputError("no-index", message) from None
@@ -102,8 +106,8 @@ def _links(site: SiteLocation, page: str) -> list[Link] | None:
 
 def _read_page(site: SiteLocation, page: str) -> bytes | None:
     if isinstance(site, str):
-        return http.read_page(as_folder(site) + page)
-    path = site / page / "index.html"
+        return http.read_page(as_folder(site) + quote(page))
+    path = site / page if page.endswith(".html") else site / page / PAGE
     return path.read_bytes() if path.is_file() else None
 
 
@@ -115,7 +119,7 @@ def recover_catalog(
     catalogs = [
         intact_catalog(site) or _from_pages(site, sites, wheels, reporter) for site in sites
     ]
-    if previous and not catalogs[0].wheels:
+    if previous and not (catalogs[0].wheels or catalogs[0].old.pages):
         message = f"{previous} shows no release. Give its front page or its folder."
         raise InputError("no-index", message)
     return merged(*catalogs)
@@ -127,11 +131,14 @@ def _from_pages(
     wheels: Sequence[DistFile],
     reporter: Reporter,
 ) -> Catalog:
-    (listings, lost_pages), memo = read_listings(site), read_memo(site)
+    memo = read_memo(site)
+    listings, lost_pages = read_listings(site, memo)
+    old = Reader(address_of(site), memo.url, reporter).read_again(memo.old_pages, memo.old_sources)
+    old = old.merged_with(TakenOver(decisions=memo.old_decisions))
     entries = {}
     for listing in listings:
         with reporter.step(f"Reading {listing.file}"), _copy_of(listing, sites, wheels) as wheel:
-            entry = read_entry(wheel)
+            entry = _as_placed(read_entry(wheel), listing.path, memo)
         shown = {
             "url": listing.url,
             "metadata_sha256": entry.metadata_sha256 if listing.has_metadata else None,
@@ -139,12 +146,14 @@ def _from_pages(
             "yank_decided": memo.yank_decided.get(entry.file),
         }
         entries[entry.file] = entry.model_validate({**dict(entry), **shown})
-    for path in sorted(site.glob("*/*/*.whl")) if isinstance(site, Path) else ():
-        if path.name not in entries:
-            entries[path.name] = read_entry(DistFile.read(path))
+    for path in sorted(site.rglob("*/*.whl")) if isinstance(site, Path) else ():
+        place = path.relative_to(site).as_posix()
+        if path.name not in entries and place not in old.hosted and path.name not in old.files:
+            entries[path.name] = _as_placed(read_entry(DistFile.read(path)), place, memo)
             reporter.note(f"No page lists {path}. It is added, and if it was yanked, that is lost.")
-    found = {f"{entry.folder}/" for entry in (*entries.values(), *map(read_entry, wheels))}
-    if lost := [page for page in lost_pages if page not in found]:
+    given = (_as_placed(read_entry(wheel), None, memo) for wheel in wheels)
+    found = by_page([*entries.values(), *given])
+    if lost := [page for page in lost_pages if page + PAGE not in found]:
         raise StepError(
             f"The front page of {site} names {lost[0]}, but that page and its wheels are gone. "
             "Put the released files in a folder, and name that as DIST."
@@ -153,7 +162,17 @@ def _from_pages(
         if entry.wheel.is_auto and entry.is_pure and not entry.yank_decided:
             # Its page shows the yank of a plain wheel, for as long as that lasts.
             entries[entry.file] = entry.model_copy(update={"yanked": None})
-    return Catalog(url=memo.url, wheels=()).adding(entries.values())
+    catalog = Catalog(url=memo.url, wheels=(), shape=memo.shape, old=old, expired=memo.expired)
+    return catalog.adding(entries.values())
+
+
+def _as_placed(entry: Entry, path: str | None, memo: Memo) -> Entry:
+    """Where the front page is lost too, a file's path still tells its first index."""
+    if places := memo.places.get(entry.file):
+        return entry.model_validate({**dict(entry), **dict(places)})
+    if not path or posixpath.basename(posixpath.dirname(path)) != entry.wheel.name:
+        return entry
+    return entry.listed_in([posixpath.dirname(posixpath.dirname(path)) or "."], ())
 
 
 @contextmanager

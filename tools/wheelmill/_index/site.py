@@ -4,54 +4,55 @@ Files go first, then the catalog, and pages last. So no page ever links to nothi
 killed run leaves, the next one completes.
 """
 
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from urllib.parse import quote
 
 from filelock import FileLock
 
 from wheelmill._base import http
-from wheelmill._base.addresses import as_folder, check_address
+from wheelmill._base.addresses import as_folder
 from wheelmill._base.cache import waited_for
-from wheelmill._base.calls import Redacting, Reporter, Result, Words, as_text, public
-from wheelmill._base.errors import InputError, StepError
-from wheelmill._base.files import AnyPath, atomic_path, copy_file, sha256_file, write_text
-from wheelmill._base.http import UnreachableError
-from wheelmill._index.auto import make_auto_files
+from wheelmill._base.calls import Reporter, Result
+from wheelmill._base.errors import InputError, StepError, listing
+from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     METADATA_SUFFIX,
-    REBUILD,
     Catalog,
     Entry,
+    Shape,
     SiteLocation,
     address_of,
     by_index,
+    by_page,
     intact_catalog,
-    locate,
     merged,
-    read_auto_entry,
+    page_address,
     read_catalog,
-    read_entry,
 )
-from wheelmill._index.pages import render_pages
-from wheelmill._index.recovery import recover_catalog
-from wheelmill._targets.label import AUTO
-from wheelmill._wheel.evidence import DistFile, read_wheels
+from wheelmill._index.old_pages import TakenOver
+from wheelmill._index.pages import front_page_path, page_paths, render_pages
+from wheelmill._project.release_section import PAGE, PAGES, IndexSection
+from wheelmill._targets.label import AUTO, wheels_among
+from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.pack import read_metadata
 
 _LOCK_FILE = ".wheelmill-index.lock"
 
 
 class ListedIndex(NamedTuple):
-    variant: str  # such as cu128-sm90
+    variant: str  # its path in the site, such as cu128-sm90
     url: str
     files: tuple[str, ...]
     yanked: tuple[str, ...]
+
+    @classmethod
+    def of(cls, name: str, url: str, is_yanked: Mapping[str, bool]) -> Self:
+        return cls(name, url, tuple(is_yanked), tuple(f for f in is_yanked if is_yanked[f]))
 
 
 @dataclass(frozen=True)
@@ -59,132 +60,72 @@ class Site(Result):
     ok: bool
     indexes: tuple[ListedIndex, ...]
     auto: ListedIndex | None  # the index from which the installer chooses
+    pages: tuple[ListedIndex, ...]  # those for --find-links, and those that were taken over
+    site: Path  # the folder that was written
+    front_page: Path
+    is_for_pages: bool  # GitHub Pages is to serve that folder
+    under: str  # the folder of the served site that it is to become, or nothing for all of it
 
-
-@public
-def index(
-    dist: AnyPath | None = None,
-    *,
-    output: AnyPath,
-    url: str | None = None,
-    files_url: str | None = None,
-    previous: AnyPath | None = None,
-    yank: Words = (),
-    reason: str | None = None,
-    unyank: Words = (),
-    auto: bool = True,
-    auto_files: AnyPath | None = None,
-    rebuild: bool = False,
-    reporter: Reporter | None = None,
-) -> Site:
-    """Write a static site from which pip and uv install the wheels, or add to one."""
-    if reason is not None and not yank:
-        raise InputError("bad-usage", "--reason explains a yank. Add --yank NAME==VERSION.")
-    folder, reporter = Path(output), Redacting(reporter)
-    earlier = locate(str(previous)) if previous else None
-    url, files_url = (text and as_folder(check_address(text)) for text in (url, files_url))
-    wheels = _fit_to_list(Path(dist), reporter) if dist else []
-    if rebuild:
-        catalog = recover_catalog(folder, earlier, wheels, reporter)
-    else:
-        catalog = merged(_previous_catalog(earlier), read_catalog(folder))
-    if not wheels and not catalog.wheels:
-        message = f"{folder} holds no index yet. Name a folder of wheels to add."
-        raise InputError("no-index", message)
-    catalog = catalog.adding(_entries(wheels, files_url, reporter))
-    catalog = catalog.model_copy(update={"url": url or catalog.url})
-    for names, why in ((yank, reason or ""), (unyank, None)):
-        for what in as_text(names).split(",") if names else ():
-            catalog = catalog.yanking(what, why)
-    with locked(folder, reporter), tempfile.TemporaryDirectory() as scratch:
-        # Which copies are made depends on those that the site has.
-        catalog, place = caught_up(catalog, folder, rebuild), Path(auto_files or scratch)
-        copies = make_auto_files(catalog, wheels, place, reporter) if auto else []
-        catalog = catalog.adding(_auto_entries(copies, auto_files, files_url, reporter))
-        catalog = write_site(folder, catalog, [*wheels, *copies], earlier, reporter, rebuild)
-    if not catalog.url:
-        reporter.note("With no --url, the front page needs JavaScript to know its own address.")
-    return _site(catalog, catalog.url or address_of(folder))
-
-
-def _site(catalog: Catalog, url: str) -> Site:
-    listed = {}
-    for name, entries in sorted(by_index(catalog.offered).items()):
-        yanked = tuple(entry.file for entry in entries if entry.yanked is not None)
-        listed[name] = ListedIndex(name, f"{url}{name}/", tuple(e.file for e in entries), yanked)
-    auto = listed.pop(AUTO, None)
-    return Site(True, tuple(listed.values()), auto)
-
-
-def _entries(wheels: Sequence[DistFile], files_url: str | None, reporter: Reporter) -> list[Entry]:
-    entries = list(map(read_entry, wheels))
-    if not files_url or not entries:
-        return entries
-    with reporter.step("Checking that the linked files are public"):
-        return [linked_to(entry, files_url + quote(entry.file), reporter) for entry in entries]
-
-
-def _auto_entries(
-    copies: Sequence[DistFile],
-    auto_files: AnyPath | None,
-    files_url: str | None,
-    reporter: Reporter,
-) -> list[Entry]:
-    """Nobody can have uploaded the copies before a first run has made them."""
-    for copy in copies if auto_files else ():
-        with atomic_path(copy.path.with_name(copy.name + METADATA_SUFFIX)) as partial:
-            partial.write_bytes(read_metadata(copy.path))
-    try:
-        return _entries(copies, files_url, reporter)
-    except UnreachableError:
-        raise
-    except StepError as error:
-        where = f"in {auto_files}" if auto_files else "that --auto-files DIR writes"
-        reporter.note(
-            f"auto/ does not have these wheels yet. Upload the files {where} to "
-            f"{files_url}, and run this again. {error}"
+    @classmethod
+    def of(cls, catalog: Catalog, folder: Path, section: IndexSection) -> Self:
+        url, old, indexes = catalog.url or address_of(folder), catalog.old, {}
+        for name, entries in sorted(by_index(catalog.offered).items()):
+            address = url + page_address(PAGE if name == "." else f"{name}/{PAGE}")
+            indexes[name] = ListedIndex.of(name, address, _yanks(entries))
+        pages = {
+            page: {link.file: old.is_yanked(link) for link in links if link.file}
+            for page, links in old.links.items()
+        }
+        for page, entries in by_page(catalog.offered).items():
+            if page in pages or any(page in map(e.in_site, e.pages) for e in entries):
+                pages[page] = pages.get(page, {}) | _yanks(entries)
+        listed = (ListedIndex.of(p, url + page_address(p), pages[p]) for p in pages if pages[p])
+        auto = indexes.pop(AUTO, None)
+        return cls(
+            ok=True,
+            indexes=tuple(indexes.values()),
+            auto=auto,
+            pages=tuple(sorted(listed)),
+            site=folder,
+            front_page=folder / front_page_path(catalog),
+            is_for_pages=section.url == PAGES,
+            under=section.under or "",
         )
-        return []
 
 
-def _previous_catalog(previous: SiteLocation | None) -> Catalog | None:
-    catalog = read_catalog(previous) if previous else None
-    if previous and not catalog:
-        raise InputError(
-            "no-index",
-            f"{previous} has no {CATALOG_FILE}, so its releases would be lost. Correct --previous, "
-            f"or leave it out to start a new index. If that file is lost, {REBUILD}.",
-        )
-    return catalog
+def _yanks(entries: Iterable[Entry]) -> dict[str, bool]:
+    return {entry.file: entry.yanked is not None for entry in entries}
 
 
-def _fit_to_list(dist: Path, reporter: Reporter) -> list[DistFile]:
-    wheels: list[DistFile] = []
-    unfit: set[str] = set()
-    # A copy that was made for `auto` goes last, since it stands or falls with its source.
-    for wheel in sorted(read_wheels(dist), key=lambda wheel: wheel.distribution.is_auto):
-        if reason := _why_unfit(wheel, unfit):
-            unfit.add(wheel.name)
-            reporter.note(f"{wheel.facts.name} is left out: {reason}.")
-        else:
-            wheels.append(wheel)
-    if not wheels:
-        message = f"{dist} holds no wheel that can be indexed. Build some first."
-        raise InputError("no-wheels", message)
-    return wheels
+@dataclass(frozen=True)
+class Supply:
+    """Where the files that a site serves itself can be had, if its folder lacks them."""
+
+    wheels: Sequence[DistFile] = ()
+    sites: Sequence[SiteLocation] = ()
+    origins: Mapping[str, SiteLocation] = field(default_factory=dict)  # by the path in the site
+
+    def fetch(self, path: str, sha256: str | None, output: Path) -> None:
+        places: list[SiteLocation] = [w.path for w in self.wheels if w.sha256 == sha256]
+        places += [self.origins[path]] if path in self.origins else []
+        for site in self.sites:
+            places.append(site / path if isinstance(site, Path) else as_folder(site) + quote(path))
+        with atomic_path(output) as partial:
+            for place in sorted(dict.fromkeys(places), key=lambda place: isinstance(place, str)):
+                if isinstance(place, str):
+                    http.download(place, partial)
+                elif place.is_file():
+                    copy_file(place, partial)
+                if _is_there(partial, sha256):
+                    return
+            raise StepError(
+                f"The index lists {output.name}, but no copy with its hash was found. "
+                f"Restore it as {output}."
+            )
 
 
-def _why_unfit(wheel: DistFile, unfit: set[str]) -> str | None:
-    named = wheel.distribution
-    if wheel.facts.record and not wheel.facts.record.publishable:
-        return "it was built for local use only"
-    if any(result.outcome == "failed" for result in wheel.results):
-        return "it failed a test"
-    if named.is_auto and (source := read_auto_entry(wheel).source) in unfit:
-        return f"it is a copy of {source}"
-    if not named.is_auto and (named.variant or named.stated_variant):
-        return "it is a wheel variant already, and auto/ makes its own from ordinary wheels"
-    return None
+def _is_there(path: Path, sha256: str | None) -> bool:
+    return path.is_file() and (not sha256 or sha256_file(path) == sha256)
 
 
 def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
@@ -206,42 +147,62 @@ def linked_to(entry: Entry, url: str, reporter: Reporter) -> Entry:
     return entry.model_copy(update={"url": url, "metadata_sha256": metadata_sha256})
 
 
-def gather_files(
-    folder: Path,
-    entries: Iterable[Entry],
-    wheels: Iterable[DistFile],
-    previous: SiteLocation | None,
-) -> None:
-    """Put in place each wheel that the site serves itself: from `wheels`, or the previous site."""
-    if entries := list(entries):
+def gather_files(folder: Path, entries: Iterable[Entry], old: TakenOver, supply: Supply) -> None:
+    """Put in place each file that the site serves itself."""
+    if (entries := list(entries)) or old.hosted:
         with locked(folder, Reporter()):
-            _gather(folder, entries, wheels, previous)
+            _gather(folder, entries, old, supply)
 
 
 def write_site(
     folder: Path,
     catalog: Catalog,
-    wheels: Iterable[DistFile],
-    previous: SiteLocation | None,
+    supply: Supply,
     reporter: Reporter | None = None,
     is_rebuilt: bool = False,  # the folder's own catalog may be damaged
 ) -> Catalog:
     """Add `catalog` to what the folder lists by now, and return the whole."""
     with locked(folder, reporter or Reporter()):
         catalog = caught_up(catalog, folder, is_rebuilt)
-        pages = render_pages(catalog)
-        _gather(folder, catalog.files, wheels, previous)
+        if not is_rebuilt:
+            require_free_places(folder, catalog)
+        catalog = catalog.model_copy(
+            update={"old": _gather(folder, catalog.files, catalog.old, supply)}
+        )
+        pages, listed = render_pages(catalog), intact_catalog(folder)
+        # Only the last nightly of a place takes its page along.
+        for path in page_paths(listed) - set(pages) if listed else ():
+            (folder / path).unlink(missing_ok=True)
         write_text(folder / CATALOG_FILE, catalog.to_json())
         for path, text in pages.items():
             write_text(folder / path, text)
+        _remove_expired(folder, catalog)
     return catalog
+
+
+def catalog_in(folder: Path, may_hold_old_pages: bool) -> Catalog | None:
+    is_yet_to_be_ours = may_hold_old_pages and not (folder / CATALOG_FILE).exists()
+    return None if is_yet_to_be_ours else read_catalog(folder)
 
 
 def caught_up(catalog: Catalog, folder: Path, is_rebuilt: bool) -> Catalog:
     """With what other runs have written to the folder since it was read."""
-    listed = intact_catalog(folder) if is_rebuilt else read_catalog(folder)
+    listed = intact_catalog(folder) if is_rebuilt else catalog_in(folder, bool(catalog.old.pages))
     whole = merged(catalog, listed)
-    return whole.model_copy(update={"url": catalog.url or whole.url})
+    shape = whole.shape if catalog.shape == Shape() else catalog.shape
+    return whole.model_copy(update={"url": catalog.url or whole.url, "shape": shape})
+
+
+def require_free_places(folder: Path, catalog: Catalog) -> None:
+    """The folder may lie among somebody's docs."""
+    listed = intact_catalog(folder)
+    new = page_paths(catalog) - set(catalog.old.pages) - (page_paths(listed) if listed else set())
+    if taken := sorted(path for path in new if (folder / path).exists()):
+        raise InputError(
+            "would-overwrite",
+            f"{folder} holds {listing(taken)}, which wheelmill did not write. Take that over if it "
+            "is an index's page, or else choose another folder or template.",
+        )
 
 
 @contextmanager
@@ -251,38 +212,35 @@ def locked(folder: Path, reporter: Reporter) -> Iterator[None]:
     lock = FileLock(folder.resolve() / _LOCK_FILE, is_singleton=True)
     with waited_for(lock, f"writing {folder}", reporter):
         # Nobody else is writing, so these are a killed run's, and would be deployed.
-        for depth in ("", "*/", "*/*/"):
-            for partial in folder.glob(f"{depth}.*.[0-9]*.partial"):
-                partial.unlink()
+        for partial in list(folder.rglob(".*.[0-9]*.partial")):
+            partial.unlink()
         yield
 
 
-def _gather(
-    folder: Path,
-    entries: Iterable[Entry],
-    wheels: Iterable[DistFile],
-    previous: SiteLocation | None,
-) -> None:
-    sources = {wheel.sha256: wheel.path for wheel in wheels}
+def _gather(folder: Path, entries: Iterable[Entry], old: TakenOver, supply: Supply) -> TakenOver:
+    """Returns `old` with the hash of each file that it hosts."""
     for entry in (entry for entry in entries if not entry.url):
-        wheel = folder / entry.folder / entry.file
-        if not wheel.is_file() or sha256_file(wheel) != entry.sha256:
-            _fetch(entry, wheel, sources.get(entry.sha256), previous)
+        if not _is_there(wheel := folder / entry.path, entry.sha256):
+            supply.fetch(entry.path, entry.sha256, wheel)
         with atomic_path(wheel.with_name(wheel.name + METADATA_SUFFIX)) as partial:
             partial.write_bytes(read_metadata(wheel))
+    for path, sha256 in old.hosted.items():
+        if not _is_there(folder / path, sha256):
+            supply.fetch(path, sha256, folder / path)
+    unknown = (path for path, sha256 in old.hosted.items() if not sha256)
+    return old.merged_with(TakenOver(hosted={path: sha256_file(folder / path) for path in unknown}))
 
 
-def _fetch(entry: Entry, wheel: Path, source: Path | None, previous: SiteLocation | None) -> None:
-    relative = f"{entry.folder}/{entry.file}"
-    if not source and isinstance(previous, Path) and (previous / relative).is_file():
-        source = previous / relative
-    with atomic_path(wheel) as partial:
-        if source:
-            copy_file(source, partial)
-        elif isinstance(previous, str):
-            http.download(as_folder(previous) + quote(relative), partial)
-        if not partial.is_file() or sha256_file(partial) != entry.sha256:
-            raise StepError(
-                f"The index lists {entry.file}, but no copy with its hash was found. "
-                f"Restore it as {wheel}."
-            )
+def _remove_expired(folder: Path, catalog: Catalog) -> None:
+    """By their names, so that this also completes a run that was killed."""
+    kept = {*(entry.path for entry in catalog.files), *catalog.old.hosted}
+    for top in (folder / nightly for nightly in catalog.nightly_folders):
+        for wheel in list(top.rglob("*.whl")):
+            name = wheels_among([wheel.name]).get(wheel.name)
+            if (
+                name
+                and catalog.has_expired(name)
+                and wheel.relative_to(folder).as_posix() not in kept
+            ):
+                wheel.with_name(wheel.name + METADATA_SUFFIX).unlink(missing_ok=True)
+                wheel.unlink()

@@ -1,21 +1,27 @@
 """The keys under `release` in matrix.yaml."""
 
+import re
+from collections.abc import Collection
 from typing import Annotated, Self
 
 from packaging.version import Version
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_validator
 
-from wheelmill._base.addresses import check_address
+from wheelmill._base.addresses import as_folder, check_address
 from wheelmill._base.errors import InputError
 from wheelmill._project import fields
 from wheelmill._project.fields import BuildCuda, OneOrMore, PlatformName, Section, Size, Words
 from wheelmill._targets.gpus import Arch, gpu_words, parse_targets
-from wheelmill._targets.templates import CUDA_PLACEHOLDERS, TORCH_PLACEHOLDERS
+from wheelmill._targets.label import AUTO
+from wheelmill._targets.templates import CUDA_PLACEHOLDERS, TORCH_PLACEHOLDERS, check_names
 from wheelmill._targets.versions import parse_version
 
 PYPI_NAMES = ("pypi", "testpypi")
 
 PAGES = "pages"
+PAGE, CATALOG_FILE = "index.html", "wheelmill-index.json"
+# The front page lies here where installers read the site's index.html.
+FRONT_PAGE_ASIDE = "wheelmill.html"
 
 _SLUG = fields.matching(r"\w[\w-]*/(?!\.\.?$)[\w.-]+", "Write the GitHub repository as OWNER/NAME.")
 
@@ -37,6 +43,50 @@ def _parse_gpu(text: str) -> Arch:
     if others:
         raise InputError("ambiguous", "Name one GPU here, and add an entry for each other one.")
     return first
+
+
+def check_place(place: str, reserved: Collection[str] = ()) -> str:
+    """Of a folder or a page in the site, or a template for one."""
+    parts = re.sub(r"\{[^{}]*\}", "_", place).split("/")
+    if place != "." and not all(re.fullmatch(r"\w[\w.+~=@!-]*", part, re.ASCII) for part in parts):
+        raise InputError(
+            "bad-value",
+            f"'{place}' is no path within the site. Write names of letters, digits and .+-_ with "
+            "a slash between them, and none before the first.",
+        )
+    is_in_a_page = any(part.endswith(".html") for part in parts[:-1])
+    if is_in_a_page or parts[0].lower() in (AUTO, CATALOG_FILE, FRONT_PAGE_ASIDE, *reserved):
+        message = f"'{place}' is in the way of the site's own files. Choose another name."
+        raise InputError("conflict", message)
+    return place
+
+
+def parse_layout(text: str) -> str:
+    layout = check_names(text, *_PLACES).removeprefix("./").removesuffix("/") or "."
+    if layout.endswith(".html"):
+        message = f"'{text}' is a page, and a layout names folders. Give it as find-links."
+        raise InputError("bad-value", message)
+    return check_place(layout)
+
+
+def parse_find_links(text: str) -> str:
+    page = check_names(text, *_PLACES).removeprefix("./")
+    if not page.endswith(".html"):
+        page = PAGE if page in ("", ".", "/") else as_folder(page) + PAGE
+    return check_place(page)
+
+
+def parse_under(text: str) -> str:
+    folder = text.removeprefix("./").strip("/")
+    if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", folder, re.ASCII):
+        raise InputError("bad-value", f"'{text}' is no folder of a site. Write one like whl.")
+    return folder
+
+
+def parse_source(text: str) -> str:
+    if not text.strip():
+        raise InputError("bad-value", "Name an address, a folder or a page to take over.")
+    return check_address(text) if "://" in text and not text.startswith("file:") else text
 
 
 class RepositorySection(Section):
@@ -65,9 +115,16 @@ class IndexSection(Section):
     url: Annotated[str, _address_or(PAGES)] | None = None
     files: Annotated[str, fields.one_of("beside", "github")] = "beside"
     auto: bool = True
-    layout: Annotated[str, fields.template(*_PLACES)] | None = None
-    find_links: OneOrMore[Annotated[str, fields.template(*_PLACES)]] = ()
+    under: Annotated[str, fields.from_text(parse_under)] | None = None
+    layout: Annotated[str, fields.from_text(parse_layout)] | None = None
+    find_links: OneOrMore[Annotated[str, fields.from_text(parse_find_links)]] = ()
+    take_over: OneOrMore[Annotated[str, fields.from_text(parse_source)]] = ()
     first: Annotated[Version, fields.from_text(parse_version)] | None = None
+
+    def served_at(self, site: str, is_on_pages: bool) -> str:
+        """The index's own address, from that of the site. People often write `under` in both."""
+        site, under = as_folder(site), as_folder(self.under) if self.under else ""
+        return site if site.endswith(f"/{under}") and not is_on_pages else site + under
 
 
 class NightlySection(Section):
@@ -100,4 +157,11 @@ class ReleaseSection(Section):
         if self.index and self.index.files == "github" and not self.github:
             message = "The index links to a GitHub release. Add `github: public` under 'release'."
             raise fields.problem("conflict", message, "index", "files")
+        if self.nightly.folder.lower() in (AUTO, PAGE, CATALOG_FILE, FRONT_PAGE_ASIDE):
+            message = "The site has that name already. Choose another."
+            raise fields.problem("conflict", message, "nightly", "folder")
+        places = (self.index.layout, *self.index.find_links) if self.index else ()
+        if any(place and place.split("/")[0] == self.nightly.folder for place in places):
+            message = f"'{self.nightly.folder}' is the nightlies' folder. Rename one of the two."
+            raise fields.problem("conflict", message, "index")
         return self

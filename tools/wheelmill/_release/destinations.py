@@ -89,7 +89,8 @@ def open_destinations(
     github = GithubRelease(slug, release, files, feeds_index, Api(reporter))
     index = None
     if section.index:
-        index = StaticIndex(section.index, release, root, github.pages_address, copies)
+        find_pages = github.pages_address
+        index = StaticIndex(section.index, release, root, find_pages, copies, section.nightly)
     leave_draft = bool(section.github and section.github.state == "draft")
     destinations = Destinations(
         github if section.github else None, repository, index, leave_draft, scratch

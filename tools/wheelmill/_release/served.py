@@ -1,6 +1,6 @@
 """Check a deployment where installers see it. A host may report success and serve the old site."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -11,8 +11,16 @@ from wheelmill._base.calls import Redacting, Reporter, Result, public
 from wheelmill._base.errors import InputError, StepError, WheelmillError, listing
 from wheelmill._base.files import AnyPath
 from wheelmill._base.http import attempts
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, Entry, merged, read_catalog
-from wheelmill._release.simple import read_links
+from wheelmill._index.catalog import (
+    CATALOG_FILE,
+    Catalog,
+    Entry,
+    by_page,
+    merged,
+    page_address,
+    read_catalog,
+)
+from wheelmill._index.old_pages import TakenOver, links_in
 
 # GitHub Pages lets its caches keep a page for ten minutes.
 _USUAL_PATIENCE = 660
@@ -65,33 +73,50 @@ def _differences(site: Catalog, url: str) -> Iterator[str]:
         yield f"{url} has no {CATALOG_FILE}."
         return
     listed = {entry.file: entry for entry in served.offered}
-    if absent := [entry for entry in site.offered if entry.file not in listed]:
+    offered = site.expiring(served.expired).offered
+    if absent := [entry for entry in offered if entry.file not in listed]:
         yield f"{url} serves an old index, without {_releases(absent)}."
         return
-    if stale := [e for e in merged(served, site).offered if e.yanked != listed[e.file].yanked]:
+    whole = merged(served, site)
+    if stale := [e for e in whole.offered if e.yanked != listed[e.file].yanked]:
         yield f"{url} serves an old index, without the last yank or unyank of {_releases(stale)}."
-    for folder in sorted({entry.folder for entry in site.offered}):
-        yield from _page_differences(
-            f"{url}{folder}/", [e for e in served.offered if e.folder == folder]
-        )
+    pages, entries = {*by_page(offered), *site.old.pages}, by_page(served.offered)
+    if lost := sorted(pages - {*entries, *served.old.pages}):
+        yield f"{url} serves an old index, without {listing(lost)}."
+    if whole.old.decisions != served.old.decisions:
+        yield f"{url} serves an old index, without the last yank or unyank of an older file."
+    for page in sorted(pages):
+        yield from _page_differences(url, page, entries.get(page, ()), served.old)
+    for entry in (entry for entry in served.offered if not entry.url):
+        if not _is_whole(url + quote(entry.path), entry.size):
+            yield f"{url}{entry.folder}/ lists {entry.file}, but does not serve all of it."
+    for path in served.old.hosted:
+        if not _is_whole(url + quote(path), None):
+            yield f"{url} does not serve {path}, which the older index had."
 
 
-def _page_differences(page: str, entries: list[Entry]) -> Iterator[str]:
-    links = read_links(page, None) or {}
-    for entry in entries:
-        link = links.get(entry.file)
-        if not link or link.digests.get("sha256") != entry.sha256:
-            yield f"{page} does not list {entry.file}."
-        elif link.is_yanked != (entry.yanked is not None):
-            yield f"{page} has not taken the last yank or unyank of {entry.file}."
-        elif not entry.url and not _is_whole(page + quote(entry.file), entry.size):
-            yield f"{page} lists {entry.file}, but does not serve all of it."
+def _page_differences(
+    url: str, page: str, entries: Sequence[Entry], old: TakenOver
+) -> Iterator[str]:
+    wanted: dict[str, tuple[str | None, bool]]
+    wanted = {entry.file: (entry.sha256, entry.yanked is not None) for entry in entries}
+    for link in old.links.get(page, ()):
+        wanted |= {link.file: (link.sha256, old.is_yanked(link))} if link.file else {}
+    address = url + page_address(page)
+    text = (http.read_page(address) or b"").decode(errors="replace")
+    links = {link.file: link for link in links_in(text)}
+    for file, (sha256, is_yanked) in wanted.items():
+        if file not in links or links[file].sha256 != sha256:
+            yield f"{address} does not list {file}."
+        elif links[file].is_yanked != is_yanked:
+            yield f"{address} has not taken the last yank or unyank of {file}."
 
 
-def _is_whole(url: str, size: int) -> bool:
+def _is_whole(url: str, size: int | None) -> bool:
     """By its length, where the host tells it. A site can hold gigabytes."""
     with http.request("GET", url, headers={"Accept-Encoding": "identity"}) as response:
-        return response.ok and response.headers.get("Content-Length", str(size)) == str(size)
+        length = response.headers.get("Content-Length", str(size))
+        return response.ok and (size is None or length == str(size))
 
 
 def _releases(entries: list[Entry]) -> str:

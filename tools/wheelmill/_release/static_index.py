@@ -1,29 +1,54 @@
 """The static index, as a destination. It goes last."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import urljoin
 
 from wheelmill._base import http
-from wheelmill._base.addresses import as_folder
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import StepError, listing
 from wheelmill._base.units import format_size
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     REBUILD,
     Catalog,
     Entry,
+    is_nightly,
     merged,
+    page_address,
     read_auto_entry,
     read_catalog,
     read_entry,
 )
-from wheelmill._index.site import gather_files, linked_to, write_site
-from wheelmill._project.release_section import PAGES, IndexSection
+from wheelmill._index.layout import check_places, placed, reshaped, without_expired
+from wheelmill._index.old_pages import links_in
+from wheelmill._index.pages import installer_pages
+from wheelmill._index.site import (
+    Supply,
+    catalog_in,
+    gather_files,
+    linked_to,
+    require_free_places,
+    write_site,
+)
+from wheelmill._index.takeover import Origins, take_over
+from wheelmill._project.release_section import PAGE, PAGES, IndexSection, NightlySection
 from wheelmill._release.model import Release, Survey
+from wheelmill._targets.label import WheelName
 from wheelmill._wheel.evidence import DistFile
 
 _PAGES_SITE_LIMIT = 10**9
+
+
+class _Notes(Reporter):
+    """A survey gives its notes as remarks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: list[str] = []
+
+    def note(self, message: str) -> None:
+        self.said.append(message)
 
 
 class StaticIndex:
@@ -36,14 +61,19 @@ class StaticIndex:
         root: Path,
         find_pages: Callable[[], str],
         copies: Sequence[DistFile],
+        nightly: NightlySection,
     ) -> None:
         self._section, self._release, self._find_pages = section, release, find_pages
-        self.folder = root / section.folder
+        self._root, self._nightly = root, nightly
+        self.folder, self.under = root / section.folder, section.under or ""
         self.files = (*release.wheels, *copies)
         self._copies = tuple(map(read_auto_entry, copies))  # for the index `auto`
         self.may_be_new: Callable[[], bool] = lambda: False
         self._restored: list[DistFile] = []
-        self._url = None if section.url in (None, PAGES) else as_folder(str(section.url))
+        self._origins: Origins = {}
+        self._url: str | None = None
+        if section.url and section.url != PAGES:
+            self._url = section.served_at(section.url, is_on_pages=False)
         self._previous = Catalog(wheels=())
 
     @property
@@ -67,48 +97,94 @@ class StaticIndex:
     def earlier(self) -> tuple[Entry, ...]:
         return self._previous.files
 
+    @property
+    def taken_over(self) -> Mapping[str, str | None]:
+        """Each file on a page that was taken over, with its hash if that is known."""
+        return self._previous.old.files
+
+    @property
+    def linked_names(self) -> set[str]:
+        """Of all that the served site, the folder or the new site links to."""
+        return {*self.taken_over, *(entry.file for entry in (*self.earlier, *self._new_entries))}
+
+    def has_expired(self, wheel: WheelName) -> bool:
+        return self._previous.has_expired(wheel)
+
     def broken_rules(self) -> Iterator[str]:
         if self.folder.resolve().is_relative_to(self._release.dist.resolve()):
             yield f"The index's folder is inside {self._release.dist}. Name another as 'folder'."
 
     def survey(self) -> Survey:
-        if self._section.url == PAGES:
-            self._url = as_folder(self._find_pages())
-        local = read_catalog(self.folder)
+        section, notes = self._section, _Notes()
+        if section.url == PAGES:
+            self._url = section.served_at(self._find_pages(), is_on_pages=True)
         served = read_catalog(self._url) if self._url else None
-        if not (local or served or self.may_be_new()):
+        local = catalog_in(self.folder, bool(section.take_over or (served and served.old.pages)))
+        if not (local or served or section.take_over or self.may_be_new()):
             where = f"{self._url}{CATALOG_FILE}" if self._url else self.folder / CATALOG_FILE
             raise StepError(
                 f"There is no previous index at {where}, so earlier releases would vanish. "
-                f"Deploy the last site, correct its address, or {REBUILD}. "
-                "If this is the first, add --new-index, or "
-                f"set `first: {self._release.version}` under 'index'."
+                f"Deploy the last site, correct its address, or {REBUILD}. If another tool made "
+                "it, name it as `take-over` under 'index'. If this is the first, add --new-index, "
+                f"or set `first: {self._release.version}` there."
             )
-        self._previous = merged(served, local)
-        names = {file.name for file in self.files}
-        entries = self._previous.wheels
-        # A copy that is listed stays, even if another zlib would pack it otherwise.
-        listed = {copy.file for copy in self._previous.auto}
-        kept = {copy.file: copy.sha256 for copy in self._copies if copy.file in listed}
-        return Survey(
-            published={entry.file: entry.sha256 for entry in entries if entry.file in names} | kept,
-            other_files=tuple(e.file for e in entries if e.file not in names and e.yanked is None),
-            problems=tuple(self._size_problems()),
-            remarks=() if local or served else ("There is no index yet, so this starts one.",),
+        catalog = reshaped(merged(served, local), section).model_copy(update={"url": self._url})
+        self._previous, self._origins = take_over(
+            catalog, section.take_over, self._root, self.folder, notes
         )
+        if not (local or served or section.take_over):
+            notes.note("There is no index yet, so this starts one.")
+        hashes = {file.name: file.sha256 for file in self.files}
+        entries = self._previous.wheels
+        published = {
+            name: self.taken_over[name] or hashes[name]
+            for name in hashes
+            if name in self.taken_over
+        }
+        published |= {entry.file: entry.sha256 for entry in entries if entry.file in hashes}
+        # A copy that is listed stays, even if another zlib would pack it otherwise.
+        published |= {c.file: hashes[c.file] for c in self._previous.auto if c.file in hashes}
+        new = self._with(entry for entry in self._new_entries if entry.file not in published)
+        require_free_places(self.folder, new)
+        problems = [*self._size_problems(new)]
+        if section.take_over and not served:
+            problems += self._pages_left_behind(new)
+        return Survey(
+            published=published,
+            other_files=tuple(e.file for e in entries if e.file not in hashes and e.yanked is None),
+            problems=tuple(problems),
+            remarks=(*notes.said, *check_places(new, hashes)),
+        )
+
+    def download(self, name: str, path: Path) -> None:
+        """One of the earlier files, or of those that were taken over."""
+        old, sites = self._previous.old, [self.folder, *self._supply().sites]
+        supply = Supply(self._restored, sites, self._origins)
+        hosted = next((place for place in old.hosted if place.endswith(f"/{name}")), name)
+        if entry := next((entry for entry in self.earlier if entry.file == name), None):
+            if entry.url:
+                supply = Supply(origins={entry.path: entry.url})
+            supply.fetch(entry.path, entry.sha256, path)
+        elif hosted in old.hosted:
+            supply.fetch(hosted, old.hosted[hosted], path)
+        else:
+            page, link = next((p, x) for p in old.links for x in old.links[p] if x.file == name)
+            address = urljoin((self._url or "") + page_address(page), link.href)
+            Supply(origins={name: address}).fetch(name, link.sha256, path)
 
     def read_wheel(self, name: str) -> Entry:
         return next(entry for entry in self._previous.wheels if entry.file == name)
 
     def why_not_deployable(self) -> str | None:
-        """A repository has one site on Pages, and a deployment replaces all of it."""
+        """A deployment on Pages replaces all that lies under the index's address."""
         if not (self.is_on_pages and self._url) or read_catalog(self._url):
             return None
-        if http.read_page(self._url) is None:
+        if PAGE in self._previous.old.pages or http.read_page(self._url) is None:
             return None
         return (
-            f"{self._url} serves another site, which the index would replace. Give 'index' "
-            f"another 'url', or to replace it, set `first: {self._release.version}` there."
+            f"{self._url} serves another site, which the index would replace. Under 'index', name "
+            "a folder of its own as `under`, or name an older index as `take-over`. To replace "
+            f"that site, set `first: {self._release.version}` there."
         )
 
     def restore(self, wheel: DistFile, address: str | None, reporter: Reporter) -> None:
@@ -116,31 +192,64 @@ class StaticIndex:
         entry = read_entry(wheel)
         if address:
             entry = linked_to(entry, address, reporter)
-        self._previous = self._previous.adding([entry])
+        nightlies = self._nightly.folder if is_nightly(entry.wheel.release) else None
+        self._previous = placed(self._previous, [entry], nightlies)
         self._restored.append(wheel)
 
     def gather_earlier_files(self) -> None:
         """Before any upload, so that a lost file stops the release while it still can."""
-        names = {file.name for file in self.files}
-        earlier = (entry for entry in self._previous.files if entry.file not in names)
-        gather_files(self.folder, earlier, self._restored, self._url)
+        names, new = {file.name for file in self.files}, self._with(self._new_entries)
+        earlier = (entry for entry in new.files if entry.file not in names)
+        gather_files(self.folder, earlier, new.old, self._supply())
 
     def write(self, addresses: Mapping[str, str], reporter: Reporter) -> None:
         """`addresses` has each wheel that lies elsewhere."""
         with reporter.step("Writing the index"):
             entries = [
                 linked_to(entry, addresses[entry.file], reporter) if addresses else entry
-                for entry in (*self._release.entries.values(), *self._copies)
+                for entry in self._new_entries
             ]
-            catalog = merged(self._previous, Catalog(wheels=()).adding(entries))
-            catalog = catalog.model_copy(update={"url": self._url})
-            write_site(self.folder, catalog, self.files, self._url)
+            write_site(self.folder, self._with(entries), self._supply())
 
-    def _size_problems(self) -> Iterator[str]:
-        added = () if self.links_to_github else (*self._release.entries.values(), *self._copies)
-        sizes = {e.file: e.size for e in (*self._previous.files, *added) if not e.url}
-        if self._section.url == PAGES and sum(sizes.values()) > _PAGES_SITE_LIMIT:
+    @property
+    def _new_entries(self) -> list[Entry]:
+        """A listed copy stays, and so does an old link whose bytes may be others."""
+        listed = {copy.file for copy in self._previous.auto}
+        entries = (*self._release.entries.values(), *self._copies)
+        return [e for e in entries if e.file not in listed and self.taken_over.get(e.file, True)]
+
+    def _with(self, entries: Iterable[Entry]) -> Catalog:
+        """What the site will list."""
+        if not self._release.is_nightly:
+            return placed(self._previous, entries)
+        catalog = placed(self._previous, entries, self._nightly.folder)
+        return without_expired(catalog, self._nightly.keep)
+
+    def _supply(self) -> Supply:
+        sites = [self._url] if self._url else []
+        return Supply([*self.files, *self._restored], sites, self._origins)
+
+    def _pages_left_behind(self, new: Catalog) -> Iterator[str]:
+        """The old site may have pages to which nothing links, and that ours would replace."""
+        pages = (page for page in installer_pages(new) if page not in new.old.pages)
+        addresses = (self._url + page_address(page) for page in pages if self._url)
+        if served := [address for address in addresses if _lists_files(address)]:
             yield (
-                f"The site would be {format_size(sum(sizes.values()))}, and GitHub Pages stops at "
+                f"The index would replace {listing(served)}, and the links there would be lost. "
+                "Add that to `take-over` under 'index'."
+            )
+
+    def _size_problems(self, new: Catalog) -> Iterator[str]:
+        elsewhere = {entry.file for entry in self._new_entries if self.links_to_github}
+        elsewhere -= {entry.file for entry in self.earlier}
+        size = sum(e.size for e in new.files if not e.url and e.file not in elsewhere)
+        if self._section.url == PAGES and size > _PAGES_SITE_LIMIT:
+            yield (
+                f"The site would be {format_size(size)}, and GitHub Pages stops at "
                 "1 GB. Set `files: github` under 'index'."
             )
+
+
+def _lists_files(address: str) -> bool:
+    text = (http.read_page(address) or b"").decode(errors="replace")
+    return any(link.file for link in links_in(text))

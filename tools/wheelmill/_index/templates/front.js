@@ -40,7 +40,7 @@ function narrowTable() {
   const torch = fields.torch.value;
   const python = fields.python.value;
   showOnly("tbody tr", (row) =>
-    ["", torch].includes(row.torch) && (!python || row.pythons.split(" ").includes(python)));
+    (!row.torch || row.torch.split(" ").includes(torch)) && (!python || row.pythons.split(" ").includes(python)));
   const words = [torch && `torch ${torch}`, python && `Python ${python}`].filter(Boolean).join(" and ");
   for (const note of document.querySelectorAll(".narrowed")) note.textContent = words && `for ${words}`;
 }
