@@ -4,10 +4,9 @@ import pytest
 
 from helpers.verdicts import refused
 from wheelmill._base.errors import InputError
-from wheelmill._init.first_matrix import Wishes, matching_cuda, render_matrix
+from wheelmill._init.axes import Wishes, matching_cuda
+from wheelmill._init.first_matrix import FirstMatrix
 from wheelmill._plan.plan import make_plan
-from wheelmill._project.document import parse_document
-from wheelmill._project.matrix import parse_matrix
 from wheelmill._project.package import load_package
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import parse_targets
@@ -25,8 +24,8 @@ def plan_for(tmp_path, toolbox):
         folder.mkdir(exist_ok=True)
         (folder / "pyproject.toml").write_text(f'[project]\nname = "a"\nversion = "1"\n{pyproject}')
         (folder / "setup.py").write_text(setup)
-        text = render_matrix(load_package(folder), path, Wishes(**wishes), toolbox)
-        return make_plan(parse_matrix(parse_document(text.encode(), tmp_path / "matrix.yaml")))
+        first = FirstMatrix(tmp_path, load_package(folder), [], Wishes(**wishes), toolbox)
+        return make_plan(first.matrix)
 
     return plan
 
@@ -51,6 +50,7 @@ def test_unstable_abi_gets_an_allowed_torch_and_its_cuda(plan_for, requires, lab
     )
     assert names(plan)[0] == f"a-1+{label}-{PYTHON}-{PYTHON}"
     assert plan.variants[0].targets == parse_targets("8.0;9.0+PTX")
+    assert len(plan.variants) == 1  # PyPI gets none that would replace a user's torch
     (pair,) = plan.matrix.spec.tests
     assert (pair.python, pair.torch) == (plan.variants[0].python, plan.variants[0].torch)
 

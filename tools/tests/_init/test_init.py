@@ -127,6 +127,30 @@ def test_failed_solve_writes_nothing(project, tmp_path):
     assert contents(project) == before
 
 
+def test_a_workflow_that_publishes_is_kept_named_and_followed(project, tmp_path):
+    theirs = project / ".github/workflows/publish.yml"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text(
+        "on: {push: {tags: ['tiny-*']}}\n"
+        "jobs:\n  wheels:\n    strategy: {matrix: {cuda: [cpu, cu126]}}\n"
+        "    steps: [{run: pip wheel . && twine upload *.whl}]\n"
+    )
+    before, channel = contents(project), (tmp_path / "no-channel").as_uri()
+    result = wheelmill(project, "init", *ELSEWHERE, WHEELMILL_CHANNEL=channel)
+    assert before.items() < contents(project).items()
+    assert "publish.yml publishes to PyPI on a tag like tiny-1.0.0" in result.stderr
+    assert "wheelmill.lock is not written" in result.stderr
+    assert "wheelmill.lock" not in result.stdout
+    assert "nox -s build-cu126" in result.stdout
+    assert read_workflow(project / RELEASE_WORKFLOW)["on"]["push"] == {"tags": ["tiny-*"]}
+    wheels = [variant["wheel"] for variant in wheelmill_json(project, "plan")["variants"]]
+    assert {"tiny-1.0.0+cpu", "tiny-1.0.0+cu126"} < {name.split("-py3")[0] for name in wheels}
+
+    shutil.copy(REPOSITORY / "wheelmill.lock", project)
+    again = wheelmill(project, "init").stderr
+    assert again.count("publishes to") == 1  # ours is no rival of itself
+
+
 def test_failed_write_takes_back_the_earlier_ones(tmp_path):
     (tmp_path / "taken").write_text("a file")
     with pytest.raises(OSError, match="taken"):

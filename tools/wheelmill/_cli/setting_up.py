@@ -14,10 +14,11 @@ from wheelmill._cli.output import TerminalReporter, print_table
 def init(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", nargs="?", metavar="FOLDER", help="the project's folder (default: this one)")
-    about = "the CUDA version (default: the one that torch was built with, or else 12.8)"
+    about = "the CUDA version (default: the project's own, or else torch's, or else 12.8)"
     add("--cuda", metavar="VERSION", help=about)
-    add("--gpus", metavar="LIST", help='one list of GPUs, like "8.0;9.0" (default: four groups)')
-    about = "the torch to build with (default: 2.10.0, or the newest allowed)"
+    about = """one list of GPUs, like "8.0;9.0" (default: the project's own, or else four groups)"""
+    add("--gpus", metavar="LIST", help=about)
+    about = "the torch to build with (default: the project's own, 2.10.0, or the newest allowed)"
     add("--torch", metavar="VERSION", help=about)
     about = "where nox gets wheelmill (default: where this one came from)"
     add("--wheelmill", metavar="URL", help=about)

@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.calls import Redacting, Reporter, Result, Words, as_text, public
-from wheelmill._base.errors import InputError
+from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.files import AnyPath, write_text
 from wheelmill._base.git import git_output
 from wheelmill._build.project import OpenProject
 from wheelmill._init import automation
 from wheelmill._init.automation import NOXFILE
-from wheelmill._init.first_matrix import Wishes, render_matrix, render_release
-from wheelmill._project.document import parse_document
+from wheelmill._init.axes import Wishes
+from wheelmill._init.first_matrix import FirstMatrix
+from wheelmill._init.first_release import rival_notes
+from wheelmill._init.workflows import read_workflows
 from wheelmill._project.matrix import (
     MATRIX_FILE,
     SCHEMA_FILE,
     Matrix,
     load_matrix,
-    parse_matrix,
     schema_text,
 )
 from wheelmill._project.package import load_package
@@ -75,15 +76,26 @@ def init(
                 f"{NOXFILE} installs wheelmill from {source}, which only this machine has. "
                 "Before you push, put a git+https:// address of wheelmill in its header."
             )
+    workflows, unread = read_workflows(root)
+    notes, is_from_project = [*notes, *unread], False
     if _is_missing(root / MATRIX_FILE, cuda=wishes.cuda, gpus=wishes.targets, torch=wishes.torch):
-        path = folder.relative_to(root).as_posix()
-        text = render_matrix(load_package(folder), path, wishes, toolbox) + render_release(root)
-        files |= {MATRIX_FILE.name: text, SCHEMA_FILE: schema_text()}
-        matrix = parse_matrix(parse_document(text.encode(), root / MATRIX_FILE))
+        first = FirstMatrix(root, load_package(folder), workflows, wishes, toolbox)
+        files |= {MATRIX_FILE.name: first.text, SCHEMA_FILE: schema_text()}
+        matrix, is_from_project = first.matrix, first.is_from_project
+        notes += first.notes
     else:
         matrix = load_matrix(root / MATRIX_FILE)
     if _is_missing(root / LOCK_FILE):
-        files[LOCK_FILE] = _render_lock(matrix, toolbox)
+        try:
+            files[LOCK_FILE] = _render_lock(matrix, toolbox)
+        except WheelmillError as error:
+            if not is_from_project:
+                raise
+            # No flag can leave out one pair of a large matrix, so the user needs the file.
+            notes.append(
+                f"{LOCK_FILE} is not written, since a part of the matrix cannot be pinned. "
+                f"Mend that, and run `wheelmill lock`. {error}"
+            )
     elif MATRIX_FILE.name in files:
         notes.append(f"{LOCK_FILE} is older than the new matrix. Run `wheelmill lock`.")
     release = matrix.spec.release
@@ -91,10 +103,13 @@ def init(
 
     written = write_new(root, files)
     notes += automation.remaining_work(root, release)
+    notes += rival_notes(workflows, release, "wheelmill's release workflow")
     for note in filter(None, (*notes, automation.ignore_site(root, release))):
         reporter.note(note)
-    kept = {*files, MATRIX_FILE.name, LOCK_FILE, NOXFILE} - set(written)
-    session, tag = f"build-{cuda_label(matrix.spec.cuda[0])}", release.tag.format(version="VERSION")
+    names = {*files, MATRIX_FILE.name, LOCK_FILE, NOXFILE} - set(written)
+    kept = {name for name in names if os.path.lexists(root / name)}
+    cuda_to_try = next(filter(None, matrix.spec.cuda), None)
+    session, tag = f"build-{cuda_label(cuda_to_try)}", release.tag.format(version="VERSION")
     setup = tuple(automation.setup_steps(release))
     return Initialised(root, tuple(sorted(written)), tuple(sorted(kept)), session, tag, setup)
 

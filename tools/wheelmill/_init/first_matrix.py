@@ -1,148 +1,193 @@
-"""A first matrix that builds as it stands: one CUDA version, one Python and one torch."""
+"""A first matrix that plans as it stands: the project's own release, or else a small one."""
 
-import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-from packaging.tags import parse_tag
-from packaging.version import Version
-
 from wheelmill._base.errors import InputError
-from wheelmill._base.git import git_output
-from wheelmill._project.matrix import SCHEMA_FILE, editor_comment
-from wheelmill._project.package import Package
-from wheelmill._project.schema import DEFAULT_TORCH
-from wheelmill._targets import versions
-from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target, format_targets, parse_targets
-from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
-from wheelmill._toolchain.toolbox import Toolbox, linux_host
-from wheelmill._toolchain.torch_index import TorchWish, build_on
-from wheelmill._toolchain.uv import Index
-from wheelmill._wheel.requirements import Requirements
+from wheelmill._init.axes import DEFAULT_CUDA, Axes, Axis, Wishes
+from wheelmill._init.build_scripts import BuildScripts, GpuList
+from wheelmill._init.builds import Builds
+from wheelmill._init.first_release import FirstRelease
+from wheelmill._init.first_settings import (
+    as_list,
+    glibc_lines,
+    label_lines,
+    origin,
+    quoted,
+    settings_lines,
+)
+from wheelmill._init.shell import Repository
+from wheelmill._init.workflows import Workflow
+from wheelmill._plan.plan import Plan, make_plan
+from wheelmill._project.document import parse_document
+from wheelmill._project.matrix import MATRIX_FILE, SCHEMA_FILE, Matrix, editor_comment, parse_matrix
+from wheelmill._project.package import Identity, Package
+from wheelmill._targets.cuda import CPU, Cuda
+from wheelmill._targets.gpus import format_targets, parse_targets
+from wheelmill._targets.toolkits import why_toolkit_cannot_target
+from wheelmill._toolchain.toolbox import Toolbox
 
-_DEFAULT_CUDA = Cuda(12, 8)
 _GROUPS = {"sm80": "8.0, 8.6, 8.9", "sm90": "9.0", "sm100": "10.0", "sm120": "12.0"}
+# For a package whose name and version only its backend can tell.
+_ANY_IDENTITY = Identity("name", "1.0")
+_OPTIONAL_LINE = re.compile(r"(label:|  tag:|  nightly:| {6,}\S).*  # from")
+_NO_DEFAULT = (
+    "# PyPI gets no `default` wheel. Each wheel requires one torch, so `pip install NAME` would",
+    "# replace the torch that a user has. It gets the sdist, which pip compiles for that torch if",
+    "# it is given --no-build-isolation. Send users to the index or the release page for wheels.",
+)
 
 
-@dataclass(frozen=True)
-class Wishes:
-    cuda: Cuda | None = None
-    targets: tuple[Target, ...] | None = None
-    torch: str | None = None
+class FirstMatrix:
+    """`text` is the file. `notes` say what was guessed, and what could not be carried over."""
+
+    def __init__(
+        self,
+        root: Path,
+        package: Package,
+        workflows: Sequence[Workflow],
+        wishes: Wishes,
+        toolbox: Toolbox,
+    ) -> None:
+        self._file, self._package = root / MATRIX_FILE, package
+        self._path = package.folder.relative_to(root).as_posix()
+        self._scripts = BuildScripts(package.folder, Repository(root))
+        self._builds = builds = Builds(self._scripts, self._path, workflows)
+        self._axes = Axes(package, builds.all, wishes, toolbox)
+        self._gpus = self._axes.gpus(self._scripts.gpus() or builds.gpus_of_other_scripts())
+        self._release = FirstRelease(root, workflows, builds.workflows)
+        self._notes = [note for build in self._axes.builds for note in build.notes]
+        self.is_from_project = bool(builds.all)
+        plan = self._write()
+        notes = (*builds.notes, *self._axes.notes, *self._notes, *self._release.notes)
+        self.notes = list(dict.fromkeys((*notes, *self._guessed_wheel(plan))))
+
+    @property
+    def matrix(self) -> Matrix:
+        return parse_matrix(parse_document(self.text.encode(), self._file))
+
+    def _write(self) -> Plan:
+        """A line of the project's that the plan refuses becomes a comment."""
+        lines = [re.sub(r"[^\S ]|[\0-\x1f\x7f-\x9f]", "?", line) for line in self._lines()]
+        while True:
+            self.text = "\n".join(lines) + "\n"
+            try:
+                return make_plan(self.matrix, identify=lambda setup: _ANY_IDENTITY)
+            except InputError as error:
+                place = re.match(rf"{re.escape(str(self._file))}:(\d+): (.*)", str(error))
+                if not place or not _OPTIONAL_LINE.match(line := lines[int(place[1]) - 1]):
+                    raise
+                lines[int(place[1]) - 1] = f"# {line}"
+                setting = line.rpartition("  # from")[0].strip()
+                self._notes.append(f"In the matrix, `{setting}` is only a comment. {place[2]}")
+
+    def _lines(self) -> Iterator[str]:
+        package, axes, notes = self._package, self._axes, self._notes
+        python, torches = axes.values("python")[0], axes.values("torch")
+        yield editor_comment(Path(SCHEMA_FILE))
+        yield "# Every wheel that this project ships: `wheelmill plan` lists them."
+        yield "# After a change, run `wheelmill lock`."
+        yield from ("schema: 1", "", "packages:", f"  - path: {quoted(self._path)}")
+        if package.python_tag:
+            yield "    # It builds the wheels, which serve other Pythons too."
+            yield f"    python: {python}{origin(axes.origins('python'))}"
+        else:
+            yield f"    python: {self._axis('python')}"
+        if package.torch_abi == "unstable":
+            yield f"    torch: {self._axis('torch')}"
+        of_scripts = {("env", name): (each,) for name, each in self._scripts.gpu_settings().items()}
+        settings = list(settings_lines(axes, of_scripts, package.declared, notes))
+        yield from (*settings, "", f"cuda: {self._axis('cuda')}", "")
+        yield from self._gpu_lists() if self._gpus else self._gpu_groups()
+        notes += self._own_gpu_variable(settings)
+        yield ""
+        yield f"platforms: {as_list(axes.platforms())}{origin(b.where for b in axes.builds)}"
+        yield from glibc_lines(axes.builds, notes)
+        yield from self._exclusions()
+        yield from label_lines(self._builds.all, self._scripts.own_label(), notes)
+        if package.stable_abi:
+            yield from ("", "torch:", f"  build: {torches[0]}{origin(axes.origins('torch'))}")
+        yield from ("", *(default := self._default()), "", "tests:")
+        yield f"  - {{python: {python}{f', torch: {torches[-1]}' if torches else ''}}}"
+        yield ""
+        yield from self._release.lines(has_default=not default[-1].startswith("#"))
+
+    def _axis(self, axis: Axis) -> str:
+        return as_list(self._axes.values(axis)) + origin(self._axes.origins(axis))
+
+    def _gpu_groups(self) -> Iterator[str]:
+        if self.is_from_project:
+            self._notes.append("The project names no GPUs that init can read. Check `gpus`.")
+        yield "# One wheel per group, and one more that holds them all."
+        yield f"gpus:{origin(())}"
+        yield from (f"  {name}: [{_GROUPS[name]}]" for name in _groups_of(*self._axes.cudas()))
+
+    def _gpu_lists(self) -> Iterator[str]:
+        """The most common list comes first."""
+        alike: dict[str, dict[Cuda, str]] = {}
+        for cuda in self._axes.cudas():
+            usual = GpuList(parse_targets(" ".join(map(_GROUPS.__getitem__, _groups_of(cuda)))), "")
+            own = self._gpus.get(cuda, usual)
+            alike.setdefault(format_targets(own.targets, ", "), {})[cuda] = own.where
+        (gpus, places), *others = sorted(alike.items(), key=lambda item: -len(item[1]))
+        yield f"gpus: [{gpus}]{origin(places.values())}"
+        if others:
+            yield "for-cuda:"
+        for gpus, places in others:
+            yield f"  {', '.join(map(str, places))}: {{gpus: [{gpus}]}}{origin(places.values())}"
+
+    def _own_gpu_variable(self, settings: Sequence[str]) -> Iterator[str]:
+        names, declared = self._scripts.gpu_variables(), self._package.declared.env
+        if names and not any(name in text for name in names for text in (*settings, *declared)):
+            yield (
+                f"The build reads {names[0]}. If that is its list of GPUs, add "
+                f'`env: {{{names[0]}: "{{gpus}}"}}` to the package\'s entry.'
+            )
+
+    def _exclusions(self) -> Iterator[str]:
+        rules, cudas = self._axes.exclusions(), self._axes.cudas()
+        for cuda in () if self._gpus else cudas:
+            if groups := [name for name in _groups_of(*cudas) if name not in _groups_of(cuda)]:
+                rules.append({"cuda": [str(cuda)], "gpus": groups})
+        if rules:
+            yield from ("", "# What your workflows leave out, or a toolkit cannot build.")
+            yield "exclude:"
+        for rule in rules:
+            pairs = (
+                f"{key}: {as_list(each) if each[1:] else each[0]}" for key, each in rule.items()
+            )
+            yield f"  - {{{', '.join(pairs)}}}"
+
+    def _default(self) -> Sequence[str]:
+        if self._package.torch_abi == "unstable":
+            return _NO_DEFAULT
+        cudas = self._axes.cudas()
+        cuda = max((each for each in cudas if each <= DEFAULT_CUDA), default=[*cudas, CPU][0])
+        line = f"default: {{cuda: {cuda}, gpus: all}}"
+        if self._release.sends_wheels_to_pypi:
+            return ["# The variant that goes to PyPI, without a local version.", line]
+        return ["# Your workflows send PyPI no such wheel. This line would:", f"# {line}"]
+
+    def _guessed_wheel(self, plan: Plan) -> Iterator[str]:
+        if guess := self._scripts.guessed_wheel():
+            ours = re.sub(r"^[^-]*-[^-+]*", "NAME-VERSION", plan.variants[0].wheel)
+            step = "Keep `label`" if plan.matrix.spec.label else "Set `label` to that line's label"
+            yield (
+                f"{guess.where}: When pip builds the sdist, this guesses a wheel's name and "
+                f"downloads it: {guess.text}. wheelmill's files are named like {ours}, with a "
+                "manylinux tag and a label in lower case. So the download would miss and users "
+                "would compile, or it would get a wheel that your old workflow left. "
+                f"{step}, and change that line to spell the platform tag and the label so."
+            )
 
 
-def render_matrix(package: Package, path: str, wishes: Wishes, toolbox: Toolbox) -> str:
-    python, cuda, torch = _choose_python(package), wishes.cuda, None
-    allowed = _allowed_torches(package, python)
-    if package.torch_abi != "none" or allowed is not None:
-        requirement = _torch_requirement(package, allowed or SpecifierSet(), wishes.torch)
-        torch, torch_cuda = _resolve_torch(requirement, python, toolbox)
-        if package.torch_abi != "none" and not package.declared.torch_headers_only:
-            cuda = matching_cuda(torch, torch_cuda, cuda)
-    elif wishes.torch:
-        raise InputError("conflict", f"{package.folder} does not use torch. Drop --torch.")
-    cuda = cuda or _DEFAULT_CUDA
-    is_plain = re.fullmatch(r"[\w./][\w./-]*", path, re.ASCII)
-    lines = [
-        editor_comment(Path(SCHEMA_FILE)),
-        "# Every wheel that this project ships: `wheelmill plan` lists them.",
-        "# After a change, run `wheelmill lock`.",
-        "schema: 1",
-        "",
-        "packages:",
-        f"  - path: {path if is_plain else json.dumps(path, ensure_ascii=False)}",
-    ]
-    if package.python_tag:
-        lines.append(f"    python: {python}  # builds the wheels, which serve other Pythons too")
-    else:
-        lines.append(f"    python: [{python}]  # each gets its own wheels")
-    if package.torch_abi == "unstable":
-        lines.append(
-            f"    torch: [{torch}]  # each gets its own wheels, and must match CUDA's major"
+def _groups_of(*cudas: Cuda) -> list[str]:
+    """Those that any of these can build. With only the CPU wheel, the key still needs some."""
+    return [
+        name
+        for name, gpus in _GROUPS.items()
+        if not all(
+            why_toolkit_cannot_target(c, parse_targets(gpus)) for c in cudas or [DEFAULT_CUDA]
         )
-    lines += ["", f"cuda: [{cuda}]", "", *_gpu_lines(cuda, wishes.targets)]
-    lines += ["", f"platforms: [{linux_host()}]"]
-    if package.stable_abi:
-        lines += ["", "torch:", f"  build: {torch}"]
-    lines += ["", "# The variant that goes to PyPI, without a local version."]
-    lines += [f"default: {{cuda: {cuda}, gpus: all}}", "", "tests:"]
-    lines.append(f"  - {{python: {python}{f', torch: {torch}' if torch else ''}}}")
-    return "\n".join(lines) + "\n"
-
-
-def render_release(root: Path) -> str:
-    # A project's own site/ must be neither ignored nor written to.
-    folder = ", folder: wheel-index" if git_output(root, "ls-files", "--", "site") else ""
-    lines = [
-        "",
-        "# Where a version's tag sends the files. Delete each line that you do not want.",
-        "release:",
-        "  repository: pypi  # the sdist and the default variant",
-        "  github: public  # every file, on this repository's release page",
-        f"  index: {{url: pages, files: github{folder}}}  # on GitHub Pages, for pip and uv",
     ]
-    return "\n".join(lines) + "\n"
-
-
-def _gpu_lines(cuda: Cuda, targets: tuple[Target, ...] | None) -> list[str]:
-    if targets:
-        if reason := why_toolkit_cannot_target(cuda, targets):
-            message = f"CUDA {cuda} cannot build these GPUs: {reason}. Change either."
-            raise InputError("unsupported-gpu", message)
-        return [f"gpus: [{format_targets(targets, ', ')}]"]
-    lines = ["# One wheel per group, and one more that holds them all.", "gpus:"]
-    for name, group in _GROUPS.items():
-        if not why_toolkit_cannot_target(cuda, parse_targets(group)):
-            lines.append(f"  {name}: [{group}]")
-    return lines
-
-
-def _choose_python(package: Package) -> str:
-    tags = parse_tag(f"{package.python_tag or 'py3-none'}-any")
-    pythons = versions.allowed_pythons(tags, package.requires_python)
-    if python := versions.choose_python(pythons, versions.RUNNING_PYTHON):
-        return python
-    raise InputError(
-        "conflict",
-        f"{package.folder} requires Python '{package.requires_python}', which rules out every "
-        f"version from {versions.OLDEST_PYTHON} on. Widen requires-python.",
-    )
-
-
-def _allowed_torches(package: Package, python: str) -> SpecifierSet | None:
-    """None if the package does not require torch."""
-    both = (*package.requirements.all, *package.build_requirements.all)
-    ranges = Requirements(both, linux_host(), versions.series(python)).torch
-    return ranges[0].specifier if ranges else None
-
-
-def _torch_requirement(package: Package, allowed: SpecifierSet, wished: str | None) -> str:
-    if wished and wished not in allowed:
-        message = f"{package.folder} requires torch{allowed}, not {wished}. Change --torch."
-        raise InputError("conflict", message)
-    torch = wished or DEFAULT_TORCH
-    return f"torch=={torch}" if torch in allowed else f"torch{allowed}"
-
-
-def _resolve_torch(requirement: str, python: str, toolbox: Toolbox) -> tuple[str, Cuda | None]:
-    """The version that the usual index has, and its CUDA version, as a build will find them."""
-    (found,) = Index().find(requirement, python, linux_host())
-    version = Version(found["version"]).public
-    return version, build_on(Index(), TorchWish(version, python, linux_host()), toolbox).cuda
-
-
-def matching_cuda(torch: str, torch_cuda: Cuda | None, wished: Cuda | None) -> Cuda:
-    """An extension that is built with a whole torch must share its CUDA major version."""
-    matching = [cuda for cuda in BUILD_TOOLKITS if torch_cuda and cuda.major == torch_cuda.major]
-    if not matching or (wished and wished not in matching):
-        built_for = f"CUDA {torch_cuda}" if torch_cuda else "the CPU only"
-        other = f", or one of {', '.join(map(str, matching))} with --cuda" if matching else ""
-        raise InputError(
-            "no-such-torch",
-            f"The index's torch {torch} is built for {built_for}, and an extension must share its "
-            f"CUDA major version. Choose another with --torch{other}.",
-        )
-    return wished or next((cuda for cuda in matching if cuda == torch_cuda), matching[0])
