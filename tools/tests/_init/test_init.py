@@ -127,6 +127,7 @@ def test_failed_solve_writes_nothing(project, tmp_path):
     assert contents(project) == before
 
 
+@pytest.mark.integration
 def test_a_workflow_that_publishes_is_kept_named_and_followed(project, tmp_path):
     theirs = project / ".github/workflows/publish.yml"
     theirs.parent.mkdir(parents=True)

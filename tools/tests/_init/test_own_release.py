@@ -39,7 +39,7 @@ WIDE = WITH_TORCH | {
               - run: |
                   SHORT=`echo ${{ matrix.torch }} | cut -d. -f1-2 | sed "s/\\.//g"`
                   pip install torch==${{ matrix.torch }}+${{ matrix.cuda }}
-                  sed -i "s/$VERSION/$VERSION+pt$SHORT${{ matrix.cuda }}/" setup.py
+                  sed -i "s/$VERSION/$VERSION+pt${SHORT}${{ matrix.cuda }}/" setup.py
               - if: matrix.cuda == 'cpu'
                 run: OPS_CPU_ONLY=1 UNREAD=1 python setup.py bdist_wheel
               - if: ${{ !(matrix.cuda == 'cpu') && runner.os != 'macOS' }}
@@ -371,6 +371,12 @@ def test_a_line_that_the_plan_refuses_becomes_a_comment(start, flow, comment):
 def test_torches_of_a_package_that_seems_to_need_none_are_noted(start):
     started = start({FLOW: job(matrix="{torch: [2.9.1, 2.10.0]}")})
     assert "torch-abi" in started.notes
+
+
+def test_a_label_that_cannot_be_followed_is_noted(start):
+    started = start({FLOW: job("[{run: V=$VERSION+$(./label) pip wheel .}]")})
+    assert started.plan.matrix.spec.label is None
+    assert "label, which init cannot follow" in started.notes
 
 
 def test_a_secret_is_not_carried_over(start):

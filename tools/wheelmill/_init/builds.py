@@ -323,4 +323,5 @@ def _label(commands: Sequence[Command]) -> Found | None:
         texts = () if is_of_torch else (command.text, command.with_plain_variables())
         if match := next(filter(None, map(_LABEL.search, texts)), None):
             return Found(match[1].lower(), command.where)
-    return None
+    unread = (each for each in commands if re.search(r"(?i)\$\{?\w*version\w*\}?\+", each.typed))
+    return next((Found(UNKNOWN, command.where) for command in unread), None)

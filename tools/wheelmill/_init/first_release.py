@@ -51,8 +51,8 @@ class FirstRelease:
             yield f"  # {index}  # it would replace the site of {places[PAGES]}"
             self.notes.append(
                 f"{places[PAGES]}: This deploys your GitHub Pages site, which an index there would "
-                "replace, so the matrix has none yet. docs/guides/moving.md in wheelmill's manual "
-                "shows how an index shares that site, and takes over one that you have."
+                "replace, so the matrix has none yet. With `release.index.under`, an index shares "
+                "the site, and `release.index.take-over` keeps the links of an earlier index."
             )
         else:
             yield f"  {index}  # on GitHub Pages, for pip and uv"

@@ -70,7 +70,8 @@ def label_lines(
         ((template, _),) = fitting.most_common(1)
         yield ""
         yield f"label: {json.dumps(template)}{origin(label.where for _, label in labelled)}"
-        if others := [label for b, label in labelled if _filled(template, b) != label.text]:
+        known = (each for each in labelled if each[1].text != UNKNOWN)
+        if others := [label for b, label in known if _filled(template, b) != label.text]:
             texts = listing(dict.fromkeys(label.text for label in others), 2)
             notes.append(f"{others[0].where}: The matrix has one label, which never gives {texts}.")
     elif own := labelled[0][1] if labelled else in_script:
