@@ -183,7 +183,11 @@ def wheels_among(files: Iterable[str]) -> dict[str, WheelName]:
     return wheels
 
 
+def is_nightly(version: Version) -> bool:
+    """One that wheelmill numbered."""
+    return len(str(version.dev)) == _NIGHTLY_DIGITS
+
+
 def expired_nightlies(versions: Iterable[Version], keep: int) -> set[Version]:
-    """Of one package's public versions. Only a nightly that wheelmill numbered ever expires."""
-    nightlies = sorted({v for v in versions if v.dev and len(str(v.dev)) == _NIGHTLY_DIGITS})
-    return set(nightlies[:-keep])
+    """Of one package's public versions."""
+    return set(sorted(set(filter(is_nightly, versions)))[:-keep])
