@@ -1,7 +1,7 @@
 """A project to plan, lock, build, test and publish: from its matrix, or from a source alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, get_args
@@ -13,9 +13,11 @@ from wheelmill._build.compile.shell import open_shell
 from wheelmill._build.pipeline import Build, Pipeline
 from wheelmill._build.project import OpenProject, check_targets, open_matrix, open_source
 from wheelmill._plan.overview import Overview, overview_of
+from wheelmill._plan.plan import Plan
 from wheelmill._plan.selection import Scope, Selection
 from wheelmill._project.matrix import load_matrix
 from wheelmill._project.pyproject import SuiteDeclarations
+from wheelmill._targets.cuda import cuda_label, parse_cuda_or_cpu
 from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester, Trials
 from wheelmill._toolchain.settings import load_settings
@@ -93,12 +95,17 @@ class Project:
         return project
 
     @public
-    def plan(self, *, nightly: bool = False) -> Overview:
-        """List every wheel that the matrix implies."""
-        project = self._opened()
+    def plan(
+        self, *, nightly: bool = False, missing: bool = False, for_release: bool = False
+    ) -> Overview:
+        """List every wheel that the matrix implies, or with `missing` those not yet published."""
+        project = self._opened(needs_matrix=missing or for_release)
         if targets := None if project.is_adhoc else project.toolbox.settings.targets:
             project.toolbox.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
-        return overview_of(project.plan(nightly=nightly, targets=targets))
+        plan = project.plan(nightly=nightly, targets=targets)
+        if not (missing or for_release):
+            return overview_of(plan)
+        return _overview_of_some(plan, _wanted(project, plan, project.dist, missing))
 
     @public
     def lock(self, *, upgrade: bool = False) -> Locked:
@@ -118,6 +125,8 @@ class Project:
         gpus: Words | None = None,
         scope: Scope = "labelled",
         nightly: bool = False,
+        missing: bool = False,
+        for_release: bool = False,
         engine: Literal["native", "cibuildwheel"] | None = None,
         clean: bool = False,
         output: AnyPath | None = None,
@@ -129,16 +138,28 @@ class Project:
         _check_choice("scope", scope, get_args(Scope))
         _check_choice("engine", engine or "native", ("native", "cibuildwheel"))
         selection = Selection.of(package, cuda, variant, platform, torch, scope=scope)
-        project = self._opened()
+        from wheelmill._release.contents import planned_release, stray_files
+        from wheelmill._release.rehearsal import remove_lists
+
+        project = self._opened(needs_matrix=missing or for_release)
         dist, toolbox = Path(output or project.dist), project.toolbox
         with toolbox.cache.in_use():
             plan, variants = project.chosen(selection, gpus, dist, nightly)
+            sources = selection.sdists(plan)
+            if for_release and (strays := list(stray_files(planned_release(plan, dist)))):
+                raise InputError("wrong-file", "\n".join(strays))
+            if missing or for_release:
+                # The pipeline keeps the whole plan, so that no wheel's bytes depend on this.
+                wanted = _wanted(project, plan, dist, missing)
+                variants = [each for each in variants if each.wheel in wanted]
+                sources = [each for each in sources if each.sdist in wanted]
             for each in variants:
                 check_targets(each)
+            remove_lists(dist)
             engine = engine or project.matrix.spec.engine
             pipeline = Pipeline(plan, toolbox, engine, dist, project.is_adhoc, clean)
             wheels = tuple(pipeline.build(variants))
-            sdists = tuple(map(pipeline.deliver_sdist, selection.sdists(plan)))
+            sdists = tuple(map(pipeline.deliver_sdist, sources))
         return Build(not any(wheel.error for wheel in wheels), wheels, sdists)
 
     @public
@@ -178,6 +199,7 @@ class Project:
         skip_imports: Words = (),
         from_source: Words = (),
         require_gpu: bool = False,
+        for_release: bool = False,
     ) -> Trials:
         """Install built wheels into clean environments, test them, and save the evidence."""
         given = {"skip-imports": as_words(skip_imports), "from-source": as_words(from_source)}
@@ -189,7 +211,11 @@ class Project:
             toolbox = Toolbox(load_settings(Path.cwd()), None, Redacting(self._reporter))
             plan = None
         tester = Tester(toolbox, plan, cpu_suite, SuiteDeclarations.model_validate(given))
-        files = [DistFile.read(Path(each)) for each in wheels] or read_wheels(Path(dist or "dist"))
+        files = [DistFile.read(Path(each)) for each in wheels]
+        files = files or _wheels_to_test(plan, Path(dist or "dist"), may_be_none=for_release)
+        if not files:
+            toolbox.reporter.note("There is no new wheel to test.")
+            return tester.summed_up([], require_gpu=False)
         files = Selection.of((), cuda, variant, platform, ()).wheels(files)
         if current_torch:
             return tester.summed_up([tester.trial(file, None) for file in files], require_gpu)
@@ -215,6 +241,40 @@ class Project:
         accepted = [accept_loss] if isinstance(accept_loss, str) else accept_loss
         reporter = project.toolbox.reporter
         return publish_release(plan, folder, upload, accepted, new_index, reporter, on_checked)
+
+
+def _wanted(project: OpenProject, plan: Plan, dist: Path, missing: bool) -> set[str]:
+    """The files to make for a release. A farm never makes one that it has published."""
+    from wheelmill._release.holdings import missing_files  # late: twine is slow to import
+
+    if not all(variant.label.is_publishable for variant in plan.variants):
+        message = "A release has the matrix's GPUs. Drop --gpus, or unset WHEELMILL_GPUS."
+        raise InputError("conflict", message)
+    if missing or any(variant.package.tree.upstream for variant in plan.variants):
+        return missing_files(plan, dist, project.toolbox.reporter)
+    return {*(variant.wheel for variant in plan.variants), *plan.sdists}
+
+
+def _overview_of_some(plan: Plan, files: set[str]) -> Overview:
+    some = overview_of(replace(plan, variants=tuple(v for v in plan.variants if v.wheel in files)))
+    # A job that is left with the default wheel alone is still one of its CUDA version's.
+    cells = (
+        cell._replace(session=f"build-{cuda_label(parse_cuda_or_cpu(cell.cuda))}")
+        for cell in some.cells
+    )
+    sdists = tuple(sdist for sdist in plan.sdists if sdist in files)
+    return replace(some, sdists=sdists, cells=tuple(cells))
+
+
+def _wheels_to_test(plan: Plan | None, dist: Path, may_be_none: bool) -> list[DistFile]:
+    """Not those of other tools, which `release.extra-wheels` names."""
+    from wheelmill._release.extras import find_extra_wheels
+
+    if may_be_none and not any(dist.glob("*.whl")):
+        return []
+    matches = find_extra_wheels(plan, dist).values() if plan else ()
+    extras = {path.resolve() for paths in matches for path in paths}
+    return [wheel for wheel in read_wheels(dist) if wheel.path.resolve() not in extras]
 
 
 def _check_choice(what: str, given: str, choices: Sequence[str]) -> None:

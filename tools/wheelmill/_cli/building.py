@@ -25,14 +25,22 @@ from wheelmill._cli.output import TerminalReporter, print_table
 def plan(parser: argparse.ArgumentParser) -> None:
     add_matrix_flag(parser)
     add_nightly_flag(parser)
+    _add_release_flags(parser, "as a release does: in a farm, only what is missing")
     parser.set_defaults(run=_plan)
 
 
+def _add_release_flags(parser: argparse.ArgumentParser, for_release: str) -> None:
+    about = "only the files that the release's destinations lack"
+    parser.add_argument("--missing", action="store_true", help=about)
+    parser.add_argument("--for-release", action="store_true", help=for_release)
+
+
 def _plan(args: argparse.Namespace) -> wheelmill.Result:
-    result = open_matrix(args).plan(nightly=args.nightly)
+    result = open_matrix(args).plan(**given(args, "nightly missing for_release"))
     rows = [(each.wheel, each.gpus or "none", each.session) for each in result.variants]
     rows += [(sdist, "none", "build-pypi") for sdist in result.sdists]
-    print_table(("File", "GPUs", "Session"), rows)
+    if rows:
+        print_table(("File", "GPUs", "Session"), rows)
     return result
 
 
@@ -59,6 +67,7 @@ def build(parser: argparse.ArgumentParser) -> None:
     scope("--pypi", const="pypi", help="build the sdist, the pure wheel and the default wheel")
     scope("--all", const="all", help="build all of the plan that this machine can")
     add_nightly_flag(parser)
+    _add_release_flags(parser, "stop on a stray file in dist, and in a farm imply --missing")
     about = "what runs the compile (default: the matrix's choice, or native)"
     add("--engine", choices=("native", "cibuildwheel"), help=about)
     add("--clean", action="store_true", help="compile again, and use nothing compiled earlier")
@@ -68,13 +77,14 @@ def build(parser: argparse.ArgumentParser) -> None:
 
 def _build(args: argparse.Namespace) -> wheelmill.Result:
     project, choice = open_chosen(args)
-    result = project.build(**choice, **given(args, "nightly engine clean output"))
+    result = project.build(**choice, **given(args, "nightly missing for_release engine clean output"))
     for finding in (finding for wheel in result.wheels for finding in wheel.findings):
         print(f"{finding.severity}: {finding.wheel}: {finding}", file=sys.stderr)
     _print_errors(result.wheels)
     rows = list(map(_built_row, result.wheels))
     rows += [(p.name, "", format_size(p.stat().st_size), "", "", "built") for p in result.sdists]
-    print_table(("File", "GPUs", "Size", "Time", "sccache", "Result"), rows)
+    if rows:
+        print_table(("File", "GPUs", "Size", "Time", "sccache", "Result"), rows)
     return result
 
 
@@ -127,6 +137,7 @@ def test(parser: argparse.ArgumentParser) -> None:
     add_list_flag(parser, "--skip-imports", "PATTERN", "do not import these modules, like pkg.jax*")
     add_list_flag(parser, "--from-source", "NAME", "let this dependency be built from its sdist")
     add("--require-gpu", action="store_true", help="fail if nothing ran on a GPU")
+    add("--for-release", action="store_true", help="pass if the build left no wheel to test")
     parser.set_defaults(run=_test)
 
 
@@ -136,17 +147,18 @@ def _test(args: argparse.Namespace) -> wheelmill.Result:
     else:
         project = wheelmill.Project.without_matrix(reporter=TerminalReporter())
     choice = given(args, "dist cuda variant platform torch current_torch")
-    options = given(args, "cpu_suite skip_imports from_source require_gpu")
+    options = given(args, "cpu_suite skip_imports from_source require_gpu for_release")
     result = project.test(*args.wheels, **choice, **options)
     imports, runs = result.results[::2], result.results[1::2]
-    if args.require_gpu and not any(run.outcome == "passed" for run in runs):
+    if args.require_gpu and runs and not any(run.outcome == "passed" for run in runs):
         print("error: --require-gpu was given, but no wheel ran on a GPU.", file=sys.stderr)
     for each in (each for each in result.results if each.outcome == "failed"):
         print(f"\nerror: {each.file}{each.place}\n{each.detail}\n", file=sys.stderr)
     for warning in result.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     headings = ("Wheel", "Python", "torch", "Inspected", "Imported", "Run on a GPU")
-    print_table(headings, map(partial(_trial_row, result), imports, runs))
+    if runs:
+        print_table(headings, map(partial(_trial_row, result), imports, runs))
     return result
 
 

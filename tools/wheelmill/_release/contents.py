@@ -3,12 +3,13 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
 
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.git import git_output, read_commit
 from wheelmill._base.process import run
 from wheelmill._index.catalog import Entry
@@ -16,8 +17,9 @@ from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import Variant
 from wheelmill._project.release_section import GpuDemand
 from wheelmill._project.snapshot import Tree
-from wheelmill._release.model import Check, Release
-from wheelmill._targets.gpus import describe_gpu, format_targets
+from wheelmill._release.extras import find_extra_wheels, naming_problem
+from wheelmill._release.model import NIGHTLY_TAG, Check, Release
+from wheelmill._targets.gpus import best_code, describe_gpu, format_targets
 from wheelmill._targets.label import PURE
 from wheelmill._wheel.evidence import (
     EVIDENCE_FOLDER,
@@ -39,10 +41,8 @@ _TESTS: dict[Level, tuple[str, str]] = {
 _MERGE = f"Results from another machine count once its {EVIDENCE_FOLDER}/ is copied here."
 
 
-def read_release(plan: Plan, dist: Path) -> Release:
-    if not dist.is_dir():
-        message = f"There is no folder {dist}. Run `wheelmill build --all` first."
-        raise InputError("no-wheels", message)
+def planned_release(plan: Plan, dist: Path) -> Release:
+    """With no file read yet."""
     versions = sorted({variant.version for variant in plan.variants})
     section = plan.matrix.spec.release
     if len(versions) > 1 and not section.version:
@@ -53,48 +53,69 @@ def read_release(plan: Plan, dist: Path) -> Release:
         )
     version = section.version or Version(versions[0])
     variants = {v.wheel: v for v in sorted(plan.variants, key=lambda v: v.kind == PURE)}
-    planned = (*variants, *plan.sdists)
-    files = tuple(DistFile.read(dist / name) for name in planned if (dist / name).is_file())
-    entries, damage = {}, {}
-    for wheel in (file for file in files if file.name in variants):
-        try:
-            entries[wheel.name] = Entry.of(wheel)
-        except InputError as error:
-            damage[wheel.name] = str(error)
-    tag = section.tag.format(version=version)
-    tagged = _commit_of(plan.matrix.root, f"refs/tags/{tag}")
-    nightly = plan.variants[0].nightly
+    nightly, ref = plan.variants[0].nightly, plan.ref and plan.ref.removeprefix("refs/tags/")
+    if nightly and ref:
+        message = "A nightly is made from the checkout, not from a tag. Drop --ref or --nightly."
+        raise InputError("bad-usage", message)
+    tag = NIGHTLY_TAG if nightly else ref or section.tag.format(version=version)
+    tagged = None if nightly else _commit_of(plan.matrix.root, f"refs/tags/{tag}")
+    if ref and not tagged:
+        message = f"A release goes by its tag, and there is no tag {ref}. Run `git fetch --tags`."
+        raise InputError("unknown-name", message)
     return Release(
         dist=dist,
-        packages={variant.name: Version(variant.version) for variant in plan.variants},
+        packages={n: Version(v.version) for v in plan.variants for n in (v.name, v.distribution)},
         version=version,
         tag=tag,
         commit=nightly.sha if nightly else tagged or _commit_of(plan.matrix.root, "HEAD"),
         checkout=read_commit(plan.matrix.root),
         is_tagged=bool(tagged),
         is_nightly=bool(nightly),
-        planned=planned,
-        files=files,
+        ref=ref,
+        planned=(*variants, *plan.sdists),
         variants=variants,
-        entries=entries,
-        damage=damage,
+        matches=find_extra_wheels(plan, dist),
     )
+
+
+def read_release(plan: Plan, dist: Path) -> Release:
+    release = planned_release(plan, dist)
+    matched = (path for paths in release.matches.values() for path in paths)
+    paths = {path.name: path for path in matched if not naming_problem(release, path)}
+    paths |= {name: dist / name for name in release.planned if (dist / name).is_file()}
+    files, entries, damage = tuple(map(DistFile.read, paths.values())), {}, {}
+    for wheel in (file for file in files if file.path.suffix == ".whl"):
+        try:
+            entries[wheel.name] = Entry.of(wheel)
+        except InputError as error:
+            damage[wheel.name] = str(error)
+    return replace(release, files=files, entries=entries, damage=damage)
 
 
 def _commit_of(root: Path, ref: str) -> str | None:
     return git_output(root, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
 
 
-def file_problems(release: Release) -> Iterator[str]:
-    present = {path.name for path in release.dist.iterdir() if not path.name.startswith(".")}
-    for name in release.planned:
+def stray_files(release: Release) -> Iterator[str]:
+    extras = {path.resolve() for paths in release.matches.values() for path in paths}
+    for path in sorted(release.dist.glob("[!.]*")):
+        name = path.name.removesuffix(ATTESTATION_SUFFIX)
+        if name not in release.planned and path.with_name(name).resolve() not in extras:
+            yield (
+                f"{path.name} is not in the plan for {release.version}. "
+                f"Remove it from {release.dist}."
+            )
+
+
+def file_problems(release: Release, missing: Collection[str]) -> Iterator[str]:
+    """`missing` has the planned files that no destination holds."""
+    present = {file.name for file in release.files}
+    for name in missing:
         if name not in present:
             yield f"{name} is missing. Build it, or copy it here from the machine that did."
-    for name in sorted(present):
-        if name.removesuffix(ATTESTATION_SUFFIX) not in release.planned:
-            yield f"{name} is not in the plan for {release.version}. Remove it from {release.dist}."
+    yield from stray_files(release)
     yield from release.damage.values()
-    for file in release.wheels:
+    for file in release.built_wheels:
         record, variant = file.facts.record, release.variants[file.name]
         if not record:
             yield f"{file.name} has no build record. Build it with wheelmill."
@@ -106,6 +127,11 @@ def file_problems(release: Release) -> Iterator[str]:
                 f"{format_targets(record.targets)}, but the plan has {variant.label} for "
                 f"{format_targets(variant.targets)}. Rebuild it."
             )
+        elif record.pinned_torches not in ((), variant.pinned_torches):
+            yield (
+                f"{file.name} was built for torch {listing(record.pinned_torches)}, but the plan "
+                f"has {listing(variant.pinned_torches)}. Rebuild it."
+            )
 
 
 def commit_problems(release: Release) -> Iterator[str]:
@@ -113,7 +139,14 @@ def commit_problems(release: Release) -> Iterator[str]:
         yield "The project is not in a git repository with a commit. Commit it, and build again."
         return
     owner = f"the tag {release.tag}" if release.is_tagged else "the checkout"
-    for file in release.files:
+    for file in release.wheels:
+        record = file.facts.record if file.name in release.fetched else None
+        if record and not release.is_farm and record.commit != release.commit:
+            yield (
+                f"{file.name} is published from another commit than {owner} is at. Move the tag "
+                "back, or release a new version."
+            )
+    for file in release.built:
         if file.name in release.damage:
             continue
         variant = release.variants.get(file.name)
@@ -123,9 +156,10 @@ def commit_problems(release: Release) -> Iterator[str]:
         commit, is_dirty = _origin(file, release.commit)
         if commit != release.commit:
             origin = f"commit {commit[:_SHORT_SHA]}" if commit else "no known commit"
+            how = f", as with --ref {release.tag}" if release.is_tagged else ""
             yield (
                 f"{file.name} is from {origin}, but {owner} is at "
-                f"{release.commit[:_SHORT_SHA]}. Build it again from there."
+                f"{release.commit[:_SHORT_SHA]}. Build it again from there{how}."
             )
         elif is_dirty:
             yield f"{file.name} has uncommitted changes in it. Build from a clean checkout."
@@ -134,7 +168,7 @@ def commit_problems(release: Release) -> Iterator[str]:
 def _recipe_problems(file: DistFile, tree: Tree, release: Release) -> Iterator[str]:
     """Somebody else's package is held to the source and recipe in the release's commit."""
     record, checkout = file.facts.record, release.checkout
-    if not checkout or checkout.sha != release.commit:
+    if not checkout or (checkout.sha != release.commit and not release.ref):
         yield f"The recipes are read from the checkout, which is not at {release.tag}. Go there."
     elif checkout.dirty:
         yield "The checkout, which holds the recipes, has uncommitted changes. Commit them."
@@ -158,7 +192,8 @@ def check_tag(release: Release) -> Check:
     if release.is_nightly:
         return Check("tag", "passed", ("A nightly needs no tag.",))
     started_by = os.environ.get("GITHUB_REF", "")
-    if started_by.startswith("refs/tags/") and started_by != f"refs/tags/{release.tag}":
+    is_for_another = started_by != f"refs/tags/{release.tag}" and not release.ref
+    if started_by.startswith("refs/tags/") and is_for_another:
         problem = (
             f"This run is for the tag {started_by.removeprefix('refs/tags/')}, but the package's "
             f"version is {release.version}. Change the version, or tag {release.tag}."
@@ -171,15 +206,16 @@ def check_tag(release: Release) -> Check:
 
 
 def check_with_twine(release: Release) -> Check:
-    if not release.files:
-        return Check("twine check", "skipped", ("There is no file to check.",))
+    if not (files := (*release.built, *release.extras)):
+        return Check("twine check", "passed", ("There is no new file to check.",))
     command = [sys.executable, "-P", "-m", "twine", "--no-color", "check"]
-    # A warning, such as for a missing description, is upstream's to mend.
+    # A warning, such as for a missing description, is upstream's to mend, or too late to.
     by_flags: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-    for file in release.files:
+    for file in files:
         variant = release.variants.get(file.name)
         is_upstream = variant and variant.package.tree.upstream
-        by_flags[() if is_upstream else ("--strict",)].append(file.path.absolute())
+        is_lenient = is_upstream or release.ref or file in release.extras
+        by_flags[() if is_lenient else ("--strict",)].append(file.path.absolute())
     try:
         for flags, paths in by_flags.items():
             what = " ".join(["twine check", *flags])
@@ -190,7 +226,7 @@ def check_with_twine(release: Release) -> Check:
 
 
 def evidence_problems(release: Release, demands: Sequence[GpuDemand]) -> Iterator[str]:
-    for file in release.files:
+    for file in release.built:
         if not file.results:
             yield _untested(release, file)
             continue
@@ -204,6 +240,11 @@ def evidence_problems(release: Release, demands: Sequence[GpuDemand]) -> Iterato
         levels: tuple[Level, ...] = ("inspected", "imported") if is_wheel else ("built",)
         for level in levels:
             yield from _lacking(file, level)
+        if file.name in release.entries and (torches := _torches_never_imported_on(file)):
+            yield (
+                f"{file.name} is made for torch {listing(torches)}, but was never imported on "
+                f"that. Run `wheelmill test`. {_MERGE}"
+            )
         if is_wheel and _lacks_its_smoke_script(file, release.variants[file.name]):
             yield (
                 f"{file.name} was imported, but the package's smoke script never ran on it. "
@@ -215,8 +256,16 @@ def evidence_problems(release: Release, demands: Sequence[GpuDemand]) -> Iterato
 
 def never_run_on_a_gpu(release: Release) -> tuple[list[str], int]:
     """The wheels that no GPU has passed, and how many have code for one."""
-    wheels = [wheel for wheel in release.wheels if release.variants[wheel.name].targets]
+    wheels = [wheel for wheel in release.built_wheels if release.variants[wheel.name].targets]
     return [wheel.name for wheel in wheels if wheel.outcome_at("gpu") != "passed"], len(wheels)
+
+
+def _torches_never_imported_on(file: DistFile) -> list[str]:
+    if not file.facts.record or file.outcome_at("imported") != "passed":
+        return []
+    passes = (r for r in file.results if (r.level, r.outcome) == ("imported", "passed"))
+    tried = {result.environment.get("torch", "").partition("+")[0] for result in passes}
+    return [torch for torch in file.facts.record.pinned_torches if torch not in tried]
 
 
 def _lacks_its_smoke_script(file: DistFile, variant: Variant) -> bool:
@@ -254,12 +303,17 @@ def _describe(result: Evidence) -> str:
 
 def _unmet(release: Release, demand: GpuDemand) -> Iterator[str]:
     gpu = describe_gpu(demand.gpu)
+    named = {name for name, variant in release.variants.items() if _names(demand, variant)}
     concerned = [
         wheel
-        for wheel in release.wheels
-        if _concerns(demand, release.variants[wheel.name], release.entries[wheel.name])
+        for wheel in release.built_wheels
+        if wheel.name in named
+        and release.entries[wheel.name].profile.support(demand.gpu).level == "native"
     ]
-    if not concerned:
+    # The published wheels of the plan had their turn when they were released.
+    others = (release.variants[name] for name in named - {file.name for file in release.built})
+    code = (best_code(variant.targets, demand.gpu) for variant in others)
+    if not concerned and not any(target and target.kind == "cubin" for target in code):
         yield f"The matrix demands evidence from GPU {gpu}, but no such wheel has code for it."
     for file in concerned:
         passed = (r for r in file.results if (r.level, r.outcome) == ("gpu", "passed"))
@@ -270,9 +324,9 @@ def _unmet(release: Release, demand: GpuDemand) -> Iterator[str]:
             )
 
 
-def _concerns(demand: GpuDemand, variant: Variant, entry: Entry) -> bool:
+def _names(demand: GpuDemand, variant: Variant) -> bool:
     return (
-        entry.profile.support(demand.gpu).level == "native"
+        bool(variant.targets)
         and (not demand.cuda or variant.label.cuda in demand.cuda)
         and (not demand.platform or variant.platform in demand.platform)
     )

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.calls import Reporter
-from wheelmill._index.auto import auto_files_of_release
 from wheelmill._index.catalog import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import Api, find_repository
 from wheelmill._release.github import GithubRelease
 from wheelmill._release.model import Check, Destination, Release, Survey
+from wheelmill._release.nightly import GithubNightly
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._wheel.evidence import DistFile
@@ -23,11 +23,20 @@ class Destinations:
     repository: Repository | None
     index: StaticIndex | None
     leave_draft: bool
-    scratch: Path
+    nightlies_kept: int
     surveys: dict[str, Survey] = field(default_factory=dict)  # of each that could be read
 
     def __iter__(self) -> Iterator[Destination]:
         return (place for place in (self.github, self.repository, self.index) if place)
+
+    def taking(self, file: str) -> list[str]:
+        """The names of those that a file goes to."""
+        takes = {
+            self.github: True,
+            self.repository: self.repository and self.repository.takes(file),
+            self.index: file.endswith(".whl"),
+        }
+        return [place.name for place in takes if place and takes[place]]
 
     @property
     def index_waits(self) -> bool:
@@ -54,6 +63,7 @@ class Destinations:
     def upload(self, reporter: Reporter) -> None:
         """A draft can be undone, so it goes first. The index sends users to the rest: last."""
         github, repository, index = self.github, self.repository, self.index
+        linked = [entry.file for entry in index.earlier] if index else []
         if index and not self.index_waits:
             index.gather_earlier_files()
         if github:
@@ -67,33 +77,42 @@ class Destinations:
             if github and index.links_to_github:
                 addresses = github.download_addresses(reporter)
             index.write(addresses, reporter)
+        if isinstance(github, GithubNightly):
+            github.remove_expired(self.nightlies_kept, linked, reporter)
 
 
 def open_destinations(
-    matrix: Matrix, release: Release, scratch: Path, reporter: Reporter
+    matrix: Matrix,
+    release: Release,
+    scratch: Path,
+    reporter: Reporter,
+    earlier: Destinations | None = None,
 ) -> Destinations:
+    """`earlier` are the same destinations, once they have been asked what they hold."""
     section = matrix.spec.release
     repository = None
     if section.repository and release.is_nightly and not section.repository.nightly:
-        reporter.note("The repository gets no nightlies. Set `nightly: true` there to send them.")
+        message = "The repository gets no nightlies. Set `nightly: true` there to send them."
+        reporter.note_once(message, message)
     elif section.repository:
-        repository = Repository(section.repository, release)
+        repository = Repository(section.repository, release, earlier.repository if earlier else None)
     feeds_index = bool(section.index and section.index.files == "github")
-    root, files, copies = matrix.document.path.parent, release.files, []
-    if section.index and section.index.auto:
-        site = root / section.index.folder
-        copies = auto_files_of_release(release.wheels, site, scratch, reporter)
+    root, files, copies = matrix.document.path.parent, release.files, release.copies
+    # These go first, since they also mark a wheel with no record as one that is for the index.
     if feeds_index:
-        files = (*files, *copies, *_metadata_files((*release.wheels, *copies), scratch))
+        files = (*_metadata_files((*release.wheels, *copies), scratch), *files, *copies)
+    elif section.index:
+        files = (*_metadata_files(release.extras, scratch), *files)
     slug = (section.github and section.github.repository) or find_repository(matrix.root)
-    github = GithubRelease(slug, release, files, feeds_index, Api(reporter))
+    kind = GithubNightly if release.is_nightly else GithubRelease
+    github = kind(slug, release, files, feeds_index, Api(reporter))
     index = None
     if section.index:
         find_pages = github.pages_address
         index = StaticIndex(section.index, release, root, find_pages, copies, section.nightly)
     leave_draft = bool(section.github and section.github.state == "draft")
     destinations = Destinations(
-        github if section.github else None, repository, index, leave_draft, scratch
+        github if section.github else None, repository, index, leave_draft, section.nightly.keep
     )
     if not any(destinations):
         raise matrix.document.error(

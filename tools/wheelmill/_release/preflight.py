@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
@@ -11,7 +12,7 @@ from packaging.version import Version
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.http import UnreachableError
-from wheelmill._index.catalog import Entry
+from wheelmill._index.catalog import Entry, read_auto_entry
 from wheelmill._profile.changes import Loss, compare
 from wheelmill._project.release_section import ReleaseSection
 from wheelmill._release.contents import (
@@ -22,7 +23,10 @@ from wheelmill._release.contents import (
     file_problems,
 )
 from wheelmill._release.destinations import Destinations
-from wheelmill._release.model import Check, Destination, Release
+from wheelmill._release.extras import check_extra_wheels, judged
+from wheelmill._release.holdings import Holdings
+from wheelmill._release.model import Check, Destination, Release, is_nightly
+from wheelmill._release.rehearsal import SUBJECTS_FILE, unrehearsed_files
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._release.unlisted import has_earlier_release, keep_unlisted
@@ -36,6 +40,8 @@ class Preflight:
     release: Release
     destinations: Destinations
     section: ReleaseSection
+    holdings: Holdings
+    scratch: Path
     checks: list[Check] = field(default_factory=list)
 
     @property
@@ -51,12 +57,20 @@ class Preflight:
         if self.section.index and self.section.index.first == release.version:
             new_index = True
         checks = [
-            Check.of("files", file_problems(release)),
+            Check.of("files", [*file_problems(release, self.holdings.missing), *self._homeless()]),
             Check.of("commit", commit_problems(release)),
             check_tag(release),
             Check.of("evidence", evidence_problems(release, self.section.gpu_evidence)),
             check_with_twine(release),
         ]
+        if release.matches:
+            with reporter.step("Checking the extra wheels"):
+                checks.append(check_extra_wheels(release, self.holdings.names))
+        if release.copies:
+            with reporter.step("Checking the wheels of auto/"):
+                checks.append(Check.of("auto copies", _copy_problems(release)))
+        if self.holdings.names:
+            checks.append(self.holdings.check())
         for place in self.destinations:
             if index and place is index:
                 index.may_be_new = lambda: new_index or self._is_first_release(index)
@@ -66,12 +80,15 @@ class Preflight:
         if index and index.name in self.destinations.surveys:
             if index.is_on_pages and not new_index:
                 checks.append(_attempt("pages", _check_pages, index))
-            if list(self.destinations) != [index]:
+            if list(self.destinations) != [index] and not release.is_nightly:
                 with reporter.step("Comparing the index with the other destinations"):
-                    keep = partial(keep_unlisted, release, self.destinations, reporter)
+                    keep = partial(keep_unlisted, release, self.destinations, self.scratch, reporter)
                     checks.append(_attempt("earlier releases", keep, accepted))
-        with reporter.step("Comparing with the previous release"):
-            checks.append(_attempt("losses", self._check_losses, accepted))
+        if not release.is_nightly:
+            with reporter.step("Comparing with the previous release"):
+                checks.append(_attempt("losses", self._check_losses, accepted))
+        if upload and (release.dist / SUBJECTS_FILE).is_file():
+            checks.append(Check.of("dry run", unrehearsed_files(release, self.destinations)))
         self.checks = list(map(_insisted_on, checks)) if upload else checks
         if repository := self.destinations.repository:
             reason = "It is tried with --upload, once all else has passed."
@@ -80,6 +97,14 @@ class Preflight:
                 login = _insisted_on(_attempt(login.name, _check_login, repository))
             self.checks.append(login)
 
+    def _homeless(self) -> Iterator[str]:
+        """The files that a repository leaves out, where it is the only destination."""
+        release, repository = self.release, self.destinations.repository
+        left_out = [f for f in release.built if repository and repository.leaves_out(f.name)]
+        for file in (*release.extras, *left_out):
+            if not self.destinations.taking(file.name):
+                yield f"No destination takes {file.name}. Add 'github' or 'index' under 'release'."
+
     def _is_first_release(self, index: StaticIndex) -> bool:
         """As far as the other destinations show. With no other, only a local index can show it."""
         if list(self.destinations) == [index]:
@@ -87,10 +112,16 @@ class Preflight:
         return not has_earlier_release(self.release, self.destinations)
 
     def _check_contents(self, name: str, place: Destination) -> Check:
+        # What it held a moment ago has shaped this release, so a later answer is too late.
+        if error := self.holdings.unread.get(place.name):
+            raise error
         survey = self.destinations.surveys[place.name] = place.survey()
+        fix = "remove it here to keep that one, or release a new version."
+        if (github := self.destinations.github) is place and github and not github.is_public:
+            fix = "remove it here to keep that one, or delete the draft that a cut run left."
         conflicts = (
             f"{file.name} is published there with other bytes. A published name never "
-            "changes: use the dist/ that was published, or release a new version."
+            f"changes: {fix}"
             for file in place.files
             if self.destinations.action(file, place) == "conflict"
         )
@@ -101,7 +132,7 @@ class Preflight:
 
     def _check_losses(self, name: str, accepted: Sequence[str]) -> Check:
         problems, remarks = [], []
-        for old, new in self._release_pairs():
+        for old, new in self._release_pairs(accepted):
             since = f"{old[0].wheel.name} {old[0].wheel.release}"
             remarks.append(f"Compared with {since}.")
             for loss, where in find_losses(old, new).items():
@@ -114,18 +145,40 @@ class Preflight:
                     )
         return self.destinations.verdict(name, problems, remarks or ["This is the first release."])
 
-    def _release_pairs(self) -> Iterator[tuple[list[Entry], list[Entry]]]:
-        """The previous wheels and the new ones, as the users of each destination see them."""
+    def _release_pairs(self, accepted: Sequence[str]) -> Iterator[tuple[list[Entry], list[Entry]]]:
+        """The previous release's wheels and all of this one's, as the users of each destination see them."""
         release, surveys = self.release, self.destinations.surveys
         known: dict[str, Entry] = {}
         # The index first: its catalog saves the others from downloading.
         for place in reversed([place for place in self.destinations if place.name in surveys]):
             sent = [release.entries[file.name] for file in place.files if file in release.wheels]
+            others = surveys[place.name].other_files
             for package, version in release.packages.items():
-                files = previous_release(surveys[place.name].other_files, package, version)
+                files = previous_release(others, package, version)
                 known |= {file: place.read_wheel(file) for file in files if file not in known}
-                if old := [known[file] for file in files]:
-                    yield old, [entry for entry in sent if entry.wheel.name == package]
+                if not (old := [known[file] for file in files]):
+                    continue
+                new = [entry for entry in sent if entry.wheel.name == package]
+                published = _wheels_of(others, package).get(version, [])
+                new += [known[file] for file in published if file in known]
+                # A published wheel that no catalog describes is read only while it could matter.
+                for file in (file for file in published if file not in known):
+                    if all(is_accepted(loss, accepted) for loss in find_losses(old, new)):
+                        break
+                    known[file] = place.read_wheel(file)
+                    new.append(known[file])
+                yield old, new
+
+
+def _copy_problems(release: Release) -> Iterator[str]:
+    """The gate's errors, but for those of the source, which had its own turn."""
+    sources = {file.name: file for file in release.wheels}
+    for copy in release.copies:
+        if errors := judged(release, copy).errors:
+            source = sources.get(read_auto_entry(copy).source)
+            inherited = {error.code for error in judged(release, source).errors} if source else ()
+            for error in (error for error in errors if error.code not in inherited):
+                yield f"{copy.name}: {error} To go without copies, set `auto: false` under 'index'."
 
 
 def _attempt(name: str, check: Callable[[str, Any], Check], subject: object) -> Check:
@@ -152,12 +205,18 @@ def _insisted_on(check: Check) -> Check:
 
 def previous_release(files: Iterable[str], package: str, version: Version) -> list[str]:
     """The wheels of the last release before `version`. Pre-releases count if there is no other."""
+    releases = _wheels_of(files, package)
+    earlier = (release for release in releases if release < version and not is_nightly(release))
+    last = max(earlier, key=lambda release: (not release.is_prerelease, release), default=None)
+    return releases[last] if last else []
+
+
+def _wheels_of(files: Iterable[str], package: str) -> dict[Version, list[str]]:
     releases: dict[Version, list[str]] = {}
     for file, wheel in wheels_among(files).items():
-        if wheel.name == package and wheel.release < version and not wheel.is_auto:
+        if wheel.name == package and not wheel.is_auto:
             releases.setdefault(wheel.release, []).append(file)
-    last = max(releases, key=lambda release: (not release.is_prerelease, release), default=None)
-    return releases[last] if last else []
+    return releases
 
 
 def find_losses(old: Sequence[Entry], new: Sequence[Entry]) -> dict[Loss, str]:

@@ -5,33 +5,52 @@ import tarfile
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
+from email.utils import parseaddr
 
 from packaging.metadata import RawMetadata, parse_email
-from packaging.utils import canonicalize_name, canonicalize_version
 from pypi_simple import DistributionPackage
 
 from wheelmill._base.errors import suggest
+from wheelmill._base.units import format_size
+from wheelmill._release.model import release_of
+from wheelmill._targets.label import wheels_among
 from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.pack import read_metadata
 
-_OPEN_FOR = timedelta(days=14)
+OPEN_FOR = timedelta(days=14)
+_MAX_RATIO, _RATIO_COUNTS_FROM = 50, 64 * 2**20  # of a wheel's unpacked size to its own
+_WEB_ADDRESS = re.compile(
+    r"https?:(//([^/?#]*@)?(\[[^/]+\]|[\w.~%!$&'()*+,;=-]*)(:\d*)?([/?#].*)?|(?!//).*)",
+    re.ASCII | re.IGNORECASE | re.DOTALL,
+)
+_MAIL_ADDRESS = re.compile(r"[^@\s]+@([\w-]+\.)+(?P<top>[\w-]*[^\W\d_])")
+_RESERVED_DOMAINS = ("arpa", "invalid", "local", "localhost", "onion", "test")
 _MAX_SUMMARY = 512
 _MAX_URL_LABEL = 32
-_PLATFORM = re.compile(r"any|win32|linux_armv[67]l|(win|manylinux\d*|musllinux|macosx)_.+")
+_PLATFORM = re.compile(r"any|win32|linux_armv[67]l|(win|manylinux\d*|musllinux|macosx|ios|android|pyemscripten)_.+")
 _BEFORE_LICENSE_FILES = ("1.0", "1.1", "1.2", "2.0", "2.1", "2.2", "2.3")
+
+
+def name_refusals(name: str) -> list[str]:
+    if not (wheel := wheels_among([name]).get(name)):
+        return []
+    refusals = [
+        f"{name} has the tag {platform}, which PyPI refuses. Repair the wheel."
+        for platform in sorted({tag.platform for tag in wheel.tags})
+        if not _PLATFORM.fullmatch(platform)
+    ]
+    if wheel.version.local:
+        refusals.append(
+            f"{name} has a local version, which PyPI refuses. Remove `files: all`, "
+            "or set `rules: none` if this repository takes them."
+        )
+    return refusals
 
 
 def wheel_refusals(file: DistFile, is_private: bool) -> Iterator[str]:
     """`is_private`: the server only follows PyPI's rules, so `Private ::` is in order."""
     distribution = file.distribution
-    if distribution.version.local:
-        yield (
-            f"{file.name} has a local version, which PyPI refuses. Remove `files: all`, "
-            "or set `rules: none` if this repository takes them."
-        )
-    for platform in sorted({tag.platform for tag in distribution.tags}):
-        if not _PLATFORM.fullmatch(platform):
-            yield f"{file.name} has the tag {platform}, which PyPI refuses. Repair the wheel."
+    yield from name_refusals(file.name)
     for requirement in distribution.requirements.all:
         if requirement.url:
             yield (
@@ -41,6 +60,13 @@ def wheel_refusals(file: DistFile, is_private: bool) -> Iterator[str]:
     fields, _ = parse_email(read_metadata(file.path))
     with zipfile.ZipFile(file.path) as archive:
         members = archive.namelist()
+        unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > max(_RATIO_COUNTS_FROM, _MAX_RATIO * file.size):
+        yield (
+            f"{file.name} unpacks to {format_size(unpacked)}, over {_MAX_RATIO} times its size, "
+            "which PyPI refuses. If it is sliced, that leaves zeros: set `slice = false`, or make "
+            "the all-GPU wheel the default."
+        )
     yield from _metadata_refusals(fields, is_private)
     yield from _missing_licenses(file, fields, f"{distribution.dist_info}/licenses", members)
 
@@ -76,6 +102,20 @@ def _metadata_refusals(fields: RawMetadata, is_private: bool) -> Iterator[str]:
                 f"{package} names a link '{label}', and PyPI stops at {_MAX_URL_LABEL} "
                 "characters. Shorten it."
             )
+    links = [fields.get("home_page"), fields.get("download_url")]
+    for link in [*filter(None, links), *fields.get("project_urls", {}).values()]:
+        if not _WEB_ADDRESS.fullmatch(link):
+            yield (
+                f"{package} links to '{link}', which PyPI refuses. "
+                "Give a whole address that starts with https://, or remove it."
+            )
+    for text in filter(None, (fields.get("author_email"), fields.get("maintainer_email"))):
+        found = _MAIL_ADDRESS.fullmatch(address := parseaddr(text)[1])
+        if address and (not found or found["top"].lower() in _RESERVED_DOMAINS):
+            yield (
+                f"{package} gives the e-mail address '{address}', which PyPI refuses. "
+                "Correct it, or remove it."
+            )
 
 
 def _classifier_fix(classifier: str, is_private: bool) -> str | None:
@@ -106,28 +146,20 @@ def _missing_licenses(
             )
 
 
-def closed_releases(
-    new: Iterable[DistFile], listed: Iterable[DistributionPackage]
-) -> Iterator[str]:
+def closed_since(name: str, listed: Iterable[DistributionPackage]) -> datetime | None:
     """PyPI takes no further file for a version whose first one is older than 14 days."""
-    opened: dict[tuple[str, str], datetime] = {}
-    for link in listed:
-        if link.upload_time:
-            key, time = _release_of(link.filename), link.upload_time.astimezone(UTC)
-            opened[key] = min(time, opened.get(key, time))
+    same = (link for link in listed if release_of(link.filename) == release_of(name))
+    times = (link.upload_time.astimezone(UTC) for link in same if link.upload_time)
+    since = min(times, default=None)
+    return since if since and datetime.now(UTC) - since > OPEN_FOR else None
+
+
+def closed_releases(
+    new: Iterable[DistFile], listed: Collection[DistributionPackage]
+) -> Iterator[str]:
     for file in new:
-        since = opened.get(_release_of(file.name))
-        if since and datetime.now(UTC) - since > _OPEN_FOR:
+        if since := closed_since(file.name, listed):
             yield (
                 f"{file.name} would join a version that was first uploaded on {since:%Y-%m-%d}, "
-                f"and PyPI takes no new files after {_OPEN_FOR.days} days. Release a new version."
+                f"and PyPI takes no new files after {OPEN_FOR.days} days. Release a new version."
             )
-
-
-def _release_of(file: str) -> tuple[str, str]:
-    if file.endswith(".whl"):
-        name, _, rest = file.partition("-")
-        version = rest.partition("-")[0]
-    else:
-        name, _, version = re.sub(r"\.(tar\.gz|zip)$", "", file).rpartition("-")
-    return canonicalize_name(name), canonicalize_version(version)

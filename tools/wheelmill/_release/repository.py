@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,7 @@ from wheelmill._release.contents import ATTESTATION_SUFFIX
 from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._release.simple import Links, LoginNeededError, is_same_server, read_links
 from wheelmill._targets.hosting import PYPI_MAX_SIZE
+from wheelmill._targets.label import wheels_among
 from wheelmill._wheel.evidence import DistFile
 
 _UPLOAD_ADDRESSES = {"pypi": DEFAULT_REPOSITORY, "testpypi": TEST_REPOSITORY}
@@ -47,7 +48,10 @@ class Repository:
     name = "repository"
     lists_oldest_first = False
 
-    def __init__(self, section: RepositorySection, release: Release) -> None:
+    def __init__(
+        self, section: RepositorySection, release: Release, earlier: "Repository | None" = None
+    ) -> None:
+        """`earlier` has read what the repository holds."""
         self._section, self._release = section, release
         self.address = _UPLOAD_ADDRESSES.get(section.url, section.url)
         pypi_site = _SITES.get(as_folder(self.address))
@@ -55,12 +59,42 @@ class Repository:
         self._simple = as_folder(section.simple or f"{pypi_site or as_folder(self.address)}simple")
         self._has_pypi_rules = self._is_pypi or section.rules == "pypi"
         self.holds_every_wheel = section.files == "all"
-        self._reader: http.Login | None = None
-        self._links: Links = {}
-        labelled = {name for name, variant in release.variants.items() if variant.kind == "cuda"}
-        self.files = tuple(
-            f for f in release.files if section.files == "all" or f.name not in labelled
-        )
+        self._reader: http.Login | None = earlier._reader if earlier else None
+        self._links: Links = earlier._links if earlier else {}
+        self.files = tuple(f for f in release.files if self.takes(f.name) and not self._keeps(f))
+
+    def takes(self, name: str) -> bool:
+        return self._is_for_it(name) and not self._why_left_out(name)
+
+    def leaves_out(self, name: str) -> str | None:
+        """Why a file that is meant for it does not go there."""
+        return self._why_left_out(name) if self._is_for_it(name) else None
+
+    def _is_for_it(self, name: str) -> bool:
+        if not (wheel := wheels_among([name]).get(name)):
+            return True
+        return not wheel.is_auto and (self.holds_every_wheel or not wheel.version.local)
+
+    def _why_left_out(self, name: str) -> str | None:
+        """Of a file that the other destinations can serve, where it would stop a new release."""
+        if not self._has_pypi_rules or name in self._links:
+            return None
+        if name not in self._release.planned and pypi_rules.name_refusals(name):
+            return "PyPI refuses its label or its platform tag"
+        if self._release.ref and pypi_rules.closed_since(name, self._links.values()):
+            return f"PyPI takes no new file of a version after {pypi_rules.OPEN_FOR.days} days"
+        return None
+
+    def _keeps(self, file: DistFile) -> bool:
+        """Its own copy of what other tools published, which may differ from the one fetched."""
+        if file.name not in self._release.fetched or file.name not in self._links:
+            return False
+        return not (file.name in self._release.entries and file.facts.record)
+
+    def holdings(self) -> Mapping[str, str | None]:
+        self._links = self._read_project_pages()
+        hashes = {name: link.digests.get("sha256", "") for name, link in self._links.items()}
+        return {name: sha256.lower() or None for name, sha256 in hashes.items()}
 
     def broken_rules(self) -> Iterator[str]:
         limit = self._section.max_size or (PYPI_MAX_SIZE if self._has_pypi_rules else None)
@@ -73,7 +107,7 @@ class Repository:
                 )
             if self._has_pypi_rules and file.name in self._release.entries:
                 yield from pypi_rules.wheel_refusals(file, is_private=not self._is_pypi)
-            elif self._has_pypi_rules and file.name not in self._release.variants:
+            elif self._has_pypi_rules and file.path.suffix != ".whl":
                 yield from pypi_rules.sdist_refusals(file, is_private=not self._is_pypi)
 
     def survey(self) -> Survey:
@@ -89,7 +123,13 @@ class Repository:
         new = [file for file in self.files if file.name not in published]
         late = pypi_rules.closed_releases(new, self._links.values()) if self._has_pypi_rules else ()
         whole = {name: sha256 for name, sha256 in published.items() if name not in cut}
-        return Survey(whole, tuple(others), problems=(*map(_advice_on_cut_upload, cut), *late))
+        remarks = (
+            f"{file.name} is not sent there: {reason}."
+            for file in self._release.files
+            if (reason := self.leaves_out(file.name))
+        )
+        problems = (*map(_advice_on_cut_upload, cut), *late)
+        return Survey(whole, tuple(others), problems, remarks=tuple(remarks))
 
     def read_wheel(self, name: str) -> Entry:
         with fetched(self, name) as wheel:
