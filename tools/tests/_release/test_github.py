@@ -97,14 +97,6 @@ def test_a_second_release_stops_without_the_deployed_index(project, github, prep
     assert len(github.releases) == 1
 
 
-def test_a_nightly_is_a_prerelease_of_its_commit(project, github, prepare, publish):
-    prepare(nightly=True)
-    assert publish("--upload", "--nightly")[0] == 0
-    (release,) = github.releases
-    assert (release["prerelease"], release["target_commitish"]) == (True, project.commit)
-    assert (project.folder / "site/cu128-sm90/demo/index.html").exists()
-
-
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [

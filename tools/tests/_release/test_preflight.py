@@ -11,6 +11,7 @@ from helpers.projects import commit_all, git, replace_in
 from helpers.releases import DEFAULT, SDIST, SM80, SM90
 from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
+from wheelmill._index import auto
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._release.contents import (
@@ -22,6 +23,7 @@ from wheelmill._release.contents import (
 )
 from wheelmill._release.destinations import open_destinations
 from wheelmill._targets.gpus import parse_targets
+from wheelmill._targets.label import Label
 from wheelmill._wheel.evidence import Evidence, save_evidence
 
 
@@ -31,7 +33,7 @@ def read(project):
 
 def problems(project):
     release, demands = read(project), project.plan.matrix.spec.release.gpu_evidence
-    found = [*file_problems(release), *commit_problems(release)]
+    found = [*file_problems(release, release.planned), *commit_problems(release)]
     return "\n".join([*found, *evidence_problems(release, demands)])
 
 
@@ -199,6 +201,43 @@ def test_the_rules_of_pypi_and_github(project, tmp_path):
     assert on_pypi.count("has a local version") == 3
     assert f"{DEFAULT} requires helper by its address" in on_pypi
     assert [rule.split()[0] for rule in places.github.broken_rules()] == [SM80]
+
+
+def test_a_wheel_must_be_imported_on_each_torch_that_it_is_for(project):
+    record = {"toolchain": {"torch": "2.9.0"}, "later_torches": ("2.9.1",)}
+    project.prepare().rebuild(SM80, record=record | {"label": Label("cu128.sm80.torch2.9")})
+
+    def untried():
+        return [p for p in evidence_problems(read(project), ()) if "never imported" in p]
+
+    add_result(project.dist, SM80, "imported", "passed", torch="2.9.0+cu128")
+    assert ["torch 2.9.1," in problem for problem in untried()] == [True]
+    add_result(project.dist, SM80, "imported", "passed", torch="2.9.1")
+    assert not untried()
+
+
+def test_a_dry_run_lists_what_to_attest_and_the_upload_keeps_to_it(project, publish):
+    project.prepare()
+    subjects, site = project.dist / ".subjects.sha256", project.folder / "site"
+    assert publish()[0] == 0
+    project.rebuild(SM80, summary="Rebuilt")
+    code, report = publish("--upload", "--json")
+    assert (code, outcomes(report)["dry run"], site.exists()) == (1, "failed", False)
+
+    assert publish()[0] == 0
+    lines = subjects.read_text().splitlines()
+    assert publish("--upload")[0] == 0
+    assert sorted(lines) == sorted(f"{sha256_file(p)}  {p.name}" for p in site.rglob("*.whl"))
+    assert publish()[0] == 0
+    assert not subjects.exists()
+
+
+def test_a_copy_that_fails_the_gate_stops_the_release(project, publish, monkeypatch):
+    project.prepare()
+    monkeypatch.setattr(auto, "with_fields", lambda content, **fields: content)
+    code, report = publish("--json")
+    assert (code, outcomes(report)["auto copies"]) == (1, "failed")
+    assert not (project.dist / ".subjects.sha256").exists()
 
 
 def test_a_nightly_passes_the_repository_by(project, tmp_path):

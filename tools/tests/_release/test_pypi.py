@@ -1,15 +1,15 @@
 """PyPI's refusals come in the preflight, and its caches are waited for."""
 
+import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from helpers.releases import DEFAULT, SDIST, metadata
+from helpers.releases import DEFAULT, PURE, SDIST, metadata
 from wheelmill._base.calls import Reporter
 from wheelmill._release.contents import read_release
 from wheelmill._release.destinations import open_destinations
 
-PURE = "demo-1.0-py3-none-any.whl"
 LICENSED = {"format": "2.4", "headers": ["License-File: LICENSE"]}
 
 
@@ -33,6 +33,14 @@ def broken_rules(project):
         ({"headers": ["Classifier: Natural Language :: Ukranian"]}, "Use 'Natural Language :: Ukr"),
         ({"headers": ["Classifier: Private :: Do Not Upload"]}, "meant to be public"),
         ({"headers": [f"Project-URL: {'x' * 33}, https://example.invalid"]}, "stops at 32"),
+        ({"headers": ["Project-URL: Code, HTTPS://example.org:8443/a b?c#d"]}, None),
+        ({"headers": ["Project-URL: Code, git@example.org:a/b.git"]}, "links to 'git@"),
+        ({"headers": ["Project-URL: Mail, mailto:a@example.org"]}, "links to 'mailto:"),
+        ({"headers": ["Home-page: www.example.org"]}, "links to 'www."),
+        ({"headers": ["Download-URL: https://example.org:port/"]}, "links to 'https:"),
+        ({"headers": ["Author-email: A B <a+b@mail.example.org>"]}, None),
+        ({"headers": ["Author-email: a@example"]}, "e-mail address 'a@example'"),
+        ({"headers": ["Maintainer-email: a@host.local"]}, "e-mail address 'a@host.local'"),
         (LICENSED, "names the License-File LICENSE but lacks demo-1.0"),
         (LICENSED | {"format": "2.1"}, None),
     ],
@@ -44,6 +52,16 @@ def test_metadata_that_pypi_refuses_is_found_first(project, pypi, file, fields, 
     else:
         project.rebuild(file, **fields)
     assert [complaint in rule for rule in broken_rules(project)] == ([True] if complaint else [])
+
+
+@pytest.mark.parametrize(
+    ("zeros", "noise", "is_refused"), [(63, 0, False), (65, 0, True), (65, 2, False)]
+)
+def test_a_large_wheel_may_not_unpack_to_50_times_its_size(project, pypi, zeros, noise, is_refused):
+    project.prepare(f"{{repository: '{pypi.url}'}}")
+    content = bytes(zeros * 2**20) + os.urandom(noise * 2**20)
+    project.rebuild(PURE, extra={"demo/table": content})
+    assert ["over 50 times" in rule for rule in broken_rules(project)] == [True] * is_refused
 
 
 def test_a_packed_license_and_a_private_servers_classifier_pass(project, serve):

@@ -32,6 +32,9 @@ class FakeGithub:
         self.download_delay = 0  # from going public until a file is served
         self.limited_from = self.limited_until = None  # a request's path; a time
         self.limit_kind = "primary"
+        self.is_immutable, self.burnt_tags = False, set()  # an immutable release's tag stays taken
+        self.may_write, self.may_read_pages = True, True  # the token's permissions
+        self.downloads = []
         self.pages_folder, self._deployed = None, set()
         self._clock = clock
         self._ids = itertools.count(1)
@@ -40,6 +43,13 @@ class FakeGithub:
         release = next(release for release in self.releases if release["tag_name"] == tag)
         complete = (asset for asset in self.assets if asset["state"] == "uploaded")
         return {asset["name"]: asset["data"] for asset in complete if asset["release"] is release}
+
+    def add_release(self, tag, files):
+        """As another tool would have made it."""
+        self.releases.append(release := {"id": next(self._ids), "tag_name": tag, "draft": False})
+        for name, data in files.items():
+            asset = {"id": next(self._ids), "name": name, "release": release, "data": data}
+            self.assets.append(asset | {"state": "uploaded"})
 
     def deploy_pages(self, site, commit, ref_type):
         """A tag's deployment of a deployed commit succeeds, unserved (actions/deploy-pages#383)."""
@@ -72,6 +82,7 @@ class FakeGithub:
         path = unquote(address.path).removeprefix(f"/api/v3/repos/{SLUG}")
         if match := re.fullmatch(r"/download/([^/]+)/(.+)", path):
             is_public = any(r["tag_name"] == match[1] and self._is_served(r) for r in self.releases)
+            self.downloads.append(match[2])
             data = self.files(match[1]).get(match[2]) if is_public else None
             return (200, data) if data else (404, {"message": "Not Found"})
         if request.headers.get("Authorization", "").split()[-1:] != [TOKEN]:
@@ -79,13 +90,17 @@ class FakeGithub:
         if refusal := self._rate_limit(request):
             return refusal
         if request.command != "GET":
+            if not self.may_write:
+                return 403, {"message": "Resource not accessible by integration"}
             self.writes.append(f"{request.command} {path}")
         number = int(match[0]) if (match := re.search(r"(?<=/)\d+(?=/|$)", path)) else None
         release = next((release for release in self.releases if release["id"] == number), None)
         asset = next((asset for asset in self.assets if asset["id"] == number), None)
         match request.command, path.strip("/").split("/"):
             case "GET", [""]:
-                return 200, {"private": self.private}
+                return 200, {"private": self.private, "has_pages": bool(self.pages_url)}
+            case "GET", ["pages"] if not self.may_read_pages:
+                return 403, {"message": "Resource not accessible by integration"}
             case "GET", ["pages"] if self.pages_url:
                 return 200, {"html_url": self.pages_url}
             case "GET", ["commits", *ref] if "/".join(ref) in self.refs:
@@ -93,7 +108,9 @@ class FakeGithub:
             case "GET", ["commits", *_]:
                 return 422, {"message": "No commit found"}
             case "GET", ["releases"]:
-                return 200, [self._show(release) for release in self.releases]
+                return 200, [
+                    self._show(r) for r in self.releases if self.may_write or not r["draft"]
+                ]
             case "POST", ["releases"]:
                 fields = json.loads(request.body())
                 if "target_commitish" in fields and self.has_other_workflows:  # cli/cli#9514
@@ -101,10 +118,18 @@ class FakeGithub:
                 self.releases.append(fields | {"id": next(self._ids)})
                 return 201, self._show(self.releases[-1])
             case "PATCH", ["releases", _]:
-                release.update(json.loads(request.body()), public_at=self._clock.now)
-                return 200, self._show(release)
+                return self._make_public(release, json.loads(request.body()))
+            case "DELETE", ["releases", _]:
+                self.releases.remove(release)
+                self.assets = [asset for asset in self.assets if asset["release"] is not release]
+                return 204, b""
+            case "DELETE", ["git", "refs", *ref] if self.refs.pop("/".join(ref), None):
+                return 204, b""
             case "GET", ["releases", "assets", _]:
+                self.downloads.append(asset["name"])
                 return 200, asset["data"]
+            case "DELETE", ["releases", "assets", _] if asset["release"].get("immutable"):
+                return 422, {"message": "Cannot delete asset from an immutable release"}
             case "DELETE", ["releases", "assets", _]:
                 self.assets.remove(asset)
                 return 204, b""
@@ -117,8 +142,20 @@ class FakeGithub:
                 return 204, b""
         return 404, {"message": "Not Found"}
 
+    def _make_public(self, release, fields):
+        if fields["tag_name"] in self.burnt_tags:
+            return 422, {"message": "tag_name was used by an immutable release"}
+        release.update(fields, public_at=self._clock.now, immutable=self.is_immutable)
+        if self.is_immutable:
+            self.burnt_tags.add(release["tag_name"])
+        if "target_commitish" in release:
+            self.refs.setdefault(f"tags/{release['tag_name']}", release["target_commitish"])
+        return 200, self._show(release)
+
     def _receive(self, request, release, name):
         data = request.body()
+        if release.get("immutable"):
+            return 422, {"message": "Cannot upload assets to an immutable release"}
         if any(asset["name"] == name and asset["release"] is release for asset in self.assets):
             return 422, {"message": "already_exists"}
         asset = {"id": next(self._ids), "name": name, "release": release, "state": "starter"}

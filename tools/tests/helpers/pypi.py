@@ -5,6 +5,7 @@ import json
 from datetime import UTC, datetime
 from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler
+from urllib.parse import unquote
 
 import pytest
 
@@ -16,6 +17,7 @@ _JSON = "application/vnd.pypi.simple.v1+json"
 
 class FakePypi:
     def __init__(self, clock):
+        self.refused = lambda name: False
         self.url, self.stale_for, self.files, self._clock = None, 0, {}, clock
 
     def add(self, name, data, time=None):
@@ -40,7 +42,7 @@ def _handler_for(pypi):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             if self.path.startswith("/packages/"):
-                self.answer(200, pypi.files[self.path.removeprefix("/packages/")]["data"])
+                self.answer(200, pypi.files[unquote(self.path).removeprefix("/packages/")]["data"])
             elif _JSON not in self.headers["Accept"]:
                 self.answer(406)
             elif (page := pypi.page())["files"]:
@@ -54,6 +56,8 @@ def _handler_for(pypi):
             file = next((part for part in form.walk() if part.get_filename()), None)
             if not file:
                 self.answer(400)
+            elif pypi.refused(file.get_filename()):
+                self.answer(400, reason="Not now")
             elif file.get_filename() in pypi.files:
                 self.answer(400, reason="File already exists")
             else:

@@ -8,10 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers.projects import commit_all, git
+import wheelmill
+from helpers.projects import git
 from helpers.wheelcraft import LIBRARY, LINUX, make_wheel
 from wheelmill._base import http
+from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
+from wheelmill._build.project import open_matrix
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._targets.gpus import format_targets
@@ -22,6 +25,9 @@ ALL_GPUS = "8.0;9.0+PTX"
 SM80 = f"demo-1.0+cu128.sm80-{LINUX}.whl"
 SM90 = f"demo-1.0+cu128.sm90-{LINUX}.whl"
 DEFAULT = f"demo-1.0-{LINUX}.whl"
+GROUPS = "{sm80: 8.0, sm90: 9.0}"
+MAC = "py3-none-macosx_14_0_arm64"
+PURE = "demo-1.0-py3-none-any.whl"
 SDIST = "demo-1.0.tar.gz"
 _PYPROJECT = """
 [project]
@@ -33,7 +39,7 @@ pure-env = {{}}
 """
 _MATRIX = """
 packages: [.]
-cuda: 12.8
+cuda: {cuda}
 gpus: {gpus}
 default: {{cuda: 12.8}}
 release: {release}
@@ -103,25 +109,53 @@ class Project:
         self.folder, self.dist, self.wheels = folder, folder / "dist", wheels
         self.matrix = folder / "matrix.yaml"
         folder.mkdir()
-        (folder / ".gitignore").write_text("/dist/\n/site/\n")
+        (folder / ".gitignore").write_text("/dist/\n/site/\n/wheelhouse/\n")
+        self._time = 1_800_000_000
         git(folder, "init")
 
-    def prepare(
-        self, release="{index: site}", version="1.0", gpus="{sm80: 8.0, sm90: 9.0}", nightly=False
-    ):
+    def prepare(self, release="{index: site}", version="1.0", gpus=GROUPS, nightly=False):
         """Commit and tag a version, and leave in dist/ what a build and a test would."""
-        (self.folder / "pyproject.toml").write_text(_PYPROJECT.format(version=version))
-        self.matrix.write_text(_MATRIX.format(gpus=gpus, release=release))
-        commit_all(self.folder)
+        self.commit_version(release, version, gpus)
         if not nightly:
             git(self.folder, "tag", "--force", f"v{version}")
-        self.commit = git(self.folder, "rev-parse", "HEAD").strip()
         self.plan = make_plan(load_matrix(self.matrix), nightly=nightly)
+        return self.build([*(variant.wheel for variant in self.plan.variants), *self.plan.sdists])
+
+    def commit_version(self, release, version, gpus=GROUPS, cuda="12.8"):
+        """Each commit is a minute after the last, since a nightly's number is its commit's time."""
+        (self.folder / "pyproject.toml").write_text(_PYPROJECT.format(version=version))
+        self.matrix.write_text(_MATRIX.format(gpus=gpus, release=release, cuda=cuda))
+        self._time += 60
+        git(self.folder, "add", "--all")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GIT_COMMITTER_DATE", f"{self._time} +0000")
+            git(self.folder, "commit", "--allow-empty", "--message", "Sample")
+        self.commit = git(self.folder, "rev-parse", "HEAD").strip()
+
+    def build_missing(self, ref=None, nightly=False):
+        """As on a fresh runner. Gives the names of what `plan --missing` lists."""
+        missing = wheelmill.Project.open(self.matrix, ref=ref).plan(missing=True, nightly=nightly)
+        self.plan = open_matrix(self.matrix, Reporter(), ref=ref).plan(nightly=nightly)
+        self.commit = git(self.folder, "rev-parse", ref or "HEAD").strip()
+        self.build(names := [*(variant.wheel for variant in missing.variants), *missing.sdists])
+        return names
+
+    def build(self, names):
         shutil.rmtree(self.dist, ignore_errors=True)
-        for variant in self.plan.variants:
-            self.rebuild(variant.wheel)
-        self.make_sdist(self.plan.variants[0].version)
+        for name in names:
+            if name.endswith(".whl"):
+                self.rebuild(name)
+            else:
+                self.make_sdist(self.plan.variants[0].version)
         return self
+
+    def add_extra(self, version="1.0", tag=MAC, folder="wheelhouse", **options):
+        """A wheel as another tool would make it, with no record."""
+        files = {
+            f"demo-{version}.dist-info/METADATA": metadata(version),
+            **options.pop("files", {}),
+        }
+        return make_wheel(self.folder / folder, files, version=version, tag=tag, **options)
 
     def rebuild(self, name, *, tested=True, record=None, **options):
         variant = next(variant for variant in self.plan.variants if variant.wheel == name)
@@ -135,6 +169,7 @@ class Project:
 
     def make_sdist(self, version, extra=None):
         path = self.dist / f"demo-{version}.tar.gz"
+        self.dist.mkdir(exist_ok=True)
         with tarfile.open(path, "w:gz") as archive:
             members = {"PKG-INFO": metadata(version), "pyproject.toml": "", **(extra or {})}
             for name, text in members.items():

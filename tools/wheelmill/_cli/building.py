@@ -77,7 +77,9 @@ def build(parser: argparse.ArgumentParser) -> None:
 
 def _build(args: argparse.Namespace) -> wheelmill.Result:
     project, choice = open_chosen(args)
-    result = project.build(**choice, **given(args, "nightly missing for_release engine clean output"))
+    result = project.build(
+        **choice, **given(args, "nightly missing for_release engine clean output")
+    )
     for finding in (finding for wheel in result.wheels for finding in wheel.findings):
         print(f"{finding.severity}: {finding.wheel}: {finding}", file=sys.stderr)
     _print_errors(result.wheels)

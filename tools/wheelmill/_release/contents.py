@@ -53,10 +53,7 @@ def planned_release(plan: Plan, dist: Path) -> Release:
         )
     version = section.version or Version(versions[0])
     variants = {v.wheel: v for v in sorted(plan.variants, key=lambda v: v.kind == PURE)}
-    nightly, ref = plan.variants[0].nightly, plan.ref and plan.ref.removeprefix("refs/tags/")
-    if nightly and ref:
-        message = "A nightly is made from the checkout, not from a tag. Drop --ref or --nightly."
-        raise InputError("bad-usage", message)
+    nightly, ref = plan.variants[0].nightly, plan.ref
     tag = NIGHTLY_TAG if nightly else ref or section.tag.format(version=version)
     tagged = None if nightly else _commit_of(plan.matrix.root, f"refs/tags/{tag}")
     if ref and not tagged:

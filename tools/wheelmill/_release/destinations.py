@@ -63,7 +63,6 @@ class Destinations:
     def upload(self, reporter: Reporter) -> None:
         """A draft can be undone, so it goes first. The index sends users to the rest: last."""
         github, repository, index = self.github, self.repository, self.index
-        linked = [entry.file for entry in index.earlier] if index else []
         if index and not self.index_waits:
             index.gather_earlier_files()
         if github:
@@ -78,7 +77,9 @@ class Destinations:
                 addresses = github.download_addresses(reporter)
             index.write(addresses, reporter)
         if isinstance(github, GithubNightly):
-            github.remove_expired(self.nightlies_kept, linked, reporter)
+            github.remove_expired(
+                self.nightlies_kept, index.linked_names if index else (), reporter
+            )
 
 
 def open_destinations(
@@ -95,7 +96,9 @@ def open_destinations(
         message = "The repository gets no nightlies. Set `nightly: true` there to send them."
         reporter.note_once(message, message)
     elif section.repository:
-        repository = Repository(section.repository, release, earlier.repository if earlier else None)
+        repository = Repository(
+            section.repository, release, earlier.repository if earlier else None
+        )
     feeds_index = bool(section.index and section.index.files == "github")
     root, files, copies = matrix.document.path.parent, release.files, release.copies
     # These go first, since they also mark a wheel with no record as one that is for the index.

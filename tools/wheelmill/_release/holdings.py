@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError, WheelmillError, listing
@@ -13,7 +14,7 @@ from wheelmill._plan.variant import Variant
 from wheelmill._release.contents import planned_release
 from wheelmill._release.destinations import Destinations, open_destinations
 from wheelmill._release.github import NoPagesError
-from wheelmill._release.model import Check, Release
+from wheelmill._release.model import Check, Destination, Release, Store
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._targets.gpus import best_code, format_targets
 from wheelmill._targets.label import wheels_among
@@ -112,7 +113,8 @@ class Holdings:
     def _is_incomplete(self, name: str) -> bool:
         holders = [place for place, files in self.hashes.items() if name in files]
         # What an index took over from other tools was never meant for the other destinations.
-        if not holders or (name in self.listed and not self.listed[name].trials):
+        is_ours = name in self.listed and self.listed[name].trials
+        if not holders or (StaticIndex.name in holders and not is_ours):
             return False
         takers = (place for place in self.places.taking(name) if place in self.hashes)
         return any(place not in holders for place in takers)
@@ -142,11 +144,7 @@ def read_holdings(plan: Plan, release: Release, reporter: Reporter) -> Holdings:
     for place in holdings.places:
         try:
             with reporter.step(f"Looking for this release in {place.address}"):
-                if isinstance(place, StaticIndex):
-                    holdings.listed.update((entry.file, entry) for entry in _listed_by(place))
-                    files = {entry.file: entry.sha256 for entry in holdings.listed.values()}
-                else:
-                    files = place.holdings()
+                files = _held_by(place, holdings.listed)
         except WheelmillError as error:
             holdings.unread[place.name] = error
         else:
@@ -154,14 +152,17 @@ def read_holdings(plan: Plan, release: Release, reporter: Reporter) -> Holdings:
     return holdings
 
 
-def _listed_by(index: StaticIndex) -> tuple[Entry, ...]:
-    """Whether a release may start a new index is for its own checks to say."""
-    index.may_be_new = lambda: True
+def _held_by(place: Destination, listed: dict[str, Entry]) -> Mapping[str, str | None]:
+    """An index also adds its catalog's entries to `listed`."""
+    if not isinstance(place, StaticIndex):
+        return cast(Store, place).holdings()
+    place.may_be_new = lambda: True  # whether it may is for the release's own checks to say
     try:
-        index.survey()
+        place.survey()
     except NoPagesError:
-        return ()
-    return index.earlier
+        return {}
+    listed.update((entry.file, entry) for entry in place.earlier)
+    return {**place.taken_over, **{entry.file: entry.sha256 for entry in place.earlier}}
 
 
 def missing_files(plan: Plan, dist: Path, reporter: Reporter) -> set[str]:

@@ -25,7 +25,7 @@ from wheelmill._release.contents import (
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.extras import check_extra_wheels, judged
 from wheelmill._release.holdings import Holdings
-from wheelmill._release.model import Check, Destination, Release, is_nightly
+from wheelmill._release.model import Check, Destination, Release, is_nightly, release_of
 from wheelmill._release.rehearsal import SUBJECTS_FILE, unrehearsed_files
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
@@ -82,9 +82,13 @@ class Preflight:
                 checks.append(_attempt("pages", _check_pages, index))
             if list(self.destinations) != [index] and not release.is_nightly:
                 with reporter.step("Comparing the index with the other destinations"):
-                    keep = partial(keep_unlisted, release, self.destinations, self.scratch, reporter)
+                    keep = partial(
+                        keep_unlisted, release, self.destinations, self.scratch, reporter
+                    )
                     checks.append(_attempt("earlier releases", keep, accepted))
-        if not release.is_nightly:
+        if release.is_nightly:
+            checks.append(self.destinations.verdict("version", list(self._later_releases()), ()))
+        else:
             with reporter.step("Comparing with the previous release"):
                 checks.append(_attempt("losses", self._check_losses, accepted))
         if upload and (release.dist / SUBJECTS_FILE).is_file():
@@ -104,6 +108,17 @@ class Preflight:
         for file in (*release.extras, *left_out):
             if not self.destinations.taking(file.name):
                 yield f"No destination takes {file.name}. Add 'github' or 'index' under 'release'."
+
+    def _later_releases(self) -> Iterator[str]:
+        """A nightly's number comes from the tags, and not every release has one."""
+        files = (file for s in self.destinations.surveys.values() for file in s.other_files)
+        for package, version in sorted(set(filter(None, map(release_of, files)))):
+            nightly = self.release.packages.get(package)
+            if nightly and nightly < version and not version.is_devrelease:
+                yield (
+                    f"{package} {version} is published, so installers would pass over the nightly "
+                    f"{nightly}. Tag that release, or raise the project's version."
+                )
 
     def _is_first_release(self, index: StaticIndex) -> bool:
         """As far as the other destinations show. With no other, only a local index can show it."""
@@ -146,7 +161,7 @@ class Preflight:
         return self.destinations.verdict(name, problems, remarks or ["This is the first release."])
 
     def _release_pairs(self, accepted: Sequence[str]) -> Iterator[tuple[list[Entry], list[Entry]]]:
-        """The previous release's wheels and all of this one's, as the users of each destination see them."""
+        """The previous release's wheels and all of this one's, as each destination has them."""
         release, surveys = self.release, self.destinations.surveys
         known: dict[str, Entry] = {}
         # The index first: its catalog saves the others from downloading.

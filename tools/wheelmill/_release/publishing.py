@@ -51,6 +51,7 @@ class Publication(Result):
     is_for_pages: bool = False  # GitHub Pages is to serve that folder
     next_steps: tuple[str, ...] = ()  # what is left to do after an upload
     extra_wheels: tuple[str, ...] = ()  # those of other tools, which wheelmill did not test
+    under: str = ""  # the folder of the served site that `site` is to become
 
 
 def publish_release(
@@ -100,7 +101,7 @@ def publish_release(
     remove_lists(dist)
     sent = replace(checked, uploaded=True, next_steps=tuple(_next_steps(destinations)))
     if (index := destinations.index) and not destinations.index_waits:
-        return replace(sent, site=index.folder, is_for_pages=index.is_on_pages)
+        return replace(sent, site=index.folder, is_for_pages=index.is_on_pages, under=index.under)
     return sent
 
 

@@ -27,7 +27,9 @@ _MAIL_ADDRESS = re.compile(r"[^@\s]+@([\w-]+\.)+(?P<top>[\w-]*[^\W\d_])")
 _RESERVED_DOMAINS = ("arpa", "invalid", "local", "localhost", "onion", "test")
 _MAX_SUMMARY = 512
 _MAX_URL_LABEL = 32
-_PLATFORM = re.compile(r"any|win32|linux_armv[67]l|(win|manylinux\d*|musllinux|macosx|ios|android|pyemscripten)_.+")
+_PLATFORM = re.compile(
+    r"any|win32|linux_armv[67]l|(win|manylinux\d*|musllinux|macosx|ios|android|pyemscripten)_.+"
+)
 _BEFORE_LICENSE_FILES = ("1.0", "1.1", "1.2", "2.0", "2.1", "2.2", "2.3")
 
 

@@ -9,7 +9,7 @@ from wheelmill._base.calls import Reporter
 from wheelmill._index.catalog import Entry
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.github import GithubRelease
-from wheelmill._release.model import Check, Release, Store, fetched, is_nightly
+from wheelmill._release.model import Check, Release, Store, fetched, is_nightly, release_of
 from wheelmill._targets.label import WheelName, wheels_among
 from wheelmill._wheel.evidence import DistFile
 
@@ -38,9 +38,9 @@ def keep_unlisted(
     """Add them to the index where a destination has them whole. Otherwise the check fails."""
     index, problems, remarks = destinations.index, [], []
     assert index
-    listed = index.earlier
-    seen = {*(f.name for f in (*release.files, *release.copies)), *(e.file for e in listed)}
-    indexed = {(entry.wheel.name, entry.wheel.release) for entry in listed}
+    listed, linked = index.earlier, [*(entry.file for entry in index.earlier), *index.taken_over]
+    seen = {*(f.name for f in (*release.files, *release.copies)), *linked}
+    indexed = set(map(release_of, linked))
     for store in _stores(destinations):
         files = destinations.surveys[store.name].other_files
         is_whole = store.holds_every_wheel and (store.name == "github" or not index.links_to_github)
