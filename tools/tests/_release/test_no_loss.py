@@ -12,8 +12,8 @@ import pytest
 
 from helpers.projects import git
 from wheelmill._base import http
-from wheelmill._index.catalog import read_catalog
-from wheelmill._release.model import is_nightly, release_of
+from wheelmill._index.catalog import is_nightly, read_catalog
+from wheelmill._release.model import release_of
 
 KEEP = 1
 STEPS = ["release", "release", "addition", "addition", "nightly", "nightly", "nightly", "yank"]

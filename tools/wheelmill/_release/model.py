@@ -16,7 +16,7 @@ from packaging.version import Version
 from wheelmill._base.git import Commit
 from wheelmill._index.catalog import Entry
 from wheelmill._plan.variant import Variant
-from wheelmill._targets.label import WheelName, expired_nightlies, wheels_among
+from wheelmill._targets.label import WheelName, wheels_among
 from wheelmill._targets.platform import Platform, tagged_libc
 from wheelmill._wheel.evidence import DistFile, Outcome
 
@@ -109,10 +109,6 @@ def release_of(file: str) -> tuple[str, Version] | None:
         if sdist := re.fullmatch(r"(.+)-(.+?)\.(tar\.gz|zip)", file):
             return canonicalize_name(sdist[1]), Version(sdist[2])
     return None
-
-
-def is_nightly(version: Version) -> bool:
-    return version in expired_nightlies([version, Version("9!0.dev" + "9" * 14)], keep=1)
 
 
 def _stands_for(wheel: WheelName, planned: WheelName) -> bool:

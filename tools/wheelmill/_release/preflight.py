@@ -12,7 +12,7 @@ from packaging.version import Version
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.http import UnreachableError
-from wheelmill._index.catalog import Entry, read_auto_entry
+from wheelmill._index.catalog import Entry, is_nightly, read_auto_entry
 from wheelmill._profile.changes import Loss, compare
 from wheelmill._project.release_section import ReleaseSection
 from wheelmill._release.contents import (
@@ -25,7 +25,7 @@ from wheelmill._release.contents import (
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.extras import check_extra_wheels, judged
 from wheelmill._release.holdings import Holdings
-from wheelmill._release.model import Check, Destination, Release, is_nightly, release_of
+from wheelmill._release.model import Check, Destination, Release, release_of
 from wheelmill._release.rehearsal import SUBJECTS_FILE, unrehearsed_files
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
