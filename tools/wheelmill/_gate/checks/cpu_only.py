@@ -26,8 +26,9 @@ def check(facts: Facts) -> Outcomes:
     if unread := [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]:
         yield Skipped("cuda-label", f"not read: {listing(unread, 1)}.")
     faults = [(lib.path, fault) for lib in facts.libraries if (fault := _fault_of(lib, facts))]
-    held = (code.path for code in (*facts.loose_code, *facts.triton) if not is_sample(code.path))
-    for path, fault in [*faults, *((path, "is device code") for path in held)]:
+    loose = [*(code.path for code in facts.loose_code), *(each.path for each in facts.triton)]
+    faults += ((path, "is device code") for path in loose if not is_sample(path))
+    for path, fault in faults:
         message = (
             f"{path} {fault}, but the wheel is labelled for the CPU, and its users have no CUDA. "
             f"{_BUILD_WITHOUT}"
