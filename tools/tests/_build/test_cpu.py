@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers.building import PAIR, WITH_TORCH, append, requirements, scripted_project
+from helpers.building import PAIR, append, requirements, scripted_project
 from helpers.projects import commit_all, replace_in, wheelmill, wheelmill_json
 from wheelmill._build.compile.without_cuda import path_without_cuda
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock
@@ -24,9 +24,13 @@ extern "C" int name_size() { return c10::DeviceTypeName(c10::DeviceType::CPU).si
 """
 
 
-def build_cpu(project, *flags, expect=0):
-    axes = ("--cuda", "cpu", "--python", PAIR.python)
-    (wheel,) = wheelmill_json(project, "build", ".", *axes, *flags, expect=expect)["wheels"]
+def build_cpu(project, expect=0):
+    (project / LOCK_FILE).unlink(missing_ok=True)
+    (project / "matrix.yaml").write_text(
+        f"packages: {{path: ., python: '{PAIR.python}'}}\ncuda: cpu\n"
+        f"torch: {{build: {PAIR.torch}}}\ntests: {{python: '{PAIR.python}'}}\n"
+    )
+    (wheel,) = wheelmill_json(project, "build", expect=expect)["wheels"]
     return wheel["error"] or read_facts(project / wheel["path"])
 
 
@@ -88,7 +92,7 @@ def test_a_setup_script_sees_a_torch_with_no_cuda(sample_project):
         "assert torch.__version__.endswith('+cpu') and torch.__version__ >= (2, 0)\n"
         "assert [name for name in os.environ if 'CUDA' in name] == ['CUDA_VISIBLE_DEVICES']\n",
     )
-    facts = build_cpu(project, *WITH_TORCH)
+    facts = build_cpu(project)
     assert facts.label.is_for_cpu
     assert requirements(facts) == [f"torch=={PAIR.torch}"]
     assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"
@@ -100,7 +104,7 @@ def test_cmake_links_a_cuda_torch_without_its_cuda_and_shares_its_openmp(sample_
     append(project / "CMakeLists.txt", WITH_CMAKE)
     append(project / "csrc/threads.cpp", USES_TORCH)
     replace_in(project / "src/either/__init__.py", "import ctypes", "import ctypes, torch")
-    (library,) = build_cpu(project, *WITH_TORCH).libraries
+    (library,) = build_cpu(project).libraries
     assert {"libc10.so", "libgomp.so.1"} <= set(library.needed)
     assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"
 
@@ -110,7 +114,7 @@ def test_a_call_into_torchs_cuda_is_refused(sample_project):
     project = sample_project("legacy")
     code = "namespace c10::cuda { signed char device_count() noexcept; }\n"
     append(project / "csrc/ops.cpp", code + "int count() { return c10::cuda::device_count(); }\n")
-    assert "[cuda-label/cpu]" in build_cpu(project, *WITH_TORCH, expect=1)
+    assert "[cuda-label/cpu]" in build_cpu(project, expect=1)
 
 
 @pytest.mark.integration

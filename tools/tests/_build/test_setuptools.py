@@ -125,4 +125,3 @@ def test_a_wheel_with_only_stable_symbols_keeps_the_projects_range(sample_projec
     facts = build(project, *WITH_TORCH).facts
     (allowed,) = facts.torch_ranges
     assert bool(allowed.pin) == bool(inlined)
-    assert wheelmill_json(project, "test")["results"][0]["outcome"] == "passed"

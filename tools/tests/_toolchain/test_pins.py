@@ -1,24 +1,29 @@
+import hashlib
 import json
+import os
 import shutil
 
 import pytest
 
+from helpers.indexes import add_wheel
 from helpers.projects import REPOSITORY, commit_all, git, replace_in, wheelmill, wheelmill_json
 from helpers.verdicts import refused
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
+from wheelmill._base.files import write_text
 from wheelmill._plan.plan import make_plan
 from wheelmill._project.matrix import load_matrix
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform, parse_platform
+from wheelmill._targets.toolkits import BUILD_TOOLKITS
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import LOCK_FILE, read_lock, write_lock
 from wheelmill._toolchain.pins import Pins
-from wheelmill._toolchain.prefixes import Prefixes
 
 LOCK = REPOSITORY / LOCK_FILE
+CUDA = Cuda(12, 8)
 
 
 def test_the_committed_lock_holds_just_what_the_matrix_needs_and_no_address():
@@ -101,24 +106,72 @@ def test_a_tag_and_the_checkout_share_the_lock(sample_project):
     assert sum(key.startswith("build-") for key in read_lock(project / LOCK_FILE)) == 2
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("host", [LINUX_X86_64, LINUX_AARCH64], ids=str)
-def test_either_machine_pins_what_both_need(sample_project, tmp_path, monkeypatch, cli, host):
-    monkeypatch.chdir(project := sample_project())
-    (project / LOCK_FILE).unlink()
-    matrix = project / "matrix.yaml"
-    replace_in(matrix, "cuda: 12.8\n", "cuda: [cpu, 12.8]\nplatforms: [x86_64, aarch64]\n")
-    monkeypatch.setattr(Platform, "host", lambda: host)
-    monkeypatch.setattr(Prefixes, "install", lambda *_: pytest.fail("it must only solve"))
-    assert cli("lock")[0] == 0
-    pins = Pins(project / LOCK_FILE, Cache(tmp_path, Reporter()), (tmp_path / "none").as_uri())
+@pytest.fixture
+def two_machines(tmp_path, monkeypatch):
+    """A project for both, with an index of all that it needs. No package can be installed."""
+    (tmp_path / "pyproject.toml").write_text(
+        '[build-system]\nrequires = ["backend"]\nbuild-backend = "backend"\n'
+        '[project]\nname = "a"\nversion = "1"\n'
+    )
+    matrix = "packages: .\ncuda: [cpu, 12.8]\ngpus: 9.0\nplatforms: [x86_64, aarch64]\n"
+    (tmp_path / "matrix.yaml").write_text(matrix)
+    add_wheel(tmp_path / "simple", "backend", "1")
+    versions = dict.fromkeys(("cmake", "ninja", "sccache", *needs.toolkit_specs(CUDA)[1:]), "1")
+    versions |= {"cuda-version": "12.8", "python": "3.12.0"}
+    for subdir in ("linux-64", "linux-aarch64", "noarch"):
+        own = versions | {f"gxx_{subdir}": "13.1", f"sysroot_{subdir}": "2.28"}
+        packages = {
+            f"{name}-{version}-0_cpython.conda": {
+                **{"name": name, "version": version, "build": "0_cpython", "build_number": 0},
+                **{"subdir": subdir, "sha256": hashlib.sha256(name.encode()).hexdigest()},
+            }
+            for name, version in (own.items() if subdir != "noarch" else ())
+        }
+        index = {"info": {"subdir": subdir}, "packages": {}, "packages.conda": packages}
+        write_text(tmp_path / "channel" / subdir / "repodata.json", json.dumps(index))
+    monkeypatch.setenv("WHEELMILL_CHANNEL", (tmp_path / "channel").as_uri())
+    monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("UV_DEFAULT_INDEX", (tmp_path / "simple").as_uri())
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_either_machine_writes_the_same_lock_for_both(two_machines, monkeypatch, cli):
+    lock, texts = two_machines / LOCK_FILE, set()
+    plan = make_plan(load_matrix(two_machines / "matrix.yaml"))
+    for host in (LINUX_X86_64, LINUX_AARCH64):
+        monkeypatch.setattr(Platform, "host", lambda host=host: host)
+        lock.unlink(missing_ok=True)
+        assert cli("lock")[0] == 0
+        texts.add(lock.read_text())
+    assert len(texts) == 1
+    pins = Pins(lock, Cache(two_machines / "cache", Reporter()), "file:///no-channel")
     for machine in (LINUX_X86_64, LINUX_AARCH64):
-        wanted = needs.of_plan(make_plan(load_matrix(matrix)), machine)
-        conda = [need for need in wanted if need.kind == "conda"]
-        assert len(conda) == 4
-        subdirs = {pin.subdir for need in conda for pin in pins.of(need)}
-        assert subdirs == {machine.conda_subdir, "noarch"}
-    assert set(cli("lock", "--json")[1]["changes"].values()) == {"kept"}
+        conda = [need for need in needs.of_plan(plan, machine) if need.kind == "conda"]
+        assert len(conda) == 3
+        assert {pin.subdir for need in conda for pin in pins.of(need)} == {machine.conda_subdir}
+    replace_in(two_machines / "matrix.yaml", "[cpu, 12.8]", "12.8")
+    changes = cli("lock", "--json")[1]["changes"]
+    removed = {key for key in changes if changes[key] != "kept"}
+    assert removed == {"cpu-x86_64 on linux-64", "cpu-aarch64 on linux-aarch64"}
+
+
+def test_what_another_machine_cannot_get_is_noted(two_machines, monkeypatch, cli):
+    monkeypatch.setattr(Platform, "host", lambda: LINUX_X86_64)
+    replace_in(two_machines / "channel/linux-aarch64/repodata.json", "cmake", "other")
+    status, said = cli("lock")
+    assert status == 0
+    assert "cpu-aarch64 on linux-aarch64 is not pinned" in said
+    monkeypatch.setattr(Platform, "host", lambda: LINUX_AARCH64)
+    assert cli("lock", "--json")[1]["code"] == "no-toolchain"
+
+
+def test_a_new_toolkit_of_another_machine_is_pinned_without_running_it(two_machines, monkeypatch):
+    monkeypatch.setattr(Platform, "host", lambda: LINUX_X86_64)
+    monkeypatch.delitem(BUILD_TOOLKITS, CUDA)
+    need = needs.compilers(CUDA, LINUX_AARCH64, LINUX_AARCH64, "2.28")
+    pins = Pins(None, Cache(two_machines / "cache", Reporter()), os.environ["WHEELMILL_CHANNEL"])
+    assert "cuda-nvcc" in {pin.name for pin in pins.of(need)}
 
 
 def test_a_cell_that_needs_an_arm_machine_is_refused_on_another(sample_project):
