@@ -26,7 +26,8 @@ _MISSING_LIBRARY = (
     r"CUDA_(\w+?)_LIBRARY[ -](?:NOTFOUND|\(ADVANCED)",
     _MISSING_PACKAGE,
 )
-_MISSING_MODULE = re.compile(r"No module named '(\w+)")
+# torch only warns that it finds no NumPy.
+_MISSING_MODULE = re.compile(r"(?<!initialize NumPy: )No module named '(\w+)")
 _WANTS_CUDA = re.compile(
     r"CUDA_HOME|CUDA_COMPILER|CUDAToolkit|\bnvcc\b|\b(cuda|cublas|cusparse)\w*\.h\b|\.cu\b"
 )

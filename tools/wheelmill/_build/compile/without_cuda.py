@@ -42,8 +42,9 @@ def cmake_without_cuda(torch: Path | None, home: Path) -> list[str]:
     """Lines for the toolchain file. `torch` is its site-packages."""
     lines = [*(f"set({name} ON)" for name in NO_CUDA_PACKAGES), *_HIDE_TOOLKITS.splitlines()]
     if torch and (torch / "torch/lib/libtorch_cuda.so").exists():
-        # As a variable, it outranks the folder that the project asks torch for.
-        lines.append(f'set(Torch_DIR "{_torch_config(torch / "torch", home / "torch")}")')
+        config = _torch_config(torch / "torch", home / "torch")
+        # As variables, these outrank the folder that the project asks torch for.
+        lines += (f'set({name}_DIR "{config / name}")' for name in ("Torch", "Caffe2"))
     return lines
 
 
@@ -56,4 +57,4 @@ def _torch_config(torch: Path, copy: Path) -> Path:
     write_text(config / "Caffe2/public/cuda.cmake", "set(CAFFE2_USE_CUDA ON)\n")
     main = config / "Torch/TorchConfig.cmake"
     write_text(main, main.read_text(encoding="utf-8") + _DROP_TORCH_CUDA)
-    return main.parent
+    return config
