@@ -1,7 +1,10 @@
 """A first matrix for projects that release already, each in a way that published ones do."""
 
+import json
+import random
 import textwrap
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 
@@ -377,6 +380,47 @@ def test_a_label_that_cannot_be_followed_is_noted(start):
     started = start({FLOW: job("[{run: V=$VERSION+$(./label) pip wheel .}]")})
     assert started.plan.matrix.spec.label is None
     assert "label, which init cannot follow" in started.notes
+
+
+def test_a_workflow_that_publishes_only_if_asked_counts(start, tmp_path):
+    on = "{workflow_dispatch: {inputs: {upload: {default: 'no'}}}}"
+    start({FLOW: job("[{if: inputs.upload == 'yes', run: uv publish}]", on=on)})
+    assert [list(each.places) for each in publishing_workflows(tmp_path)] == [[PYPI]]
+
+
+def test_the_toolkit_that_cibuildwheel_installs_is_found(start):
+    tool = '[tool.cibuildwheel]\nbefore-all = "bash {project}/ci/cuda.sh"'
+    script = "dnf install cuda-nvcc-12-6\nexport CUDAARCHS=86-real"
+    assert start({"cibuildwheel.toml": tool, "ci/cuda.sh": script}).gpus() == {"12.6": "8.6"}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_exclusions_leave_exactly_the_workflows_wheels(start, seed):
+    axes = (("ubuntu", "windows"), ("cpu", "12.6", "12.8"), ("3.12", "3.13"), ("2.9.1", "2.10.0"))
+    cells = set(random.Random(seed).sample(list(product(*axes)), 4 + 3 * seed))
+    include = [dict(zip(("os", "cuda", "py", "torch"), cell, strict=True)) for cell in cells]
+    flow = job(matrix=json.dumps({"include": include}), more="    runs-on: ${{ matrix.os }}")
+    variants = start(WITH_TORCH | {FLOW: flow}, targets=parse_targets("8.0")).plan.variants
+    assert cells == {
+        ("ubuntu" if v.platform.is_linux else "windows", str(v.cuda or "cpu"), v.python, v.torch)
+        for v in variants
+    }
+
+
+def test_a_triton_package_gets_a_torch_and_neither_ptx_nor_windows(start):
+    steps = "[{run: TORCH_CUDA_ARCH_LIST=9.0+PTX pip wheel .}]"
+    flow = job(
+        steps, "{os: [ubuntu, windows], torch: [2.10.0]}", more="    runs-on: ${{ matrix.os }}"
+    )
+    pyproject = f'{PYPROJECT}[tool.wheelmill.triton]\nscript = "warm.py"'
+    started = start({FLOW: flow, "pyproject.toml": pyproject, "warm.py": ""})
+    assert (started.gpus(), started.plan.matrix.spec.torch.build) == ({"12.8": "9.0"}, "2.10.0")
+    assert "Linux only" in started.notes
+
+
+def test_a_project_may_build_for_the_cpu_alone(start):
+    variants = start({FLOW: job(matrix="{device: [cpu]}")}).plan.variants
+    assert {variant.cuda for variant in variants} == {None}
 
 
 def test_a_secret_is_not_carried_over(start):

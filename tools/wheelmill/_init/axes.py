@@ -56,8 +56,9 @@ class Axes:
         self, package: Package, builds: Sequence[Build], wishes: Wishes, toolbox: Toolbox
     ) -> None:
         self._package, self._wishes, self._toolbox = package, wishes, toolbox
-        self.builds = list(builds) or [Build(linux_host(), "")]
-        self.notes: list[str] = []
+        able = [build for build in builds if build.platform.is_linux or not package.is_triton_only]
+        self.builds = able or [Build(linux_host(), "")]
+        self.notes = ["Triton kernels are precompiled for Linux only."] * (len(able) < len(builds))
         self._resolved: tuple[str, Cuda | None] | None = None
         self._settle_python()
         self._allowed = _allowed_torches(package, self.values("python")[0])
@@ -183,7 +184,12 @@ class Axes:
 
     @property
     def _uses_torch(self) -> bool:
-        return self._package.torch_abi != "none" or self._allowed is not None
+        package = self._package
+        return (
+            package.torch_abi != "none"
+            or bool(package.declared.triton)
+            or self._allowed is not None
+        )
 
     def _obey(self, axis: Axis, wished: str, family: Callable[[str], str]) -> None:
         """The flag replaces the project's nearest value, and keeps what goes with that."""
@@ -268,6 +274,8 @@ class Axes:
                 f"init cannot tell which GPU list holds, of {places}. "
                 "Each CUDA version got the first that it can build. Check `gpus`."
             )
+        if self._package.is_triton_only:  # its JIT serves later GPUs, and it has no PTX
+            chosen = replace(chosen, targets=tuple(Target(each.arch) for each in chosen.targets))
         if not (reason := cannot(chosen.targets)):
             return chosen
         able = [target for target in chosen.targets if not cannot([target])]

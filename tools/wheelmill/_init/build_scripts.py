@@ -15,6 +15,7 @@ from wheelmill._project.build_files import _DOWNLOADS, _NAMES_GPUS, BuildFiles
 from wheelmill._targets.gpus import Target, parse_targets
 from wheelmill._targets.toolkits import KNOWN_GPUS
 
+_MAX_LINE = 2000
 _GPU = r"(?:sm_?|compute_)?(?:\d\d?\.\d|\d{2,3})[af]?(?:-real|-virtual|\+PTX)?(?![\w.])"
 # As in A=80;90, set(A 80 90), getenv("A", "8.0 9.0") and A = ["80", "90"].
 _NAMED_LIST = re.compile(
@@ -64,7 +65,8 @@ def with_placeholders(setting: str) -> str:
 def _named_lists(text: str) -> Iterator[tuple[re.Match[str], tuple[Target, ...]]]:
     for found in _NAMED_LIST.finditer(text):
         name, is_for_cmake = found["name"], bool(_FOR_CMAKE.search(found["name"]))
-        is_set = found["is"].strip() or text[: found.start()].rstrip().lower().endswith("set(")
+        before = text[max(found.start() - 20, 0) : found.start()]
+        is_set = found["is"].strip() or before.rstrip().lower().endswith("set(")
         is_gencode = name == "arch" and found["list"].startswith("compute_")
         if _NAMES_GPUS.search(name) and not _NO_LIST_OF_GPUS.search(name) and not is_gencode:
             words = re.findall(_GPU, found["list"])
@@ -112,7 +114,7 @@ class BuildScripts(BuildFiles):
     def _lines(self) -> Iterator[Found]:
         for name, text in self._texts.items():
             for number, line in enumerate(text.split("\n"), 1):
-                yield Found(line, f"{name}:{number}")
+                yield Found(line[:_MAX_LINE], f"{name}:{number}")
 
     def reads(self, variable: str) -> bool:
         """CMake's scripts name it as $ENV{A}, and Python's in quotes."""

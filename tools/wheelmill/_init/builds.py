@@ -27,6 +27,7 @@ _VERSION = r"(\d+\.\d+(?:\.\d+)?(?:\.dev\d+)?)"
 # Where a job's matrix does not say: the commands, images and inputs that do.
 _CUDA_IN_COMMANDS = (
     r"(?i)(?:cuda(?:-toolkit\S* .*\bcuda=|:|_version=|(?<=[:-]cuda)-?))(\d\d\.\d)\b",
+    r"\bcuda-(?:nvcc|toolkit|compiler|minimal-build)-(\d\d-\d)\b",
     r"(?i)pip3? install .*\btorch\b.*/whl/(cu\d{3})\b",
 )
 _GLIBC_IN_COMMANDS = (r"^\S*manylinux_?(2014|2_\d\d)",)
@@ -207,6 +208,7 @@ class Builds:
             image = tool.get(f"manylinux-{platform.machine}-image", platform)
             shown = [_command(str(image.value), image.where)] if image else []
             shown += [_command(f"{name}={found.text}", found) for name, found in (*env, *given)]
+            shown += tool.commands(self._repository, platform)
             own = Run("", "", "", {}, tuple(shown), (), ())
             each = replace(
                 build,
@@ -297,7 +299,7 @@ def _cuda(run: Run) -> Found | None:
     )
     if not found:
         return None
-    return replace(found, text=re.sub(r"^(?:cu)?(\d\d)(\d)$", r"\1.\2", found.text.lower()))
+    return replace(found, text=re.sub(r"^(?:cu)?(\d\d)-?(\d)$", r"\1.\2", found.text.lower()))
 
 
 def _value(run: Run, key_pattern: str, value_pattern: str) -> Found | None:
@@ -310,9 +312,12 @@ def _value(run: Run, key_pattern: str, value_pattern: str) -> Found | None:
 
 def _in_commands(run: Run, patterns: Sequence[str]) -> Found | None:
     for pattern in patterns:
-        for command in run.commands:
-            if command.is_sure and (match := re.search(pattern, command.text)):
-                return Found(match[1], command.where)
+        found = [(match[1], c) for c in run.commands if (match := re.search(pattern, c.text))]
+        # Branches that may not be taken count where they agree.
+        is_one = len({text for text, _ in found}) == 1
+        for text, command in found:
+            if command.is_sure or is_one:
+                return Found(text, command.where)
     return None
 
 

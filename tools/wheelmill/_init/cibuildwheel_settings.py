@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from wheelmill._init.shell import UNKNOWN, Found, Repository, words
+from wheelmill._base.errors import InputError
+from wheelmill._init.shell import UNKNOWN, Command, Found, Repository, Shell, words
 from wheelmill._init.workflows import table
 from wheelmill._targets.platform import BUILD_PLATFORMS, Platform
 
@@ -99,6 +100,17 @@ class Cibuildwheel:
             lists = {k: v if isinstance(v, list) else [v] for k, v in setting.value.items()}
             pairs = [(name, str(value)) for name, values in lists.items() for value in values]
         return [(name, Found(text, setting.where)) for name, text in pairs]
+
+    def commands(self, repository: Repository, platform: Platform) -> list[Command]:
+        """Those that run before a build, where a project often installs its toolkit."""
+        shell = Shell(repository, self.variables)
+        for option in ("before-all", "before-build"):
+            if setting := self.get(option, platform):
+                lines = setting.value if isinstance(setting.value, list) else [setting.value]
+                file, _, line = setting.where.rpartition(":")
+                with suppress(InputError, RecursionError):  # the note on this option stands
+                    shell.read("; ".join(map(str, lines)), file, int(line))
+        return shell.commands
 
     def notes(self, platform: Platform) -> Iterator[str]:
         for option, advice in _NOT_CARRIED.items():

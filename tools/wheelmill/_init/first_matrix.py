@@ -106,7 +106,7 @@ class FirstMatrix:
         yield from glibc_lines(axes.builds, notes)
         yield from self._exclusions()
         yield from label_lines(self._builds.all, self._scripts.own_label(), notes)
-        if package.stable_abi:
+        if package.stable_abi or (package.declared.triton and package.torch_abi == "none"):
             yield from ("", "torch:", f"  build: {torches[0]}{origin(axes.origins('torch'))}")
         yield from ("", *(default := self._default()), "", "tests:")
         yield f"  - {{python: {python}{f', torch: {torches[-1]}' if torches else ''}}}"

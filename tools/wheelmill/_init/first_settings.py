@@ -59,7 +59,7 @@ def label_lines(
 ) -> Iterator[str]:
     """The template that spells most of the project's labels."""
     labelled = [(build, build.label) for build in builds if build.label]
-    templates = dict.fromkeys(_template_of(label.text, build) for build, label in labelled)
+    templates = dict.fromkeys(_template_of(label.text, build) for build, label in labelled[::-1])
     fitting = Counter(
         template
         for template in templates

@@ -40,6 +40,9 @@ class Command(Found):
     is_sure: bool  # False: it lies in a branch that may or may not be taken
     variables: Mapping[str, Found]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", self.text[:_MAX_TEXT])  # many patterns search it
+
     def with_plain_variables(self) -> str:
         """Filled in also inside a `$( )` whose output is not known."""
         unknown = Found(UNKNOWN, "")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
@@ -17,6 +17,7 @@ from wheelmill._project.document import Document, KeyPath, parse_document
 PYPI, GITHUB, PAGES, ELSEWHERE = "PyPI", "a GitHub release", "GitHub Pages", "another server"
 _TEST_PYPI, _FOLDER = "TestPyPI", ".github/workflows"
 _MAX_DEPTH = 4
+_ANY_INPUT = Found(UNKNOWN, "")
 # An action counts as a command: its name, and then its inputs.
 _PUBLISHES = {
     _TEST_PYPI: r"(pypi-publish|twine upload|uv publish)\b.*test\.?pypi",
@@ -30,7 +31,7 @@ _PUBLISHES = {
 }
 _OURS = re.compile(r"\bnox\b.* (build-|publish|test-wheels)|\bwheelmill ")
 _LIST_IN_A_SCRIPT = re.compile(
-    r"""([\w-]+)\\?['"]?\s*(?:[=:]|in )\s*@?[\[(]([\w\s.,'"\\+-]+)[\])]"""
+    r"""(?<![\w-])([\w-]++)\\?['"]?\s*(?:[=:]|in )\s*@?[\[(]([\w\s.,'"\\+-]+)[\])]"""
 )
 
 
@@ -152,26 +153,20 @@ class _Reader:
             tags.append(Found("**", self._document.where(("on",))))
         crons = [_text(table(each).get("cron")) for each in _list(self._at("on", "schedule"))]
         schedule = Found(crons[0], self._document.where(("on", "schedule", 0))) if crons else None
-        starts = [e for e in ("release", "push", "create", "workflow_dispatch") if e in events]
-        if not re.search(r"event_name|uses: *\./\.github/w", "".join(self._lines)):
-            starts = starts[:1]  # all would give the same
         # Which of several starts a release is not known, but none of them is a pull request.
-        by_event = {e: list(self.runs({"github.event_name": e}, {})) for e in starts or events[:1]}
-        by_event |= (
-            {"schedule": list(self.runs({"github.event_name": "schedule"}, {}))} if crons else {}
-        )
-        places = {e: dict(p for run in runs for p in run.places()) for e, runs in by_event.items()}
-        runs = max(by_event.values(), key=len, default=[])
-        every = {place: where for each in places.values() for place, where in each.items()}
-        return Workflow(
-            self._name,
-            events,
-            tuple(tags),
-            schedule,
-            tuple(runs),
-            every,
-            bool(places.get("schedule")),
-        )
+        starts = [e for e in ("release", "push", "create", "workflow_dispatch") if e in events]
+        by_event = [self._runs_on(event, {}) for event in starts or events[:1]]
+        scheduled = self._runs_on("schedule", {}) if crons else []
+        # Whoever starts it by hand may choose to publish.
+        inputs = dict.fromkeys(table(self._at("on", "workflow_dispatch", "inputs")), _ANY_INPUT)
+        by_hand = self._runs_on("workflow_dispatch", inputs) if inputs else []
+        places = dict(p for run in chain(by_hand, scheduled, *by_event) for p in run.places())
+        runs = max(map(tuple, by_event), key=len) if by_event else ()
+        is_nightly = any(place != PAGES for run in scheduled for place, _ in run.places())
+        return Workflow(self._name, events, tuple(tags), schedule, runs, places, is_nightly)
+
+    def _runs_on(self, event: str, inputs: Mapping[str, Found]) -> list[Run]:
+        return list(self.runs({"github.event_name": event}, inputs))
 
     def runs(self, outer: Context, given: Mapping[str, Found]) -> Iterator[Run]:
         inputs = {
@@ -242,12 +237,15 @@ class _Reader:
 
     def _lists_of_earlier_jobs(self, job: str) -> dict[str, list[dict[str, Found]]]:
         """Those that are written out, as in JSON, Python or PowerShell, and that this job uses."""
-        lists, own = {}, _text(self._at("jobs", job))
+        lists: dict[str, list[dict[str, Found]]] = {}
+        used = re.findall(r"matrix\.([\w-]+)", _text(self._at("jobs", job)))
         for earlier in map(_text, _list(self._at("jobs", job, "needs"))):
-            where = self._document.where(("jobs", earlier))
-            for key, items in _LIST_IN_A_SCRIPT.findall(_text(self._at("jobs", earlier, "steps"))):
-                if f"matrix.{key}" in own or re.match(r"(?i)(cu|cuda|torch|python)_vers", key):
-                    lists[key] = [{key: Found(t, where)} for t in re.findall(r"[\w.+-]+", items)]
+            where, script = self._document.where(("jobs", earlier)), self._at("jobs", earlier)
+            for name, items in _LIST_IN_A_SCRIPT.findall(_text(script)):
+                keys = [key for key in used if name.lower() in (key, f"{key}s", f"{key}es")]
+                if keys or re.match(r"(?i)(cu|cuda|torch|python)_vers", name):
+                    key, texts = [*keys, name][0], re.findall(r"[\w.+-]+", items)
+                    lists.setdefault(key, [{key: Found(text, where)} for text in texts])
         return lists
 
     def _job(
