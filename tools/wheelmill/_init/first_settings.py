@@ -73,7 +73,10 @@ def label_lines(
         known = (each for each in labelled if each[1].text != UNKNOWN)
         if others := [label for b, label in known if _filled(template, b) != label.text]:
             texts = listing(dict.fromkeys(label.text for label in others), 2)
-            notes.append(f"{others[0].where}: The matrix has one label, which never gives {texts}.")
+            notes.append(
+                f"{others[0].where}: The matrix has one label, which never gives {texts}. "
+                "Check that it is true of each wheel, and exclude those of which it is not."
+            )
     elif own := labelled[0][1] if labelled else in_script:
         notes.append(
             f"{own.where}: This gives the version a label, which init cannot follow. To keep your "
