@@ -23,13 +23,13 @@ from wheelmill._index.advice import Advice, advise, advise_auto, describe_picks,
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     Catalog,
-    Entry,
     SiteLocation,
     address_of,
     intact_catalog,
     locate,
     read_catalog,
 )
+from wheelmill._index.entry import Entry
 from wheelmill._profile.profile import Profile, newest_symbol_version
 from wheelmill._profile.variant_fit import cuda_of_driver
 from wheelmill._targets.driver import Device, detect_devices, driver_version

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 from helpers.releases import SM90
+from helpers.sites import snapshot
 from helpers.variants import (
     ARM,
     EVERY_GPU,
@@ -30,22 +31,6 @@ OUTRANKED = {PLAIN: "1.0+cu126", copy_name(version="1.0+auto-1"): "1.0+cu128"}
 def dist(wheels, tmp_path):
     wheels.make(tmp_path / "dist", "1.0", None)
     return grouped_release(wheels, tmp_path / "dist")
-
-
-@pytest.fixture
-def index(cli, tmp_path):
-    def run(*words, output="site"):
-        code, text = cli("index", *words, "--output", tmp_path / output)
-        assert code == 0, text
-        run.text = text
-        return tmp_path / output
-
-    return run
-
-
-def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def yanked(site, serve):

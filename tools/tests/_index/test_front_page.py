@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 from helpers.releases import SM80, SM90, record_as_tested
+from helpers.sites import spelled
 from helpers.variants import torch_wheel
+from helpers.wheelcraft import LIBRARY
 
 pytestmark = pytest.mark.integration
 MARKUP = """<img src=x onerror="document.title='ran'"></script>'"""
@@ -156,3 +158,22 @@ def test_a_farm_leads_with_the_command_for_the_package_torch_and_python(farm):
     assert note.endswith("/cu128.")
     assert all("cp314t" in row for row in page.locator("tbody tr:visible").all_inner_texts())
     assert "cp314t" in page.locator("article.first:visible").get_attribute("id")
+
+
+def test_patch_releases_the_cpu_wheel_and_find_links_pages(
+    browser, index, compiler, serve, tmp_path
+):
+    dist, files = tmp_path / "dist", {LIBRARY: compiler.library(compiler.cuda("scale", "9.0"))}
+    spelled(dist, "1.0+pt29cu128", "12.8", ["2.9.0", "2.9.1"], files=files)
+    spelled(dist, "1.0+pt29cpu", "cpu", ["2.9.1"])
+    spelled(dist, "1.0+pt210cu128", "12.8", ["2.10.0"], files=files, requires=["torch==2.10.*"])
+    url = serve(index(dist, "--find-links", "torch-{torch}+{cuda.label}.html"))
+    (page := browser.new_page()).goto(url)
+    assert page.locator("[name=torch] option").all_inner_texts() == ["2.10.*", "2.9.1", "2.9.0"]
+    page.select_option("[name=torch]", "2.9.1")
+    assert page.locator("tbody tr:visible").count() == 2
+    for gpu, label in (("9.0", "cu128"), ("", "cpu"), ("7.5", "cpu")):
+        page.select_option("[name=gpu]", gpu)
+        pin, links = f'"demo==1.0+pt29{label}"', f"{url}torch-2.9.1%2B{label}.html"
+        assert offered(page) == [f"pip install {pin} --find-links {links}"]
+        assert bool(page.inner_text("#verdict")) == (gpu == "7.5")

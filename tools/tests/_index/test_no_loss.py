@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 import pytest
 from filelock import FileLock
 
+from helpers.sites import snapshot
 from helpers.wheelcraft import make_wheel
 from wheelmill._index import site as site_module
 from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
@@ -48,11 +49,6 @@ def site(cli, dist, tmp_path):
     cli("index", dist("1.0"), "--output", site, "--url", "https://example.invalid/whl")
     cli("index", dist("1.1"), "--output", site, "--yank", "1.1+cu130", "--reason", "Déjà <vu>")
     return site
-
-
-def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def releases(site):

@@ -128,6 +128,9 @@ class Installer:
         return self.evaluate(f"import importlib.metadata as m; print(m.version({name!r}))")
 
     def _run(self, *command, expect=0):
-        done = subprocess.run(command, env=self._env, capture_output=True, text=True, check=False)
+        env = dict(self._env)
+        if "--index-url" in command:  # in uv, the variable would outrank that flag
+            del env["UV_DEFAULT_INDEX"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         assert bool(done.returncode) == bool(expect), done.stdout + done.stderr
         return done.stdout + done.stderr

@@ -85,7 +85,7 @@ def _publish(args: argparse.Namespace) -> wheelmill.Result:
     options = given(args, "upload dist accept_loss new_index nightly")
     result = open_matrix(args).publish(**options, on_checked=_print_checks)
     if result.site:
-        _tell_the_workflow(result.site, result.is_for_pages, "")
+        _tell_the_workflow(result.site, result.is_for_pages, result.under)
     if not result.ok:
         print("\nThe release is stopped. Nothing was uploaded.")
     elif result.uploaded:
@@ -108,7 +108,10 @@ def _print_checks(result: wheelmill.Publication) -> None:
     actions = [{sent.file: sent.action for sent in place.files} for place in places]
     rows = [(f, format_size(sizes[f]), *(column.get(f, "-") for column in actions)) for f in sizes]
     print()
-    print_table(("File", "Size", *(place.name for place in places)), rows)
+    if rows:
+        print_table(("File", "Size", *(place.name for place in places)), rows)
+    if result.ok and all(action == "skip" for column in actions for action in column.values()):
+        print("Nothing was missing.")
     print()
     for check in result.checks:
         print(f"{check.outcome:<8} {check.name}")
@@ -121,6 +124,8 @@ def _print_checks(result: wheelmill.Publication) -> None:
             f"{untried} of {total} wheels with GPU code never ran on a GPU. "
             "`gpu-evidence` in the matrix can demand that they do."
         )
+    if count := len(result.extra_wheels):
+        runs += f"\nWheels from other tools: {count}. wheelmill gated them, and did not test them."
     print(f"\n{runs}", flush=True)
 
 

@@ -16,7 +16,8 @@ from wheelmill._advice.diagnosis import (
 )
 from wheelmill._advice.machine import Machine, Remark, failures
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import AutoEntry, Entry, page_address
+from wheelmill._index.catalog import page_address
+from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._profile.variant_fit import cuda_of_driver
 from wheelmill._project.release_section import PAGE
 from wheelmill._targets.cuda import Cuda

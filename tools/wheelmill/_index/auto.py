@@ -6,7 +6,6 @@ must be loaded with (`Entry.auto_version`).
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -14,9 +13,10 @@ from pathlib import Path
 from packaging.version import Version
 
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import WheelmillError, listing
+from wheelmill._base.errors import listing
 from wheelmill._base.files import atomic_path
-from wheelmill._index.catalog import SOURCE_FILE, AutoEntry, Catalog, Entry, merged, read_catalog
+from wheelmill._index.catalog import Catalog
+from wheelmill._index.entry import SOURCE_FILE, AutoEntry, Entry
 from wheelmill._profile.variant_fit import offered_gpus, properties_for
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
@@ -180,16 +180,6 @@ def make_auto_files(
             for copy in copies:
                 _write_copy(copy, sources[copy.source.file], folder / copy.file)
     return [DistFile.read(folder / copy.file) for copy in copies]
-
-
-def auto_files_of_release(
-    wheels: Sequence[DistFile], site: Path, folder: Path, reporter: Reporter
-) -> list[DistFile]:
-    """For a release, which must know its files before it asks any server."""
-    catalog = Catalog(wheels=()).adding(map(Entry.of, wheels))
-    with suppress(WheelmillError):  # the release's own checks report a site that is at fault
-        catalog = merged(read_catalog(site), catalog)
-    return make_auto_files(catalog, wheels, folder, reporter)
 
 
 def _write_copy(copy: Copy, source: DistFile, output: Path) -> None:

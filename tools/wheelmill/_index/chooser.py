@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from wheelmill._advice.machine import Machine
 from wheelmill._index.advice import Advice, advise, advise_auto, describe_picks
-from wheelmill._index.catalog import AutoEntry, Entry
+from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import FUTURE_GPU, MODEL_OF, Arch

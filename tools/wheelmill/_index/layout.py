@@ -8,7 +8,8 @@ from itertools import product
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError, listing
-from wheelmill._index.catalog import AutoEntry, Catalog, Entry, Shape, by_page
+from wheelmill._index.catalog import Catalog, Shape, by_page
+from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._project.release_section import PAGE, IndexSection, check_place
 from wheelmill._targets.cuda import Cuda, cuda_text
 from wheelmill._targets.label import expired_nightlies

@@ -4,7 +4,8 @@ from typing import Self
 
 from pydantic import AwareDatetime, BaseModel
 
-from wheelmill._index.catalog import Catalog, Entry, Shape, SiteAddress, VersionText
+from wheelmill._index.catalog import Catalog, Shape, SiteAddress
+from wheelmill._index.entry import Entry, VersionText
 from wheelmill._index.old_pages import Decision, SitePath
 
 MEMO_TAG = '<script type="application/json" id="memo">'

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
-from pypi_simple import Link, RepositoryPage, UnsupportedRepoVersionError
 
 from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, is_address
@@ -19,22 +18,21 @@ from wheelmill._base.errors import InputError, StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._index.catalog import (
     Catalog,
-    Entry,
     SiteLocation,
     address_of,
     by_page,
     intact_catalog,
     merged,
-    read_entry,
 )
+from wheelmill._index.entry import Entry, read_entry
 from wheelmill._index.memo import MEMO_TAG, Memo
-from wheelmill._index.old_pages import TakenOver, is_within_a_site, our_links
+from wheelmill._index.old_pages import Link, TakenOver, is_within_a_site, links_in, our_links
 from wheelmill._index.takeover import Reader
 from wheelmill._project.release_section import FRONT_PAGE_ASIDE, PAGE
 from wheelmill._wheel.evidence import DistFile
 
 _PROJECT_PAGE = re.compile(r"\w[\w.-]*/\w[\w.-]*/", re.ASCII)
-_MEMO = re.compile(f"{MEMO_TAG}(.*?)</script>".encode())
+_MEMO = re.compile(f"{MEMO_TAG}(.*?)</script>")
 
 
 @dataclass(frozen=True)
@@ -57,15 +55,15 @@ def read_memo(site: SiteLocation) -> Memo:
         return Memo()
 
 
-def _front_page(site: SiteLocation) -> bytes:
-    usual = _read_page(site, "") or b""
+def _front_page(site: SiteLocation) -> str:
+    usual = _read_page(site, "")
     return usual if _MEMO.search(usual) else _read_page(site, FRONT_PAGE_ASIDE) or usual
 
 
 def read_listings(site: SiteLocation, memo: Memo) -> tuple[list[Listing], list[str]]:
     """Each wheel that a page links, and the pages that the front page names but that are gone."""
     # The front page's list of releases names every project page.
-    named = (link.url for link in _links(site, _front_page(site)))
+    named = (link.href for link in links_in(_front_page(site)))
     pages = {page for page in named if _PROJECT_PAGE.fullmatch(page)}
     pages |= {f"{home}/" for home in memo.homes}
     if isinstance(site, Path):
@@ -73,16 +71,15 @@ def read_listings(site: SiteLocation, memo: Memo) -> tuple[list[Listing], list[s
         pages |= {f"{page.parent.relative_to(site).as_posix()}/" for page in found}
     listings, lost = dict[str, Listing](), list[str]()
     for page in sorted(pages):
-        content, is_old = _read_page(site, page) or b"", page + PAGE in memo.old_pages
-        links = _links(site, our_links(content.decode()).encode() if is_old else content)
+        text, is_old = _read_page(site, page), page + PAGE in memo.old_pages
+        links = links_in(our_links(text) if is_old else text)
         lost += [] if links or is_old else [page]
         listings |= {each.file: each for link in links if (each := _listing(page, link))}
     return list(listings.values()), lost
 
 
 def _listing(page: str, link: Link) -> Listing | None:
-    address, _, sha256 = link.url.partition("#sha256=")
-    file = unquote(urlsplit(address).path.rpartition("/")[2])
+    address, file, sha256 = link.href.partition("#")[0], link.file or "", link.sha256
     path = posixpath.normpath(page + (file if is_address(address) else unquote(address)))
     if not re.fullmatch(r"[^/\\]+\.whl", file) or not sha256 or not is_within_a_site(path):
         return None
@@ -91,24 +88,19 @@ def _listing(page: str, link: Link) -> Listing | None:
         path=path,
         sha256=sha256,
         url=address if is_address(address) else None,
-        has_metadata="data-core-metadata" in link.attrs,
-        yanked=link.get_str_attrib("data-yanked"),
+        has_metadata="data-core-metadata" in link.attributes,
+        yanked=link.attributes.get("data-yanked"),
     )
 
 
-def _links(site: SiteLocation, content: bytes) -> list[Link]:
-    try:
-        return RepositoryPage.from_html(content, None, "utf-8").links
-    except (UnsupportedRepoVersionError, ValueError):
-        message = f"{site} is not a site of `wheelmill index`. Name another."
-        raise InputError("no-index", message) from None
-
-
-def _read_page(site: SiteLocation, page: str) -> bytes | None:
+def _read_page(site: SiteLocation, page: str) -> str:
+    """It is empty if there is none."""
     if isinstance(site, str):
-        return http.read_page(as_folder(site) + quote(page))
-    path = site / page if page.endswith(".html") else site / page / PAGE
-    return path.read_bytes() if path.is_file() else None
+        content = http.read_page(as_folder(site) + quote(page))
+    else:
+        path = site / page if page.endswith(".html") else site / page / PAGE
+        content = path.read_bytes() if path.is_file() else None
+    return (content or b"").decode(errors="replace")
 
 
 def recover_catalog(

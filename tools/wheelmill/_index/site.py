@@ -21,9 +21,7 @@ from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
 from wheelmill._index.catalog import (
     CATALOG_FILE,
-    METADATA_SUFFIX,
     Catalog,
-    Entry,
     Shape,
     SiteLocation,
     address_of,
@@ -34,6 +32,7 @@ from wheelmill._index.catalog import (
     page_address,
     read_catalog,
 )
+from wheelmill._index.entry import METADATA_SUFFIX, Entry
 from wheelmill._index.old_pages import TakenOver
 from wheelmill._index.pages import front_page_path, page_paths, render_pages
 from wheelmill._project.release_section import PAGE, PAGES, IndexSection

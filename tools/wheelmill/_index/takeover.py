@@ -15,13 +15,13 @@ from wheelmill._base.errors import InputError, listing
 from wheelmill._base.stored import DamagedError
 from wheelmill._index.catalog import (
     CATALOG_FILE,
-    METADATA_SUFFIX,
     REBUILD,
     Catalog,
     SiteLocation,
     address_of,
     read_catalog,
 )
+from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._index.layout import could_list
 from wheelmill._index.memo import MEMO_TAG
 from wheelmill._index.old_pages import (

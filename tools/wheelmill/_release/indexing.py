@@ -16,19 +16,15 @@ from wheelmill._base.http import UnreachableError
 from wheelmill._index.auto import make_auto_files
 from wheelmill._index.catalog import (
     CATALOG_FILE,
-    METADATA_SUFFIX,
     REBUILD,
     Catalog,
-    Entry,
     SiteLocation,
     intact_catalog,
-    is_nightly,
     locate,
     merged,
-    read_auto_entry,
     read_catalog,
-    read_entry,
 )
+from wheelmill._index.entry import METADATA_SUFFIX, Entry, read_auto_entry, read_entry
 from wheelmill._index.layout import check_places, placed, reshaped, without_expired
 from wheelmill._index.memo import Memo
 from wheelmill._index.recovery import read_memo, recover_catalog
@@ -44,6 +40,7 @@ from wheelmill._project.release_section import (
     parse_source,
 )
 from wheelmill._release.gh import Api, NotFoundError, find_repository
+from wheelmill._targets.label import is_nightly
 from wheelmill._wheel.evidence import DistFile, read_wheels
 from wheelmill._wheel.pack import read_metadata
 
@@ -170,7 +167,7 @@ def _address(
         site = check_address(url) if url else section.url
         return site and section.served_at(site, is_on_pages=False)
     if (local := intact_catalog(folder)) and local.url:
-        return local.url
+        return section.served_at(local.url, is_on_pages=False)
     github = matrix.spec.release.github
     slug = (github and github.repository) or find_repository(matrix.root)
     with suppress(NotFoundError):

@@ -14,12 +14,12 @@ from wheelmill._base.http import attempts
 from wheelmill._index.catalog import (
     CATALOG_FILE,
     Catalog,
-    Entry,
     by_page,
     merged,
     page_address,
     read_catalog,
 )
+from wheelmill._index.entry import Entry
 from wheelmill._index.old_pages import TakenOver, links_in
 
 # GitHub Pages lets its caches keep a page for ten minutes.

@@ -12,14 +12,11 @@ from wheelmill._index.catalog import (
     CATALOG_FILE,
     REBUILD,
     Catalog,
-    Entry,
-    is_nightly,
     merged,
     page_address,
-    read_auto_entry,
     read_catalog,
-    read_entry,
 )
+from wheelmill._index.entry import Entry, read_auto_entry, read_entry
 from wheelmill._index.layout import check_places, placed, reshaped, without_expired
 from wheelmill._index.old_pages import links_in
 from wheelmill._index.pages import installer_pages
@@ -34,7 +31,7 @@ from wheelmill._index.site import (
 from wheelmill._index.takeover import Origins, take_over
 from wheelmill._project.release_section import PAGE, PAGES, IndexSection, NightlySection
 from wheelmill._release.model import Release, Survey
-from wheelmill._targets.label import WheelName
+from wheelmill._targets.label import WheelName, is_nightly
 from wheelmill._wheel.evidence import DistFile
 
 _PAGES_SITE_LIMIT = 10**9
@@ -147,7 +144,7 @@ class StaticIndex:
         new = self._with(entry for entry in self._new_entries if entry.file not in published)
         require_free_places(self.folder, new)
         problems = [*self._size_problems(new)]
-        if section.take_over and not served:
+        if not served and (section.take_over or section.first != self._release.version):
             problems += self._pages_left_behind(new)
         return Survey(
             published=published,
@@ -230,13 +227,14 @@ class StaticIndex:
         return Supply([*self.files, *self._restored], sites, self._origins)
 
     def _pages_left_behind(self, new: Catalog) -> Iterator[str]:
-        """The old site may have pages to which nothing links, and that ours would replace."""
+        """An older index may have pages to which nothing links, and that ours would replace."""
         pages = (page for page in installer_pages(new) if page not in new.old.pages)
+        known = {*new.old.files, *(entry.file for entry in new.files)}
         addresses = (self._url + page_address(page) for page in pages if self._url)
-        if served := [address for address in addresses if _lists_files(address)]:
+        if served := [address for address in addresses if _files_at(address) - known]:
             yield (
                 f"The index would replace {listing(served)}, and the links there would be lost. "
-                "Add that to `take-over` under 'index'."
+                "Name that as `take-over` under 'index'."
             )
 
     def _size_problems(self, new: Catalog) -> Iterator[str]:
@@ -250,6 +248,6 @@ class StaticIndex:
             )
 
 
-def _lists_files(address: str) -> bool:
+def _files_at(address: str) -> set[str]:
     text = (http.read_page(address) or b"").decode(errors="replace")
-    return any(link.file for link in links_in(text))
+    return {link.file for link in links_in(text) if link.file}
