@@ -5,19 +5,38 @@ name: Build
 on:
   push:
     branches: [main]
-    tags: ["**", "!v*"]  # for a release's tag, release.yml calls this workflow
+    tags: ["**", "!v*", "!nightly*"]  # for a release's tag, release.yml calls this workflow
   pull_request:
   merge_group:
   workflow_dispatch:
   workflow_call:
+    inputs:
+      release:
+        description: Build only what the release's destinations lack, and use no cache
+        type: boolean
+        default: false
+      ref:
+        description: The tag to take the sources from. The matrix stays this commit's
+        type: string
+        default: ""
+      nightly:
+        description: Give the wheels a nightly's version
+        type: boolean
+        default: false
 
 permissions:
   contents: read
+  pages: read  # to learn the index's address
 
 concurrency:
   # The prefix keeps this group apart from that of a workflow that calls this one.
   group: wheels-${{ github.workflow }}-${{ github.ref }}
-  cancel-in-progress: ${{ github.ref_type != 'tag' }}
+  cancel-in-progress: ${{ github.ref_type != 'tag' && !inputs.release }}
+
+env:
+  REF: ${{ inputs.ref }}
+  RELEASE: ${{ inputs.release && 'yes' || '' }}
+  NIGHTLY: ${{ inputs.nightly && 'yes' || '' }}
 
 defaults:
   run:
@@ -31,6 +50,8 @@ jobs:
     outputs:
       cells: ${{ steps.plan.outputs.cells }}
       tests: ${{ steps.plan.outputs.tests }}
+      gpu: ${{ steps.plan.outputs.gpu }}
+      source: ${{ steps.plan.outputs.source }}
       runners: >-
         {"linux-x86_64": "ubuntu-24.04", "linux-aarch64": "ubuntu-24.04-arm",
         "windows-amd64": "windows-latest", "macos": "macos-latest"}
@@ -52,20 +73,25 @@ jobs:
         id: plan
         # A fork's code must not run on the Windows runner, so its cells and their tests go.
         run: >-
-          nox -s plan -- --json
+          nox -s plan -- --json --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly}
           | jq --argjson fork "$IS_FROM_FORK"
           '[.cells[] | select($fork and .system == "windows-amd64").name] as $gone
           | .cells |= map(select(.name | IN($gone[]) | not))
           | .tests |= map(select(.cell | IN($gone[]) | not))'
-          | jq --raw-output '"cells=\(.cells)", "tests=\(.tests | map(.pythons |= join("\n")))"'
+          | jq --raw-output '"cells=\(.cells)", "tests=\(.tests | map(.pythons |= join("\n")))",
+          "source=\(.sdists != [] or any(.variants[]; .kind == "pure"))",
+          "gpu=\(any(.cells[]; .cuda != "cpu"))"'
           >> "$GITHUB_OUTPUT"
         env:
+          GH_TOKEN: &token ${{ inputs.release && github.token || '' }}  # to read what is published
           IS_FROM_FORK: >-
             ${{ github.event_name == 'pull_request'
             && github.event.pull_request.head.repo.full_name != github.repository }}
 
   source:
     name: sdist and pure wheel
+    needs: plan
+    if: needs.plan.outputs.source == 'true'
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     steps:
@@ -73,7 +99,11 @@ jobs:
       - *python
       - *nox
       - name: Build
-        run: nox -s build-pypi -- --variant pure
+        run: >-
+          nox -s build-pypi -- --variant pure
+          --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly}
+        env:
+          GH_TOKEN: *token
       - uses: actions/upload-artifact@v7
         with:
           name: part-source
@@ -85,6 +115,7 @@ jobs:
   build:
     name: build ${{ matrix.name }}
     needs: plan
+    if: needs.plan.outputs.cells != '[]'
     strategy:
       fail-fast: false
       matrix:
@@ -109,15 +140,19 @@ jobs:
       - *nox
       # A release compiles from nothing, so that no earlier run can have tampered with it.
       - name: Keep compiled objects between runs
-        if: runner.os == 'Linux' && github.ref_type != 'tag'
-        uses: actions/cache@v6  # zizmor: ignore[cache-poisoning] off for tags
+        if: runner.os == 'Linux' && github.ref_type != 'tag' && !inputs.release
+        uses: actions/cache@v6  # zizmor: ignore[cache-poisoning] off for releases
         with:
           path: ~/.cache/wheelmill/sccache
           key: sccache-${{ matrix.name }}-${{ github.sha }}
           restore-keys: sccache-${{ matrix.name }}-
       # --all adds PyPI's wheel to the cell that has compiled its code anyway.
       - name: Build
-        run: nox -s "$SESSION" -- --all --platform "$PLATFORM" --torch "$TORCH"
+        run: >-
+          nox -s "$SESSION" -- --all --platform "$PLATFORM" --torch "$TORCH"
+          --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly}
+        env:
+          GH_TOKEN: *token
       - uses: actions/upload-artifact@v7
         with:
           name: part-${{ matrix.name }}
@@ -141,7 +176,7 @@ jobs:
     name: test ${{ matrix.name }}
     needs: [plan, source, build]
     # One failed cell does not keep the others from their tests.
-    if: ${{ !cancelled() && needs.plan.result == 'success' }}
+    if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.tests != '[]' }}
     strategy:
       fail-fast: false
       matrix:
@@ -167,7 +202,7 @@ jobs:
           name: part-${{ matrix.cell }}
           path: dist
       - name: Test
-        run: nox -s test-wheels -- --torch "$TORCH"
+        run: nox -s test-wheels -- --torch "$TORCH" --ref "$REF"
       - uses: actions/upload-artifact@v7
         with:
           name: part-${{ matrix.name }}
@@ -182,9 +217,11 @@ jobs:
 
   gpu:
     name: test on a GPU
-    needs: test
+    needs: [plan, test]
     # Not for pull requests: they would run anyone's code on that machine.
-    if: vars.GPU_RUNNER && github.event_name != 'pull_request'
+    if: >-
+      !cancelled() && needs.test.result == 'success' && needs.plan.outputs.gpu == 'true'
+      && vars.GPU_RUNNER && github.event_name != 'pull_request'
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 120
     steps:
@@ -199,9 +236,14 @@ jobs:
       # Not merge-multiple: it corrupts a file that two artifacts hold, as some evidence is.
       - &merge
         name: Merge the parts
-        run: mkdir -p dist && cp -R "$RUNNER_TEMP"/parts/*/. dist
+        run: |
+          mkdir -p dist/.evidence && touch dist/.evidence/.keep  # an artifact cannot be empty
+          # A lone artifact gets no folder of its own.
+          for evidence in "$RUNNER_TEMP"/parts/{,*/}.evidence; do
+            if [ -d "$evidence" ]; then cp -R "$evidence/../." dist; fi
+          done
       - name: Test
-        run: nox -s test-wheels -- --require-gpu
+        run: nox -s test-wheels -- --require-gpu --ref "$REF"
       - uses: actions/upload-artifact@v7
         with:
           name: part-gpu
@@ -212,7 +254,7 @@ jobs:
 
   collect:
     name: collect
-    needs: [source, build, test, gpu]
+    needs: [plan, source, build, test, gpu]
     # It fails rather than being skipped, as a skipped job would satisfy a required check.
     if: ${{ !cancelled() }}
     runs-on: ubuntu-24.04
@@ -220,12 +262,16 @@ jobs:
     steps:
       - name: Refuse an incomplete set
         if: >-
-          needs.source.result != 'success' || needs.build.result != 'success'
-          || needs.test.result != 'success'
+          needs.plan.result != 'success'
+          || needs.source.result != 'success' && needs.plan.outputs.source == 'true'
+          || needs.build.result != 'success' && needs.plan.outputs.cells != '[]'
+          || needs.test.result != 'success' && needs.plan.outputs.tests != '[]'
           || needs.gpu.result != 'success' && needs.gpu.result != 'skipped'
         run: echo "::error::A build or test did not pass. Rerun the failed jobs." && exit 1
       - name: Say that no wheel ran on a GPU
-        if: needs.gpu.result == 'skipped' && github.event_name != 'pull_request'
+        if: >-
+          needs.gpu.result == 'skipped' && needs.plan.outputs.gpu == 'true'
+          && github.event_name != 'pull_request'
         run: echo "::notice::No wheel ran on a GPU. The variable GPU_RUNNER names a runner for that."
       - *download
       - *merge

@@ -7,6 +7,7 @@
 Each session passes what follows `--` on to the wheelmill command that it runs.
 """
 
+import argparse
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -49,9 +50,14 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
         return lambda session: wheelmill(session, command, *arguments, *session.posargs)
 
     def release(session: nox.Session) -> None:
-        wheelmill(session, "build", "--all", *{"--nightly"}.intersection(session.posargs))
-        wheelmill(session, "test")
-        wheelmill(session, "publish", *session.posargs)
+        parser = argparse.ArgumentParser("nox -s release --", add_help=False, allow_abbrev=False)
+        parser.add_argument("--ref", default="")
+        parser.add_argument("--missing", action="store_true")
+        given, for_publish = parser.parse_known_args(session.posargs)
+        for_build = [flag for flag in ("--nightly", "--missing") if flag in session.posargs]
+        wheelmill(session, "build", "--all", "--for-release", f"--ref={given.ref}", *for_build)
+        wheelmill(session, "test", "--for-release", f"--ref={given.ref}")
+        wheelmill(session, "publish", f"--ref={given.ref}", *for_publish)
 
     register("plan", "Show every wheel that the matrix implies.", runs("plan"))
     for cuda in _cuda_versions(Path(matrix)):

@@ -16,21 +16,26 @@ from helpers.releases import clock, isolated
 from helpers.servers import PASSWORD, USER, Installer, pypiserver
 from helpers.workflow import OUR_RUNNER, SLUG, Actions, read_workflow
 from wheelmill._index.catalog import read_catalog
-from wheelmill._init.automation import RELEASE_WORKFLOW
+from wheelmill._init.automation import RELEASE_WORKFLOW, render_repository_files
+from wheelmill._project.release_section import ReleaseSection
 from wheelmill._toolchain.uv import run_uv
 
 __all__ = ["clock", "github", "isolated", "pypiserver"]
 OURS = ".github/workflows/release.yml"
 BUILD = ".github/workflows/build.yml"
-CELLS = [{"name": "linux", "system": "linux-x86_64"}, {"name": "win", "system": "windows-amd64"}]
+CELLS = [
+    {"name": "linux", "cuda": "12.8", "system": "linux-x86_64"},
+    {"name": "win", "cuda": "12.8", "system": "windows-amd64"},
+]
 TESTS = [c | {"name": f"on {c['name']}", "cell": c["name"], "pythons": []} for c in CELLS]
-PLAN = {"cells": CELLS, "tests": TESTS}
-# It builds nothing, and fails where its words match the file `failing`.
-NOX = f"""
+PLAN = {"cells": CELLS, "tests": TESTS, "variants": [], "sdists": ["demo-1.tar.gz"]}
+# It builds nothing, lists its calls, and fails where its words match the file `failing`.
+NOX = """
+printf '%s|' "$@" >> "$FAKE_RUN/calls"; echo >> "$FAKE_RUN/calls"
 case "$*" in $(cat "$FAKE_REPOSITORY/failing")) exit 1 ;; esac
-mkdir -p dist site
+mkdir -p dist/.evidence site
 case "$*" in
-  *plan*) echo '{json.dumps(PLAN)}' ;;
+  *plan*) cat "$FAKE_REPOSITORY/plan.json" ;;
   *--upload) printf 'site=site\\npages=true\\n' >> "$GITHUB_OUTPUT" ;;
 esac"""
 
@@ -41,6 +46,7 @@ def actions(act, tmp_path):
     repository = tmp_path / "repository"
     shutil.copytree(REPOSITORY / ".github", repository / ".github")
     (repository / "failing").write_text("nothing")
+    (repository / "plan.json").write_text(json.dumps(PLAN))
     git(repository, "init")
     commit_all(repository)
     git(repository, "tag", "v1")
@@ -53,7 +59,7 @@ def actions(act, tmp_path):
     [
         ("", None, ["collect", "publish", "have the index deployed"]),
         (OUR_RUNNER, None, ["test on a GPU", "collect", "publish", "have the index deployed"]),
-        (OUR_RUNNER, "*--require-gpu", ["test on a GPU", "collect"]),
+        (OUR_RUNNER, "*--require-gpu*", ["test on a GPU", "collect"]),
         ("", "*build-pypi*", ["collect"]),
         ("", "*--upload", ["collect", "publish"]),
     ],
@@ -67,6 +73,34 @@ def test_a_skipped_gpu_job_stops_no_release_and_a_failed_job_does(
     assert {*ran[:4]} == {"plan", "sdist and pure wheel", "build linux", "test on linux"}
     assert ran[4:] == last
     assert ("failure" in run.results.values()) == bool(failing)
+
+
+@pytest.mark.parametrize(
+    ("event", "inputs", "words"),
+    [
+        ("workflow_dispatch", {"tag": "v1; `x`"}, "--ref|v1; `x`|"),
+        pytest.param("schedule", {}, "--nightly|", marks=pytest.mark.integration),
+    ],
+)
+def test_every_job_of_an_addition_or_a_nightly_is_told(actions, event, inputs, words):
+    nightly = ReleaseSection.model_validate({"nightly": "17 3 * * *"})
+    for name, text in render_repository_files(actions.repository, nightly).items():
+        (actions.repository / name).write_text(text)
+    run = actions.start(RELEASE_WORKFLOW, event, inputs=inputs)
+    assert "failure" not in run.results.values()
+    assert list(run.results)[-2:] == ["publish", "have the index deployed"]
+    plan, *builds, test, rehearsal, upload, _ = (run.folder / "calls").read_text().splitlines()
+    assert all(words in call for call in (plan, *builds, rehearsal, upload))
+    assert len(builds) == 2 and all("|--missing|" in call for call in (plan, *builds))
+    assert words in test or event == "schedule"
+
+
+def test_a_release_that_lacks_no_file_is_still_completed(actions):
+    (actions.repository / "plan.json").write_text(json.dumps({key: [] for key in PLAN}))
+    ran = actions.push(OURS, "v1").results
+    assert ran == dict.fromkeys(
+        ("plan", "collect", "publish", "have the index deployed"), "success"
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +124,7 @@ def test_tags_wait_in_one_queue_and_none_is_cancelled():
     # GitHub keeps one waiting run without this, and refuses it beside cancel-in-progress.
     assert (release["queue"], release.get("cancel-in-progress")) == ("max", None)
     # A release waits for the run that deploys its index, so that one needs another queue.
-    assert re.findall(r"github\.\w+", release["group"]) == ["github.event_name"]
+    assert re.findall(r"'(\w+)'", release["group"])[-2:] == ["files", "index"]
     assert "github.ref " in build["group"]
 
 
@@ -118,8 +152,6 @@ def installed(our_wheel, tmp_path):
 def test_a_repository_set_up_by_init_releases_two_versions(
     act, tmp_path, request, installed, pypiserver, serve
 ):
-    if not shutil.which("curl"):
-        pytest.skip("curl is not installed")
     github, server, project = request.getfixturevalue("github"), pypiserver(), tmp_path / "tiny"
     github.pages_folder = tmp_path / "pages"
     github.pages_url, github.has_other_workflows = serve(github.pages_folder), True
@@ -137,12 +169,12 @@ def test_a_repository_set_up_by_init_releases_two_versions(
         if version == "1.1.0":
             # Pages has now deployed this commit, and would ignore the tag's own deployment of it.
             yank = actions.dispatch(RELEASE_WORKFLOW, yank="1.0.0", reason="-- it's `old`")
-            assert yank.results["deploy the index"] == "success"
+            assert yank.results["check what is served"] == "success"
         git(project, "tag", f"v{version}")
         github.refs[f"tags/v{version}"] = git(project, "rev-parse", "HEAD").strip()
         run = actions.push(RELEASE_WORKFLOW, f"v{version}")
         assert run.results["have the index deployed"] == "success"
-        assert actions.runs[-1].results["deploy the index"] == "success"
+        assert actions.runs[-1].results["check what is served"] == "success"
 
     said = run.said
     assert "::notice::No wheel ran on a GPU" in said

@@ -18,7 +18,6 @@ from pathlib import Path
 SLUG, TOKEN = "owner/demo", "a-token-for-the-fake"
 OUR_RUNNER = "ours"
 _INPUTS = ("name", "path", "pattern", "run-id", "include-hidden-files", "artifact_name")
-_OUTPUT_OF = {"configure-pages": "base_url", "deploy-pages": "page_url"}
 
 
 def read_workflow(path):
@@ -118,7 +117,6 @@ class Actions:
             "GITHUB_WORKFLOW_REF": f"{SLUG}/{workflow}@{ref}",
             "FAKE_RUN": run.folder,
             "FAKE_REPOSITORY": self.repository,
-            "FAKE_PAGES": self.github.pages_url if self.github else "",
         }
         command = [self.act, event, "--workflows", workflow, "--eventpath", "event.json", "--json"]
         command += ["--no-cache-server", "--action-offline-mode", "--no-skip-checkout"]
@@ -140,12 +138,10 @@ class Actions:
 
 def _write_action(action, run):
     name = re.search("/(.*)@", action)[1]
-    step = {"id": "own", "shell": "bash", "env": {"INPUTS": "${{ toJSON(inputs) }}"}}
+    step = {"shell": "bash", "env": {"INPUTS": "${{ toJSON(inputs) }}"}}
     step["run"] = f'"{sys.executable}" -I "{__file__}" {name}'
-    outputs = {"value": "${{ steps.own.outputs.value }}"}
     document = {"name": name, "runs": {"using": "composite", "steps": [step]}}
     document["inputs"] = {key: {"default": ""} for key in _INPUTS}
-    document["outputs"] = {_OUTPUT_OF.get(name, "unused"): outputs}
     (folder := run / "actions" / name).mkdir(parents=True)
     (folder / "action.yml").write_text(json.dumps(document))
     return folder
@@ -166,10 +162,9 @@ def _act_as(action, inputs, run):
         source = run.with_name(inputs["run-id"] or run.name) / "artifacts" / inputs["name"]
         shutil.copytree(source, inputs["path"])
     elif action == "download-artifact":
-        for artifact in artifacts.glob(inputs["pattern"]):
-            shutil.copytree(artifact, Path(inputs["path"], artifact.name))
-    elif action == "configure-pages":
-        Path(env["GITHUB_OUTPUT"]).write_text(f"value={env['FAKE_PAGES'].removesuffix('/')}\n")
+        found = list(artifacts.glob(inputs["pattern"]))
+        for artifact in found:
+            shutil.copytree(artifact, Path(inputs["path"], artifact.name if found[1:] else ""))
     elif action == "deploy-pages":
         site = str(artifacts / inputs["artifact_name"])
         (run / "asked").write_text(json.dumps([site, env["GITHUB_SHA"], env["GITHUB_REF_TYPE"]]))

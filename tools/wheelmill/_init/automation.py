@@ -21,6 +21,7 @@ RELEASE_WORKFLOW = ".github/workflows/release-wheels.yml"
 _OUR_NAMES = {"build.yml": Path(WORKFLOW).name, "release.yml": Path(RELEASE_WORKFLOW).name}
 _IGNORED = ("/dist/", "/.nox/", "/.env", "__pycache__/")
 _PUSH_FILTERS = re.compile(r"(?<=^  push:\n)(?:    .*\n)+", re.MULTILINE)
+_BY_HAND = "  workflow_dispatch:\n"
 _NOXFILE_TEXT = '''\
 # /// script
 # requires-python = ">=3.11"
@@ -53,8 +54,8 @@ def render_repository_files(root: Path, release: ReleaseSection) -> dict[str, st
     site = _site_folder(root, release)
     ignored = (*_IGNORED, _pattern_for(site)) if site else _IGNORED
     return {
-        WORKFLOW: _like_ours("build.yml", branches=[branch], tags=["**", f"!{tags}"]),
-        RELEASE_WORKFLOW: _like_ours("release.yml", tags=[tags]),
+        WORKFLOW: _like_ours("build.yml", branches=[branch], tags=["**", f"!{tags}", "!nightly*"]),
+        RELEASE_WORKFLOW: _scheduled(_like_ours("release.yml", tags=[tags, "!nightly*"]), release),
         ".github/actionlint.yaml": _like_ours("actionlint.yaml"),
         ".github/zizmor.yml": _ZIZMOR_TEXT,
         ".gitignore": "".join(f"{pattern}\n" for pattern in ignored),
@@ -71,6 +72,13 @@ def _like_ours(name: str, **push_filters: list[str]) -> str:
         for key, patterns in push_filters.items()
     )
     return _PUSH_FILTERS.sub(lambda _: filters, text)
+
+
+def _scheduled(workflow: str, release: ReleaseSection) -> str:
+    if not (cron := release.nightly.schedule):
+        return workflow
+    schedule = f"  schedule:\n    - cron: {json.dumps(cron)}  # a nightly\n"
+    return workflow.replace(_BY_HAND, schedule + _BY_HAND, 1)
 
 
 def _site_folder(root: Path, release: ReleaseSection) -> str | None:
@@ -103,6 +111,9 @@ def remaining_work(root: Path, release: ReleaseSection) -> Iterator[str]:
         )
     if b"workflow_call" not in (root / WORKFLOW).read_bytes():
         yield f"{WORKFLOW} cannot be called by {RELEASE_WORKFLOW}. {again} jobs into the new one."
+    cron = release.nightly.schedule
+    if cron and cron.encode() not in (root / RELEASE_WORKFLOW).read_bytes():
+        yield f'For nightlies, add `schedule: [{{cron: "{cron}"}}]` under `on` in {RELEASE_WORKFLOW}.'
     if not (release.repository or release.github or release.index):
         yield (
             f"The matrix names no place to release to, so {RELEASE_WORKFLOW} would fail. Add "
