@@ -89,10 +89,15 @@ def test_pages_for_each_torch_and_cuda(move):
     move.start("find-links")
     for page, label in (("2.9.0+cu128", "pt29cu128"), ("2.9.0+cpu", "pt29cpu"), ("2.4.0+cpu", "")):
         folder = move.site / f"whl/torch-{page}"
-        names = [move.old_wheel(folder, name, f"0.2+{label}".rstrip("+")) for name in ("gather", "sibling")]
+        names = [
+            move.old_wheel(folder, name, f"0.2+{label}".rstrip("+"))
+            for name in ("gather", "sibling")
+        ]
         move.old_page(f"whl/torch-{page}.html", *(f"{folder.name}/{name}" for name in names))
     move.old_page("whl/index.html", *(page.name for page in move.site.glob("whl/*.html")))
-    for_mac = move.old_wheel(move.project / "wheelhouse", "gather", "0.3", "py3-none-macosx_11_0_arm64")
+    for_mac = move.old_wheel(
+        move.project / "wheelhouse", "gather", "0.3", "py3-none-macosx_11_0_arm64"
+    )
     git(move.project, "tag", "0.3")
     move.release()
     move.deploy(move.site / "whl")
@@ -147,7 +152,11 @@ def test_an_index_beside_the_docs_through_the_workflow(move, github, act, our_wh
     git(site, "init", "--initial-branch", "gh-pages")
     commit_all(site)
     git(project, "fetch", site, "gh-pages:gh-pages")
-    github.pages_url, github.pages_folder, github.pages_branch = f"{move.url}/", site, (project, "gh-pages")
+    github.pages_url, github.pages_folder, github.pages_branch = (
+        f"{move.url}/",
+        site,
+        (project, "gh-pages"),
+    )
     wheelmill(project, "init", "--wheelmill", our_wheel)
     commit_all(project)
     git(project, "tag", "v0.3")
@@ -163,7 +172,12 @@ def test_an_index_beside_the_docs_through_the_workflow(move, github, act, our_wh
     assert nightly.results["have the index deployed"] == "success"
     (built,) = nightly.artifacts.glob("dist/*cu128*.whl")
     again = actions.dispatch(RELEASE_WORKFLOW, tag="v0.3").results
-    assert [*again] == ["plan", "collect", "publish", *[*again][3:]] and "failure" not in again.values()
+    assert [*again] == [
+        "plan",
+        "collect",
+        "publish",
+        *[*again][3:],
+    ] and "failure" not in again.values()
 
     assert (site / "index.html").read_text() == "The docs."
     for words, version, does in (

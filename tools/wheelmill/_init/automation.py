@@ -113,7 +113,8 @@ def remaining_work(root: Path, release: ReleaseSection) -> Iterator[str]:
         yield f"{WORKFLOW} cannot be called by {RELEASE_WORKFLOW}. {again} jobs into the new one."
     cron = release.nightly.schedule
     if cron and cron.encode() not in (root / RELEASE_WORKFLOW).read_bytes():
-        yield f'For nightlies, add `schedule: [{{cron: "{cron}"}}]` under `on` in {RELEASE_WORKFLOW}.'
+        line = f'`schedule: [{{cron: "{cron}"}}]`'
+        yield f"For nightlies, add {line} under `on` in {RELEASE_WORKFLOW}."
     if not (release.repository or release.github or release.index):
         yield (
             f"The matrix names no place to release to, so {RELEASE_WORKFLOW} would fail. Add "

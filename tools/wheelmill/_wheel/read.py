@@ -41,7 +41,6 @@ _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 _FILE_NAME = re.compile(r"\.(whl|zip|gz|dll|pyd|so)(\.\d+)*$")
 _DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE, VARIANT_FILE)
 _MAX_DIST_INFO_FILE_SIZE = 64 << 20
-_LEAST_TO_HAND_OVER = 400_000  # less text is parsed sooner than a process starts
 _RECORD_ALGORITHMS = frozenset(
     name for name in hashlib.algorithms_guaranteed if not name.startswith(("shake", "md5", "sha1"))
 )
@@ -162,7 +161,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
         # Python goes first, so that it is parsed while the libraries are unpacked.
         for member in sorted(members, key=lambda member: not member.path.endswith(".py")):
             if not member.path.endswith(".py"):
-                python.hand_over(_LEAST_TO_HAND_OVER)
+                python.hand_over_rest()
             algorithm = listed.get(member.path, ("", ""))[0].partition("=")[0]
             digest = hashlib.new(algorithm if algorithm in _RECORD_ALGORITHMS else "sha256")
             with _blamed_on(member):
@@ -174,9 +173,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
             file_hash = f"{digest.name}={spelled}"
             files[member.path] = File(member.size, file_hash, member.is_executable)
         libraries = tuple(content for content in contents if isinstance(content, Library))
-        python.libraries = libraries
-        if ahead:
-            _ = python.traces, python.unparsed
+        python.finish(libraries)
     record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
     loose = {content.path: content for content in contents if isinstance(content, LooseCode)}
     triton = tuple(_with_code(c, loose) for c in contents if isinstance(c, TritonFolder))

@@ -25,6 +25,7 @@ from wheelmill._wheel.readers.python_shapes import lightened, may_load
 # A syntax tree takes about a hundred times the memory of its text.
 MAX_PYTHON_FILE_SIZE = 1_500_000
 _BATCH_SIZE = 1_000_000  # of text that is worth handing to another process
+_LEAST_BATCH_SIZE = 400_000  # less text is parsed sooner than a process starts
 # Type parameters, aliases and freer f-strings (3.12); t-strings, bare except lists (3.14).
 _NEWER_SYNTAX = re.compile(
     r"""\b(def|class) \w+\[|^\s*(type \w+|lazy |except\*? [\w.]+,)|\br?[ft]r?["']""", re.IGNORECASE
@@ -44,7 +45,7 @@ class PythonSources:
 
     def __init__(self, ahead: bool) -> None:
         self.files: list[PythonFile] = []
-        self.libraries: Sequence[Library] = ()
+        self._libraries: Sequence[Library] = ()
         self._ahead = ahead
         self._packed: dict[str, bytes] = {}
         self._batch: list[str] = []
@@ -62,9 +63,18 @@ class PythonSources:
         self._packed[path] = lz4.block.compress(text)
         self._batch.append(path)
         self._batch_size += len(text)
-        self.hand_over(_BATCH_SIZE)
+        self._hand_over(_BATCH_SIZE)
 
-    def hand_over(self, least: int) -> None:
+    def hand_over_rest(self) -> None:
+        self._hand_over(_LEAST_BATCH_SIZE)
+
+    def finish(self, libraries: Sequence[Library]) -> None:
+        """With `ahead`, imports are followed now, while the other processes still parse."""
+        self._libraries = libraries
+        if self._ahead:
+            _ = self.traces, self.unparsed
+
+    def _hand_over(self, least: int) -> None:
         if self._ahead and self._batch_size > least:
             job = self._threads.submit(copy_context().run, self._ask_apart, self._batch)
             self._answers.append(job)
@@ -72,10 +82,10 @@ class PythonSources:
 
     @cached_property
     def traces(self) -> dict[str, tuple[Step, ...]]:
-        compiled = [library.path for library in self.libraries if library.is_extension_module]
+        compiled = [library.path for library in self._libraries if library.is_extension_module]
         paths = [*(file.path for file in self.files), *compiled]
         modules = {name: path for path in paths if (name := module_name(path))}
-        formats = {library.format for library in self.libraries if library.role == "shared"}
+        formats = {library.format for library in self._libraries if library.role == "shared"}
         only_format = formats.pop() if len(formats) == 1 else None
         with ignoring():
             return trace_imports(modules, self._body_of, only_format)
