@@ -54,7 +54,7 @@ def test_workflows_are_ours_but_for_the_projects_branch(locked):
     ours["jobs"]["build"]["uses"] = f"./{WORKFLOW}"
     assert read_workflow(locked / RELEASE_WORKFLOW) == ours
     ours = read_workflow(REPOSITORY / ".github/workflows/build.yml")
-    ours["on"]["push"] = {"branches": ["trunk"], "tags": ["**", "!v*"]}
+    ours["on"]["push"] = {"branches": ["trunk"], "tags": ["**", "!v*", "!nightly*"]}
     assert read_workflow(locked / WORKFLOW) == ours
     assert f'"wheelmill @ {ELSEWHERE[1]}"' in (locked / "noxfile.py").read_text()
     first_line = (locked / "matrix.yaml").read_text().splitlines()[0]
@@ -83,7 +83,9 @@ def test_a_kept_matrix_and_workflow_shape_the_release_workflow(locked):
     (locked / WORKFLOW).parent.mkdir(parents=True)
     (locked / WORKFLOW).write_text("on: push\n")
     said = wheelmill(locked, "init", *ELSEWHERE).stderr
-    assert "wheels.yml cannot be called by" in said
+    called = read_workflow(locked / RELEASE_WORKFLOW)["jobs"]["build"]["uses"]
+    assert "plan" in read_workflow(locked / called)["jobs"]
+    assert (locked / WORKFLOW).read_text() == "on: push\n"
     assert "The matrix names no place to release to" in said
     assert read_workflow(locked / RELEASE_WORKFLOW)["on"]["push"] == {"tags": ["tiny-*"]}
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import distribution
 from importlib.resources import files
 from pathlib import Path
@@ -18,7 +18,6 @@ from wheelmill._project.release_section import PAGES, PYPI_NAMES, ReleaseSection
 NOXFILE, WORKFLOW = "noxfile.py", ".github/workflows/wheels.yml"
 # Many a project has a release.yml of its own.
 RELEASE_WORKFLOW = ".github/workflows/release-wheels.yml"
-_OUR_NAMES = {"build.yml": Path(WORKFLOW).name, "release.yml": Path(RELEASE_WORKFLOW).name}
 _IGNORED = ("/dist/", "/.nox/", "/.env", "__pycache__/")
 _PUSH_FILTERS = re.compile(r"(?<=^  push:\n)(?:    .*\n)+", re.MULTILINE)
 _BY_HAND = "  workflow_dispatch:\n"
@@ -33,11 +32,11 @@ from wheelmill.sessions import add_sessions
 
 add_sessions("matrix.yaml")
 '''
-_ZIZMOR_TEXT = f"""\
+_ZIZMOR_TEXT = """\
 rules:
   unpinned-uses:
     # They use GitHub's own actions only, by their version tags.
-    ignore: [{", ".join(_OUR_NAMES.values())}]
+    ignore: [{names}]
 """
 _SCHEMES = ("https", "file", "git+https", "git+ssh", "git+file")
 _ASK = "Give --wheelmill the git+https:// address of its repository, or a wheel's address or path."
@@ -48,24 +47,38 @@ def render_noxfile(origin: str) -> str:
     return _NOXFILE_TEXT.format(requirement=json.dumps(f"wheelmill @ {origin}"))
 
 
+def workflow_paths(root: Path) -> tuple[str, str]:
+    """Of the build and of the release. Where the project's own has that name, ours gets another."""
+
+    def free(usual: str, session: bytes) -> str:
+        is_taken = (root / usual).exists() and session not in (root / usual).read_bytes()
+        return usual.replace("workflows/", "workflows/wheelmill-") if is_taken else usual
+
+    return free(WORKFLOW, b"test-wheels"), free(RELEASE_WORKFLOW, b"publish-wheels")
+
+
 def render_repository_files(root: Path, release: ReleaseSection) -> dict[str, str]:
-    tags = release.tag.format(version="*")
+    # With no prefix, `*` would also match a tag such as `latest`.
+    tags = release.tag.format(version="[0-9]*" if release.tag.startswith("{") else "*")
     branch = re.sub(r"[+!]", r"\\\g<0>", _default_branch(root))
     site = _site_folder(root, release)
     ignored = (*_IGNORED, _pattern_for(site)) if site else _IGNORED
+    build, publish = workflow_paths(root)
+    names = {"build.yml": Path(build).name, "release.yml": Path(publish).name}
+    other_tags = ["**", f"!{tags}", "!nightly*"]
     return {
-        WORKFLOW: _like_ours("build.yml", branches=[branch], tags=["**", f"!{tags}", "!nightly*"]),
-        RELEASE_WORKFLOW: _scheduled(_like_ours("release.yml", tags=[tags, "!nightly*"]), release),
-        ".github/actionlint.yaml": _like_ours("actionlint.yaml"),
-        ".github/zizmor.yml": _ZIZMOR_TEXT,
+        build: _like_ours("build.yml", names, branches=[branch], tags=other_tags),
+        publish: _scheduled(_like_ours("release.yml", names, tags=[tags]), release),
+        ".github/actionlint.yaml": _like_ours("actionlint.yaml", names),
+        ".github/zizmor.yml": _ZIZMOR_TEXT.format(names=", ".join(names.values())),
         ".gitignore": "".join(f"{pattern}\n" for pattern in ignored),
     }
 
 
-def _like_ours(name: str, **push_filters: list[str]) -> str:
+def _like_ours(name: str, names: Mapping[str, str], **push_filters: list[str]) -> str:
     """The files here are links to wheelmill's own. Only names and push filters differ."""
     text = files(__package__).joinpath(name).read_text(encoding="utf-8")
-    for ours, theirs in _OUR_NAMES.items():
+    for ours, theirs in names.items():
         text = text.replace(ours, theirs)
     filters = "".join(
         f"    {key}: {json.dumps(patterns, ensure_ascii=False)}\n"
@@ -109,15 +122,16 @@ def remaining_work(root: Path, release: ReleaseSection) -> Iterator[str]:
             f"{NOXFILE} has none of wheelmill's sessions, which the workflows run. "
             f"{again} sessions into the new one."
         )
-    if b"workflow_call" not in (root / WORKFLOW).read_bytes():
-        yield f"{WORKFLOW} cannot be called by {RELEASE_WORKFLOW}. {again} jobs into the new one."
+    build, publish = workflow_paths(root)
+    if b"inputs.release" not in (root / build).read_bytes():
+        yield f"{build} lacks the inputs that a release gives it. {again} jobs into the new one."
     cron = release.nightly.schedule
-    if cron and cron.encode() not in (root / RELEASE_WORKFLOW).read_bytes():
+    if cron and cron.encode() not in (root / publish).read_bytes():
         line = f'`schedule: [{{cron: "{cron}"}}]`'
-        yield f"For nightlies, add {line} under `on` in {RELEASE_WORKFLOW}."
+        yield f"For nightlies, add {line} under `on` in {publish}."
     if not (release.repository or release.github or release.index):
         yield (
-            f"The matrix names no place to release to, so {RELEASE_WORKFLOW} would fail. Add "
+            f"The matrix names no place to release to, so {publish} would fail. Add "
             "`release: {repository: pypi, github: public, index: {url: pages, files: github}}`."
         )
     if git_output(root, "rev-parse", "--git-dir"):
@@ -142,18 +156,24 @@ def ignore_site(root: Path, release: ReleaseSection) -> str | None:
     )
 
 
-def setup_steps(release: ReleaseSection) -> Iterator[str]:
+def setup_steps(root: Path, release: ReleaseSection) -> Iterator[str]:
     """What the release workflow needs of GitHub and PyPI, once."""
     repository, index = release.repository, release.index
+    workflow = Path(workflow_paths(root)[1]).name
     if repository and repository.url in PYPI_NAMES:
         yield (
             f"On {'PyPI' if repository.url == 'pypi' else 'TestPyPI'}, under Publishing, add a "
-            f"trusted publisher: this repository, the workflow {Path(RELEASE_WORKFLOW).name} and "
-            "the environment release."
+            f"trusted publisher: this repository, the workflow {workflow} and "
+            f"the environment release.{' Add one for nightly too.' * repository.nightly}"
         )
     elif repository:
         yield "On GitHub, add the repository's login as secrets: TWINE_USERNAME, TWINE_PASSWORD."
-    if index and index.url == PAGES:
+    if index and index.url == PAGES and index.under:
+        yield (
+            "If GitHub Actions deploys your docs, add .github/build-site.sh, which writes them into "
+            f"the folder that it is given. Have whatever deploys them keep {index.under}/."
+        )
+    elif index and index.url == PAGES and not index.take_over:
         yield (
             "On GitHub, under Settings, Pages, choose GitHub Actions as the source. "
             "The index becomes the repository's whole Pages site."

@@ -110,7 +110,7 @@ def init(
     kept = {name for name in names if os.path.lexists(root / name)}
     cuda_to_try = next(filter(None, matrix.spec.cuda), None)
     session, tag = f"build-{cuda_label(cuda_to_try)}", release.tag.format(version="VERSION")
-    setup = tuple(automation.setup_steps(release))
+    setup = tuple(automation.setup_steps(root, release))
     return Initialised(root, tuple(sorted(written)), tuple(sorted(kept)), session, tag, setup)
 
 
