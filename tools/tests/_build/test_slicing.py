@@ -4,20 +4,25 @@ import io
 import struct
 import zipfile
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers.compiling import run
+from helpers.verdicts import only
 from helpers.wheelcraft import LIBRARY
 from wheelmill._base.errors import StepError
 from wheelmill._build.slicing import rewrite
 from wheelmill._build.slicing.rewrite import read_layout
+from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target, best_code, for_nvcc, format_targets, parse_targets
+from wheelmill._targets.label import Label
 from wheelmill._targets.toolkits import KNOWN_GPUS
 from wheelmill._wheel.pack import read_info_file
 from wheelmill._wheel.read import read_facts
+from wheelmill._wheel.record import BuildRecord
 
 MANY = "7.5;8.0;8.6;9.0+PTX"
 
@@ -110,6 +115,17 @@ def test_a_slice_has_a_new_label_and_passes_the_gate_and_cuobjdump(
 def test_the_label_keeps_all_else_that_it_said(library, wheel, sliced, version, gpus, new):
     made, _ = sliced(wheel(library, version=version, requires=["torch==2.9.0"]), gpus)
     assert made.name.split("-")[1] == new
+
+
+def test_a_matrixs_own_label_is_read_through_the_record(library, wheel, sliced):
+    spelled, gpus = Label("gpu.ampere"), parse_targets(MANY)
+    record = BuildRecord(Label("cu128.ampere"), Cuda(12, 8), gpus, spelled_label=spelled)
+    record = replace(record, toolchain={"cuda-nvcc": "12.8"})
+    made, _ = sliced(wheel(library, version=f"1.0+{spelled}", record=record), "8.6")
+    assert made.name.split("-")[1] == "1.0+gpu.sm86"
+    assert read_facts(made).label == Label("cu128.sm86")
+    # Once the name says something else, it is held to that.
+    only("error", "cuda-label/name", wheel(library, version="1.0+cu130", record=record))
 
 
 def test_a_library_of_nvidias_is_never_altered(library, wheel, sliced):

@@ -170,8 +170,8 @@ def setup_steps(root: Path, release: ReleaseSection) -> Iterator[str]:
         yield "On GitHub, add the repository's login as secrets: TWINE_USERNAME, TWINE_PASSWORD."
     if index and index.url == PAGES and index.under:
         yield (
-            "If GitHub Actions deploys your docs, add .github/build-site.sh, which writes them into "
-            f"the folder that it is given. Have whatever deploys them keep {index.under}/."
+            "If GitHub Actions deploys your docs, add .github/build-site.sh, which writes them "
+            f"into the folder that it is given. Have whatever deploys them keep {index.under}/."
         )
     elif index and index.url == PAGES and not index.take_over:
         yield (
