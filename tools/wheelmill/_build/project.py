@@ -131,7 +131,7 @@ def open_source(
     host = Platform.host()
     data = {
         "cuda": axes.cudas,
-        "gpus": gpus,
+        **({"gpus": gpus} if gpus else {}),
         "platforms": axes.platforms or [str(host if host in BUILD_PLATFORMS else LINUX_X86_64)],
     }
 

@@ -98,10 +98,11 @@ def open_chosen(args: argparse.Namespace) -> tuple[wheelmill.Project, dict[str, 
     if flag := next(iter(flags), choice.get("scope")):
         message = f"--{flag} chooses from a matrix, and SOURCE builds without one. Drop either."
         raise InputError("bad-usage", message)
-    if not args.cuda or not args.gpus:
+    if not args.cuda or not (args.gpus or {cuda.lower() for cuda in args.cuda} == {"cpu"}):
         message = "Without a matrix, say what to build for, like `--cuda 12.8 --gpus 9.0`."
         raise InputError("bad-usage", message)
     axes, reporter = given(args, "source cuda gpus torch platform"), TerminalReporter(args.verbose)
+    axes.setdefault("gpus", ())
     return wheelmill.Project.of_source(**axes, settings=levers, reporter=reporter), {}
 
 
