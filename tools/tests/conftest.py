@@ -21,6 +21,7 @@ from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
 from wheelmill._toolchain.toolbox import Toolbox
+from wheelmill._toolchain.uv import run_uv
 
 __all__ = ["bench", "cli", "compiler", "compiler_for", "serve", "wheel", "wheels"]
 
@@ -132,3 +133,11 @@ def act(toolbox):
     need = Need("conda", "act", Platform.host().conda_subdir, ("act=0.2.87",))
     pins = Pins(None, toolbox.cache, toolbox.settings.channel)
     return pins.prefixes.install(need, pins.of(need)) / "bin/act"
+
+
+@pytest.fixture(scope="session")
+def our_wheel(tmp_path_factory):
+    """wheelmill's own, made from its sdist."""
+    folder = tmp_path_factory.mktemp("ours")
+    run_uv("build", "--out-dir", folder, REPOSITORY, what="Building wheelmill")
+    return next(folder.glob("*.whl"))

@@ -3,14 +3,12 @@
 import json
 import re
 import shutil
-import ssl
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from helpers.github import github
+from helpers.github import github, trusting_both
 from helpers.projects import REPOSITORY, SAMPLES, commit_all, git, replace_in
 from helpers.releases import clock, isolated
 from helpers.servers import PASSWORD, USER, Installer, pypiserver
@@ -20,7 +18,7 @@ from wheelmill._init.automation import RELEASE_WORKFLOW, render_repository_files
 from wheelmill._project.release_section import ReleaseSection
 from wheelmill._toolchain.uv import run_uv
 
-__all__ = ["clock", "github", "isolated", "pypiserver"]
+__all__ = ["clock", "github", "isolated", "pypiserver", "trusting_both"]
 OURS = ".github/workflows/release.yml"
 BUILD = ".github/workflows/build.yml"
 CELLS = [
@@ -126,16 +124,6 @@ def test_tags_wait_in_one_queue_and_none_is_cancelled():
     # A release waits for the run that deploys its index, so that one needs another queue.
     assert re.findall(r"'(\w+)'", release["group"])[-2:] == ["files", "index"]
     assert "github.ref " in build["group"]
-
-
-@pytest.fixture
-def trusting_both(tmp_path, monkeypatch, request):
-    """The fake's certificate, beside those that the builds need for their downloads."""
-    usual = Path(ssl.get_default_verify_paths().cafile).read_bytes()
-    request.getfixturevalue("github")
-    with (tmp_path / "certificate.pem").open("ab") as certificates:
-        certificates.write(usual)
-    monkeypatch.setenv("PIP_CERT", str(tmp_path / "certificate.pem"))
 
 
 @pytest.fixture

@@ -12,10 +12,12 @@ import ssl
 import subprocess
 import time
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
+from helpers.projects import git
 from helpers.servers import running
 from helpers.workflow import SLUG, TOKEN
 
@@ -36,6 +38,7 @@ class FakeGithub:
         self.may_write, self.may_read_pages = True, True  # the token's permissions
         self.downloads = []
         self.pages_folder, self._deployed = None, set()
+        self.pages_branch = None  # a repository and its branch, where Pages serves one
         self._clock = clock
         self._ids = itertools.count(1)
 
@@ -102,7 +105,14 @@ class FakeGithub:
             case "GET", ["pages"] if not self.may_read_pages:
                 return 403, {"message": "Resource not accessible by integration"}
             case "GET", ["pages"] if self.pages_url:
-                return 200, {"html_url": self.pages_url}
+                source = {"branch": self.pages_branch and self.pages_branch[1], "path": "/"}
+                kind = "legacy" if self.pages_branch else "workflow"
+                return 200, {"html_url": self.pages_url, "build_type": kind, "source": source}
+            case "POST", ["pages", "builds"]:
+                repository, branch = self.pages_branch
+                shutil.rmtree(self.pages_folder)
+                git(repository, "clone", "--branch", branch, ".", self.pages_folder)
+                return 201, {"status": "queued"}
             case "GET", ["commits", *ref] if "/".join(ref) in self.refs:
                 return 200, {"sha": self.refs["/".join(ref)]}
             case "GET", ["commits", *_]:
@@ -250,3 +260,13 @@ def github(tmp_path, monkeypatch, isolated, clock):
         }.items():
             monkeypatch.setenv(name, str(value))
         yield fake
+
+
+@pytest.fixture
+def trusting_both(tmp_path, monkeypatch, request):
+    """The fake's certificate, beside those that the builds need for their downloads."""
+    usual = Path(ssl.get_default_verify_paths().cafile).read_bytes()
+    request.getfixturevalue("github")
+    with (tmp_path / "certificate.pem").open("ab") as certificates:
+        certificates.write(usual)
+    monkeypatch.setenv("PIP_CERT", str(tmp_path / "certificate.pem"))
