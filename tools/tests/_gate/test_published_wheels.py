@@ -17,6 +17,7 @@ WHEELS = json.loads(Path(__file__).with_name("published_wheels.json").read_text(
 TRUE_ERRORS = {
     "bitsandbytes==0.48.1 manylinux_2_24_x86_64": {"rpath": 1, "platform-tag": 1},
     "bitsandbytes==0.48.1 win_amd64": {},
+    "bitsandbytes==0.51.0 macosx_14_0_arm64": {},
     "nvidia-curand==10.4.0.35 manylinux_2_27_x86_64": {},
     "torchao==0.13.0 manylinux_2_24_x86_64": {
         "python-abi": 1,
