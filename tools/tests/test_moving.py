@@ -76,7 +76,7 @@ class Move:
             installer.install(*words.replace("SITE", self.url).split())
             assert installer.version_of(words.split()[0].partition("==")[0]) == version
             code = "from legacy_ops import explain as e; print(e(1) if callable(e) else e)"
-            assert installer.evaluate(code).splitlines()[-1] == does
+            assert installer.evaluate(code).splitlines()[0] == does
             assert installer.version_of("torch") == torch
 
 

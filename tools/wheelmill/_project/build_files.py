@@ -16,7 +16,8 @@ _COMPILES = re.compile(
     r"(?m)^[^#\n]*?(ext[_-]modules|build_ext|scikit.build|skbuild|maturin|mesonpy)"
 )
 _USES_TORCH = re.compile(
-    r"(?m)^[^#\n]*?(\bimport torch\b|\bfrom torch[\w.]* import|(?i:find_package)\s*\(\s*Torch\b"
+    r"(?m)^[^#\n]*?(\bimport (?:[\w.]+(?: as \w+)?, *)*torch\b|\bfrom torch[\w.]* import"
+    r"|(?i:find_package)\s*\(\s*Torch\b"
     r"|TORCH_INSTALL_PREFIX|(?:find_spec|import_module|__import__)\(\\?['\"]torch\b)"
 )
 _LOOKS_UPWARDS = re.compile(
