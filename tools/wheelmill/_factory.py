@@ -17,6 +17,8 @@ from wheelmill._plan.plan import Plan
 from wheelmill._plan.selection import Scope, Selection
 from wheelmill._project.matrix import load_matrix
 from wheelmill._project.pyproject import SuiteDeclarations
+from wheelmill._release.contents import check_before_building, remove_lists
+from wheelmill._release.extras import find_extra_wheels
 from wheelmill._targets.cuda import cuda_label, parse_cuda_or_cpu
 from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester, Trials
@@ -138,16 +140,13 @@ class Project:
         _check_choice("scope", scope, get_args(Scope))
         _check_choice("engine", engine or "native", ("native", "cibuildwheel"))
         selection = Selection.of(package, cuda, variant, platform, torch, scope=scope)
-        from wheelmill._release.contents import planned_release, stray_files
-        from wheelmill._release.rehearsal import remove_lists
-
         project = self._opened(needs_matrix=missing or for_release)
         dist, toolbox = Path(output or project.dist), project.toolbox
         with toolbox.cache.in_use():
             plan, variants = project.chosen(selection, gpus, dist, nightly)
             sources = selection.sdists(plan)
-            if for_release and (strays := list(stray_files(planned_release(plan, dist)))):
-                raise InputError("wrong-file", "\n".join(strays))
+            if for_release:
+                check_before_building(plan, dist)
             if missing or for_release:
                 # The pipeline keeps the whole plan, so that no wheel's bytes depend on this.
                 wanted = _wanted(project, plan, dist, missing)
@@ -268,8 +267,6 @@ def _overview_of_some(plan: Plan, files: set[str]) -> Overview:
 
 def _wheels_to_test(plan: Plan | None, dist: Path, may_be_none: bool) -> list[DistFile]:
     """Not those of other tools, which `release.extra-wheels` names."""
-    from wheelmill._release.extras import find_extra_wheels
-
     if may_be_none and not any(dist.glob("*.whl")):
         return []
     matches = find_extra_wheels(plan, dist).values() if plan else ()

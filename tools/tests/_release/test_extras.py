@@ -21,7 +21,12 @@ def listed(project):
 
 @pytest.mark.parametrize(
     ("pattern", "folder"),
-    [("wheelhouse/**/*", "wheelhouse/mac"), ("dist/*.whl", "dist"), ("*macosx*.whl", "dist")],
+    [
+        ("wheelhouse/**/*", "wheelhouse/mac"),
+        ("dist/*.whl", "dist"),
+        ("dist/**/*.whl", "dist/mac"),
+        ("*macosx*.whl", "dist"),
+    ],
 )
 def test_an_extra_wheel_is_listed_attested_and_not_needed_again(project, publish, pattern, folder):
     project.prepare(f"{{index: site, extra-wheels: '{pattern}'}}")

@@ -22,6 +22,7 @@ def test_a_second_release_has_only_the_new_package(github, cli, tmp_path):
     for name in ("first", "second"):
         source = shutil.copytree(SAMPLES / "plain", tmp_path / f"{name}-1.0")
         replace_in(source / "setup.py", 'name="plain"', f'name="{name}"')
+        (source / "PKG-INFO").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
         with tarfile.open(farm / f"{source.name}.tar.gz", "w:gz") as sdist:
             sdist.add(source, source.name)
     (farm / ".gitignore").write_text("dist\nsite\n")

@@ -31,6 +31,9 @@ from wheelmill._wheel.evidence import (
 )
 
 ATTESTATION_SUFFIX = ".publish.attestation"
+# What a dry run leaves in dist/.
+SUBJECTS_FILE = ".subjects.sha256"  # as sha256sum writes it
+REPOSITORY_FILE = ".repository-files"  # paths, since PyPI's attestations lie beside their files
 _SHORT_SHA = 10
 _TESTS: dict[Level, tuple[str, str]] = {
     "built": ("build", "Run `wheelmill build --all`."),
@@ -77,8 +80,7 @@ def planned_release(plan: Plan, dist: Path) -> Release:
 
 def read_release(plan: Plan, dist: Path) -> Release:
     release = planned_release(plan, dist)
-    matched = (path for paths in release.matches.values() for path in paths)
-    paths = {path.name: path for path in matched if not naming_problem(release, path)}
+    paths = {path.name: path for path in release.matched if not naming_problem(release, path)}
     paths |= {name: dist / name for name in release.planned if (dist / name).is_file()}
     files, entries, damage = tuple(map(DistFile.read, paths.values())), {}, {}
     for wheel in (file for file in files if file.path.suffix == ".whl"):
@@ -93,8 +95,21 @@ def _commit_of(root: Path, ref: str) -> str | None:
     return git_output(root, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
 
 
-def stray_files(release: Release) -> Iterator[str]:
-    extras = {path.resolve() for paths in release.matches.values() for path in paths}
+def remove_lists(dist: Path) -> None:
+    for name in (SUBJECTS_FILE, REPOSITORY_FILE) if dist.is_dir() else ():
+        (dist / name).unlink(missing_ok=True)
+
+
+def check_before_building(plan: Plan, dist: Path) -> None:
+    """What the names of the files at hand show, hours before `publish` would refuse them."""
+    release = planned_release(plan, dist)
+    misnamed = (naming_problem(release, path) for path in release.matched)
+    if problems := [*_stray_files(release), *filter(None, misnamed)]:
+        raise InputError("wrong-file", "\n".join(problems))
+
+
+def _stray_files(release: Release) -> Iterator[str]:
+    extras = {place for p in release.matched for place in (p.resolve(), *p.resolve().parents)}
     for path in sorted(release.dist.glob("[!.]*")):
         name = path.name.removesuffix(ATTESTATION_SUFFIX)
         if name not in release.planned and path.with_name(name).resolve() not in extras:
@@ -110,7 +125,7 @@ def file_problems(release: Release, missing: Collection[str]) -> Iterator[str]:
     for name in missing:
         if name not in present:
             yield f"{name} is missing. Build it, or copy it here from the machine that did."
-    yield from stray_files(release)
+    yield from _stray_files(release)
     yield from release.damage.values()
     for file in release.built_wheels:
         record, variant = file.facts.record, release.variants[file.name]

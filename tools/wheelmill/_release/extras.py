@@ -25,8 +25,9 @@ def find_extra_wheels(plan: Plan, dist: Path) -> dict[str, list[Path]]:
     versions = {Version(variant.version) for variant in plan.variants}
     found = {}
     for pattern in plan.matrix.spec.release.extra_wheels:
-        paths = _matches(root, pattern)
-        if str(PurePath(pattern).parent) in (".", "dist"):
+        folder = str(PurePath(pattern).parent)
+        paths = [] if folder == "dist" else _matches(root, pattern)
+        if folder in (".", "dist"):  # which --dist may have moved
             paths += _matches(dist, PurePath(pattern).name)
         paths = [
             path
@@ -77,10 +78,9 @@ def naming_problem(release: Release, path: Path) -> str | None:
 def check_extra_wheels(release: Release, held: Collection[str]) -> Check:
     """`held` has the names of this release's published files."""
     problems, remarks = list(_unmatched(release, held)), []
-    for paths in release.matches.values():
-        problems += filter(None, (naming_problem(release, path) for path in paths))
+    problems += filter(None, (naming_problem(release, path) for path in release.matched))
     for file in release.extras:
-        twins = (p for paths in release.matches.values() for p in paths if p.name == file.name)
+        twins = (path for path in release.matched if path.name == file.name and path != file.path)
         if others := [path for path in twins if DistFile.read(path).sha256 != file.sha256]:
             problems.append(f"{file.path} and {others[0]} have one name. Remove either.")
         if file.facts.record and not file.facts.record.publishable:

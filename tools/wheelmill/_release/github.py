@@ -59,11 +59,13 @@ class GithubRelease:
         return f"release {self._tag} of {self._slug or 'a repository that is not known'}"
 
     @property
+    def is_draft(self) -> bool:
+        return bool(self._page and self._page["draft"])
+
+    @property
     def is_public(self) -> bool:
         """With no page and nothing to send, none is made."""
-        if not self._page:
-            return all(file.name in self._held for file in self.files)
-        return not self._page["draft"]
+        return not self.is_draft if self._page else all(f.name in self._held for f in self.files)
 
     @property
     def _api(self) -> str:

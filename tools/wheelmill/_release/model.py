@@ -67,6 +67,10 @@ class Release:
         return tuple(file for file in unplanned if file.name not in self.fetched)
 
     @property
+    def matched(self) -> list[Path]:
+        return [path for paths in self.matches.values() for path in paths]
+
+    @property
     def is_farm(self) -> bool:
         return any(variant.package.tree.upstream for variant in self.variants.values())
 

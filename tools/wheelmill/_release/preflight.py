@@ -16,6 +16,7 @@ from wheelmill._index.catalog import Entry, is_nightly, read_auto_entry
 from wheelmill._profile.changes import Loss, compare
 from wheelmill._project.release_section import ReleaseSection
 from wheelmill._release.contents import (
+    SUBJECTS_FILE,
     check_tag,
     check_with_twine,
     commit_problems,
@@ -26,7 +27,7 @@ from wheelmill._release.destinations import Destinations
 from wheelmill._release.extras import check_extra_wheels, judged
 from wheelmill._release.holdings import Holdings
 from wheelmill._release.model import Check, Destination, Release, release_of
-from wheelmill._release.rehearsal import SUBJECTS_FILE, unrehearsed_files
+from wheelmill._release.rehearsal import unrehearsed_files
 from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._release.unlisted import has_earlier_release, keep_unlisted
@@ -132,7 +133,7 @@ class Preflight:
             raise error
         survey = self.destinations.surveys[place.name] = place.survey()
         fix = "remove it here to keep that one, or release a new version."
-        if (github := self.destinations.github) is place and github and not github.is_public:
+        if (github := self.destinations.github) is place and github and github.is_draft:
             fix = "remove it here to keep that one, or delete the draft that a cut run left."
         conflicts = (
             f"{file.name} is published there with other bytes. A published name never "

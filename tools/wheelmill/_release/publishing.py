@@ -13,12 +13,12 @@ from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._index.auto import make_auto_files
 from wheelmill._index.catalog import Catalog, merged, read_entry
 from wheelmill._plan.plan import Plan
-from wheelmill._release.contents import never_run_on_a_gpu, read_release
+from wheelmill._release.contents import never_run_on_a_gpu, read_release, remove_lists
 from wheelmill._release.destinations import Destinations, open_destinations
 from wheelmill._release.holdings import Holdings, read_holdings
 from wheelmill._release.model import Check, Destination, Release
 from wheelmill._release.preflight import Preflight
-from wheelmill._release.rehearsal import remove_lists, write_lists
+from wheelmill._release.rehearsal import write_lists
 
 
 class SentFile(NamedTuple):

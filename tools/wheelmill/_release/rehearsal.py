@@ -1,16 +1,13 @@
 """The lists that a dry run leaves in dist/, so that its files can be attested before they go."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from wheelmill._base.files import write_text
 from wheelmill._index.catalog import METADATA_SUFFIX
+from wheelmill._release.contents import REPOSITORY_FILE, SUBJECTS_FILE
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.model import Destination, Release
 from wheelmill._wheel.evidence import DistFile
-
-SUBJECTS_FILE = ".subjects.sha256"  # as sha256sum writes it
-REPOSITORY_FILE = ".repository-files"  # paths, since PyPI's attestations lie beside their files
 
 
 def write_lists(release: Release, destinations: Destinations) -> None:
@@ -23,11 +20,6 @@ def write_lists(release: Release, destinations: Destinations) -> None:
     for name, lines in lists.items():
         if lines:
             write_text(release.dist / name, "".join(f"{line}\n" for line in lines))
-
-
-def remove_lists(dist: Path) -> None:
-    for name in (SUBJECTS_FILE, REPOSITORY_FILE) if dist.is_dir() else ():
-        (dist / name).unlink(missing_ok=True)
 
 
 def unrehearsed_files(release: Release, destinations: Destinations) -> Iterator[str]:
