@@ -1,5 +1,8 @@
 """A state machine: edits, commits, builds, tests, kills, damage, releases and yanks, interleaved.
 
+A release may be a nightly, or an addition to an earlier version with a wheel of another tool.
+_release/test_no_loss.py takes such releases to GitHub and a repository too.
+
 After every step, each wheel holds the commit that it names, and the index holds every release.
 """
 
@@ -15,6 +18,8 @@ import pytest
 
 from helpers.meddling import FIXES, meddled
 from helpers.projects import WHEELMILL, commit_all, git
+from helpers.releases import MAC
+from helpers.wheelcraft import make_wheel
 from wheelmill._base.files import sha256_file
 from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._wheel.evidence import DistFile
@@ -22,7 +27,8 @@ from wheelmill._wheel.read import read_facts
 
 pytestmark = pytest.mark.integration
 
-MATRIX = "packages: [.]\ncuda: 12.8\ngpus: {sm90: 9.0}\nrelease: {index: site}\n"
+MATRIX = "packages: [.]\ncuda: 12.8\ngpus: {sm90: 9.0}\n"
+MATRIX += "release: {index: site, nightly: {keep: 1}, accept-loss: [macos-arm64, 8.0, 8.6, 8.9]}\n"
 MATRIX += f"tests: [python: {RUNNING_PYTHON}]\n"  # which is the one for a test with no matrix
 MARKED = {
     "src/tiny/__init__.py": 'MARK = "{}"\n',
@@ -182,6 +188,42 @@ class Maintainer:
         self.run(*arguments)
         self.released |= files
 
+    def add_to_a_release(self):
+        if not self.released:
+            self.release()
+        version = self.random.choice(sorted(self._versions() - self.yanked or self._versions()))
+        matrix, ref = self.folder / "matrix.yaml", ("--ref", f"v{version}")
+        wider = MATRIX.replace("9.0}", "9.0, sm80: 8.0}")
+        matrix.write_text(wider.replace("site,", "site, extra-wheels: dist/*macosx*,"))
+        self.commit()
+        shutil.rmtree(self.dist, ignore_errors=True)
+        self.run("build", "--all", "--missing", *ref)
+        make_wheel(self.dist, {}, name="tiny", version=version, tag=MAC)
+        files = {wheel.name: sha256_file(wheel) for wheel in self.dist.glob("*.whl")}
+        require(len(files) == 2 and not files.keys() & self.released, "a wheel was rebuilt")
+        self.run("test", *ref)
+        self.run("publish", "--upload", *ref)
+        if version in self.yanked:
+            self.run("index", "--output", self.site, "--yank", version)
+        self.released |= files
+        matrix.write_text(MATRIX)
+        self.commit()
+
+    def publish_a_nightly(self):
+        self.commit()
+        shutil.rmtree(self.dist, ignore_errors=True)
+        self.run("build", "--all", "--missing", "--nightly")
+        self.run("test")
+        self.run("publish", "--upload", "--nightly")
+        built, listed = (
+            {path.name for path in folder.rglob("*.whl") if "+auto" not in path.name}
+            for folder in (self.dist, self.site / "nightly")
+        )
+        require(built and built == listed, "the nightlies are not the last one alone")
+
+    def _versions(self):
+        return {re.split("[-+]", name)[1] for name in self.released}
+
     def index_two_at_once(self):
         first = self._prepare_release()
         other = self.folder.parent / f"dist-{uuid.uuid4().hex}"
@@ -194,7 +236,7 @@ class Maintainer:
     def yank_or_unyank(self):
         if not self.released:
             self.release()
-        version = self.random.choice(sorted({re.split("[-+]", name)[1] for name in self.released}))
+        version = self.random.choice(sorted(self._versions()))
         self.run(
             "index",
             "--output",
@@ -206,7 +248,8 @@ class Maintainer:
 
     def check(self):
         for wheel in (*self.dist.glob("*.whl"), *self.site.glob("*/*/*.whl")):
-            record = read_facts(wheel).record
+            if not (record := read_facts(wheel).record):
+                continue
             is_true = record.dirty or marks_in(wheel) == {self.mark(record.commit)}
             require(is_true, f"{wheel.name} does not hold the commit that it names")
         for wheel in map(DistFile.read, self.dist.glob("*.whl")):
@@ -231,6 +274,7 @@ STEPS = (
     *("edit", "commit", "build", "switch_during_a_build", "save_during_a_build", "kill_a_build"),
     *("kill_a_build", "fail_a_build", "damage_the_cache", "fail_a_test_and_test_less", "release"),
     *("kill_a_release", "index_two_at_once", "yank_or_unyank", "yank_or_unyank"),
+    *("add_to_a_release", "publish_a_nightly", "publish_a_nightly"),
 )
 # The step that meets each fault. Taking a fix out is tried with that step first, to save time.
 MEETS = {

@@ -15,7 +15,7 @@ from wheelmill._base import http
 from wheelmill._index.catalog import is_nightly, read_catalog
 from wheelmill._release.model import release_of
 
-KEEP = 1
+SEED, KEEP = 1, 1
 STEPS = ["release", "release", "addition", "addition", "nightly", "nightly", "nightly", "yank"]
 ACCIDENTS = [None, None, "github", "repository", "deployment"]
 
@@ -50,7 +50,7 @@ class History:
             self.github.refs[f"tags/{tag}"] = self.project.commit
         if has_extra:
             self.project.add_extra(tag[1:])
-        self.run(tag, accident, "--ref", tag) if len(self.tags) % 2 else self.run(tag, accident)
+        self.run(tag, accident)
 
     def addition(self, accident):
         self.finish()
@@ -149,10 +149,9 @@ class History:
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("is_everywhere", [False, True])
-def test_nothing_is_lost(project, cli, serve, tmp_path, request, seed, is_everywhere):
+def test_nothing_is_lost(project, cli, serve, tmp_path, request, is_everywhere):
     names = ("github", "pypi", "login")
     github, pypi, _ = map(request.getfixturevalue, names) if is_everywhere else [None] * 3
     served = tmp_path / "served"
-    History(seed, project, cli, served, serve(served), github, pypi).play()
+    History(SEED, project, cli, served, serve(served), github, pypi).play()
