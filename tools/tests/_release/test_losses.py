@@ -1,7 +1,7 @@
 import pytest
 from packaging.version import Version
 
-from wheelmill._index.catalog import Entry
+from wheelmill._index.entry import Entry
 from wheelmill._release.preflight import find_losses, previous_release
 
 

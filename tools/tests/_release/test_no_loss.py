@@ -5,6 +5,7 @@ the bytes of the last build, so any published name that was rebuilt would show.
 """
 
 import hashlib
+import itertools
 import random
 import shutil
 
@@ -12,12 +13,16 @@ import pytest
 
 from helpers.projects import git
 from wheelmill._base import http
-from wheelmill._index.catalog import is_nightly, read_catalog
+from wheelmill._index.catalog import read_catalog
 from wheelmill._release.model import release_of
+from wheelmill._targets.label import is_nightly
 
 SEED, KEEP = 1, 1
-STEPS = ["release", "release", "addition", "addition", "nightly", "nightly", "nightly", "yank"]
-ACCIDENTS = [None, None, "github", "repository", "deployment"]
+# Each with where its run is cut.
+STEPS = [
+    *(("release", "repository"), ("release", "deployment"), ("addition", "github")),
+    *(("nightly", "github"), ("nightly", None), ("nightly", None), ("yank", None)),
+]
 
 
 class History:
@@ -84,14 +89,15 @@ class History:
             if name.endswith(".whl"):
                 project.rebuild(name, summary=f"Build {self.builds}")
         if github:
-            left = iter(range(self.random.randrange(12), -99, -1))
-            github.cut_upload = lambda name: accident == "github" and next(left) <= 0
+            left = itertools.count(self.random.randint(1, 2), -1)  # wheels that still arrive
+            is_cut = accident == "github"
+            github.cut_upload = lambda name: is_cut and name.endswith(".whl") and next(left) <= 0
             self.pypi.refused = lambda name: accident == "repository" and "any" in name
         words = ("publish", "--upload", "--json", "--matrix", project.matrix, *flags)
         code, report = self.cli(*words)
         shutil.rmtree(project.folder / "wheelhouse", ignore_errors=True)
+        assert bool(code) == bool(github and accident in ("github", "repository")), report
         if code:
-            assert accident in ("github", "repository"), report
             assert "checks" not in report, report
             self.cut = tag or self.cut
             return
@@ -140,8 +146,8 @@ class History:
 
     def play(self):
         self.release(None)
-        for step in self.random.sample(STEPS, len(STEPS)):
-            getattr(self, step)(self.random.choice(ACCIDENTS))
+        for step, accident in self.random.sample(STEPS, len(STEPS)):
+            getattr(self, step)(accident)
             self.check()
         self.finish()
         self.release(None)

@@ -20,11 +20,7 @@ from wheelmill._base import http
 from wheelmill._base.addresses import as_folder, check_address, is_address
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.stored import DamagedError, StoredFormat
-from wheelmill._index.entry import METADATA_SUFFIX as METADATA_SUFFIX
-from wheelmill._index.entry import AutoEntry, VersionText
-from wheelmill._index.entry import Entry as Entry
-from wheelmill._index.entry import read_auto_entry as read_auto_entry
-from wheelmill._index.entry import read_entry as read_entry
+from wheelmill._index.entry import AutoEntry, Entry, VersionText
 from wheelmill._index.old_pages import Decision, TakenOver, name_and_version
 from wheelmill._project.release_section import CATALOG_FILE as CATALOG_FILE
 from wheelmill._project.release_section import (
@@ -33,8 +29,7 @@ from wheelmill._project.release_section import (
     parse_find_links,
     parse_layout,
 )
-from wheelmill._targets.label import WheelName
-from wheelmill._targets.label import is_nightly as is_nightly
+from wheelmill._targets.label import WheelName, is_nightly
 
 REBUILD = "make it anew from the published files with `wheelmill index --rebuild`"
 _FORMAT = StoredFormat(2, f"Restore it from the last deployed site, or {REBUILD}.")

@@ -12,7 +12,7 @@ from packaging.version import Version
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.git import git_output, read_commit
 from wheelmill._base.process import run
-from wheelmill._index.catalog import Entry
+from wheelmill._index.entry import Entry
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import Variant
 from wheelmill._project.release_section import GpuDemand

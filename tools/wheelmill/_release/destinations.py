@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.calls import Reporter
-from wheelmill._index.catalog import METADATA_SUFFIX
+from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._project.matrix import Matrix
 from wheelmill._release.gh import Api, find_repository
 from wheelmill._release.github import GithubRelease

@@ -13,7 +13,7 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.files import sha256_file
 from wheelmill._base.http import UnreachableError, attempts
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import METADATA_SUFFIX, Entry
+from wheelmill._index.entry import METADATA_SUFFIX, Entry
 from wheelmill._release import gh
 from wheelmill._release.model import Release, Survey, fetched
 from wheelmill._targets.hosting import GITHUB_MAX_SIZE

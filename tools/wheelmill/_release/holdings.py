@@ -8,7 +8,7 @@ from typing import cast
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, StepError, WheelmillError, listing
 from wheelmill._base.files import digest
-from wheelmill._index.catalog import Entry
+from wheelmill._index.entry import Entry
 from wheelmill._plan.plan import Plan
 from wheelmill._plan.variant import Variant
 from wheelmill._release.contents import planned_release

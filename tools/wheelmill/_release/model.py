@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._base.git import Commit
-from wheelmill._index.catalog import Entry
+from wheelmill._index.entry import Entry
 from wheelmill._plan.variant import Variant
 from wheelmill._targets.label import WheelName, wheels_among
 from wheelmill._targets.platform import Platform, tagged_libc

@@ -12,7 +12,7 @@ from contextlib import suppress
 from packaging.version import Version
 
 from wheelmill._base.calls import Reporter
-from wheelmill._index.catalog import METADATA_SUFFIX
+from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._release import gh
 from wheelmill._release.github import MAX_ASSETS, GithubRelease, Json
 from wheelmill._release.model import NIGHTLY_TAG, release_of

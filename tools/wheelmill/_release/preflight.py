@@ -12,7 +12,7 @@ from packaging.version import Version
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.http import UnreachableError
-from wheelmill._index.catalog import Entry, is_nightly, read_auto_entry
+from wheelmill._index.entry import Entry, read_auto_entry
 from wheelmill._profile.changes import Loss, compare
 from wheelmill._project.release_section import ReleaseSection
 from wheelmill._release.contents import (
@@ -32,7 +32,7 @@ from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._release.unlisted import has_earlier_release, keep_unlisted
 from wheelmill._targets.gpus import parse_targets
-from wheelmill._targets.label import wheels_among
+from wheelmill._targets.label import is_nightly, wheels_among
 from wheelmill._targets.platform import ANY_PLATFORM, parse_platform, platforms_of
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from wheelmill._base.calls import Reporter, Result
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._index.auto import make_auto_files
-from wheelmill._index.catalog import Catalog, merged, read_entry
+from wheelmill._index.catalog import Catalog, merged
+from wheelmill._index.entry import read_entry
 from wheelmill._plan.plan import Plan
 from wheelmill._release.contents import never_run_on_a_gpu, read_release, remove_lists
 from wheelmill._release.destinations import Destinations, open_destinations

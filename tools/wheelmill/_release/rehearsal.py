@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from wheelmill._base.files import write_text
-from wheelmill._index.catalog import METADATA_SUFFIX
+from wheelmill._index.entry import METADATA_SUFFIX
 from wheelmill._release.contents import REPOSITORY_FILE, SUBJECTS_FILE
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.model import Destination, Release

@@ -23,7 +23,7 @@ from wheelmill._base.errors import StepError
 from wheelmill._base.http import attempts
 from wheelmill._base.process import run
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import Entry
+from wheelmill._index.entry import Entry
 from wheelmill._project.release_section import RepositorySection
 from wheelmill._release import pypi_rules
 from wheelmill._release.contents import ATTESTATION_SUFFIX

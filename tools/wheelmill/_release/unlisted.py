@@ -6,11 +6,11 @@ from pathlib import Path
 from packaging.version import Version
 
 from wheelmill._base.calls import Reporter
-from wheelmill._index.catalog import Entry, is_nightly
+from wheelmill._index.entry import Entry
 from wheelmill._release.destinations import Destinations
 from wheelmill._release.github import GithubRelease
 from wheelmill._release.model import Check, Release, Store, fetched, release_of
-from wheelmill._targets.label import WheelName, wheels_among
+from wheelmill._targets.label import WheelName, is_nightly, wheels_among
 from wheelmill._wheel.evidence import DistFile
 
 
