@@ -96,7 +96,7 @@ class History:
         words = ("publish", "--upload", "--json", "--matrix", project.matrix, *flags)
         code, report = self.cli(*words)
         shutil.rmtree(project.folder / "wheelhouse", ignore_errors=True)
-        assert bool(code) == bool(github and accident in ("github", "repository")), report
+        assert bool(code) == bool(github and accident in ("github", "repository")), str(report)
         if code:
             assert "checks" not in report, report
             self.cut = tag or self.cut

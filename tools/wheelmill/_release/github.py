@@ -112,7 +112,9 @@ class GithubRelease:
         public = [page for page in self._pages if not page["draft"] and page is not self._page]
         # A farm's release shares files with its earlier ones.
         shared = (page for page in public if page in own or self._release.is_farm)
-        self._held = _complete([*(a for page in shared for a in page["assets"]), *self._assets()])
+        held = _complete([*(a for page in shared for a in page["assets"]), *self._assets()])
+        # A metadata file whose wheel never arrived is left from a cut, and is sent anew.
+        self._held = {n: held[n] for n in held if n.removesuffix(METADATA_SUFFIX) in held}
         names = {file.name for file in self.files}
         assets = _complete([asset for page in public for asset in page["assets"]]) | self._held
         in_order = sorted(assets.values(), key=lambda asset: asset["id"])
@@ -167,7 +169,8 @@ class GithubRelease:
         page = self._page = self._page or self._create_draft()
         for asset in self._assets():
             # An upload that was cut leaves a stub, which blocks its name.
-            if asset["name"] in missing and asset["state"] != "uploaded":
+            is_stub = asset["state"] != "uploaded" or asset["name"].endswith(METADATA_SUFFIX)
+            if asset["name"] in missing and is_stub:
                 self._gh.delete(self._asset_endpoint(asset))
         for name, file in missing.items():
             with reporter.step(f"Uploading {name} to GitHub"):
