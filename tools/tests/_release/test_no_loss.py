@@ -136,8 +136,9 @@ class History:
         if self.github:
             files |= {a["name"]: a["data"] for a in self.github.assets if a["state"] == "uploaded"}
             assert all(files[name] == file["data"] for name, file in self.pypi.files.items())
-        for name, data in files.items():
-            sha256 = hashlib.sha256(data).hexdigest()
+        # A metadata file counts as published once its wheel is.
+        for name in (name for name in files if name.removesuffix(".metadata") in files):
+            sha256 = hashlib.sha256(files[name]).hexdigest()
             assert self.hashes.setdefault(name, sha256) == sha256, name
         for entry in read_catalog(self.served).files:
             assert (entry.file in files, self.hashes[entry.file]) == (True, entry.sha256)
