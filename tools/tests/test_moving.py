@@ -71,7 +71,9 @@ class Move:
             installer = Installer(tool, venv := next(self._venvs), f"{self.repository.url}simple/")
             (packages,) = venv.glob("lib/*/site-packages")
             for path in installed.iterdir():
-                if not (packages / path.name).exists() and not path.name.startswith("."):
+                if path.suffix == ".dist-info":  # uv passes over a link to one
+                    shutil.copytree(path, packages / path.name, dirs_exist_ok=True)
+                elif not (packages / path.name).exists():
                     (packages / path.name).symlink_to(path)
             installer.install(*words.replace("SITE", self.url).split())
             assert installer.version_of(words.split()[0].partition("==")[0]) == version

@@ -16,9 +16,7 @@ from wheelmill._wheel.requirements import TorchRange
 @pytest.fixture
 def plan(tmp_path):
     def make(text="", entry="", torch="2.10.0", cuda="12.8", gpus="gpus: 9.0"):
-        script = (
-            "import os as system, torch\n" * bool(torch) + "setup(name='My.Ops', version='1.5')\n"
-        )
+        script = "import os as o, torch\n" * bool(torch) + "setup(name='My.Ops', version='1.5')\n"
         (tmp_path / "setup.py").write_text(script)
         package = f"{{path: ., torch: [{torch}], {entry}}}"
         (tmp_path / "matrix.yaml").write_text(
