@@ -21,7 +21,6 @@ from wheelmill._gate.judge import judge
 from wheelmill._gate.terms import Finding, Promise
 from wheelmill._index.advice import Advice, advise, advise_auto, describe_picks, install_commands
 from wheelmill._index.catalog import (
-    CATALOG_FILE,
     Catalog,
     SiteLocation,
     address_of,
@@ -32,6 +31,7 @@ from wheelmill._index.catalog import (
 from wheelmill._index.entry import Entry
 from wheelmill._profile.profile import Profile, newest_symbol_version
 from wheelmill._profile.variant_fit import cuda_of_driver
+from wheelmill._project.release_section import CATALOG_FILE
 from wheelmill._targets.driver import Device, detect_devices, driver_version
 from wheelmill._targets.gpus import MODEL_OF, format_targets, gpu_words, parse_targets, product_name
 from wheelmill._targets.platform import BUILD_PLATFORMS, Platform, host_glibc, parse_platform

@@ -19,7 +19,8 @@ from helpers.variants import (
 from helpers.verdicts import assert_sound
 from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.files import sha256_file
-from wheelmill._index.catalog import CATALOG_FILE, read_catalog
+from wheelmill._index.catalog import read_catalog
+from wheelmill._project.release_section import CATALOG_FILE
 from wheelmill._release.simple import read_links
 from wheelmill._wheel.evidence import Evidence, save_evidence
 

@@ -14,7 +14,7 @@ from helpers.sites import MAC, listed, snapshot, spelled
 from helpers.variants import offers, sources
 from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.files import sha256_file
-from wheelmill._index.catalog import CATALOG_FILE
+from wheelmill._project.release_section import CATALOG_FILE
 from wheelmill._wheel.evidence import Evidence, save_evidence
 
 BY_TORCH = "torch-{torch}+{cuda.label}.html"
@@ -118,14 +118,24 @@ def test_a_page_that_somebody_else_wrote_is_not_replaced(cli, index, dist):
 def test_no_address_moves_when_the_template_changes_or_is_left_out(index, dist, tmp_path):
     first = snapshot(site := index(dist, "--layout", "a/{label}", "--find-links", BY_TORCH))
     assert snapshot(index(dist)) == first
+    assert "no new release" not in index.text
     later = spelled(tmp_path / "later", "1.1+pt29cpu", "cpu", ["2.9.0"]).parent
     index(later, "--layout", "b/{label}", "--find-links", "{cuda.label}/")
+    assert "no new release" in index.text
     index("--yank", "1.0")
     assert set(first) < set(snapshot(site))
     assert listed(site / "a/pt29cpu/demo/index.html") == ["1.0+pt29cpu*"]
     assert listed(site / "torch-2.9.0+cpu.html") == ["1.0+pt29cpu*"]
     assert listed(site / "b/pt29cpu/demo/index.html") == ["1.0+pt29cpu*", "1.1+pt29cpu"]
     assert len(list(site.rglob("*+pt29cpu*.whl"))) == 2
+
+
+def test_a_wheel_that_joins_a_yanked_version_is_pointed_out(index, dist, tmp_path):
+    index(dist, "--yank", "1.0")
+    index(dist)
+    assert "are yanked" not in index.text
+    index(spelled(tmp_path / "added", "1.0+pt210cpu", "cpu", ["2.10.0"]).parent)
+    assert "yank demo==1.0 again" in index.text
 
 
 def test_the_schema_rises_only_with_what_an_older_reader_would_drop(index, dist, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 
 from helpers.sites import listed, snapshot
 from helpers.wheelcraft import make_wheel
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, read_catalog
+from wheelmill._index.catalog import Catalog, read_catalog
+from wheelmill._project.release_section import CATALOG_FILE
 
 MATRIX = """
 packages: [.]

@@ -14,7 +14,8 @@ from filelock import FileLock
 from helpers.sites import snapshot
 from helpers.wheelcraft import make_wheel
 from wheelmill._index import site as site_module
-from wheelmill._index.catalog import CATALOG_FILE, Catalog, merged, read_catalog
+from wheelmill._index.catalog import Catalog, merged, read_catalog
+from wheelmill._project.release_section import CATALOG_FILE
 from wheelmill._release import indexing
 
 # Ends the process, with no clean-up, just before the rename that the first word counts.

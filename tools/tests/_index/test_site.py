@@ -7,7 +7,7 @@ import pytest
 from helpers.releases import SM80, SM90
 from helpers.wheelcraft import make_wheel
 from wheelmill._base.files import sha256_file
-from wheelmill._index.catalog import CATALOG_FILE
+from wheelmill._project.release_section import CATALOG_FILE
 from wheelmill._release.simple import read_links
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.label import Label

@@ -1,17 +1,20 @@
 """Another tool's index becomes ours, and every link on it keeps working."""
 
 import shutil
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
 from types import SimpleNamespace
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 
 from helpers.indexes import add_torch
-from helpers.servers import Installer
+from helpers.servers import Installer, running
 from helpers.sites import link, listed, old_wheel, snapshot, spelled, write_page
 from helpers.wheelcraft import LINUX, make_wheel
-from wheelmill._index.catalog import CATALOG_FILE, read_catalog
+from wheelmill._index.catalog import read_catalog
 from wheelmill._index.old_pages import links_in
+from wheelmill._project.release_section import CATALOG_FILE
 
 PAGE = "torch-2.9.0+cu128.html"
 BY_TORCH = ("--find-links", "torch-{torch}+{cuda.label}.html")
@@ -70,7 +73,7 @@ def test_every_link_and_hosted_file_stays(cli, index, old, dist, serve, tmp_path
     assert listed(site / PAGE) == ["0.8*", "0.9+pt29cu128", "1.0", "1.0+pt29cu128", "3.0"]
     assert {path for path in before if before[path] != after.get(path)} == {"index.html", PAGE}
     assert quote("torch-2.9.1+cu128.html") in (site / "index.html").read_text()
-    assert not any("0.8" in path for path in serve.requests), "it lies elsewhere"
+    assert not any(path.startswith("/demo-0.8") for path in serve.requests), "it lies elsewhere"
     assert snapshot(index(*words)) == after
 
     old.deploy(site)
@@ -235,3 +238,125 @@ def test_the_commands_that_users_have_get_old_and_new_wheels(
         user.paste(f"{start} install {words}")
         backend = user.evaluate("import demo; print(getattr(demo, 'backend', ''))")
         assert user.version_of("demo") + backend == version, words
+
+
+@pytest.fixture
+def quirky(host):
+    """Serves the old site with redirects, and with a status of its own for a missing path."""
+    rules = SimpleNamespace(moves={}, pages={}, absent=404)
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            for start, target in (rules.moves | rules.pages).items():
+                if self.path == start or (self.path.startswith(start) and start in rules.moves):
+                    self.send_response(301)
+                    self.send_header("Location", target + self.path.removeprefix(start))
+                    return self.end_headers()
+            return super().send_head()
+
+        def send_error(self, *_):
+            super().send_error(rules.absent)
+
+        def log_message(self, *_):
+            pass
+
+    with running(partial(Handler, directory=host.www.parent)) as url:
+        rules.url = f"{url}whl/"
+        yield rules
+
+
+def files_behind(site, page):
+    """What the links of that page lead to within the site."""
+    hrefs = (urlsplit(each.href).path for each in links_in((site / page).read_text()) if each.file)
+    return [((site / page).parent / unquote(href)).is_file() for href in hrefs]
+
+
+def test_an_index_below_a_page_with_a_style_sheet_is_found(index, host):
+    style = '<link rel="stylesheet" href="theme.css">'
+    write_page(host.www / "index.html", link("cu128/"), link("guide/"), old_wheel(host.www, "0.7"))
+    write_page(host.www / "cu128/index.html", style, link("demo/"))
+    write_page(host.www / "cu128/demo/index.html", old_wheel(host.www / "cu128/demo", "0.9"))
+    write_page(host.www / "guide/index.html", style, link("../cu128/demo/"), link("more/"))
+    write_page(host.www / "guide/more/index.html", style)
+    site = index("--take-over", host.url, "--url", host.url)
+    assert list(read_catalog(site).old.pages) == [
+        "cu128/demo/index.html",
+        "cu128/index.html",
+        "index.html",
+    ]
+
+
+@pytest.mark.parametrize("source", ["address", "folder"])
+def test_a_link_does_not_tell_a_folder_from_a_file(index, host, source):
+    folder = "torch-2.9.0+cu128"
+    write_page(host.www / folder / "index.html", old_wheel(host.www / folder, "0.9"))
+    write_page(host.www / "cpu.html", old_wheel(host.www, "0.8"))
+    (host.www / "SHA256SUMS").write_text("sums")
+    write_page(host.www / "all.html", link(folder), link("SHA256SUMS"), link("cpu"))
+    named = host.url + "all.html" if source == "address" else host.www / "all.html"
+    site = index("--take-over", named, "--url", host.url)
+    assert set(snapshot(host.www)) <= set(snapshot(site))
+
+
+@pytest.mark.parametrize("is_moving", [False, True])
+def test_a_file_whose_link_has_a_query_is_copied(index, host, is_moving):
+    wheel = make_wheel(host.www, {}, version="0.9")
+    write_page(host.www / "index.html", link(f"{wheel.name}?download=1", wheel))
+    site = index("--take-over", host.url, "--url", host.away if is_moving else host.url)
+    assert files_behind(site, "index.html") == [True]
+
+
+def test_a_redirected_page_is_read_as_an_installer_reads_it(index, host, quirky):
+    write_page(host.www / "index.html", link("latest/"), old_wheel(host.www, "0.7"))
+    write_page(host.www / "v2/cu128/index.html", old_wheel(host.www / "v2/cu128", "0.9"))
+    quirky.pages["/whl/latest/"] = "/whl/v2/cu128/"
+    site = index("--take-over", quirky.url, "--url", quirky.url)
+    assert files_behind(site, "latest/index.html") == [True]
+
+
+@pytest.mark.parametrize("named", ["former", "present"])
+def test_a_site_with_two_names_keeps_its_paths_and_files(index, host, quirky, named):
+    """As on Pages, where OWNER.github.io leads on to a domain of one's own."""
+    quirky.moves["/whl/"] = host.url
+    links = [old_wheel(host.www / "cu128", v, f"{quirky.url}cu128/") for v in ("0.8", "0.9")]
+    write_page(host.www / "cu128/index.html", *links, old_wheel(host.assets, "0.7", host.away))
+    source = quirky.url if named == "former" else host.url
+    site = index("--take-over", f"{source}cu128/", "--url", host.url)
+    assert set(snapshot(host.www)) <= set(snapshot(site))
+    assert listed(site / "cu128/index.html") == ["0.7", "0.8", "0.9"]
+
+
+def test_a_bucket_that_forbids_what_it_lacks_can_be_left(index, old, quirky):
+    quirky.absent = 403
+    site = index("--take-over", quirky.url, "--url", old.away)
+    assert listed(site / PAGE) == ["0.8*", "0.9+pt29cu128", "1.0", "3.0"]
+    assert "gone-1.0.tar.gz, but lacks it" in index.text
+
+
+def test_a_source_that_is_named_later_lies_beside_the_earlier_ones(index, host):
+    flags, _ = by_backend(host)
+    index(*flags[:-2])
+    site = index("--take-over", f"{host.url}cu128")
+    assert listed(site / "demo/index.html") == listed(site / "cu128/demo/index.html") == ["0.9"]
+
+
+def test_two_sources_cannot_bring_other_bytes_to_one_path(cli, host, tmp_path):
+    for folder in (host.www, host.assets):
+        wheel = make_wheel(folder, {"demo/where.py": folder.name}, version="0.9")
+        write_page(folder / "index.html", link(wheel.name, wheel))
+    sources = ("--take-over", host.url, "--take-over", host.away)
+    _, report = cli("index", "--output", tmp_path / "site", *sources, "--json")
+    assert report.get("code") == "conflict"
+
+
+def test_confirm_sees_a_cut_old_file_and_a_link_that_is_not_served(cli, index, old, tmp_path):
+    words = ("--take-over", old.url, "--url", old.url)
+    stale = shutil.copytree(index(*words), tmp_path / "stale")
+    write_page(old.www / PAGE, old_wheel(old.assets, "0.9.1", old.away))
+    site = index(*words)
+    old.deploy(stale)
+    assert cli("confirm", site, "--wait", "0")[0] == 1
+    old.deploy(shutil.copytree(site, tmp_path / "fresh"))
+    assert cli("confirm", site, "--wait", "0")[0] == 0
+    next(old.www.glob("*/*.whl")).write_text("cut")
+    assert cli("confirm", site, "--wait", "0")[0] == 1

@@ -8,6 +8,7 @@ import pytest
 from helpers.releases import SM90
 from helpers.sites import link, listed, old_wheel, snapshot, write_page
 from wheelmill._index.catalog import read_catalog
+from wheelmill._release import static_index
 
 
 @pytest.fixture
@@ -31,6 +32,7 @@ def test_a_release_joins_an_older_index_and_a_fresh_checkout_yanks(
     monkeypatch.setenv("GITHUB_OUTPUT", str(outputs := tmp_path / "outputs"))
     code, text = publish("--upload")
     assert code == 0, text
+    assert "Not compared with demo 0.9" in text
     assert outputs.read_text().splitlines()[-1] == "under=whl"
     assert listed(site / "cu128/demo/index.html") == ["0.9+cu128", "1.0+cu128"]
 
@@ -85,3 +87,42 @@ def test_on_pages_only_the_index_s_own_folder_counts(
     assert (code, report["is_for_pages"]) == (0, True)
     assert report["auto"]["url"] == f"{github.pages_url}wheels/auto/"
     assert not list(project.folder.glob("site/**/*.whl"))
+
+
+def test_docs_are_not_replaced_along_with_an_index_that_they_link_to(
+    project, github, publish, docs, serve
+):
+    write_page(docs / "index.html", link("whl/"), link("guide.html"))
+    github.pages_url = serve(docs)
+    project.prepare(f"{{index: {{url: pages, take-over: '{github.pages_url}', auto: false}}}}")
+    assert publish()[0] == 0
+    write_page(docs / "guide.html", '<link rel="stylesheet" href="theme.css">')
+    code, text = publish()
+    assert (code, "also serves guide.html" in text) == (1, True)
+
+
+def test_files_that_were_taken_over_count_toward_the_size_on_pages(
+    project, github, publish, docs, serve, monkeypatch
+):
+    github.pages_url = serve(docs)
+    keys = f"url: pages, under: whl, take-over: '{github.pages_url}whl', auto: false"
+    project.prepare(f"{{index: {{{keys}}}}}")
+    size = sum(wheel.stat().st_size for wheel in project.dist.glob("*.whl"))
+    monkeypatch.setattr(static_index, "_PAGES_SITE_LIMIT", size + 10)
+    code, text = publish()
+    assert (code, "GitHub Pages stops at" in text) == (1, True)
+
+
+def test_a_repository_may_be_named_like_the_index_s_folder(project, cli, serve, tmp_path):
+    url = f"{serve(tmp_path / 'www')}whl/"
+    project.prepare("{index: {url: pages, under: whl, auto: false}}")
+    words = ("--matrix", project.matrix, "--root", tmp_path / "root", "--url", url)
+    assert cli("index", project.dist, *words)[0] == 0
+    assert read_catalog(tmp_path / "root/whl").url == f"{url}whl/"
+
+
+def test_a_nightly_that_the_index_would_not_list_stops_the_release(project, publish):
+    release = "{index: {auto: false}, nightly: {keep: 1}}"
+    for version, code in (("2.0", 0), ("1.0", 1)):
+        project.prepare(release, version, "{sm90: 9.0}", nightly=True)
+        assert publish("--upload", "--nightly")[0] == code

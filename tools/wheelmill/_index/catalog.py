@@ -22,8 +22,8 @@ from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.stored import DamagedError, StoredFormat
 from wheelmill._index.entry import AutoEntry, Entry, VersionText
 from wheelmill._index.old_pages import Decision, TakenOver, name_and_version
-from wheelmill._project.release_section import CATALOG_FILE as CATALOG_FILE
 from wheelmill._project.release_section import (
+    CATALOG_FILE,
     FRONT_PAGE_ASIDE,
     PAGE,
     parse_find_links,

@@ -7,12 +7,13 @@ from itertools import product
 
 from packaging.version import Version
 
+from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import InputError, listing
 from wheelmill._index.catalog import Catalog, Shape, by_page
 from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._project.release_section import PAGE, IndexSection, check_place
 from wheelmill._targets.cuda import Cuda, cuda_text
-from wheelmill._targets.label import expired_nightlies
+from wheelmill._targets.label import expired_nightlies, wheels_among
 from wheelmill._targets.templates import (
     CUDA_PLACEHOLDERS,
     TORCH_PLACEHOLDERS,
@@ -24,13 +25,25 @@ from wheelmill._targets.templates import (
 _TORCH_DIGITS = re.compile(r"(?<![a-z])(?:pt|torch)\.?(\d[\d.]*)")
 
 
-def reshaped(catalog: Catalog, section: IndexSection) -> Catalog:
+def reshaped(catalog: Catalog, section: IndexSection, reporter: Reporter) -> Catalog:
     """A template that is not given stays as the site has it."""
     layout, find_links = section.layout, section.find_links
     shape = Shape(
         layout=layout or catalog.shape.layout, find_links=find_links or catalog.shape.find_links
     )
-    return catalog.model_copy(update={"shape": shape})
+    new = catalog.model_copy(update={"shape": shape})
+    if shape != catalog.shape and (left := sorted(_pages_led_to(catalog) - _pages_led_to(new))):
+        reporter.note(
+            f"The templates have changed, so {listing(left)} will get no new release. If users "
+            "have those addresses, keep the earlier `layout`, or list both under `find-links`."
+        )
+    return new
+
+
+def _pages_led_to(catalog: Catalog) -> set[str]:
+    """Where its templates would put its wheels if those were new."""
+    places = _Places(catalog)
+    return set(by_page(places.given_to(e.listed_in((), ()), False) for e in catalog.wheels))
 
 
 def placed(catalog: Catalog, entries: Iterable[Entry], nightlies: str | None = None) -> Catalog:
@@ -155,11 +168,29 @@ def check_places(catalog: Catalog, files: Collection[str]) -> list[str]:
     shape, entries = catalog.shape, [entry for entry in catalog.wheels if entry.file in files]
     for template in filter(None, (shape.layout, *shape.find_links)):
         _require_one_cuda(catalog, template, entries)
-    notes = list(_mixed_pages(catalog, entries))
+    notes = [*_mixed_pages(catalog, entries), *_unyanked(catalog, entries)]
     lacking = "they do not tell which CUDA version or torch they are for"
     if shape.find_links and (left := [e.file for e in entries if not e.pages and not e.is_pure]):
         notes.append(f"No find-links page lists {listing(left)}: {lacking}.")
     return notes
+
+
+def _unyanked(catalog: Catalog, entries: Sequence[Entry]) -> Iterator[str]:
+    """A yank is of files, so it does not reach those that join the version later."""
+    old, files = catalog.old, {entry.file for entry in entries}
+    yanks = {x.file: old.is_yanked(x) for links in old.links.values() for x in links if x.file}
+    yanks |= {entry.file: entry.yanked is not None for entry in catalog.wheels}
+    earlier: dict[tuple[str, Version], list[bool]] = {}
+    for file, wheel in wheels_among(yanks).items():
+        if file not in files or yanks[file]:
+            earlier.setdefault((wheel.name, wheel.release), []).append(yanks[file])
+    offered = {(e.wheel.name, e.wheel.release) for e in entries if e.yanked is None}
+    for name, version in sorted(offered & set(earlier)):
+        if all(earlier[name, version]):
+            yield (
+                f"The other wheels of {name} {version} are yanked, but the new ones are not. "
+                f"To keep users from those too, yank {name}=={version} again."
+            )
 
 
 def _require_one_cuda(catalog: Catalog, template: str, entries: Sequence[Entry]) -> None:

@@ -143,6 +143,7 @@ class TakenOver(BaseModel, frozen=True):
     sources: tuple[str, ...] = ()  # as they were named
     pages: dict[SitePath, str] = {}  # the text of each
     hosted: dict[SitePath, Sha256 | None] = {}  # the files that the old site served itself
+    sizes: dict[SitePath, int] = {}  # of those, where known
     decisions: dict[str, Decision] = {}  # by a file's name
 
     @cached_property
@@ -190,6 +191,7 @@ class TakenOver(BaseModel, frozen=True):
             sources=tuple(dict.fromkeys((*self.sources, *other.sources))),
             pages=dict(sorted(pages.items())),
             hosted=dict(sorted(hosted.items())),
+            sizes=dict(sorted((other.sizes | self.sizes).items())),
             decisions=dict(sorted(dict(decisions).items())),
         )
 

@@ -26,6 +26,7 @@ from wheelmill._index.catalog import (
 )
 from wheelmill._index.entry import Entry, read_entry
 from wheelmill._index.memo import MEMO_TAG, Memo
+from wheelmill._index.old_host import OldHost
 from wheelmill._index.old_pages import Link, TakenOver, is_within_a_site, links_in, our_links
 from wheelmill._index.takeover import Reader
 from wheelmill._project.release_section import FRONT_PAGE_ASIDE, PAGE
@@ -125,7 +126,8 @@ def _from_pages(
 ) -> Catalog:
     memo = read_memo(site)
     listings, lost_pages = read_listings(site, memo)
-    old = Reader(address_of(site), memo.url, reporter).read_again(memo.old_pages, memo.old_sources)
+    reader = Reader(OldHost(address_of(site)), memo.url, reporter)
+    old = reader.read_again(memo.old_pages, memo.old_sources)
     old = old.merged_with(TakenOver(decisions=memo.old_decisions))
     entries = {}
     for listing in listings:

@@ -20,7 +20,6 @@ from wheelmill._base.calls import Reporter, Result
 from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import atomic_path, copy_file, sha256_file, write_text
 from wheelmill._index.catalog import (
-    CATALOG_FILE,
     Catalog,
     Shape,
     SiteLocation,
@@ -35,7 +34,7 @@ from wheelmill._index.catalog import (
 from wheelmill._index.entry import METADATA_SUFFIX, Entry
 from wheelmill._index.old_pages import TakenOver
 from wheelmill._index.pages import front_page_path, page_paths, render_pages
-from wheelmill._project.release_section import PAGE, PAGES, IndexSection
+from wheelmill._project.release_section import CATALOG_FILE, PAGE, PAGES, IndexSection
 from wheelmill._targets.label import AUTO, wheels_among
 from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.pack import read_metadata
@@ -217,7 +216,7 @@ def locked(folder: Path, reporter: Reporter) -> Iterator[None]:
 
 
 def _gather(folder: Path, entries: Iterable[Entry], old: TakenOver, supply: Supply) -> TakenOver:
-    """Returns `old` with the hash of each file that it hosts."""
+    """Returns `old` with the hash and the size of each file that it hosts."""
     for entry in (entry for entry in entries if not entry.url):
         if not _is_there(wheel := folder / entry.path, entry.sha256):
             supply.fetch(entry.path, entry.sha256, wheel)
@@ -227,7 +226,9 @@ def _gather(folder: Path, entries: Iterable[Entry], old: TakenOver, supply: Supp
         if not _is_there(folder / path, sha256):
             supply.fetch(path, sha256, folder / path)
     unknown = (path for path, sha256 in old.hosted.items() if not sha256)
-    return old.merged_with(TakenOver(hosted={path: sha256_file(folder / path) for path in unknown}))
+    hashes: dict[str, str | None] = {path: sha256_file(folder / path) for path in unknown}
+    sizes = {path: (folder / path).stat().st_size for path in old.hosted}
+    return TakenOver(hosted=hashes, sizes=sizes).merged_with(old)
 
 
 def _remove_expired(folder: Path, catalog: Catalog) -> None:

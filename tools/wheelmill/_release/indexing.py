@@ -10,12 +10,11 @@ from packaging.utils import canonicalize_name, canonicalize_version
 
 from wheelmill._base.addresses import as_folder, check_address
 from wheelmill._base.calls import Redacting, Reporter, Words, as_text, public
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import AnyPath, atomic_path
 from wheelmill._base.http import UnreachableError
 from wheelmill._index.auto import make_auto_files
 from wheelmill._index.catalog import (
-    CATALOG_FILE,
     REBUILD,
     Catalog,
     SiteLocation,
@@ -32,6 +31,7 @@ from wheelmill._index.site import Site, Supply, catalog_in, caught_up, linked_to
 from wheelmill._index.takeover import take_over as take_over_sources
 from wheelmill._project.matrix import MATRIX_FILE, Matrix, load_matrix
 from wheelmill._project.release_section import (
+    CATALOG_FILE,
     PAGES,
     IndexSection,
     NightlySection,
@@ -79,7 +79,7 @@ def index(
     base = config.document.path.parent if config else Path()
     folder = Path(root, section.under or "") if root else Path(output or base / section.folder)
     files_url = files_url and as_folder(check_address(files_url))
-    url = _address(url, section, config, folder, reporter)
+    url = _address(url, section, config, folder, bool(root), reporter)
     sources = [*section.take_over, *(_from(base, each) for each in _several(take_over))]
 
     earlier = [locate(str(previous))] if previous else []
@@ -92,7 +92,7 @@ def index(
         catalog = merged(served, *map(_previous_catalog, earlier))
         catalog = merged(catalog, catalog_in(folder, bool(sources or catalog.old.pages)))
         earlier += [url] if url and served else []
-    catalog = reshaped(catalog, section).model_copy(update={"url": url or catalog.url})
+    catalog = reshaped(catalog, section, reporter).model_copy(update={"url": url or catalog.url})
     catalog, origins = take_over_sources(catalog, sources, base, folder, reporter, rebuild)
     if not wheels and not catalog.wheels and not catalog.old.pages:
         message = f"{folder} holds no index yet. Name a folder of wheels to add."
@@ -102,6 +102,9 @@ def index(
     catalog = _with_entries(catalog, _entries(wheels, files_url, reporter), nightly.folder)
     if any(is_nightly(wheel.distribution.release) for wheel in wheels):
         catalog = without_expired(catalog, nightly.keep)
+        listed = {entry.file for entry in catalog.files}
+        if expired := [wheel.name for wheel in wheels if wheel.name not in listed]:
+            reporter.note(f"The index keeps only later nightlies than {listing(expired)}.")
     for note in check_places(catalog, {wheel.name for wheel in wheels}):
         reporter.note(note)
     for names, why in ((yank, reason or ""), (unyank, None)):
@@ -161,11 +164,17 @@ def _from(base: Path, source: str) -> str:
 
 
 def _address(
-    url: str | None, section: IndexSection, matrix: Matrix | None, folder: Path, reporter: Reporter
+    url: str | None,
+    section: IndexSection,
+    matrix: Matrix | None,
+    folder: Path,
+    has_root: bool,
+    reporter: Reporter,
 ) -> str | None:
     if url or section.url != PAGES or not matrix:
         site = check_address(url) if url else section.url
-        return site and section.served_at(site, is_on_pages=False)
+        # With --root, that is the whole site's, which on Pages may be named like `under`.
+        return site and section.served_at(site, is_on_pages=has_root and section.url == PAGES)
     if (local := intact_catalog(folder)) and local.url:
         return section.served_at(local.url, is_on_pages=False)
     github = matrix.spec.release.github

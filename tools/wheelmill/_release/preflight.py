@@ -32,7 +32,7 @@ from wheelmill._release.repository import Repository
 from wheelmill._release.static_index import StaticIndex
 from wheelmill._release.unlisted import has_earlier_release, keep_unlisted
 from wheelmill._targets.gpus import parse_targets
-from wheelmill._targets.label import is_nightly, wheels_among
+from wheelmill._targets.label import WheelName, is_nightly, wheels_among
 from wheelmill._targets.platform import ANY_PLATFORM, parse_platform, platforms_of
 
 
@@ -147,9 +147,10 @@ class Preflight:
         return Check.of(name, problems, survey.remarks)
 
     def _check_losses(self, name: str, accepted: Sequence[str]) -> Check:
-        problems, remarks = [], []
+        problems, remarks, compared = [], [], dict[str, Version]()
         for old, new in self._release_pairs(accepted):
-            since = f"{old[0].wheel.name} {old[0].wheel.release}"
+            package, last = old[0].wheel.name, old[0].wheel.release
+            since, compared[package] = f"{package} {last}", max(last, compared.get(package, last))
             remarks.append(f"Compared with {since}.")
             for loss, where in find_losses(old, new).items():
                 if is_accepted(loss, accepted):
@@ -158,6 +159,15 @@ class Preflight:
                     problems.append(
                         f"{since} had {loss.what}, which is gone from {where}. Bring it back, or "
                         f"accept that with --accept-loss {loss.word}, or in the matrix."
+                    )
+        taken_over = self.destinations.index.taken_over if self.destinations.index else {}
+        for package, version in self.release.packages.items():
+            if old_files := previous_release(taken_over, package, version):
+                last = WheelName.parse(old_files[0]).release
+                if package not in compared or compared[package] < last:
+                    remarks.append(
+                        f"Not compared with {package} {last}, which only the pages that were "
+                        "taken over list. `wheelmill diff` compares wheels that you download."
                     )
         return self.destinations.verdict(name, problems, remarks or ["This is the first release."])
 

@@ -11,16 +11,11 @@ from wheelmill._base.calls import Redacting, Reporter, Result, public
 from wheelmill._base.errors import InputError, StepError, WheelmillError, listing
 from wheelmill._base.files import AnyPath
 from wheelmill._base.http import attempts
-from wheelmill._index.catalog import (
-    CATALOG_FILE,
-    Catalog,
-    by_page,
-    merged,
-    page_address,
-    read_catalog,
-)
+from wheelmill._index.catalog import Catalog, by_page, merged, page_address, read_catalog
 from wheelmill._index.entry import Entry
 from wheelmill._index.old_pages import TakenOver, links_in
+from wheelmill._project.release_section import CATALOG_FILE
+from wheelmill._targets.label import wheels_among
 
 # GitHub Pages lets its caches keep a page for ten minutes.
 _USUAL_PATIENCE = 660
@@ -48,7 +43,8 @@ def confirm(
         message = f"{site} does not say where it is served. Give that as --url."
         raise InputError("bad-usage", message)
     confirm_served(catalog, url, wait, Redacting(reporter))
-    return Confirmation(True, url, len(catalog.wheels))
+    wheels = {*(entry.file for entry in catalog.wheels), *wheels_among(catalog.old.files)}
+    return Confirmation(True, url, len(wheels))
 
 
 def confirm_served(site: Catalog, url: str, patience: float, reporter: Reporter) -> None:
@@ -83,6 +79,8 @@ def _differences(site: Catalog, url: str) -> Iterator[str]:
     pages, entries = {*by_page(offered), *site.old.pages}, by_page(served.offered)
     if lost := sorted(pages - {*entries, *served.old.pages}):
         yield f"{url} serves an old index, without {listing(lost)}."
+    if behind := [page for page in site.old.pages if _files(site, page) - _files(served, page)]:
+        yield f"{url} serves an old index, without some older links of {listing(behind)}."
     if whole.old.decisions != served.old.decisions:
         yield f"{url} serves an old index, without the last yank or unyank of an older file."
     for page in sorted(pages):
@@ -91,8 +89,12 @@ def _differences(site: Catalog, url: str) -> Iterator[str]:
         if not _is_whole(url + quote(entry.path), entry.size):
             yield f"{url}{entry.folder}/ lists {entry.file}, but does not serve all of it."
     for path in served.old.hosted:
-        if not _is_whole(url + quote(path), None):
-            yield f"{url} does not serve {path}, which the older index had."
+        if not _is_whole(url + quote(path), served.old.sizes.get(path)):
+            yield f"{url} does not serve all of {path}, which the older index had."
+
+
+def _files(catalog: Catalog, page: str) -> set[str | None]:
+    return {link.file for link in catalog.old.links.get(page, ()) if link.file}
 
 
 def _page_differences(

@@ -2,22 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from urllib.parse import urljoin
+from urllib.parse import quote, urljoin
 
 from wheelmill._base import http
+from wheelmill._base.addresses import as_folder
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError, listing
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import (
-    CATALOG_FILE,
-    REBUILD,
-    Catalog,
-    merged,
-    page_address,
-    read_catalog,
-)
+from wheelmill._index.catalog import REBUILD, Catalog, merged, page_address, read_catalog
 from wheelmill._index.entry import Entry, read_auto_entry, read_entry
 from wheelmill._index.layout import check_places, placed, reshaped, without_expired
+from wheelmill._index.old_host import below
 from wheelmill._index.old_pages import links_in
 from wheelmill._index.pages import installer_pages
 from wheelmill._index.site import (
@@ -29,9 +24,15 @@ from wheelmill._index.site import (
     write_site,
 )
 from wheelmill._index.takeover import Origins, take_over
-from wheelmill._project.release_section import PAGE, PAGES, IndexSection, NightlySection
+from wheelmill._project.release_section import (
+    CATALOG_FILE,
+    PAGE,
+    PAGES,
+    IndexSection,
+    NightlySection,
+)
 from wheelmill._release.model import Release, Survey
-from wheelmill._targets.label import WheelName, is_nightly
+from wheelmill._targets.label import is_nightly
 from wheelmill._wheel.evidence import DistFile
 
 _PAGES_SITE_LIMIT = 10**9
@@ -104,9 +105,6 @@ class StaticIndex:
         """Of all that the served site, the folder or the new site links to."""
         return {*self.taken_over, *(entry.file for entry in (*self.earlier, *self._new_entries))}
 
-    def has_expired(self, wheel: WheelName) -> bool:
-        return self._previous.has_expired(wheel)
-
     def broken_rules(self) -> Iterator[str]:
         if self.folder.resolve().is_relative_to(self._release.dist.resolve()):
             yield f"The index's folder is inside {self._release.dist}. Name another as 'folder'."
@@ -125,7 +123,8 @@ class StaticIndex:
                 "it, name it as `take-over` under 'index'. If this is the first, add --new-index, "
                 f"or set `first: {self._release.version}` there."
             )
-        catalog = reshaped(merged(served, local), section).model_copy(update={"url": self._url})
+        catalog = reshaped(merged(served, local), section, notes)
+        catalog = catalog.model_copy(update={"url": self._url})
         self._previous, self._origins = take_over(
             catalog, section.take_over, self._root, self.folder, notes
         )
@@ -143,7 +142,7 @@ class StaticIndex:
         published |= {c.file: hashes[c.file] for c in self._previous.auto if c.file in hashes}
         new = self._with(entry for entry in self._new_entries if entry.file not in published)
         require_free_places(self.folder, new)
-        problems = [*self._size_problems(new)]
+        problems = [*self._size_problems(new), *self._expired_at_once(new)]
         if not served and (section.take_over or section.first != self._release.version):
             problems += self._pages_left_behind(new)
         return Survey(
@@ -176,13 +175,30 @@ class StaticIndex:
         """A deployment on Pages replaces all that lies under the index's address."""
         if not (self.is_on_pages and self._url) or read_catalog(self._url):
             return None
-        if PAGE in self._previous.old.pages or http.read_page(self._url) is None:
+        if PAGE in self._previous.old.pages:
+            if not (others := list(self._other_pages(self._url))):
+                return None
+            return (
+                f"{self._url} also serves {listing(others)}, which the index would replace. Under "
+                "'index', name the older index's own folder as `under` and as `take-over`. To "
+                f"replace that site, set `first: {self._release.version}` there."
+            )
+        if http.read_page(self._url) is None:
             return None
         return (
             f"{self._url} serves another site, which the index would replace. Under 'index', name "
             "a folder of its own as `under`, or name an older index as `take-over`. To replace "
             f"that site, set `first: {self._release.version}` there."
         )
+
+    def _other_pages(self, url: str) -> Iterator[str]:
+        """Those that the old front page links to, and that were not taken over, such as docs."""
+        old = self._previous.old
+        paths = (below(url, urljoin(url, link.href)) for link in old.links[PAGE] if not link.file)
+        for path in dict.fromkeys(filter(None, paths)):
+            names = {path, f"{path}.html", as_folder(path) + PAGE}
+            if not names & {*old.pages, *old.hosted} and http.read_page(url + quote(path)):
+                yield path
 
     def restore(self, wheel: DistFile, address: str | None, reporter: Reporter) -> None:
         """List an earlier release's wheel: at that address, or else beside the pages."""
@@ -241,10 +257,28 @@ class StaticIndex:
         elsewhere = {entry.file for entry in self._new_entries if self.links_to_github}
         elsewhere -= {entry.file for entry in self.earlier}
         size = sum(e.size for e in new.files if not e.url and e.file not in elsewhere)
-        if self._section.url == PAGES and size > _PAGES_SITE_LIMIT:
+        ours = {entry.path for entry in new.files if not entry.url}
+        taken = sum(size for path, size in new.old.sizes.items() if path not in ours)
+        if self._section.url == PAGES and size + taken > _PAGES_SITE_LIMIT:
+            fix = "Set `files: github` under 'index'."
+            if taken:
+                fix = f"The older index's own files take {format_size(taken)}. " + (
+                    "Use another host."
+                    if self.links_to_github or taken > _PAGES_SITE_LIMIT
+                    else fix
+                )
             yield (
-                f"The site would be {format_size(size)}, and GitHub Pages stops at "
-                "1 GB. Set `files: github` under 'index'."
+                f"The site would be {format_size(size + taken)}, and GitHub Pages stops at "
+                f"1 GB. {fix}"
+            )
+
+    def _expired_at_once(self, new: Catalog) -> Iterator[str]:
+        """As from an older commit, or once the project's version was lowered."""
+        wheels = (entry.wheel for entry in self._release.entries.values())
+        for wheel in filter(new.has_expired, wheels):
+            yield (
+                f"The index keeps only nightlies of {wheel.name} above {new.expired[wheel.name]}, "
+                f"so it would not list {wheel.release}. Build a later commit, or raise the version."
             )
 
 
