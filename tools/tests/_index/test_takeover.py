@@ -360,3 +360,18 @@ def test_confirm_sees_a_cut_old_file_and_a_link_that_is_not_served(cli, index, o
     assert cli("confirm", site, "--wait", "0")[0] == 0
     next(old.www.glob("*/*.whl")).write_text("cut")
     assert cli("confirm", site, "--wait", "0")[0] == 1
+
+
+@pytest.mark.parametrize(("layout", "is_said"), [("{label}", True), ("{cuda.label}", False)])
+def test_a_template_that_only_looks_like_the_old_one_is_pointed_out(
+    index, host, dist, layout, is_said
+):
+    flags, _ = by_backend(host)
+    index(dist, *flags[2:], "--layout", layout)
+    assert ("No new wheel joins" in index.text) == is_said
+
+
+def test_a_copied_file_that_no_page_lists_is_pointed_out(index, old):
+    make_wheel(old.www / "cu121/demo", {}, version="0.6")
+    index("--take-over", old.www)
+    assert f"No page links to cu121/demo/demo-0.6-{LINUX}.whl." in index.text

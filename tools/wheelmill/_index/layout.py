@@ -172,6 +172,13 @@ def check_places(catalog: Catalog, files: Collection[str]) -> list[str]:
     lacking = "they do not tell which CUDA version or torch they are for"
     if shape.find_links and (left := [e.file for e in entries if not e.pages and not e.is_pure]):
         notes.append(f"No find-links page lists {listing(left)}: {lacking}.")
+    old = [page for page, links in catalog.old.links.items() if any(x.file for x in links)]
+    is_released = any(not entry.nightly for entry in entries)
+    if is_released and old and not set(old) & set(by_page(catalog.wheels)):
+        notes.append(
+            f"No new wheel joins a page that was taken over, such as {old[0]}. If the users of "
+            "those pages should get this release, set `layout` or `find-links` to match."
+        )
     return notes
 
 

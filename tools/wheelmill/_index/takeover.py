@@ -174,6 +174,11 @@ class Reader:
                 f"No page at {source} links to a wheel or an sdist. Name a simple index or a "
                 "find-links page. Where no page links to the indexes, name each of them.",
             )
+        if unlisted := [p for p in files if p in found.hosted and _name(p) not in found.files]:
+            self.reporter.note(
+                f"No page links to {listing(unlisted)}. They are copied, but if the host lists its "
+                "folders by itself, name its address instead, or the new pages will hide them."
+            )
         if styled:
             self.reporter.note(f"These are no index's pages, and are left out: {listing(styled)}.")
         return found
