@@ -126,7 +126,9 @@ def test_one_page_of_whole_versions(move, github, serve, tmp_path):
     git(move.project, "tag", "v0.3")
     github.refs["tags/v0.3"] = git(move.project, "rev-parse", "HEAD").strip()
     move.release()
-    assert not any(path.endswith(".whl") for path in serve.requests)
+    # The site itself is asked for the first, in case that host is another name of it.
+    assert {path for path in serve.requests if path.endswith(".whl")} <= {f"/{quote(names[0])}"}
+    assert not list(move.project.glob("site/**/window-0.2*"))
     move.deploy(move.site)
 
     for label in labels:
