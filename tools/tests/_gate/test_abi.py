@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from helpers.verdicts import assert_sound, findings, only
+from wheelmill._targets.label import Label
+from wheelmill._wheel.record import BuildRecord
 
 PLATFORM = "manylinux_2_28_x86_64"
 ABI3 = f"cp310-abi3-{PLATFORM}"
@@ -111,6 +113,13 @@ def test_the_cxx_abi_label_is_wrong(wheel, unstable, built, right, wrong):
 
     assert_sound(labelled(right))
     assert f"CXX11_ABI={built}" in only("error", "torch-abi/cxx11", labelled(wrong))
+
+
+def test_a_record_does_not_hide_a_wrong_cxx_abi_label(wheel, unstable):
+    spelled = Label("cputorch2.6cxx11abitrue")
+    record = BuildRecord(Label("cpu.torch2.6"), None, (), spelled_label=spelled)
+    facts = wheel(unstable(0), version=f"1.0+{spelled}", requires=["torch==2.6.0"], record=record)
+    only("error", "torch-abi/cxx11", facts)
 
 
 def test_the_old_cxx_abi_with_a_new_torch(wheel, unstable):

@@ -1,15 +1,25 @@
 """A matrix's own labels and names, settings by CUDA version, and torch's patch releases."""
 
+from contextlib import nullcontext
+
 import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from helpers.verdicts import refused
-from wheelmill._build.finish.stamp import torch_pin
+from helpers.wheelcraft import make_wheel
+from wheelmill._base.calls import Reporter
+from wheelmill._base.errors import StepError
+from wheelmill._build.finish.stamp import stamp, torch_pin
 from wheelmill._plan.overview import overview_of
 from wheelmill._plan.plan import make_plan
+from wheelmill._plan.selection import Selection
 from wheelmill._project.matrix import load_matrix
+from wheelmill._project.snapshot import Tree
 from wheelmill._targets.gpus import format_targets
+from wheelmill._targets.platform import LINUX_X86_64
+from wheelmill._wheel.pack import read_info_file
+from wheelmill._wheel.record import Recipe
 from wheelmill._wheel.requirements import TorchRange
 
 
@@ -70,6 +80,14 @@ def test_a_group_adds_its_name(plan):
         ("bad-value", "says CUDA 12.1", {"text": "label: cu121"}),
         ("bad-value", "says CUDA 11", {"entry": 'name: "{name}-cu11"'}),
         ("bad-value", "says torch 2.4", {"text": 'label: "{cuda.label}torch2.4"'}),
+        ("bad-value", "says torch 24", {"text": 'label: "pt24{cuda.label}"'}),
+        ("bad-value", "says torch 2.9", {"entry": 'name: "{name}-torch2.9"'}),
+        ("bad-value", "says CPU", {"text": "label: cpu"}),
+        ("bad-value", "says CPU", {"entry": 'name: "{name}-cpu"'}),
+        ("bad-value", "promises GPU 8.0", {"text": 'label: "{cuda.label}.sm80"'}),
+        ("bad-value", "kept for the index", {"text": "label: pure"}),
+        ("bad-value", "write none", {"text": "label: false"}),
+        ("needs-torch", "Say", {"torch": "", "entry": "for-cuda: {12: {torch-abi: unstable}}"}),
         ("bad-value", "only letters", {"text": 'label: "a b/{cuda.label}"'}),
         ("bad-value", "only letters", {"entry": 'name: "../{name}"'}),
         ("bad-value", "auto", {"text": 'label: "auto.{cuda.label}"'}),
@@ -101,6 +119,73 @@ def test_names_gpus_and_dependencies_follow_the_cuda_version(plan):
         (("nvidia-cublas-cu12", "numpy"), {}),
         (("nvidia-cublas-cu13", "numpy", "cuda-tile"), {}),
     ]
+
+
+def chosen(plan, **flags):
+    return Selection(**flags).variants(plan, LINUX_X86_64, Reporter())
+
+
+@pytest.mark.parametrize("word", ["none", "None"])
+def test_a_wheel_with_no_label_is_among_the_files_for_pypi(plan, word):
+    made = plan(f"label: {word}", gpus="gpus: {sm90: 9.0}")
+    assert [variant.stem for variant in chosen(made, scope="pypi")] == ["my_ops-1.5"]
+
+
+def test_for_cuda_may_say_that_a_version_uses_torch(plan):
+    entry = "for-cuda: {12: {torch-abi: unstable}}"
+    made = plan("torch: {build: 2.9.1}", entry, torch="", cuda="cpu, 12.8")
+    assert [variant.pinned_torch for variant in made.variants] == [None, "2.9.1"]
+
+
+def test_a_line_for_one_cuda_version_leaves_the_others_recipes(tmp_path):
+    (tmp_path / "setup.py").write_text("setup(name='ops', version='1')")
+
+    def recipes(for_cuda):
+        entry = f"{{path: ., env: {{A: 1}}, for-cuda: {for_cuda}}}"
+        (tmp_path / "matrix.yaml").write_text(f"packages: {entry}\ncuda: [12.8, 13.0]\ngpus: 9.0")
+        made = make_plan(
+            load_matrix(tmp_path / "matrix.yaml"),
+            fetch=lambda entry: Tree(tmp_path, recipe=Recipe(entry.settings_hash(), {}, {})),
+        )
+        return [variant.package.tree.recipe for variant in made.variants]
+
+    before, after = recipes("{}"), recipes("{13: {env: {A: 2}}}")
+    assert (before[0] == after[0], before[1] == after[1]) == (True, False)
+
+
+def test_a_python_that_starts_at_a_later_patch_release(plan):
+    text = "exclude: {python: 3.14, torch: 2.9.0}\ndefault: {cuda: 12.8}"
+    made = plan(text, "python: [3.12, 3.14]", torch="2.9.0, 2.9.1")
+    assert [variant.python for variant in chosen(made, scope="pypi")] == ["3.12", "3.14"]
+    by_job = [chosen(made, torches=[job.torch]) for job in overview_of(made).cells]
+    assert [[variant.python for variant in job] for job in by_job] == [["3.12"], ["3.14"]]
+
+
+@pytest.mark.parametrize("cudas", ["12.6, 12.8", "12.8, 12.6"])
+def test_a_torch_chooses_its_wheel_of_each_cuda_version(plan, cudas):
+    made = plan("exclude: {cuda: 12.6, torch: 2.9.0}", torch="2.9.0, 2.9.1", cuda=cudas)
+    assert chosen(made, torches=["2.9.1"]) == list(made.variants)
+    with refused("unknown-name"):
+        chosen(made, torches=["2.8.0"])
+
+
+@pytest.mark.parametrize(
+    ("own", "pin"),
+    [
+        ('torch==2.9.*; sys_platform == "linux"', "torch==2.9.*"),
+        ('torch==2.8.*; sys_platform == "win32"', "torch==2.9.1"),
+        ('torch==2.8.*; extra == "old"', "torch==2.9.1"),
+        ("torch[opt-einsum]>=2", "torch[opt-einsum]==2.9.1"),
+        ('torch<2.9; python_version >= "3.10"', None),
+    ],
+)
+def test_the_pin_heeds_markers_and_extras(plan, tmp_path, own, pin):
+    (variant,) = plan(torch="2.9.1").variants
+    wheel = make_wheel(tmp_path, {}, name="my_ops", version="1.5", requires=[own])
+    output = tmp_path / variant.wheel
+    with nullcontext() if pin else pytest.raises(StepError, match="rules out"):
+        stamp(wheel, variant, True, {}, output)
+        assert f"Requires-Dist: {pin}\n" in read_info_file(output, "METADATA").decode()
 
 
 def test_a_cpu_matrix_needs_no_gpus(plan):

@@ -70,10 +70,12 @@ def test_a_nightly_from_any_way_of_stating_a_version(tmp_path, way):
     assert built["sdists"] == [f"dist/ops-{version}.tar.gz"] * has_sdist
 
 
-def test_a_nightly_needs_the_tags(tmp_path):
+@pytest.mark.parametrize("command", ["plan", "build"])
+@pytest.mark.parametrize("option", ["--depth=1", "--no-tags"])
+def test_a_nightly_needs_the_tags(tmp_path, option, command):
     full = released(tmp_path / "full", WAYS["pyproject"])
-    git(tmp_path, "clone", "--depth=1", full.as_uri(), "shallow")
-    refusal = wheelmill_json(tmp_path / "shallow", "plan", "--nightly", expect=2)
+    git(tmp_path, "clone", option, full.as_uri(), "shallow")
+    refusal = wheelmill_json(tmp_path / "shallow", command, "--nightly", expect=2)
     assert refusal["code"] == "shallow-clone"
 
 

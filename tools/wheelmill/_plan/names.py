@@ -1,5 +1,6 @@
 """What a matrix's `label` and `name` must do: be valid, be true, and tell its wheels apart."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -10,9 +11,11 @@ from wheelmill._base.errors import InputError
 from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._project.matrix import Matrix
 from wheelmill._targets.cuda import cuda_text
-from wheelmill._targets.label import AUTO, cuda_in_name
+from wheelmill._targets.label import AUTO, NO_LABEL, PURE, Label, cuda_in_name
 from wheelmill._targets.templates import TORCH_PLACEHOLDERS, has_placeholder
 
+# As in pt24, torch2.4 and torch240.
+_TORCH = re.compile(r"(?:(?<![a-z])pt|torch)([12])[.-]?([0-9]{1,3})(?![0-9])")
 # What two wheels may differ in, and the placeholder that shows it.
 _DIFFERENCES: dict[str, tuple[Callable[[CompiledVariant], str | None], str]] = {
     "CUDA": (lambda variant: cuda_text(variant.cuda), "{cuda.label}"),
@@ -23,8 +26,20 @@ _DIFFERENCES: dict[str, tuple[Callable[[CompiledVariant], str | None], str]] = {
 def check_templates(matrix: Matrix, index: int, cell: CompiledVariant) -> None:
     for key, template in (("label", cell.label_template), ("name", cell.name_template)):
         if template and (reason := _why_unfit(key, template, cell)):
-            location = ("label",) if template == matrix.spec.label else ("packages", index, key)
-            raise matrix.document.error("bad-value", location, f'The {key} "{template}" {reason}')
+            raise _refusal(matrix, index, key, template, reason)
+
+
+def check_gpus_named(matrix: Matrix, index: int, variants: Iterable[CompiledVariant]) -> None:
+    for variant in variants:
+        lacking = variant.spelled_label.gpus_left_out_of(variant.targets)
+        if lacking and variant.label_template:
+            reason = f"promises GPU {lacking[0]}, on which {variant.wheel} does not run. Change it."
+            raise _refusal(matrix, index, "label", variant.label_template, reason)
+
+
+def _refusal(matrix: Matrix, index: int, key: str, template: str, reason: str) -> InputError:
+    location = ("label",) if template == matrix.spec.label else ("packages", index, key)
+    return matrix.document.error("bad-value", location, f'The {key} "{template}" {reason}')
 
 
 def _why_unfit(key: str, template: str, cell: CompiledVariant) -> str | None:
@@ -40,13 +55,19 @@ def _why_unfit(key: str, template: str, cell: CompiledVariant) -> str | None:
     is_own = key == "name" and named == cuda_in_name(cell.name)
     if named and not is_own and not (cell.cuda and named.agrees_with(cell.cuda)):
         return f"says CUDA {named} of the wheel for {cuda_text(cell.cuda)}. Use {{cuda.label}}."
-    if key == "name":
-        return None
-    label, torch = cell.spelled_label, cell.pinned_torch
-    if label.torch and torch and label.torch.release != Version(torch).release[:2]:
-        return f"says torch {label.torch} of the wheel for {torch}. Use {{torch.series}}."
-    if text.split(".")[0] == AUTO:
-        return f"starts with '{AUTO}', which is kept for the index of that name. Change it."
+    added = text.replace(cell.name, "") if key == "name" else text
+    if cell.cuda and Label(added).is_for_cpu:
+        return f"says CPU of the wheel for CUDA {cell.cuda}. Use {{cuda.label}}."
+    if (said := _TORCH.search(added)) and cell.pinned_torch:
+        torch = Version(cell.pinned_torch)
+        series = f"{torch.major}{torch.minor}"
+        if said[1] + said[2] not in (series, f"{series}{torch.micro}"):
+            named_torch = said[0].lstrip("ptorch").replace("-", ".")
+            return f"says torch {named_torch} of the wheel for {torch}. Use {{torch.series}}."
+    if key == "label" and ((kept := text.split(".")[0]) == AUTO or text in (PURE, "default")):
+        return f"starts with '{kept}', which is kept for the index of that name. Change it."
+    if key == "label" and text in ("false", "no", "off"):
+        return f"would stand in each version. For no label, write {NO_LABEL}."
     return None
 
 
@@ -75,7 +96,8 @@ def check_names_differ(matrix: Matrix, variants: Sequence[Variant]) -> None:
         message = f"Two wheels would be named {variant.wheel}"
         if isinstance(variant, CompiledVariant) and isinstance(other, CompiledVariant):
             for axis, (value_of, placeholder) in _DIFFERENCES.items():
-                if variant.label_template and value_of(variant) != value_of(other):
+                is_own = variant.label_template or other.label_template
+                if is_own and value_of(variant) != value_of(other):
                     message += (
                         f": those for {axis} {value_of(other)} and {value_of(variant)}. "
                         f"Add {placeholder} to the label."

@@ -10,7 +10,12 @@ from packaging.version import Version
 from wheelmill._advice.diagnosis import is_on_pypi
 from wheelmill._base.errors import InputError, listing, suggest
 from wheelmill._base.git import UNSHALLOW
-from wheelmill._plan.names import check_names_differ, check_templates, joined_patches
+from wheelmill._plan.names import (
+    check_gpus_named,
+    check_names_differ,
+    check_templates,
+    joined_patches,
+)
 from wheelmill._plan.variant import CompiledSetup, CompiledVariant, PureVariant, Setup, Variant
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Identity, Package, load_package
@@ -93,6 +98,7 @@ def make_plan(
             variants += joined_patches(v for v in custom if not is_excluded(matrix.spec, v))
         else:
             labelled = joined_patches(v for c in cells for v in _groups(matrix, c, locked_arches))
+            check_gpus_named(matrix, index, labelled)
             variants += [*labelled, *_defaults(matrix, labelled)]
         if declared.pure or declared.pure_env is not None:
             variants.append(pure)
@@ -129,10 +135,8 @@ def _package(matrix: Matrix, index: int, fetch: Fetch | None) -> Package:
         raise matrix.document.error(error.code, ("packages", index), str(error)) from None
 
 
-def _pure_variant(
-    matrix: Matrix, index: int, package: Package, identify: Identify | None, nightly: bool
-) -> PureVariant:
-    """The package's other variants are derived from it, whether it is shipped or not."""
+def _setup(matrix: Matrix, index: int, package: Package) -> Setup:
+    """With the first of the package's Pythons and torches."""
     spec, entry = matrix.spec, matrix.spec.packages[index]
     torch = None
     if package.torch_abi != "none" or package.declared.triton:
@@ -156,21 +160,27 @@ def _pure_variant(
             "gives each Python its own wheel."
         )
         raise matrix.document.error("conflict", ("packages", index, "python"), message)
-    setup = Setup(package=package, python=python, torch=torch, torch_index=spec.torch.index)
+    return Setup(package=package, python=python, torch=torch, torch_index=spec.torch.index)
 
-    identity = package.identity
+
+def _setup_for(matrix: Matrix, index: int, tree: Tree, cuda: Cuda | None) -> Setup:
+    """With what `for-cuda` says, so that a line for one version changes no other's wheels."""
+    entry = matrix.spec.packages[index].overlaid_for(cuda)
+    if tree.recipe:
+        tree = replace(tree, recipe=replace(tree.recipe, settings=entry.settings_hash()))
+    return _setup(matrix, index, load_package(tree, entry, cuda))
+
+
+def _pure_variant(
+    matrix: Matrix, index: int, package: Package, identify: Identify | None, nightly: bool
+) -> PureVariant:
+    """The package's other variants are derived from it, whether it is shipped or not."""
+    spec, setup, identity = matrix.spec, _setup(matrix, index, package), package.identity
     if not identity and identify:
         cuda = next(filter(None, spec.cuda), None)
         targets = next(iter(spec.groups_of(cuda).values()))
-        package = load_package(package.tree, entry.overlaid_for(cuda), cuda)
-        identity = identify(
-            CompiledSetup(
-                **vars(replace(setup, package=package)),
-                cuda=cuda,
-                targets=targets,
-                glibc=spec.glibc,
-            )
-        )
+        own = vars(_setup_for(matrix, index, package.tree, cuda))
+        identity = identify(CompiledSetup(**own, cuda=cuda, targets=targets, glibc=spec.glibc))
     if not identity:
         message = "Only its build backend knows this package's version. Put it in pyproject.toml."
         raise matrix.document.error("no-version", ("packages", index), message)
@@ -187,7 +197,8 @@ def _as_nightly(pure: PureVariant, release: ReleaseSection) -> PureVariant:
         raise InputError("no-version", message)
     if (tags := package.tags()) is None:
         message = "A nightly must sort above the last release, and this clone has no tags."
-        raise InputError("shallow-clone", f"{message} {UNSHALLOW}")
+        advice = f"Run `git fetch --tags`. If it is shallow: {UNSHALLOW}"
+        raise InputError("shallow-clone", f"{message} {advice}")
     released = released_versions(tags, release.tag)
     if release.version and not package.tree.upstream:  # then the tags are not its versions
         released = [] if own.is_devrelease else [own]
@@ -226,8 +237,8 @@ def _cells(matrix: Matrix, index: int, pure: PureVariant) -> Iterator[CompiledVa
     spec = matrix.spec
     for cuda in spec.cuda:
         entry = spec.packages[index].overlaid_for(cuda)
-        package = load_package(pure.package.tree, entry, cuda)
-        pythons, torches = [pure.python], [pure.torch]
+        setup = _setup_for(matrix, index, pure.package.tree, cuda)
+        package, pythons, torches = setup.package, [setup.python], [setup.torch]
         if not package.python_tag:
             pythons = list(entry.python or dict.fromkeys(p.python for p in spec.tests)) or pythons
         if package.torch_abi == "unstable":
@@ -293,10 +304,14 @@ def _defaults(matrix: Matrix, labelled: list[CompiledVariant]) -> list[CompiledV
         message = "The default variant is excluded, so PyPI would get no CUDA wheel. Pick another."
         raise matrix.document.error("conflict", ("default",), message)
     # One file name can serve one torch only: the newest that its users will get from PyPI.
-    newest = max(twins, key=lambda twin: (_pypi_serves(twin), Version(twin.torch or "0"))).torch
+    newest = _last_torch(max(twins, key=lambda twin: (_pypi_serves(twin), _last_torch(twin))))
     # One with no label is its own twin.
-    twins = [twin for twin in twins if twin.torch == newest and twin.spelled_label.text]
+    twins = [twin for twin in twins if _last_torch(twin) == newest and twin.spelled_label.text]
     return [replace(twin, kind="default") for twin in twins]
+
+
+def _last_torch(variant: CompiledVariant) -> Version:
+    return max(map(Version, (variant.torch or "0", *variant.later_torches)))
 
 
 def _pypi_serves(variant: CompiledVariant) -> bool:

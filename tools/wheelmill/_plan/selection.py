@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Self
 
 from packaging.utils import canonicalize_name
@@ -47,15 +48,18 @@ class Selection:
         if self.scope == "pypi" and list(self.groups) == [PURE] and not has_pure:
             reporter.note("No package has a pure wheel, so only sdists are made.")
             return []
-        # A pure package's one wheel is in every scope.
-        chosen = [v for v in plan.variants if v.kind in kinds or v.package.declared.pure]
+        # A pure package's one wheel is in every scope, and so is one of `label: none`.
+        chosen = [
+            variant
+            for variant in plan.variants
+            if variant.kind in kinds
+            or variant.package.declared.pure
+            or not variant.spelled_label.text
+        ]
         chosen = self._of_packages(chosen)
         chosen = _narrow(chosen, "CUDA version", self._cudas(), lambda v: _cuda_of(v.label))
         chosen = _narrow(chosen, "variant", self.groups, lambda v: v.label.group)
-        # A wheel that serves several patch releases goes by the one that it is built with.
-        built_with = {torch: v.pinned_torch for v in chosen for torch in v.pinned_torches}
-        torches = [built_with.get(torch, torch) for torch in map(parse_torch, self.torches)]
-        chosen = _narrow(chosen, "pinned torch", torches, lambda v: v.pinned_torch)
+        chosen = _of_torches(chosen, list(map(parse_torch, self.torches)))
         if self.platforms:
             return _narrow(chosen, "platform", self._platforms(), _platform_of)
         return _buildable(chosen, host, reporter) if self.scope == "all" else _own(chosen, host)
@@ -103,6 +107,25 @@ def _narrow(
             raise InputError("unknown-name", message)
     # The pure wheel has no CUDA version or platform to be told apart by.
     return [variant for variant in variants if not wanted or of(variant) in (*wanted, None)]
+
+
+def _of_torches(variants: list[Variant], wanted: Sequence[str]) -> list[Variant]:
+    """Those that are built with these, or where a CI job has none, those that serve them.
+
+    So a job gets only its own wheels, and needs one torch.
+    """
+    built = {(v.label.cuda, v.platform, v.pinned_torch) for v in variants}
+
+    def chosen_by(variant: Variant, torch: str) -> str | None:
+        has_job = (variant.label.cuda, variant.platform, torch) in built
+        return torch if torch in variant.pinned_torches and not has_job else variant.pinned_torch
+
+    wheels = {
+        variant.wheel
+        for torch in wanted
+        for variant in _narrow(variants, "pinned torch", [torch], partial(chosen_by, torch=torch))
+    }
+    return [variant for variant in variants if not wanted or variant.wheel in wheels]
 
 
 def _cuda_of(label: Label) -> str | None:

@@ -150,7 +150,7 @@ class CompiledVariant(_Planned, CompiledSetup):
     def spelled_label(self) -> Label:
         if self.label_template is None:
             return self.label
-        own = [] if self.label_template == NO_LABEL else [self._filled(self.label_template)]
+        own = [] if self.label_template.lower() == NO_LABEL else [self._filled(self.label_template)]
         text = ".".join([*own, *group_parts(self.group, self.targets)])
         return Label((text and parse_version(f"0+{text}").local) or "")
 

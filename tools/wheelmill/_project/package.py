@@ -90,12 +90,16 @@ class Package:
         return self.tree.snapshot.commit if self.tree.snapshot else read_commit(self.folder)
 
     def tags(self) -> list[str] | None:
-        """Of that checkout. None where it is too shallow to have any."""
+        """Of that checkout. None where it has none, being shallow or cloned without them."""
         history = self.tree.snapshot.history if self.tree.snapshot else None
-        place = history.git_dir if history else self.tree.origin or self.folder
+        checkout = self.tree.origin or self.folder
+        place = history.git_dir if history else checkout
         tags = git_output(place, "tag") or ""
         is_shallow = git_output(place, "rev-parse", "--is-shallow-repository") == "true"
-        return None if is_shallow and not tags else tags.splitlines()
+        asks_for_none = git_output(
+            checkout, "config", "--get-regexp", "--", r"\.tagopt$", "--no-tags"
+        )
+        return None if (is_shallow or asks_for_none) and not tags else tags.splitlines()
 
 
 def load_package(

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core.core_schema import ValidationInfo
 
 from wheelmill._base.errors import InputError, suggest
+from wheelmill._base.files import digest
 from wheelmill._base.units import split_words
 from wheelmill._project import fields
 from wheelmill._project.address import names_a_source
@@ -46,6 +47,9 @@ _GroupName = Annotated[
 ]
 
 
+# These choose which wheels there are, or how they are named or tested, and change none.
+_NOT_IN_RECIPE = {"path", "source", "python", "torch", "patches", "extra_sources", "test"}
+_NOT_IN_RECIPE |= {"name", "label", "for_cuda"}
 _AXES = (*CUDA_PLACEHOLDERS, *TORCH_PLACEHOLDERS)
 _LabelTemplate = Annotated[str, fields.template(*_AXES)]
 _Groups = Annotated[dict[_GroupName, fields.TargetList], fields.short_for(ALL)]
@@ -96,6 +100,11 @@ class PackageEntry(Overlay):
         """With what `for-cuda` says of that version laid over it, in the order of writing."""
         overlays = (each for cudas, each in self.for_cuda.items() if _is_among(cuda, cudas))
         return reduce(overlaid, overlays, self)
+
+    def settings_hash(self) -> str:
+        """Of only those that are given, so that a new key changes no earlier hash."""
+        names = self.model_fields_set - _NOT_IN_RECIPE
+        return digest(sorted((name, getattr(self, name)) for name in names))
 
     @model_validator(mode="after")
     def _check_place(self) -> Self:

@@ -9,17 +9,18 @@ from urllib.parse import quote
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.tags import parse_tag
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._base.errors import InputError, StepError
 from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._targets.label import WheelName
-from wheelmill._targets.versions import series
+from wheelmill._targets.versions import allowed_pythons, series
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._wheel.pack import read_info_file, repack, with_fields
 from wheelmill._wheel.readers.distribution import read_headers
-from wheelmill._wheel.requirements import TorchRange, names_torch
+from wheelmill._wheel.requirements import Requirements, TorchRange, names_torch
 
 SBOM_FILE = "sboms/wheelmill.cdx.json"  # PEP 770
 # Static libraries that the link may take code from. The rest only runs during the build.
@@ -88,14 +89,24 @@ def _own_range(required: Sequence[str]) -> TorchRange:
 
 
 def _with_torch_pin(required: list[str], variant: CompiledVariant) -> list[str]:
-    own, torches = _own_range(required), list(map(Version, variant.pinned_torches))
+    pythons = allowed_pythons(parse_tag(variant.tag), variant.package.requires_python)
+    requirements = Requirements(tuple(map(Requirement, required)), variant.platform, pythons)
+    # A line with a marker counts if it gives one range wherever this wheel is installed.
+    ranges = requirements.torch if requirements.needs_torch else ()
+    own = ranges[0] if len(ranges) == 1 else _own_range(required)
+    torches = list(map(Version, variant.pinned_torches))
     if ruled_out := [torch for torch in torches if torch not in own.specifier]:
+        apart = ", or give each its own wheel with {torch.digits} in the label" * (len(torches) > 1)
         raise StepError(
             f"{variant.name} requires '{own}', which rules out the torch "
-            f"{ruled_out[0]} that it is made for. Build with a torch that it allows."
+            f"{ruled_out[0]} that it is made for. Build with a torch that it allows{apart}."
         )
+    extras = {
+        extra for text in filter(_is_on_torch, required) for extra in Requirement(text).extras
+    }
+    name = f"torch[{','.join(sorted(extras))}]" if extras else "torch"
     pin = torch_pin(torches, variant.torch_pin, own)
-    return [*(text for text in required if not _is_on_torch(text)), f"torch{pin}"]
+    return [*(text for text in required if not _is_on_torch(text)), f"{name}{pin}"]
 
 
 def torch_pin(torches: Sequence[Version], style: str | None, own: TorchRange) -> str:

@@ -22,7 +22,7 @@ from wheelmill._project.address import (
     inner_path,
     parse_address,
 )
-from wheelmill._project.schema import Overlay, PackageEntry
+from wheelmill._project.schema import PackageEntry
 from wheelmill._project.snapshot import (
     ChangedError,
     Snapshot,
@@ -38,8 +38,6 @@ from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.record import Recipe, Upstream
 
-# These choose which wheels there are, or how they are tested, and change none.
-_NOT_IN_RECIPE = {"path", "source", "python", "torch", "patches", "extra_sources", "test"}
 _NO_FILE = "/dev/null"
 _HEADER = r"--- [^\n]*\n\+\+\+ [^\n]*\n@@ "
 _FILE = re.compile(
@@ -91,20 +89,12 @@ def fetch(
         for place, text in entry.extra_sources.items()
     }
     recipe = Recipe(
-        settings=digest(_settings(entry)),
+        settings=entry.settings_hash(),
         patches={Path(name).as_posix(): sha256(text).hexdigest() for name, text in patches.items()},
         extra_sources={place: extra.sha256 for place, extra in extras.items()},
     )
     tree = replace(tree, recipe=recipe)
     return _altered(tree, patches, extras, toolbox, outputs) if patches or extras else tree
-
-
-def _settings(overlay: Overlay) -> list[tuple[str, object]]:
-    """Only those that are given, so that a new key changes no earlier hash."""
-    values = {name: getattr(overlay, name) for name in overlay.model_fields_set - _NOT_IN_RECIPE}
-    if "for_cuda" in values:
-        values["for_cuda"] = [(key, _settings(each)) for key, each in values["for_cuda"].items()]
-    return sorted(values.items())
 
 
 def source_needs(entry: PackageEntry, root: Path) -> list[Need]:

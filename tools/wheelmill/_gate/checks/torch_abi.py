@@ -152,6 +152,8 @@ def _check_cxx_abi(
     if library.format != "elf" or not use.unstable:
         return
     built, labelled = use.cxx11_abi, facts.label.cxx11_abi
+    if labelled is None and facts.distribution:  # a record does not explain this part of a label
+        labelled = facts.distribution.label.cxx11_abi
     if built is None and labelled is not None:
         built = cxx11_abi_of(tuple(map(demangle, library.imports)))
     may_be_old = not ranges or any(
