@@ -12,26 +12,24 @@ from types import ModuleType
 
 import torch
 from steps import MIXED, Step, decodes, log_normal
-from suites import attention, backward_pass
+from suites import FEW_KEYS, LLAMA, QWEN, Shape, attention, backward_pass
 from timing import Work, captured, device_seconds, setup
 
-# Batch, queries, keys, query heads, key heads, dim, and whether it is causal.
-Shape = tuple[int, int, int, int, int, int, bool]
-FORWARD: list[Shape] = [
-    (16, 1024, 1024, 16, 16, 128, True),
-    (1, 16384, 16384, 16, 16, 128, False),
-    (2, 8192, 8192, 32, 8, 128, True),
-    (1, 32760, 32760, 12, 12, 128, False),
+FORWARD = [
+    Shape(16, 1024, 1024, 16, 16, 128, True),
+    Shape(1, 16384, 16384, 16, 16, 128, False),
+    LLAMA,
+    Shape(1, 32760, 32760, 12, 12, 128, False),
 ]
-BACKWARD: list[Shape] = [
-    (1, 16384, 16384, 32, 32, 64, True),
-    (4, 4096, 4096, 16, 16, 128, False),
-    (4, 4096, 4096, 8, 8, 256, False),
-    (2, 8192, 8192, 32, 8, 128, True),
-    (3, 3000, 3000, 28, 4, 128, True),
-    (1, 32760, 512, 12, 12, 128, False),
+BACKWARD = [
+    Shape(1, 16384, 16384, 32, 32, 64, True),
+    Shape(4, 4096, 4096, 16, 16, 128, False),
+    Shape(4, 4096, 4096, 8, 8, 256, False),
+    LLAMA,
+    QWEN,
+    FEW_KEYS,
 ]
-DETERMINISTIC: list[Shape] = [(4, 4096, 4096, 16, 16, 128, causal) for causal in (True, False)]
+DETERMINISTIC = [Shape(4, 4096, 4096, 16, 16, 128, causal) for causal in (True, False)]
 DECODES = {
     "1 row of 32768": [32768],
     "64 rows of 4096": [4096] * 64,
@@ -43,36 +41,28 @@ DECODES = {
 Rivals = tuple[str, str, Work, Work]
 
 
-def dense_case(shape: Shape) -> tuple[str, list[torch.Tensor]]:
-    batch, queries, keys, heads, kv_heads, dim, causal = shape
-    randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    inputs = [randn(batch, queries, heads, dim), *(randn(batch, keys, kv_heads, dim) for _ in "kv")]
-    name = f"{batch}x{queries}, {heads}/{kv_heads}, {dim}, {'causal' if causal else 'full'}"
-    return name + (f", {keys} keys" if keys != queries else ""), inputs
-
-
 def forward(peer: ModuleType) -> Iterator[Rivals]:
     for shape in FORWARD:
-        name, inputs = dense_case(shape)
+        inputs = shape.inputs()
         ours, theirs = (
-            partial(function, *inputs, causal=shape[-1])
+            partial(function, *inputs, causal=shape.causal)
             for function in (attention, peer.flash_attn_func)
         )
-        yield "Forward", name, ours, theirs
+        yield "Forward", str(shape), ours, theirs
 
 
 def backward(peer: ModuleType) -> Iterator[Rivals]:
     for fixed, shapes in ((False, BACKWARD), (True, DETERMINISTIC)):
         for shape in shapes:
-            name, inputs = dense_case(shape)
+            inputs = shape.inputs()
             upstream = torch.randn_like(inputs[0])
             ours, theirs = (
                 backward_pass(
-                    partial(function, causal=shape[-1], deterministic=fixed), inputs, upstream
+                    partial(function, causal=shape.causal, deterministic=fixed), inputs, upstream
                 )
                 for function in (attention, peer.flash_attn_func)
             )
-            yield "Deterministic backward" if fixed else "Backward", name, ours, theirs
+            yield "Deterministic backward" if fixed else "Backward", str(shape), ours, theirs
 
 
 def serving(peer: ModuleType) -> Iterator[Rivals]:

@@ -59,6 +59,31 @@ class Case(NamedTuple):
         return 4e-12 * rows * self.length * self.dim / (2 if self.causal else 1)
 
 
+class Shape(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool
+
+    def __str__(self) -> str:
+        name = f"{self.batch}x{self.queries}, {self.heads}/{self.kv_heads}, {self.dim}, "
+        name += "causal" if self.causal else "full"
+        return name + (f", {self.keys} keys" if self.keys != self.queries else "")
+
+    def inputs(self) -> list[torch.Tensor]:
+        randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+        k, v = (randn(self.batch, self.keys, self.kv_heads, self.dim) for _ in "kv")
+        return [randn(self.batch, self.queries, self.heads, self.dim), k, v]
+
+    @property
+    def teraflop(self) -> float:
+        pairs = self.batch * self.heads * self.queries * self.keys
+        return 4e-12 * pairs * self.dim / (2 if self.causal else 1)
+
+
 GRID = [Case(*cell) for cell in product((64, 128, 256), (False, True), (1024, 4096, 16384))]
 OFF_GRID = [
     Case(128, False, 4096, dtype=torch.float16),
@@ -80,15 +105,17 @@ FEW_KEY_HEADS = [
     (4, 1024, 16, 2, 64),
 ]
 DECODE_SHAPES = [(1, 32768), (32, 4096), (8, 32768)]
-# Batch, queries, keys, query heads, key heads, dim, and whether it is causal.
+LLAMA = Shape(2, 8192, 8192, 32, 8, 128, True)
+QWEN = Shape(3, 3000, 3000, 28, 4, 128, True)
+FEW_KEYS = Shape(1, 32760, 512, 12, 12, 128, False)
 UNEVEN_BACKWARD = [
-    (2, 8192, 8192, 32, 8, 128, True),
-    (3, 3000, 3000, 28, 4, 128, True),
-    (1, 8192, 8192, 64, 8, 128, True),
-    (4, 4096, 4096, 32, 2, 128, True),
-    (3, 3000, 3000, 28, 4, 128, False),
-    (1, 32760, 512, 12, 12, 128, False),
-    (8, 4096, 77, 10, 10, 64, False),
+    LLAMA,
+    QWEN,
+    Shape(1, 8192, 8192, 64, 8, 128, True),
+    Shape(4, 4096, 4096, 32, 2, 128, True),
+    QWEN._replace(causal=False),
+    FEW_KEYS,
+    Shape(8, 4096, 77, 10, 10, 64, False),
 ]
 # Batch, length, query heads, key heads, dim, and what is hidden.
 DETERMINISTIC = [
@@ -134,7 +161,7 @@ def backward_pass(
     return partial(torch.autograd.grad, out, inputs, upstream, retain_graph=True)
 
 
-def rates(title: str, cases: Iterable[Case], peers: list[str], backward: bool = False) -> Table:
+def rates(title: str, cases: Iterable[Case | Shape], peers: list[str], backward: bool = False) -> Table:
     prepare, work_factor = (backward_pass, 2.5) if backward else (forward_pass, 1)
     rows = {}
     for case in cases:
@@ -246,24 +273,6 @@ def few_key_heads() -> Table:
         name = f"{batch} x {length}, {heads}/{kv_heads} heads, dim {dim}"
         rows[name] = [teraflop / seconds for seconds in device_seconds(rivals)]
     return Table("Backward, causal, with few key heads", "TFLOP/s", ["tile-attn", *PEERS], rows)
-
-
-def uneven_backward() -> Table:
-    randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    rows = {}
-    for batch, queries, keys, heads, kv_heads, dim, causal in UNEVEN_BACKWARD:
-        inputs = [
-            randn(batch, queries, heads, dim),
-            *(randn(batch, keys, kv_heads, dim) for _ in "kv"),
-        ]
-        functions = (attention, *(partial(sdpa, peer) for peer in PEERS))
-        rivals = [backward_pass(partial(each, causal=causal), inputs) for each in functions]
-        teraflop = 2.5 * 4e-12 * inputs[0].numel() * keys / (2 if causal else 1)
-        name = f"{batch}x{queries}, {heads}/{kv_heads}, {dim}, "
-        name += "causal" if causal else f"full, {keys} keys"
-        rows[name] = [teraflop / seconds for seconds in device_seconds(rivals)]
-    title = "Backward, with grouped heads or few keys"
-    return Table(title, "TFLOP/s", ["tile-attn", *PEERS], rows)
 
 
 def deterministic() -> Table:
@@ -390,7 +399,9 @@ SUITES = {
         rates, "Backward, off the grid", OFF_GRID, list(PEERS), backward=True
     ),
     "few-key-heads": few_key_heads,
-    "uneven-backward": uneven_backward,
+    "uneven-backward": partial(
+        rates, "Backward, with grouped heads or few keys", UNEVEN_BACKWARD, list(PEERS), backward=True
+    ),
     "deterministic": deterministic,
     "portable": partial(portable, "Forward, mma.sync kernel", GRID),
     "off-grid-portable": partial(portable, "Forward, mma.sync kernel, off the grid", OFF_GRID),
