@@ -49,7 +49,7 @@ class LatentBlock {
       : args_(args),
         shared_(shared),
         warp_(warp),
-        blocks_(warp_uniform(ceil_div(shared.tile.end - shared.tile.first_key, kKeys))) {}
+        blocks_(warp_uniform(ceil_div(max(shared.tile.end - shared.tile.first_key, 0), kKeys))) {}
 
   TILE_DEVICE void score() {
     const portable::DecodeArguments& args = args_.decode;
@@ -77,12 +77,14 @@ class LatentBlock {
       share_rows(shared_.last_panel(block), first_row(), narrow<Element>(scores));
     }
     if (blocks_ > 0) shared_.weight_ring().full(blocks_ - 1).arrive();
+    // The sums take one more turn of the ring.
+    shared_.weight_ring().await_empty(blocks_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowSum sum = softmax.row_sum(half);
       if (lane_column() == 0) shared_.sums[first_row() + row_of_half(half)] = sum;
     }
-    named_sync(kSummed, Shape::kThreads);
+    shared_.weight_ring().full(blocks_).arrive();
   }
 
   // These warps also load the keys.
@@ -114,7 +116,7 @@ class LatentBlock {
     }
 
     allow_next_kernel();
-    named_sync(kSummed, Shape::kThreads);
+    shared_.weight_ring().await_full(blocks_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row() + row_of_half(half);
@@ -127,7 +129,7 @@ class LatentBlock {
  private:
   using Shape = LatentShape;
   static constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages;
-  enum NamedBarrier { kScoring = 1, kQueriesRead, kSummed };
+  enum NamedBarrier { kScoring = 1, kQueriesRead };
 
   TILE_DEVICE int first_row() const { return 16 * (warp_ % 4); }
 
