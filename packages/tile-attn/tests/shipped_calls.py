@@ -47,7 +47,7 @@ def main():
         for mask in masks(queries, keys, dtype):
             launches.clear()
             tile_attn.attention(q, k, k, mask=mask, backend="triton", **options).sum().backward()
-            assert len(launches) == 5
+            assert len(launches) == 4
 
 
 if __name__ == "__main__":

@@ -321,12 +321,11 @@ def _check_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError("mask must be a boolean tensor (True attends) or an additive float tensor")
     check_device("mask", mask, q)
-    full = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
-    shape = [1] * (4 - mask.ndim) + list(mask.shape)
-    if mask.ndim > 4 or any(
-        size != 1 and size != want for size, want in zip(shape, full, strict=True)
-    ):
+    batch, queries, heads, _ = q.shape
+    full, rank = [batch, heads, queries, k.shape[1]], mask.ndim
+    shape = [1] * (4 - rank) + list(mask.shape)
+    if rank > 4 or any(size != 1 and size != want for size, want in zip(shape, full, strict=True)):
         raise ValueError(
             f"mask must broadcast to [batch, heads, queries, keys] = {full}, not {list(mask.shape)}"
         )
-    return mask.reshape(shape)
+    return mask if rank == 4 else mask.reshape(shape)  # A view is one more step for autograd.

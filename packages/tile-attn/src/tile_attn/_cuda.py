@@ -177,7 +177,7 @@ def _slopes(call: Call) -> Tensor | None:
     return None if call.alibi_slopes is None else call.alibi_slopes.float()
 
 
-def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(call: Call, _: _ops.Notes) -> tuple[Tensor, Tensor, Tensor]:
     _faults.raise_reported()
     lse, statistics = _ops.empty_lse(call), _ops.empty_statistics(call)
     if call.q.shape[3] > MAX_DIM and not _overlap(call.k, call.v):
@@ -186,7 +186,7 @@ def _forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return _attend(call, lse, statistics), lse, statistics
 
 
-def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
+def _backward(call: Call, upstream: Upstream, _: _ops.Notes) -> _ops.Gradients:
     # An exported call, for one, picks its back end before it is known what needs a gradient.
     if call.lengths is not None:
         other = "triton" if call.q_offsets is None and call.k_scale is None else "torch"

@@ -19,10 +19,13 @@ from tile_attn._call import Call, Upstream, needs_gradient
 # that of the mask, if it is wanted.
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
+# What a forward pass leaves to spare its backward pass some work. Only eager calls hand it on.
+Notes = dict[str, Tensor]
+
 
 class Kernels(NamedTuple):
-    forward: Callable[[Call], tuple[Tensor, Tensor, Tensor]]  # out, lse and statistics.
-    backward: Callable[[Call, Upstream], Gradients]
+    forward: Callable[[Call, Notes], tuple[Tensor, Tensor, Tensor]]  # out, lse and statistics.
+    backward: Callable[[Call, Upstream, Notes], Gradients]
 
 
 KERNELS: dict[str, Kernels] = {}
@@ -54,7 +57,7 @@ def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     elif needs_gradient(*(differentiable := (call.q, call.k, call.v, call.sinks, call.mask))):
         results = _EagerForward.apply(backend, call, *differentiable)
     else:
-        results = KERNELS[backend].forward(call)
+        results = KERNELS[backend].forward(call, {})
     return results[0], results[1]
 
 
@@ -98,7 +101,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[Call, Upstream]:
 
 def _forward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
     call = Call(*arguments)
-    return *KERNELS[backend].forward(call), _seed_used(call)
+    return *KERNELS[backend].forward(call, {}), _seed_used(call)
 
 
 def _seed_used(call: Call) -> Tensor:
@@ -108,7 +111,7 @@ def _seed_used(call: Call) -> Tensor:
 
 def _backward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
     call, upstream = _split(arguments)
-    results = KERNELS[backend].backward(call, upstream)
+    results = KERNELS[backend].backward(call, upstream, {})
     return tuple(_placeholder(call) if result is None else result for result in results)
 
 
@@ -169,7 +172,7 @@ class _Forward(_Pass):
         call = Call(*inputs[1:])
         if call.seed is not None:
             call = call._replace(seed=output[3])
-        _save(ctx, inputs[0], call, output[:3])
+        _save(ctx, inputs[0], call, output[:3], {})
         ctx.mark_non_differentiable(output[2])
 
     @staticmethod
@@ -197,8 +200,9 @@ class _EagerForward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, backend: str, call: Call, *differentiable: Tensor | None) -> Any:
-        results = KERNELS[backend].forward(call)
-        _save(ctx, backend, call, results)
+        notes: Notes = {}
+        results = KERNELS[backend].forward(call, notes)
+        _save(ctx, backend, call, results, notes)
         return results[:2]
 
     @staticmethod
@@ -206,8 +210,8 @@ class _EagerForward(torch.autograd.Function):
         return None, None, *_gradients(ctx, gradients[0], gradients[1], ctx.needs_input_grad[-1])
 
 
-def _save(ctx: Any, backend: str, call: Call, results: tuple[Tensor, ...]) -> None:
-    ctx.backend = backend
+def _save(ctx: Any, backend: str, call: Call, results: tuple[Tensor, ...], notes: Notes) -> None:
+    ctx.backend, ctx.notes = backend, notes
     ctx.numbers = list(compress(call, _HOLDS_NUMBER))
     ctx.save_for_backward(*results, *compress(call, _HOLDS_TENSOR))
     ctx.set_materialize_grads(False)
@@ -225,7 +229,7 @@ def _gradients(
     if torch.is_grad_enabled() or is_watched(out) or not _is_plain(upstream):
         *gradients, row_dots, mask_grad = _backward_op(ctx.backend, *call, *upstream)
     else:
-        *gradients, row_dots, mask_grad = KERNELS[ctx.backend].backward(call, upstream)
+        *gradients, row_dots, mask_grad = KERNELS[ctx.backend].backward(call, upstream, ctx.notes)
     sinks = call.sinks
     sinks_grad = None if sinks is None else _sinks_gradient(sinks, lse, lse_grad, row_dots)
     return *gradients, sinks_grad, mask_grad if wants_mask_grad else None

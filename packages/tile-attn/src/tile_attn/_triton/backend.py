@@ -4,7 +4,6 @@ import torch
 
 from tile_attn import _cache, _call, _faults, _ops
 from tile_attn._call import Call, Results, Upstream
-from tile_attn._cuda import MAX_DIM
 from tile_attn._triton import launch, shipped
 from tile_attn._triton.launch import ALIGNMENT
 from tile_attn._triton.support import failure
@@ -12,6 +11,7 @@ from tile_attn._triton.support import failure
 # Tests turn this on, with TRITON_INTERPRET=1, to run the kernels on CPU tensors.
 INTERPRETED = False
 
+MAX_DIM = 256
 _NOT_SERVED = _call.features_outside(
     "softcap", "alibi_slopes", "sinks", "mask", "dropout_p", "seed", *_call.PACKING, *_call.CACHE
 )
@@ -47,11 +47,11 @@ def run(call: Call) -> Results:
     return _ops.run("triton", _faults.with_checked_offsets(call))
 
 
-def _backward(call: Call, upstream: Upstream) -> _ops.Gradients:
+def _backward(call: Call, upstream: Upstream, notes: _ops.Notes) -> _ops.Gradients:
     # An exported call, for one, picks its back end before it is known what needs a gradient.
     if upstream.wants_mask_grad and _call.is_deterministic(call):
         raise RuntimeError(f"{_NO_DETERMINISTIC_MASK}: pass backend='torch'")
-    return launch.backward(call, upstream)
+    return launch.backward(call, upstream, notes)
 
 
 _ops.KERNELS["triton"] = _ops.Kernels(launch.forward, _backward)

@@ -291,7 +291,7 @@ def forward(
 
 @_kernel
 def query_gradient(
-    q, k, v, out_grad, statistics, delta, out, lse_grad, row_dots, q_grad, mask_grad,
+    q, k, v, out_grad, statistics, delta, out, lse_grad, has_lse_grad, row_dots, q_grad, mask_grad,
     packing, mask, slopes, softcap, dropout, scale, heads, group, slots, queries, keys, left, right,
     DIM: tl.constexpr, V_DIM: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
@@ -310,7 +310,7 @@ def query_gradient(
     row_delta = tl.sum(out_tile.to(tl.float32) * upstream.to(tl.float32), 1)
     if row_dots is not None:
         tl.store(row_dots + index, row_delta, mask=rows < q_span[1])
-    row_delta -= tl.load(lse_grad + index, mask=rows < q_span[1], other=0.0)
+    row_delta -= tl.load(lse_grad + index, mask=(rows < q_span[1]) & (has_lse_grad > 0), other=0.0)
     tl.store(delta + index, row_delta, mask=rows < q_span[1])
 
     sums = tl.zeros([BLOCK, WIDTH], tl.float32)

@@ -27,7 +27,9 @@ _BACKWARD = (shipped.query_gradient, shipped.key_gradients)
 # The parameters of each kernel that lie between v and those that all have.
 _OWN_PARAMETERS = {
     shipped.forward: "out lse statistics sinks",
-    shipped.query_gradient: ("out_grad statistics delta out lse_grad row_dots q_grad mask_grad"),
+    shipped.query_gradient: (
+        "out_grad statistics delta out lse_grad has_lse_grad row_dots q_grad mask_grad"
+    ),
     shipped.key_gradients: "out_grad statistics delta k_grad v_grad",
 }
 
@@ -51,6 +53,7 @@ class Layout(NamedTuple):
     scale: float
     softcap: float | None
     dropout_p: float | None
+    surveys: bool  # Whether the mask's spans are yet to be found.
 
 
 @functools.cache
@@ -74,7 +77,7 @@ def _is_all_written(call: Call) -> bool:
     return call.q_offsets is None and call.q.numel() > 0 and call.k.numel() > 0
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def forward(call: Call, notes: _ops.Notes) -> tuple[Tensor, Tensor, Tensor]:
     batch, queries, heads, _ = call.q.shape
     out = call.q.new_empty((batch, queries, heads, call.v.shape[3]))
     lse, statistics = _ops.empty_lse(call), _ops.empty_statistics(call)
@@ -85,27 +88,26 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     arrays = {"lse": lse, "statistics": statistics}
     if call.sinks is not None:
         arrays["sinks"] = call.sinks.contiguous()
-    _launch(_FORWARD, call, {"out": out}, arrays)
+    _launch(_FORWARD, call, {"out": out}, arrays, notes)
     return out, lse, statistics
 
 
-def backward(call: Call, upstream: Upstream) -> _ops.Gradients:
+def backward(call: Call, upstream: Upstream, notes: _ops.Notes) -> _ops.Gradients:
     allocate = call.q.new_empty if _is_all_written(call) else call.q.new_zeros
-    q_grad, k_grad, v_grad = (allocate(tensor.shape) for tensor in (call.q, call.k, call.v))
+    q_grad, k_grad, v_grad = allocate(call.q.shape), allocate(call.k.shape), allocate(call.v.shape)
     views = {"q_grad": q_grad, "k_grad": k_grad, "v_grad": v_grad}
     views["out"], views["out_grad"] = _aligned(upstream.out), _aligned(upstream.out_grad)
     delta = _ops.empty_lse(call)
-    lse_grad = torch.zeros_like(delta)  # Zeros, and not None, spare a compile.
+    arrays = {"statistics": upstream.statistics.contiguous(), "delta": delta}
     if upstream.lse_grad is not None:
-        lse_grad.copy_(upstream.lse_grad)
-    arrays = {"statistics": upstream.statistics.contiguous(), "delta": delta, "lse_grad": lse_grad}
+        arrays["lse_grad"] = torch.empty_like(delta).copy_(upstream.lse_grad)
     if call.sinks is not None:
         arrays["row_dots"] = torch.zeros_like(delta)
     learned = call.mask if upstream.wants_mask_grad else None
     if learned is not None:
         views["mask_grad"] = _aligned_like(learned, torch.float32).zero_()
 
-    _launch(_BACKWARD, call, views, arrays)
+    _launch(_BACKWARD, call, views, arrays, notes.copy())
     mask_grad = None if learned is None else views["mask_grad"].to(learned.dtype).contiguous()
     return q_grad, k_grad, v_grad, arrays.get("row_dots"), mask_grad
 
@@ -154,6 +156,7 @@ def _launch(
     call: Call,
     views: dict[str, Tensor],
     arrays: dict[str, Tensor],
+    notes: _ops.Notes,
 ) -> None:
     """Adds the call's own tensors to those of a pass, and launches its kernels."""
     q, q_offsets, k_offsets = call.q, call.q_offsets, call.k_offsets
@@ -165,11 +168,14 @@ def _launch(
 
     block = _tiles(shipped.forward, dim, v_dim, q.dtype).block
     views.update(q=_aligned(q), k=_aligned(call.k), v=_aligned(call.v))
+    surveys = False
     if call.mask is not None and keys > 0:
         mask = views["mask"] = _aligned(without_repeats(call.mask))
-        own_batch, own_heads, _, _ = mask.shape
-        room = _round_up(2 * _slots(queries, block))
-        views["spans"] = mask.new_empty((own_batch, own_heads, room), dtype=torch.int32)
+        if surveys := "spans" not in notes:
+            own_batch, own_heads, _, _ = mask.shape
+            room = _round_up(2 * _slots(queries, block))
+            notes["spans"] = mask.new_empty((own_batch, own_heads, room), dtype=torch.int32)
+        views["spans"] = notes["spans"]
     if call.alibi_slopes is not None:
         views["slopes"] = call.alibi_slopes
     if call.seed is not None:
@@ -191,6 +197,7 @@ def _launch(
         call.scale,
         call.softcap,
         call.dropout_p,
+        surveys,
     )
     with _on_device(q):
         for launch in _prepare(kernels, layout):
@@ -211,6 +218,9 @@ def _arguments(layout: Layout) -> dict[str, Any]:
         found[name] = (found[name], *strides)
     if "mask" in found:
         found["mask"] += found["spans"]
+    # Triton would compile anew for None, and for some integers.
+    found["has_lse_grad"] = float("lse_grad" in found)
+    found.setdefault("lse_grad", found["statistics"])
     return found
 
 
@@ -229,7 +239,7 @@ def _prepare(kernels: tuple[precompiled, ...], layout: Layout) -> list[Prepared]
         dropout = (given["seed"], float(_dropout.threshold(dropout_p)), _dropout.gain(dropout_p))
 
     launches = []
-    if "mask" in given:
+    if layout.surveys:
         block = _tiles(shipped.forward, dim, v_dim, layout.dtype).block
         (own_batch, own_heads, _), slots = shapes["spans"], _slots(queries, block)
         grid, rest = (own_batch * own_heads * slots,), (given["mask"], own_heads, slots, *limits)

@@ -111,7 +111,7 @@ def backward(
     # These sinks take no weight. They only make the kernels keep the rows' products.
     call = call._replace(q=q, k=k, v=v, sinks=statistics.new_full((heads,), -math.inf))
     upstream = Upstream(out, statistics, out_grad, None, False)
-    q_grad, k_grad, v_grad, row_dots, _ = _ops.KERNELS[backend].backward(call, upstream)
+    q_grad, k_grad, v_grad, row_dots, _ = _ops.KERNELS[backend].backward(call, upstream, {})
     assert row_dots is not None
     return q_grad[..., :dim], k_grad[..., :dim], v_grad[..., :v_dim], row_dots
 
