@@ -117,6 +117,13 @@ UNEVEN_BACKWARD = [
     FEW_KEYS,
     Shape(8, 4096, 77, 10, 10, 64, False),
 ]
+WIDE = [
+    Shape(4, 4096, 4096, 4, 4, 512, False),
+    Shape(16, 1024, 1024, 4, 4, 512, True),
+    Shape(1, 8192, 8192, 16, 2, 512, True),
+    Shape(4, 4096, 4096, 4, 4, 320, False),
+]
+WIDE_DECODES = [Shape(32, 1, 4096, 32, 4, 512, False), Shape(256, 1, 1024, 8, 2, 512, False)]
 # Batch, length, query heads, key heads, dim, and what is hidden.
 DETERMINISTIC = [
     (4, 4096, 16, 16, 128, "causal"),
@@ -161,7 +168,9 @@ def backward_pass(
     return partial(torch.autograd.grad, out, inputs, upstream, retain_graph=True)
 
 
-def rates(title: str, cases: Iterable[Case | Shape], peers: list[str], backward: bool = False) -> Table:
+def rates(
+    title: str, cases: Iterable[Case | Shape], peers: list[str], backward: bool = False
+) -> Table:
     prepare, work_factor = (backward_pass, 2.5) if backward else (forward_pass, 1)
     rows = {}
     for case in cases:
@@ -275,6 +284,38 @@ def few_key_heads() -> Table:
     return Table("Backward, causal, with few key heads", "TFLOP/s", ["tile-attn", *PEERS], rows)
 
 
+def wide() -> Table:
+    """SDPA has one kernel for these, which wants a key head for each query head."""
+
+    def peer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            heads_first = (t.transpose(1, 2) for t in (q, k, v))
+            return scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+
+    def by_mma(work: Work) -> object:
+        with portable_kernels():
+            return work()
+
+    rows = {}
+    for kind, prepare, shapes in (
+        ("Forward", forward_pass, WIDE),
+        ("Backward", backward_pass, WIDE),
+        ("Decode", forward_pass, WIDE_DECODES),
+    ):
+        for shape in shapes:
+            q, k, v = inputs = shape.inputs()
+            if shape.queries == 1:  # The heads of a group count as queries.
+                theirs = [q.view(shape.batch, shape.kv_heads, -1, shape.dim).transpose(1, 2), k, v]
+            else:
+                group = shape.heads // shape.kv_heads
+                theirs = [q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)]
+            ours = prepare(partial(attention, causal=shape.causal), inputs)
+            rivals = [prepare(partial(peer, causal=shape.causal), theirs), ours]
+            times = device_seconds([*rivals, partial(by_mma, ours)])
+            rows[f"{kind}, {shape}"] = [1e3 * time for time in times]
+    return Table("Head dims above 256", "ms", ["SDPA", "tile-attn", "mma.sync kernel"], rows, 3)
+
+
 def deterministic() -> Table:
     randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     rows = {}
@@ -327,6 +368,32 @@ def mixed() -> Table:
     return Table("Decodes and prefills in one batch", "ms", ["One call", "Apart"], rows, 3)
 
 
+def invariant() -> Table:
+    latent = (128, 1, LATENT_DIM)
+    cases = [
+        ("64 rows of 4096", [4096] * 64, GROUPED),
+        ("63 rows of 1000 and one of 32000", [1000] * 63 + [32000], GROUPED),
+        ("64 log-normal rows", log_normal(64, 2000), GROUPED),
+        ("256 log-normal rows", log_normal(256, 2000), GROUPED),
+        ("1 row of 2048", [2048], GROUPED),
+        ("1 row of 32768", [32768], GROUPED),
+        ("128 rows of 4096", [4096] * 128, latent),
+        ("64 log-normal rows", log_normal(64, 2000), latent),
+    ]
+
+    def times(call: Callable[..., object]) -> list[float]:
+        rivals = [captured(partial(call, deterministic=on)) for on in (True, False)]
+        return [1e3 * time for time in device_seconds(rivals)]
+
+    rows = {
+        "{}, {}/{}, {}".format(name, *shape): times(Step.of(decodes(lengths), shape).dense())
+        for name, lengths, shape in cases
+    }
+    for name, (few, many) in list(MIXED.items())[:3]:
+        rows[name] = times(Step.of(few + many).mixed())
+    return Table("Decode that is alike in any batch", "ms", ["Deterministic", "Default"], rows, 3)
+
+
 def fp8() -> Table:
     even = decodes([4096] * 64)
     cases = [
@@ -355,19 +422,24 @@ def host() -> Table:
     rows = {"16 tokens, 2 heads": [1e6 * host_seconds(work) for work in rivals]}
 
     randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    bias = randn(1, 16, 384, 384)
 
-    def training(function: Callable[..., torch.Tensor], *shape: int) -> Work:
-        inputs, upstream = [*(randn(shape) for _ in "qkv"), bias], randn(shape).detach()
+    def ours(*inputs: torch.Tensor) -> torch.Tensor:
+        return tile_attn.attention(*inputs[:3], mask=inputs[3] if len(inputs) > 3 else None)
+
+    def training(
+        function: Callable[..., torch.Tensor], shape: tuple[int, ...], *bias: torch.Tensor
+    ) -> Work:
+        inputs, upstream = [*(randn(shape) for _ in "qkv"), *bias], randn(shape).detach()
         return lambda: torch.autograd.grad(function(*inputs), inputs, upstream)
 
-    rivals = [
-        training(lambda q, k, v, bias: tile_attn.attention(q, k, v, mask=bias), 8, 384, 16, 64),
-        training(scaled_dot_product_attention, 8, 16, 384, 64),
-    ]
-    turns = [1e6 * host_seconds(work, calls=20) for work in rivals * 3]
-    name = "8x384, 16, 64, learned bias, forward and backward"
-    rows[name] = [statistics.median(turns[first::2]) for first in (0, 1)]
+    for name, bias in (("no bias", []), ("learned bias", [randn(1, 16, 384, 384)])):
+        rivals = [
+            training(ours, (8, 384, 16, 64), *bias),
+            training(scaled_dot_product_attention, (8, 16, 384, 64), *bias),
+        ]
+        turns = [1e6 * host_seconds(work, calls=20, runs=3) for work in rivals * 15]
+        medians = [statistics.median(turns[first::2]) for first in (0, 1)]
+        rows[f"8x384, 16, 64, {name}, forward and backward"] = medians
     return Table("Host time of a small call", "Microseconds", ["tile-attn", "SDPA"], rows, 1)
 
 
@@ -400,7 +472,11 @@ SUITES = {
     ),
     "few-key-heads": few_key_heads,
     "uneven-backward": partial(
-        rates, "Backward, with grouped heads or few keys", UNEVEN_BACKWARD, list(PEERS), backward=True
+        rates,
+        "Backward, with grouped heads or few keys",
+        UNEVEN_BACKWARD,
+        list(PEERS),
+        backward=True,
     ),
     "deterministic": deterministic,
     "portable": partial(portable, "Forward, mma.sync kernel", GRID),
@@ -411,7 +487,9 @@ SUITES = {
     "paged": paged,
     "serving": serving,
     "mixed": mixed,
+    "invariant": invariant,
     "fp8": fp8,
+    "wide": wide,
     "few-queries": few_queries,
     "host": host,
     "memory": memory,

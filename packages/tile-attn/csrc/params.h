@@ -11,7 +11,11 @@ constexpr int kMaxLength = 1 << 29;
 // The decode kernel numbers the threads that merge its splits in 32 bits.
 constexpr int kMaxDecodeQueries = INT32_MAX / 512;
 
-constexpr int kMaxDim = 256;
+constexpr int kMaxDim = 512;
+
+// One warp's registers hold 16 rows of at most this many columns. Longer rows are wide. Both passes
+// sum a wide score in two halves, since a huge one must have the same bits in each.
+constexpr int kMaxNarrowDim = 256;
 
 constexpr float kLog2E = 1.4426950408889634f;
 
@@ -68,6 +72,7 @@ struct Cache {
   int row_pages;
   int pages;
   int page_size;
+  bool latent;  // Whether the keys are wide, and the values are their first columns.
 };
 
 // TMA copies pages whose size is a multiple of this, into rows that its swizzle keeps together.
@@ -105,6 +110,8 @@ struct Problem {
 inline int widest_dim(const Problem& problem) {
   return problem.dim > problem.v_dim ? problem.dim : problem.v_dim;
 }
+
+inline bool is_wide(const Problem& problem) { return widest_dim(problem) > kMaxNarrowDim; }
 
 // A kernel is compiled with the score transform, or without it.
 enum class Variant { kPlain, kGeneral };
@@ -169,6 +176,13 @@ struct MixedBatch {
 // The queries in a tile of Hopper's forward kernel, where that reads a cache.
 constexpr int kCacheTileRows = 128;
 
+// What decides how the decode kernel tiles a row's queries and splits its keys.
+enum class Division {
+  kByBatch,  // All rows together, which is fastest.
+  kByRow,    // The row alone, so that it rounds alike in any batch.
+  kUnsplit,
+};
+
 struct ForwardParams {
   Problem problem;
   View q, k, v, out;
@@ -178,13 +192,15 @@ struct ForwardParams {
   uint8_t* faults;           // Null only if there are no offsets and no cache.
   Portions portions;
   Scales k_scales, v_scales;
+  Division division;
 };
 
-// The queries that share a key head, in one row of the batch or in one portion.
+// The queries that choose the decode kernel's tile: those that share a key head, in one row of the
+// batch or in one portion. A portion's room for more than one token depends on the other rows.
 inline int64_t stacked_rows(const ForwardParams& params) {
   const Problem& problem = params.problem;
   const int64_t tokens = params.portions.list ? params.portions.tokens : problem.q_len;
-  return tokens * (problem.heads / problem.kv_heads);
+  return (params.division == Division::kByRow ? 1 : tokens) * (problem.heads / problem.kv_heads);
 }
 
 // Whether those are more than one warp's 16 rows.
@@ -198,8 +214,10 @@ inline bool tma_reads_cache(const ForwardParams& params) {
     return view.row_stride > 0 && (cache.pages == 1 || view.batch_stride % view.row_stride == 0) &&
            rows_between_pages(view, cache) < kMaxLength / cache.pages;
   };
+  // The width of the page table belongs to the batch.
+  const int most_keys = params.division == Division::kByBatch ? problem.k_len : kMaxLength;
   return cache.lengths && !params.k_scales.data && problem.k_len > 0 && !cache.starts &&
-         problem.window_left >= problem.k_len &&
+         problem.window_left >= most_keys &&
          (!cache.page_table || cache.page_size % kPageGranule == 0) && is_run_of_rows(params.k) &&
          is_run_of_rows(params.v);
 }

@@ -78,6 +78,7 @@ def decoding():
         decode(1, 4, dim, **scales)
         decode(5, 8, dim, **scales)
         attention(randn(1, 1, 4, dim), *randn(2, 1, 400, 2, dim), mask=padding)
+    decode(1, 4, 64, keys=1600, deterministic=True)
     decode(1, 20, 576, v_dim=512)
     decode(200, 20, 576, v_dim=512)  # Tiles enough that rows are not split.
     decode(1, 20, 576, v_dim=512, softcap=5.0)
@@ -86,7 +87,15 @@ def decoding():
     mixed(5)
 
 
-GROUPS = {group.__name__: group for group in (plain, transformed, decoding)}
+def wide():
+    train(attention, 150, 100, 512, causal=True)
+    mask = torch.rand(70, 90, device="cuda") > 0.5
+    train(attention, 70, 90, 328, 264, mask=mask, dropout_p=0.1, deterministic=True)
+    decode(1, 4, 512)
+    decode(5, 8, 328, softcap=5.0)
+
+
+GROUPS = {group.__name__: group for group in (plain, transformed, decoding, wide)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -162,8 +162,8 @@ def test_what_the_kernels_leave_to_triton(kernel, shape, options, reason):
 
 def test_falling_back_to_pytorch_on_a_gpu_warns_once(kernel, monkeypatch):
     monkeypatch.setattr(_backends, "_warned", set())
-    inputs = kernel.inputs(5, 5, dim=264)
-    with pytest.warns(UserWarning, match="torch back end: .*at most 256"):
+    inputs = kernel.inputs(5, 5, dim=520)
+    with pytest.warns(UserWarning, match="torch back end: .*at most 512"):
         tile_attn.attention(*inputs)
     with warnings.catch_warnings():
         warnings.simplefilter("error")

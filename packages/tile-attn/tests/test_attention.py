@@ -8,7 +8,7 @@ import torch
 
 import tile_attn
 
-TILE_DIMS = [64, 96, 128, 192, 256]
+TILE_DIMS = [64, 96, 128, 192, 256, 512]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
@@ -33,13 +33,17 @@ def test_many_tiles_of_one_block(kernel, dim):
     kernel.check(*kernel.inputs(200, 30, batch=40, heads=16, dim=dim))
 
 
-@pytest.mark.parametrize("dim", [3, 8, 24, 40, 63, 72, 80, 104, 136, 160, 192, 250])
+@pytest.mark.parametrize("dim", [3, 8, 24, 40, 63, 72, 80, 104, 136, 160, 192, 250, 264, 320, 500])
 def test_head_dims(target, dim):
     target.check(*target.inputs(150, 170, dim=dim), causal=True)
 
 
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(192, 128), (136, 72), (64, 128), (128, 40), (24, 250), (256, 64), (20, 3)]
+    ("dim", "v_dim"),
+    [
+        *((192, 128), (136, 72), (64, 128), (128, 40), (24, 250), (256, 64), (20, 3)),
+        *((512, 64), (64, 512), (384, 264)),
+    ],
 )
 @pytest.mark.parametrize("queries", [5, 300])
 def test_a_value_dim_of_its_own(target, dim, v_dim, queries):
@@ -47,7 +51,7 @@ def test_a_value_dim_of_its_own(target, dim, v_dim, queries):
     target.check(q, k, target.randn(*k.shape[:3], v_dim), causal=True)
 
 
-@pytest.mark.parametrize(("queries", "dim"), [(9, 64), (40, 128), (300, 256)])
+@pytest.mark.parametrize(("queries", "dim"), [(9, 64), (40, 128), (300, 256), (40, 512)])
 @pytest.mark.parametrize("options", [{}, {"window": (2100, 0)}], ids=["full", "window"])
 def test_few_tiles_of_queries_and_many_keys(kernel, queries, dim, options):
     """The decode kernel takes these, and leaves what the backward pass needs."""
@@ -61,7 +65,7 @@ def test_many_short_sequences(kernel, queries, keys, dim, options):
 
 
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 80, 81, 127, 128, 129, 191, 193])
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_lengths_around_tile_edges(target, length, dim):
     target.check(*target.inputs(length, length, dim=dim), causal=True)
     target.check(*target.inputs(3, length, dim=dim))
@@ -74,7 +78,7 @@ def test_grouped_heads(target, heads, kv_heads):
 
 @pytest.mark.parametrize("window", [(0, 0), (17, 0), (130, 70), (None, 5), (5, None), (10**12, 0)])
 @pytest.mark.parametrize(("queries", "keys"), [(400, 400), (90, 500), (500, 90)])
-@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("dim", [64, 256, 512])
 def test_window(target, window, queries, keys, dim):
     target.check(*target.inputs(queries, keys, dim=dim), window=window)
 
@@ -126,6 +130,8 @@ def test_rows_that_see_nothing_are_zero(every):
 @pytest.mark.parametrize("dim", TILE_DIMS)
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
 def test_empty(every, dim, batch, queries, keys):
+    if every.backend == "triton" and dim > 256:
+        pytest.skip("Triton takes no wide heads")
     every.check(*every.inputs(queries, keys, batch=batch, dim=dim), causal=True)
 
 
@@ -152,7 +158,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dim", [40, 128])
+@pytest.mark.parametrize("dim", [40, 128, 512])
 def test_strided_inputs(target, layout, dim):
     target.check(*map(LAYOUTS[layout], target.inputs(150, 170, dim=dim)), causal=True)
 

@@ -20,6 +20,7 @@ def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, sha
     shape = dict(shape)
     v_dim = shape.pop("latent", None)
     inputs = target.inputs(tokens, capacity, batch=len(lengths), **shape)
+    fixed = {"deterministic": options.pop("deterministic", False)}
     options = {"causal": True, **options}
     left = options.get("window", (capacity, 0))[0]
     spans = [slice(max(length - tokens - left, 0), length) for length in lengths]
@@ -39,9 +40,8 @@ def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, sha
         k, v, table = paginate(k, v, page_size) if page_size else (k, v, None)
         v = k[..., :v_dim] if v_dim else v
         counts = torch.tensor(lengths, device=q.device)
-        return tile_attn.decode(
-            q, k, v, counts, page_table=table, return_lse=True, backend=target.backend, **options
-        )
+        rest = {"return_lse": True, "backend": target.backend, **fixed, **options}
+        return tile_attn.decode(q, k, v, counts, page_table=table, **rest)
 
     def row_by_row(attend, q, k, v):
         v = k[..., :v_dim] if v_dim else v
@@ -55,7 +55,7 @@ def check_decode(target, lengths, *, capacity=480, tokens=1, page_size=None, sha
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("dim", [20, 64, 96, 128, 256])
+@pytest.mark.parametrize("dim", [20, 64, 96, 128, 256, 328, 512])
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_ragged_and_empty_rows(target, dtype, dim, page_size):
     shape = {"dim": dim, "dtype": dtype}
@@ -76,7 +76,7 @@ def test_several_new_tokens(target, heads, kv_heads, options):
     check_decode(target, [3, 131, 470], tokens=7, shape=shape, **options)
 
 
-@pytest.mark.parametrize("dim", [40, 128, 256])
+@pytest.mark.parametrize("dim", [40, 128, 256, 512])
 @pytest.mark.parametrize("page_size", [None, 5, 16])
 @pytest.mark.parametrize(("tokens", "heads"), [(1, 64), (3, 7), (9, 16)])
 def test_rows_that_take_several_warps(target, dim, page_size, tokens, heads):
@@ -85,7 +85,7 @@ def test_rows_that_take_several_warps(target, dim, page_size, tokens, heads):
     check_decode(target, lengths, capacity=1440, tokens=tokens, page_size=page_size, shape=shape)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_options_in_rows_that_take_several_warps(target, dim):
     options = score_options(target, "softcap alibi_slopes sinks", 3) | {"window": (700, 0)}
     shape = {"dim": dim, "dtype": torch.float16}
@@ -94,7 +94,7 @@ def test_options_in_rows_that_take_several_warps(target, dim):
     )
 
 
-@pytest.mark.parametrize("dim", [64, 128, 200])
+@pytest.mark.parametrize("dim", [64, 128, 200, 512])
 @pytest.mark.parametrize("page_size", [None, 8, 16, 48, 256, 3])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": False, "softcap": 3.0}, {"window": (90, 0)}], ids=str
@@ -121,7 +121,9 @@ def test_many_new_tokens_and_a_strided_cache(kernel, layout):
     assert_near([out], [kernel.attention(q, k[:, :211], v[:, :211], causal=True)])
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(576, 512), (320, 256), (288, 40), (192, 128)])
+@pytest.mark.parametrize(
+    ("dim", "v_dim"), [(576, 512), (512, 512), (320, 256), (288, 40), (192, 128)]
+)
 @pytest.mark.parametrize(("tokens", "heads"), [(1, 128), (2, 5)])
 @pytest.mark.parametrize("capacity", [112, 1600])
 def test_values_that_are_the_first_columns_of_the_keys(target, dim, v_dim, tokens, heads, capacity):
@@ -167,6 +169,20 @@ def test_latent_rows_of_many_blocks(kernel, rows):
     check_decode(target, lengths, capacity=2048, page_size=64, shape=LATENT | {"heads": 2})
 
 
+@pytest.mark.parametrize("shape", [{}, {"heads": 40, "kv_heads": 1}, LATENT], ids=str)
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("options", [{}, {"window": (1500, 0)}], ids=str)
+def test_deterministic_splits(kernel, shape, tokens, options):
+    target = dataclasses.replace(kernel, gradients=False)
+    options = options | {"tokens": tokens, "shape": shape, "page_size": 16, "deterministic": True}
+    check_decode(target, [0, 700, 2049, 18000], capacity=18000, **options)
+
+
+def test_deterministic_rows(decoder):
+    options = score_options(decoder, "alibi_slopes sinks", 3)
+    check_decode(decoder, [0, 2, 112], capacity=112, deterministic=True, **options)
+
+
 @pytest.mark.parametrize("lengths", [[20000], [20000, 5, 7001]])
 def test_long_rows_are_split(target, lengths):
     check_decode(target, lengths, capacity=20000, page_size=16)
@@ -180,8 +196,10 @@ def test_long_rows_are_split(target, lengths):
         [4096] * 32 + [4000],
         [row * 997 % 4097 for row in range(65)],
         [129] * 40,
+        [row * row % 1500 for row in range(256)],
+        [1, 4096, 33],
     ],
-    ids=["last is long", "most are empty", "nearly even", "ragged", "all are short"],
+    ids=["last is long", "most are empty", "nearly even", "ragged", "all are short", "many", "few"],
 )
 @pytest.mark.parametrize(("heads", "window"), [(4, 4096), (4, 2000), (40, 4096)])
 def test_rows_are_split_by_their_real_lengths(kernel, lengths, heads, window):
@@ -219,7 +237,7 @@ def test_score_options(decoder, names, causal):
     check_decode(decoder, [0, 2, 112], capacity=112, tokens=3, causal=causal, **options)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
     "names", ["softcap", "alibi_slopes", "sinks", "softcap alibi_slopes sinks"]
 )

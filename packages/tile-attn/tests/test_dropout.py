@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tile_attn
 from tile_attn import _dropout, _torch
 
-DIMS = [64, 128, 256]
+DIMS = [64, 128, 256, 512]
 
 
 def weights_of(attend, q, k):

@@ -142,7 +142,7 @@ def test_a_compiled_graph_follows_the_scales(kernel):
     assert not torch.equal(out, before)
 
 
-@pytest.mark.parametrize("dim", [24, 576])
+@pytest.mark.parametrize("dim", [24, 512, 576])
 def test_other_dims_are_left_to_pytorch(kernel, dim):
     q, k, _ = kernel.inputs(1, 8, dim=dim)
     k, scale = k.to(FP8), torch.ones((), device="cuda")

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tile_attn
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (500, 200)}], ids=["full", "causal", "window"]
 )
@@ -40,7 +40,8 @@ def test_wide_keys_and_narrower_values_in_many_tiles(kernel, options, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim"), [(16, 4, 256), (24, 2, 128), (48, 1, 64), (32, 8, 250)]
+    ("heads", "kv_heads", "dim"),
+    [(16, 4, 256), (24, 2, 128), (48, 1, 64), (32, 8, 250), (8, 1, 512)],
 )
 def test_few_key_heads_are_shared_out(kernel, heads, kv_heads, dim):
     inputs = kernel.inputs(1100, 530, heads=heads, kv_heads=kv_heads, dim=dim)
@@ -52,7 +53,10 @@ def test_few_key_heads_are_shared_out(kernel, heads, kv_heads, dim):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "heads", "kv_heads", "dim"),
-    [(4100, 77, 2, 2, 64), (9001, 300, 1, 1, 128), (4500, 130, 6, 2, 256), (2100, 260, 2, 1, 96)],
+    [
+        *((4100, 77, 2, 2, 64), (9001, 300, 1, 1, 128), (4500, 130, 6, 2, 256)),
+        *((2100, 260, 2, 1, 96), (4200, 70, 1, 1, 512)),
+    ],
 )
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=["plain", "softcap"])
 def test_many_queries_of_few_keys_are_shared_out(
@@ -95,7 +99,10 @@ def assert_repeats_beside_other_work(attend, inputs):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "heads", "kv_heads", "dim"),
-    [(1500, 1500, 32, 32, 64), (1100, 1700, 64, 32, 128), (1300, 900, 32, 32, 256)],
+    [
+        *((1500, 1500, 32, 32, 64), (1100, 1700, 64, 32, 128), (1300, 900, 32, 32, 256)),
+        (700, 900, 16, 8, 512),
+    ],
 )
 @pytest.mark.parametrize("pattern", ["causal", "window", "later keys", "mask"])
 def test_deterministic_in_many_waves(kernel, queries, keys, heads, kv_heads, dim, pattern):

@@ -35,7 +35,7 @@ def check_exact(target, inputs, **options):
 
 
 @pytest.mark.parametrize(("dtype", "size"), SIZES)
-@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256, 512])
 def test_each_row_takes_the_value_of_its_best_key(kernel, dtype, size, dim):
     check_exact(kernel, huge_inputs(kernel, dtype, size, 200, 330, batch=1, dim=dim), causal=True)
 
@@ -46,7 +46,13 @@ def test_the_same_where_the_two_passes_take_other_kernels(kernel, queries):
     check_exact(kernel, huge_inputs(kernel, torch.bfloat16, 1e5, queries, 50, batch=1))
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("heads", [4, 32])
+def test_the_same_where_wide_heads_are_decoded(kernel, heads):
+    inputs = huge_inputs(kernel, torch.bfloat16, 1e5, 3, 330, batch=1, heads=heads, dim=512)
+    check_exact(kernel, inputs)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_the_same_under_a_mask(kernel, dim):
     mask = torch.rand(200, 330, device="cuda") < 0.5
     inputs = huge_inputs(kernel, torch.bfloat16, 1e5, 200, 330, batch=1, dim=dim)
@@ -73,7 +79,7 @@ def test_tied_scores_share_the_weight(every, sign):
         assert_near(torch.autograd.grad(out.sum(), v), [torch.full_like(v, 20 / 150)])
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_huge_rows_and_keys_among_ordinary_ones(target, dim):
     q, k, v = target.inputs(300, 500, batch=1, dim=dim)
     # One channel lifts or sinks whole rows, and hides a few keys from all of them.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_reference import assert_near, leaves, reference
 
-DIMS = [64, 128, 256]
+DIMS = [64, 128, 256, 512]
 
 
 def patterns(queries, keys, device="cuda"):

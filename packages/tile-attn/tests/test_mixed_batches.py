@@ -32,6 +32,7 @@ def check_mixed(target, rows, *, capacity=480, page_size=16, padding=(0, 0), sha
     q, k, v = target.inputs(1, capacity, batch=len(rows), **shape)
     q = target.randn(offsets[-1] + padding[1], *q.shape[2:], dtype=q.dtype)
     q[: offsets[0]] = q[offsets[-1] :] = math.nan
+    deterministic = options.pop("deterministic", False)
     options = {"causal": True, **options}
     left = options.get("window", (capacity, 0))[0]
     spans = [slice(max(keys - count - left, 0), keys) for count, keys in rows]
@@ -45,6 +46,7 @@ def check_mixed(target, rows, *, capacity=480, page_size=16, padding=(0, 0), sha
             *(q, k, k[..., :v_dim] if v_dim else v, integers(target, lengths)),
             page_table=table,
             q_offsets=integers(target, offsets),
+            deterministic=deterministic,
             return_lse=True,
             backend=target.backend,
             **options,
@@ -70,7 +72,7 @@ def check_mixed(target, rows, *, capacity=480, page_size=16, padding=(0, 0), sha
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("dim", [20, 64, 128, 256])
+@pytest.mark.parametrize("dim", [20, 64, 128, 256, 512])
 @pytest.mark.parametrize("page_size", [None, 5, 16])
 def test_decodes_and_prefills(target, dtype, dim, page_size):
     check_mixed(target, ROWS, page_size=page_size, shape={"dim": dim, "dtype": dtype})
@@ -92,6 +94,12 @@ def test_score_options_and_padding(target, page_size, padding):
     slopes = torch.rand(len(ROWS), 4, device=target.device) / 8
     options = {"softcap": 3.0, "alibi_slopes": slopes, "sinks": 3 + target.randn(4)}
     check_mixed(target, ROWS, page_size=page_size, padding=padding, **options)
+
+
+@pytest.mark.parametrize("page_size", [5, 16])
+def test_deterministic(target, page_size):
+    options = {"page_size": page_size, "padding": (2, 3), "deterministic": True}
+    check_mixed(target, [*ROWS, (1, 2400), (7, 1300)], capacity=2400, **options)
 
 
 def test_latent_cache(target):

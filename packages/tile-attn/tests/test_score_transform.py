@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-DIMS = [64, 128, 256]
+DIMS = [64, 128, 256, 512]
 
 
 @pytest.mark.parametrize("dim", DIMS)

@@ -21,7 +21,7 @@ def check_sinks(target, queries, keys, *, dim=64, **options):
     )
 
 
-@pytest.mark.parametrize("dim", [20, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize("dim", [20, 64, 96, 128, 192, 256, 512])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (40, 0)}], ids=["full", "causal", "window"]
 )

@@ -36,7 +36,7 @@ def check_packed(target, q_lengths, k_lengths, *, padding=(0, 0), dim=64, heads=
     target.compare(ours, one_by_one, inputs)
 
 
-@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256, 512])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (40, 9)}], ids=["full", "causal", "window"]
 )
@@ -46,18 +46,18 @@ def test_mixed_and_empty_lengths(target, dim, options):
     check_packed(target, q_lengths, k_lengths, dim=dim, **options)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_padding_is_zeroed_and_never_read(target, dim):
     check_packed(target, [70, 150], [90, 33], padding=(5, 200), dim=dim)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_many_sequences(kernel, dim):
     lengths = torch.randint(0, 700, (24,)).tolist()
     check_packed(kernel, lengths, lengths, dim=dim, heads=12, causal=True)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_nothing_before_the_tensor_is_touched(kernel, dim):
     """A fresh gigabyte has unmapped memory before it, and these rows are far apart."""
     torch.cuda.empty_cache()
@@ -84,7 +84,7 @@ def test_few_key_heads(kernel):
     check_packed(kernel, [500, 0, 130], [400, 7, 300], padding=(5, 20), heads=32, causal=True)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_a_cap_and_slopes(kernel, dim):
     options = {"softcap": 2.0, "alibi_slopes": torch.rand(4, device="cuda") / 8, "window": (150, 9)}
     check_packed(kernel, [0, 270, 5, 90], [3, 330, 0, 9], padding=(70, 3), dim=dim, **options)

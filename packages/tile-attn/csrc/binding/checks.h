@@ -174,14 +174,15 @@ inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v
   STD_TORCH_CHECK((shape_of(v) == std::array{k_batch, k_len, kv_heads, v_dim}),
                   "v must have the shape of k, but for the head dim");
   STD_TORCH_CHECK(k_dim == dim, "k must have the head dim of q");
-  const bool latent = decodes && !fp8 && dim > kMaxDim && is_latent(k, v);
+  const bool latent = decodes && !fp8 && dim > kMaxNarrowDim && is_latent(k, v);
   const int chunk = fp8 ? 16 : 8;
   const auto check_dim = [&](int64_t size, const char* name, int most) {
     STD_TORCH_CHECK(size > 0 && size <= most && size % chunk == 0, "the head dim of ", name,
                     " must be a multiple of ", chunk, " up to ", most, ", not ", size);
   };
-  check_dim(dim, "q", latent ? kMaxLatentDim : kMaxDim);
-  check_dim(v_dim, "v", latent ? kMaxLatentValueDim : kMaxDim);
+  const int most = fp8 ? kMaxNarrowDim : kMaxDim;
+  check_dim(dim, "q", latent ? kMaxLatentDim : most);
+  check_dim(v_dim, "v", latent ? kMaxLatentValueDim : most);
   STD_TORCH_CHECK(kv_heads > 0 && heads % kv_heads == 0, "the heads of k must divide those of q");
   STD_TORCH_CHECK(std::max({batch, k_batch, heads, batch * heads, q_len, k_len}) < kMaxLength,
                   "the lengths, and batch times heads, must be below ", kMaxLength);
@@ -195,6 +196,7 @@ inline Problem checked_problem(const Tensor& q, const Tensor& k, const Tensor& v
   problem.v_dim = static_cast<int>(v_dim);
   problem.cache.pages = static_cast<int>(k_batch);
   problem.cache.page_size = static_cast<int>(k_len);
+  problem.cache.latent = latent;
   problem.q_len = static_cast<int>(q_len);
   problem.k_len = static_cast<int>(k_len);
   problem.window_left = window_side(window_left, k_len);

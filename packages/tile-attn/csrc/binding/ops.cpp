@@ -72,7 +72,7 @@ bool takes_hopper_kernel(const Problem& problem, int device) {
 // wgmma takes 64 rows at once, which pays where the mma.sync kernel would need several warps. But
 // it reads keys from shared memory as they are, and fp8 ones must be widened.
 auto decode_kernel(const ForwardParams& params, bool bf16, bool portable, int device) {
-  const bool tall = has_tall_groups(params) || params.problem.dim > kMaxDim;
+  const bool tall = has_tall_groups(params) || is_wide(params.problem);
   if (!portable && tall && !params.k_scales.data && runs_hopper_kernels(device)) {
     return bf16 ? hopper_decode_bf16 : hopper_decode_fp16;
   }
@@ -128,7 +128,8 @@ std::tuple<Tensor, Tensor, Tensor> backward(
     return {q_grad, k_grad, v_grad};
   }
   auto kernel = is_bf16(q) ? portable_backward_bf16 : portable_backward_fp16;
-  if (!portable && takes_hopper_kernel(problem, queue.device)) {
+  // A warpgroup takes 64 keys, and the gradients of so many wide ones would fill all registers.
+  if (!portable && !is_wide(problem) && takes_hopper_kernel(problem, queue.device)) {
     kernel = is_bf16(q) ? hopper_backward_bf16 : hopper_backward_fp16;
   }
   kernel({.problem = problem,
@@ -148,25 +149,37 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   return {q_grad, k_grad, v_grad};
 }
 
+// The new tokens that fill a tall tile of the decode kernel.
+int tile_tokens(const Problem& problem) {
+  constexpr int kTallRows = 64;
+  return std::max(kTallRows / (problem.heads / problem.kv_heads), 1);
+}
+
+// The most new tokens that make a row a decode, whatever else its batch holds.
+int fixed_decode_tokens(const Problem& problem) {
+  return std::min(tile_tokens(problem), kFewQueries);
+}
+
 // The most new tokens that make a row of a mixed batch a decode. A tile's spare rows cost little,
 // so it has room for the tokens that speculation adds, unless rows have one token on average.
-int decode_tokens(const Problem& problem, int tile_tokens) {
+int decode_tokens(const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  if (params.division == Division::kByRow) return fixed_decode_tokens(problem);
   const int mean = (problem.q_len - 1) / std::max(problem.sequences, 1) + 1;
-  return mean == 1 ? 1 : std::min(std::max(mean, tile_tokens), kFewQueries);
+  return mean == 1 ? 1 : std::min(std::max(mean, tile_tokens(problem)), kFewQueries);
 }
 
 // The prefills start first, and the decodes take the multiprocessors that those leave.
 void attend_mixed(ForwardParams params, bool bf16, bool portable, bool by_forward, Queue& queue) {
-  constexpr int kTallRows = 64;
-  const Problem& problem = params.problem;
-  const int tile_tokens = std::max(kTallRows / (problem.heads / problem.kv_heads), 1);
-  const MixedBatch batch = cut_into_portions(params, decode_tokens(problem, tile_tokens),
-                                             by_forward ? kCacheTileRows : tile_tokens, queue);
-  params.portions = batch.prefills;
+  const int prefill_tokens = by_forward ? kCacheTileRows : tile_tokens(params.problem);
+  const MixedBatch batch = cut_into_portions(params, decode_tokens(params), prefill_tokens, queue);
+  ForwardParams prefills = params;
+  prefills.portions = batch.prefills;
+  if (params.division == Division::kByRow) prefills.division = Division::kUnsplit;
   if (by_forward) {
-    (bf16 ? hopper_forward_bf16 : hopper_forward_fp16)(params, queue);
+    (bf16 ? hopper_forward_bf16 : hopper_forward_fp16)(prefills, queue);
   } else {
-    decode_kernel(params, bf16, portable, queue.device)(params, queue);
+    decode_kernel(prefills, bf16, portable, queue.device)(prefills, queue);
   }
   params.portions = batch.decodes;
   if (params.portions.capacity > 0)
@@ -177,7 +190,7 @@ Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_
               int64_t window_left, int64_t window_right, OptionalTensor starts, double softcap,
               OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor lse, bool portable,
               OptionalTensor faults, OptionalTensor q_offsets, OptionalTensor k_scale,
-              OptionalTensor v_scale) {
+              OptionalTensor v_scale, bool deterministic) {
   Problem problem = checked_cache(q, k, v, lengths, starts, page_table, q_offsets, scale,
                                   window_left, window_right);
   add_transform(problem, q, softcap, alibi_slopes);
@@ -188,11 +201,18 @@ Tensor decode(Tensor q, Tensor k, Tensor v, Tensor lengths, OptionalTensor page_
   ForwardParams params = forward_params(problem, q, k, v, sinks, out, lse, faults, queue);
   params.k_scales = checked_scales(k_scale, "k_scale", k, q);
   params.v_scales = checked_scales(v_scale, "v_scale", v, q);
-  const bool by_forward = !portable && problem.dim <= kMaxDim && tma_reads_cache(params) &&
+  if (deterministic) {
+    const bool decodes = q_offsets || problem.q_len <= fixed_decode_tokens(problem);
+    params.division = decodes ? Division::kByRow : Division::kUnsplit;
+    params.problem.window_left = window_side(window_left, kMaxLength);
+  }
+  const bool prefills =
+      deterministic ? params.division == Division::kUnsplit : fills_forward_tiles(problem);
+  const bool by_forward = !portable && !is_wide(problem) && tma_reads_cache(params) &&
                           runs_hopper_kernels(queue.device);
   if (q_offsets) {
     attend_mixed(params, is_bf16(q), portable, by_forward, queue);
-  } else if (by_forward && fills_forward_tiles(problem)) {
+  } else if (by_forward && prefills) {
     (is_bf16(q) ? hopper_forward_bf16 : hopper_forward_fp16)(params, queue);
   } else {
     decode_kernel(params, is_bf16(q), portable, queue.device)(params, queue);
@@ -224,7 +244,7 @@ STABLE_TORCH_LIBRARY(tile_attn, library) {
       "decode(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? page_table, float scale, "
       "int window_left, int window_right, Tensor? starts, float softcap, Tensor? alibi_slopes, "
       "Tensor? sinks, Tensor(a!)? lse, bool portable, Tensor(b!)? faults, Tensor? q_offsets, "
-      "Tensor? k_scale, Tensor? v_scale) -> Tensor");
+      "Tensor? k_scale, Tensor? v_scale, bool deterministic) -> Tensor");
 }
 
 // Registered for every device, so that a tensor on the wrong one gets an error that names it.

@@ -67,15 +67,16 @@ TILE_DEVICE void store_statistics(const ForwardParams& params, const Tile& tile,
   }
 }
 
-// Normalises and stores a warp's 16 output rows, from `row` on, and their statistics.
+// Normalises and stores a warp's 16 output rows, from (row, column) on, and their statistics.
 template <class Element, bool kGeneral, int kDim>
 TILE_DEVICE void store_output(const ForwardParams& params, const Tile& tile, int row,
-                              Accumulator<kDim>& out, const SoftmaxResult& softmax) {
+                              Accumulator<kDim>& out, const SoftmaxResult& softmax,
+                              int column = 0) {
   out.scale_rows(softmax.normaliser(dropout_gain<kGeneral>(params.problem)));
   store_rows(narrow<Element>(out),
-             row_pointer(params.out, tile.batch, tile.queries.start, tile.head),
-             params.out.row_stride, row, tile.queries.length, params.problem.v_dim);
-  store_statistics(params, tile, row, softmax);
+             row_pointer(params.out, tile.batch, tile.queries.start, tile.head) + column,
+             params.out.row_stride, row, tile.queries.length, params.problem.v_dim - column);
+  if (column == 0) store_statistics(params, tile, row, softmax);
 }
 
 // Stores the gradients of a warp's 16 keys, from the tile's row `row` on. Where warps share out the

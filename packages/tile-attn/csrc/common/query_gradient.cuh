@@ -18,7 +18,7 @@ template <int kQueries_, int kDim, Family kFamily>
 struct SumLayout {
   static constexpr int kQueries = kQueries_;
   // The lanes that prepare a row must be a power of two.
-  static constexpr int kPanels = kDim > 128 ? 4 : ceil_div(kDim, kPanelColumns);
+  static constexpr int kPanels = kDim > 256 ? 8 : kDim > 128 ? 4 : ceil_div(kDim, kPanelColumns);
   static constexpr int kStack = kQueries < 64 ? kQueries / 16 : 4;
   static constexpr int kPieces = kQueries / 16 * kPanels;
   static constexpr int kThreads = 32 * kPieces;

@@ -9,8 +9,8 @@
 
 namespace tile_attn::hopper {
 
-// For a latent cache that latent.cuh does not serve, two warpgroups share out the values' columns,
-// and both compute the same scores.
+// For wide heads that latent.cuh does not serve, two warpgroups share out the values' columns, and
+// both compute the same scores.
 template <class Shape>
 class WarpgroupProducts : public portable::BasicProducts {
  public:
@@ -30,8 +30,16 @@ class WarpgroupProducts : public portable::BasicProducts {
   template <class Element>
   TILE_DEVICE void score(Accumulator<Shape::kKeys> (&scores)[1],
                          typename Shape::KeyTile keys) const {
-    start_product<Element, Into::kOverwrite>(scores[0], over_columns(queries_), over_columns(keys));
-    await_product<0>(scores[0]);
+    const auto left = over_columns(queries_);
+    if constexpr (Shape::kWide && !Shape::kLatent) {
+      HalvedProduct<Shape::kKeys> product;
+      product.template start<Element>(scores[0], left, over_columns(keys));
+      await_product<0>(scores[0]);
+      product.finish(scores[0]);
+    } else {
+      start_product<Element, Into::kOverwrite>(scores[0], left, over_columns(keys));
+      await_product<0>(scores[0]);
+    }
   }
 
   template <class Element, class Out, class Weights, class ValueTile>
@@ -46,7 +54,7 @@ class WarpgroupProducts : public portable::BasicProducts {
 
 template <class Element>
 void decode(const ForwardParams& params, Queue& queue) {
-  if (params.problem.dim > kMaxDim && tma_reads_cache(params) &&
+  if (params.problem.cache.latent && tma_reads_cache(params) &&
       !transforms_scores(params.problem)) {
     return launch_latent<Element>(params, queue);
   }

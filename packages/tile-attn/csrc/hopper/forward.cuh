@@ -264,6 +264,8 @@ class ForwardConsumer {
     const auto keys = over_columns(shared_.k(use_));
     if constexpr (Shape::kQueriesInRegisters) {
       start_product<Element, Into::kOverwrite>(scores, queries_, keys);
+    } else if constexpr (Shape::kWide) {
+      halves_.template start<Element>(scores, over_columns(shared_.q(group())), keys);
     } else {
       start_product<Element, Into::kOverwrite>(scores, over_columns(shared_.q(group())), keys);
     }
@@ -298,6 +300,7 @@ class ForwardConsumer {
     const bool queries_read = Shape::kQueriesInRegisters ? opens_job : step_ == first_step_;
     if (queries_read) shared_.q_ring(group()).release(0);
     --step_;
+    if constexpr (Shape::kWide) halves_.finish(scores);
     transform_.apply(scores, args_.params.problem, band_);
     const RowValues correction = softmax_.absorb(scores, scale_log2());
     transform_.drop(scores, args_.params.problem);
@@ -340,6 +343,7 @@ class ForwardConsumer {
   ScoreTransform<Shape::kKeys, Axis::kQueries, Shape::kGeneral> transform_;
   OnlineSoftmax softmax_;
   Operand<Shape::kDim> queries_;
+  HalvedProduct<Shape::kKeys> halves_;
   Operand<Shape::kKeys> weights_;
   Accumulator<Shape::kValueDim> out_;
 };
@@ -425,11 +429,24 @@ void launch_forward(const ForwardParams& params, Queue& queue) {
       args);
 }
 
+// The call for up to `count` of the values' columns, from `first` on.
+inline ForwardParams with_value_columns(ForwardParams params, int first, int count) {
+  params.problem.v_dim = min(params.problem.v_dim - first, count);
+  params.v.data += first;
+  params.out.data += first;
+  return params;
+}
+
+// Values that are wider than the registers take two passes, each of which computes the scores.
 template <class Element>
 void forward(const ForwardParams& params, Queue& queue) {
   select_device(queue.device);
-  with_forward_shape(params.problem,
-                     [&](auto shape) { launch_forward<Element, decltype(shape)>(params, queue); });
+  with_forward_shape(params.problem, [&](auto shape) {
+    using Shape = decltype(shape);
+    for (int first = 0; first < params.problem.v_dim; first += Shape::kValueDim) {
+      launch_forward<Element, Shape>(with_value_columns(params, first, Shape::kValueDim), queue);
+    }
+  });
 }
 
 }  // namespace tile_attn::hopper

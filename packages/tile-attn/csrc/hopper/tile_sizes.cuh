@@ -32,6 +32,7 @@ struct ForwardShape {
   using ValueTile = SharedTile<kKeys, kValueDim>;
   using OutputTile = SharedTile<16, kValueDim>;
 
+  static constexpr bool kWide = kDim > kMaxNarrowDim;
   static constexpr bool kBoundByProducts = kDim > 128;
   // Groups may work a block apart where the tile is taller than a block, and the rings are deep.
   static constexpr bool kStaggers = kRows > kKeys&& kKeyStages >= 4 && kValueStages >= 4;
@@ -61,6 +62,9 @@ inline bool fills_tall_tiles(const Problem& problem) {
 template <class Run>
 void with_forward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
+  if (is_wide(problem))
+    return run(Forward<Dim{512}, ValueDim{256}, Groups{2}, Keys{32}, KeyStages{2}, ValueStages{2},
+                       Variant::kGeneral>{});
   if (transforms_scores(problem) || problem.cache.lengths) {
     if (dim <= 64)
       return run(Forward<Dim{64}, ValueDim{64}, Groups{2}, Keys{128}, KeyStages{4}, ValueStages{4},
@@ -191,8 +195,9 @@ void with_decode_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
   if (dim <= 64) return run(Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{4}, Variant::kGeneral>{});
   if (dim <= 128) return run(Decode<Dim{128}, Slabs{4}, Keys{64}, Stages{3}, Variant::kGeneral>{});
-  if (dim <= kMaxDim)
-    return run(Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
+  if (dim <= 256) return run(Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
+  if (!problem.cache.latent)
+    return run(Decode<Dim{512}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
   return run(Decode<Dim{576}, Slabs{4}, Keys{64}, Stages{2}, Variant::kGeneral>{});
 }
 

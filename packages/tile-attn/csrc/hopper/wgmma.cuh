@@ -20,6 +20,12 @@ struct Factor {
     return {address + row * kPanelRowBytes};
   }
 
+  // The first half of the terms, or the second.
+  TILE_DEVICE Factor<kDepth / 2, kPanelBytes, false> half(int index) const {
+    static_assert(!kFlipped);
+    return {address + index * (kDepth / 2 / kPanelColumns) * kPanelBytes};
+  }
+
   // The low word of the descriptor of the 16 terms from `depth` on.
   TILE_DEVICE uint32_t descriptor(int depth) const {
     const int offset = kFlipped ? depth * kPanelRowBytes
@@ -127,5 +133,26 @@ TILE_DEVICE void start_product(Accumulator<kColumns>& sum, Operand<kDepth>& a,
   }
   commit_product();
 }
+
+// A product that is summed in two halves, as wide scores are. This holds the second.
+template <int kColumns>
+class HalvedProduct {
+ public:
+  template <class Element, class Left, class Right>
+  TILE_DEVICE void start(Accumulator<kColumns>& sum, Left a, Right b) {
+    start_product<Element, Into::kOverwrite>(sum, a.half(0), b.half(0));
+    start_product<Element, Into::kOverwrite>(second_, a.half(1), b.half(1));
+  }
+
+  // Once both halves have been awaited.
+  TILE_DEVICE void finish(Accumulator<kColumns>& sum) {
+    pin(second_);
+#pragma unroll
+    for (int i = 0; i < sum.kSize; ++i) sum.values[i] += second_.values[i];
+  }
+
+ private:
+  Accumulator<kColumns> second_;
+};
 
 }  // namespace tile_attn::hopper

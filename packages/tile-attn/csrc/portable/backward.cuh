@@ -34,6 +34,7 @@ struct BackwardStorage {
   uint8_t score_bytes[ScoreTile::kBytes];
   // Values that go to registers pass through the room of the queries.
   uint8_t q_bytes[2 * QueryTile::kBytes + (Shape::kValuesInRegisters ? 0 : KeyTile::kBytes)];
+  float4 partials[Shape::kWide ? Shape::kWarps * Shape::kStep / 8 * 32 : 1];  // Of wide products.
   BlockStatistics<Shape::kQueries> statistics;
   Progress<Shape::kKeys> progress;  // One thread's. Registers would be taken from all.
   int claimed;
@@ -95,6 +96,7 @@ class BackwardTile {
   static constexpr int kSlabs = Shape::kSlabs, kQueries = Shape::kQueries, kStep = Shape::kStep;
   static constexpr int kGradientSlabs = Shape::kGradientSlabs;
   using Sums = typename Shape::Sums;
+  using Scores = Accumulator<kStep>;
   using Gradient = ScoreGradient<kStep, kQueries, kGeneral>;
 
   TILE_DEVICE const Problem& problem() const { return args_.params.problem; }
@@ -105,6 +107,9 @@ class BackwardTile {
     return Shape::kOwnQueries < kQueries ? warp_ * 16 * kSlabs / Shape::kKeys * Shape::kOwnQueries
                                          : 0;
   }
+  TILE_DEVICE int first_depth() const { return Shape::kWide ? part() % 2 * Shape::kOwnDepth : 0; }
+  TILE_DEVICE bool has_only_scores() const { return Shape::kWide && part() < 2; }
+  TILE_DEVICE int part() const { return warp_ / Shape::kStacks; }
   TILE_DEVICE int gradient_row() const { return warp_ * 16 * kGradientSlabs % Shape::kKeys; }
   TILE_DEVICE int gradient_panel() const {
     return Shape::kSplitsDim ? warp_ * 16 * kGradientSlabs / Shape::kKeys : 0;
@@ -130,8 +135,11 @@ class BackwardTile {
     if constexpr (Shape::kValuesInRegisters) {
       await_copies();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        values_[slab] = shared_.v().load_rows(score_row() + 16 * slab);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        held_[slab] =
+            (has_only_scores() ? shared_.k() : shared_.v())
+                .template load_rows<Shape::kOwnDepth>(score_row() + 16 * slab, first_depth());
+      }
       __syncthreads();
     }
   }
@@ -151,20 +159,59 @@ class BackwardTile {
     }
   }
 
-  // The weights of the `kStep` queries from `query` on, and the gradient of their scores.
-  TILE_DEVICE void differentiate(int head, Block block, int query,
+  // Adds the products of the queries from `query` on to their scores, and to their gradient.
+  // Returns false if the warp has only helped another with that.
+  TILE_DEVICE bool multiply(int query, Scores (&scores)[kSlabs], Scores (&gradient)[kSlabs]) {
+    if constexpr (Shape::kWide) {
+      return multiply_in_parts(scores, gradient[0]);
+    } else {
+      multiply_keys<Element>(scores, shared_.k(), score_row(), shared_.q().from(query));
+      if constexpr (Shape::kValuesInRegisters) {
+        multiply_keys<Element>(gradient, held_, shared_.out_grad().from(query));
+      } else {
+        multiply_keys<Element>(gradient, shared_.v(), score_row(), shared_.out_grad().from(query));
+      }
+      return true;
+    }
+  }
+
+  TILE_DEVICE bool multiply_in_parts(Scores (&scores)[1], Scores& gradient) {
+    static_assert(kStep == kQueries && Shape::kWarps == 4 * Shape::kStacks);
+    const auto right = has_only_scores() ? shared_.q() : shared_.out_grad();
+    multiply_keys<Element>(scores, held_, right.from(0, first_depth() / kPanelColumns));
+    const auto partial = [&](int later_parts, int i) -> float4& {
+      const int warp = warp_ + later_parts * Shape::kStacks;
+      return shared_.partials[(warp * Scores::kSize + i) / 4 * 32 + lane_index()];
+    };
+    float* own = scores[0].values;
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; i += 4) {
+      partial(0, i) = {own[i], own[i + 1], own[i + 2], own[i + 3]};
+    }
+    __syncthreads();
+    if (part() > 0) return false;
+#pragma unroll
+    for (int other = 1; other < 4; ++other) {
+      float* sums = other == 1 ? own : gradient.values;
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; i += 4) {
+        const float4 terms = partial(other, i);
+        sums[i] += terms.x, sums[i + 1] += terms.y, sums[i + 2] += terms.z, sums[i + 3] += terms.w;
+      }
+    }
+    return true;
+  }
+
+  // The weights of the `kStep` queries from `query` on, and the gradient of their scores. Returns
+  // false if another warp has them.
+  TILE_DEVICE bool differentiate(int head, Block block, int query,
                                  Operand<kStep> (&weights)[kSlabs],
                                  Operand<kStep> (&score_grad)[kSlabs]) {
-    Accumulator<kStep> scores[kSlabs] = {}, gradient[kSlabs];
+    Scores scores[kSlabs] = {}, gradient[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
       Gradient::start(gradient[slab], shared_.statistics, query);
-    multiply_keys<Element>(scores, shared_.k(), score_row(), shared_.q().from(query));
-    if constexpr (Shape::kValuesInRegisters) {
-      multiply_keys<Element>(gradient, values_, shared_.out_grad().from(query));
-    } else {
-      multiply_keys<Element>(gradient, shared_.v(), score_row(), shared_.out_grad().from(query));
-    }
+    if (!multiply(query, scores, gradient)) return false;
     const Band band = Band::of<Axis::kKeys>(problem(), tile_.queries.length, tile_.keys.length);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -183,6 +230,7 @@ class BackwardTile {
       score_grad[slab] = narrow<Element>(gradient[slab]);
       write_rows(shared_.scores(), score_row() + 16 * slab, query, score_grad[slab]);
     }
+    return true;
   }
 
   TILE_DEVICE void add_key_gradients(int head, Block block) {
@@ -190,7 +238,7 @@ class BackwardTile {
     for (int own = 0; own < Shape::kOwnQueries; own += kStep) {
       const int query = first_query() + own;
       Operand<kStep> weights[kSlabs], score_grad[kSlabs];
-      differentiate(head, block, query, weights, score_grad);
+      if (!differentiate(head, block, query, weights, score_grad)) break;
       if constexpr (Shape::kSplitsDim) {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
@@ -224,26 +272,27 @@ class BackwardTile {
   }
 
   // Each warp computes a square, which takes the fewest reads: half of each of two stacked pieces.
+  // Where none are stacked, it computes a whole one.
   TILE_DEVICE void add_query_gradient(int head, int block) {
     static_assert(Sums::kThreads == Shape::kThreads);
-    constexpr int kSide = kPanelColumns / 2;
-    const int piece = warp_ / 2 * 2, half = warp_ % 2 * kSide;
+    constexpr int kPieces = Sums::kStack > 1 ? 2 : 1, kSide = kPanelColumns / kPieces;
+    const int piece = warp_ / kPieces * kPieces, half = warp_ % kPieces * kSide;
     const int query = Sums::row_of(piece), panel = Sums::panel_of(piece);
     if (half >= Sums::columns_of(piece, problem().dim)) return;
     const uint32_t origin = shared_.scores().transposed_origin(query);
-    Accumulator<kSide> sums[2] = {};
+    Accumulator<kSide> sums[kPieces] = {};
 #pragma unroll
     for (int key = 0; key < Shape::kKeys; key += 16) {
-      Operand<16> score_grad[2];
+      Operand<16> score_grad[kPieces];
 #pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
+      for (int slab = 0; slab < kPieces; ++slab) {
         load_matrices_transposed(score_grad[slab].pairs,
                                  shared_.scores().step(origin, key, 2 * slab));
       }
       multiply_values<Element>(sums, score_grad, shared_.k().from(key, panel), half);
     }
 #pragma unroll
-    for (int slab = 0; slab < 2; ++slab) {
+    for (int slab = 0; slab < kPieces; ++slab) {
       if constexpr (Shape::kShort) {
         store_query_gradient<Element>(args_.params, tile_, tile_.head + head,
                                       block * kQueries + query + 16 * slab, half, sums[slab]);
@@ -265,7 +314,7 @@ class BackwardTile {
   BackwardStorage<Shape>& shared_;
   const Tile& tile_;
   const int warp_;
-  Operand<Shape::kDim> values_[kSlabs];
+  Operand<Shape::kOwnDepth> held_[kSlabs];  // Values, or keys if the warp has only scores.
   Accumulator<Shape::kOwnDim> k_grad_[kGradientSlabs], v_grad_[kGradientSlabs];
 };
 

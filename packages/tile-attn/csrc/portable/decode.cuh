@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(32 * Shape::kWarps, Shape::kFewestBlocks)
   const Problem& problem = args.params.problem;
 
   const int warp = kWarps == 1 ? 0 : warp_uniform(threadIdx.x / 32);
-  const int first_column = Shape::kLatent ? warp / Shape::kSlabs * Shape::kOwnDim : 0;
+  const int first_column = Shape::kWide ? warp / Shape::kSlabs * Shape::kOwnDim : 0;
   if constexpr (!kGeneral) assume_not_mixed(args);
   DecodeTile tile;
   if (!tile.locate<Shape>(args)) return;
@@ -127,9 +127,12 @@ SplitRule split_rule(const Problem& problem, int tiles, int shared_bytes, int de
                       (shared_bytes + kReservedBytes);
   const int resident = multiprocessors * min(fitting, Shape::kMostBlocks);
   const int streams = min(multiprocessors * (kSaturatingBytes / Shape::kBytesInFlight), resident);
-  const bool streams_evenly = Shape::kRows == 16 && !problem.cache.page_table && !problem.mask.data;
+  if (Shape::kRows == 16) {
+    const bool in_streams = !is_wide(problem) && !problem.cache.page_table && !problem.mask.data;
+    return {tiles, resident, in_streams ? streams : 0, /*keys_each=*/2048, /*start_cost=*/3};
+  }
   // Each split leaves a tile of float32 results, so taller tiles take longer splits.
-  return {tiles, resident, streams_evenly ? streams : 0, Shape::kRows == 16 ? 2048 : 4096};
+  return {tiles, resident, 0, /*keys_each=*/4096, /*start_cost=*/is_wide(problem) ? 12 : 8};
 }
 
 // Pooling pays where rows can differ in length, one row's slots cannot keep memory busy, and rows
@@ -137,7 +140,7 @@ SplitRule split_rule(const Problem& problem, int tiles, int shared_bytes, int de
 inline bool pools_slots(const Problem& problem, const SplitRule& rule) {
   constexpr int kFewestRows = 3, kMostRows = 256, kMostKeys = kMaxLength / kMostRows * kGranule;
   return (problem.cache.lengths || problem.mask.data) && problem.batch >= kFewestRows &&
-         problem.batch <= kMostRows && rule.tiles <= 2 * rule.resident && problem.k_len < kMostKeys;
+         problem.batch <= kMostRows && rule.tiles <= 8 * rule.resident && problem.k_len < kMostKeys;
 }
 
 // A mixed batch as one whose rows are its portions.
@@ -149,10 +152,51 @@ inline ForwardParams with_portions_as_rows(ForwardParams params) {
   return params;
 }
 
+inline int64_t query_count(const Problem& problem) {
+  return int64_t{problem.batch} * problem.heads * problem.q_len;
+}
+
 // Prefills have tiles enough. Decodes seldom use their room for several tokens, so that is bounded.
-inline int most_splits(const Portions& portions, int64_t queries, int v_dim) {
+inline int most_splits(const ForwardParams& params) {
   constexpr int64_t kMostPartialValues = 32 << 20;
-  return portions.follows ? max(int(kMostPartialValues / (queries * v_dim)), 1) : 1;
+  const int64_t values = query_count(params.problem) * params.problem.v_dim;
+  return params.portions.follows ? max(int(kMostPartialValues / values), 1) : 1;
+}
+
+// What the host provides for each row. The fields are those of DecodeArguments.
+struct Slots {
+  int splits;
+  int fewest_granules = kFewestGranules;
+  int shares = 0;  // If the rows pool their slots.
+};
+
+// One for each place on the GPU, as long as blocks keep in step. Beside prefills they start at odd
+// times, which halved shares even out. Widening fp8 slows some down, which spare places even out.
+inline int share_count(const ForwardParams& params, const SplitRule& rule) {
+  const int places = params.portions.list   ? 2 * rule.resident
+                     : params.k_scales.data ? rule.resident * 4 / 5
+                                            : rule.resident;
+  return max(places / (rule.tiles / params.problem.batch), 1);
+}
+
+inline Slots slots_by_batch(const ForwardParams& params, const SplitRule& rule, int most_keys) {
+  const Problem& problem = params.problem;
+  int splits = rule.even_splits(most_keys);
+  if (params.portions.list) splits = min(splits, most_splits(params));
+  if (!pools_slots(problem, rule)) return {splits};
+  // The idle slots of a pool come last, where nothing hides the time that their blocks take. A
+  // latent block has a multiprocessor to itself, so there they cost the most.
+  const int most_waves = problem.cache.latent ? 2 : 4;
+  splits = min(splits, max(most_waves * rule.resident / rule.tiles, 2));
+  return {splits, kFewestGranules, min(share_count(params, rule), problem.batch * (splits - 1))};
+}
+
+// Splits have a fixed length, until a row has so many that they must grow. That bounds the scratch
+// memory and the idle blocks, however wide the page table is.
+inline Slots slots_by_row(const SplitRule& rule, int most_keys) {
+  constexpr int kMostSplits = 16;
+  const int keys = rule.keys_each / 4;
+  return {min(max(ceil_div(most_keys, keys), 1), kMostSplits), keys / kGranule};
 }
 
 // Shares out the keys, has `start(grid, args)` launch a decode kernel, and merges its splits.
@@ -162,27 +206,26 @@ void launch_splits(const ForwardParams& given, int threads, int shared_bytes, Qu
   const ForwardParams params = with_portions_as_rows(given);
   const Portions& portions = params.portions;
   const Problem& problem = params.problem;
-  const int64_t queries = int64_t{problem.batch} * problem.heads * problem.q_len;
-  if (!portions.list && queries > kMaxDecodeQueries)
+  const int64_t queries = query_count(problem);
+  if ((!portions.list || params.division == Division::kByRow) && queries > kMaxDecodeQueries)
     fail("decode so many queries", "use attention");
   const int group = problem.heads / problem.kv_heads;
   const int row_tiles = ceil_div(problem.q_len * group, Shape::kRows);
   const int tiles = problem.batch * problem.kv_heads * row_tiles;
   const SplitRule rule = split_rule<Shape>(problem, tiles, shared_bytes, queue.device);
   const int most_keys = min(problem.k_len, problem.window_left + problem.q_len);
-  const bool pools = pools_slots(problem, rule);
-  int splits = rule.even_splits(most_keys);
-  // The idle slots of a pool come last, where nothing hides the time that their blocks take.
-  constexpr int kMostPooledWaves = 4;
-  if (pools) splits = min(splits, kMostPooledWaves * rule.resident / tiles);
-  if (portions.list) splits = min(splits, most_splits(portions, queries, problem.v_dim));
-  DecodeArguments args{params, given.problem.q_len, group,  row_tiles,
-                       rule,   most_keys,           splits, find_visible_keys(problem, queue)};
+  const auto [splits, fewest_granules, shares] =
+      params.division == Division::kByBatch ? slots_by_batch(params, rule, most_keys)
+      : params.division == Division::kByRow ? slots_by_row(rule, most_keys)
+                                            : Slots{1};
+  DecodeArguments args{params, given.problem.q_len, group, row_tiles, rule, most_keys,
+                       splits, fewest_granules,     shares};
+  args.visible = find_visible_keys(problem, queue);
   if (splits > 1) {
     const int64_t partials = queries * splits;  // One allocation costs the host less than three.
     args.partial_out = scratch<float>(queue, partials * (problem.v_dim + 2) + 2 * problem.batch);
     args.partial_sums = reinterpret_cast<RowSum*>(args.partial_out + partials * problem.v_dim);
-    if (pools) args.pooled = reinterpret_cast<RowSlots*>(args.partial_sums + partials);
+    if (shares > 0) args.pooled = reinterpret_cast<RowSlots*>(args.partial_sums + partials);
   }
   start(Grid{tiles * splits + portions.follows, threads, shared_bytes,
              /*starts_early=*/portions.list != nullptr},
@@ -207,8 +250,8 @@ void decode(const ForwardParams& params, Queue& queue) {
     using Shape = decltype(shape);
     if constexpr (Shape::kFp8) {
       launch_decode<Element, Shape, Fp8Products<Shape>>(params, queue);
-    } else if constexpr (Shape::kLatent) {
-      launch_decode<Element, Shape, HalvedQueries<Shape>>(params, queue);
+    } else if constexpr (Shape::kWide) {
+      launch_decode<Element, Shape, HalvedProducts<Shape>>(params, queue);
     } else {
       launch_decode<Element, Shape, SharedQueries<Shape>>(params, queue);
     }

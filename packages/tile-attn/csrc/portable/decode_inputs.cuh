@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/faults.cuh"
+#include "portable/halved_queries.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
@@ -19,6 +20,7 @@ TILE_DEVICE void gather_rows(SharedTile<kRows, kColumns> tile, int first, int ro
   for (int pass = 0; pass < kCount; pass += 32 / kLanes) {
     const int row = pass + lane_index() / kLanes;
     const uint16_t* source = pointer_of(row) + 8 * chunk;
+    if (kCount < 32 / kLanes && row >= kCount) return;
 #pragma unroll
     for (int column = 0; column < kWidth; column += kPanelColumns) {
       copy_async(tile.step(tile.chunk(first + row, chunk), 0, (part * kWidth + column) / 8),
@@ -147,53 +149,11 @@ class SharedQueries : public WarpProducts {
   const int row_;
 };
 
-// The same, with the columns halved between the registers of two warps, which add up their scores.
+// The same for wide heads.
 template <class Shape>
-class HalvedQueries : public WarpProducts {
- public:
-  static constexpr int kSharedBytes = Shape::kWarps * 16 * Shape::kKeys * sizeof(float);
-
-  template <class PointerOf>
-  TILE_DEVICE HalvedQueries(uint8_t* room, int warp, int rows, int dim, PointerOf pointer_of)
-      : exchange_(reinterpret_cast<float*>(room) + lane_index()), warp_(warp) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = row_of_half(half);
-      const auto* pairs =
-          reinterpret_cast<const uint32_t*>(pointer_of(row) + first_column() + lane_column());
-#pragma unroll
-      for (int column = 0; column < kColumns; column += 8) {
-        const bool real = row < rows && first_column() + column < dim;
-        queries_[0].pairs[column / 4 + half] = real ? __ldg(pairs + column / 2) : 0;
-      }
-    }
-  }
-
-  template <class Element>
-  TILE_DEVICE void score(Accumulator<Shape::kKeys> (&scores)[1],
-                         typename Shape::KeyTile keys) const {
-    multiply_keys<Element>(scores, queries_, keys, first_column());
-  }
-
-  // The whole block calls this, with a barrier between two calls.
-  TILE_DEVICE void complete(Accumulator<Shape::kKeys> (&scores)[1]) const {
-    constexpr int kSize = Accumulator<Shape::kKeys>::kSize;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) exchange_[(warp_ * kSize + i) * 32] = scores[0].values[i];
-    __syncthreads();
-    const int partner = (warp_ + Shape::kSlabs) % Shape::kWarps;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) scores[0].values[i] += exchange_[(partner * kSize + i) * 32];
-  }
-
- private:
-  static constexpr int kColumns = Shape::kDim / 2;
-
-  TILE_DEVICE int first_column() const { return warp_ / Shape::kSlabs * kColumns; }
-
-  float* const exchange_;
-  const int warp_;
-  Operand<kColumns> queries_[1];
+struct HalvedProducts : WarpProducts, HalvedQueries<Shape> {
+  using HalvedQueries<Shape>::HalvedQueries;
+  using HalvedQueries<Shape>::complete;
 };
 
 }  // namespace tile_attn::portable

@@ -44,8 +44,8 @@ struct DecodeTile {
     }
     own = Row(args, split.batch);
     rows = own.tokens.length * args.group - first_row;
-    first_key = own.first + split.index * split.keys;
-    end = min(first_key + split.keys, own.end);
+    first_key = own.first + split.keys.start;
+    end = min(first_key + split.keys.length, own.end);
     // Among many new tokens, those of one tile see only some of the keys.
     if constexpr (Shape::kRows > 16) {
       first_key = max(first_key, diagonal(args, 0) - problem.window_left);

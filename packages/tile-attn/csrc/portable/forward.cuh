@@ -4,10 +4,37 @@
 
 #include "common/faults.cuh"
 #include "common/transform.cuh"
+#include "portable/halved_queries.cuh"
 #include "portable/tile_sizes.cuh"
 #include "portable/tiles.cuh"
 
 namespace tile_attn::portable {
+
+// Before the keys and values lie the queries or, if those are wide, the room to add up scores.
+template <class Shape>
+constexpr int kQueryBytes =
+    Shape::kWide ? HalvedQueries<Shape>::kSharedBytes : Shape::QueryTile::kBytes;
+
+// Starts loading the queries from `row` on. Returns what adds a warp's products with some keys to
+// its scores, which the whole block calls.
+template <class Element, class Shape>
+TILE_DEVICE auto load_queries(uint8_t* room, const Matrix& q, int row, int warp, int warp_row) {
+  if constexpr (Shape::kWide) {
+    const int first = row + warp_row;
+    const HalvedQueries<Shape> queries(room, warp, q.rows - first, q.columns, [&](int own) {
+      return q.origin + (first + own) * q.row_stride;
+    });
+    return [=](auto& scores, auto keys) {
+      queries.template score<Element>(scores, keys);
+      queries.complete(scores);
+    };
+  } else {
+    const typename Shape::QueryTile queries{shared_address(room)};
+    load_tile<Shape::kThreads>(queries, q, row);
+    return
+        [=](auto& scores, auto keys) { multiply_keys<Element>(scores, queries, warp_row, keys); };
+  }
+}
 
 template <class Element, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
@@ -17,8 +44,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
   constexpr int kSlabs = Shape::kSlabs, kKeys = Shape::kKeys, kThreads = Shape::kThreads;
   using Transform = ScoreTransform<kKeys, Axis::kQueries, kGeneral>;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
-  const typename Shape::QueryTile q_tile{shared_address(shared)};
-  const typename Shape::KeyTile k_tile{q_tile[1].address}, v_tile = k_tile[1];
+  const typename Shape::KeyTile k_tile{shared_address(shared) + kQueryBytes<Shape>},
+      v_tile = k_tile[1];
 
   const Problem& problem = params.problem;
   Tile tile;
@@ -28,15 +55,17 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
   const Matrix v = Matrix::of(params.v, tile.batch, tile.keys, tile.kv_head, problem.v_dim);
   const Band band = Band::of<Axis::kQueries>(problem, tile.queries.length, tile.keys.length);
   const Route route = mask.route<Shape::kRows, kKeys, Axis::kQueries, kGeneral>(problem, tile);
-  const int warp_row = warp_uniform(threadIdx.x / 32) * 16 * kSlabs;
+  const int warp = warp_uniform(threadIdx.x / 32);
+  const int warp_row = (Shape::kWide ? warp % 4 : warp) * 16 * kSlabs;
+  const int first_column = Shape::kWide ? warp / 4 * Shape::kOwnDim : 0;
   const float scale_log2 = problem.scale_log2;
 
-  load_tile<kThreads>(q_tile, q, tile.row);
+  const auto score = load_queries<Element, Shape>(shared, q, tile.row, warp, warp_row);
   load_tile<kThreads>(k_tile, k, route.at<kGeneral>(route.steps.end - 1).index * kKeys);
 
   const float sink = raw_sink(params, tile);
   OnlineSoftmax softmax[kSlabs];
-  Accumulator<Shape::kDim> out[kSlabs];
+  Accumulator<Shape::kOwnDim> out[kSlabs];
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
     softmax[slab] = OnlineSoftmax({{sink, sink}});
@@ -55,7 +84,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
                                    block.index * kKeys, block.partial);
     }
     Accumulator<kKeys> scores[kSlabs] = {};
-    multiply_keys<Element>(scores, q_tile, warp_row, k_tile);
+    score(scores, k_tile);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) transforms[slab].apply(scores[slab], problem, band);
 
@@ -71,13 +100,13 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kFewestBlocks)
       transforms[slab].drop(scores[slab], problem);
       weights[slab] = narrow<Element>(scores[slab]);
     }
-    multiply_values<Element>(out, weights, v_tile);
+    multiply_values<Element>(out, weights, v_tile.from(0, first_column / kPanelColumns));
   }
 
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
     store_output<Element, kGeneral>(params, tile, tile.row + warp_row + 16 * slab, out[slab],
-                                    softmax[slab].finish(scale_log2));
+                                    softmax[slab].finish(scale_log2), first_column);
   }
 }
 
@@ -90,6 +119,8 @@ __global__ void offsets_kernel(const __grid_constant__ ForwardParams params) {
 
 template <class Element, class Shape>
 void launch_forward(const ForwardParams& params, Queue& queue) {
+  constexpr int kSharedBytes = kQueryBytes<Shape> + 2 * Shape::KeyTile::kBytes;
+  static_assert(kSharedBytes <= kSharedLimit);
   if (params.problem.q_offsets) {
     const int blocks = params.problem.sequences / Shape::kThreads + 1;
     launch<offsets_kernel<Shape::kThreads>>({blocks, Shape::kThreads, 0}, queue, params);
@@ -97,8 +128,8 @@ void launch_forward(const ForwardParams& params, Queue& queue) {
   const TileOrder<Shape::kRows> order(params.problem, queue.device);
   const MaskTable mask =
       tabulate_mask(params.problem, {Axis::kQueries, Shape::kRows, Shape::kKeys}, queue);
-  launch<forward_kernel<Element, Shape>>({order.count(), Shape::kThreads, Shape::kSharedBytes},
-                                         queue, params, order, mask);
+  launch<forward_kernel<Element, Shape>>({order.count(), Shape::kThreads, kSharedBytes}, queue,
+                                         params, order, mask);
 }
 
 template <class Element>

@@ -15,7 +15,7 @@ struct Blend {
     const float finite = finite_peak(highest);
     const float mine = fast_exp2((weights.peak - finite) * scale_log2);
     const float theirs = fast_exp2((other.weights.peak - finite) * scale_log2);
-    const auto mix = [&](float a, float b) { return a * mine + b * theirs; };
+    const auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
     values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
               mix(values.z, other.values.z), mix(values.w, other.values.w)};
     weights = {highest, mix(weights.sum, other.weights.sum)};
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(DecodeArguments ar
   // One block always waits, so that this kernel does not end before the decode kernel.
   if (kMixed && blockIdx.x > 0 && !__any_sync(kWholeWarp, exists)) return;
   RowSlots slots{};
-  if (exists && !args.pooled) slots = own_split(args, batch, 0).slots;
+  if (exists && !args.pooled) slots = own_split(args, batch, 0, args.splits).slots;
   const float scale_log2 = problem.scale_log2;
 
   await_previous_kernel();
@@ -82,7 +82,9 @@ template <class Element>
 void merge_splits(const DecodeArguments& args, Queue& queue) {
   const Problem& problem = args.params.problem;
   int lanes = 1;
-  while (lanes < 32 && 4 * lanes < args.splits) lanes *= 2;
+  // The lanes decide the order of the sum, and the number of slots depends on the batch.
+  const int most_lanes = args.params.division == Division::kByRow ? 1 : 32;
+  while (lanes < most_lanes && 4 * lanes < args.splits) lanes *= 2;
   const int threads = problem.batch * problem.heads * problem.q_len * (problem.v_dim / 4) * lanes;
   const Grid grid{ceil_div(threads, kMergeThreads), kMergeThreads, 0, /*starts_early=*/true};
   if (args.params.portions.list)

@@ -18,6 +18,7 @@ struct SplitRule {
   int resident;  // The blocks that the GPU holds at once.
   int streams;   // The fewest that keep memory busy, or zero if the cache is not contiguous.
   int keys_each;
+  int start_cost;  // The time that a split takes to start and to end, in granules.
 
   // For rows of equal length. A contiguous cache is read fastest by the fewest streams. Otherwise
   // splits fill the GPU a whole number of times, and long rows get a few, lest one finish alone.
@@ -51,6 +52,8 @@ struct DecodeArguments {
   SplitRule rule;
   int most_keys;               // That a row can see.
   int splits;                  // There are this many slots for each row of the batch.
+  int fewest_granules;         // In each of a row's own splits but the last.
+  int shares;                  // Of a ragged batch.
   const VisibleKeys* visible;  // [batch], or null without a mask.
   // From a row's first slot on, these are [heads, q_len, its splits]. Both are null for one split.
   float* partial_out;  // v_dim values each, not normalised.
@@ -107,17 +110,20 @@ struct Row {
 struct Split {
   int batch;
   int index;  // Within the row.
-  int keys;   // In each of the row's splits but the last.
+  Span keys;  // Counted from the row's first. The last split may reach past its end.
   RowSlots slots;
 
   TILE_DEVICE bool is_idle() const { return index >= slots.count; }
 };
 
-// Where rows do not pool their slots, short ones leave some of theirs idle.
-TILE_DEVICE Split own_split(const DecodeArguments& args, int batch, int index) {
+// Each row has `splits` slots of its own, and a short one leaves some idle.
+TILE_DEVICE Split own_split(const DecodeArguments& args, int batch, int index, int splits) {
   const int granules = Row(args, batch).granules();
-  const int each = max(ceil_div(granules, args.splits), kFewestGranules);
-  return {batch, index, each * kGranule, {batch * args.splits, ceil_div(granules, each)}};
+  const int each = max(ceil_div(granules, splits), args.fewest_granules);
+  return {batch,
+          index,
+          {index * each * kGranule, each * kGranule},
+          {batch * splits, ceil_div(granules, each)}};
 }
 
 // The granules of all rows.
@@ -142,62 +148,118 @@ struct Granules {
   }
 };
 
-// The most granules in a split, where rows pool their slots.
-TILE_DEVICE int granules_each(const DecodeArguments& args, Granules granules) {
-  const SplitRule& rule = args.rule;
-  const int rows = args.params.problem.batch;
-  int wanted;
-  if (granules.nearly_fill(rows, granules.longest)) {
-    int splits = rule.even_splits(granules.longest * kGranule);
-    while (splits < args.splits && !rule.fills_its_waves(splits)) ++splits;
-    wanted = ceil_div(granules.longest, splits);
-  } else {
-    // Ragged rows cannot end together, so their splits are short, and so is the wait for the last.
-    constexpr int kMostGranules = 1024 / kGranule;
-    wanted = min(granules.total / ceil_div(rule.resident, rule.tiles / rows), kMostGranules);
-  }
-  // With either of these lengths, the slots are enough.
-  const int fitting = min(ceil_div(granules.longest, args.splits),
-                          ceil_div(granules.total, rows * (args.splits - 1)));
-  return max(max(wanted, fitting), kFewestGranules);
-}
-
-// Rows take the slots that they need, one after the other. A whole warp calls this.
-TILE_DEVICE Split pooled_split(const DecodeArguments& args, Granules granules, int slot) {
-  const int rows = args.params.problem.batch, each = granules_each(args, granules);
-  // Most idle slots are known without the search.
-  if (slot >= min(rows * ceil_div(granules.longest, each), rows + granules.total / each)) return {};
-  for (int first_row = 0, taken = 0; first_row < rows; first_row += 32) {
-    const int row = first_row + lane_index();
-    const int own = row < rows ? Row(args, row).granules() : 0, count = ceil_div(own, each);
-    int end = count;
+TILE_DEVICE int sum_up_to_lane(int value) {
 #pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, end, step);
-      if (lane_index() >= step) end += earlier;
-    }
-    end += taken;
-    if (const unsigned beyond = __ballot_sync(kWholeWarp, end > slot)) {
-      const int lane = __ffs(beyond) - 1;
-      const RowSlots slots{__shfl_sync(kWholeWarp, end - count, lane),
-                           __shfl_sync(kWholeWarp, count, lane)};
-      const int keys = ceil_div(__shfl_sync(kWholeWarp, own, lane), slots.count) * kGranule;
-      return {first_row + lane, slot - slots.first, keys, slots};
-    }
-    taken = __shfl_sync(kWholeWarp, end, 31);
+  for (int step = 1; step < 32; step *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, step);
+    if (lane_index() >= step) value += earlier;
   }
-  return {};
+  return value;
 }
 
-// A whole warp calls this. Rows that are as long as the host took them to be need no pooling.
+// Ragged rows are laid end to end, and cut into equal shares, each of which keeps one place on the
+// GPU busy to the end. A split starts at each cut and at each row. The first slots have those at
+// the cuts. The rows follow by how far into a share they start, which is when a place falls free.
+// A whole warp calls all of this.
+class Shares {
+ public:
+  TILE_DEVICE Shares(const DecodeArguments& args, int granules)
+      : args_(args),
+        share_(max(ceil_div(granules + rows() * args.rule.start_cost, args.shares),
+                   kFewestGranules + args.rule.start_cost)) {}
+
+  TILE_DEVICE Split split_in(int slot) const {
+    const int cut = slot + 1;
+    int rank = cut - args_.shares;  // Among the rows, and then among those of its turn.
+    if (rank >= rows()) return {};
+    const bool at_cut = rank < 0;
+    const int turn = at_cut ? 0 : turn_of(rank);
+    for (int first_row = 0, taken = 0; first_row < rows(); first_row += 32) {
+      const Stretch own = stretch_of(first_row, taken);
+      const bool fits = at_cut ? cut >= own.first_cut && cut < own.end_cut : own.turn == turn;
+      const unsigned lanes = __ballot_sync(kWholeWarp, fits);
+      if (max(rank, 0) < __popc(lanes)) {
+        const int earlier = __popc(lanes & ((1u << lane_index()) - 1));
+        const int lane = __ffs(__ballot_sync(kWholeWarp, fits && earlier == max(rank, 0))) - 1;
+        const auto fetch = [&](int value) { return __shfl_sync(kWholeWarp, value, lane); };
+        const int start = fetch(own.start), first_cut = fetch(own.first_cut);
+        const int index = at_cut ? cut - first_cut + 1 : 0, cuts = fetch(own.end_cut) - first_cut;
+        const int from = at_cut ? cut * share_ : start;
+        const int to = index < cuts ? (first_cut + index) * share_ : fetch(own.end);
+        return {first_row + lane,
+                index,
+                {(from - start) * kGranule, (to - from) * kGranule},
+                {first_row + lane + first_cut - 1, cuts + 1}};
+      }
+      rank -= __popc(lanes);
+    }
+    return {};
+  }
+
+ private:
+  static constexpr int kTurns = 32, kMargin = kFewestGranules / 2;
+
+  // A row's granules among all, and the cuts that lie within it, but not within its margins.
+  struct Stretch {
+    int start, end;
+    int first_cut, end_cut;
+    int turn;  // The part of a share in which it starts, or -1 past the last row.
+  };
+
+  TILE_DEVICE int rows() const { return args_.params.problem.batch; }
+
+  // That of this lane's row. `taken` is what the earlier rows take, and moves on by these 32.
+  TILE_DEVICE Stretch stretch_of(int first_row, int& taken) const {
+    const int row = first_row + lane_index();
+    const int granules = row < rows() ? Row(args_, row).granules() : 0;
+    const int end = taken + sum_up_to_lane(granules + args_.rule.start_cost);
+    taken = __shfl_sync(kWholeWarp, end, 31);
+    const int start = end - granules, uncut = start + kMargin - 1;
+    const int first_cut = uncut / share_ + 1;
+    return {start, end, first_cut, max(max(end - kMargin, 0) / share_ + 1, first_cut),
+            row < rows() ? uncut % share_ / ceil_div(share_, kTurns) : -1};
+  }
+
+  // The turn of the row with this rank, which becomes its rank within that turn.
+  TILE_DEVICE int turn_of(int& rank) const {
+    int count = 0;  // Of the turn that has this lane's number.
+    for (int first_row = 0, taken = 0; first_row < rows(); first_row += 32) {
+      const int turn = stretch_of(first_row, taken).turn;
+      unsigned lanes = __ballot_sync(kWholeWarp, turn >= 0);
+#pragma unroll
+      for (int bit = 1; bit < kTurns; bit *= 2) {
+        const unsigned set = __ballot_sync(kWholeWarp, turn & bit);
+        lanes &= lane_index() & bit ? set : ~set;
+      }
+      count += __popc(lanes);
+    }
+    const int end = sum_up_to_lane(count);
+    const int turn = __ffs(__ballot_sync(kWholeWarp, end > rank)) - 1;
+    rank -= __shfl_sync(kWholeWarp, end - count, turn);
+    return turn;
+  }
+
+  const DecodeArguments& args_;
+  const int share_;  // In granules.
+};
+
+// A whole warp calls this.
 TILE_DEVICE Split split_in(const DecodeArguments& args, int slot) {
+  const int rows = args.params.problem.batch;
+  int splits = args.splits;
   if (args.pooled) {
     const Granules granules(args);
-    if (!granules.nearly_fill(args.params.problem.batch, ceil_div(args.most_keys, kGranule))) {
-      return pooled_split(args, granules, slot);
+    if (!granules.nearly_fill(rows, granules.longest)) {
+      return Shares(args, granules.total).split_in(slot);
     }
+    // Rows of one length may still be shorter than the host took them to be.
+    if (!granules.nearly_fill(rows, ceil_div(args.most_keys, kGranule))) {
+      splits = min(args.rule.even_splits(granules.longest * kGranule), args.splits);
+      while (splits < args.splits && !args.rule.fills_its_waves(splits)) ++splits;
+    }
+    if (slot >= rows * splits) return {};
   }
-  return own_split(args, slot / args.splits, slot % args.splits);
+  return own_split(args, slot / splits, slot % splits, splits);
 }
 
 // Where the first split of a row leaves its results for a head and token. The others follow.

@@ -14,22 +14,24 @@ constexpr int kSharedLimit = 99 * 1024;
 constexpr int kShortBlocks = 4;
 
 // Each of four warps owns `kSlabs` slabs of 16 query rows. A second slab halves the shared-memory
-// reads for each product, where the registers allow it.
+// reads for each product, where the registers allow it. Wide heads take four more warps, which have
+// the second half of the columns.
 template <int kDim_, int kSlabs_, int kKeys_, Variant kVariant>
 struct ForwardShape {
   static constexpr int kDim = kDim_;
   static constexpr int kSlabs = kSlabs_;
   static constexpr int kKeys = kKeys_;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
-  static constexpr int kThreads = 128;
-  static constexpr int kRows = kThreads / 32 * 16 * kSlabs;
+  static constexpr bool kWide = kDim > kMaxNarrowDim;
+  static constexpr int kOwnDim = kWide ? kDim / 2 : kDim;
+  static constexpr int kWarps = kWide ? 8 : 4;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kRows = 4 * 16 * kSlabs;
   static constexpr int kFewestBlocks =
       kRows == kShortLength && kDim <= kShortDim ? kShortBlocks : 1;
 
   using QueryTile = SharedTile<kRows, kDim>;
   using KeyTile = SharedTile<kKeys, kDim>;
-  static constexpr int kSharedBytes = QueryTile::kBytes + 2 * KeyTile::kBytes;
-  static_assert(kSharedBytes <= kSharedLimit);
 };
 
 template <Dim kDim, Slabs kSlabs, Keys kKeys, Variant kVariant>
@@ -38,6 +40,7 @@ using Forward = ForwardShape<int(kDim), int(kSlabs), int(kKeys), kVariant>;
 template <class Run>
 void with_forward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
+  if (is_wide(problem)) return run(Forward<Dim{512}, Slabs{1}, Keys{32}, Variant::kGeneral>{});
   if (transforms_scores(problem)) {
     if (dim <= 64) return run(Forward<Dim{64}, Slabs{2}, Keys{64}, Variant::kGeneral>{});
     if (dim <= 128) return run(Forward<Dim{128}, Slabs{1}, Keys{64}, Variant::kGeneral>{});
@@ -53,6 +56,8 @@ void with_forward_shape(const Problem& problem, Run run) {
 // Each warp computes the scores of `kSlabs` slabs of 16 keys, `kStep` queries at a time. Reads of
 // shared memory bound the kernel, and a second slab nearly halves them. So where two slabs of the
 // keys' gradients would fill the registers, warps share those out by panels of the head dim.
+// Wide heads leave room for only two slabs. Four warps share each: two for the halves of its
+// scores, and two for those of their gradient.
 template <int kDim_, int kKeys_, int kSlabs_, int kQueries_, int kStep_, Variant kVariant>
 struct BackwardShape {
   static constexpr int kDim = kDim_;
@@ -66,7 +71,10 @@ struct BackwardShape {
   static constexpr int kGradientSlabs = kSplitsDim ? 2 : kSlabs;
   static constexpr int kWarps = kKeys / (16 * kGradientSlabs) * (kDim / kOwnDim);
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kOwnQueries = kQueries * kKeys / (16 * kSlabs) / kWarps;
+  static constexpr int kStacks = kKeys / (16 * kSlabs);
+  static constexpr bool kWide = kDim > kMaxNarrowDim;
+  static constexpr int kOwnDepth = kWide ? kDim / 2 : kDim;
+  static constexpr int kOwnQueries = kWide ? kQueries : kQueries * kStacks / kWarps;
   // Shared memory has no room for the values of wider heads.
   static constexpr bool kValuesInRegisters = kDim > 64;
   // One tile holds all keys, so q's gradient needs no sums.
@@ -87,6 +95,8 @@ using Backward =
 template <class Run>
 void with_backward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
+  if (is_wide(problem))
+    return run(Backward<Dim{512}, Keys{32}, Slabs{1}, Queries{16}, Step{16}, Variant::kGeneral>{});
   if (transforms_scores(problem)) {
     if (dim <= 64)
       return run(
@@ -118,11 +128,12 @@ struct DecodeShape {
   static constexpr int kStages = kStages_;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr int kRows = 16 * kSlabs;
-  // A latent cache's values are the first columns of its keys. Two warps then share a slab, and
-  // each keeps half of the output's columns.
+  // Two warps share a wide slab, and each keeps half of the output's columns.
+  static constexpr bool kWide = kDim > kMaxNarrowDim;
+  static constexpr int kOwnDim = kWide ? kMaxNarrowDim : kDim;
+  static constexpr int kWarps = kWide ? 2 * kSlabs : kSlabs;
+  // A latent cache's values are the first columns of its keys.
   static constexpr bool kLatent = kDim == kMaxLatentDim;
-  static constexpr int kOwnDim = kLatent ? kMaxLatentValueDim / 2 : kDim;
-  static constexpr int kWarps = kLatent ? 2 * kSlabs : kSlabs;
   // A row of a tile has room for an fp8 key, and for its value after it.
   static constexpr bool kFp8 = kCache == CacheType::kFp8;
   // Only `attention` takes a mask, and only `decode` those two kinds of cache.
@@ -131,7 +142,7 @@ struct DecodeShape {
   // Left to itself, which zero asks for, ptxas saves registers in these loops, and slows them down.
   static constexpr int kFewestBlocks = kWarps == 1 ? 1 : kDim == 64 ? 3 : 0;
   // On a multiprocessor, where the registers run out before shared memory does.
-  static constexpr int kMostBlocks = kLatent ? 1 : kFp8 ? (kDim == 64 ? 12 : 8) / kWarps : 32;
+  static constexpr int kMostBlocks = kWarps == 8 ? 1 : kFp8 ? (kDim == 64 ? 12 : 8) / kWarps : 32;
 
   using QueryTile = SharedTile<kRows, kDim>;
   using KeyTile = SharedTile<kKeys, kDim>;
@@ -152,7 +163,8 @@ void with_decode_shape(const ForwardParams& params, Run run) {
   const Problem& problem = params.problem;
   const int dim = widest_dim(problem);
   // Each warp widens fp8 keys for itself, so they share a block only if all of them have work.
-  if (params.k_scales.data && stacked_rows(params) > 32 && !params.portions.follows) {
+  const bool has_spare_room = params.portions.follows && params.division == Division::kByBatch;
+  if (params.k_scales.data && stacked_rows(params) > 32 && !has_spare_room) {
     if (dim <= 64) return run(Fp8Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{6}>{});
     if (dim <= 128) return run(Fp8Decode<Dim{128}, Slabs{4}, Keys{64}, Stages{4}>{});
     return run(Fp8Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{5}>{});
@@ -162,15 +174,20 @@ void with_decode_shape(const ForwardParams& params, Run run) {
     if (dim <= 128) return run(Fp8Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}>{});
     return run(Fp8Decode<Dim{256}, Slabs{1}, Keys{16}, Stages{3}>{});
   }
-  if (dim > kMaxDim)
+  if (problem.cache.latent)
     return run(Decode<Dim{576}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
+  if (is_wide(problem) && has_tall_groups(params))
+    return run(Decode<Dim{512}, Slabs{4}, Keys{16}, Stages{2}, Variant::kGeneral>{});
+  if (is_wide(problem))
+    return run(Decode<Dim{512}, Slabs{1}, Keys{16}, Stages{2}, Variant::kGeneral>{});
   if (has_tall_groups(params)) {
     if (dim <= 64) return run(Decode<Dim{64}, Slabs{4}, Keys{64}, Stages{3}, Variant::kGeneral>{});
     if (dim <= 128)
       return run(Decode<Dim{128}, Slabs{4}, Keys{32}, Stages{3}, Variant::kGeneral>{});
     return run(Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{2}, Variant::kGeneral>{});
   }
-  if (transforms_scores(problem) || params.portions.list) {
+  // Rows that are divided alone take the kernel that they would take in a mixed batch.
+  if (transforms_scores(problem) || params.portions.list || params.division == Division::kByRow) {
     if (dim <= 64) return run(Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{3}, Variant::kGeneral>{});
     if (dim <= 128)
       return run(Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}, Variant::kGeneral>{});

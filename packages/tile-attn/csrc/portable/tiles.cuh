@@ -22,9 +22,10 @@ struct Matrix {
 // Starts copying the matrix from `row` on. What lies outside it becomes zero.
 template <int kThreads, int kRows, int kColumns>
 TILE_DEVICE void load_tile(SharedTile<kRows, kColumns> tile, const Matrix& matrix, int row) {
-  constexpr int kRowsPerPass = kThreads / 8;
-  const int own_row = threadIdx.x / 8;
-  const int own_chunk = threadIdx.x % 8;
+  constexpr int kRowsPerPass = kThreads / 8 < kRows ? kThreads / 8 : kRows;
+  constexpr int kLanes = kThreads / kRowsPerPass, kWidth = 8 * kLanes;
+  const int own_row = threadIdx.x / kLanes;
+  const int own_chunk = threadIdx.x % kLanes;
   const uint32_t target = tile.chunk(own_row, own_chunk);
   const uint16_t* source = matrix.origin + (row + own_row) * matrix.row_stride + 8 * own_chunk;
 
@@ -32,13 +33,13 @@ TILE_DEVICE void load_tile(SharedTile<kRows, kColumns> tile, const Matrix& matri
 #pragma unroll
     for (int r = 0; r < kRows; r += kRowsPerPass, source += kRowsPerPass * matrix.row_stride) {
 #pragma unroll
-      for (int c = 0; c < kColumns; c += kPanelColumns) {
+      for (int c = 0; c < kColumns; c += kWidth) {
         copy_async(tile.step(target, r, c / 8), source + c, present(r, c));
       }
     }
   };
   if (row >= 0 && row + kRows <= matrix.rows && matrix.columns == kColumns) {
-    copy([&](int, int c) { return c + kPanelColumns <= kColumns || 8 * own_chunk + c < kColumns; });
+    copy([&](int, int c) { return c + kWidth <= kColumns || 8 * own_chunk + c < kColumns; });
   } else {
     copy([&](int r, int c) {
       return within(row + own_row + r, matrix.rows) && 8 * own_chunk + c < matrix.columns;

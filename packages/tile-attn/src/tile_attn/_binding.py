@@ -95,9 +95,10 @@ def decode(
     q_offsets: Tensor | None,
     k_scale: Tensor | None,
     v_scale: Tensor | None,
+    deterministic: bool,
 ) -> Tensor:
     out: Tensor = _decode(
         q, k, v, lengths, page_table, scale, window_left, window_right, starts, softcap,
-        alibi_slopes, sinks, lse, portable, faults, q_offsets, k_scale, v_scale,
+        alibi_slopes, sinks, lse, portable, faults, q_offsets, k_scale, v_scale, deterministic,
     )  # fmt: skip
     return out

@@ -11,7 +11,8 @@ from torch import Tensor
 from tile_attn import _binding, _call, _faults, _library, _ops, _torch
 from tile_attn._call import UNLIMITED, Call, Results, Upstream
 
-MAX_DIM = 256
+MAX_DIM = 512
+_MAX_FP8_DIM = 256
 _DTYPES = (torch.bfloat16, torch.float16)
 _MAX_LATENT_DIMS = (576, 512)
 _MIN_SCALE = 1e-30  # The kernels take maxima and apply the cap before scaling, in float32.
@@ -51,11 +52,10 @@ def refusal(call: Call) -> str | None:
     if q.dtype not in _DTYPES:
         return f"the kernels take float16 and bfloat16, not {q.dtype}"
     decodes = call.lengths is not None
-    fits = q.shape[3] <= MAX_DIM and 0 < call.v.shape[3] <= MAX_DIM
+    most = MAX_DIM if call.k_scale is None else _MAX_FP8_DIM
+    fits = q.shape[3] <= most and 0 < call.v.shape[3] <= most
     if call.k_scale is not None and (not fits or q.shape[3] % 16 or call.v.shape[3] % 16):
-        return (
-            f"for an fp8 cache, the kernels take head dims that are multiples of 16 up to {MAX_DIM}"
-        )
+        return f"for an fp8 cache, the kernels take head dims that are multiples of 16 up to {most}"
     if not fits and not (decodes and _is_latent(call)):
         return f"the kernels take head dims of at most {MAX_DIM}"
     if call.scale < _MIN_SCALE:
@@ -168,6 +168,7 @@ def _attend(call: Call, lse: Tensor | None, statistics: Tensor | None) -> Tensor
             q_offsets=_contiguous(call.q_offsets),
             k_scale=call.k_scale,
             v_scale=call.v_scale,
+            deterministic=call.deterministic,
         )
     except RuntimeError as error:
         raise _with_its_type(error) from None

@@ -26,6 +26,7 @@ def decode(
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
     sinks: Tensor | None = ...,
+    deterministic: bool = ...,
     return_lse: Literal[False] = ...,
     backend: BackendName | None = ...,
 ) -> Tensor: ...
@@ -46,6 +47,7 @@ def decode(
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
     sinks: Tensor | None = ...,
+    deterministic: bool = ...,
     return_lse: Literal[True],
     backend: BackendName | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
@@ -65,6 +67,7 @@ def decode(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     backend: BackendName | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -88,12 +91,18 @@ def decode(
         k_scale: One float32 on q's device, or one for each key head, for caches of
             `torch.float8_e4m3fn`. The keys are k_cache times this. q is not rounded to fp8.
         v_scale: The same for the values.
+        deterministic: Give a row the same bits whatever the other rows are, and however many.
+            Without it they are the same on every run, but the whole batch decides how a row's
+            keys are split, and so how its result is rounded.
 
     Returns:
         The output, shaped like q but for the value dim, and the log-sum-exp if asked for. That is
         [batch, heads, new tokens], or with q_offsets [heads, new tokens].
     """
-    options = Options(causal, scale, window, softcap, alibi_slopes, sinks, return_lse=return_lse)
+    options = Options(
+        causal, scale, window, softcap, alibi_slopes, sinks,
+        deterministic=deterministic, return_lse=return_lse,
+    )  # fmt: skip
     call = _checks.cache_call(
         q, k_cache, v_cache, lengths, page_table, options, q_offsets, k_scale, v_scale
     )

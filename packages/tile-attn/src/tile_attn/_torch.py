@@ -26,9 +26,21 @@ def refusal(call: Call) -> None:
 def run(call: Call) -> tuple[Tensor, Tensor]:
     kind = call.q.device.type
     with contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
-        if call.q_offsets is None:
-            return _dense(_cache.as_dense(call))
-        return _packed(call, call.q_offsets)
+        if call.q_offsets is not None:
+            return _packed(call, call.q_offsets)
+        if call.deterministic and call.lengths is not None and call.q.shape[0] > 1:
+            return _row_by_row(call)
+        return _dense(_cache.as_dense(call))
+
+
+def _row_by_row(call: Call) -> tuple[Tensor, Tensor]:
+    """How a batched product rounds can depend on the size of the batch."""
+    results = []
+    for row in range(call.q.shape[0]):
+        slopes = None if call.alibi_slopes is None else call.alibi_slopes[row, None]
+        own = _cache.one_row(call._replace(q=call.q[row, None], alibi_slopes=slopes), row)
+        results.append(_dense(_cache.as_dense(own)))
+    return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results])
 
 
 def _dense(call: Call, sequence: int = 0) -> tuple[Tensor, Tensor]:
