@@ -57,7 +57,9 @@ jobs:
     name: publish
     needs: [build]
     # Without this, a skipped `gpu` job in the build would skip every job after it.
-    if: ${{ !cancelled() && needs.build.result == 'success' && !contains(needs.*.result, 'failure') }}
+    if: >-
+      !cancelled() && needs.build.result == 'success'
+      && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled')
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     environment: ${{ (github.event_name == 'schedule' || inputs.nightly) && 'nightly' || 'release' }}
