@@ -93,6 +93,12 @@ def test_every_job_of_an_addition_or_a_nightly_is_told(actions, event, inputs, w
     assert words in test or event == "schedule"
 
 
+def test_a_farm_has_no_job_for_sdists(actions):
+    (actions.repository / "plan.json").write_text(json.dumps(PLAN | {"sdists": []}))
+    ran = actions.push(BUILD).results
+    assert ran == dict.fromkeys(("plan", "build linux", "test on linux", "collect"), "success")
+
+
 def test_a_release_that_lacks_no_file_is_still_completed(actions):
     (actions.repository / "plan.json").write_text(json.dumps({key: [] for key in PLAN}))
     ran = actions.push(OURS, "v1").results
