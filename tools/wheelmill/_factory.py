@@ -10,7 +10,9 @@ from wheelmill._base.calls import Redacting, Reporter, Result, Words, as_text, a
 from wheelmill._base.errors import InputError, suggest
 from wheelmill._base.files import AnyPath
 from wheelmill._build.compile.cures import Cure
+from wheelmill._build.compile.portion import Portion
 from wheelmill._build.compile.shell import open_shell
+from wheelmill._build.engines.linux import HostRunner
 from wheelmill._build.pipeline import Build, Pipeline
 from wheelmill._build.project import OpenProject, check_targets, open_matrix, open_source
 from wheelmill._build.remedies import build_with_cures
@@ -134,22 +136,30 @@ class Project:
         engine: Literal["native", "cibuildwheel"] | None = None,
         clean: bool = False,
         trial: bool = False,
+        shard: str | None = None,
+        time_limit: str | None = None,
         output: AnyPath | None = None,
     ) -> Build:
         """Build, repair and verify wheels. One that fails is listed so, and the others go on.
 
         The scopes "pypi" and "all" stand for the flags of those names. A `trial` compiles one
-        CUDA file of each, and makes no wheel.
+        CUDA file of each, and makes no wheel. Nor does a `shard`, like "2/4", which compiles its
+        share of the files. After a `time_limit`, like "5h", the rest is listed as unfinished.
         """
         _check_choice("scope", scope, get_args(Scope))
         _check_choice("engine", engine or "native", ("native", "cibuildwheel"))
         selection = Selection.of(package, cuda, variant, platform, torch, scope=scope)
         project = self._opened(needs_matrix=missing or for_release)
         dist, toolbox = Path(output or project.dist), project.toolbox
+        portion = Portion.of(shard, time_limit, project.matrix.root, dist)
+        _check_portion(portion, toolbox, trial, clean)
+        # A container compiles with the same tools at the same paths, and so takes the same shares.
+        chosen_engine = HostRunner.name if portion.shard else engine or project.matrix.spec.engine
+        makes_files = not (trial or portion.shard)
 
         def attempt(project: OpenProject) -> tuple[Build, list[Cure]]:
             plan, variants = project.chosen(selection, gpus, dist, nightly)
-            sources = [] if trial else selection.sdists(plan)
+            sources = selection.sdists(plan) if makes_files else []
             if for_release:
                 check_before_building(plan, dist)
             if missing or for_release:
@@ -159,22 +169,28 @@ class Project:
                 sources = [each for each in sources if each.sdist in wanted]
             for each in variants:
                 check_targets(each)
-            if not trial:
+            if makes_files:
                 remove_lists(dist)
             pipeline = Pipeline(
                 plan,
                 toolbox,
-                engine or project.matrix.spec.engine,
+                chosen_engine,
                 dist,
                 project.is_adhoc,
                 clean,
                 project.cures,
                 project.advice,
+                portion,
             )
-            wheels = tuple((pipeline.trial if trial else pipeline.build)(variants))
-            sdists = tuple(map(pipeline.deliver_sdist, sources))
-            is_ok = not any(wheel.error for wheel in wheels)
-            return Build(is_ok, wheels, sdists, tuple(pipeline.learnt)), pipeline.wanted
+            if portion.shard:
+                wheels = tuple(pipeline.share(variants, portion.shard))
+            else:
+                wheels = tuple((pipeline.trial if trial else pipeline.build)(variants))
+            is_sound = not any(wheel.error for wheel in wheels)
+            is_finished = all(wheel.status != "unfinished" for wheel in wheels)
+            sdists = tuple(map(pipeline.deliver_sdist, sources if is_finished else ()))
+            build = Build(is_sound and is_finished, wheels, sdists, tuple(pipeline.learnt))
+            return replace(build, out_of_time=is_sound and not is_finished), pipeline.wanted
 
         with toolbox.cache.in_use():
             if project.is_adhoc:
@@ -260,6 +276,20 @@ class Project:
         accepted = [accept_loss] if isinstance(accept_loss, str) else accept_loss
         reporter = project.toolbox.reporter
         return publish_release(plan, folder, upload, accepted, new_index, reporter, on_checked)
+
+
+def _check_portion(portion: Portion, toolbox: Toolbox, trial: bool, clean: bool) -> None:
+    if portion.shard and trial:
+        raise InputError("conflict", "A trial compiles one file, and has no shards. Drop either.")
+    if portion.shard and not toolbox.settings.use_sccache:
+        message = "sccache carries a shard's objects, and WHEELMILL_SCCACHE is off. Unset that."
+        raise InputError("conflict", message)
+    if portion.deadline is not None and clean:
+        message = (
+            "--clean starts afresh each time, so a build with a time limit would never end. Drop "
+            "it, and to start afresh once, run `wheelmill cache prune` first."
+        )
+        raise InputError("conflict", message)
 
 
 def _wanted(project: OpenProject, plan: Plan, dist: Path, missing: bool) -> set[str]:

@@ -25,7 +25,7 @@ def config_in(work, toolchain, cache):
         **{"link_flags": [], "off": [], "codes": ["sm_90"], "gpus": ["90"], "exceptions": []},
         "reach": {"90a": ["90"], "100a": ["100"], "100f": ["100", "103"]},
         **dict.fromkeys(("cxx_standard", "debug_symbols", "expects_kernels", "is_clean")),
-        **{"may_ask": True, "rehearsal": None},
+        **{"may_ask": True, "rehearsal": None, "share": None},
     }
 
 

@@ -48,6 +48,10 @@ class Postponed(Exception):
     """A step ends early, and is run again after another. It never ends a command."""
 
 
+class OutOfTime(Postponed):
+    """A build's time limit ended a step, which the next build takes up."""
+
+
 class StepError(WheelmillError):
     """A build, check, test or upload failed."""
 

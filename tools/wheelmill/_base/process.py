@@ -8,13 +8,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
 from wheelmill._base.environment import redactor
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import OutOfTime, StepError
 from wheelmill._payloads import reaper
 
 _ERROR_LINE = re.compile(
@@ -38,10 +39,12 @@ def run(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
+    deadline: float | None = None,
 ) -> str:
     """Return the output. On failure raise, with `what` failed, the tool's words and the log.
 
-    Neither the log nor the error holds a secret that wheelmill knows of.
+    Neither the log nor the error holds a secret that wheelmill knows of. The deadline is by
+    `time.monotonic`.
     """
     lines: list[str] = []
     redact = redactor()
@@ -52,6 +55,7 @@ def run(
             log_file = stack.enter_context(log.open("a", encoding="utf-8", buffering=1))
             log_file.write(f"$ {shlex.join(redact(str(word)) for word in command)}\n")
         process = stack.enter_context(spawn(command, what=what, env=env, cwd=cwd))
+        stack.enter_context(_ended_at(deadline, process.pid))
         assert process.stdout is not None
         for line in io.TextIOWrapper(process.stdout, encoding="utf-8", errors="replace"):
             lines.append(line)
@@ -66,6 +70,29 @@ def run(
         said = excerpt(list(map(redact, lines)))
         raise StepError(f"{redact(what)} failed ({ending}):\n{said}{where}")
     return "".join(lines)
+
+
+@contextlib.contextmanager
+def _ended_at(deadline: float | None, leader: int) -> Iterator[None]:
+    """Its exit status does not count then: a script may outlive its compilers by a moment."""
+    if deadline is None:
+        yield
+        return
+    has_ended = threading.Event()
+
+    def end() -> None:
+        has_ended.set()
+        reaper.kill_session(leader)
+
+    timer = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), end)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+    if has_ended.is_set():
+        raise OutOfTime
 
 
 def run_attached(command: Sequence[str | Path], *, env: Mapping[str, str], cwd: Path) -> int:

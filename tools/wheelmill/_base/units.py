@@ -6,6 +6,10 @@ from typing import Any
 from wheelmill._base.errors import InputError
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
+_DURATION_PART = (
+    r"(\d+(?:\.\d+)?|\.\d+)\s*(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
+)
 
 
 def parse_size(text: str) -> int:
@@ -24,10 +28,23 @@ def format_size(size: float) -> str:
     return f"{size:.1f} GB"
 
 
+def parse_duration(text: str) -> float:
+    """In seconds. A bare number could be any unit, and so is refused."""
+    plain = text.strip().lower()
+    parts = re.findall(_DURATION_PART, plain) if not re.sub(_DURATION_PART, "", plain) else []
+    seconds = sum(float(number) * _SECONDS_IN[unit[0]] for number, unit in parts)
+    if not seconds:
+        message = f"'{text}' is not a length of time. Write one with its unit, like 5h or 1h30m."
+        raise InputError("bad-value", message)
+    return seconds
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
     return f"{minutes} min {rest:02} s"
 
 

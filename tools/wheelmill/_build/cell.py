@@ -6,7 +6,7 @@
 - a script may have left out vector instructions, having seen SOURCE_DATE_EPOCH.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from wheelmill._base.errors import StepError, listing
 from wheelmill._build.compile.backend import Engine, Run
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.portion import Portion, Shard
 from wheelmill._build.compile.rehearsals import (
     OneGpuError,
     check_any_gpu_serves,
@@ -26,6 +27,7 @@ from wheelmill._build.compile.rehearsals import (
 )
 from wheelmill._build.compile.runs import AsksForGpu, Repaired, Runs
 from wheelmill._build.compile.sccache import CacheCounts
+from wheelmill._build.compile.shards import Shared, compile_share
 from wheelmill._build.compile.trial import Tried, try_build
 from wheelmill._build.compile.vectors import lost_vectors
 from wheelmill._build.slicing.rewrite import why_code_is_unreadable
@@ -44,10 +46,15 @@ class Cell:
     """Wheels that differ only in their GPUs."""
 
     def __init__(
-        self, sdist: Sdist, pins: tuple[Pin, ...], engine_for: Callable[[Variant], Engine]
+        self,
+        sdist: Sdist,
+        pins: tuple[Pin, ...],
+        engine_for: Callable[[Variant], Engine],
+        portion: Portion,
     ) -> None:
         self._sdist, self._engine_for, self._toolbox = sdist, engine_for, sdist.toolbox
-        self._runs = Runs(pins, sdist.toolbox, sdist.is_clean)
+        self._runs = Runs(pins, sdist.toolbox, sdist.is_clean, portion)
+        self._portion = portion
         self._outcomes: dict[object, Any] = {}
         self._counts: dict[tuple[Target, ...], CacheCounts | None] = {}
 
@@ -65,6 +72,38 @@ class Cell:
         files = self._files(variant)
         rehearse = partial(self._rehearsed, variant, files)
         return try_build(self._runs, variant, self._engine_for(variant), files, rehearse)
+
+    def share(self, whole: Variant, parts: Sequence[Variant], shard: Shard) -> Shared:
+        """Of the widest wheel's compile, and of each group's that will not be sliced from it."""
+
+        def share_of(variant: Variant) -> Shared:
+            engine, times = self._engine_for(variant), self._portion.times.get(variant.name, {})
+            return compile_share(self._runs, variant, engine, self._files(variant), shard, times)
+
+        groups = {part.targets: part for part in parts if part.targets != whole.targets}.values()
+        alone = [part for part in groups if not self._has_same_calls(part, whole)]
+        is_sliced_from = len(alone) < len(groups)
+        is_wanted = any(part.targets == whole.targets for part in parts)
+        shares = []
+        try:
+            shares += [share_of(whole)] if is_wanted or is_sliced_from else []
+        except BackendError:
+            if is_wanted:
+                raise
+            alone = list(groups)
+        shares += map(share_of, alone)
+        sources = tuple(source for each in shares for source in each.sources)
+        return Shared(sources, tuple({text: 0 for each in shares for text in each.problems}))
+
+    def _has_same_calls(self, part: Variant, whole: Variant) -> bool:
+        """The quick half of `_why_not_sliced`. What it misses costs the last build only time."""
+        try:
+            rehearsed = [
+                self._rehearsed(v, self._files(v), Run("arguments")) for v in (whole, part)
+            ]
+        except StepError:
+            return False
+        return not difference(*rehearsed)
 
     def _why_not_sliced(self, part: Variant, whole: Variant) -> str | None:
         """None if `part` gets from the compile of `whole` just what its own would make."""

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from wheelmill._base.calls import Result
 from wheelmill._base.environment import redacted
-from wheelmill._base.errors import InputError, StepError
+from wheelmill._base.errors import InputError, OutOfTime, StepError
 from wheelmill._base.files import copy_file, sha256_file
 from wheelmill._build.cell import Cell
 from wheelmill._build.compile.backend import Engine
 from wheelmill._build.compile.cures import DRIVER_CURE, DRIVER_WARNING, CurableError, Cure
+from wheelmill._build.compile.portion import Portion, Shard
 from wheelmill._build.compile.runs import Repaired
+from wheelmill._build.compile.shares import forget_unfinished
 from wheelmill._build.engines.choose import choose_engine
 from wheelmill._build.engines.linux import LinuxEngine
 from wheelmill._build.finish import delivery
@@ -36,7 +38,7 @@ class BuiltWheel(NamedTuple):
     wheel: str  # the file's name
     title: str  # what to call it if there is no file
     gpus: str
-    status: str  # built, up to date, tried or failed
+    status: str  # built, up to date, tried, shared, unfinished or failed
     sliced: bool = False  # it was cut from a wider wheel's compile
     path: Path | None = None
     sha256: str | None = None
@@ -47,16 +49,19 @@ class BuiltWheel(NamedTuple):
     findings: tuple[Finding, ...] = ()  # the gate's warnings
     error: str | None = None
     tried: str | None = None  # the file that a trial compiled
-    problems: tuple[str, ...] = ()  # what a trial knows to fail later
+    # What a trial knows to fail later, what a shard leaves undone, or where the time ran out.
+    problems: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()  # the files that a shard compiled
 
 
 @dataclass(frozen=True)
 class Build(Result):
-    ok: bool  # no wheel failed
+    ok: bool  # no wheel failed, and none is unfinished
     wheels: tuple[BuiltWheel, ...]
     sdists: tuple[Path, ...]
     cures: tuple[Cure, ...] = ()  # what a build with no matrix was given unasked
     matrix: str | None = None  # the text of one that repeats such a build
+    out_of_time: bool = False  # only the time limit stopped it, and the same call goes on
 
 
 _Stages = Callable[[Variant, tuple[Pin, ...]], BuiltWheel]
@@ -80,6 +85,7 @@ class Pipeline:
     cures: tuple[Cure, ...] = ()  # those that the plan has been given
     # The end of a message about a failure that has cures.
     advise: Callable[[CurableError], str] = lambda _: ""
+    portion: Portion = field(default_factory=Portion)
     wanted: list[Cure] = field(default_factory=list)  # cures for what failed
     learnt: list[Cure] = field(default_factory=list)  # what a matrix would have to say besides
     _engines: dict[str, Engine] = field(default_factory=dict)
@@ -89,11 +95,7 @@ class Pipeline:
     def build(self, variants: Sequence[Variant]) -> list[BuiltWheel]:
         """The results, in the order of `variants`."""
         inputs = {variant.wheel: self._engine_for(variant).inputs() for variant in variants}
-        try:
-            self.dist.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            message = f"Cannot write to {self.dist}: {error.strerror}. Give another --output."
-            raise InputError("cannot-write", message) from None
+        self._make_dist()
         self._note_overruled_torch(variants)
         for variant in variants:
             self._check_replaceable(variant)
@@ -104,23 +106,50 @@ class Pipeline:
         results = {}
         for variant in sorted(variants, key=lambda v: (names.index(v.name), _build_order(v))):
             result = self._result(variant, self._build, inputs[variant.wheel])
-            if result.error:
+            if not result.path:
                 delivery.set_aside(self.dist / variant.wheel)
             if result.error and (earlier := delivery.earlier_copy(self.dist / variant.wheel)):
                 moved = f"The wheel of an earlier build was moved to {earlier}"
                 result = result._replace(error=f"{result.error}\n{moved}")
             results[variant.wheel] = result
+        if all(result.path for result in results.values()):
+            forget_unfinished(self.portion, variants)
         return [results[variant.wheel] for variant in variants]
 
     def trial(self, variants: Sequence[Variant]) -> list[BuiltWheel]:
         """One for each compile that the variants would take. It leaves dist/ alone."""
-        wholes = {(whole := compiled_for(each, self.plan)).cell: whole for each in variants}
-        fit = [each for each in wholes.values() if isinstance(self._engine_for(each), LinuxEngine)]
-        if not fit:
+        if not (fit := self._compiles_for_linux(variants)):
             message = "A trial is for wheels that are compiled for Linux. Drop --trial."
             raise InputError("conflict", message)
-        self._note_overruled_torch(fit)
         return [self._result(each, self._try, self._engine_for(each).inputs()) for each in fit]
+
+    def share(self, variants: Sequence[Variant], shard: Shard) -> list[BuiltWheel]:
+        """One for each compile that the variants would take. It leaves dist's wheels alone."""
+
+        def share(whole: Variant, pins: tuple[Pin, ...]) -> BuiltWheel:
+            parts = [variant for variant in variants if variant.cell == whole.cell]
+            done = self._cell(whole, pins).share(whole, parts, shard)
+            return _listed(whole, "shared")._replace(shared=done.sources, problems=done.problems)
+
+        # A release may lack no wheel, and then has nothing to share.
+        if not (fit := self._compiles_for_linux(variants)) and variants:
+            message = "Shards are for wheels that are compiled for Linux. Drop --shard."
+            raise InputError("conflict", message)
+        self._make_dist()
+        return [self._result(each, share, self._engine_for(each).inputs()) for each in fit]
+
+    def _compiles_for_linux(self, variants: Sequence[Variant]) -> list[Variant]:
+        wholes = {(whole := compiled_for(each, self.plan)).cell: whole for each in variants}
+        fit = [each for each in wholes.values() if isinstance(self._engine_for(each), LinuxEngine)]
+        self._note_overruled_torch(fit)
+        return fit
+
+    def _make_dist(self) -> None:
+        try:
+            self.dist.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            message = f"Cannot write to {self.dist}: {error.strerror}. Give another --output."
+            raise InputError("cannot-write", message) from None
 
     def deliver_sdist(self, variant: Variant) -> Path:
         destination, commit = self.dist / variant.sdist, variant.package.commit()
@@ -165,7 +194,10 @@ class Pipeline:
     def _result(self, variant: Variant, make: _Stages, pins: tuple[Pin, ...]) -> BuiltWheel:
         started = time.monotonic()
         try:
+            self.portion.check_time()
             built = make(variant, pins)
+        except OutOfTime as stop:
+            built = _listed(variant, "unfinished")._replace(problems=stop.args)
         except StepError as error:
             built = _listed(variant, "failed")._replace(error=self._described(error, variant))
         return built._replace(seconds=round(time.monotonic() - started, 2))
@@ -184,7 +216,7 @@ class Pipeline:
         return self._sdists.setdefault(maker.wheel, sdist)
 
     def _cell(self, variant: Variant, pins: tuple[Pin, ...]) -> Cell:
-        cell = Cell(self._sdist(variant), pins, self._engine_for)
+        cell = Cell(self._sdist(variant), pins, self._engine_for, self.portion)
         return self._cells.setdefault(variant.cell, cell)
 
     def _build(self, variant: Variant, pins: tuple[Pin, ...]) -> BuiltWheel:

@@ -55,7 +55,7 @@ def build_with_cures(project: OpenProject, attempt: Attempt, is_clean: bool) -> 
         rows = [(cure.cause, cure.settings, cure.choice) for cure in applied]
         write_text(folder / _CURES_FILE, json.dumps([package.mentions.python_digest, rows]))
 
-    if outcome.ok and applied:
+    if (outcome.ok or outcome.out_of_time) and applied:
         cache.entry("solved", name, keep, lambda _: False)
     every = distinct([*applied, *outcome.cures])
     return replace(outcome, cures=tuple(every), matrix=_as_text(project, every))

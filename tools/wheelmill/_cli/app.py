@@ -16,6 +16,7 @@ from wheelmill import InputError, StepError, WheelmillError
 from wheelmill._cli import building, reading, releasing, setting_up, verifying
 
 _INTERRUPTED = "Interrupted. Run the command again to continue."
+_OUT_OF_TIME = 3
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -139,6 +140,7 @@ def _run(args: argparse.Namespace) -> int:
             result = args.run(args)
         fields = result.to_json()
         exit_code = 0 if fields.get("ok", True) else StepError.exit_code
+        exit_code = _OUT_OF_TIME if fields.get("out_of_time") else exit_code
     except (WheelmillError, KeyboardInterrupt) as caught:
         error = caught if isinstance(caught, WheelmillError) else _InterruptedError(_INTERRUPTED)
         code = f" [{error.code}]" if isinstance(error, InputError) else ""

@@ -72,25 +72,39 @@ def build(parser: argparse.ArgumentParser) -> None:
     add("--engine", choices=("native", "cibuildwheel"), help=about)
     add("--clean", action="store_true", help="compile again, and use nothing compiled earlier")
     add("--trial", action="store_true", help="compile one CUDA file, check the rest, and stop")
+    about = "compile one share of the files, like 2/4, into dist/.shards for a later build"
+    add("--shard", metavar="I/N", help=about)
+    about = "stop after this long, like 5h, with exit 3; the same command goes on from there"
+    add("--time-limit", metavar="TIME", help=about)
     add("--output", metavar="DIR", help="where the wheels go (default: dist)")
     parser.set_defaults(run=_build)
 
 
 def _build(args: argparse.Namespace) -> wheelmill.Result:
     project, choice = open_chosen(args)
-    result = project.build(
-        **choice, **given(args, "nightly missing for_release engine clean trial output")
-    )
+    options = given(args, "nightly missing for_release engine clean trial shard time_limit output")
+    result = project.build(**choice, **options)
     for finding in (finding for wheel in result.wheels for finding in wheel.findings):
         print(f"{finding.severity}: {finding.wheel}: {finding}", file=sys.stderr)
     _print_errors(result.wheels)
     rows = list(map(_built_row, result.wheels))
     rows += [(p.name, "", format_size(p.stat().st_size), "", "", "built") for p in result.sdists]
+    for wheel in (wheel for wheel in result.wheels if wheel.status != "unfinished"):
+        for problem in wheel.problems:
+            print(f"warning: {wheel.wheel}: {problem}", file=sys.stderr)
     if args.trial:
         _print_trials(result.wheels)
+    elif args.shard:
+        _print_shares(result.wheels)
     elif rows:
         print_table(("File", "GPUs", "Size", "Time", "sccache", "Result"), rows)
-    if result.cures or (result.matrix and result.ok):
+    if unfinished := [wheel for wheel in result.wheels if wheel.status == "unfinished"]:
+        for wheel in unfinished:
+            for place in wheel.problems:
+                print(f"\n{wheel.wheel}: {place}", file=sys.stderr)
+        message = f"The time limit of {args.time_limit} was reached. Run the same command to go on."
+        print(message, file=sys.stderr)
+    elif result.cures or (result.matrix and result.ok and not args.shard):
         does = "repeats the build" if result.ok else "gets as far"
         print(f"\nThis matrix {does}:\n\n{result.matrix}")
     return result
@@ -99,13 +113,21 @@ def _build(args: argparse.Namespace) -> wheelmill.Result:
 def _print_trials(results: Sequence[wheelmill.BuiltWheel]) -> None:
     rows = []
     for each in results:
-        for problem in each.problems:
-            print(f"warning: {each.wheel}: {problem}", file=sys.stderr)
-        outcome = "failed" if each.error else "passed, with warnings" if each.problems else "passed"
+        outcome = "passed, with warnings" if each.problems else "passed"
+        outcome = outcome if each.status == "tried" else each.status
         rows.append(
             (each.wheel, each.gpus, each.tried or "", format_duration(each.seconds), outcome)
         )
     print_table(("Wheel", "GPUs", "Compiled", "Time", "Trial"), rows)
+
+
+def _print_shares(results: Sequence[wheelmill.BuiltWheel]) -> None:
+    rows = []
+    for each in results:
+        count = str(len(each.shared)) if each.status == "shared" else ""
+        rows.append((each.wheel, each.gpus, count, format_duration(each.seconds), each.status))
+    if rows:
+        print_table(("Wheel", "GPUs", "Files", "Time", "Result"), rows)
 
 
 def _print_errors(results: Sequence[wheelmill.BuiltWheel]) -> None:

@@ -1,9 +1,8 @@
 """Call a package's build backend, in an environment that holds nothing of the host's."""
 
 import os
-import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from pyproject_hooks import BuildBackendWarning
 
 from wheelmill._base.calls import Progress
 from wheelmill._base.environment import NETWORK, inherited_env
-from wheelmill._base.errors import InputError, StepError, ignoring
+from wheelmill._base.errors import InputError, OutOfTime, StepError, ignoring
 from wheelmill._base.files import EPOCH, empty_folder
 from wheelmill._base.process import run
 from wheelmill._build.compile.cures import (
@@ -26,9 +25,11 @@ from wheelmill._build.compile.cures import (
 )
 from wheelmill._build.compile.idle import IdleWatch, repeating
 from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.portion import Portion
+from wheelmill._build.compile.progress import Tally
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.compile.without_cuda import path_without_cuda
-from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth, Trial
+from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth, Share, Trial
 from wheelmill._plan.variant import CompiledSetup, Setup
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.pyproject import fill_placeholders
@@ -49,7 +50,6 @@ _JOINED = dict.fromkeys(("LDFLAGS", "CMAKE_ARGS"), " ") | dict.fromkeys(
     ),
     os.pathsep,
 )
-_NINJA_PROGRESS = re.compile(r"\[\d+/\d+\]")
 _Kind = Literal["sdist", "wheel"]
 Answers = dict[_Kind, list[str]]  # the further requirements that a backend has asked for
 
@@ -62,6 +62,12 @@ class Run:
     first_gpu: Arch | None = None  # torch's device 0, where that is not the oldest
     may_ask: bool = True  # False: the run ends if the script asks about a GPU
     trial: Trial | None = None
+    share: Share | None = None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether any of the project's files is really compiled."""
+        return not self.rehearsal or bool(self.trial or self.share)
 
 
 @dataclass
@@ -79,6 +85,8 @@ class Backend:
     subfolder: Path = Path()
     is_clean: bool = False  # nothing that was compiled earlier may be reused
     run: Run = field(default_factory=Run)
+    portion: Portion = field(default_factory=Portion)
+    tally: Tally = field(default_factory=Tally)
 
     @property
     def project(self) -> Path:
@@ -156,8 +164,32 @@ class Backend:
 
     def show_progress(self, line: str) -> None:
         self.toolbox.reporter.output(line)
-        if match := _NINJA_PROGRESS.match(line):
-            self.progress(match[0])
+        self.tally.see(line)
+
+    def run_tool(
+        self,
+        command: Sequence[str | Path],
+        what: str,
+        env: Mapping[str, str],
+        folder: Path,
+        on_line: Callable[[str], None],
+    ) -> None:
+        """One that may compile: it is watched, and it ends at the time limit."""
+        deadline = self.portion.deadline
+        with self._watched(what):
+            run(
+                command,
+                what=what,
+                log=self.log,
+                env=env,
+                cwd=folder,
+                on_line=on_line,
+                deadline=deadline,
+            )
+
+    def how_far(self) -> str:
+        is_idle = self.run.rehearsal and self.tally.expected is None
+        return "" if is_idle else self.tally.text(self.journal, self.project)
 
     def read_log(self) -> str:
         return self.log.read_text(encoding="utf-8") if self.log.exists() else ""
@@ -175,6 +207,8 @@ class Backend:
         def look() -> None:
             self.journal.read(self.work)
             self._warn_early()
+            if text := self.how_far():
+                self.progress(text)
             idle.look()
 
         try:
@@ -196,15 +230,14 @@ class Backend:
         def runner(cmd: Sequence[str], cwd: object = None, extra_environ: Any = None) -> None:
             what, env = f"Building the {kind} of {package.title}", self.env(venv)
             env.update(extra_environ or {})
-            with self._watched(what):
-                run(cmd, what=what, log=self.log, env=env, cwd=source, on_line=self.show_progress)
+            self.run_tool(cmd, what, env, source, self.show_progress)
 
         try:
             # The backend's warnings are relayed as ours, and would break up the progress lines.
             with ignoring(BuildBackendWarning, module=""), ignoring(module=r"build\."):
                 yield ProjectBuilder(source, str(venv.python), runner)
         except BuildBackendException as error:
-            if isinstance(error.exception, StepError):
+            if isinstance(error.exception, StepError | OutOfTime):
                 raise error.exception from None
             raise StepError(f"{package.folder}: {error}\nFull log: {self.log}") from None
         except BuildException as error:

@@ -298,6 +298,7 @@ def config_for(
         "may_ask": run.may_ask,
         "rehearsal": run.rehearsal,
         "trial": run.trial,
+        "share": run.share,
         "jobs": job_count(backend),
         "cpu_baseline": declared.cpu_baseline,
     }

@@ -44,6 +44,6 @@ def job_count(backend: Backend) -> int:
 
 
 def jobs_env(backend: Backend) -> dict[str, str]:
-    count = job_count(backend)
+    count = backend.tally.jobs = job_count(backend)
     backend.progress(f"{count} at a time")
     return {"CMAKE_BUILD_PARALLEL_LEVEL": str(count), "MAX_JOBS": str(count)}

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from elftools.elf.elffile import ELFFile
@@ -27,6 +28,7 @@ from wheelmill._payloads.compiler_shim.shared import (
     OUTSIDE,
     PLANNED,
     READ,
+    TIMED,
     WIDENED,
 )
 from wheelmill._profile.symbols import demangle, short_name
@@ -37,6 +39,16 @@ from wheelmill._wheel.facts import Facts, Library
 from wheelmill._wheel.record import GpuException
 
 _KEPT_REASON = "the project compiles this file for such GPUs alone"
+
+
+class Finished(NamedTuple):
+    """One compile of a source."""
+
+    source: str
+    output: str
+    seconds: float | None  # of one core. None: its object came from the cache
+    gpus: int
+    is_kept: bool  # the cache has its object
 
 
 @dataclass
@@ -90,6 +102,19 @@ class Journal:
             GpuException(parse_targets(codes), _KEPT_REASON, source=glob.escape(unquote(source)))
             for source, codes in kept
         )
+
+    @property
+    def finished(self) -> list[Finished]:
+        return [Finished(*json.loads(text)) for text in sorted(self.lines[TIMED])]
+
+    @property
+    def times(self) -> dict[str, float]:
+        """Of the sources that were really compiled, as a project's compile times give them."""
+        return {
+            each.source: round(each.seconds / max(1, each.gpus), 2)
+            for each in self.finished
+            if each.seconds is not None
+        }
 
     @property
     def fingerprints(self) -> set[str]:

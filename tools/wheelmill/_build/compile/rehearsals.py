@@ -1,6 +1,7 @@
 """Learn from rehearsals whether what a build makes depends on the GPUs that it is told of."""
 
 import json
+import zipfile
 from collections.abc import Callable, Set
 from pathlib import Path
 
@@ -8,11 +9,12 @@ from wheelmill._base.errors import StepError, listing
 from wheelmill._base.files import digest
 from wheelmill._build.compile.backend import Run
 from wheelmill._build.compile.journal import Journal
-from wheelmill._payloads.compiler_shim.rehearsal import NAMED_AFTER_GPUS
+from wheelmill._payloads.compiler_shim.rehearsal import NAMED_AFTER_GPUS, PLACEHOLDER, marks_in
 from wheelmill._payloads.compiler_shim.shared import (
     CALLED,
     FAILED,
     GENERATED,
+    MADE,
     NAMES_GPUS,
     REHEARSED,
     Depth,
@@ -36,6 +38,26 @@ def note_members(wheel: Path, journal: Journal) -> None:
     metadata = digest(read_info_file(wheel, "METADATA"))
     for name, sha256 in {**member_hashes(wheel), "METADATA": metadata}.items():
         journal.add(MEMBER, f"{name}\t{sha256}")
+
+
+def remove_stray_placeholders(journal: Journal, project: Path, work: Path) -> None:
+    """A script may build outside its work folder, where the next build would find them."""
+    for text in journal.lines[MADE]:
+        path = (project / json.loads(text)["output"]).resolve()
+        if not path.is_relative_to(work.resolve()) and path.is_file() and marks_in(str(path)):
+            path.unlink()
+
+
+def check_no_placeholder(wheel: Path) -> None:
+    """The script itself may have put one by, as in an archive."""
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            if PLACEHOLDER.search(archive.read(name)):
+                raise StepError(
+                    f"{name} holds a placeholder, which a trial, a rehearsal or a shard made for "
+                    "an object. The build keeps files outside its own folder. Delete those, and "
+                    "have it build inside the project."
+                )
 
 
 def difference(whole: Journal, part: Journal) -> str | None:

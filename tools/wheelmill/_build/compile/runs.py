@@ -10,12 +10,19 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from wheelmill._base.calls import Reporter
-from wheelmill._base.errors import Postponed, StepError
+from wheelmill._base.errors import OutOfTime, Postponed, StepError
 from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
 from wheelmill._build.compile.backend import Answers, Backend, Compiled, Engine, Run, work_folder
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal, failed_calls
-from wheelmill._build.compile.rehearsals import MEMBER, note_members
+from wheelmill._build.compile.portion import Portion
+from wheelmill._build.compile.progress import Tally
+from wheelmill._build.compile.rehearsals import (
+    MEMBER,
+    check_no_placeholder,
+    note_members,
+    remove_stray_placeholders,
+)
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines.linux import HostRunner
 from wheelmill._build.finish.repair import check_made_here, repair, why_no_torch_pin
@@ -66,8 +73,11 @@ class AsksForGpu(Postponed):
 class Runs:
     """Those of one cell. What one finds out about the backend holds for the rest."""
 
-    def __init__(self, pins: tuple[Pin, ...], toolbox: Toolbox, is_clean: bool) -> None:
+    def __init__(
+        self, pins: tuple[Pin, ...], toolbox: Toolbox, is_clean: bool, portion: Portion
+    ) -> None:
         self._pins, self._toolbox, self._is_clean = pins, toolbox, is_clean
+        self._portion = portion
         self._answers: Answers = {}
         self._unprepared: StepError | None = None
 
@@ -89,6 +99,8 @@ class Runs:
         title = f"Compile {variant.wheel}"
         with self.running(variant, engine, files, title, run, folder) as (backend, compiled):
             backend.progress("repairing")
+            if isinstance(variant, CompiledVariant):
+                check_no_placeholder(compiled.wheel)
             if edits.can_serve(folder):
                 _keep_unrepaired(compiled, backend, folder / _UNREPAIRED)
             shutil.move(_repaired(compiled, variant, backend), folder)
@@ -219,19 +231,35 @@ class Runs:
         purpose: str = "",
     ) -> Iterator[Backend]:
         toolbox = self._toolbox
+        self._portion.check_time()
         self._prepare(engine)
         with work_folder(toolbox, variant.name) as work, toolbox.reporter.step(title) as progress:
             purpose = "-trial" if run.trial else "-rehearsal" if run.rehearsal else purpose
+            purpose = "-shard" if run.share else purpose
             log = toolbox.cache.new_log(variant.wheel.removesuffix(".whl") + purpose)
             journal = Journal(variant.name, toolbox.reporter)
             backend = Backend(toolbox, variant, work, log, progress, journal, self._answers)
             backend.is_clean, backend.run = self._is_clean, run
+            backend.portion, backend.tally = self._portion, self._tally(variant, run)
             lay_out(files, backend)
             try:
                 yield backend
             except KeyboardInterrupt:
                 toolbox.reporter.note(f"The log so far: {log}")
                 raise
+            except OutOfTime:
+                raise OutOfTime(_where_it_stopped(backend)) from None
+            finally:
+                if run.rehearsal:
+                    remove_stray_placeholders(journal, backend.project, work)
+
+    def _tally(self, variant: Variant, run: Run) -> Tally:
+        tally = Tally(times=self._portion.times.get(variant.name, {}))
+        tally.gpus = len({target.arch for target in variant.targets})
+        if (share := run.share) and share["number"] and share["owners"]:
+            own = (identity for identity, n in share["owners"].items() if n == share["number"])
+            tally.expected = [each.partition("\t")[0] for each in (*own, *share["needed"])]
+        return tally
 
     def _prepare(self, engine: Engine) -> None:
         if self._unprepared:
@@ -241,6 +269,13 @@ class Runs:
         except StepError as error:
             self._unprepared = error
             raise
+
+
+def _where_it_stopped(backend: Backend) -> str:
+    said = f"{backend.how_far() or 'No file was done'}."
+    if not any(each.is_kept and each.seconds is not None for each in backend.journal.finished):
+        said += " This run kept no new file, so the next may need a longer limit."
+    return said
 
 
 def _watched(engine: Engine, backend: Backend, files: Snapshot, entry: Path | None) -> Compiled:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,11 @@ from wheelmill._base.process import run, spawn
 
 _STARTUP_SECONDS = 30
 _LOCAL_SETTINGS = ("SCCACHE_DIR", "SCCACHE_CACHE_SIZE")
+# Each of these names a store that several machines can reach.
+_SHARED_SETTING = re.compile(
+    r"SCCACHE_(BUCKET|REDIS\w*|MEMCACHED\w*|GHA_\w+|(GCS|OSS|COS)_BUCKET|AZURE_\w+|WEBDAV_ENDPOINT)"
+)
+_USUAL_SIZE = "10G"
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,23 @@ class CacheCounts:
         return cls(*(sum(stats[key]["counts"].values()) for key in ("cache_hits", "cache_misses")))
 
 
+def is_shared(store: Mapping[str, str]) -> bool:
+    return any(_SHARED_SETTING.fullmatch(name) and text for name, text in store.items())
+
+
+def local_part(store: Mapping[str, str]) -> dict[str, str]:
+    return {name: store[name] for name in _LOCAL_SETTINGS if name in store}
+
+
+def with_room_for(store: Mapping[str, str], size: int) -> dict[str, str]:
+    """A full store drops its oldest entries, which would be those that were just put in."""
+    limit = re.fullmatch(r"(\d+)([KMGT]?)", store.get("SCCACHE_CACHE_SIZE", _USUAL_SIZE).upper())
+    if not limit:
+        return dict(store)
+    size += int(limit[1]) << 10 * " KMGT".index(limit[2] or " ")
+    return {**store, "SCCACHE_CACHE_SIZE": f"{size // 1024 + 1}K"}
+
+
 @contextlib.contextmanager
 def serve(
     program: Path, env: Mapping[str, str], store: Mapping[str, str], reporter: Reporter
@@ -36,8 +59,7 @@ def serve(
         try:
             client_env = stack.enter_context(_started(program, {**env, **store}))
         except StepError as error:
-            local = {name: store[name] for name in _LOCAL_SETTINGS if name in store}
-            if local == store:
+            if (local := local_part(store)) == store:
                 raise
             reporter.note(f"The shared compile cache is off, and the local one is used. {error}")
             client_env = stack.enter_context(_started(program, {**env, **local}))

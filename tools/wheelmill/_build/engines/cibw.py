@@ -9,7 +9,6 @@ import tomlkit
 
 from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import inherited_env
-from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend
 
 # The rest of cibuildwheel's variables would change what the plan decides.
@@ -60,6 +59,6 @@ def build_wheel(
         options = {**options, "config-settings": settings}
     project = backend.project.relative_to(work)
     command += ["--config-file", write_config(work, options), "--output-dir", "out", project]
-    run(command, what="cibuildwheel", log=backend.log, env=env, cwd=work, on_line=on_line)
+    backend.run_tool(command, "cibuildwheel", env, work, on_line)
     (wheel,) = (work / "out").glob("*.whl")
     return wheel

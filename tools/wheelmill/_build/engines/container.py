@@ -24,6 +24,7 @@ from wheelmill._base.files import digest
 from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._build.compile.sccache import CacheCounts
+from wheelmill._build.compile.shares import exchanged
 from wheelmill._build.engines import cibw
 from wheelmill._payloads import container_hook
 from wheelmill._plan.variant import CompiledVariant
@@ -52,11 +53,17 @@ class ContainerRunner:
         cibw.note_ignored_variables(reporter)
 
     def run(self, variant: CompiledVariant, backend: Backend, cacher: Path | None) -> Compiled:
+        # Apart from the host's folder, as Docker writes into it as root.
+        store = backend.toolbox.sccache_store(f"{variant.name}.container") if cacher else {}
+        with exchanged(store, variant, backend) as store:
+            return self._run(variant, backend, cacher, store)
+
+    def _run(
+        self, variant: CompiledVariant, backend: Backend, cacher: Path | None, store: dict[str, str]
+    ) -> Compiled:
         reporter, containers = backend.toolbox.reporter, self._containers
         # The image is always of this machine's CPU type: for another, the toolchain cross-builds.
         machine = str(linux_host().machine)
-        # Apart from the host's folder, as Docker writes into it as root.
-        store = backend.toolbox.sccache_store(f"{variant.name}.container") if cacher else {}
         arguments, private = _create_arguments(backend, cacher, store.pop("SCCACHE_DIR", ""))
         shutil.copy(container_hook.__file__, backend.work)
         options, counts = dict(_OPTIONS), None

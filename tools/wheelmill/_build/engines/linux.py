@@ -14,6 +14,7 @@ from wheelmill._build.compile import sccache
 from wheelmill._build.compile.backend import Backend, Compiled, build_venv, torch_folder
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.jobs import jobs_env
+from wheelmill._build.compile.shares import exchanged
 from wheelmill._plan.variant import CompiledVariant
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
@@ -57,7 +58,10 @@ def compile_cache(
         yield {}
         return
     store, reporter = backend.toolbox.sccache_store(variant.name), backend.toolbox.reporter
-    with sccache.serve(cacher, backend.base_env(), store, reporter) as client_env:
+    with (
+        exchanged(store, variant, backend) as store,
+        sccache.serve(cacher, backend.base_env(), store, reporter) as client_env,
+    ):
         backend.extra_env |= client_env
         yield client_env
 
@@ -88,7 +92,7 @@ class LinuxEngine:
     def configure(self, backend: Backend) -> Path | None:
         """Lead the backend to the toolchain. Returns sccache, unless that is off."""
         variant, toolchain = self.variant, self._toolchain()
-        is_idle = self._why_no_sccache() or (backend.run.rehearsal and not backend.run.trial)
+        is_idle = self._why_no_sccache() or not backend.run.compiles
         cacher = None if is_idle else toolchain.prefix / "bin/sccache"
         backend.extra_env |= compiler_env(toolchain, variant, backend, cacher)
         backend.extra_env |= jobs_env(backend) | self._torch_env(toolchain)

@@ -18,21 +18,33 @@ def is_worth_searching(call: Call, config: Config) -> bool:
 
     A search of torch's headers takes seconds, and most of a project's files have the same ones.
     """
-    found, waiting, doubts = reads.text_of(f"{config['work']}/{_FOUND}"), call.sources[:1], []
+    found = reads.text_of(f"{config['work']}/{_FOUND}")
+    doubts = [
+        os.fsencode(f"{call.tool} {os.path.realpath(path)} {header}")
+        for path, unplaced in own_files(call, config).items()
+        for header in unplaced
+        if f"/{header}\n" not in found
+    ]
+    # Each is claimed, so that no other file is searched for it.
+    claims = [is_first_to(f"tmp/{hashlib.sha256(each).hexdigest()}", config) for each in doubts]
+    return is_first_to(f"searched-with-{call.tool}", config) or any(claims)
+
+
+def own_files(call: Call, config: Config) -> dict[str, list[str]]:
+    """The source and the project's headers that it may reach, with what each includes in vain."""
     folders = [folder for name in ("I", "isystem", "iquote") for folder in call.values(name)]
-    seen = set(waiting)
+    waiting = call.sources[:1]
+    files: dict[str, list[str]] = {path: [] for path in waiting}
     for path in waiting:
         for header in set(_INCLUDE.findall(reads.text_of(path))):
             places = (os.path.join(each, header) for each in (os.path.dirname(path), *folders))
             place = next(map(os.path.realpath, filter(os.path.isfile, places)), None)
-            if not place and f"/{header}\n" not in found:
-                doubts.append(os.fsencode(f"{call.tool} {os.path.realpath(path)} {header}"))
-            elif place and place not in seen and _is_projects(place, config):
-                seen.add(place)
+            if not place:
+                files[path].append(header)
+            elif place not in files and _is_projects(place, config):
+                files[place] = []
                 waiting.append(place)
-    # Each is claimed, so that no other file is searched for it.
-    claims = [is_first_to(f"tmp/{hashlib.sha256(each).hexdigest()}", config) for each in doubts]
-    return is_first_to(f"searched-with-{call.tool}", config) or any(claims)
+    return files
 
 
 def _is_projects(path: str, config: Config) -> bool:

@@ -14,6 +14,7 @@ from . import headers, host, reads, running
 from .arguments import INPUT, Call, Option
 from .gpu_flags import GPU_OPTIONS, asked_codes
 from .shared import (
+    JOINED,
     JOURNAL_FILE,
     RAN,
     REHEARSED,
@@ -29,6 +30,8 @@ NAMED_AFTER_GPUS = re.compile(rb"((?:THRUST|CUB|_V)_\d{6}(?:_SM)?)(?:_\d+)+")
 HAS_MAIN = re.compile(r"\bint\s+main\s*\(")
 _LARGEST_PROBE = 2000
 _MARK, _TRIAL = "wheelmill rehearsed ", "on-trial"
+# As it stands in a placeholder, and so in all that is made from one.
+PLACEHOLDER = re.compile(rf'\["{RAN}", "{_MARK}(\w*)"'.encode())
 # Every link keeps a constructor. Whatever runs or loads it learns nothing true, so that is noted.
 _OBJECT = """
 #include <stdio.h>
@@ -59,9 +62,9 @@ def is_rehearsed(call: Call, config: Config) -> bool:
     if call.phase in ("text", "header"):
         return False
     if call.sources:
-        is_probe = _may_be_probe if config["rehearsal"] == "headers" else is_scratch
+        is_probe = _may_be_probe if config["rehearsal"] in ("name", "headers") else is_scratch
         return not all(is_probe(source, config) for source in call.sources)
-    return call.phase != "object" and any(map(_holds_mark, _named_files(call, config)))
+    return call.phase != "object" and any(map(marks_in, _named_files(call, config)))
 
 
 def _may_be_probe(source: str, config: Config) -> bool:
@@ -96,7 +99,8 @@ def rehearse(call: Call, identity: str, config: Config) -> running.Done:
             return done
         # A fatbin can be sliced where it lies, and so is judged GPU by GPU. Other code cannot be.
         is_whole = call.phase in ("code", "fatbin")
-        contents[source] = _hash(identity, (texts, codes) if is_whole else texts.get("host"))
+        made_of = (texts, codes) if is_whole else texts.get("host")
+        contents[source] = _hash(identity, made_of) if texts else mark_of(identity)
         for gpu, text in texts.items():
             report(config, REHEARSED, f"{identity} {gpu} {text}")
     named = _hash(identity, *map(_timeless_hash, _named_files(call, config)))
@@ -105,6 +109,9 @@ def rehearse(call: Call, identity: str, config: Config) -> running.Done:
         report(config, REHEARSED, f"{identity} {code}")
     if call.tool == "nvcc" and (rules := call.last("MF")):
         open(rules, "w").close()
+    if call.phase == "link" and config["share"]:
+        marks = [*contents.values(), *(m for f in _named_files(call, config) for m in marks_in(f))]
+        report(config, JOINED, " ".join(["library" if call.has("shared") else "program", *marks]))
     if call.phase in ("link", "partial-link"):
         return _link(call, contents, config)
     if call.phase == "device-link":
@@ -119,10 +126,10 @@ def _texts(call: Call, config: Config) -> tuple[running.Done, dict[str, str]]:
     done, texts = running.Done([], 0), {}
     if config["rehearsal"] == "arguments":
         return done, {"host": reads.sha256_of(call.sources[0])}
-    if config["rehearsal"] == "headers":
+    if config["rehearsal"] in ("name", "headers"):
         if rules := call.last("MF"):
             open(rules, "w").close()
-        if not headers.is_worth_searching(call, config):
+        if config["rehearsal"] == "name" or not headers.is_worth_searching(call, config):
             return done, {}
         call = call.without("MD", "MMD", "MF", "MT", "MQ", "MP")
     with running.watched(call, config, is_cached=False) as (env, folder):
@@ -197,9 +204,15 @@ def _timeless_hash(path: str) -> str:
         return hashlib.sha256(re.sub(rb"\d{10}  (?=[\d ]{30}`\n)", b"", file.read())).hexdigest()
 
 
-def _holds_mark(path: str) -> bool:
+def mark_of(identity: str) -> str:
+    """That of a compile's placeholder, in a rehearsal that goes by names."""
+    return _hash(identity)
+
+
+def marks_in(path: str) -> list[str]:
+    """Those of the placeholders that a file is made of."""
     with open(path, "rb") as file:
-        return _MARK.encode() in file.read()
+        return [mark.decode() for mark in PLACEHOLDER.findall(file.read())]
 
 
 def _write_object(path: str, content: str, config: Config) -> None:

@@ -1,5 +1,6 @@
 """Run one call of a compiler in its turn, through sccache if sound, and note what it read."""
 
+import glob
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from . import cpu, host, reads
 from .arguments import INPUT, Call, Option, files_named_in
-from .shared import Config, is_scratch, report
+from .shared import TIMED, Config, is_scratch, project_path, report
 
 Done = subprocess.CompletedProcess[bytes]
 # sccache runs nvcc's steps itself, and keeps only the object.
@@ -27,14 +28,14 @@ def run(call: Call, config: Config) -> Done:
     if "MAKELEVEL" in os.environ:
         report(config, UNDER_MAKE, "")
     if not _needs_a_slot(call, config):
-        return _run(call, config)
+        return _run(call, config, 1)
     wanted = _compilers_in(call, config)
     with _slots(wanted, config) as count:
         if call.tool == "nvcc" and call.has("t"):
             # Always in the one spelling that sccache leaves out of its key.
             threads = Option("t", str(count), ("--threads", str(count)))
             call = call.having([*call.without("t").options, threads])
-        return _run(call, config)
+        return _run(call, config, count)
 
 
 def _needs_a_slot(call: Call, config: Config) -> bool:
@@ -91,24 +92,45 @@ def _slots(wanted: int, config: Config) -> Iterator[int]:
         yield count
 
 
-def _run(call: Call, config: Config) -> Done:
-    is_compile = call.phase == "object" and len(call.sources) == 1
+def _run(call: Call, config: Config, jobs: int) -> Done:
     command = [f"{host.folder_of(config)}/{call.tool}", *call.words(config)]
-    if is_compile and config["sccache"] and not _has_more_outputs(call):
-        with watched(call, config, is_cached=True) as (env, _):
-            cached, env = [config["sccache"], *command], _for_sccache(env, call, config)
-            done = subprocess.run(cached, env=env, capture_output=True, close_fds=False)
-        # A failure may be sccache's own, so the compiler is asked directly.
-        if not done.returncode:
-            return done
-    with watched(call, config, is_cached=False) as (env, _):
-        is_held = bool(call.sources) and call.phase != "text"
-        return subprocess.run(command, env=env, capture_output=is_held, close_fds=False)
+    is_compile = bool(call.sources) and call.phase != "text"
+
+    def attempt(is_cached: bool) -> Done:
+        started = time.monotonic()
+        with watched(call, config, is_cached) as (env, folder):
+            words = [config["sccache"], *command] if is_cached else command
+            env = _for_sccache(env, call, config) if is_cached else env
+            done = subprocess.run(words, env=env, capture_output=is_compile, close_fds=False)
+            # The assembler leaves its rules there, and does not run for an object from the cache.
+            is_hit = is_cached and not glob.glob(f"{folder}/*.as.*")
+        if is_compile and not done.returncode:
+            seconds = None if is_hit else (time.monotonic() - started) * jobs
+            _report_time(call, seconds, is_cached, config)
+        return done
+
+    # A failure may be sccache's own, so the compiler is then asked directly.
+    if config["sccache"] and can_be_cached(call) and not (done := attempt(True)).returncode:
+        return done
+    return attempt(False)
 
 
-def _has_more_outputs(call: Call) -> bool:
+def can_be_cached(call: Call) -> bool:
     has_lto = call.has("dlto", "lto") or "lto_" in str(call.values("gencode") + call.values("arch"))
-    return call.tool == "nvcc" and (has_lto or call.has(*_SIDE_OUTPUTS))
+    has_more_outputs = call.tool == "nvcc" and (has_lto or call.has(*_SIDE_OUTPUTS))
+    return call.phase == "object" and len(call.sources) == 1 and not has_more_outputs
+
+
+def gpu_count(call: Call) -> int:
+    """How often nvcc compiles its device code. 0 for a source that has none."""
+    arches = {text.split(",")[0] for text in call.values("gencode")}
+    return max(1, len(arches)) if call.has_cuda else 0
+
+
+def _report_time(call: Call, seconds: float | None, is_kept: bool, config: Config) -> None:
+    if not all(is_scratch(source, config) for source in call.sources):
+        names = (project_path(call.sources[0], config), project_path(call.output, config))
+        report(config, TIMED, json.dumps([*names, seconds, gpu_count(call), is_kept]))
 
 
 @contextmanager

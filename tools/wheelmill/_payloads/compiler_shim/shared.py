@@ -14,11 +14,13 @@ ASKED, CALLED, REHEARSED, NAMES_GPUS = "asked", "called", "rehearsed", "names-gp
 NOT_UNDERSTOOD, GENERATED, RAN, LEFT_OUT = "not-understood", "generated", "ran", "left-out"
 LINKS, MISSING, PROBED = "links", "missing", "probed"
 TRIED, TRIAL_FAILED = "tried", "trial-failed"
+LISTED, JOINED, TIMED, SHARE_FAILED = "listed", "joined", "timed", "share-failed"
 CPU_ONLY = "error: wheelmill stopped this build, which has no CUDA source."
 ASKS_FOR_A_GPU = "wheelmill stopped this build, to learn whether that GPU decides what it makes."
 
-# How far a rehearsal follows each compile: to its arguments, its headers or its preprocessed text.
-Depth = Literal["arguments", "headers", "text"]
+# How far a rehearsal follows each compile: to its name, its arguments, its headers or its
+# preprocessed text.
+Depth = Literal["name", "arguments", "headers", "text"]
 # What a rehearsal really compiles: its first CUDA file, or also all that comes before that.
 Trial = Literal["first", "up-to-first"]
 
@@ -27,6 +29,15 @@ class DeclaredException(TypedDict):
     source: str | None  # a glob
     codes: list[str]
     gpus: list[str]  # all that those codes run on
+
+
+class Share(TypedDict):
+    """The compiles that a shard really runs. Each is known by its identity."""
+
+    number: int  # from 1. While they are only being listed, 0
+    count: int
+    owners: dict[str, int]  # the shard of each that was listed
+    needed: list[str]  # those of the programs that the build runs, which every shard has
 
 
 class Config(TypedDict):
@@ -55,6 +66,7 @@ class Config(TypedDict):
     may_ask: bool  # whether the build goes on once its script asks torch about a GPU
     rehearsal: Depth | None
     trial: Trial | None
+    share: Share | None
     jobs: int
     cpu_baseline: str | None
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from . import cpu, host, reads, rehearsal, running, shared
+from . import cpu, headers, host, reads, rehearsal, running, shared
 from .arguments import INPUT, Call, NotUnderstoodError, Option, option, read_call
 from .fingerprint import code_fingerprint
 from .gpu_flags import Events, with_our_gpus
@@ -168,7 +168,7 @@ def _carry_out(asked: Call, call: Call, config: Config) -> running.Done:
     is_real_work, identity = is_rehearsed and asked.sources, rehearsal.identity_of(asked, config)
     if is_real_work:
         report(config, shared.CALLED, identity)
-    if is_real_work and config["rehearsal"] != "headers":
+    if is_real_work and config["rehearsal"] not in ("name", "headers"):
         cpu.report_features(asked, config)
     if asked.phase == "link" and asked.has("shared") and not is_scratch(asked.output, config):
         shared.report_links(" ".join(asked.words(config)), config)
@@ -184,7 +184,17 @@ def _carry_out(asked: Call, call: Call, config: Config) -> running.Done:
 
     if not (config["rehearsal"] and is_rehearsed):
         return run(call)
-    if is_real_work and rehearsal.is_on_trial(asked, config):
+    if is_real_work and (share := config["share"]):
+        if identity in share["needed"]:
+            return run(call)
+        if not share["number"]:
+            _list(call, identity, config)
+        # sccache keeps the object. The build gets a placeholder, and so goes as it was listed.
+        is_own = _is_in(share, identity) and running.can_be_cached(call)
+        if is_own and (done := run(call)).returncode:
+            report(config, shared.SHARE_FAILED, identity)
+            return done
+    elif is_real_work and rehearsal.is_on_trial(asked, config):
         if (done := run(call)).returncode:
             report(config, shared.TRIAL_FAILED, os.fsdecode(done.stderr or b""))
             return done
@@ -195,6 +205,22 @@ def _carry_out(asked: Call, call: Call, config: Config) -> running.Done:
     if done.returncode and is_real_work and (newer := with_newer_standard(call, config)):
         return rehearsal.rehearse(newer, identity, config)
     return done
+
+
+def _list(call: Call, identity: str, config: Config) -> None:
+    sizes = {
+        project_path(path, config): os.path.getsize(path)
+        for path in headers.own_files(call, config)
+        if os.path.isfile(path)
+    }
+    facts = [identity, running.gpu_count(call), running.can_be_cached(call), sorted(sizes.items())]
+    report(config, shared.LISTED, json.dumps(facts))
+
+
+def _is_in(share: shared.Share, identity: str) -> bool:
+    """All shards agree on one that was not listed, too."""
+    by_chance = int(rehearsal.mark_of(identity.partition("\t")[0]), 16) % share["count"] + 1
+    return share["owners"].get(identity, by_chance) == share["number"]
 
 
 def _report_outcome(call: Call, is_made: bool, config: Config) -> None:
