@@ -22,6 +22,21 @@ def test_a_source_without_python_is_compiled_once_beside_each_pythons_torch(benc
     assert compiled[0].made == compiled[1].made
 
 
+def test_a_compile_is_kept_however_its_options_are_spelled(bench):
+    flags = "-diag-suppress 20012,186 -Xfatbin -compress-all -opt-info=inline --pre-include v.h"
+    flags += " --generate-dependencies-with-compile --dependency-output rules --define-macro N=2"
+    files = {"a.cu": KERNEL, "v.h": "#define VALUE N\n"}
+    first, again = (bench.run(f"nvcc {flags} -c a.cu", files) for _ in range(2))
+    assert [(f.is_kept, f.seconds) for f in again.journal.finished] == [(True, None)]
+    assert "v.h" in (bench.work / "src/rules").read_text()
+    assert first.made == again.made
+
+
+def test_a_compile_that_sccache_refuses_is_not_taken_for_kept(bench):
+    (finished,) = bench.run("g++ -fno-profile-use -c a.cpp", {"a.cpp": "int a;"}).journal.finished
+    assert finished.seconds and not finished.is_kept
+
+
 def test_a_source_with_python_is_compiled_for_each(bench):
     files = {"a.cpp": "#include <Python.h>\nlong value() { return sizeof(PyTypeObject); }\n"}
     old, new = (bench.run("g++ -c a.cpp", files, python=python) for python in (OLD, NEW))

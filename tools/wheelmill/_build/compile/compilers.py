@@ -19,7 +19,7 @@ from wheelmill._build.compile.cuda_home import (
 )
 from wheelmill._build.compile.jobs import job_count
 from wheelmill._build.compile.without_cuda import cmake_without_cuda
-from wheelmill._payloads.compiler_shim import host, nvidia_smi, shared, shim
+from wheelmill._payloads.compiler_shim import host, nvidia_smi, running, shared, shim
 from wheelmill._payloads.compiler_shim.host import torch_link
 from wheelmill._plan.variant import CompiledSetup
 from wheelmill._profile.gpu_support import as_glob
@@ -225,7 +225,8 @@ def install_shim(tools: Path, config: shared.Config, backend: Backend) -> Path:
     for name, script in scripts.items():
         # sccache knows a compiler by its bytes. These name all behind it, and no Python.
         identity = f"{Path(config['tools'][name]).resolve()} {version} {sorted(off)}"
-        _write_program(folder / name, f"#!/bin/sh\n# {identity}\n{script}\n")
+        noting = f'echo $PPID >> "${{{running.CALLERS}:-/dev/null}}"'
+        _write_program(folder / name, f"#!/bin/sh\n# {identity}\n{noting}\n{script}\n")
     assembler = f'exec {tools}/as --MD "${host.ASSEMBLER_RULES}.$$" "$@"'
     _write_program(folder / "as", f"#!/bin/sh\n{assembler}\n")
     return hooks

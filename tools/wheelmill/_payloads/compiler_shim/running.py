@@ -15,7 +15,10 @@ from .shared import TIMED, Config, is_scratch, project_path, report
 
 Done = subprocess.CompletedProcess[bytes]
 # sccache runs nvcc's steps itself, and keeps only the object.
-_SIDE_OUTPUTS = ("keep", "save-temps", "time", "fdevice-time-trace")
+_SIDE_OUTPUTS = ("keep", "save-temps", "time", "fdevice-time-trace", "odir")
+_READ_IN_ANY_SPELLING = (INPUT, "I", "isystem", "t")
+_READ_AS_GCCS = ("o", "MF", "MT", "include", "D", "U", "x")
+CALLERS = "WHEELMILL_CALLERS"  # the file in which each call of a compiler notes who made it
 _LARGEST_FILE_OF_OPTIONS = 1 << 16
 # In the journal, and never in the record: it depends on the machine, and on chance.
 HELD = "held"
@@ -93,26 +96,50 @@ def _slots(wanted: int, config: Config) -> Iterator[int]:
 
 
 def _run(call: Call, config: Config, jobs: int) -> Done:
-    command = [f"{host.folder_of(config)}/{call.tool}", *call.words(config)]
-    is_compile = bool(call.sources) and call.phase != "text"
-
-    def attempt(is_cached: bool) -> Done:
+    program = f"{host.folder_of(config)}/{call.tool}"
+    if config["sccache"] and can_be_cached(call):
         started = time.monotonic()
-        with watched(call, config, is_cached) as (env, folder):
-            words = [config["sccache"], *command] if is_cached else command
-            env = _for_sccache(env, call, config) if is_cached else env
-            done = subprocess.run(words, env=env, capture_output=is_compile, close_fds=False)
-            # The assembler leaves its rules there, and does not run for an object from the cache.
-            is_hit = is_cached and not glob.glob(f"{folder}/*.as.*")
-        if is_compile and not done.returncode:
+        with watched(call, config, is_cached=True) as (env, folder):
+            command = [config["sccache"], program, *_as_sccache_reads(call, config).words(config)]
+            env = _for_sccache(env, call, config) | {CALLERS: f"{folder}/callers"}
+            pipe = subprocess.PIPE
+            client = subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, close_fds=False)
+            said = client.communicate()
+            # The client runs a call itself if the server will not keep it. And the assembler,
+            # which leaves its rules here, does not run for an object from the cache.
+            is_kept = str(client.pid) not in reads.text_of(env[CALLERS]).split()
+            is_hit = is_kept and not glob.glob(f"{folder}/*.as.*")
+        # A failure may be sccache's own, so the compiler is then asked directly.
+        if not client.returncode:
             seconds = None if is_hit else (time.monotonic() - started) * jobs
-            _report_time(call, seconds, is_cached, config)
-        return done
+            _report_time(call, seconds, is_kept, config)
+            return Done(command, 0, *said)
+    started, is_compile = time.monotonic(), bool(call.sources) and call.phase != "text"
+    with watched(call, config, is_cached=False) as (env, _):
+        command = [program, *call.words(config)]
+        done = subprocess.run(command, env=env, capture_output=is_compile, close_fds=False)
+    if is_compile and not done.returncode:
+        _report_time(call, (time.monotonic() - started) * jobs, False, config)
+    return done
 
-    # A failure may be sccache's own, so the compiler is then asked directly.
-    if config["sccache"] and can_be_cached(call) and not (done := attempt(True)).returncode:
-        return done
-    return attempt(False)
+
+def _as_sccache_reads(call: Call, config: Config) -> Call:
+    """It knows few of nvcc's options. It takes the value of any other for a second source, and
+    then keeps nothing. A short name it may take for one of gcc's, such as -o, with a value."""
+    if call.tool != "nvcc":
+        return call
+    options = config["nvcc_options"].items()
+    long = {name: spelling for spelling, (name, _) in options if spelling.startswith("--")}
+
+    def spelled(given: Option) -> Option:
+        if given.is_in_file or not given.value or given.name in _READ_IN_ANY_SPELLING:
+            return given
+        if given.name in _READ_AS_GCCS:
+            return given._replace(words=(f"-{given.name}", given.value))
+        flag = long.get(given.name) or given.words[0].partition("=")[0]
+        return given._replace(words=(f"{flag}={given.value}",))
+
+    return call.having(map(spelled, call.options))
 
 
 def can_be_cached(call: Call) -> bool:
