@@ -75,6 +75,16 @@ def test_a_share_of_older_sources_is_not_used(machines):
 
 
 @pytest.mark.integration
+def test_sources_that_the_build_deletes_are_compiled_while_it_runs(machines):
+    script = (
+        "mkdir gone; cd gone; echo 'int z;' > z.c; gcc -fPIC -c z.c -o ../z.o; cd ..; rm -r gone"
+    )
+    scripted_project(machines.project, f"{script}; {COMPILE}", FILES)
+    assert "gone/z.c" in machines.run("--shard", "1/1").shared
+    assert "7 of 7 files were ready" in machines.run().said
+
+
+@pytest.mark.integration
 def test_a_generator_is_really_built_in_each_shard(machines):
     files = {
         "tools/gen.c": f"/*{' ' * 3000}*/ void say(void);\nint main(void) {{ say(); }}\n",
@@ -146,14 +156,14 @@ def waiting_project(machines, tmp_path):
 @pytest.mark.integration
 def test_a_time_limit_ends_with_exit_3_and_another_machine_goes_on(machines, tmp_path):
     hold, _ = waiting_project(machines, tmp_path)
-    stopped = machines.run("--time-limit", "40 s", expect=3)
+    stopped = machines.run("--time-limit", "25 s", expect=3)
     assert (stopped.status, stopped.path, stopped.error) == ("unfinished", None, None)
     assert re.match(r"2 files done, .*\d+ left, about .* to go\.$", stopped.problems[0])
     assert "Run the same command" in stopped.said
     hold.unlink()
     finished = machines.run("--time-limit", "1h")
     assert (finished.status, finished.cache_hits) == ("built", 2 + 2)  # the script repeats the two
-    assert not (machines.project / "dist/.shards").exists()
+    assert [path.name for path in machines.project.glob("dist/.shards/*")] == ["compile-times.json"]
 
 
 @pytest.mark.integration

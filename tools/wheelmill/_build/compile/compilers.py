@@ -207,6 +207,7 @@ def install_shim(tools: Path, config: shared.Config, backend: Backend) -> Path:
     folder = Path(host.folder_of(config))
     folder.mkdir()
     _write_program(folder / "step", _python_script(python, hooks, "host"))
+    _write_program(folder / "replay", _python_script(python, hooks, "replay"))
     # A probe's steps are many, and need no Python unless they may name this machine's CPU.
     scripts = {
         gcc: f'case "${{{host.STEPS}:+native}} $*" in\n'
@@ -219,7 +220,11 @@ def install_shim(tools: Path, config: shared.Config, backend: Backend) -> Path:
         _write_program(folder / "nvcc-steps", _python_script(python, hooks, "nvcc_steps"))
         nvcc = f'{config["tools"]["nvcc"]} "$@"'
         listing = f'case " $* " in *" --dryrun "*) exec {folder}/nvcc-steps {nvcc} ;; esac'
-        scripts["nvcc"] = f"{listing}\nexec {nvcc}"
+        # sccache keeps only nvcc's steps, yet first preprocesses for a key to the whole call.
+        # Were it ever to keep that too, a key that never comes again would only cost time.
+        idle = f'case "${{{running.CALLERS}:+ $*}}" in *" -E -Xcompiler=-P")'
+        idle += " exec /bin/cat /proc/sys/kernel/random/uuid ;; esac"
+        scripts["nvcc"] = f"{listing}\n{idle}\nexec {nvcc}"
     version = code_digest("_payloads/compiler_shim")
     off = set(config["off"]) - {"jobs", "nvidia-smi", "nvidia-libraries"}  # these change no object
     for name, script in scripts.items():

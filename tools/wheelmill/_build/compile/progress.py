@@ -26,6 +26,12 @@ class Tally:
     jobs: int = 1
     _ninja: tuple[int, int] | None = None
 
+    def expect(self, *identities: str) -> None:
+        self.expected = [identity.partition("\t")[0] for identity in identities]
+
+    def for_our_gpus(self, times: Times) -> dict[str, float]:
+        return {n: each * (self.gpus if n.endswith(".cu") else 1) for n, each in times.items()}
+
     def see(self, line: str) -> None:
         if found := _NINJA_PROGRESS.match(line):
             self._ninja = int(found[1]), int(found[2])
@@ -70,9 +76,7 @@ class Tally:
 
     def _seconds(self, finished: Sequence[Finished], left: Sequence[str], count: int) -> float:
         """A file takes what it took before, or else the mean of those of its kind."""
-        known = {
-            n: each * (self.gpus if n.endswith(".cu") else 1) for n, each in self.times.items()
-        }
+        known = self.for_our_gpus(self.times)
         known |= {each.source: each.seconds for each in finished if each.seconds is not None}
         if not known:
             return 0

@@ -16,7 +16,6 @@ from wheelmill._build.compile.backend import Answers, Backend, Compiled, Engine,
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal, failed_calls
 from wheelmill._build.compile.portion import Portion
-from wheelmill._build.compile.progress import Tally
 from wheelmill._build.compile.rehearsals import (
     MEMBER,
     check_no_placeholder,
@@ -29,6 +28,7 @@ from wheelmill._build.finish.repair import check_made_here, repair, why_no_torch
 from wheelmill._build.sources import edits
 from wheelmill._build.sources.sdist import lay_out
 from wheelmill._gate.judge import apply_waivers
+from wheelmill._payloads.compiler_shim import replay
 from wheelmill._payloads.compiler_shim.running import HELD
 from wheelmill._payloads.compiler_shim.shared import (
     ASKED,
@@ -158,6 +158,19 @@ class Runs:
                 error.failure.journal.lines[MISSING] |= backend.journal.lines[MISSING]
             raise BackendError(error.said, error.failure) from None
 
+    @contextmanager
+    def ended(
+        self, variant: Variant, engine: Engine, files: Snapshot, title: str, run: Run
+    ) -> Iterator[tuple[Backend, BackendError | None]]:
+        """The work folder as a run left it, whether that failed or not."""
+        with self._backend(variant, engine, files, title, run) as backend:
+            failure = None
+            try:
+                _run(engine, backend)
+            except BackendError as error:
+                failure = error
+            yield backend, failure
+
     def rehearse(self, variant: Variant, engine: Engine, files: Snapshot, run: Run) -> Journal:
         """The journal of a run whose wheel is not wanted."""
         name = f"{variant.name}-rehearsal-{digest(self._key(variant, engine), run)}"
@@ -240,7 +253,11 @@ class Runs:
             journal = Journal(variant.name, toolbox.reporter)
             backend = Backend(toolbox, variant, work, log, progress, journal, self._answers)
             backend.is_clean, backend.run = self._is_clean, run
-            backend.portion, backend.tally = self._portion, self._tally(variant, run)
+            backend.portion = self._portion
+            backend.tally.times = self._portion.times.get(variant.name, {})
+            backend.tally.gpus = len({target.arch for target in variant.targets})
+            if run.share and run.share["own"]:
+                backend.tally.expect(*run.share["own"], *run.share["needed"])
             lay_out(files, backend)
             try:
                 yield backend
@@ -252,14 +269,7 @@ class Runs:
             finally:
                 if run.rehearsal:
                     remove_stray_placeholders(journal, backend.project, work)
-
-    def _tally(self, variant: Variant, run: Run) -> Tally:
-        tally = Tally(times=self._portion.times.get(variant.name, {}))
-        tally.gpus = len({target.arch for target in variant.targets})
-        if (share := run.share) and share["number"] and share["owners"]:
-            own = (identity for identity, n in share["owners"].items() if n == share["number"])
-            tally.expected = [each.partition("\t")[0] for each in (*own, *share["needed"])]
-        return tally
+                    shutil.rmtree(work / replay.FOLDER, ignore_errors=True)
 
     def _prepare(self, engine: Engine) -> None:
         if self._unprepared:

@@ -1,22 +1,24 @@
-"""Compile one shard's files. A first run lists the compiles, and the second does its own.
+"""Compile one shard's files. A rehearsal lists the compiles, and the shard then runs its own.
 
 Shards never hear of each other. They agree since each divides the same list by the same rule.
 """
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from wheelmill._base.errors import listing
-from wheelmill._build.compile.backend import Engine, Run
+from wheelmill._base.files import digest, write_text
+from wheelmill._build.compile.backend import Backend, Engine, Run
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.portion import Shard
 from wheelmill._build.compile.runs import Runs
+from wheelmill._build.engines.linux import LinuxEngine, compile_cache
 from wheelmill._payloads.compiler_shim.rehearsal import mark_of
-from wheelmill._payloads.compiler_shim.shared import JOINED, LISTED, RAN, SHARE_FAILED, Share
+from wheelmill._payloads.compiler_shim.shared import JOINED, LISTED, RAN, SHARE_FAILED
 from wheelmill._plan.variant import Variant
 from wheelmill._project.compile_times import Times
 from wheelmill._project.snapshot import Snapshot
@@ -30,7 +32,7 @@ class Compile(NamedTuple):
     identity: str
     gpus: int  # 0 for a source that is not CUDA
     can_be_cached: bool
-    files: Sequence[tuple[str, int]]  # the project's own that it reads, with their sizes
+    files: tuple[tuple[str, int], ...]  # the project's own that it reads, with their sizes
 
     @property
     def source(self) -> str:
@@ -72,53 +74,95 @@ def divide(costs: Mapping[str, float], total: int, first: int = 0) -> dict[str, 
 def compile_share(
     runs: Runs, variant: Variant, engine: Engine, files: Snapshot, shard: Shard, times: Times
 ) -> Shared:
-    def attempt(title: str, share: Share) -> tuple[Journal, BackendError | None]:
-        try:
-            run = Run("name", share=share)
-            with runs.running(variant, engine, files, title, run) as (backend, _):
-                return backend.journal, None
-        except BackendError as error:
-            return error.failure.journal, error
-
-    share: Share = {"number": 0, "count": shard.total, "owners": {}, "needed": []}
-    for _ in range(_MOST_LISTINGS):
-        journal, error = attempt(f"List the compiles of {variant.wheel}", share)
-        listed = _listed(journal)
-        if not (needed := _parts_of_programs(listed, journal)):
+    assert isinstance(engine, LinuxEngine)
+    title, needed = f"Compile share {shard} of {variant.wheel}", list[str]()
+    for attempts_left in reversed(range(_MOST_LISTINGS)):
+        run = Run("name", share={"own": [], "needed": needed})
+        with runs.ended(variant, engine, files, title, run) as (backend, stop):
+            listed = _listed(backend.journal)
+            if attempts_left and (parts := _parts_of_programs(listed, backend.journal)):
+                needed = [*needed, *parts]
+                continue
+            if stop and (stop.cures or not listed):  # it is no placeholder's doing
+                raise stop
+            own = _own(listed, backend.journal if stop else None, shard, variant.name, times)
+            _replay(own, needed, engine, backend)
             break
-        share["needed"] += needed
-    if error and (error.cures or not listed):  # it is no placeholder's doing
-        raise error
-    if error:
-        # How far a build got before it stopped is chance, but for what went into the part that ran.
-        marks = _marks_in_what_ran(journal, "library")
-        listed = [each for each in listed if mark_of(each.identity) in marks]
-    fit = [each for each in listed if each.can_be_cached]
-    # Or the first shard would get the dearest file of every package.
-    first = int(mark_of(variant.name), 16)
-    share |= {"number": shard.number, "owners": divide(costs(fit, times), shard.total, first)}
-    journal, error = attempt(f"Compile share {shard} of {variant.wheel}", share)
-    if error and journal.lines[SHARE_FAILED]:
-        raise error
+    finished = backend.journal.finished
+    if failed := sorted(backend.journal.lines[SHARE_FAILED]):
+        # Within the build, they have what it deleted at its end, or fail in the usual way.
+        run = Run("name", share={"own": failed, "needed": needed})
+        try:
+            with runs.running(variant, engine, files, title, run) as (backend, _):
+                finished += backend.journal.finished
+        except BackendError as error:
+            if error.failure.journal.lines[SHARE_FAILED]:
+                raise
+            finished += error.failure.journal.finished
+    kept = {each.output: each.source for each in finished if each.is_kept}
     unfit = {each.source for each in listed if not each.can_be_cached}
-    unfit |= {each.source for each in journal.finished if not each.is_kept}
-    problems = []
+    unfit |= {each.source for each in finished if not each.is_kept}
+    return Shared(tuple(kept.values()), tuple(_problems(sorted(unfit), bool(stop))))
+
+
+def _own(
+    listed: Sequence[Compile], stopped: Journal | None, shard: Shard, package: str, times: Times
+) -> dict[Compile, float]:
+    """This shard's compiles with their costs. `stopped` is the journal of a run that failed."""
+    fit = [each for each in listed if each.can_be_cached]
+    # How far a run got before it failed is chance, but for what went into the part that it ran.
+    marks = _marks_in_what_ran(stopped, "library") if stopped else None
+    agreed = [each for each in fit if marks is None or mark_of(each.identity) in marks]
+    # Or the first shard would get the dearest file of every package.
+    owners = divide(costs(agreed, times), shard.total, first=_number_for(package))
+    prices = costs(fit, times)
+    return {
+        each: prices[each.identity]
+        for each in fit
+        if owners.get(each.identity, _number_for(each.source) % shard.total + 1) == shard.number
+    }
+
+
+def _number_for(name: str) -> int:
+    return int(digest(name), 16)
+
+
+def _replay(
+    own: Mapping[Compile, float], needed: Sequence[str], engine: LinuxEngine, backend: Backend
+) -> None:
+    """A file that would outlast all the others gets every core, for its GPUs side by side."""
+    order, fair = (
+        sorted(own, key=own.__getitem__, reverse=True),
+        sum(own.values()) / backend.tally.jobs,
+    )
+    alone = [each.identity for each in order if each.gpus > 1 and own[each] > fair]
+    together = [each.identity for each in order if each.identity not in alone]
+    backend.tally.expect(*alone, *together, *needed)
+    with compile_cache(engine.variant, backend, engine.cacher()) as env:
+        plan = backend.work / "replay.json"
+        write_text(plan, json.dumps({"alone": alone, "together": together, "env": env}))
+        command, what = [backend.work / "cuda/host/replay", plan], "Compiling the share"
+        backend.run_tool(command, what, backend.base_env(), backend.work, backend.show_progress)
+
+
+def _problems(unfit: Sequence[str], has_stopped: bool) -> Iterator[str]:
     if unfit:
-        problems.append(
-            f"sccache cannot keep what is made of {listing(sorted(unfit), 3)}, as when one call "
-            "compiles and links, or has -dlto or --keep. That is left to the last build."
+        yield (
+            f"sccache cannot keep what is made of {listing(unfit, 3)}, as when one call compiles "
+            "and links, or has -dlto or --keep. That is left to the last build."
         )
-    if error:
-        problems.append(
+    if has_stopped:
+        yield (
             "Its build stops where it needs a real object. What it would compile after that is "
             "left to the last build."
         )
-    return Shared(tuple(each.source for each in journal.finished if each.is_kept), tuple(problems))
 
 
 def _listed(journal: Journal) -> list[Compile]:
-    found = (Compile(*json.loads(text)) for text in sorted(journal.lines[LISTED]))
-    return list({each.identity: each for each in found}.values())
+    found = {}
+    for identity, gpus, can_be_cached, files in map(json.loads, sorted(journal.lines[LISTED])):
+        found[identity] = Compile(identity, gpus, can_be_cached, tuple(map(tuple, files)))
+    return list(found.values())
 
 
 def _marks_in_what_ran(journal: Journal, kind: str) -> set[str]:

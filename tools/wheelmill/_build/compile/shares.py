@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from statistics import fmean
 
 from wheelmill._base.errors import InputError, listing
 from wheelmill._base.files import atomic_path, write_text
@@ -102,7 +103,9 @@ def exchanged(
     else:
         yield store
     if not portion.shard:
-        _judge([share for share in shares if share.shard], variant, backend)
+        _say_what_was_ready([share for share in shares if share.shard], variant, backend)
+        if shares or portion.deadline is not None:
+            _leave_times(shares, portion.folder, variant.name, backend)
 
 
 def _take(shares: Sequence[_Share], store: Path, backend: Backend) -> dict[str, int]:
@@ -174,40 +177,34 @@ def _times_of(shares: Sequence[_Share]) -> dict[str, float]:
     return {name: seconds for share in shares for name, seconds in share.times.items()}
 
 
-def _judge(shares: Sequence[_Share], variant: CompiledVariant, backend: Backend) -> None:
-    """Say what the shards saved this build, and how they could save more."""
-    top, reporter, finished = (
-        backend.portion.folder,
-        backend.toolbox.reporter,
-        backend.journal.finished,
-    )
-    if not (shares and top and finished):
+def _say_what_was_ready(
+    shares: Sequence[_Share], variant: CompiledVariant, backend: Backend
+) -> None:
+    shards, finished = {share.shard for share in shares if share.shard}, backend.journal.finished
+    if not (shards and finished):
         return
     fresh = [each.source for each in finished if each.seconds is not None]
     text = f"{variant.name}: {len(finished) - len(fresh)} of {len(finished)} files were ready."
-    shards = {share.shard for share in shares if share.shard}
     total = max(shard.total for shard in shards)
     if fresh:
         text += f" This build compiled {listing(fresh, 3)}."
     if fresh and (missing := [n for n in range(1, total + 1) if (n, total) not in shards]):
-        text += f" {top} has no share {listing(f'{number}/{total}' for number in missing)}."
-    reporter.note_once(text, text)
-    kept = backend.portion.times.get(variant.name, {})
-    if not (times := {**_times_of(shares), **backend.journal.times}):
+        text += f" There is no share {listing(f'{number}/{total}' for number in missing)}."
+    backend.toolbox.reporter.note_once(text, text)
+
+
+def _leave_times(shares: Sequence[_Share], top: Path, package: str, backend: Backend) -> None:
+    if not (times := {**backend.journal.times, **_times_of(shares)}):
         return
     packages = dict(backend.portion.times)
     with suppress(InputError):
         packages |= read_times(top)
-    write_times(top, packages | {variant.name: {**kept, **times}})
-    gpus = backend.tally.gpus
-    loads = [
-        sum(each * (gpus if name.endswith(".cu") else 1) for name, each in share.times.items())
-        for share in shares
-    ]
-    if not kept and max(loads) > _UNEVEN * sum(loads) / len(loads):
-        reporter.note_once(
-            (variant.name, TIMES_FILE),
-            f"{variant.name}: Its shares took from {format_duration(min(loads))} to "
+    write_times(top, packages | {package: {**packages.get(package, {}), **times}})
+    loads = [sum(backend.tally.for_our_gpus(s.times).values()) for s in shares if s.shard]
+    if loads and package not in backend.portion.times and max(loads) > _UNEVEN * fmean(loads):
+        backend.toolbox.reporter.note_once(
+            (package, TIMES_FILE),
+            f"{package}: Its shares took from {format_duration(min(loads))} to "
             f"{format_duration(max(loads))} of one core. To even them, copy {top / TIMES_FILE} "
             "into the folder of your matrix, and commit it.",
         )

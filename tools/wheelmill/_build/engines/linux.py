@@ -92,8 +92,7 @@ class LinuxEngine:
     def configure(self, backend: Backend) -> Path | None:
         """Lead the backend to the toolchain. Returns sccache, unless that is off."""
         variant, toolchain = self.variant, self._toolchain()
-        is_idle = self._why_no_sccache() or not backend.run.compiles
-        cacher = None if is_idle else toolchain.prefix / "bin/sccache"
+        cacher = self.cacher() if backend.run.compiles else None
         backend.extra_env |= compiler_env(toolchain, variant, backend, cacher)
         backend.extra_env |= jobs_env(backend) | self._torch_env(toolchain)
         # The shim takes this back. A project's own call of sccache gets no old object, since
@@ -106,6 +105,9 @@ class LinuxEngine:
         compiled = self.runner.run(variant, backend, cacher)
         torch = torch_folder(variant, self.toolbox)
         return replace(compiled, library_folders=toolchain.library_folders, torch=torch)
+
+    def cacher(self) -> Path | None:
+        return None if self._why_no_sccache() else self._toolchain().prefix / "bin/sccache"
 
     def _toolchain(self) -> Toolchain:
         variant, declared = self.variant, self.variant.package.declared

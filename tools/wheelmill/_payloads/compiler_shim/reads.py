@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from .arguments import Call
 from .shared import CONFIG_FILE, GENERATED, OUTSIDE, READ, Config, project_path, report
 
 _WORD = re.compile(r"(?:\\.|[^\s\\])+")
@@ -15,6 +16,20 @@ def in_make_rules(path: str) -> list[str]:
     rules = text_of(path).replace("\\\n", " ").splitlines()
     words = (word for rule in rules for word in _WORD.findall(rule.partition(": ")[2]))
     return [re.sub(r"\\([ #\\])", r"\1", word).replace("$$", "$") for word in words]
+
+
+def write_make_rules(call: Call, read: Iterable[str]) -> None:
+    """The dependency file that the call asks for. nvcc's own files of the steps are gone by now."""
+
+    def escaped(path: str) -> str:
+        return re.sub(r"([ #])", r"\\\1", path).replace("$", "$$")
+
+    paths = [*call.sources, *sorted(filter(os.path.isfile, set(read)))]
+    text = f"{call.last('MT') or escaped(call.output)} : {' '.join(map(escaped, paths))}\n"
+    if call.has("MP"):
+        text += "".join(f"{escaped(path)}:\n" for path in paths[1:])
+    with open(call.last("MF") or f"{os.path.splitext(call.output)[0]}.d", "wb") as file:
+        file.write(os.fsencode(text))
 
 
 def in_linker_rules(path: str) -> list[str]:

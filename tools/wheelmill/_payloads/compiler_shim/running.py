@@ -109,6 +109,8 @@ def _run(call: Call, config: Config, jobs: int) -> Done:
             # which leaves its rules here, does not run for an object from the cache.
             is_kept = str(client.pid) not in reads.text_of(env[CALLERS]).split()
             is_hit = is_kept and not glob.glob(f"{folder}/*.as.*")
+            if call.tool == "nvcc" and call.has("MD", "MMD") and not client.returncode:
+                reads.write_make_rules(call, reads.text_of(f"{folder}/{host.READ}").splitlines())
         # A failure may be sccache's own, so the compiler is then asked directly.
         if not client.returncode:
             seconds = None if is_hit else (time.monotonic() - started) * jobs
@@ -139,7 +141,9 @@ def _as_sccache_reads(call: Call, config: Config) -> Call:
         flag = long.get(given.name) or given.words[0].partition("=")[0]
         return given._replace(words=(f"{flag}={given.value}",))
 
-    return call.having(map(spelled, call.options))
+    # For these it would preprocess all once more. The steps note what they read anyway.
+    rules = ("MD", "MMD", "MF", "MT", "MP") if call.has("MD", "MMD") else ()
+    return call.having(map(spelled, call.without(*rules).options))
 
 
 def can_be_cached(call: Call) -> bool:

@@ -32,12 +32,10 @@ class DeclaredException(TypedDict):
 
 
 class Share(TypedDict):
-    """The compiles that a shard really runs. Each is known by its identity."""
+    """The compiles that really run in a shard's rehearsal, by their identities."""
 
-    number: int  # from 1. While they are only being listed, 0
-    count: int
-    owners: dict[str, int]  # the shard of each that was listed
-    needed: list[str]  # those of the programs that the build runs, which every shard has
+    own: list[str]  # for sccache to keep. The build still gets placeholders
+    needed: list[str]  # those of the programs that the build runs
 
 
 class Config(TypedDict):

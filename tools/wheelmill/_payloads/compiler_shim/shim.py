@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from . import cpu, headers, host, reads, rehearsal, running, shared
+from . import cpu, host, reads, rehearsal, replay, running, shared
 from .arguments import INPUT, Call, NotUnderstoodError, Option, option, read_call
 from .fingerprint import code_fingerprint
 from .gpu_flags import Events, with_our_gpus
@@ -162,7 +162,7 @@ def _answer_as_cache(called_as: str, words: list[str], config: Config) -> None:
     os.execvp(words[0], words)
 
 
-def _carry_out(asked: Call, call: Call, config: Config) -> running.Done:
+def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> running.Done:
     is_rehearsed = bool(asked.sources or config["rehearsal"])
     is_rehearsed = is_rehearsed and rehearsal.is_rehearsed(asked, config)
     is_real_work, identity = is_rehearsed and asked.sources, rehearsal.identity_of(asked, config)
@@ -187,11 +187,10 @@ def _carry_out(asked: Call, call: Call, config: Config) -> running.Done:
     if is_real_work and (share := config["share"]):
         if identity in share["needed"]:
             return run(call)
-        if not share["number"]:
-            _list(call, identity, config)
-        # sccache keeps the object. The build gets a placeholder, and so goes as it was listed.
-        is_own = _is_in(share, identity) and running.can_be_cached(call)
-        if is_own and (done := run(call)).returncode:
+        if real := replay.replayed(call):
+            return run(real)
+        replay.note(call, identity, env, config)
+        if identity in share["own"] and (done := run(call)).returncode:
             report(config, shared.SHARE_FAILED, identity)
             return done
     elif is_real_work and rehearsal.is_on_trial(asked, config):
@@ -205,22 +204,6 @@ def _carry_out(asked: Call, call: Call, config: Config) -> running.Done:
     if done.returncode and is_real_work and (newer := with_newer_standard(call, config)):
         return rehearsal.rehearse(newer, identity, config)
     return done
-
-
-def _list(call: Call, identity: str, config: Config) -> None:
-    sizes = {
-        project_path(path, config): os.path.getsize(path)
-        for path in headers.own_files(call, config)
-        if os.path.isfile(path)
-    }
-    facts = [identity, running.gpu_count(call), running.can_be_cached(call), sorted(sizes.items())]
-    report(config, shared.LISTED, json.dumps(facts))
-
-
-def _is_in(share: shared.Share, identity: str) -> bool:
-    """All shards agree on one that was not listed, too."""
-    by_chance = int(rehearsal.mark_of(identity.partition("\t")[0]), 16) % share["count"] + 1
-    return share["owners"].get(identity, by_chance) == share["number"]
 
 
 def _report_outcome(call: Call, is_made: bool, config: Config) -> None:
@@ -262,6 +245,7 @@ def main() -> None:
     if config["sccache"] and _is_run_by_sccache():
         config["sccache"] = ""
     events: Events = []
+    env = dict(os.environ)  # as it was given. Reading the call takes nvcc's variables out
     try:
         asked = read_call(COMPILERS[called_as], words, config)
         _read_plan(asked, config)
@@ -271,7 +255,7 @@ def main() -> None:
         if asked.phase == "question" or asked.is_probe:
             call, tool = cpu.for_our_cpus(call, config), config["tools"][call.tool]
             os.execv(tool, [tool, *call.words(config)])
-        done = _carry_out(asked, call, config)
+        done = _carry_out(asked, call, env, config)
     except NotUnderstoodError as error:
         # In the journal too, since a script may take it for a probe's answer and go on.
         text = f"wheelmill cannot follow a call of {called_as}: {error}."

@@ -1,0 +1,67 @@
+"""List a build's compiles, and run some of them again after it, as a shard does.
+
+Then they can start with the dearest and use every core, whatever the build's own order is.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from . import headers, running
+from .arguments import Call, option
+from .rehearsal import mark_of
+from .shared import LISTED, SHARE_FAILED, Config, project_path, read_config, report
+
+FOLDER = "calls"  # in the work folder. Each file there has a whole environment
+_THREADS = "WHEELMILL_REPLAY_THREADS"
+
+
+def note(call: Call, identity: str, env: dict[str, str], config: Config) -> None:
+    sizes = {
+        project_path(path, config): os.path.getsize(path)
+        for path in headers.own_files(call, config)
+        if os.path.isfile(path)
+    }
+    facts = [identity, running.gpu_count(call), running.can_be_cached(call), sorted(sizes.items())]
+    report(config, LISTED, json.dumps(facts))
+    os.makedirs(f"{config['work']}/{FOLDER}", mode=0o700, exist_ok=True)
+    with open(_path_of(identity, config), "w", encoding="utf-8") as file:
+        json.dump({"args": sys.argv, "cwd": os.getcwd(), "env": env}, file)
+
+
+def _path_of(identity: str, config: Config) -> str:
+    return f"{config['work']}/{FOLDER}/{mark_of(identity)}"
+
+
+def replayed(call: Call) -> Call | None:
+    """The call to run, if it is being run again."""
+    if not (threads := os.environ.pop(_THREADS, None)):
+        return None
+    if threads == "1" or not call.has_cuda:
+        return call
+    return call.having([*call.without("t").options, option("t", threads)])
+
+
+def main() -> None:
+    """Its argument is a file with the identities to run, and the variables to change for them."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    config = read_config()
+    with open(sys.argv[1], encoding="utf-8") as file:
+        order = json.load(file)
+
+    def run(identity: str, threads: int = 1) -> None:
+        try:
+            with open(_path_of(identity, config), encoding="utf-8") as file:
+                call: dict[str, Any] = json.load(file)
+            call["env"] |= {**order["env"], _THREADS: str(threads)}
+            subprocess.run(**call, check=True)
+        except (OSError, ValueError, subprocess.CalledProcessError):
+            report(config, SHARE_FAILED, identity)  # the build may have deleted what it reads
+
+    for identity in order["alone"]:
+        run(identity, config["jobs"])
+    with ThreadPoolExecutor(config["jobs"]) as pool:
+        list(pool.map(run, order["together"]))
