@@ -75,13 +75,14 @@ def test_a_share_of_older_sources_is_not_used(machines):
 
 
 @pytest.mark.integration
-def test_sources_that_the_build_deletes_are_compiled_while_it_runs(machines):
+def test_sources_that_the_build_deletes_or_overwrites_are_compiled_while_it_runs(machines):
     script = (
         "mkdir gone; cd gone; echo 'int z;' > z.c; gcc -fPIC -c z.c -o ../z.o; cd ..; rm -r gone"
     )
+    script += '; for v in x y; do echo "int $v;" > v.cc; g++ -fPIC -c v.cc -o $v.o; done'
     scripted_project(machines.project, f"{script}; {COMPILE}", FILES)
     assert "gone/z.c" in machines.run("--shard", "1/1").shared
-    assert "7 of 7 files were ready" in machines.run().said
+    assert "9 of 9 files were ready" in machines.run().said
 
 
 @pytest.mark.integration
@@ -178,6 +179,18 @@ def test_a_killed_build_has_left_the_files_that_it_finished(machines, tmp_path):
     assert reached.exists()
     hold.unlink()
     assert machines.run().cache_hits == 2 + 2
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("sample", ["tiny", "mesonic", "plain"])
+def test_each_kind_of_backend_is_split(toolbox, sample_project, tmp_path, sample):
+    machines = Machines(tmp_path)
+    sample_project(sample, machines.project)
+    (machines.project / "matrix.yaml").unlink(missing_ok=True)
+    count = sum(len(machines.run("--shard", f"{number}/2").shared) for number in (1, 2))
+    last = machines.run()
+    assert f"{count} of {count} files were ready" in last.said
+    assert machines.run("--clean", "--output", "dist/whole").sha256 == last.sha256
 
 
 @pytest.mark.parametrize(

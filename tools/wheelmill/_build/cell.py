@@ -171,7 +171,7 @@ class Cell:
             self._judge_sdist(variant, repaired)
         if isinstance(variant, CompiledVariant) and variant.has_triton:
             wheel = with_triton_kernels(
-                repaired.wheel, variant, sdist.tree, self._toolbox, sdist.is_clean
+                repaired.wheel, variant, sdist.tree, self._toolbox, sdist.is_clean, self._portion
             )
             return replace(repaired, wheel=wheel)
         return repaired

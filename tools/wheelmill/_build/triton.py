@@ -14,10 +14,10 @@ from packaging.utils import canonicalize_name
 from wheelmill._base.calls import Written, public
 from wheelmill._base.errors import InputError, StepError, listing, suggest
 from wheelmill._base.files import PAYLOADS, AnyPath, code_digest, copy_file, digest, sha256_file
-from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, importable_torch, work_folder
 from wheelmill._build.compile.jobs import job_count
 from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.portion import Portion
 from wheelmill._build.sources.sdist import lay_out
 from wheelmill._plan.variant import CompiledVariant
 from wheelmill._project.snapshot import Snapshot
@@ -151,7 +151,12 @@ class Shipment:
 
 
 def with_triton_kernels(
-    wheel: Path, variant: CompiledVariant, tree: Snapshot, toolbox: Toolbox, is_clean: bool
+    wheel: Path,
+    variant: CompiledVariant,
+    tree: Snapshot,
+    toolbox: Toolbox,
+    is_clean: bool,
+    portion: Portion,
 ) -> Path:
     """`tree` has the script, which an sdist need not hold."""
     declared = variant.package.declared
@@ -167,6 +172,7 @@ def with_triton_kernels(
             log = toolbox.cache.new_log(f"{variant.wheel.removesuffix('.whl')}-triton")
             journal = Journal(variant.name, toolbox.reporter)
             backend = Backend(toolbox, variant, work, log, progress, journal, is_clean=is_clean)
+            backend.portion = portion
             lay_out(tree, backend)
             added = _Script(variant, backend, venv, wheel, tools).added_files()
             repack(wheel, folder / wheel.name, "-".join(wheel.name.split("-")[:2]), {}, added)
@@ -247,7 +253,7 @@ class _Script:
         ]
         what = f"Running {self._declared.script} for {gpu}"
         try:
-            run(command, what=what, log=backend.log, env=env, cwd=self._site, on_line=show)
+            backend.run_tool(command, what, env, self._site, show)
         except StepError as error:
             raise StepError(f"{error}\nhint: {_hint(str(error))}") from None
         return dict(json.loads(answer.read_bytes()))

@@ -32,3 +32,9 @@ def read_times(folder: Path) -> dict[str, Times]:
 def write_times(folder: Path, packages: Mapping[str, Times]) -> None:
     listed = {name: dict(sorted(times.items())) for name, times in sorted(packages.items())}
     write_text(folder / TIMES_FILE, _FORMAT.to_json({"packages": listed}))
+
+
+def longest(*measured: Times) -> dict[str, float]:
+    """A compile that found some of its steps in the cache was quicker than it usually is."""
+    names = {name for times in measured for name in times}
+    return {name: max(times.get(name, 0) for times in measured) for name in sorted(names)}

@@ -173,10 +173,14 @@ class Backend:
         env: Mapping[str, str],
         folder: Path,
         on_line: Callable[[str], None],
+        is_in_sight: bool = True,
     ) -> None:
-        """One that may compile: it is watched, and it ends at the time limit."""
+        """One that may compile: it is watched, and it ends at the time limit.
+
+        A container's processes are out of sight, so one that is at work would seem idle.
+        """
         deadline = self.portion.deadline
-        with self._watched(what):
+        with self._watched(IdleWatch(what, self.toolbox.reporter) if is_in_sight else None):
             run(
                 command,
                 what=what,
@@ -201,15 +205,14 @@ class Backend:
         return BackendError(said, Failure(self.setup, log, self.journal, self.work))
 
     @contextmanager
-    def _watched(self, what: str) -> Iterator[None]:
-        idle = IdleWatch(what, self.toolbox.reporter)
-
+    def _watched(self, idle: IdleWatch | None) -> Iterator[None]:
         def look() -> None:
             self.journal.read(self.work)
             self._warn_early()
             if text := self.how_far():
                 self.progress(text)
-            idle.look()
+            if idle:
+                idle.look()
 
         try:
             with repeating(look):

@@ -110,11 +110,8 @@ class Journal:
     @property
     def times(self) -> dict[str, float]:
         """Of the sources that were really compiled, as a project's compile times give them."""
-        return {
-            each.source: round(each.seconds / max(1, each.gpus), 2)
-            for each in self.finished
-            if each.seconds is not None
-        }
+        fresh = ((f.source, f.seconds / max(1, f.gpus)) for f in self.finished if f.seconds)
+        return {source: round(seconds, 2) for source, seconds in sorted(fresh)}  # the longest last
 
     @property
     def fingerprints(self) -> set[str]:

@@ -43,11 +43,17 @@ class Portion:
     @classmethod
     def of(cls, shard: str | None, time_limit: str | None, root: Path, dist: Path) -> Self:
         """The time runs from this call."""
+        try:
+            times = read_times(root)
+        except InputError:
+            if shard is not None:
+                raise
+            times = {}  # only an estimate would use them
         return cls(
             dist / SHARDS_FOLDER,
             None if shard is None else Shard.parse(shard),
             None if time_limit is None else time.monotonic() + parse_duration(time_limit),
-            read_times(root),
+            times,
         )
 
     def check_time(self) -> None:

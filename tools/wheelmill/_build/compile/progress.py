@@ -1,6 +1,7 @@
 """How many files a compile has done, how many are left, and how long those may take."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Tally:
     kept: Collection[str] = ()  # the sources whose objects an earlier build has left
     gpus: int = 1
     jobs: int = 1
+    _started: float = field(default_factory=time.monotonic)
     _ninja: tuple[int, int] | None = None
 
     def expect(self, *identities: str) -> None:
@@ -76,20 +78,18 @@ class Tally:
 
     def _seconds(self, finished: Sequence[Finished], left: Sequence[str], count: int) -> float:
         """A file takes what it took before, or else the mean of those of its kind."""
-        known = self.for_our_gpus(self.times)
-        known |= {each.source: each.seconds for each in finished if each.seconds is not None}
-        if not known:
+        fresh = {each.source: each.seconds for each in finished if each.seconds is not None}
+        if not (known := self.for_our_gpus(self.times) | fresh):
             return 0
-        means = {}
+        # Quick files end first, so the mean is too low while slow ones are still running.
+        pace = (time.monotonic() - self._started) * self.jobs / len(finished) if fresh else 0
+        usual = {"": max(pace, fmean(known.values()))}
         for suffix in {PurePosixPath(name).suffix for name in left}:
             alike = [each for name, each in known.items() if name.endswith(suffix)]
-            means[suffix] = fmean(alike or known.values())
-        costs = [
-            known.get(name, means[PurePosixPath(name).suffix])
-            for name in left
-            if name not in self.kept
-        ]
-        costs += [fmean(known.values())] * (count - len(left))
+            usual[suffix] = max(pace, fmean(alike or known.values()))
+        new = (name for name in left if name not in self.kept)
+        costs = [known.get(name, usual[PurePosixPath(name).suffix]) for name in new]
+        costs += [usual[""]] * (count - len(left))
         return max(sum(costs) / self.jobs, *costs) if costs else 0
 
 

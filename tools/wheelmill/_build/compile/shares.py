@@ -24,7 +24,14 @@ from wheelmill._build.compile.idle import repeating
 from wheelmill._build.compile.portion import Portion, Shard
 from wheelmill._build.compile.sccache import is_shared, local_part, with_room_for
 from wheelmill._plan.variant import CompiledVariant, Variant
-from wheelmill._project.compile_times import SECONDS, TIMES_FILE, Times, read_times, write_times
+from wheelmill._project.compile_times import (
+    SECONDS,
+    TIMES_FILE,
+    Times,
+    longest,
+    read_times,
+    write_times,
+)
 from wheelmill._targets.cuda import cuda_label
 
 _ENTRY = re.compile(r"([0-9a-f]{64})-([0-9a-f]{16})")
@@ -90,13 +97,13 @@ def exchanged(
     shares = [] if backend.is_clean else shares
     taken = _take(shares, local, backend)
     backend.tally.kept = {name for share in shares for name in share.times}
-    backend.tally.times = {**_times_of(shares), **backend.tally.times}
+    backend.tally.times = longest(backend.tally.times, *(share.times for share in shares))
     # sccache has one store at a time. A shared one carries the objects by itself.
     store = with_room_for(local_part(store), sum(taken.values())) if taken else dict(store)
     if portion.shard or portion.deadline is not None:
         giver = _Giver(None if is_shared(store) else local, own, set(taken), backend)
         try:
-            with repeating(giver.give):
+            with repeating(giver.try_to_give):
                 yield store
         finally:
             giver.give(is_last=True)
@@ -149,6 +156,10 @@ class _Giver:
         self._times: Times | None = None
         self._earlier_times = _Share.read(own).times
 
+    def try_to_give(self) -> None:
+        with suppress(OSError):  # the last time will report it
+            self.give()
+
     def give(self, is_last: bool = False) -> None:
         """Until the last time, it looks only where an entry has been added."""
         since, self._looked = self._looked, time.time() - _CLOCK_SLACK
@@ -156,7 +167,7 @@ class _Giver:
             if is_last or folder.stat().st_mtime >= since:
                 for path in folder.glob("?" * 64):
                     self._give(path)
-        if (times := {**self._earlier_times, **self._backend.journal.times}) != self._times:
+        if (times := longest(self._earlier_times, self._backend.journal.times)) != self._times:
             facts = {"cache": str(self._backend.toolbox.cache.root), "times": times}
             write_text(self._own / _FACTS, _FORMAT.to_json(facts))
             self._times = times
@@ -171,10 +182,6 @@ class _Giver:
                 with atomic_path(self._own / _entry_name(path.name, content)) as partial:
                     partial.write_bytes(content)
                 self._given.add(path.name)
-
-
-def _times_of(shares: Sequence[_Share]) -> dict[str, float]:
-    return {name: seconds for share in shares for name, seconds in share.times.items()}
 
 
 def _say_what_was_ready(
@@ -194,12 +201,12 @@ def _say_what_was_ready(
 
 
 def _leave_times(shares: Sequence[_Share], top: Path, package: str, backend: Backend) -> None:
-    if not (times := {**backend.journal.times, **_times_of(shares)}):
+    if not (times := longest(backend.journal.times, *(share.times for share in shares))):
         return
     packages = dict(backend.portion.times)
     with suppress(InputError):
         packages |= read_times(top)
-    write_times(top, packages | {package: {**packages.get(package, {}), **times}})
+    write_times(top, packages | {package: longest(packages.get(package, {}), times)})
     loads = [sum(backend.tally.for_our_gpus(s.times).values()) for s in shares if s.shard]
     if loads and package not in backend.portion.times and max(loads) > _UNEVEN * fmean(loads):
         backend.toolbox.reporter.note_once(

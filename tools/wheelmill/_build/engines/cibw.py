@@ -59,6 +59,6 @@ def build_wheel(
         options = {**options, "config-settings": settings}
     project = backend.project.relative_to(work)
     command += ["--config-file", write_config(work, options), "--output-dir", "out", project]
-    backend.run_tool(command, "cibuildwheel", env, work, on_line)
+    backend.run_tool(command, "cibuildwheel", env, work, on_line, is_in_sight="linux" not in system)
     (wheel,) = (work / "out").glob("*.whl")
     return wheel

@@ -53,6 +53,8 @@ def identity_of(call: Call, config: Config) -> str:
     random = rf"({re.escape(config['work'])}|\.\.)/tmp/[^/]+|\.mesonpy-\w+"
     options = [(each.name, each.value) for each in call.without(*_PLACES, *GPU_OPTIONS).options]
     names = [project_path(path, config) for path in call.sources or [call.output]]
+    if config["share"]:  # each object counts, though only its folders of headers may differ
+        options.append(("o", project_path(call.output, config)))
     name, text = (re.sub(random, "", str(each)) for each in (", ".join(names), options))
     return f"{name}\t{_hash(call.tool, text, call.variables)}"
 

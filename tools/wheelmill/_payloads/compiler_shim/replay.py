@@ -7,6 +7,8 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from . import headers, running
@@ -19,16 +21,17 @@ _THREADS = "WHEELMILL_REPLAY_THREADS"
 
 
 def note(call: Call, identity: str, env: dict[str, str], config: Config) -> None:
-    sizes = {
-        project_path(path, config): os.path.getsize(path)
-        for path in headers.own_files(call, config)
-        if os.path.isfile(path)
-    }
+    files = [os.path.abspath(p) for p in headers.own_files(call, config) if os.path.isfile(p)]
+    sizes = {project_path(path, config): os.path.getsize(path) for path in files}
     facts = [identity, running.gpu_count(call), running.can_be_cached(call), sorted(sizes.items())]
     report(config, LISTED, json.dumps(facts))
     os.makedirs(f"{config['work']}/{FOLDER}", mode=0o700, exist_ok=True)
     with open(_path_of(identity, config), "w", encoding="utf-8") as file:
-        json.dump({"args": sys.argv, "cwd": os.getcwd(), "env": env}, file)
+        json.dump({"args": sys.argv, "cwd": os.getcwd(), "env": env, "ages": _ages(files)}, file)
+
+
+def _ages(files: Iterable[str]) -> dict[str, int]:
+    return {path: os.stat(path).st_ctime_ns for path in files}
 
 
 def _path_of(identity: str, config: Config) -> str:
@@ -53,13 +56,15 @@ def main() -> None:
         order = json.load(file)
 
     def run(identity: str, threads: int = 1) -> None:
-        try:
+        # The build may since have deleted what it reads, or written another source in its place.
+        with suppress(OSError, ValueError):
             with open(_path_of(identity, config), encoding="utf-8") as file:
                 call: dict[str, Any] = json.load(file)
-            call["env"] |= {**order["env"], _THREADS: str(threads)}
-            subprocess.run(**call, check=True)
-        except (OSError, ValueError, subprocess.CalledProcessError):
-            report(config, SHARE_FAILED, identity)  # the build may have deleted what it reads
+            env = call["env"] | order["env"] | {_THREADS: str(threads)}
+            is_same = _ages(call["ages"]) == call["ages"]
+            if is_same and not subprocess.call(call["args"], cwd=call["cwd"], env=env):
+                return
+        report(config, SHARE_FAILED, identity)
 
     for identity in order["alone"]:
         run(identity, config["jobs"])
