@@ -16,6 +16,11 @@ from helpers.projects import wheelmill
 from helpers.waiting import wait_until
 
 FILES = {f"{name}.c": f"int {name}(void) {{ return {n}; }}\n" for n, name in enumerate("abcde")}
+# With no external symbol in it, nvcc would name its private kernel after a process id.
+TEMPLATES = """namespace { __global__ void add(float* x) { *x += 1; } }
+template <int N> void launch(float* x) { add<<<N, 1>>>(x); }
+template void launch<2>(float*);
+"""
 COMPILE = f'for f in *.c; do gcc -fPIC -c "$f"; done; {NVCC} -c kernel.cu; {LINK}'
 
 
@@ -42,7 +47,7 @@ def machines(toolbox, tmp_path):
 
 
 def test_shards_give_the_bytes_of_a_whole_build_and_a_lost_share_costs_only_time(machines):
-    scripted_project(machines.project, COMPILE, FILES)
+    scripted_project(machines.project, COMPILE, FILES | {"kernel.cu": TEMPLATES})
     shards = [machines.run("--shard", f"{number}/3") for number in (1, 2, 3)]
     assert sorted(name for each in shards for name in each.shared) == [*FILES, "kernel.cu"]
     assert all(each.shared and each.status == "shared" for each in shards)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from wheelmill._base.errors import InputError
-from wheelmill._base.files import code_digest, write_text
+from wheelmill._base.files import code_digest, sha256_file, write_text
 from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, torch_folder
 from wheelmill._build.compile.cuda_home import (
@@ -19,7 +19,7 @@ from wheelmill._build.compile.cuda_home import (
 )
 from wheelmill._build.compile.jobs import job_count
 from wheelmill._build.compile.without_cuda import cmake_without_cuda
-from wheelmill._payloads.compiler_shim import host, nvidia_smi, running, shared, shim
+from wheelmill._payloads.compiler_shim import host, module_id, nvidia_smi, running, shared, shim
 from wheelmill._payloads.compiler_shim.host import torch_link
 from wheelmill._plan.variant import CompiledSetup
 from wheelmill._profile.gpu_support import as_glob
@@ -74,6 +74,8 @@ def compiler_env(
         link_flags.append("-s")
     config = config_for(toolchain, setup, backend, sccache, link_flags)
     hooks = install_shim(tools, config, backend)
+    if cuda and declared.adjusts("source-names"):
+        _wrap_cudafe(home, hooks, backend)
     if cuda and declared.adjusts("nvidia-smi"):
         _install_nvidia_smi(tools, hooks, cuda, setup, backend)
     cmake = _cmake_lines(toolchain, prefixes)
@@ -235,6 +237,17 @@ def install_shim(tools: Path, config: shared.Config, backend: Backend) -> Path:
     assembler = f'exec {tools}/as --MD "${host.ASSEMBLER_RULES}.$$" "$@"'
     _write_program(folder / "as", f"#!/bin/sh\n{assembler}\n")
     return hooks
+
+
+def _wrap_cudafe(home: Path, hooks: Path, backend: Backend) -> None:
+    """sccache knows it by its bytes too, so those name no Python."""
+    step, python = home / "host/module-id", backend.toolbox.python(backend.setup.python)
+    _write_program(step, _python_script(python, hooks, "module_id"))
+    version = sha256_file(Path(module_id.__file__))
+    for link in (home / "bin/cudafe++", real_nvcc(home).with_name("cudafe++")):
+        real = link.readlink()
+        link.unlink()
+        _write_program(link, f'#!/bin/sh\n# {version}\nexec {step} {real} "$@"\n')
 
 
 def _install_nvidia_smi(

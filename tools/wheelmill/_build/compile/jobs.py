@@ -43,6 +43,12 @@ def job_count(backend: Backend) -> int:
     return backend.toolbox.settings.jobs or budget_jobs(usable_cores(), usable_memory(), each)
 
 
+def most_jobs(backend: Backend) -> int:
+    """As many as the memory holds, whatever the cores, unless the user has set a number."""
+    each = backend.setup.package.declared.memory_per_job
+    return backend.toolbox.settings.jobs or max(1, usable_memory() // each)
+
+
 def jobs_env(backend: Backend) -> dict[str, str]:
     count = backend.tally.jobs = job_count(backend)
     backend.progress(f"{count} at a time")

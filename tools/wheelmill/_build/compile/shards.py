@@ -13,6 +13,7 @@ from wheelmill._base.errors import listing
 from wheelmill._base.files import digest, write_text
 from wheelmill._build.compile.backend import Backend, Engine, Run
 from wheelmill._build.compile.cures import BackendError
+from wheelmill._build.compile.jobs import most_jobs
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.portion import Shard
 from wheelmill._build.compile.runs import Runs
@@ -130,12 +131,13 @@ def _number_for(name: str) -> int:
 def _replay(
     own: Mapping[Compile, float], needed: Sequence[str], engine: LinuxEngine, backend: Backend
 ) -> None:
-    """A file that would outlast all the others gets every core, for its GPUs side by side."""
-    order, fair = (
-        sorted(own, key=own.__getitem__, reverse=True),
-        sum(own.values()) / backend.tally.jobs,
-    )
-    alone = [each.identity for each in order if each.gpus > 1 and own[each] > fair]
+    """A file that would outlast all the others runs alone, with its GPUs side by side.
+
+    That is all of them at once, if the memory allows: in rounds, the last would leave cores idle.
+    """
+    order = sorted(own, key=own.__getitem__, reverse=True)
+    fair, most = sum(own.values()) / backend.tally.jobs, most_jobs(backend)
+    alone = {e.identity: min(e.gpus, most) for e in order if e.gpus > 1 and own[e] > fair}
     together = [each.identity for each in order if each.identity not in alone]
     backend.tally.expect(*alone, *together, *needed)
     with compile_cache(engine.variant, backend, engine.cacher()) as env:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import headers, running
-from .arguments import Call, option
+from .arguments import Call
 from .rehearsal import mark_of
 from .shared import LISTED, SHARE_FAILED, Config, project_path, read_config, report
 
@@ -38,13 +38,9 @@ def _path_of(identity: str, config: Config) -> str:
     return f"{config['work']}/{FOLDER}/{mark_of(identity)}"
 
 
-def replayed(call: Call) -> Call | None:
-    """The call to run, if it is being run again."""
-    if not (threads := os.environ.pop(_THREADS, None)):
-        return None
-    if threads == "1" or not call.has_cuda:
-        return call
-    return call.having([*call.without("t").options, option("t", threads)])
+def threads_of_replay() -> int:
+    """0 unless this call is being run again."""
+    return int(os.environ.pop(_THREADS, 0))
 
 
 def main() -> None:
@@ -66,7 +62,7 @@ def main() -> None:
                 return
         report(config, SHARE_FAILED, identity)
 
-    for identity in order["alone"]:
-        run(identity, config["jobs"])
+    for identity, threads in order["alone"].items():
+        run(identity, threads)
     with ThreadPoolExecutor(config["jobs"]) as pool:
         list(pool.map(run, order["together"]))

@@ -34,11 +34,16 @@ def run(call: Call, config: Config) -> Done:
         return _run(call, config, 1)
     wanted = _compilers_in(call, config)
     with _slots(wanted, config) as count:
-        if call.tool == "nvcc" and call.has("t"):
-            # Always in the one spelling that sccache leaves out of its key.
-            threads = Option("t", str(count), ("--threads", str(count)))
-            call = call.having([*call.without("t").options, threads])
-        return _run(call, config, count)
+        return run_as(count, call, config)
+
+
+def run_as(jobs: int, call: Call, config: Config) -> Done:
+    """With no wait for its turn."""
+    if call.tool == "nvcc" and (call.has("t") or jobs > 1):
+        # Always in the one spelling that sccache leaves out of its key.
+        threads = Option("t", str(jobs), ("--threads", str(jobs)))
+        call = call.having([*call.without("t").options, threads])
+    return _run(call, config, min(jobs, config["jobs"]))
 
 
 def _needs_a_slot(call: Call, config: Config) -> bool:

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 
 from . import cpu, host, reads, rehearsal, replay, running, shared
 from .arguments import INPUT, Call, NotUnderstoodError, Option, option, read_call
@@ -173,10 +174,14 @@ def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> 
     if asked.phase == "link" and asked.has("shared") and not is_scratch(asked.output, config):
         shared.report_links(" ".join(asked.words(config)), config)
 
+    # A replay keeps to the job budget by itself.
+    threads = replay.threads_of_replay()
+    start = partial(running.run_as, threads) if threads else running.run
+
     def run(call: Call) -> running.Done:
-        done = running.run(call, config)
+        done = start(call, config)
         if done.returncode and is_real_work and (newer := with_newer_standard(call, config)):
-            done = running.run(newer, config)
+            done = start(newer, config)
             if not done.returncode:
                 text = f"Raised the standard to C++{config['cxx_standard']}, which torch needs."
                 report(config, "cxx-standard", text)
@@ -185,10 +190,8 @@ def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> 
     if not (config["rehearsal"] and is_rehearsed):
         return run(call)
     if is_real_work and (share := config["share"]):
-        if identity in share["needed"]:
+        if threads or identity in share["needed"]:
             return run(call)
-        if real := replay.replayed(call):
-            return run(real)
         replay.note(call, identity, env, config)
         if identity in share["own"] and (done := run(call)).returncode:
             report(config, shared.SHARE_FAILED, identity)
