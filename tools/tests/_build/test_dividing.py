@@ -16,7 +16,7 @@ from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.portion import Portion, Shard
 from wheelmill._build.compile.progress import Tally
 from wheelmill._build.compile.sccache import with_room_for
-from wheelmill._build.compile.shards import Compile, costs, divide
+from wheelmill._build.compile.shards import Compile, costs, divide, in_order
 from wheelmill._project.compile_times import TIMES_FILE, write_times
 
 
@@ -52,6 +52,16 @@ def test_a_huge_file_gets_a_shard_to_itself_and_so_does_one_with_a_huge_header_o
     files += [compile_of("wrapper.cu", 50, common, ("tables.inl", 2_000_000))]
     sizes = Counter((owners := divide(costs(files, {}), 4)).values())
     assert sizes[owners["huge.cu\thash"]] == sizes[owners["wrapper.cu\thash"]] == 1
+
+
+def test_a_shard_starts_with_its_dearest_file_and_gives_it_threads_if_the_memory_allows():
+    own = {compile_of(name, 1): cost for name, cost in (("a.cu", 2), ("b.cu", 9), ("c.cpp", 3))}
+    assert list(in_order(own, 2, 8).items()) == [
+        ("b.cu\thash", 2),
+        ("c.cpp\thash", 1),
+        ("a.cu\thash", 1),
+    ]
+    assert set(in_order(own, 2, 2).values()) == {1}
 
 
 def test_measured_times_count_before_sizes_and_give_a_new_file_its_scale():

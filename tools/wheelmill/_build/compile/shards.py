@@ -128,22 +128,26 @@ def _number_for(name: str) -> int:
     return int(digest(name), 16)
 
 
+def in_order(own: Mapping[Compile, float], jobs: int, most: int) -> dict[str, int]:
+    """The dearest first, each with its threads. The memory holds `most` compilers.
+
+    A file that would outlast all the others compiles for its GPUs side by side.
+    """
+    fair = sum(own.values()) / jobs
+    huge = [each for each in own if each.gpus > 1 and own[each] > fair]
+    spare = max(0, most - min(jobs, len(own))) // max(1, len(huge))
+    order = sorted(own, key=own.__getitem__, reverse=True)
+    return {each.identity: min(each.gpus, 1 + spare) if each in huge else 1 for each in order}
+
+
 def _replay(
     own: Mapping[Compile, float], needed: Sequence[str], engine: LinuxEngine, backend: Backend
 ) -> None:
-    """A file that would outlast all the others runs alone, with its GPUs side by side.
-
-    That is all of them at once, if the memory allows: in rounds, the last would leave cores idle.
-    """
-    order = sorted(own, key=own.__getitem__, reverse=True)
-    fair, most = sum(own.values()) / backend.tally.jobs, most_jobs(backend)
-    alone = {e.identity: min(e.gpus, most) for e in order if e.gpus > 1 and own[e] > fair}
-    together = [each.identity for each in order if each.identity not in alone]
-    backend.tally.expect(*alone, *together, *needed)
+    threads = in_order(own, backend.tally.jobs, most_jobs(backend))
+    backend.tally.expect(*threads, *needed)
     with compile_cache(engine.variant, backend, engine.cacher()) as env:
-        plan = backend.work / "replay.json"
-        write_text(plan, json.dumps({"alone": alone, "together": together, "env": env}))
-        command, what = [backend.work / "cuda/host/replay", plan], "Compiling the share"
+        write_text(order := backend.work / "replay.json", json.dumps([threads, env]))
+        command, what = [backend.work / "cuda/host/replay", order], "Compiling the share"
         backend.run_tool(command, what, backend.base_env(), backend.work, backend.show_progress)
 
 

@@ -44,25 +44,23 @@ def threads_of_replay() -> int:
 
 
 def main() -> None:
-    """Its argument is a file with the identities to run, and the variables to change for them."""
+    """Its argument is a file with each compile's threads, and the variables to change."""
     from concurrent.futures import ThreadPoolExecutor
 
     config = read_config()
     with open(sys.argv[1], encoding="utf-8") as file:
-        order = json.load(file)
+        threads, changed = json.load(file)
 
-    def run(identity: str, threads: int = 1) -> None:
+    def run(identity: str) -> None:
         # The build may since have deleted what it reads, or written another source in its place.
         with suppress(OSError, ValueError):
             with open(_path_of(identity, config), encoding="utf-8") as file:
                 call: dict[str, Any] = json.load(file)
-            env = call["env"] | order["env"] | {_THREADS: str(threads)}
+            env = call["env"] | changed | {_THREADS: str(threads[identity])}
             is_same = _ages(call["ages"]) == call["ages"]
             if is_same and not subprocess.call(call["args"], cwd=call["cwd"], env=env):
                 return
         report(config, SHARE_FAILED, identity)
 
-    for identity, threads in order["alone"].items():
-        run(identity, threads)
     with ThreadPoolExecutor(config["jobs"]) as pool:
-        list(pool.map(run, order["together"]))
+        list(pool.map(run, threads))

@@ -34,16 +34,20 @@ def run(call: Call, config: Config) -> Done:
         return _run(call, config, 1)
     wanted = _compilers_in(call, config)
     with _slots(wanted, config) as count:
-        return run_as(count, call, config)
+        return _run(_with_threads(call, count), config, count)
 
 
-def run_as(jobs: int, call: Call, config: Config) -> Done:
-    """With no wait for its turn."""
-    if call.tool == "nvcc" and (call.has("t") or jobs > 1):
-        # Always in the one spelling that sccache leaves out of its key.
-        threads = Option("t", str(jobs), ("--threads", str(jobs)))
-        call = call.having([*call.without("t").options, threads])
-    return _run(call, config, min(jobs, config["jobs"]))
+def run_now(threads: int, call: Call, config: Config) -> Done:
+    """With no wait for a slot. Its time counts as one core's, since its threads share them."""
+    return _run(_with_threads(call, threads), config, 1)
+
+
+def _with_threads(call: Call, count: int) -> Call:
+    if call.tool != "nvcc" or not (call.has("t") or count > 1):
+        return call
+    # Always in the one spelling that sccache leaves out of its key.
+    threads = Option("t", str(count), ("--threads", str(count)))
+    return call.having([*call.without("t").options, threads])
 
 
 def _needs_a_slot(call: Call, config: Config) -> bool:

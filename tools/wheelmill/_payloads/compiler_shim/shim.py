@@ -176,7 +176,7 @@ def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> 
 
     # A replay keeps to the job budget by itself.
     threads = replay.threads_of_replay()
-    start = partial(running.run_as, threads) if threads else running.run
+    start = partial(running.run_now, threads) if threads else running.run
 
     def run(call: Call) -> running.Done:
         done = start(call, config)
