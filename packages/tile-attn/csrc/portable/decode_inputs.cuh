@@ -46,6 +46,7 @@ class CacheReader {
     if (!cache().page_table) return;
     entry_ = batch * cache().row_pages + slot_ / cache().page_size;
     slot_ %= cache().page_size;
+    whole_pages_ = kKeys / cache().page_size;
     look_up();
   }
 
@@ -69,8 +70,10 @@ class CacheReader {
     left_ -= kKeys;
     slot_ += kKeys;
     if (!cache().page_table) return;
-    entry_ += slot_ / cache().page_size;
-    slot_ %= cache().page_size;
+    const int size = cache().page_size;
+    const int pages = whole_pages_ + (slot_ - whole_pages_ * size >= size);
+    entry_ += pages;
+    slot_ -= pages * size;
     look_up();
   }
 
@@ -88,7 +91,8 @@ class CacheReader {
   const int share_;  // Where this warp's keys start in a block.
   int left_;         // Keys not yet loaded.
   int page_, slot_;
-  int entry_ = 0;  // Of the page table.
+  int entry_ = 0;        // Of the page table.
+  int whole_pages_ = 0;  // In a block, which spares the loop a division.
 };
 
 // What the decode kernel's products do unless they say otherwise.

@@ -170,7 +170,7 @@ void with_decode_shape(const ForwardParams& params, Run run) {
     return run(Fp8Decode<Dim{256}, Slabs{4}, Keys{32}, Stages{5}>{});
   }
   if (params.k_scales.data) {
-    if (dim <= 64) return run(Fp8Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{4}>{});
+    if (dim <= 64) return run(Fp8Decode<Dim{64}, Slabs{1}, Keys{32}, Stages{2}>{});
     if (dim <= 128) return run(Fp8Decode<Dim{128}, Slabs{1}, Keys{32}, Stages{3}>{});
     return run(Fp8Decode<Dim{256}, Slabs{1}, Keys{16}, Stages{3}>{});
   }
