@@ -79,22 +79,35 @@ TILE_DEVICE void store_output(const ForwardParams& params, const Tile& tile, int
   if (column == 0) store_statistics(params, tile, row, softmax);
 }
 
-// Stores the gradients of a warp's 16 keys, from the tile's row `row` on. Where warps share out the
-// head dim, `part` says which share these are.
+// Scales and stores a gradient of a warp's 16 keys, from (row, column) of the tile on.
+template <class Element, int kColumns>
+TILE_DEVICE void store_key_rows(const View& view, const Tile& tile, int row, int column, int dim,
+                                Accumulator<kColumns>& gradient, float factor) {
+  gradient.scale_rows({{factor, factor}});
+  store_rows(narrow<Element>(gradient),
+             row_pointer(view, tile.batch, tile.keys.start, tile.kv_head) + column, view.row_stride,
+             tile.row + row, tile.keys.length, dim - column);
+}
+
+// For a warp that has the gradients of both k and v.
 template <class Element, bool kGeneral, int kDim, int kValueDim>
 TILE_DEVICE void store_key_gradients(const BackwardParams& params, const Tile& tile, int row,
-                                     Accumulator<kDim>& k_grad, Accumulator<kValueDim>& v_grad,
-                                     int part) {
+                                     Accumulator<kDim>& k_grad, Accumulator<kValueDim>& v_grad) {
   const Problem& problem = params.problem;
-  const auto store = [&](const View& view, auto& gradient, float factor, int column, int dim) {
-    gradient.scale_rows({{factor, factor}});
-    store_rows(narrow<Element>(gradient),
-               row_pointer(view, tile.batch, tile.keys.start, tile.kv_head) + column,
-               view.row_stride, tile.row + row, tile.keys.length, dim - column);
-  };
   const float gain = dropout_gain<kGeneral>(problem);
-  store(params.k_grad, k_grad, gain * problem.scale, part * kDim, problem.dim);
-  store(params.v_grad, v_grad, gain, part * kValueDim, problem.v_dim);
+  store_key_rows<Element>(params.k_grad, tile, row, 0, problem.dim, k_grad, gain * problem.scale);
+  store_key_rows<Element>(params.v_grad, tile, row, 0, problem.v_dim, v_grad, gain);
+}
+
+// For one that has only one of the two.
+template <class Element, bool kGeneral, int kColumns>
+TILE_DEVICE void store_key_gradient(const BackwardParams& params, const Tile& tile, bool of_values,
+                                    int row, int column, Accumulator<kColumns>& gradient) {
+  const Problem& problem = params.problem;
+  const float gain = dropout_gain<kGeneral>(problem);
+  store_key_rows<Element>(of_values ? params.v_grad : params.k_grad, tile, row, column,
+                          of_values ? problem.v_dim : problem.dim, gradient,
+                          of_values ? gain : gain * problem.scale);
 }
 
 }  // namespace tile_attn

@@ -56,6 +56,12 @@ struct Band {
     return {all.first + (spare && late), all.end - (spare && !late)};
   }
 
+  // Whether any of a warp's tile at (row, column) lies outside the band.
+  template <int kColumns>
+  TILE_DEVICE bool cuts(int row, int column) const {
+    return (column + kColumns > min(row + high + 1, columns)) | (column < row + 15 + low);
+  }
+
   // Hides what lies outside the band in a warp's tile at (row, column). Most tiles lie wholly
   // inside and pay two comparisons.
   template <int kColumns>

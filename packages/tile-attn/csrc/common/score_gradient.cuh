@@ -6,7 +6,8 @@
 
 namespace tile_attn {
 
-template <int kColumns, int kQueries, bool kGeneral>
+// Most tiles need neither hiding nor the peaks. With `kOneBranch`, they skip all that in one jump.
+template <int kColumns, int kQueries, bool kGeneral, bool kOneBranch = false>
 struct ScoreGradient {
   using Scores = Accumulator<kColumns>;
   using Transform = ScoreTransform<kColumns, Axis::kKeys, kGeneral>;
@@ -36,11 +37,19 @@ struct ScoreGradient {
   // Leaves the weights that v's gradient needs, and turns their gradient into that of the scores.
   // Both still lack dropout's gain.
   TILE_DEVICE void finish(Scores& scores, Scores& gradient) const {
-    if constexpr (kGeneral) {
-      transform.drop(gradient, problem);
-      for_each_column(statistics.minus_delta + first_query,
-                      [&](int i, float value) { gradient.values[i] += value; });
-    }
+    if constexpr (kGeneral) centre(gradient);
+    weigh(scores, gradient);
+  }
+
+  // The two halves of that. This one needs no scores, and serves a product that started from zero.
+  TILE_DEVICE void centre(Scores& gradient) const {
+    transform.drop(gradient, problem);
+    for_each_column(statistics.minus_delta + first_query,
+                    [&](int i, float value) { gradient.values[i] += value; });
+  }
+
+  // This one only multiplies the gradient.
+  TILE_DEVICE void weigh(Scores& scores, Scores& gradient) const {
     if (Transform::caps(problem)) {
       cap_scores(scores, problem);
       const float inner = __fdividef(problem.scale, problem.softcap);
@@ -69,13 +78,22 @@ struct ScoreGradient {
     }
   }
 
-  TILE_DEVICE void exponentiate(Scores& scores) const {
+  TILE_DEVICE bool needs_adjusting() const {
+    return transform.biases_or_hides(problem, band) | (transform.row() + 16 > keys) |
+           subtracts_peaks;
+  }
+
+  TILE_DEVICE void adjust(Scores& scores) const {
     transform.bias_and_hide(scores, problem, band);
     hide_rows(scores, transform.row(), keys);
     if (subtracts_peaks) {
       for_each_column(statistics.peak + first_query,
                       [&](int i, float peak) { scores.values[i] -= peak; });
     }
+  }
+
+  TILE_DEVICE void exponentiate(Scores& scores) const {
+    if (!kOneBranch || needs_adjusting()) adjust(scores);
     const float scale_log2 = problem.scale_log2;
     for_each_column(statistics.shift + first_query, [&](int i, float shift) {
       scores.values[i] = fast_exp2(fmaf(scores.values[i], scale_log2, -shift));

@@ -12,7 +12,18 @@ constexpr int kPanelColumns = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kSwizzleBytes = 8 * kPanelRowBytes;
 
-template <int kRows, int kColumns>
+// A lane's address as a sum that is left to the instruction that uses it. The swizzle changes only
+// the lane's term, which is alike in all tiles, so a kernel that reads many saves registers.
+struct SplitAddress {
+  uint32_t of_warp;
+  uint32_t of_lane;
+
+  TILE_DEVICE SplitAddress operator+(int bytes) const { return {of_warp + bytes, of_lane}; }
+  TILE_DEVICE SplitAddress operator^(int bits) const { return {of_warp, of_lane ^ bits}; }
+  TILE_DEVICE operator uint32_t() const { return of_warp + of_lane; }
+};
+
+template <int kRows, int kColumns, class Address = uint32_t>
 struct SharedTile {
   static_assert(kRows % 8 == 0);
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
@@ -36,25 +47,34 @@ struct SharedTile {
 
   // chunk(row + rows, index + chunks), given chunk(row, index). `rows` is a multiple of 8, and
   // `chunks` shares no bit with `index`. With constant steps this costs one instruction at most.
-  static TILE_DEVICE uint32_t step(uint32_t origin, int rows, int chunks) {
+  template <class Origin>
+  static TILE_DEVICE Origin step(Origin origin, int rows, int chunks) {
     return (origin ^ (chunks % 8 * 16)) + chunks / 8 * kPanelBytes + rows * kPanelRowBytes;
   }
 
   // This lane's address for moving the 16x16 block at (row, 0) to or from an Operand.
-  TILE_DEVICE uint32_t operand_origin(int row) const {
-    return chunk(row + lane_index() % 16, lane_index() / 16);
+  TILE_DEVICE Address operand_origin(int row) const {
+    if constexpr (kSplitsAddresses) {
+      return {from(row).address, AtZero{}.operand_origin(0)};
+    } else {
+      return chunk(row + lane_index() % 16, lane_index() / 16);
+    }
   }
 
   // The same for the block at (0, column), with its rows taken as the Operand's columns.
-  TILE_DEVICE uint32_t transposed_origin(int column) const {
-    const int lane = lane_index();
-    return chunk(lane % 8 + lane / 16 * 8, column / 8 + lane / 8 % 2);
+  TILE_DEVICE Address transposed_origin(int column) const {
+    if constexpr (kSplitsAddresses) {
+      return step(Address{address, AtZero{}.transposed_origin(0)}, 0, column / 8);
+    } else {
+      const int lane = lane_index();
+      return chunk(lane % 8 + lane / 16 * 8, column / 8 + lane / 8 % 2);
+    }
   }
 
   // `column` is a multiple of `kWidth`.
   template <int kWidth = kColumns>
   TILE_DEVICE Operand<kWidth> load_rows(int row, int column = 0) const {
-    const uint32_t origin = step(operand_origin(row), 0, column / 8);
+    const Address origin = step(operand_origin(row), 0, column / 8);
     Operand<kWidth> result;
 #pragma unroll
     for (int k = 0; k < kWidth / 16; ++k) {
@@ -62,6 +82,10 @@ struct SharedTile {
     }
     return result;
   }
+
+ private:
+  static constexpr bool kSplitsAddresses = std::is_same_v<Address, SplitAddress>;
+  using AtZero = SharedTile<kRows, kColumns>;  // Its addresses are the lanes' terms.
 };
 
 }  // namespace tile_attn

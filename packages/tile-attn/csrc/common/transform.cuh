@@ -133,6 +133,10 @@ class ScoreTransform {
 
   static TILE_DEVICE bool caps(const Problem& problem) { return kGeneral && problem.softcap > 0.f; }
 
+  TILE_DEVICE bool biases_or_hides(const Problem& problem, const Band& band) const {
+    return (kGeneral && (partial_ || problem.slopes.data)) | band.cuts<kColumns>(row_, column_);
+  }
+
   // All that follows the cap.
   TILE_DEVICE void bias_and_hide(Scores& scores, const Problem& problem, const Band& band) const {
     if constexpr (kGeneral) {

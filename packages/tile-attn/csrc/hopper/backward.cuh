@@ -47,7 +47,8 @@ struct BackwardStorage {
   uint8_t k_bytes[Shape::kKeyStages][KeyTile::kBytes];
   uint8_t v_bytes[ValueTile::kBytes];
   uint8_t q_bytes[Shape::kStages][QueryTile::kBytes + OutputTile::kBytes];
-  uint8_t score_bytes[2][ScoreTile::kBytes];
+  // Groups that share their keys hand over a tile of float32 factors, which follows the two stages.
+  uint8_t score_bytes[Shape::kSharesKeys ? 4 : 2][ScoreTile::kBytes];
   BlockStatistics<Shape::kQueries> statistics[Shape::kStages];
   uint8_t k_barriers[KeyRing::kBytes];
   uint8_t v_barriers[Ring<1>::kBytes];
@@ -67,6 +68,11 @@ struct BackwardStorage {
   TILE_DEVICE auto& rows(uint32_t use) { return statistics[QueryRing::stage(use)]; }
   TILE_DEVICE ScoreTile score_grad(uint32_t use) {
     return ScoreTile{shared_address(score_bytes)}[use % 2];
+  }
+  // Four of this thread's, from the `i`-th on.
+  TILE_DEVICE float4& factors(int i) {
+    return reinterpret_cast<float4*>(
+        score_bytes + 2)[i / 4 * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads];
   }
   TILE_DEVICE KeyRing k_ring() { return {shared_address(k_barriers)}; }
   TILE_DEVICE Ring<1> v_ring() { return {shared_address(v_barriers)}; }
@@ -209,9 +215,9 @@ class BackwardConsumer {
 
   TILE_DEVICE const Job& job() const { return shared_.jobs[jobs_]; }
   TILE_DEVICE int group() const { return warp_ / 4; }
-  TILE_DEVICE int group_row() const { return Shape::kSplitsDim ? 0 : group() * kWarpgroupRows; }
+  TILE_DEVICE int group_row() const { return Shape::kSharesKeys ? 0 : group() * kWarpgroupRows; }
   TILE_DEVICE int warp_row() const { return group_row() + 16 * (warp_ % 4); }
-  TILE_DEVICE int half() const { return Shape::kSplitsDim ? group() : 0; }
+  TILE_DEVICE bool has_weights() const { return group() == 0; }  // If the groups share their keys.
   TILE_DEVICE Block block_at(Place place) const {
     return job().route.template at<Shape::kGeneral>(place.step);
   }
@@ -231,7 +237,21 @@ class BackwardConsumer {
     first_block_ = warp_uniform(first_query_block<typename Shape::Sums>(problem, tile));
     k_grad_.clear();
     v_grad_.clear();
+    own_grad_.clear();
     shared_.v_ring().await_full(jobs_);
+  }
+
+  TILE_DEVICE Gradient softmax_at(Place place, int query) const {
+    const Problem& problem = args_.params.problem;
+    const Block block = block_at(place);
+    return {problem,
+            {problem, args_.mask, job().tile, job().tile.head + place.head, row_,
+             block.index * Shape::kQueries + query, block.partial},
+            band_,
+            keys_,
+            shared_.rows(use_),
+            query,
+            warp_uniform(shared_.rows(use_).subtracts_peaks) != 0};
   }
 
   // For `kStep` queries from the block's `query` on, starts v's gradient and returns that of the
@@ -247,16 +267,7 @@ class BackwardConsumer {
                                              over_columns(shared_.q(use_), query));
     start_product<Element, kInto>(score_grad, over_columns(values(), group_row()),
                                   over_columns(shared_.out_grad(use_), query));
-    const Problem& problem = args_.params.problem;
-    const Block block = block_at(place);
-    const Gradient softmax{problem,
-                           {problem, args_.mask, job().tile, job().tile.head + place.head, row_,
-                            block.index * Shape::kQueries + query, block.partial},
-                           band_,
-                           keys_,
-                           shared_.rows(use_),
-                           query,
-                           warp_uniform(shared_.rows(use_).subtracts_peaks) != 0};
+    const Gradient softmax = softmax_at(place, query);
     await_product<1>(weights);
     softmax.begin(weights);
     pin(weights);
@@ -272,12 +283,21 @@ class BackwardConsumer {
   template <int kColumns, class Rows>
   TILE_DEVICE void start_key_gradient(Accumulator<kColumns>& sums, Operand<kStep>& left, Rows right,
                                       int query) {
-    const auto own_columns = over_rows(right, half() * kColumns / kPanelColumns);
-    start_product<Element, Into::kAdd>(sums, left, own_columns.template rows_from<kStep>(query));
+    start_product<Element, Into::kAdd>(sums, left,
+                                       over_rows(right).template rows_from<kStep>(query));
   }
 
   template <bool kHasPrevious>
   TILE_DEVICE void step(Place place, Place previous) {
+    if constexpr (Shape::kSharesKeys) {
+      step_with_shared_keys<kHasPrevious>(place, previous);
+    } else {
+      step_with_own_keys<kHasPrevious>(place, previous);
+    }
+  }
+
+  template <bool kHasPrevious>
+  TILE_DEVICE void step_with_own_keys(Place place, Place previous) {
     int query = 0;
     Operand<kStep> score_grad;
     const auto start_k_grad = [&] {
@@ -285,9 +305,7 @@ class BackwardConsumer {
     };
     const auto share_score_grad = [&] {
       if (query == 0) shared_.score_ring().await_empty(use_);
-      if (!Shape::kSplitsDim || group() == 0) {
-        share_rows(shared_.score_grad(use_), warp_row(), score_grad, query);
-      }
+      share_rows(shared_.score_grad(use_), warp_row(), score_grad, query);
       if (query + kStep == Shape::kQueries) shared_.score_ring().full(use_).arrive_as_warp();
     };
 
@@ -322,6 +340,82 @@ class BackwardConsumer {
     pin(v_grad_);
     // Every lane read the statistics, and racecheck takes no lane's arrival for another's.
     shared_.q_ring().empty(use_++).arrive();
+  }
+
+  // One group computes the weights and v's gradient, and the other the gradients of the weights,
+  // of the scores and of k. Both issue the same products, since none may lie under a branch.
+  template <bool kHasPrevious>
+  TILE_DEVICE void step_with_shared_keys(Place place, Place previous) {
+    static_assert(kStep == Shape::kQueries && Shape::kDim == Shape::kValueDim && kOwnParts == 2);
+    Accumulator<kStep> product;
+    shared_.q_ring().await_full(use_);
+    start_product<Element, Into::kOverwrite>(product,
+                                             over_columns(has_weights() ? keys() : values()),
+                                             over_columns(q_or_out_grad(!has_weights())));
+    // This also shows that the previous factors have been read.
+    if constexpr (kHasPrevious) shared_.score_ring().await_full(use_ - 1);
+    const Gradient softmax = softmax_at(place, 0);
+    await_product<0>(product);
+    if (has_weights()) {
+      give_factors(softmax, product);
+    } else {
+      take_factors(softmax, product);
+    }
+    auto left = narrow<Element>(product);
+    pin(left);
+
+    Part part;
+    if constexpr (kHasPrevious) start_part(part, 0);
+    start_key_gradient(own_grad_, left, q_or_out_grad(has_weights()), 0);
+    if (!has_weights()) {
+      shared_.score_ring().await_empty(use_);
+      share_rows(shared_.score_grad(use_), warp_row(), left);
+      shared_.score_ring().full(use_).arrive();
+    }
+    if constexpr (kHasPrevious) {
+      await_product<1>(part);
+      add_part(part, 0, previous);
+      start_part(part, 1);
+    }
+    await_product<kHasPrevious ? 1 : 0>(own_grad_);
+    shared_.q_ring().empty(use_).arrive();
+    if constexpr (kHasPrevious) {
+      await_product<0>(part);
+      add_part(part, 1, previous);
+    }
+    ++use_;
+  }
+
+  TILE_DEVICE auto q_or_out_grad(bool second) const { return shared_.q(use_)[second]; }
+
+  // A named barrier, for the two warps that have the same keys.
+  TILE_DEVICE int pair_barrier() const { return 1 + warp_ % 4; }
+
+  // Turns scores into weights, and hands over what their gradient is to be multiplied by.
+  TILE_DEVICE void give_factors(const Gradient& softmax, Accumulator<kStep>& scores) {
+    Accumulator<kStep> factors;
+#pragma unroll
+    for (float& factor : factors.values) factor = 1.f;
+    softmax.begin(scores);
+    softmax.weigh(scores, factors);
+#pragma unroll
+    for (int i = 0; i < factors.kSize; i += 4) {
+      const float* four = factors.values + i;
+      shared_.factors(i) = {four[0], four[1], four[2], four[3]};
+    }
+    named_arrive(pair_barrier(), 2 * 32);
+  }
+
+  // Turns the gradient of the weights into that of the scores.
+  TILE_DEVICE void take_factors(const Gradient& softmax, Accumulator<kStep>& gradient) {
+    softmax.centre(gradient);
+    named_sync(pair_barrier(), 2 * 32);
+#pragma unroll
+    for (int i = 0; i < gradient.kSize; i += 4) {
+      const float4 factors = shared_.factors(i);
+      float* four = gradient.values + i;
+      four[0] *= factors.x, four[1] *= factors.y, four[2] *= factors.z, four[3] *= factors.w;
+    }
   }
 
   // Where this group's `own`-th part of q's gradient lies.
@@ -367,8 +461,13 @@ class BackwardConsumer {
 
   TILE_DEVICE void store() {
     const Tile tile = job().tile;
-    store_key_gradients<Element, Shape::kGeneral>(args_.params, tile, warp_row(), k_grad_, v_grad_,
-                                                  half());
+    if constexpr (Shape::kSharesKeys) {
+      store_key_gradient<Element, Shape::kGeneral>(args_.params, tile, has_weights(), warp_row(), 0,
+                                                   own_grad_);
+    } else {
+      store_key_gradients<Element, Shape::kGeneral>(args_.params, tile, warp_row(), k_grad_,
+                                                    v_grad_);
+    }
     __syncwarp();
   }
 
@@ -379,8 +478,9 @@ class BackwardConsumer {
   uint32_t use_ = 0;
   int row_, keys_, first_block_;
   Band band_;
-  Accumulator<Shape::kOwnDim> k_grad_;
-  Accumulator<Shape::kOwnValueDim> v_grad_;
+  Accumulator<Shape::kDim> k_grad_;
+  Accumulator<Shape::kValueDim> v_grad_;
+  Accumulator<Shape::kDim> own_grad_;  // Replaces those two if the groups share their keys.
 };
 
 template <class Element, class Shape>
@@ -398,7 +498,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shared.k_ring().init(1, Shape::kWarps);
     shared.v_ring().init(1, Shape::kWarps);
     shared.q_ring().init(1, 32 * Shape::kWarps);
-    shared.score_ring().init(Shape::kWarps, Shape::kWarps);
+    shared.score_ring().init(Shape::kSharesKeys ? kWarpgroupThreads : Shape::kWarps, Shape::kWarps);
   }
   publish_barriers();
 

@@ -96,7 +96,7 @@ void with_forward_shape(const Problem& problem, Run run) {
 
 // Two consumer warpgroups keep the gradients of `kKeys` keys in registers while blocks of
 // `kQueries` queries stream past. Each owns 64 of the keys or, where the registers allow only 64
-// keys in all, half of the head dim; both then compute the same scores.
+// keys in all, one of the two gradients.
 template <int kDim_, int kValueDim_, int kKeys_, int kQueries_, int kStep_, int kStages_,
           int kKeyStages_, Variant kVariant>
 struct BackwardShape {
@@ -112,9 +112,7 @@ struct BackwardShape {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kProducerRegisters = 24;
   static constexpr int kConsumerRegisters = 240;
-  static constexpr bool kSplitsDim = kKeys == kWarpgroupRows;
-  static constexpr int kOwnDim = kSplitsDim ? kDim / 2 : kDim;
-  static constexpr int kOwnValueDim = kSplitsDim ? kValueDim / 2 : kValueDim;
+  static constexpr bool kSharesKeys = kKeys == kWarpgroupRows;
   // Whether tiles can go in either order. The kernels that are shortest of registers lose about a
   // tenth of their speed to a direction that is known only at run time.
   static constexpr bool kCanTurn = kDim <= 128 || (!kGeneral && kStep == kQueries);

@@ -24,6 +24,14 @@ struct BackwardArguments {
   int copies;     // The problem's key heads for each one in k and v.
 };
 
+// Where the queries of a tile's first head start.
+template <class Sums>
+struct alignas(16) QueryOrigins {
+  const uint16_t* q;
+  const uint16_t* out_grad;
+  QueryBlock<Sums>* blocks;
+};
+
 template <class Shape>
 struct BackwardStorage {
   using QueryTile = typename Shape::QueryTile;
@@ -34,9 +42,12 @@ struct BackwardStorage {
   uint8_t score_bytes[ScoreTile::kBytes];
   // Values that go to registers pass through the room of the queries.
   uint8_t q_bytes[2 * QueryTile::kBytes + (Shape::kValuesInRegisters ? 0 : KeyTile::kBytes)];
-  float4 partials[Shape::kWide ? Shape::kWarps * Shape::kStep / 8 * 32 : 1];  // Of wide products.
+  float4 partials[Shape::kParts > 1 ? Shape::kWarps* Shape::kStep / 8 * 32 : 1];  // Of scores.
   BlockStatistics<Shape::kQueries> statistics;
   Progress<Shape::kKeys> progress;  // One thread's. Registers would be taken from all.
+  // These would take registers too, which are dearer than the reads.
+  QueryOrigins<typename Shape::Sums> origins;
+  Tile tile;
   int claimed;
   static_assert(sizeof(q_bytes) >= KeyTile::kBytes);
 
@@ -62,7 +73,12 @@ class BackwardTile {
     if (orders) {
       progress = {args_.progress, problem(), tile_, args_.order.stride(), kGeneral && route.list};
     }
+    if (threadIdx.x == 0) {
+      shared_.origins = origins();
+      shared_.tile = tile_;
+    }
     load_keys();
+    __syncthreads();
 
     if (route.steps.first < route.steps.end) {
       const Walk walk(route.steps, args_.order.stride());
@@ -74,6 +90,8 @@ class BackwardTile {
 #pragma unroll 1
       while (place.head < args_.group) {
         add_key_gradients(place.head, block);
+        Factors late;
+        if constexpr (Shape::kLateQueries > 0) late = load_factors(kQueries - Shape::kLateQueries);
         if (orders) progress.await_turn();
         __syncthreads();
 
@@ -81,8 +99,11 @@ class BackwardTile {
         place = walk.after(place);
         block = route.at<kGeneral>(place.step);
         if (place.head < args_.group) load_queries(place.head, block.index);
+        commit_copies();  // Any later, this would queue behind the atomics.
+        if constexpr (Shape::kLateQueries > 0) add_product(late);
         add_query_gradient(done_head, done_block);
-        await_copies();
+        await_copies_but<0>();
+        __syncthreads();
         if (orders) progress.move_to(place.head, block.index, args_.slots);
       }
     }
@@ -97,26 +118,38 @@ class BackwardTile {
   static constexpr int kGradientSlabs = Shape::kGradientSlabs;
   using Sums = typename Shape::Sums;
   using Scores = Accumulator<kStep>;
-  using Gradient = ScoreGradient<kStep, kQueries, kGeneral>;
+  using Gradient = ScoreGradient<kStep, kQueries, kGeneral, /*kOneBranch=*/true>;
+
+  // What 16 queries add to a warp's share of one gradient.
+  struct Factors {
+    Operand<16> left[kGradientSlabs];
+    Operand<Shape::kOwnDim> right;
+  };
 
   TILE_DEVICE const Problem& problem() const { return args_.params.problem; }
 
   // Where this warp's scores lie, and where its share of the keys' gradients does.
   TILE_DEVICE int score_row() const { return warp_ * 16 * kSlabs % Shape::kKeys; }
-  TILE_DEVICE int first_query() const {
-    return Shape::kOwnQueries < kQueries ? warp_ * 16 * kSlabs / Shape::kKeys * Shape::kOwnQueries
-                                         : 0;
-  }
+  TILE_DEVICE int part() const { return Shape::kParts > 1 ? warp_ / Shape::kStacks : 0; }
+  TILE_DEVICE int first_query() const { return Shape::kWide ? 0 : part() * Shape::kOwnQueries; }
   TILE_DEVICE int first_depth() const { return Shape::kWide ? part() % 2 * Shape::kOwnDepth : 0; }
-  TILE_DEVICE bool has_only_scores() const { return Shape::kWide && part() < 2; }
-  TILE_DEVICE int part() const { return warp_ / Shape::kStacks; }
+  TILE_DEVICE bool has_only_scores() const { return part() < Shape::kParts / 2; }
+  TILE_DEVICE bool has_v_grad() const { return warp_ >= Shape::kWarps / 2; }
   TILE_DEVICE int gradient_row() const { return warp_ * 16 * kGradientSlabs % Shape::kKeys; }
-  TILE_DEVICE int gradient_panel() const {
-    return Shape::kSplitsDim ? warp_ * 16 * kGradientSlabs / Shape::kKeys : 0;
+  TILE_DEVICE int gradient_column() const {
+    return warp_ * 16 * kGradientSlabs / Shape::kKeys * Shape::kOwnDim % Shape::kDim;
+  }
+
+  TILE_DEVICE QueryOrigins<Sums> origins() const {
+    const auto origin = [&](const View& view) {
+      return row_pointer(view, tile_.batch, tile_.queries.start, tile_.head);
+    };
+    return {origin(args_.params.q), origin(args_.params.out_grad),
+            args_.blocks + first_query_block<Sums>(problem(), tile_)};
   }
 
   TILE_DEVICE QueryBlock<Sums>& query_block(int head, int block) const {
-    return args_.blocks[first_query_block<Sums>(problem(), tile_) + head * args_.slots + block];
+    return shared_.origins.blocks[head * args_.slots + block];
   }
 
   TILE_DEVICE void load_keys() {
@@ -127,11 +160,6 @@ class BackwardTile {
     load_tile<Shape::kThreads>(shared_.v(),
                                Matrix::of(params.v, tile_.batch, tile_.keys, head, problem().v_dim),
                                tile_.row);
-#pragma unroll
-    for (int slab = 0; slab < kGradientSlabs; ++slab) {
-      k_grad_[slab].clear();
-      v_grad_[slab].clear();
-    }
     if constexpr (Shape::kValuesInRegisters) {
       await_copies();
 #pragma unroll
@@ -140,18 +168,27 @@ class BackwardTile {
             (has_only_scores() ? shared_.k() : shared_.v())
                 .template load_rows<Shape::kOwnDepth>(score_row() + 16 * slab, first_depth());
       }
-      __syncthreads();
     }
   }
 
   TILE_DEVICE void load_queries(int head, int block) {
-    const auto load = [&](auto target, const View& view, int dim) {
-      load_tile<Shape::kThreads>(
-          target, Matrix::of(view, tile_.batch, tile_.queries, tile_.head + head, dim),
-          block * kQueries);
+    const QueryOrigins<Sums> from = shared_.origins;
+    const int row = block * kQueries, left = tile_.queries.length - row;
+    const auto load = [&](int rows, int dim, int v_dim) {
+      const auto matrix = [&](const uint16_t* origin, const View& view, int columns) {
+        return Matrix{origin + head * view.head_stride + row * view.row_stride, view.row_stride,
+                      rows, columns};
+      };
+      load_tile<Shape::kThreads>(shared_.q(), matrix(from.q, args_.params.q, dim), 0);
+      load_tile<Shape::kThreads>(shared_.out_grad(),
+                                 matrix(from.out_grad, args_.params.out_grad, v_dim), 0);
     };
-    load(shared_.q(), args_.params.q, problem().dim);
-    load(shared_.out_grad(), args_.params.out_grad, problem().v_dim);
+    // With constant sizes, a whole block takes half of the instructions.
+    if (left >= kQueries && min(problem().dim, problem().v_dim) == Shape::kDim) {
+      load(kQueries, Shape::kDim, Shape::kDim);
+    } else {
+      load(left, problem().dim, problem().v_dim);
+    }
     if (16 * threadIdx.x < sizeof(shared_.statistics)) {
       copy_async(
           shared_address(&shared_.statistics) + 16 * threadIdx.x,
@@ -164,6 +201,9 @@ class BackwardTile {
   TILE_DEVICE bool multiply(int query, Scores (&scores)[kSlabs], Scores (&gradient)[kSlabs]) {
     if constexpr (Shape::kWide) {
       return multiply_in_parts(scores, gradient[0]);
+    } else if constexpr (Shape::kParts == 2) {
+      multiply_in_pairs(scores[0], gradient[0]);
+      return true;
     } else {
       multiply_keys<Element>(scores, shared_.k(), score_row(), shared_.q().from(query));
       if constexpr (Shape::kValuesInRegisters) {
@@ -175,18 +215,46 @@ class BackwardTile {
     }
   }
 
+  // Four of a warp's values, from the `i`-th on, on their way to another warp of its stack.
+  TILE_DEVICE float4& partial(int part, int i) {
+    const int warp = part * Shape::kStacks + warp_ % Shape::kStacks;
+    return shared_.partials[(warp * Scores::kSize + i) / 4 * 32 + lane_index()];
+  }
+
+  // One warp computes the scores of the whole block, and the other their gradient. They swap
+  // halves, which leaves the first with both for the early queries, and the second for the late.
+  TILE_DEVICE void multiply_in_pairs(Scores& scores, Scores& gradient) {
+    static_assert(2 * kStep == kQueries && kSlabs == 1);
+    const bool first = has_only_scores();
+    Accumulator<kQueries> product[1] = {};
+    multiply_keys<Element>(product, held_, first ? shared_.q() : shared_.out_grad());
+    const float *early = product[0].values, *late = early + Scores::kSize;
+    const auto spare = [&](int i) { return first ? late[i] : early[i]; };
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; i += 4) {
+      partial(part(), i) = {spare(i), spare(i + 1), spare(i + 2), spare(i + 3)};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; i += 4) {
+      const float4 four = partial(1 - part(), i);
+      const float given[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        scores.values[i + j] = first ? early[i + j] : given[j];
+        gradient.values[i + j] += first ? given[j] : late[i + j];
+      }
+    }
+  }
+
   TILE_DEVICE bool multiply_in_parts(Scores (&scores)[1], Scores& gradient) {
-    static_assert(kStep == kQueries && Shape::kWarps == 4 * Shape::kStacks);
+    static_assert(kStep == kQueries && Shape::kParts == 4);
     const auto right = has_only_scores() ? shared_.q() : shared_.out_grad();
     multiply_keys<Element>(scores, held_, right.from(0, first_depth() / kPanelColumns));
-    const auto partial = [&](int later_parts, int i) -> float4& {
-      const int warp = warp_ + later_parts * Shape::kStacks;
-      return shared_.partials[(warp * Scores::kSize + i) / 4 * 32 + lane_index()];
-    };
     float* own = scores[0].values;
 #pragma unroll
     for (int i = 0; i < Scores::kSize; i += 4) {
-      partial(0, i) = {own[i], own[i + 1], own[i + 2], own[i + 3]};
+      partial(part(), i) = {own[i], own[i + 1], own[i + 2], own[i + 3]};
     }
     __syncthreads();
     if (part() > 0) return false;
@@ -245,29 +313,45 @@ class BackwardTile {
           write_rows(shared_.scores(), score_row() + 16 * slab, kQueries + query, weights[slab]);
         }
       } else {
-        multiply_values<Element>(v_grad_, weights, shared_.out_grad().from(query));
-        multiply_values<Element>(k_grad_, score_grad, shared_.q().from(query));
+        multiply_values<Element>(gradients_[1], weights, shared_.out_grad().from(query));
+        multiply_values<Element>(gradients_[0], score_grad, shared_.q().from(query));
       }
     }
     if constexpr (Shape::kSplitsDim) {
       __syncthreads();
-      add_shared(v_grad_, kQueries, shared_.out_grad());
-      add_shared(k_grad_, 0, shared_.q());
+#pragma unroll
+      for (int query = 0; query < kQueries - Shape::kLateQueries; query += 16) {
+        add_product(load_factors(query));
+      }
     }
   }
 
-  // Adds a product whose left factor lies in the score tile, from `column` on.
-  template <class Gradients>
-  TILE_DEVICE void add_shared(Gradients& sums, int column, typename Shape::QueryTile right) {
+  TILE_DEVICE Factors load_factors(int query) const {
+    const int first = (has_v_grad() ? kQueries : 0) + query;
+    Factors factors;
 #pragma unroll
-    for (int query = 0; query < kQueries; query += 16) {
-      Operand<16> left[kGradientSlabs];
+    for (int slab = 0; slab < kGradientSlabs; ++slab) {
+      factors.left[slab] =
+          shared_.scores().template load_rows<16>(gradient_row() + 16 * slab, first);
+    }
+    const auto right = (has_v_grad() ? shared_.out_grad() : shared_.q())
+                           .from(query, gradient_column() / kPanelColumns);
+#pragma unroll
+    for (int column = 0; column < Shape::kOwnDim; column += 16) {
+      load_matrices_transposed(factors.right.pairs + column / 4,
+                               right.step(right.operand_origin(0), 0, column / 8));
+    }
+    return factors;
+  }
+
+  TILE_DEVICE void add_product(const Factors& factors) {
+#pragma unroll
+    for (int column = 0; column < Shape::kOwnDim; column += 8) {
 #pragma unroll
       for (int slab = 0; slab < kGradientSlabs; ++slab) {
-        left[slab] =
-            shared_.scores().template load_rows<16>(gradient_row() + 16 * slab, column + query);
+        mma<Element>(gradients_[0][slab].values + column / 2, factors.left[slab].pairs,
+                     factors.right.pairs + column / 4);
       }
-      multiply_values<Element>(sums, left, right.from(query, gradient_panel()));
     }
   }
 
@@ -276,28 +360,35 @@ class BackwardTile {
   TILE_DEVICE void add_query_gradient(int head, int block) {
     static_assert(Sums::kThreads == Shape::kThreads);
     constexpr int kPieces = Sums::kStack > 1 ? 2 : 1, kSide = kPanelColumns / kPieces;
+    // With scalar atomics, unrolled runs would spill.
+    constexpr bool kUnrolls = Shape::kUnrollsRuns && PieceSums::kWidth > 1;
+    constexpr int kRun = kSide / Shape::kRuns, kUnrolled = kUnrolls ? Shape::kRuns : 1;
     const int piece = warp_ / kPieces * kPieces, half = warp_ % kPieces * kSide;
     const int query = Sums::row_of(piece), panel = Sums::panel_of(piece);
-    if (half >= Sums::columns_of(piece, problem().dim)) return;
-    const uint32_t origin = shared_.scores().transposed_origin(query);
-    Accumulator<kSide> sums[kPieces] = {};
+    // A branch would keep unrolled runs from starting under the late product.
+    if (!kUnrolls && half >= Sums::columns_of(piece, problem().dim)) return;
+    const auto origin = shared_.scores().transposed_origin(query);
+#pragma unroll kUnrolled
+    for (int run = 0; run < kSide; run += kRun) {
+      Accumulator<kRun> sums[kPieces] = {};
 #pragma unroll
-    for (int key = 0; key < Shape::kKeys; key += 16) {
-      Operand<16> score_grad[kPieces];
+      for (int key = 0; key < Shape::kKeys; key += 16) {
+        Operand<16> score_grad[kPieces];
+#pragma unroll
+        for (int slab = 0; slab < kPieces; ++slab) {
+          load_matrices_transposed(score_grad[slab].pairs,
+                                   shared_.scores().step(origin, key, 2 * slab));
+        }
+        multiply_values<Element>(sums, score_grad, shared_.k().from(key, panel), half + run);
+      }
 #pragma unroll
       for (int slab = 0; slab < kPieces; ++slab) {
-        load_matrices_transposed(score_grad[slab].pairs,
-                                 shared_.scores().step(origin, key, 2 * slab));
-      }
-      multiply_values<Element>(sums, score_grad, shared_.k().from(key, panel), half);
-    }
-#pragma unroll
-    for (int slab = 0; slab < kPieces; ++slab) {
-      if constexpr (Shape::kShort) {
-        store_query_gradient<Element>(args_.params, tile_, tile_.head + head,
-                                      block * kQueries + query + 16 * slab, half, sums[slab]);
-      } else {
-        query_block(head, block).sums[piece + slab].add(sums[slab], half, kSide);
+        if constexpr (Shape::kShort) {
+          store_query_gradient<Element>(args_.params, tile_, tile_.head + head,
+                                        block * kQueries + query + 16 * slab, half, sums[slab]);
+        } else {
+          query_block(head, block).sums[piece + slab].add(sums[slab], half + run, kRun);
+        }
       }
     }
   }
@@ -305,8 +396,14 @@ class BackwardTile {
   TILE_DEVICE void store() {
 #pragma unroll
     for (int slab = 0; slab < kGradientSlabs; ++slab) {
-      store_key_gradients<Element, kGeneral>(args_.params, tile_, gradient_row() + 16 * slab,
-                                             k_grad_[slab], v_grad_[slab], gradient_panel());
+      const int row = gradient_row() + 16 * slab;
+      if constexpr (Shape::kSplitsDim) {
+        store_key_gradient<Element, kGeneral>(args_.params, shared_.tile, has_v_grad(), row,
+                                              gradient_column(), gradients_[0][slab]);
+      } else {
+        store_key_gradients<Element, kGeneral>(args_.params, shared_.tile, row, gradients_[0][slab],
+                                               gradients_[1][slab]);
+      }
     }
   }
 
@@ -315,7 +412,8 @@ class BackwardTile {
   const Tile& tile_;
   const int warp_;
   Operand<Shape::kOwnDepth> held_[kSlabs];  // Values, or keys if the warp has only scores.
-  Accumulator<Shape::kOwnDim> k_grad_[kGradientSlabs], v_grad_[kGradientSlabs];
+  // Of the keys and of the values, or of one of the two.
+  Accumulator<Shape::kOwnDim> gradients_[Shape::kOwnGradients][kGradientSlabs] = {};
 };
 
 template <class Element, class Shape>

@@ -53,11 +53,11 @@ void with_forward_shape(const Problem& problem, Run run) {
   return run(Forward<Dim{256}, Slabs{1}, Keys{64}, Variant::kPlain>{});
 }
 
-// Each warp computes the scores of `kSlabs` slabs of 16 keys, `kStep` queries at a time. Reads of
-// shared memory bound the kernel, and a second slab nearly halves them. So where two slabs of the
-// keys' gradients would fill the registers, warps share those out by panels of the head dim.
-// Wide heads leave room for only two slabs. Four warps share each: two for the halves of its
-// scores, and two for those of their gradient.
+// Each warp computes the scores of a stack of `kSlabs` slabs of 16 keys, `kStep` queries at a time.
+// Reads of shared memory bound the kernel, and a second slab nearly halves them. So where two slabs
+// of the keys' gradients would fill the registers, a warp keeps some columns of only k's or v's.
+// Where that leaves more warps than stacks, half of them compute the scores, and half their
+// gradient. For wide heads, each computes half of a sum.
 template <int kDim_, int kKeys_, int kSlabs_, int kQueries_, int kStep_, Variant kVariant>
 struct BackwardShape {
   static constexpr int kDim = kDim_;
@@ -67,24 +67,34 @@ struct BackwardShape {
   static constexpr int kStep = kStep_;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr bool kSplitsDim = kDim >= 2 * kPanelColumns;
-  static constexpr int kOwnDim = kSplitsDim ? kPanelColumns : kDim;
-  static constexpr int kGradientSlabs = kSplitsDim ? 2 : kSlabs;
-  static constexpr int kWarps = kKeys / (16 * kGradientSlabs) * (kDim / kOwnDim);
+  static constexpr int kOwnGradients = kSplitsDim ? 1 : 2;
+  // A square of the gradient takes the fewest reads, and the registers hold one of a panel's width.
+  static constexpr int kGradientSlabs = kSplitsDim ? (kKeys < 64 ? kKeys / 16 : 4) : kSlabs;
+  static constexpr int kOwnDim =
+      kSplitsDim ? kPanelColumns * kPanelColumns / (16 * kGradientSlabs) : kDim;
+  static constexpr int kWarps = 2 * kKeys * kDim / (kOwnGradients * 16 * kGradientSlabs * kOwnDim);
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kStacks = kKeys / (16 * kSlabs);
+  static constexpr int kParts = kWarps / kStacks;  // The warps that share the scores of one stack.
   static constexpr bool kWide = kDim > kMaxNarrowDim;
   static constexpr int kOwnDepth = kWide ? kDim / 2 : kDim;
-  static constexpr int kOwnQueries = kWide ? kQueries : kQueries * kStacks / kWarps;
+  static constexpr int kOwnQueries = kWide ? kQueries : kQueries / kParts;
   // Shared memory has no room for the values of wider heads.
   static constexpr bool kValuesInRegisters = kDim > 64;
+  // Atomics in one burst would stall all warps, so q's gradient is added in runs of columns. Where
+  // registers are to spare, the runs are unrolled, and share their reads.
+  static constexpr int kRuns = kSplitsDim && !kWide ? 2 : 1;
+  static constexpr bool kUnrollsRuns = kRuns > 1 && kDim <= 128 && !kGeneral;
+  // The last queries of a block whose product waits in registers until the next loads have started.
+  static constexpr int kLateQueries = kSplitsDim && !kWide ? 16 : 0;
   // One tile holds all keys, so q's gradient needs no sums.
   static constexpr bool kShort = kDim <= kShortDim && kKeys == kShortLength;
   static constexpr int kFewestBlocks = kShort ? kShortBlocks : 1;
 
-  using QueryTile = SharedTile<kQueries, kDim>;
-  using KeyTile = SharedTile<kKeys, kDim>;
+  using QueryTile = SharedTile<kQueries, kDim, SplitAddress>;
+  using KeyTile = SharedTile<kKeys, kDim, SplitAddress>;
   // The scores' gradient and, if warps share out the head dim, the weights beside it.
-  using ScoreTile = SharedTile<kKeys, kSplitsDim ? 2 * kQueries : kQueries>;
+  using ScoreTile = SharedTile<kKeys, kSplitsDim ? 2 * kQueries : kQueries, SplitAddress>;
   using Sums = SumLayout<kQueries, kDim, Family::kPortable>;
 };
 

@@ -20,8 +20,9 @@ struct Matrix {
 };
 
 // Starts copying the matrix from `row` on. What lies outside it becomes zero.
-template <int kThreads, int kRows, int kColumns>
-TILE_DEVICE void load_tile(SharedTile<kRows, kColumns> tile, const Matrix& matrix, int row) {
+template <int kThreads, int kRows, int kColumns, class Address>
+TILE_DEVICE void load_tile(SharedTile<kRows, kColumns, Address> tile, const Matrix& matrix,
+                           int row) {
   constexpr int kRowsPerPass = kThreads / 8 < kRows ? kThreads / 8 : kRows;
   constexpr int kLanes = kThreads / kRowsPerPass, kWidth = 8 * kLanes;
   const int own_row = threadIdx.x / kLanes;
@@ -48,8 +49,8 @@ TILE_DEVICE void load_tile(SharedTile<kRows, kColumns> tile, const Matrix& matri
 }
 
 // Writes a warp's 16 rows at (row, column) of a tile. `column` is a multiple of their width.
-template <int kRows, int kColumns, int kWidth>
-TILE_DEVICE void write_rows(SharedTile<kRows, kColumns> tile, int row, int column,
+template <int kRows, int kColumns, int kWidth, class Address>
+TILE_DEVICE void write_rows(SharedTile<kRows, kColumns, Address> tile, int row, int column,
                             const Operand<kWidth>& rows) {
   const uint32_t origin = tile.chunk(row + row_of_half(0), column / 8) + 2 * lane_column();
 #pragma unroll
@@ -61,11 +62,12 @@ TILE_DEVICE void write_rows(SharedTile<kRows, kColumns> tile, int row, int colum
 }
 
 // scores += q[row : row + 16 * kSlabs] * transpose(k[:kKeys]). A slab is 16 rows.
-template <class Element, int kSlabs, int kRows, int kKeys, int kTileKeys, int kDim>
-TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], SharedTile<kRows, kDim> q,
-                               int row, SharedTile<kTileKeys, kDim> k) {
-  const uint32_t q_origin = q.operand_origin(row);
-  const uint32_t k_origin = k.transposed_origin(0);
+template <class Element, int kSlabs, int kRows, int kKeys, int kTileKeys, int kDim, class Address>
+TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs],
+                               SharedTile<kRows, kDim, Address> q, int row,
+                               SharedTile<kTileKeys, kDim, Address> k) {
+  const Address q_origin = q.operand_origin(row);
+  const Address k_origin = k.transposed_origin(0);
 #pragma unroll
   for (int depth = 0; depth < kDim; depth += 16) {
     uint32_t a[kSlabs][4];
@@ -88,11 +90,12 @@ TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], SharedTile<
 
 // The same for slabs that are already in registers, and k's columns from `column` on. That is a
 // multiple of 32.
-template <class Element, int kSlabs, int kKeys, int kDim, int kTileKeys, int kTileDim>
+template <class Element, int kSlabs, int kKeys, int kDim, int kTileKeys, int kTileDim,
+          class Address>
 TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs],
-                               const Operand<kDim> (&q)[kSlabs], SharedTile<kTileKeys, kTileDim> k,
-                               int column = 0) {
-  const uint32_t origins[] = {k.transposed_origin(column), k.transposed_origin(column + 32)};
+                               const Operand<kDim> (&q)[kSlabs],
+                               SharedTile<kTileKeys, kTileDim, Address> k, int column = 0) {
+  const Address origins[] = {k.transposed_origin(column), k.transposed_origin(column + 32)};
 #pragma unroll
   for (int depth = 0; depth < kDim; depth += 16) {
 #pragma unroll
@@ -109,11 +112,12 @@ TILE_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs],
 }
 
 // out += weights * v[:kKeys, first : first + kDim], where `first` is a multiple of kDim.
-template <class Element, int kSlabs, int kKeys, int kDim, int kTileKeys, int kTileDim>
+template <class Element, int kSlabs, int kKeys, int kDim, int kTileKeys, int kTileDim,
+          class Address>
 TILE_DEVICE void multiply_values(Accumulator<kDim> (&out)[kSlabs],
                                  const Operand<kKeys> (&weights)[kSlabs],
-                                 SharedTile<kTileKeys, kTileDim> v, int first = 0) {
-  const uint32_t origin = v.step(v.operand_origin(0), 0, first / 8);
+                                 SharedTile<kTileKeys, kTileDim, Address> v, int first = 0) {
+  const Address origin = v.step(v.operand_origin(0), 0, first / 8);
 #pragma unroll
   for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
