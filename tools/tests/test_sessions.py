@@ -35,6 +35,14 @@ def test_arguments_reach_wheelmill(tmp_path):
     assert "Did you mean 'sm90'?" in result.stderr
 
 
+def test_a_build_that_runs_out_of_time_keeps_its_exit_status(tmp_path):
+    (tmp_path / "wheelmill.py").write_text("raise SystemExit(3)")  # `python -m` finds it first
+    (tmp_path / "noxfile.py").write_text(NOXFILE)
+    (tmp_path / "matrix.yaml").write_text("cuda: 12.8")
+    command = [sys.executable, "-P", "-m", "nox", "-s", "build-cu128"]
+    assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 3
+
+
 def test_a_broken_matrix_gives_its_line_and_no_traceback(tmp_path):
     result = nox(tmp_path, "packages: .\ncuda: [12.8\n", "--list")
     assert result.returncode == 2

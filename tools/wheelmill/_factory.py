@@ -23,7 +23,6 @@ from wheelmill._project.matrix import load_matrix
 from wheelmill._project.pyproject import SuiteDeclarations
 from wheelmill._release.contents import check_before_building, remove_lists
 from wheelmill._release.extras import find_extra_wheels
-from wheelmill._targets.cuda import cuda_label, parse_cuda_or_cpu
 from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester, Trials
 from wheelmill._toolchain.settings import load_settings
@@ -102,16 +101,26 @@ class Project:
 
     @public
     def plan(
-        self, *, nightly: bool = False, missing: bool = False, for_release: bool = False
+        self,
+        *,
+        nightly: bool = False,
+        missing: bool = False,
+        for_release: bool = False,
+        pull_request: bool = False,
     ) -> Overview:
-        """List every wheel that the matrix implies, or with `missing` those not yet published."""
+        """List every wheel that the matrix implies, or with `missing` those not yet published.
+
+        For a `pull_request` it lists a small part, unless the matrix asks for all.
+        """
         project = self._opened(needs_matrix=missing or for_release)
         if targets := None if project.is_adhoc else project.toolbox.settings.targets:
             project.toolbox.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
         plan = project.plan(nightly=nightly, targets=targets)
-        if not (missing or for_release):
-            return overview_of(plan)
-        return _overview_of_some(plan, _wanted(project, plan, project.dist, missing))
+        files = _wanted(project, plan, project.dist, missing) if missing or for_release else None
+        overview = overview_of(plan, files, pull_request)
+        for note in filter(None, (*overview.jobs.notes, overview.jobs.error)):
+            project.toolbox.reporter.note(note)
+        return overview
 
     @public
     def lock(self, *, upgrade: bool = False) -> Locked:
@@ -128,6 +137,7 @@ class Project:
         variant: Words = (),
         platform: Words = (),
         torch: Words = (),
+        python: Words = (),
         gpus: Words | None = None,
         scope: Scope = "labelled",
         nightly: bool = False,
@@ -148,7 +158,9 @@ class Project:
         """
         _check_choice("scope", scope, get_args(Scope))
         _check_choice("engine", engine or "native", ("native", "cibuildwheel"))
-        selection = Selection.of(package, cuda, variant, platform, torch, scope=scope)
+        selection = Selection.of(
+            package, cuda, variant, platform, torch, scope=scope, pythons=python
+        )
         project = self._opened(needs_matrix=missing or for_release)
         dist, toolbox = Path(output or project.dist), project.toolbox
         portion = Portion.of(shard, time_limit, project.matrix.root, dist)
@@ -205,10 +217,12 @@ class Project:
         cuda: Words = (),
         variant: Words = (),
         torch: Words = (),
+        python: Words = (),
         gpus: Words | None = None,
     ) -> ShellExit:
         """Open a shell with the environment that the build of the widest chosen wheel has."""
-        project, selection = self._opened(), Selection.of(package, cuda, variant, (), torch)
+        selection = Selection.of(package, cuda, variant, (), torch, pythons=python)
+        project = self._opened()
         with project.toolbox.cache.in_use():
             _, variants = project.chosen(selection, gpus, project.dist)
             variants = [v for v in variants if not v.package.declared.pure] or variants
@@ -302,17 +316,6 @@ def _wanted(project: OpenProject, plan: Plan, dist: Path, missing: bool) -> set[
     if missing or any(variant.package.tree.upstream for variant in plan.variants):
         return missing_files(plan, dist, project.toolbox.reporter)
     return {*(variant.wheel for variant in plan.variants), *plan.sdists}
-
-
-def _overview_of_some(plan: Plan, files: set[str]) -> Overview:
-    some = overview_of(replace(plan, variants=tuple(v for v in plan.variants if v.wheel in files)))
-    # A job that is left with the default wheel alone is still one of its CUDA version's.
-    cells = (
-        cell._replace(session=f"build-{cuda_label(parse_cuda_or_cpu(cell.cuda))}")
-        for cell in some.cells
-    )
-    sdists = tuple(sdist for sdist in plan.sdists if sdist in files)
-    return replace(some, sdists=sdists, cells=tuple(cells))
 
 
 def _wheels_to_test(plan: Plan | None, dist: Path, may_be_none: bool) -> list[DistFile]:

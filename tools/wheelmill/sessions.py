@@ -4,7 +4,8 @@
 
     add_sessions("matrix.yaml")
 
-Each session passes what follows `--` on to the wheelmill command that it runs.
+Each session passes what follows `--` on to the wheelmill command that it runs. A build that
+reaches its `--time-limit` ends nox with the same exit status, 3.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.units import split_words
@@ -21,6 +23,7 @@ from wheelmill._targets.cuda import Cuda, cuda_label, cuda_text, parse_cuda_or_c
 
 __all__ = ["add_sessions"]
 _WITHOUT_MATRIX = ("index", "confirm")
+_OUT_OF_TIME = 3
 
 
 def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] = ()) -> None:
@@ -39,7 +42,13 @@ def add_sessions(matrix: str | Path = "matrix.yaml", *, install: Sequence[str] =
             python = "python"
         flags = () if command in _WITHOUT_MATRIX else ("--matrix", str(matrix))
         words = (command, *flags, *arguments)
-        session.run(python, "-m", "wheelmill", *words, external=True, stderr=None)
+        try:
+            session.run(python, "-m", "wheelmill", *words, external=True, stderr=None)
+        except CommandFailed as error:
+            # nox would make it 1, and a workflow could not tell that going on is all it takes.
+            if error.reason == f"Returned code {_OUT_OF_TIME}":
+                sys.exit(_OUT_OF_TIME)
+            raise
 
     def register(name: str, summary: str, body: Callable[[nox.Session], None]) -> None:
         body.__doc__ = summary

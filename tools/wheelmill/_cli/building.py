@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 
 import wheelmill
@@ -26,6 +27,8 @@ def plan(parser: argparse.ArgumentParser) -> None:
     add_matrix_flag(parser)
     add_nightly_flag(parser)
     _add_release_flags(parser, "as a release does: in a farm, only what is missing")
+    about = "only the small part that a pull request builds"
+    parser.add_argument("--pull-request", action="store_true", help=about)
     parser.set_defaults(run=_plan)
 
 
@@ -36,12 +39,24 @@ def _add_release_flags(parser: argparse.ArgumentParser, for_release: str) -> Non
 
 
 def _plan(args: argparse.Namespace) -> wheelmill.Result:
-    result = open_matrix(args).plan(**given(args, "nightly missing for_release"))
+    result = open_matrix(args).plan(**given(args, "nightly missing for_release pull_request"))
     rows = [(each.wheel, each.gpus or "none", each.session) for each in result.variants]
     rows += [(sdist, "none", "build-pypi") for sdist in result.sdists]
     if rows:
         print_table(("File", "GPUs", "Session"), rows)
+    if result.jobs.builds and result.jobs.builds != result.cells:
+        print()
+        _print_jobs(result)
     return result
+
+
+def _print_jobs(plan: wheelmill.Overview) -> None:
+    rows = []
+    for job in plan.jobs.builds:
+        shards = sum(fnmatchcase(shard.name, job.takes) for shard in plan.jobs.shards)
+        chosen = (text.replace(",", ", ") or "all" for text in (job.packages, job.pythons))
+        rows.append((job.name, *chosen, str(shards or "none")))
+    print_table(("Job", "Packages", "Pythons", "Shards"), rows)
 
 
 def lock(parser: argparse.ArgumentParser) -> None:

@@ -75,7 +75,8 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
     add_list_flag(parser, "--package", "NAME", "only this package of the matrix")
     add("--gpus", metavar="LIST", help='the GPUs, like "8.0;9.0", in place of the matrix\'s groups')
     add_list_flag(parser, "--torch", "VERSION", "the torch for SOURCE, or one of the matrix's")
-    add_list_flag(parser, "--python", "VERSION", "the Python for SOURCE (default: the running one)")
+    about = "the Python for SOURCE (default: the running one), or one of the matrix's"
+    add_list_flag(parser, "--python", "VERSION", about)
     add("-v", "--verbose", action="store_true", help="show the build's output as it runs")
     levers = parser.add_argument_group("levers on the build of a SOURCE")
     for flags, metavar, summary in _LEVERS:
@@ -87,7 +88,8 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
 
 def open_chosen(args: argparse.Namespace) -> tuple[wheelmill.Project, dict[str, Any]]:
     """The project, and the arguments that choose among its wheels."""
-    levers, choice = _levers(args), given(args, "package cuda variant torch gpus platform scope")
+    choice = given(args, "package cuda variant torch python gpus platform scope")
+    levers = _levers(args)
     if args.source is None:
         if levers:
             advice = "In a matrix, set that key in the package's entry."
@@ -116,7 +118,7 @@ def _levers(args: argparse.Namespace) -> dict[str, Any]:
     for key, value in _pairs("-C", args.config_settings):
         settings.setdefault(key, []).append(value)
     keys = {
-        "python": ",".join(args.python),
+        "python": "" if args.source is None else ",".join(args.python),
         "env": env,
         "config-settings": settings,
         "build-requires": args.build_requires,

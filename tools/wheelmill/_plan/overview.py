@@ -1,46 +1,16 @@
-"""A plan as users see it, with CI jobs of which none needs more than one torch on its disk.
+"""A plan as users see it: its files, and the jobs that make them."""
 
-A workflow pastes the jobs' fields into commands, so all are text, and no torch is an empty one.
-"""
-
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from wheelmill._base.calls import Result, text_of
-from wheelmill._plan.pairs import pairs_for_variant
+from wheelmill._plan.jobs import BuildJob, Jobs, TestJob, sized_jobs, whole_cells
 from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import CompiledVariant, PureVariant, Variant
-from wheelmill._project.schema import Spec
-from wheelmill._targets.cuda import cuda_label, cuda_text
+from wheelmill._plan.sample import left_out, sample_of
+from wheelmill._plan.variant import CompiledVariant, Variant
+from wheelmill._targets.cuda import cuda_label
 from wheelmill._targets.gpus import for_cmake, for_nvcc, for_torch, format_targets
-from wheelmill._targets.platform import LINUX_X86_64, Platform
-
-_USUAL_RUNNER = LINUX_X86_64
-_MAC_RUNNER = Platform("macos")
-# The job that makes the sdists and the pure wheels.
-_SOURCE = "source"
-
-
-class BuildJob(NamedTuple):
-    """The wheels that share compiled code."""
-
-    name: str
-    cuda: str
-    platform: str
-    torch: str
-    session: str
-    system: str  # the kind of machine that builds it
-
-
-class TestJob(NamedTuple):
-    name: str
-    cell: str  # the job that built its wheels
-    torch: str
-    pythons: tuple[str, ...]
-    system: str
-    emulated: bool
 
 
 class PlannedWheel(NamedTuple):
@@ -69,8 +39,9 @@ class PlannedWheel(NamedTuple):
 class Overview(Result):
     variants: tuple[PlannedWheel, ...]
     sdists: tuple[str, ...]
-    cells: tuple[BuildJob, ...]  # the jobs of a CI run
-    tests: tuple[TestJob, ...]
+    cells: tuple[BuildJob, ...]  # one job for each CUDA version, platform and torch
+    tests: tuple[TestJob, ...]  # of those
+    jobs: Jobs  # the same work as the workflow runs it, with large cells split
 
 
 def _planned(variant: Variant) -> PlannedWheel:
@@ -104,37 +75,18 @@ def session_of(variant: Variant) -> str:
     return "build-pypi"
 
 
-def overview_of(plan: Plan) -> Overview:
-    spec, builds, tests = plan.matrix.spec, [], []
-    alike = defaultdict(list)
-    for variant in plan.variants:
-        if isinstance(variant, CompiledVariant):
-            alike[variant.cuda, variant.platform].append(variant)
-    for (cuda, platform), variants in alike.items():
-        needs_own = any(variant.why_not_buildable_on(_USUAL_RUNNER) for variant in variants)
-        runner = platform if needs_own else _USUAL_RUNNER
-        for torch in sorted({v.pinned_torch for v in variants if v.pinned_torch}) or [""]:
-            name = f"{cuda_label(cuda)}-{platform}" + (f"-torch{torch}" if torch else "")
-            session = session_of(variants[0])
-            builds.append(
-                BuildJob(name, cuda_text(cuda), str(platform), torch, session, str(runner))
-            )
-            built = [variant for variant in variants if variant.pinned_torch in (torch, None)]
-            tests.extend(_tests(spec, name, built, runner))
-    if pure := [variant for variant in plan.variants if isinstance(variant, PureVariant)]:
-        tests.extend(_tests(spec, _SOURCE, pure, _USUAL_RUNNER))
-        tests.extend(_tests(spec, _SOURCE, pure, _MAC_RUNNER)[-1:])
-    return Overview(tuple(map(_planned, plan.variants)), plan.sdists, tuple(builds), tuple(tests))
-
-
-def _tests(spec: Spec, cell: str, variants: Sequence[Variant], runner: Platform) -> list[TestJob]:
-    pairs = {pair for variant in variants for pair in pairs_for_variant(spec, variant, runner)}
-    pythons = defaultdict(list)
-    for pair in sorted(pairs, key=str):
-        pythons[pair.torch or ""].append(pair.python)
-    emulated = not runner.runs_wheels_for(variants[0].platform)
-    jobs = []
-    for torch, versions in pythons.items():
-        name = f"{cell}-on-{runner}" + (f"-torch{torch}" if torch else "")
-        jobs.append(TestJob(name, cell, torch, tuple(versions), str(runner), emulated))
-    return jobs
+def overview_of(
+    plan: Plan, files: Collection[str] | None = None, pull_request: bool = False
+) -> Overview:
+    """Of only the `files`, if they are given."""
+    every = [variant for variant in plan.variants if files is None or variant.wheel in files]
+    is_sampled = pull_request and plan.matrix.spec.ci.pull_requests == "sample"
+    wanted = sample_of(every) if is_sampled else every
+    cells, jobs = whole_cells(plan, wanted), sized_jobs(plan, wanted)
+    return Overview(
+        variants=tuple(map(_planned, wanted)),
+        sdists=tuple(sdist for sdist in plan.sdists if files is None or sdist in files),
+        cells=cells.builds,
+        tests=cells.tests,
+        jobs=jobs._replace(notes=(*left_out(every, wanted), *jobs.notes)),
+    )

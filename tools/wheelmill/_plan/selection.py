@@ -14,7 +14,7 @@ from wheelmill._plan.variant import CompiledVariant, Variant
 from wheelmill._targets.cuda import CPU, cuda_text, parse_cuda_or_cpu
 from wheelmill._targets.label import ALL, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
-from wheelmill._targets.versions import parse_torch
+from wheelmill._targets.versions import parse_python, parse_torch
 from wheelmill._wheel.evidence import DistFile
 
 Scope = Literal["labelled", "pypi", "all"]
@@ -35,11 +35,12 @@ class Selection:
     platforms: Sequence[str] = ()  # `all` among them leaves it open too
     torches: Sequence[str] = ()
     scope: Scope = "labelled"
+    pythons: Sequence[str] = ()
 
     @classmethod
-    def of(cls, *axes: Words, scope: Scope = "labelled") -> Self:
+    def of(cls, *axes: Words, scope: Scope = "labelled", pythons: Words = ()) -> Self:
         packages, cudas, groups, platforms, torches = (tuple(as_words(axis)) for axis in axes)
-        return cls(packages, cudas, groups, platforms, torches, scope)
+        return cls(packages, cudas, groups, platforms, torches, scope, tuple(as_words(pythons)))
 
     def variants(self, plan: Plan, host: Platform, reporter: Reporter) -> list[Variant]:
         """With no platform named, the host's own; or in the scope `all`, what it can build."""
@@ -60,6 +61,7 @@ class Selection:
         chosen = _narrow(chosen, "CUDA version", self._cudas(), lambda v: _cuda_of(v.label))
         chosen = _narrow(chosen, "variant", self.groups, lambda v: v.label.group)
         chosen = _of_torches(chosen, list(map(parse_torch, self.torches)))
+        chosen = _of_pythons(chosen, list(map(parse_python, self.pythons)))
         if self.platforms:
             return _narrow(chosen, "platform", self._platforms(), _platform_of)
         return _buildable(chosen, host, reporter) if self.scope == "all" else _own(chosen, host)
@@ -126,6 +128,12 @@ def _of_torches(variants: list[Variant], wanted: Sequence[str]) -> list[Variant]
         for variant in _narrow(variants, "pinned torch", [torch], partial(chosen_by, torch=torch))
     }
     return [variant for variant in variants if not wanted or variant.wheel in wheels]
+
+
+def _of_pythons(variants: list[Variant], wanted: Sequence[str]) -> list[Variant]:
+    """A wheel that serves every Python is chosen by any."""
+    is_open = not any(variant.own_python for variant in variants)
+    return variants if is_open else _narrow(variants, "Python", wanted, lambda v: v.own_python)
 
 
 def _cuda_of(label: Label) -> str | None:

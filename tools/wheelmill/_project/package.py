@@ -92,6 +92,14 @@ class Package:
         has_script = (self.folder / "setup.py").is_file() or self.build_backend == "mesonpy"
         return has_script and not self.is_triton_only
 
+    def required_names(self) -> list[str]:
+        """As far as its files tell. An sdist's PKG-INFO has what setup.py computes."""
+        info = self.folder / "PKG-INFO"
+        stated = read_headers(info.read_bytes()).get("requires-dist", []) if info.is_file() else []
+        texts = (text for text in stated if not re.search(r"\bextra\s*==", text))
+        names = [name for text in texts for name in re.findall(r"^[\w.-]+", text)]
+        return [*names, *(each.name for each in self.requirements.required)]
+
     def commit(self) -> Commit | None:
         """Of the user's own checkout, or of upstream's."""
         return self.tree.snapshot.commit if self.tree.snapshot else read_commit(self.folder)

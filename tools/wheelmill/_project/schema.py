@@ -15,6 +15,7 @@ from wheelmill._base.files import digest
 from wheelmill._base.units import split_words
 from wheelmill._project import fields
 from wheelmill._project.address import names_a_source
+from wheelmill._project.ci_section import CiSection, Shards
 from wheelmill._project.document import KeyPath
 from wheelmill._project.fields import (
     BuildCuda,
@@ -49,7 +50,7 @@ _GroupName = Annotated[
 
 # These choose which wheels there are, or how they are named or tested, and change none.
 _NOT_IN_RECIPE = {"path", "source", "python", "torch", "patches", "extra_sources", "test"}
-_NOT_IN_RECIPE |= {"name", "label", "for_cuda"}
+_NOT_IN_RECIPE |= {"name", "label", "for_cuda", "shards"}
 _AXES = (*CUDA_PLACEHOLDERS, *TORCH_PLACEHOLDERS)
 _LabelTemplate = Annotated[str, fields.template(*_AXES)]
 _Groups = Annotated[dict[_GroupName, fields.TargetList], fields.short_for(ALL)]
@@ -106,6 +107,7 @@ class PackageEntry(Overlay):
     source: str | None = None  # somebody else's project
     python: Words[Python] = ()
     torch: Words[fields.TorchVersion] = ()
+    shards: Shards = None
     patches: OneOrMore[str] = ()
     extra_sources: dict[str, str] = Field(default_factory=dict)
     for_cuda: Annotated[dict[_Cudas, Overlay], _EACH_ONCE] = Field(default_factory=dict)
@@ -202,6 +204,7 @@ class Spec(Section):
     size: SizeSection = SizeSection()
     default: DefaultVariant | None = None
     tests: OneOrMore[PairEntry] = ()
+    ci: CiSection = CiSection()
     release: ReleaseSection = ReleaseSection()
 
     def groups_of(self, cuda: Cuda | None) -> dict[str, tuple[Target, ...]]:
