@@ -48,7 +48,8 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     outputs:
-      cells: ${{ steps.plan.outputs.cells }}
+      shards: ${{ steps.plan.outputs.shards }}
+      builds: ${{ steps.plan.outputs.builds }}
       tests: ${{ steps.plan.outputs.tests }}
       gpu: ${{ steps.plan.outputs.gpu }}
       source: ${{ steps.plan.outputs.source }}
@@ -71,19 +72,25 @@ jobs:
         run: python -m pip install "nox[uv]"
       - name: Plan
         id: plan
-        # A fork's code must not run on the Windows runner, so its cells and their tests go.
-        run: >-
-          nox -s plan -- --json --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly}
-          | jq --argjson fork "$IS_FROM_FORK"
-          '[.cells[] | select($fork and .system == "windows-amd64").name] as $gone
-          | .cells |= map(select(.name | IN($gone[]) | not))
-          | .tests |= map(select(.cell | IN($gone[]) | not))'
-          | jq --raw-output '"cells=\(.cells)", "tests=\(.tests | map(.pythons |= join("\n")))",
-          "source=\(.sdists != [] or any(.variants[]; .kind == "pure"))",
-          "gpu=\(any(.cells[]; .cuda != "cpu"))"'
-          >> "$GITHUB_OUTPUT"
+        run: |
+          plan=$RUNNER_TEMP/plan.json
+          nox -s plan -- --json --ref "$REF" ${RELEASE:+--for-release --missing} \
+            ${NIGHTLY:+--nightly} ${IS_SAMPLED:+--pull-request} > "$plan"
+          jq --raw-output '.jobs | "::notice::\(.notes[])", "::error::\(.error // empty)"' "$plan"
+          jq --exit-status '.jobs.error == null' "$plan" > /dev/null
+          # A fork's code must not run on the Windows runner, so those builds and their tests go.
+          jq --raw-output --argjson fork "$IS_FROM_FORK" '
+            [.jobs.builds[] | select($fork and .system == "windows-amd64").name] as $gone
+            | .jobs.builds |= map(select(.name | IN($gone[]) | not))
+            | .jobs.tests |= map(select(.cell | IN($gone[]) | not) | .pythons |= join("\n"))
+            | "shards=\(.jobs.shards)", "builds=\(.jobs.builds)", "tests=\(.jobs.tests)",
+              "source=\(.sdists != [] or any(.variants[]; .kind == "pure"))",
+              "gpu=\(any(.jobs.builds[]; .cuda != "cpu"))"' "$plan" >> "$GITHUB_OUTPUT"
         env:
           GH_TOKEN: &token ${{ inputs.release && github.token || '' }}  # to read what is published
+          IS_SAMPLED: >-
+            ${{ github.event_name == 'pull_request'
+            && !contains(github.event.pull_request.labels.*.name, 'all-wheels') && 'yes' || '' }}
           IS_FROM_FORK: >-
             ${{ github.event_name == 'pull_request'
             && github.event.pull_request.head.repo.full_name != github.repository }}
@@ -112,56 +119,80 @@ jobs:
           if-no-files-found: error
           overwrite: true
 
-  build:
-    name: build ${{ matrix.name }}
+  shard:
+    name: compile ${{ matrix.name }}
     needs: plan
-    if: needs.plan.outputs.cells != '[]'
+    if: needs.plan.outputs.shards != '[]'
+    continue-on-error: true  # the build job compiles whatever a shard has not
     strategy:
       fail-fast: false
       matrix:
-        include: ${{ fromJSON(needs.plan.outputs.cells) }}
+        include: ${{ fromJSON(needs.plan.outputs.shards) }}
     # Windows builds with an installed CUDA toolkit, which hosted runners lack.
-    # Whatever a fork's own plan says, its pull request gets a hosted one.
-    runs-on: >-
-      ${{ matrix.system == 'windows-amd64'
-      && (github.event_name != 'pull_request'
+    # Whatever a fork's own plan says, its pull request gets a hosted runner.
+    runs-on: &runner >-
+      ${{ (github.event_name != 'pull_request'
       || github.event.pull_request.head.repo.full_name == github.repository)
-      && vars.WINDOWS_CUDA_RUNNER
+      && (matrix.system == 'windows-amd64' && vars.WINDOWS_CUDA_RUNNER
+      || join(matrix.runner) && matrix.runner)
       || fromJSON(needs.plan.outputs.runners)[matrix.system] }}
-    timeout-minutes: 180
-    env:
+    timeout-minutes: ${{ matrix.timeout }}
+    env: &choice
       SESSION: ${{ matrix.session }}
       PLATFORM: ${{ matrix.platform }}
       TORCH: ${{ matrix.torch }}
+      PACKAGES: ${{ matrix.packages }}
+      PYTHONS: ${{ matrix.pythons }}
+      SHARD: ${{ matrix.shard }}
+      TIME_LIMIT: ${{ matrix.time_limit }}
       SCCACHE_CACHE_SIZE: 1G
     steps:
       - *checkout
       - *python
       - *nox
       # A release compiles from nothing, so that no earlier run can have tampered with it.
-      - name: Keep compiled objects between runs
+      - &cache
+        name: Keep compiled objects between runs
         if: runner.os == 'Linux' && github.ref_type != 'tag' && !inputs.release
         uses: actions/cache@v6  # zizmor: ignore[cache-poisoning] off for releases
         with:
           path: ~/.cache/wheelmill/sccache
           key: sccache-${{ matrix.name }}-${{ github.sha }}
           restore-keys: sccache-${{ matrix.name }}-
-      # --all adds PyPI's wheel to the cell that has compiled its code anyway.
-      - name: Build
-        run: >-
-          nox -s "$SESSION" -- --all --platform "$PLATFORM" --torch "$TORCH"
-          --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly}
+      # With no token, only this run's artifacts can be seen. A pattern may match none.
+      - &resume
+        name: Take what an earlier attempt of this job compiled
+        if: github.run_attempt != '1'
+        continue-on-error: true
+        uses: actions/download-artifact@v8
+        with:
+          pattern: objects-${{ matrix.name }}
+          path: dist/.shards
+      # --all adds PyPI's wheel to the job that has compiled its code anyway.
+      - &build
+        name: Build
+        run: |
+          if [ -n "$SHARD" ]; then part=(--shard "$SHARD"); else part=(--all); fi
+          status=0
+          nox -s "$SESSION" -- "${part[@]}" --platform "$PLATFORM" --torch "$TORCH" \
+            --package "$PACKAGES" --python "$PYTHONS" --time-limit "$TIME_LIMIT" \
+            --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly} || status=$?
+          case $status-$RUNNER_OS in
+            3-Linux) echo "::error::Out of time. What is compiled is kept: re-run failed jobs to go on." ;;
+            3-*) echo "::error::Out of time. Raise ci.timeout in the matrix." ;;
+          esac
+          exit "$status"
         env:
           GH_TOKEN: *token
-      - uses: actions/upload-artifact@v7
+      - name: Keep what was compiled
+        if: always()
+        uses: actions/upload-artifact@v7
         with:
-          name: part-${{ matrix.name }}
-          path: |
-            dist
-            !dist/*.tar.gz
-            !dist/*-any.whl
+          name: objects-${{ matrix.name }}
+          path: dist/.shards
           include-hidden-files: true
-          if-no-files-found: error
+          if-no-files-found: ignore
+          compression-level: 0  # sccache has compressed them
           overwrite: true
       - &logs
         name: Keep the logs
@@ -172,10 +203,70 @@ jobs:
           path: ~/.cache/wheelmill/logs
           overwrite: true
 
+  build:
+    name: build ${{ matrix.name }}
+    needs: [plan, shard]
+    if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.builds != '[]' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.plan.outputs.builds) }}
+    runs-on: *runner
+    timeout-minutes: ${{ matrix.timeout }}
+    env: *choice
+    steps:
+      - *checkout
+      - *python
+      - *nox
+      - *cache
+      - name: Take the shards' shares
+        if: matrix.takes
+        continue-on-error: true
+        uses: actions/download-artifact@v8
+        with:
+          pattern: objects-${{ matrix.takes }}
+          path: dist/.shards
+          merge-multiple: true  # each has a folder of its own, so no file comes twice
+      - *resume
+      - *build
+      # Nothing is left once the wheels are made.
+      - name: Keep what was compiled, but for the shares
+        if: always()
+        uses: actions/upload-artifact@v7
+        with:
+          name: objects-${{ matrix.name }}
+          path: |
+            dist/.shards
+            !dist/.shards/*/*-of-*
+            !dist/.shards/compile-times.json
+          include-hidden-files: true
+          if-no-files-found: ignore
+          compression-level: 0
+          overwrite: true
+      - uses: actions/upload-artifact@v7
+        with:
+          name: part-${{ matrix.name }}
+          path: |
+            dist
+            !dist/.shards
+            !dist/*.tar.gz
+            !dist/*-any.whl
+          include-hidden-files: true
+          if-no-files-found: error
+          overwrite: true
+      - uses: actions/upload-artifact@v7
+        with:
+          name: times-${{ matrix.name }}
+          path: dist/.shards/compile-times.json
+          include-hidden-files: true
+          if-no-files-found: ignore
+          overwrite: true
+      - *logs
+
   test:
     name: test ${{ matrix.name }}
     needs: [plan, source, build]
-    # One failed cell does not keep the others from their tests.
+    # One failed build does not keep the others from their tests.
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.tests != '[]' }}
     strategy:
       fail-fast: false
@@ -264,10 +355,10 @@ jobs:
         if: >-
           needs.plan.result != 'success'
           || needs.source.result != 'success' && needs.plan.outputs.source == 'true'
-          || needs.build.result != 'success' && needs.plan.outputs.cells != '[]'
+          || needs.build.result != 'success' && needs.plan.outputs.builds != '[]'
           || needs.test.result != 'success' && needs.plan.outputs.tests != '[]'
           || needs.gpu.result != 'success' && needs.gpu.result != 'skipped'
-        run: echo "::error::A build or test did not pass. Rerun the failed jobs." && exit 1
+        run: echo "::error::A build or test did not pass. Re-run failed jobs." && exit 1
       - name: Say that no wheel ran on a GPU
         if: >-
           needs.gpu.result == 'skipped' && needs.plan.outputs.gpu == 'true'
@@ -281,4 +372,22 @@ jobs:
           path: dist
           include-hidden-files: true
           if-no-files-found: error
+          overwrite: true
+      - uses: actions/download-artifact@v8
+        with:
+          pattern: times-*
+          path: ${{ runner.temp }}/times
+      # Committed beside the matrix, they size the jobs and even the shards.
+      - name: Keep the longest time of each source file
+        run: |
+          mkdir -p "$RUNNER_TEMP/times"
+          find "$RUNNER_TEMP/times" -name '*.json' -exec cat {} + | jq --slurp '
+            reduce (.[] | tostream | select(length == 2)) as [$path, $value]
+              (null; setpath($path; [getpath($path), $value] | max)) // empty' > compile-times.json
+          [ -s compile-times.json ] || rm compile-times.json
+      - uses: actions/upload-artifact@v7
+        with:
+          name: compile-times
+          path: compile-times.json
+          if-no-files-found: ignore
           overwrite: true

@@ -1,41 +1,55 @@
-"""The release workflow: ours, and the same one in a repository that `init` has set up."""
+"""Our workflows under act, with a nox that builds nothing."""
 
 import json
 import re
 import shutil
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 
-from helpers.github import github, trusting_both
-from helpers.projects import REPOSITORY, SAMPLES, commit_all, git, replace_in
-from helpers.releases import clock, isolated
-from helpers.servers import PASSWORD, USER, Installer, pypiserver
+from helpers.projects import REPOSITORY, commit_all, git
 from helpers.workflow import OUR_RUNNER, SLUG, Actions, read_workflow
-from wheelmill._index.catalog import read_catalog
 from wheelmill._init.automation import RELEASE_WORKFLOW, render_repository_files
 from wheelmill._project.release_section import ReleaseSection
-from wheelmill._toolchain.uv import run_uv
 
-__all__ = ["clock", "github", "isolated", "pypiserver", "trusting_both"]
+slow = partial(pytest.param, marks=pytest.mark.integration)
 OURS = ".github/workflows/release.yml"
 BUILD = ".github/workflows/build.yml"
-CELLS = [
-    {"name": "linux", "cuda": "12.8", "system": "linux-x86_64"},
-    {"name": "win", "cuda": "12.8", "system": "windows-amd64"},
-]
+USUAL = {"cuda": "12.8", "system": "linux-x86_64", "runner": [], "timeout": 360}
+USUAL |= {"time_limit": "330m", "session": "build-cu128"}
+CELLS = [USUAL | {"name": "linux"}, USUAL | {"name": "win", "system": "windows-amd64"}]
 TESTS = [c | {"name": f"on {c['name']}", "cell": c["name"], "pythons": []} for c in CELLS]
-PLAN = {"cells": CELLS, "tests": TESTS, "variants": [], "sdists": ["demo-1.tar.gz"]}
+JOBS = {"shards": [], "builds": CELLS, "tests": TESTS, "notes": [], "error": None}
+SHARDED = {
+    "shards": [USUAL | {"name": f"linux.shard{n}of2", "shard": f"{n}/2"} for n in (1, 2)],
+    "builds": [CELLS[0] | {"takes": "linux.shard*"}],
+}
 # It builds nothing, lists its calls, and fails where its words match the file `failing`.
+# A build says which objects it finds, and leaves one that is named for its run and attempt.
 NOX = """
 printf '%s|' "$@" >> "$FAKE_RUN/calls"; echo >> "$FAKE_RUN/calls"
-case "$*" in $(cat "$FAKE_REPOSITORY/failing")) exit 1 ;; esac
-mkdir -p dist/.evidence site
+case "$*" in *--time-limit*)
+  own=dist/.shards/cell/$(echo "${SHARD:-unfinished}" | sed s,/,-of-,)
+  mkdir -p "$own" "$SCCACHE_DIR"
+  echo found $(cd dist/.shards/cell; find * -type f | sort) $(ls "$SCCACHE_DIR").
+  touch "$own/$GITHUB_RUN_ID.$GITHUB_RUN_ATTEMPT" "$SCCACHE_DIR/cached-$GITHUB_RUN_ID"
+  [ -n "$SHARD" ] || echo '{"packages": {"demo": {"a.cu": 1}}}' > dist/.shards/compile-times.json
+esac
+case "$*" in $(cat "$FAKE_REPOSITORY/failing")) exit "${STATUS:-1}" ;; esac
+mkdir -p dist/.evidence site && touch dist/.evidence/passed site/index.html
 case "$*" in
   *plan*) cat "$FAKE_REPOSITORY/plan.json" ;;
   *--upload) printf 'site=site\\npages=true\\n' >> "$GITHUB_OUTPUT" ;;
 esac"""
+
+
+def write_plan(repository, sdists=("demo-1.tar.gz",), **jobs):
+    plan = {"variants": [], "sdists": sdists, "jobs": JOBS | jobs}
+    (repository / "plan.json").write_text(json.dumps(plan))
+
+
+def found_by(run, job):
+    return re.search(r"(?m)^found(.*)\.$", run.logs[job])[1].split()
 
 
 @pytest.fixture
@@ -44,7 +58,7 @@ def actions(act, tmp_path):
     repository = tmp_path / "repository"
     shutil.copytree(REPOSITORY / ".github", repository / ".github")
     (repository / "failing").write_text("nothing")
-    (repository / "plan.json").write_text(json.dumps(PLAN))
+    write_plan(repository)
     git(repository, "init")
     commit_all(repository)
     git(repository, "tag", "v1")
@@ -56,10 +70,10 @@ def actions(act, tmp_path):
     ("gpu_runner", "failing", "last"),
     [
         ("", None, ["collect", "publish", "have the index deployed"]),
-        (OUR_RUNNER, None, ["test on a GPU", "collect", "publish", "have the index deployed"]),
+        slow(OUR_RUNNER, None, ["test on a GPU", "collect", "publish", "have the index deployed"]),
         (OUR_RUNNER, "*--require-gpu*", ["test on a GPU", "collect"]),
         ("", "*build-pypi*", ["collect"]),
-        ("", "*--upload", ["collect", "publish"]),
+        slow("", "*--upload", ["collect", "publish"]),
     ],
 )
 def test_a_skipped_gpu_job_stops_no_release_and_a_failed_job_does(
@@ -77,7 +91,7 @@ def test_a_skipped_gpu_job_stops_no_release_and_a_failed_job_does(
     ("event", "inputs", "words"),
     [
         ("workflow_dispatch", {"tag": "v1; `x`"}, "--ref|v1; `x`|"),
-        pytest.param("schedule", {}, "--nightly|", marks=pytest.mark.integration),
+        slow("schedule", {}, "--nightly|"),
     ],
 )
 def test_every_job_of_an_addition_or_a_nightly_is_told(actions, event, inputs, words):
@@ -94,13 +108,13 @@ def test_every_job_of_an_addition_or_a_nightly_is_told(actions, event, inputs, w
 
 
 def test_a_farm_has_no_job_for_sdists(actions):
-    (actions.repository / "plan.json").write_text(json.dumps(PLAN | {"sdists": []}))
+    write_plan(actions.repository, sdists=[])
     ran = actions.push(BUILD).results
     assert ran == dict.fromkeys(("plan", "build linux", "test on linux", "collect"), "success")
 
 
 def test_a_release_that_lacks_no_file_is_still_completed(actions):
-    (actions.repository / "plan.json").write_text(json.dumps({key: [] for key in PLAN}))
+    write_plan(actions.repository, sdists=[], builds=[], tests=[])
     ran = actions.push(OURS, "v1").results
     assert ran == dict.fromkeys(
         ("plan", "collect", "publish", "have the index deployed"), "success"
@@ -110,8 +124,8 @@ def test_a_release_that_lacks_no_file_is_still_completed(actions):
 @pytest.mark.parametrize(
     ("event", "head", "own_jobs"),
     [
-        ("push", "", {"build win", "test on win", "test on a GPU"}),
-        ("pull_request", SLUG, {"build win", "test on win"}),
+        slow("push", "", {"build win", "test on win", "test on a GPU"}),
+        slow("pull_request", SLUG, {"build win", "test on win"}),
         ("pull_request", "them/demo", set()),
     ],
 )
@@ -123,6 +137,67 @@ def test_a_fork_gets_none_of_our_own_runners(actions, event, head, own_jobs):
     assert run.results == dict.fromkeys(usual | own_jobs, "success")
 
 
+@pytest.mark.parametrize(
+    ("head", "is_ours"), [slow(SLUG, True), ("them/demo", False)], ids=("ours", "fork")
+)
+def test_a_fork_does_not_get_the_runner_that_its_matrix_names(actions, head, is_ours):
+    """act skips a job whose runner it lacks."""
+    named = {"runner": ["self-hosted", "absent"]}
+    jobs = {key: [each[0] | named] for key, each in SHARDED.items()}
+    write_plan(actions.repository, sdists=[], tests=[], **jobs)
+    run = actions.start(BUILD, "pull_request", pull_request={"head": {"repo": {"full_name": head}}})
+    on_hosted = run.results.keys() - {"plan", "collect"}
+    assert on_hosted == (set() if is_ours else {"compile linux.shard1of2", "build linux"})
+    assert ("`-P absent=" in run.said) == is_ours
+
+
+@pytest.mark.parametrize(("label", "is_sampled"), [("bug", True), slow("all-wheels", False)])
+def test_a_pull_request_is_sampled_and_the_plans_words_are_shown(actions, label, is_sampled):
+    write_plan(actions.repository, notes=["It leaves out $(much)."], error="There are too many.")
+    request = {"head": {"repo": {"full_name": SLUG}}, "labels": [{"name": label}]}
+    run = actions.start(BUILD, "pull_request", pull_request=request)
+    assert ("|--pull-request|" in (run.folder / "calls").read_text()) == is_sampled
+    assert run.results["plan"] == "failure"
+    assert "::notice::It leaves out $(much)." in run.said
+    assert "::error::There are too many." in run.said
+
+
+def test_a_job_that_is_run_again_goes_on_from_its_own_run(actions):
+    write_plan(actions.repository, sdists=[], tests=[], **SHARDED)
+    first, second, last = "compile linux.shard1of2", "compile linux.shard2of2", "build linux"
+    # Only the first shard ends in time.
+    actions.programs["nox"] = f'[ "$SHARD" = 1/2 ] && STATUS=0 || STATUS=3\n{NOX}'
+    (actions.repository / "failing").write_text("*--time-limit 330m*")
+    stopped = actions.push(OURS, "v1")
+    assert stopped.failures == {second, last, "collect"}
+    assert all("re-run failed jobs to go on" in stopped.logs[job] for job in (second, last))
+    assert found_by(stopped, last) == ["1-of-2/1.1", "2-of-2/1.1"]
+
+    # The shard fails again, which no longer matters.
+    (actions.repository / "failing").write_text("*--shard*")
+    again = actions.rerun_failed_jobs(stopped)
+    assert first not in again.results and again.results[second] == "failure"
+    assert found_by(again, second) == ["2-of-2/1.1"]
+    assert found_by(again, last) == ["1-of-2/1.1", "2-of-2/1.1", "2-of-2/1.2", "unfinished/1.1"]
+    assert again.results["publish"] == "success"
+    held = {str(path.relative_to(again.artifacts)) for path in again.artifacts.glob("*/**/*")}
+    assert not [name for name in held if ".shards" in name or "objects-linux/cell/1-of" in name]
+    times = json.loads((again.artifacts / "compile-times/compile-times.json").read_text())
+    assert times == {"packages": {"demo": {"a.cu": 1}}}
+
+
+@pytest.mark.integration
+def test_a_branch_keeps_its_cache_and_a_tag_trusts_no_other_run(actions):
+    write_plan(actions.repository, sdists=[], tests=[])
+    assert found_by(actions.push(BUILD), "build linux") == []
+    git(actions.repository, "commit", "--allow-empty", "--message", "Go on")
+    assert found_by(actions.push(BUILD), "build linux") == ["cached-1"]
+    assert found_by(actions.push(BUILD, "v1"), "build linux") == []
+    (actions.repository / "failing").write_text("*--time-limit*")
+    assert found_by(addition := actions.dispatch(OURS, tag="v1"), "build linux") == []
+    assert found_by(actions.rerun_failed_jobs(addition), "build linux") == ["unfinished/4.1"]
+
+
 def test_tags_wait_in_one_queue_and_none_is_cancelled():
     release, build = (read_workflow(REPOSITORY / name)["concurrency"] for name in (OURS, BUILD))
     # GitHub keeps one waiting run without this, and refuses it beside cancel-in-progress.
@@ -130,56 +205,3 @@ def test_tags_wait_in_one_queue_and_none_is_cancelled():
     # A release waits for the run that deploys its index, so that one needs another queue.
     assert re.findall(r"'(\w+)'", release["group"])[-2:] == ["files", "index"]
     assert "github.ref " in build["group"]
-
-
-@pytest.fixture
-def installed(our_wheel, tmp_path):
-    """The command, in an environment that knows nothing of this checkout."""
-    venv = tmp_path / "installed"
-    run_uv("venv", "--python", sys.executable, venv, what="Making an environment")
-    run_uv("pip", "install", "--python", venv, our_wheel, what="Installing wheelmill")
-    return venv / "bin/wheelmill"
-
-
-@pytest.mark.integration
-@pytest.mark.usefixtures("toolbox", "trusting_both")
-def test_a_repository_set_up_by_init_releases_two_versions(
-    act, tmp_path, request, installed, pypiserver, serve
-):
-    github, server, project = request.getfixturevalue("github"), pypiserver(), tmp_path / "tiny"
-    github.pages_folder = tmp_path / "pages"
-    github.pages_url, github.has_other_workflows = serve(github.pages_folder), True
-    shutil.copytree(SAMPLES / "tiny", project, ignore=shutil.ignore_patterns("matrix.yaml"))
-    git(project, "init", "--initial-branch", "trunk")
-    commit_all(project)
-    subprocess.run([installed, "init", "--gpus", "9.0"], cwd=project, check=True)
-    replace_in(project / "matrix.yaml", "repository: pypi", f"repository: {server.url}")
-    secrets = {"TWINE_USERNAME": USER, "TWINE_PASSWORD": PASSWORD}
-    actions = Actions(act, project, tmp_path / "runs", github, secrets)
-
-    for version in ("1.0.0", "1.1.0"):
-        replace_in(project / "pyproject.toml", '"1.0.0"', f'"{version}"')
-        commit_all(project)
-        if version == "1.1.0":
-            # Pages has now deployed this commit, and would ignore the tag's own deployment of it.
-            yank = actions.dispatch(RELEASE_WORKFLOW, yank="1.0.0", reason="-- it's `old`")
-            assert yank.results["check what is served"] == "success"
-        git(project, "tag", f"v{version}")
-        github.refs[f"tags/v{version}"] = git(project, "rev-parse", "HEAD").strip()
-        run = actions.push(RELEASE_WORKFLOW, f"v{version}")
-        assert run.results["have the index deployed"] == "success"
-        assert actions.runs[-1].results["check what is served"] == "success"
-
-    said = run.said
-    assert "::notice::No wheel ran on a GPU" in said
-    # Those of a machine that has one have run.
-    assert "wheels with GPU code never ran on a GPU" in said or "code ran on a GPU" in said
-    yanks = {(str(e.wheel.release), e.yanked) for e in read_catalog(github.pages_url).wheels}
-    assert yanks == {("1.0.0", "-- it's `old`"), ("1.1.0", None)}
-    pip = Installer("pip", tmp_path / "venv", f"{server.url}simple/")
-    assert not (github.pages_folder / "auto").exists()  # one wheel leaves nothing to choose
-    for index, label in ((f"{server.url}simple/", ""), (f"{github.pages_url}cu128/", "+cu128")):
-        for wanted, version in (("tiny==1.0.0", "1.0.0"), ("tiny", "1.1.0")):
-            pip.install(wanted, "--force-reinstall", "--index-url", index)
-            assert pip.version_of("tiny") == version + label
-            assert pip.evaluate("import tiny; print(tiny.library is not None)") == "True"

@@ -63,11 +63,11 @@ def test_package_without_torch_gets_one_test_job(jobs_of):
     assert [(job.torch, job.pythons) for job in jobs.tests] == [("", ("3.10", "3.14"))]
 
 
-@pytest.mark.parametrize(("job", "key"), [("build", "cells"), ("test", "tests")])
+@pytest.mark.parametrize(("job", "key"), [("build", "builds"), ("test", "tests")])
 def test_workflow_reads_only_what_the_plan_gives(job, key):
     jobs = read_workflow(REPOSITORY / ".github/workflows/build.yml")["jobs"]
     used = set(re.findall(r"\bmatrix\.(\w+)", str(jobs[job])))
-    entries = wheelmill_json(REPOSITORY, "plan")[key]
+    entries = wheelmill_json(REPOSITORY, "plan")["jobs"][key]
     assert used and entries
     for entry in entries:
         assert used <= entry.keys()

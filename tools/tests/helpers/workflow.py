@@ -1,40 +1,77 @@
-"""Run a workflow's Linux jobs on this machine with act, which knows GitHub's syntax.
-
-As a script, this file takes the place of each of GitHub's own actions, with folders for artifacts.
-"""
+"""Run a workflow's Linux jobs on this machine with act, and its artifact and cache servers."""
 
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from helpers import actions
 
 SLUG, TOKEN = "owner/demo", "a-token-for-the-fake"
 OUR_RUNNER = "ours"
-_INPUTS = ("name", "path", "pattern", "run-id", "include-hidden-files", "artifact_name")
 
 
 def read_workflow(path):
-    from ruamel.yaml import YAML
-
     return YAML(typ="safe").load(path)
 
 
 @dataclass
 class Run:
+    """One attempt of one."""
+
     folder: Path
+    trigger: tuple  # the workflow, the event, the tag and the payload
+    number: int
+    attempt: int = 1
+    kept: dict = field(default_factory=dict)  # by a job's id, its cells that passed earlier
     results: dict = field(default_factory=dict)  # by the name of each job that ran, in order
+    cells: dict = field(default_factory=dict)  # by that name, its job's id and `matrix.name`
+    logs: dict = field(default_factory=dict)  # by that name
     said: str = ""
 
     @property
+    def store(self):
+        return self.folder.parent / "artifact-server" / str(self.number)
+
+    @property
+    def failures(self):
+        return {name for name, result in self.results.items() if result == "failure"}
+
+    @cached_property
     def artifacts(self):
-        return self.folder / "artifacts"
+        """A folder for each, as they are when this is first asked."""
+        (folder := self.folder / "artifacts").mkdir()
+        for archive in self.store.glob("*/*.zip"):
+            shutil.unpack_archive(archive, folder / archive.parent.name)
+        return folder
+
+    def read_log(self):
+        failed = set()
+        for line in (self.folder / "log").read_text().splitlines():
+            entry = json.loads(line) if line.startswith('{"') else {"msg": line}
+            # act puts the workflow's name before a job's, and a number after a matrix's.
+            name = re.sub(r".*/|-\d+$", "", entry.get("job", "").strip())
+            cell = entry.get("jobID"), (entry.get("matrix") or {}).get("name", "")
+            text = entry["msg"].rstrip("\n") + "\n"
+            self.said += text
+            self.logs[name] = self.logs.get(name, "") + text
+            # act's own result is of all the cells so far, and hides a step that may fail.
+            failed |= {name} if entry.get("stepResult") == "failure" else set()
+            is_kept = cell[1] in self.kept.get(cell[0], ())
+            if entry.get("jobResult") in ("success", "failure") and not is_kept:
+                self.results[name] = "failure" if name in failed else "success"
+                self.cells[name] = cell
 
 
 @dataclass
@@ -62,8 +99,32 @@ class Actions:
         return self.start(workflow, "workflow_dispatch", inputs=inputs)
 
     def start(self, workflow, event, tag=None, **payload):
-        self.runs.append(run := Run(self.scratch / str(len(self.runs) + 1)))
-        command, env = self._prepared(run, workflow, event, tag, payload)
+        number = len(self.runs) + 1
+        return self._run(Run(self.scratch / str(number), (workflow, event, tag, payload), number))
+
+    def rerun_failed_jobs(self, run):
+        """And those that need them. act cannot keep a job's outputs, so the plan is made again."""
+        jobs = {}
+        for path in self.repository.glob(".github/workflows/*.yml"):
+            jobs |= {k: job for k, job in read_workflow(path)["jobs"].items() if "steps" in job}
+        failed = {run.cells[name][0] for name in run.results if run.results[name] == "failure"}
+
+        def follows_a_failure(job):
+            needs = jobs[job].get("needs", [])
+            needs = [needs] if isinstance(needs, str) else needs
+            return any(each in failed or follows_a_failure(each) for each in needs)
+
+        kept = {job: [*cells] for job, cells in run.kept.items()}
+        for name, (job, cell) in run.cells.items():
+            if run.results[name] == "success":
+                kept.setdefault(job, []).append(cell)
+        kept = {j: kept[j] for j in kept if not (follows_a_failure(j) or "outputs" in jobs[j])}
+        folder = self.scratch / f"{run.number}.{run.attempt + 1}"
+        return self._run(Run(folder, run.trigger, run.number, run.attempt + 1, kept))
+
+    def _run(self, run):
+        self.runs.append(run)
+        command, env = self._prepared(run)
         with (
             (run.folder / "log").open("w") as log,
             ThreadPoolExecutor() as others,
@@ -72,13 +133,7 @@ class Actions:
             while act.poll() is None:
                 self._serve(run, others)
                 time.sleep(0.05)
-        for line in (run.folder / "log").read_text().splitlines():
-            entry = json.loads(line) if line.startswith('{"') else {"msg": line}
-            run.said += entry["msg"].rstrip("\n") + "\n"
-            if entry.get("jobResult") in ("success", "failure"):
-                # act puts the workflow's name before a job's, and a number after a matrix's.
-                name = re.sub(r".*/|-\d+$", "", entry["job"].strip())
-                run.results[name] = entry["jobResult"]
+        run.read_log()
         print(run.said)
         return run
 
@@ -93,42 +148,51 @@ class Actions:
             self.github.deploy_pages(*json.loads(request.read_text()))
             request.unlink()
 
-    def _prepared(self, run, workflow, event, tag, payload):
+    def _prepared(self, run):
+        workflow, event, tag, payload = run.trigger
         branch = self._git("branch", "--show-current")
         ref = f"refs/tags/{tag}" if tag else f"refs/heads/{branch}"
         shutil.copytree(self.repository / ".github", run.folder / ".github")
-        actions = set()
+        run.store.mkdir(parents=True, exist_ok=True)
+        used = set()
         for path in run.folder.glob(".github/workflows/*.yml"):
-            # act refuses this key, which matters only between runs.
-            path.write_text(re.sub(r"(?m)^  queue: .*\n", "", path.read_text()))
-            actions.update(re.findall(r"uses: (actions/\S+)", path.read_text()))
+            path.write_text(text := json.dumps(_for_act(read_workflow(path), run.kept)))
+            used.update(re.findall(r'"uses": "(actions/[^"]+)', text))
         programs = run.folder / "programs"
         programs.mkdir()
         for name, script in {"sudo": "exit 1", "pipx": "exit 1", **self.programs}.items():
             (programs / name).write_text(f"#!/bin/sh\n{script}\n")
             (programs / name).chmod(0o755)
-        payload |= {"ref": ref, "repository": {"default_branch": branch, "private": False}}
-        (run.folder / "event.json").write_text(json.dumps(payload))
+        about = {"ref": ref, "repository": {"default_branch": branch, "private": False}}
+        (run.folder / "event.json").write_text(json.dumps(payload | about))
         told = {
             "SHA_REF": self._git("rev-parse", f"{ref}^{{commit}}"),
             "GITHUB_REF": ref,
             "GITHUB_REPOSITORY": SLUG,
-            "GITHUB_RUN_ID": run.folder.name,
+            "GITHUB_RUN_ID": run.number,
+            "GITHUB_RUN_ATTEMPT": run.attempt,
             "GITHUB_WORKFLOW_REF": f"{SLUG}/{workflow}@{ref}",
             "FAKE_RUN": run.folder,
             "FAKE_REPOSITORY": self.repository,
         }
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
         command = [self.act, event, "--workflows", workflow, "--eventpath", "event.json", "--json"]
-        command += ["--no-cache-server", "--action-offline-mode", "--no-skip-checkout"]
+        # Unless they are told, both servers listen on the machine's outer address.
+        command += ["--artifact-server-addr=127.0.0.1", "--cache-server-addr=127.0.0.1"]
+        command += [f"--artifact-server-port={port}", f"--artifact-server-path={run.store.parent}"]
+        command += [f"--cache-server-path={self.scratch / 'cache-server'}"]
+        command += ["--action-offline-mode", "--no-skip-checkout"]
         command += ["--action-cache-path", run.folder / "machines", "--concurrent-jobs", "1"]
         runners = ("ubuntu-24.04", "windows-latest", OUR_RUNNER)
         command += [f"--platform={runner}=-self-hosted" for runner in runners]
-        command += [f"--local-repository={a}={_write_action(a, run.folder)}" for a in actions]
+        command += [f"--local-repository={a}={_write_action(a, run.folder)}" for a in used]
         command += [f"--matrix=system:{system}" for system in self.systems]
         secrets = {"GITHUB_TOKEN": TOKEN, **self.secrets}
         for flag, values in (("env", told), ("secret", secrets), ("var", self.variables)):
             command += [f"--{flag}={name}={value}" for name, value in values.items()]
-        env = {name: text for name, text in os.environ.items() if not name.startswith("GITHUB_")}
+        outer = ("GITHUB_", "ACTIONS_")
+        env = {name: text for name, text in os.environ.items() if not name.startswith(outer)}
         env["PATH"] = os.pathsep.join([str(programs), sysconfig.get_path("scripts"), env["PATH"]])
         return command, env | {"ACT_DISABLE_VERSION_CHECK": "1"}
 
@@ -136,42 +200,35 @@ class Actions:
         return subprocess.check_output(["git", *arguments], cwd=self.repository, text=True).strip()
 
 
+def _for_act(workflow, kept):
+    """Say in other words what act, or a stand-in for an action, cannot do."""
+    workflow = json.loads(json.dumps(workflow))  # so that no two jobs share a step
+    if isinstance(concurrency := workflow.get("concurrency"), dict):
+        concurrency.pop("queue", None)  # which matters only between runs
+    for name, job in workflow["jobs"].items():
+        steps = job.get("steps", [])
+        if "strategy" in job:
+            job["strategy"]["max-parallel"] = 1  # they share this machine's build folders
+        for step in [*steps]:
+            if step.get("uses", "").startswith("actions/cache@"):  # it saves when its job passes
+                steps.append(step | {"uses": "actions/cache-save@v0"})
+        for step in steps:
+            if job.get("continue-on-error"):
+                step["continue-on-error"] = True
+            if name in kept:
+                usual = step.get("if", "true").removeprefix("${{").removesuffix("}}")
+                cells = f"fromJSON('{json.dumps(kept[name])}')"
+                step["if"] = f"!contains({cells}, matrix.name || '') && ({usual})"
+    return workflow
+
+
 def _write_action(action, run):
     name = re.search("/(.*)@", action)[1]
-    step = {"shell": "bash", "env": {"INPUTS": "${{ toJSON(inputs) }}"}}
-    step["run"] = f'"{sys.executable}" -I "{__file__}" {name}'
+    step = {"shell": "bash", "env": {"INPUTS": "${{ toJSON(inputs) }}"}, "run": "true"}
+    if name in actions.STAND_INS:
+        step["run"] = f'"{sys.executable}" -I -S "{actions.__file__}" {name}'
     document = {"name": name, "runs": {"using": "composite", "steps": [step]}}
-    document["inputs"] = {key: {"default": ""} for key in _INPUTS}
+    document["inputs"] = {key: {"default": ""} for key in actions.INPUTS}
     (folder := run / "actions" / name).mkdir(parents=True)
     (folder / "action.yml").write_text(json.dumps(document))
     return folder
-
-
-def _act_as(action, inputs, run):
-    """Any other only saves time, or is what the machine has already."""
-    env, artifacts = os.environ, run / "artifacts"
-    if action == "checkout":
-        subprocess.run(["git", "clone", "--quiet", env["FAKE_REPOSITORY"], "."], check=True)
-        subprocess.run(["git", "checkout", "--quiet", "--detach", env["GITHUB_SHA"]], check=True)
-    elif action.startswith("upload-") and not inputs["path"].startswith("~"):
-        folder, *exclusions = inputs["path"].splitlines()
-        skipped = [Path(pattern).name for pattern in exclusions]
-        skipped += [] if inputs["include-hidden-files"] == "true" else [".*"]
-        shutil.copytree(folder, artifacts / inputs["name"], ignore=shutil.ignore_patterns(*skipped))
-    elif action == "download-artifact" and inputs["name"]:
-        source = run.with_name(inputs["run-id"] or run.name) / "artifacts" / inputs["name"]
-        shutil.copytree(source, inputs["path"])
-    elif action == "download-artifact":
-        found = list(artifacts.glob(inputs["pattern"]))
-        for artifact in found:
-            shutil.copytree(artifact, Path(inputs["path"], artifact.name if found[1:] else ""))
-    elif action == "deploy-pages":
-        site = str(artifacts / inputs["artifact_name"])
-        (run / "asked").write_text(json.dumps([site, env["GITHUB_SHA"], env["GITHUB_REF_TYPE"]]))
-        (run / "asked").rename(run / "deployment")
-        while (run / "deployment").exists():
-            time.sleep(0.05)
-
-
-if __name__ == "__main__":
-    _act_as(sys.argv[1], json.loads(os.environ["INPUTS"]), Path(os.environ["FAKE_RUN"]))
