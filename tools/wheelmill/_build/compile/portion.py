@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 
 from wheelmill._base.errors import InputError, OutOfTime
 from wheelmill._base.units import parse_duration
+from wheelmill._project.ci_section import MOST_JOBS
 from wheelmill._project.compile_times import Times, read_times
 
 SHARDS_FOLDER = ".shards"
-MOST_SHARDS = 256
 
 
 class Shard(NamedTuple):
@@ -25,8 +25,8 @@ class Shard(NamedTuple):
         if not found or not 1 <= int(found[1]) <= int(found[2]):
             message = f"'{text}' is not a shard. Write I/N, with I from 1 to N, like 2/4."
             raise InputError("bad-value", message)
-        if int(found[2]) > MOST_SHARDS:
-            raise InputError("too-large", f"A build has at most {MOST_SHARDS} shards. Use fewer.")
+        if int(found[2]) > MOST_JOBS:
+            raise InputError("too-large", f"A build has at most {MOST_JOBS} shards. Use fewer.")
         return cls(int(found[1]), int(found[2]))
 
     def __str__(self) -> str:

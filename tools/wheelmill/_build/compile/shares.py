@@ -38,7 +38,8 @@ _ENTRY = re.compile(r"([0-9a-f]{64})-([0-9a-f]{16})")
 _UNFINISHED, _FACTS = "unfinished", "share.json"
 _FORMAT = StoredFormat(1, "")
 _CLOCK_SLACK = 2  # seconds by which a file's time may lag
-_UNEVEN = 1.2  # the longest share, as a multiple of their mean
+# Worth a note: the longest share is this multiple of their mean, and these seconds over it.
+_UNEVEN, _WORTH_SAVING = 1.2, 60
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,9 @@ def _leave_times(shares: Sequence[_Share], top: Path, package: str, backend: Bac
         packages |= read_times(top)
     write_times(top, packages | {package: longest(packages.get(package, {}), times)})
     loads = [sum(backend.tally.for_our_gpus(s.times).values()) for s in shares if s.shard]
-    if loads and package not in backend.portion.times and max(loads) > _UNEVEN * fmean(loads):
+    if not loads or package in backend.portion.times:
+        return
+    if max(loads) > max(_UNEVEN * fmean(loads), fmean(loads) + _WORTH_SAVING):
         backend.toolbox.reporter.note_once(
             (package, TIMES_FILE),
             f"{package}: Its shares took from {format_duration(min(loads))} to "
