@@ -79,8 +79,11 @@ jobs:
           jq --raw-output '.jobs | "::notice::\(.notes[])", "::error::\(.error // empty)"' "$plan"
           jq --exit-status '.jobs.error == null' "$plan" > /dev/null
           # A fork's code must not run on the Windows runner, so those builds and their tests go.
+          # Its other jobs get hosted runners, which allow 6 hours.
           jq --raw-output --argjson fork "$IS_FROM_FORK" '
             [.jobs.builds[] | select($fork and .system == "windows-amd64").name] as $gone
+            | (.jobs | .shards[], .builds[] | select($fork and .timeout > 360))
+              += {timeout: 360, time_limit: "330m"}
             | .jobs.builds |= map(select(.name | IN($gone[]) | not))
             | .jobs.tests |= map(select(.cell | IN($gone[]) | not) | .pythons |= join("\n"))
             | "shards=\(.jobs.shards)", "builds=\(.jobs.builds)", "tests=\(.jobs.tests)",

@@ -301,7 +301,7 @@ def _check_portion(portion: Portion, toolbox: Toolbox, trial: bool, clean: bool)
     if portion.deadline is not None and clean:
         message = (
             "--clean starts afresh each time, so a build with a time limit would never end. Drop "
-            "it, and to start afresh once, run `wheelmill cache prune` first."
+            f"it. To start afresh once, delete {portion.folder} and run `wheelmill cache prune`."
         )
         raise InputError("conflict", message)
 

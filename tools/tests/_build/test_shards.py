@@ -147,6 +147,32 @@ def test_no_placeholder_reaches_a_wheel_from_a_folder_outside_the_build(machines
     machines.run("--shard", "1/2")
     assert "holds a placeholder" in machines.run(expect=1).error
 
+    # A link takes nothing from an archive of placeholders.
+    lazy = f"test -e {outside}/c.a || (gcc -fPIC -c c.c; ar rc {outside}/c.a c.o; rm c.o)"
+    scripted_project(machines.project, f"{lazy}; {NVCC} -c kernel.cu; {LINK} {outside}/c.a", FILES)
+    machines.run("--shard", "1/2")
+    assert f"{outside}/c.a holds a placeholder" in machines.run(expect=1).error
+
+
+@pytest.mark.integration
+def test_a_shard_gives_the_callers_variables_to_its_compiles_and_not_to_the_disk(machines):
+    script = f"{COMPILE}; test -d ../calls; test -z $(grep -rl $TOKEN ../calls)"
+    scripted_project(machines.project, script, {"a.c": "#include <far.h>\n"})
+    (headers := machines.folder / "headers").mkdir()
+    (headers / "far.h").touch()
+    passed = ("--set", "pass-env=TOKEN", "--set", "pass-env=CPATH")
+    shard = machines.run("--shard", "1/1", *passed, TOKEN="hunter2hunter2", CPATH=str(headers))
+    assert (sorted(shard.shared), shard.problems) == (["a.c", "kernel.cu"], [])
+    assert shard.said.count("Compile share") == 1  # no compile had to be tried again
+
+
+@pytest.mark.integration
+def test_relocatable_code_with_no_external_symbol_links_when_it_is_compiled_twice(machines):
+    files = {"twice.cu": "#if SIZE > 2\n__global__ void large() {}\n#endif\n"}
+    script = f"for n in 1 2; do {NVCC} -dc -DSIZE=$n twice.cu -o $n.o; done; {NVCC} -dc kernel.cu"
+    scripted_project(machines.project, f"{script}; {NVCC} -shared *.o -o $OUT/libapi.so", files)
+    assert machines.run().sha256 == machines.run("--clean", "--output", "again").sha256
+
 
 def waiting_project(machines, tmp_path):
     """It compiles two files, and then waits for as long as `hold` exists."""
@@ -170,6 +196,7 @@ def test_a_time_limit_ends_with_exit_3_and_another_machine_goes_on(machines, tmp
     finished = machines.run("--time-limit", "1h")
     assert (finished.status, finished.cache_hits) == ("built", 2 + 2)  # the script repeats the two
     assert [path.name for path in machines.project.glob("dist/.shards/*")] == ["compile-times.json"]
+    assert "was moved to" in machines.run("--time-limit", "0.01s", expect=3).problems[-1]
 
 
 @pytest.mark.integration

@@ -125,3 +125,18 @@ def test_a_variable_for_one_of_nvccs_steps_gives_new_bytes(bench):
         bench.run("nvcc -DVALUE=1 -c a.cu", files, env=env) for env in ({}, {"PTXAS_FLAGS": "-O0"})
     )
     assert usual.made != other.made
+
+
+def test_a_variable_in_a_macro_is_expanded_as_nvcc_does(bench):
+    files = {"a.cpp": "int value = NUMBER;"}
+    for number in "12":
+        made = bench.run("nvcc -DNUMBER=$N -c a.cpp", files, env={"N": number}).made
+        assert made == bench.run(f"nvcc -DNUMBER={number} -c a.cpp", files).made
+
+
+def test_make_rules_name_a_header_as_the_source_does(bench):
+    files = {"a.cpp": '#include "made.h"', "made.h": ""}
+    bench.run("nvcc -MD -MF rules -c a.cpp", files)
+    assert "made.h" in (bench.work / "src/rules").read_text().split()
+    said = bench.run("nvcc -MD -MF nowhere/rules -c a.cpp", files, status=1).said
+    assert "nowhere/rules" in said and "Traceback" not in said

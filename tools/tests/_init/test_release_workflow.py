@@ -142,13 +142,14 @@ def test_a_fork_gets_none_of_our_own_runners(actions, event, head, own_jobs):
 )
 def test_a_fork_does_not_get_the_runner_that_its_matrix_names(actions, head, is_ours):
     """act skips a job whose runner it lacks."""
-    named = {"runner": ["self-hosted", "absent"]}
+    named = {"runner": ["self-hosted", "absent"], "timeout": 1440, "time_limit": "1410m"}
     jobs = {key: [each[0] | named] for key, each in SHARDED.items()}
     write_plan(actions.repository, sdists=[], tests=[], **jobs)
     run = actions.start(BUILD, "pull_request", pull_request={"head": {"repo": {"full_name": head}}})
     on_hosted = run.results.keys() - {"plan", "collect"}
     assert on_hosted == (set() if is_ours else {"compile linux.shard1of2", "build linux"})
     assert ("`-P absent=" in run.said) == is_ours
+    assert (run.folder / "calls").read_text().count("|330m|") == len(on_hosted)
 
 
 @pytest.mark.parametrize(("label", "is_sampled"), [("bug", True), slow("all-wheels", False)])

@@ -106,15 +106,19 @@ class Pipeline:
         results = {}
         for variant in sorted(variants, key=lambda v: (names.index(v.name), _build_order(v))):
             result = self._result(variant, self._build, inputs[variant.wheel])
-            if not result.path:
-                delivery.set_aside(self.dist / variant.wheel)
-            if result.error and (earlier := delivery.earlier_copy(self.dist / variant.wheel)):
-                moved = f"The wheel of an earlier build was moved to {earlier}"
-                result = result._replace(error=f"{result.error}\n{moved}")
-            results[variant.wheel] = result
+            results[variant.wheel] = result if result.path else self._without_wheel(variant, result)
         if all(result.path for result in results.values()):
             forget_unfinished(self.portion, variants)
         return [results[variant.wheel] for variant in variants]
+
+    def _without_wheel(self, variant: Variant, result: BuiltWheel) -> BuiltWheel:
+        delivery.set_aside(self.dist / variant.wheel)
+        if not (earlier := delivery.earlier_copy(self.dist / variant.wheel)):
+            return result
+        moved = f"The wheel of an earlier build was moved to {earlier}"
+        if result.error:
+            return result._replace(error=f"{result.error}\n{moved}")
+        return result._replace(problems=(*result.problems, moved))
 
     def trial(self, variants: Sequence[Variant]) -> list[BuiltWheel]:
         """One for each compile that the variants would take. It leaves dist/ alone."""

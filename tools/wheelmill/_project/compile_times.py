@@ -18,7 +18,7 @@ _FORMAT = StoredFormat(1, "Delete it, or take it from a sharded build again.")
 
 def read_times(folder: Path) -> dict[str, Times]:
     """By package."""
-    if not (file := folder / TIMES_FILE).exists():
+    if not (file := folder / TIMES_FILE).is_file():
         return {}
     return _FORMAT.read(
         file,

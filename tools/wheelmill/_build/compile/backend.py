@@ -29,6 +29,7 @@ from wheelmill._build.compile.portion import Portion
 from wheelmill._build.compile.progress import Tally
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.compile.without_cuda import path_without_cuda
+from wheelmill._payloads.compiler_shim.replay import as_private
 from wheelmill._payloads.compiler_shim.shared import CPU_ONLY, Depth, Share, Trial
 from wheelmill._plan.variant import CompiledSetup, Setup
 from wheelmill._project.build_files import BuildFiles
@@ -112,9 +113,13 @@ class Backend:
             "SKBUILD_BUILD_DIR": str(self.work / "build"),
         }
 
+    def callers_env(self) -> dict[str, str]:
+        """What a build gets of the caller's variables, which may hold logins."""
+        return self.setup.package.declared.passed_env() | inherited_env(only=NETWORK)
+
     def env(self, venv: Venv, is_on_host: bool = True) -> dict[str, str]:
         """All that a build sees."""
-        base = self.base_env()
+        base = self.base_env() | (as_private(self.callers_env()) if self.run.share else {})
         if self.is_for_cpu and is_on_host and sys.platform == "linux":
             base["PATH"] = path_without_cuda(base["PATH"], self.work / "bin")
         path = filter(None, (self.extra_env.get("PATH"), str(venv.python.parent), base["PATH"]))

@@ -43,6 +43,8 @@ class Portion:
     @classmethod
     def of(cls, shard: str | None, time_limit: str | None, root: Path, dist: Path) -> Self:
         """The time runs from this call."""
+        if (folder := dist / SHARDS_FOLDER).is_file():
+            raise InputError("cannot-write", f"{folder} must be a folder. Delete that file.")
         try:
             times = read_times(root)
         except InputError:
@@ -50,7 +52,7 @@ class Portion:
                 raise
             times = {}  # only an estimate would use them
         return cls(
-            dist / SHARDS_FOLDER,
+            folder,
             None if shard is None else Shard.parse(shard),
             None if time_limit is None else time.monotonic() + parse_duration(time_limit),
             times,

@@ -48,16 +48,17 @@ def remove_stray_placeholders(journal: Journal, project: Path, work: Path) -> No
             path.unlink()
 
 
-def check_no_placeholder(wheel: Path) -> None:
-    """The script itself may have put one by, as in an archive."""
+def check_no_placeholder(wheel: Path, journal: Journal) -> None:
+    """The script itself may have put one by. From an archive, a link may take nothing at all."""
+    found = [path for path in journal.outside_files if Path(path).is_file() and marks_in(path)]
     with zipfile.ZipFile(wheel) as archive:
-        for name in archive.namelist():
-            if PLACEHOLDER.search(archive.read(name)):
-                raise StepError(
-                    f"{name} holds a placeholder, which a trial, a rehearsal or a shard made for "
-                    "an object. The build keeps files outside its own folder. Delete those, and "
-                    "have it build inside the project."
-                )
+        found += [name for name in archive.namelist() if PLACEHOLDER.search(archive.read(name))]
+    if found:
+        raise StepError(
+            f"{found[0]} holds a placeholder, which a trial, a rehearsal or a shard made for an "
+            "object. The build keeps files outside its own folder. Delete those, and have it "
+            "build inside the project."
+        )
 
 
 def difference(whole: Journal, part: Journal) -> str | None:

@@ -100,7 +100,7 @@ class Runs:
         with self.running(variant, engine, files, title, run, folder) as (backend, compiled):
             backend.progress("repairing")
             if isinstance(variant, CompiledVariant):
-                check_no_placeholder(compiled.wheel)
+                check_no_placeholder(compiled.wheel, backend.journal)
             if edits.can_serve(folder):
                 _keep_unrepaired(compiled, backend, folder / _UNREPAIRED)
             shutil.move(_repaired(compiled, variant, backend), folder)

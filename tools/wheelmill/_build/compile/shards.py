@@ -148,7 +148,8 @@ def _replay(
     with compile_cache(engine.variant, backend, engine.cacher()) as env:
         write_text(order := backend.work / "replay.json", json.dumps([threads, env]))
         command, what = [backend.work / "cuda/host/replay", order], "Compiling the share"
-        backend.run_tool(command, what, backend.base_env(), backend.work, backend.show_progress)
+        own_env = backend.callers_env() | backend.base_env()
+        backend.run_tool(command, what, own_env, backend.work, backend.show_progress)
 
 
 def _problems(unfit: Sequence[str], has_stopped: bool) -> Iterator[str]:

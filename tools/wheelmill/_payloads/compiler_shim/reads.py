@@ -18,13 +18,20 @@ def in_make_rules(path: str) -> list[str]:
     return [re.sub(r"\\([ #\\])", r"\1", word).replace("$$", "$") for word in words]
 
 
+def here() -> str:
+    """What a relative name is joined to. The dot shows where that name began."""
+    return f"{os.getcwd()}/./"
+
+
 def write_make_rules(call: Call, read: Iterable[str]) -> None:
     """The dependency file that the call asks for. nvcc's own files of the steps are gone by now."""
 
     def escaped(path: str) -> str:
         return re.sub(r"([ #])", r"\\\1", path).replace("$", "$$")
 
-    paths = [*call.sources, *sorted(filter(os.path.isfile, set(read)))]
+    # To make, a header that has a rule of its own is another target under another name.
+    names = {path.removeprefix(here()) for path in filter(os.path.isfile, set(read))}
+    paths = [*call.sources, *sorted(names)]
     text = f"{call.last('MT') or escaped(call.output)} : {' '.join(map(escaped, paths))}\n"
     if call.has("MP"):
         text += "".join(f"{escaped(path)}:\n" for path in paths[1:])

@@ -3,6 +3,7 @@
 Then they can start with the dearest and use every core, whatever the build's own order is.
 """
 
+import hashlib
 import json
 import os
 import subprocess
@@ -16,8 +17,17 @@ from .arguments import Call
 from .rehearsal import mark_of
 from .shared import LISTED, SHARE_FAILED, Config, project_path, read_config, report
 
-FOLDER = "calls"  # in the work folder. Each file there has a whole environment
-_THREADS = "WHEELMILL_REPLAY_THREADS"
+FOLDER = "calls"  # in the work folder
+_THREADS, _PRIVATE = "WHEELMILL_REPLAY_THREADS", "WHEELMILL_REPLAY_PRIVATE"
+
+
+def as_private(variables: dict[str, str]) -> dict[str, str]:
+    """A setting that keeps these values off the disk. The replay must be given them again."""
+    return {_PRIVATE: " ".join(map(_digest, variables.items()))}
+
+
+def _digest(variable: tuple[str, str]) -> str:
+    return hashlib.sha256(repr(variable).encode()).hexdigest()[:16]
 
 
 def note(call: Call, identity: str, env: dict[str, str], config: Config) -> None:
@@ -26,8 +36,10 @@ def note(call: Call, identity: str, env: dict[str, str], config: Config) -> None
     facts = [identity, running.gpu_count(call), running.can_be_cached(call), sorted(sizes.items())]
     report(config, LISTED, json.dumps(facts))
     os.makedirs(f"{config['work']}/{FOLDER}", mode=0o700, exist_ok=True)
+    private = env.pop(_PRIVATE, "").split()
+    shown = {name: None if _digest((name, text)) in private else text for name, text in env.items()}
     with open(_path_of(identity, config), "w", encoding="utf-8") as file:
-        json.dump({"args": sys.argv, "cwd": os.getcwd(), "env": env, "ages": _ages(files)}, file)
+        json.dump({"args": sys.argv, "cwd": os.getcwd(), "env": shown, "ages": _ages(files)}, file)
 
 
 def _ages(files: Iterable[str]) -> dict[str, int]:
@@ -56,7 +68,8 @@ def main() -> None:
         with suppress(OSError, ValueError):
             with open(_path_of(identity, config), encoding="utf-8") as file:
                 call: dict[str, Any] = json.load(file)
-            env = call["env"] | changed | {_THREADS: str(threads[identity])}
+            env = {n: os.environ[n] if text is None else text for n, text in call["env"].items()}
+            env |= changed | {_THREADS: str(threads[identity])}
             is_same = _ages(call["ages"]) == call["ages"]
             if is_same and not subprocess.call(call["args"], cwd=call["cwd"], env=env):
                 return

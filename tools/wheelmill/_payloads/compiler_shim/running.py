@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -157,8 +158,12 @@ def _as_sccache_reads(call: Call, config: Config) -> Call:
 
 def can_be_cached(call: Call) -> bool:
     has_lto = call.has("dlto", "lto") or "lto_" in str(call.values("gencode") + call.values("arch"))
-    has_more_outputs = call.tool == "nvcc" and (has_lto or call.has(*_SIDE_OUTPUTS))
-    return call.phase == "object" and len(call.sources) == 1 and not has_more_outputs
+    has_more_outputs = has_lto or call.has(*_SIDE_OUTPUTS)
+    # nvcc runs its steps through a shell, which expands these, and sccache does not.
+    given = (each.value for each in call.without("Xlinker", "L").options)
+    needs_nvcc = call.tool == "nvcc" and (has_more_outputs or re.search("[$`]", "".join(given)))
+    has_place = os.path.isdir(os.path.dirname(call.last("MF") or "") or ".")
+    return call.phase == "object" and len(call.sources) == 1 and has_place and not needs_nvcc
 
 
 def gpu_count(call: Call) -> int:

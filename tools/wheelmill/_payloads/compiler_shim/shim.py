@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+import zlib
 from functools import partial
 
 from . import cpu, host, reads, rehearsal, replay, running, shared
@@ -28,6 +29,7 @@ COMPILERS = {
 }
 CACHES = ("sccache", "ccache")
 _PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-/")
+_MACROS = ("D", "U", "include")
 _STANDARD = re.compile(r"(c|gnu)\+\+(\w\w)")
 _STANDARD_YEARS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 _DEFAULT_STANDARD = "gnu++17"
@@ -62,7 +64,8 @@ def adjusted(call: Call, config: Config, events: Events) -> Call:
         call = call.having(_with_fixed_torch_path(each, config) for each in call.options)
         if len(sources) == 1 and call.tool == "nvcc":
             # Anonymous namespaces are named after a hash of this path.
-            before += [f"-X{stage}=--orig_src_path_name={name}" for stage in ("cudafe", "cicc")]
+            path = f"{_folder_for_macros(call, config)}{name}"
+            before += [f"-X{stage}=--orig_src_path_name={path}" for stage in ("cudafe", "cicc")]
     if config["debug_symbols"]:
         stripping = (("-s",), ("-g0",), ("-Wl,--strip-all",))
         call = call.having(each for each in call.options if each.words not in stripping)
@@ -75,6 +78,14 @@ def adjusted(call: Call, config: Config, events: Events) -> Call:
         for_host = [f"-Xcompiler={flag}" for flag in for_host]
         after = [flag if flag.startswith("-L") else f"-Xcompiler={flag}" for flag in after]
     return call.having([*_flags([*before, *for_host]), *call.options, *_flags(after)])
+
+
+def _folder_for_macros(call: Call, config: Config) -> str:
+    """Relocatable code exports such names, so a source that is compiled twice needs two sets."""
+    if not (call.has("dc") or call.last("rdc") == "true"):
+        return ""
+    macros = repr([(each.name, each.value) for each in call.options if each.name in _MACROS])
+    return f"{zlib.crc32(macros.replace(config['cache'], '').encode()):08x}/"
 
 
 def _tries_a_gpu(call: Call, config: Config) -> bool:
