@@ -135,8 +135,10 @@ def test_a_variable_in_a_macro_is_expanded_as_nvcc_does(bench):
 
 
 def test_make_rules_name_a_header_as_the_source_does(bench):
-    files = {"a.cpp": '#include "made.h"', "made.h": ""}
-    bench.run("nvcc -MD -MF rules -c a.cpp", files)
-    assert "made.h" in (bench.work / "src/rules").read_text().split()
-    said = bench.run("nvcc -MD -MF nowhere/rules -c a.cpp", files, status=1).said
+    headers = ["made.h", "inc/near.h", f"{bench.work}/src/far/far.h"]
+    text = '#include "made.h"\n#include <near.h>\n#include <far.h>\n'
+    files = {"a.cpp": text, "made.h": "", "inc/near.h": "", "far/far.h": ""}
+    bench.run(f"nvcc -MD -MF rules -Iinc -I{bench.work}/src/far -c a.cpp", files)
+    assert set(headers) <= set((bench.work / "src/rules").read_text().split())
+    said = bench.run("nvcc -MD -MF nowhere/rules -c b.cpp", {"b.cpp": ""}, status=1).said
     assert "nowhere/rules" in said and "Traceback" not in said

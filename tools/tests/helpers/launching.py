@@ -45,6 +45,7 @@ class Bench:
         for name in ("as", "nm"):
             (tools / name).symlink_to(toolchain.tool(name))
         for name, text in files.items():
+            (project / name).parent.mkdir(exist_ok=True)
             (project / name).write_text(text)
         config = config_in(work, toolchain, self.toolbox.cache.root)
         backend = SimpleNamespace(toolbox=self.toolbox, setup=SimpleNamespace(python=python))

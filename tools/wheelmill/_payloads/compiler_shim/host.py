@@ -64,7 +64,7 @@ def _run(call: Call, steps: Steps, config: Config) -> int:
     embedded = [name for name in listed if name not in sources and os.path.isfile(name)]
     names = (*reads.in_make_rules(headers), *embedded, *reads.in_linker_rules(linker))
     with open(f"{steps['folder']}/{READ}", "ab", buffering=0) as file:
-        file.write(os.fsencode("".join(f"{os.path.join(reads.here(), n)}\n" for n in names)))
+        file.write(os.fsencode("".join(f"{os.path.join(os.getcwd(), name)}\n" for name in names)))
     if embedded and steps["is_cached"]:
         # sccache's key does not hold these files. It stores nothing of a step that fails.
         return 1

@@ -18,9 +18,13 @@ def in_make_rules(path: str) -> list[str]:
     return [re.sub(r"\\([ #\\])", r"\1", word).replace("$$", "$") for word in words]
 
 
-def here() -> str:
-    """What a relative name is joined to. The dot shows where that name began."""
-    return f"{os.getcwd()}/./"
+def _as_named(path: str, call: Call) -> str:
+    """sccache makes the call's folders absolute. To make, that name is another target."""
+    given = [*map(os.path.dirname, call.sources), *call.values("I"), *call.values("isystem")]
+    folders = {os.path.join(os.getcwd(), folder, ""): folder for folder in given}
+    if found := max(filter(path.startswith, folders), key=len, default=None):
+        return os.path.join(folders[found], path.removeprefix(found))
+    return path
 
 
 def write_make_rules(call: Call, read: Iterable[str]) -> None:
@@ -29,8 +33,7 @@ def write_make_rules(call: Call, read: Iterable[str]) -> None:
     def escaped(path: str) -> str:
         return re.sub(r"([ #])", r"\\\1", path).replace("$", "$$")
 
-    # To make, a header that has a rule of its own is another target under another name.
-    names = {path.removeprefix(here()) for path in filter(os.path.isfile, set(read))}
+    names = {_as_named(path, call) for path in filter(os.path.isfile, set(read))}
     paths = [*call.sources, *sorted(names)]
     text = f"{call.last('MT') or escaped(call.output)} : {' '.join(map(escaped, paths))}\n"
     if call.has("MP"):
