@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from platform import python_version
 from typing import NamedTuple
 
@@ -183,7 +184,12 @@ def doctor(
     """Say whether wheels will run on a machine. With `index`, choose one of each named package."""
     told = (gpus, driver, platform, glibc, python, torch)
     machine = describe_machine(*(None if value is None else as_text(value) for value in told))
-    names, listed = list(map(str, subjects)), list_machine(machine)
+    names = list(map(str, subjects))
+    # An installed package runs with the torch beside it, whichever environment ours is.
+    sites = [Path(name).parent for name in names if Path(name).suffix == ".dist-info"]
+    if sites and torch is None:
+        machine = replace(machine, torch=Torch.installed(sites))
+    listed = list_machine(machine)
     if index:
         catalog = _catalog_with(names, location := locate(str(index)))
         site, wanted = address_of(location), map(canonicalize_name, names or catalog.names)
@@ -246,6 +252,8 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
     if finding.needs_torch and not machine.torch:
         message = "It imports torch without requiring it. None was found or given with --torch."
         return Remark(finding.check, "unknown", message, finding.code)
+    if finding.severity == "unknown":
+        return Remark(finding.check, "unknown", message, finding.code)
     stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
     status: Status = "fails" if finding.stops_import or stops_here else "warning"
     return Remark(finding.check, status, message, finding.code)
@@ -254,6 +262,8 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
 def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
     if finding.needs_python is not None:
         return bool(machine.python and machine.python not in finding.needs_python)
+    if finding.needs_glibc:
+        return bool(machine.glibc and machine.glibc < finding.needs_glibc)
     if finding.check == "exec-stack":
         return bool(machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS)
     return finding.check == "driver-link" and not machine.driver and not machine.devices

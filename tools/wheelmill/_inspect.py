@@ -32,6 +32,7 @@ class Binary(NamedTuple):
     images: tuple[Images, ...]  # cubins first
     bytes: Mapping[str, int]  # the size of each row of `images`, by a key like "cubin sm_80"
     unknown: tuple[str, ...]  # device code that was not understood
+    amd_gpus: tuple[str, ...]  # those that its HIP code is for, such as gfx942
 
 
 class TritonLaunches(NamedTuple):
@@ -74,7 +75,7 @@ class WheelVariant(NamedTuple):
 class Inspection(Result):
     name: str
     size: int
-    libraries: tuple[Binary, ...]  # those with device code
+    libraries: tuple[Binary, ...]  # those with CUDA code
     host_libraries: tuple[Binary, ...]  # those without
     loose_code: tuple[Binary, ...]  # cubins, fatbins and PTX in files of their own
     loose_total: Binary | None  # all of those as one, whose path is a pattern
@@ -126,12 +127,16 @@ def _binary(file: Library | LooseCode) -> Binary:
         sizes = [image.size for image in images if image.target == target]
         rows.append(Images(target.kind, f"sm_{target.arch.code}", len(sizes), sum(sizes)))
     needed: tuple[str, ...] = ()
+    amd: tuple[str, ...] = ()
     machine, toolkits = None, sorted({i.toolkit for i in images if i.toolkit})
     if isinstance(file, Library):
         machine, needed, toolkits = file.machine, file.needed, list(file.toolkits)
+        amd = file.amd_gpus
     versions, by_key = tuple(map(str, toolkits)), {f"{r.kind} {r.arch}": r.size for r in rows}
     unknown = tuple(entry for fatbin in file.fatbins for entry in fatbin.unknown_entries)
-    return Binary(file.path, machine, file.size, needed, versions, tuple(rows), by_key, unknown)
+    return Binary(
+        file.path, machine, file.size, needed, versions, tuple(rows), by_key, unknown, amd
+    )
 
 
 def _triton_launches(facts: Facts) -> Iterator[TritonLaunches]:
@@ -181,7 +186,10 @@ def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
         if profile.torch_abi == "stable" and profile.stable_torch_since:
             abi += f" of {profile.stable_torch_since}"
         yield "torch", f"{declared}{abi}{', for an extra' if profile.torch_is_optional else ''}"
-    if others := sum(not library.fatbins for library in facts.libraries):
+    for library in facts.libraries:
+        if library.amd_gpus:
+            yield "HIP code", f"{library.path}: {', '.join(library.amd_gpus)}"
+    if others := sum(not (library.fatbins or library.amd_gpus) for library in facts.libraries):
         yield "Host libraries", f"{others} with no device code"
     for reason, count in Counter(file.reason for file in facts.unread).items():
         first = next(file.path for file in facts.unread if file.reason == reason)

@@ -34,7 +34,7 @@ _FINDING = """\
 |---|---|---|
 | `code` | text | What [a check](checks.md) found, such as `gpu-coverage/gap`. |
 | `check` | text | The part of the code before the slash. |
-| `severity` | text | `error` or `warning`. |
+| `severity` | text | `error`, `unknown` or `warning`. |
 | `wheel` | text | The wheel's name. |
 | `path` | text | A file in the wheel or in the source folder, or the wheel's own name. |
 | `message` | text | What is wrong, what a user would see, and the fix. |

@@ -50,6 +50,7 @@ NO_DRIVER = re.compile(
     r"|cudaError(InsufficientDriver|NoDevice)|CUDA_ERROR_NO_DEVICE"
 )
 IMPORTS, FAILS, NEEDS_GPU, NOT_TRIED = "imports", "fails", "needs a GPU", "not tried"
+OF_IMPORTING = {"loading", "python-source"}
 VERDICTS = {"fails": "will not run", "partly": "runs in part", "unknown": "unknown"}
 
 
@@ -75,6 +76,7 @@ class Row:
     wheel: Wheel
     real: Import
     errors: list[tuple[str, str]] = field(default_factory=list)  # check and message
+    unknowns: list[tuple[str, str]] = field(default_factory=list)
     crashes: list[str] = field(default_factory=list)
     verify: str = "no verdict"
     doctor: str = "no verdict"
@@ -154,9 +156,12 @@ def stored_import(module: str, path: Path, python: Path) -> Import:
 def judge(row: Row, path: Path) -> None:
     if report := _ask(row, "verify", path):
         findings = report["findings"]
-        row.errors = [(f["check"], f["message"]) for f in findings if f["severity"] == "error"]
+        row.errors, row.unknowns, warnings = (
+            [(f["check"], f["message"]) for f in findings if f["severity"] == severity]
+            for severity in ("error", "unknown", "warning")
+        )
         errors = _counted([check for check, _ in row.errors]) or "no error"
-        row.verify = f"{errors}; warnings: {sum(f['severity'] == 'warning' for f in findings)}"
+        row.verify = f"{errors}; not known: {len(row.unknowns)}; warnings: {len(warnings)}"
     if report := _ask(row, "doctor", path, *MACHINE):
         remarks = report["wheels"][0]["remarks"]
         statuses = {remark["status"] for remark in remarks}
@@ -184,6 +189,7 @@ def _counted(words: list[str]) -> str:
 
 def print_messages(row: Row) -> None:
     messages = [f"verify, {check}: {message}" for check, message in row.errors]
+    messages += [f"verify, {check}, not known: {message}" for check, message in row.unknowns]
     messages += [f"doctor: {message}" for message in row.doctor_failures] + row.crashes
     if row.real.result != IMPORTS:
         messages.insert(0, f"import {row.real.module}: {row.real.output}")
@@ -195,21 +201,23 @@ def print_messages(row: Row) -> None:
 
 def print_summary(rows: list[Row]) -> bool:
     working = [row for row in rows if row.real.result == IMPORTS]
-    false_alarms = [row for row in working if "loading" in dict(row.errors)]
+    false_alarms = [row for row in working if dict(row.errors).keys() & OF_IMPORTING]
+    doubted = [row for row in working if row.unknowns]
     crashed = [row for row in rows if row.crashes]
-    missed = [row for row in rows if row.real.result == FAILS and not (row.errors or row.crashes)]
+    missed = [row for row in rows if row.real.result == FAILS and not (row.errors or row.unknowns)]
     print(f"\n### Counts\n\n- Wheels: {len(rows)}")
     print(f"- The import: {_counted([row.real.result for row in rows])}")
     print(f"- doctor: {_counted([row.doctor for row in rows])}")
     for title, found in {
         "With an error from verify": [row for row in rows if row.errors],
-        "Fail to import, with no error from verify": missed,
-        "Import, but have a `loading` error": false_alarms,
+        "Fail to import, and pass verify": missed,
+        "Import, but have an error that says otherwise": false_alarms,
+        "Import, and are not known": doubted,
         "verify or doctor gave no verdict": crashed,
     }.items():
         names = ", ".join(str(row.wheel) for row in found)
         print(f"- {title}: {len(found)}" + (f" ({names})" if found else ""))
-    return not false_alarms and not crashed
+    return not (missed or false_alarms or crashed) and 10 * len(doubted) <= len(working)
 
 
 def survey(wheels: list[Wheel], folder: Path, imports_only: bool) -> bool:

@@ -16,7 +16,7 @@ _KINDS = {"cubin": "cubin", "ptx": "PTX"}
 _VERDICTS = {
     "fails": "will not run",
     "partly": "will run only in part",
-    "unknown": "will run, as far as is known",
+    "unknown": "may run, but that is not known",
 }
 _MACHINE_FLAGS = {
     "gpus": "its GPUs, like 9.0, 'A100, RTX 4090' or none",
@@ -53,6 +53,8 @@ def _inspect(args: argparse.Namespace) -> wheelmill.Result:
         _print_gpus(found)
     elif found.loose_code or found.libraries:
         print("None of that code holds a kernel that the package runs.")
+    elif any(library.amd_gpus for library in found.host_libraries):
+        print("Its device code is for AMD's GPUs alone.")
     else:
         print("No library holds device code.")
     for heading, text in found.summary:

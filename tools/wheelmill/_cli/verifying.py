@@ -21,6 +21,7 @@ from wheelmill._cli.output import TerminalReporter
 _WIDEST_TEXT = 100
 # GitHub drops a step's summary past 1 MiB.
 _MAX_FINDINGS_IN_SUMMARY = 50
+_NOT_PASSED = {"failed": "<b>failed</b>", "unknown": "<b>not known</b>"}
 _DATA_ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY_ESCAPES = _DATA_ESCAPES | str.maketrans({":": "%3A", ",": "%2C"})
 
@@ -81,7 +82,7 @@ def _print_verdict(wheel: wheelmill.VerifiedWheel, result: wheelmill.Verificatio
     findings = [finding for finding in result.findings if finding.wheel == wheel.name]
     for finding in findings:
         prose, *declaration = finding.message.split("\n")
-        print(f"\n{finding.severity}: {finding.code}\n{_wrapped(prose)}")
+        print(f"\n{_worded(finding)}: {finding.code}\n{_wrapped(prose)}")
         for line in declaration:
             print(f"    {line}")
     if findings:
@@ -94,11 +95,14 @@ def _print_verdict(wheel: wheelmill.VerifiedWheel, result: wheelmill.Verificatio
         print(f"skipped: {skip.check}: {skip.reason}")
     counts = Counter(finding.severity for finding in findings)
     found = ", ".join(f"{counts[s]} {s}{'s' * (counts[s] != 1)}" for s in ("error", "warning"))
+    found += f", {counts['unknown']} not known" * bool(counts["unknown"])
+    outcome = "FAILED" if not wheel.ok else "NOT KNOWN" if counts["unknown"] else "ok"
     passed, skipped = list(wheel.checks.values()).count("passed"), len({s.check for s in skips})
-    print(
-        f"{'ok' if wheel.ok else 'FAILED'}: {found}. "
-        f"Checks passed: {passed}. Skipped wholly or in part: {skipped}.\n"
-    )
+    print(f"{outcome}: {found}. Checks passed: {passed}. Skipped wholly or in part: {skipped}.\n")
+
+
+def _worded(finding: wheelmill.Finding) -> str:
+    return "not known" if finding.severity == "unknown" else finding.severity
 
 
 def _wrapped(text: str) -> str:
@@ -134,7 +138,8 @@ def _annotation(finding: wheelmill.Finding, source: Path | None) -> str:
             properties["file"] = file.relative_to(workspace).as_posix()
             properties["line"] = str(finding.source_line)
     pairs = (f"{key}={value.translate(_PROPERTY_ESCAPES)}" for key, value in properties.items())
-    return f"::{finding.severity} {','.join(pairs)}::{finding.message.translate(_DATA_ESCAPES)}"
+    level = "error" if finding.severity == "error" else "warning"
+    return f"::{level} {','.join(pairs)}::{finding.message.translate(_DATA_ESCAPES)}"
 
 
 def _summary(
@@ -143,7 +148,8 @@ def _summary(
     result: wheelmill.Verification,
 ) -> Iterator[str]:
     """HTML blocks, inside which Markdown has no meaning, so a wheel's names stay text."""
-    yield f"<h3>{escape(wheel.name)}: {'ok' if wheel.ok else 'failed'}</h3>"
+    verdict = "not known" if "unknown" in wheel.checks.values() else "ok"
+    yield f"<h3>{escape(wheel.name)}: {verdict if wheel.ok else 'failed'}</h3>"
     excused: list[Any] = [*result.waived, *result.skipped]
     reasons = {each.check: each.reason for each in reversed(excused) if each.wheel == wheel.name}
     rows = ""
@@ -151,12 +157,12 @@ def _summary(
         if outcome in ("waived", "skipped"):
             outcome += f": {escape(reasons[check])}"
         elif any(finding.check == check for finding in findings):
-            outcome = "<b>failed</b>" if outcome == "failed" else "passed, with warnings"
+            outcome = _NOT_PASSED.get(outcome, "passed, with warnings")
         rows += f"<tr><td>{check}</td><td>{outcome}</td></tr>"
     yield f"<table><tr><th>Check</th><th>Result</th></tr>{rows}</table>"
     for finding in findings[:_MAX_FINDINGS_IN_SUMMARY]:
         prose, _, declaration = finding.message.partition("\n")
-        yield f"<p><b>{finding.severity}: {finding.code}</b><br>{escape(prose)}</p>"
+        yield f"<p><b>{_worded(finding)}: {finding.code}</b><br>{escape(prose)}</p>"
         if declaration:
             yield f"<pre>{escape(declaration)}</pre>"
     if more := len(findings[_MAX_FINDINGS_IN_SUMMARY:]):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from wheelmill._base.calls import Result
 from wheelmill._base.errors import listing
@@ -21,9 +21,9 @@ from wheelmill._gate.checks import (
     torch_abi,
     wheel_variant,
 )
-from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Severity, Skipped, softened
 from wheelmill._loader.entries import Reach
-from wheelmill._loader.walk import Walk, walk
+from wheelmill._loader.walk import Walk
 from wheelmill._profile.gpu_support import path_matches
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.readers.members import printable
@@ -34,13 +34,13 @@ _ON_EVERY_LIBRARY |= {"python-abi", "torch-abi", "loading"}
 # How surely a library must be loaded for a check's error to stand.
 _ERROR_FROM = {
     "driver-link": Reach.LIKELY,  # whoever asks for GPU code later has a driver
-    "rpath": Reach.POSSIBLE,
+    "rpath": Reach.OPTIONAL,
     "exec-stack": Reach.ON_REQUEST,
     "platform-tag": Reach.ON_REQUEST,
     "python-abi": Reach.ON_REQUEST,
     "torch-abi": Reach.ON_REQUEST,
     "cuda-label": Reach.ON_REQUEST,
-    "loading": Reach.LIKELY,
+    "loading": Reach.ON_REQUEST,  # for what fails on some machines; it weighs the rest itself
 }
 
 
@@ -98,7 +98,8 @@ class Verdict:
         """A check has passed if it ran in full and found no error."""
         ways = {
             "failed": [error.check for error in self.errors],
-            "waived": [finding.check for finding in self.waived if finding.severity == "error"],
+            "unknown": [each.check for each in self.findings if each.severity == "unknown"],
+            "waived": [finding.check for finding in self.waived if finding.severity != "warning"],
             "skipped": [skip.check for skip in self.skipped],
         }
         return next((outcome for outcome in ways if check in ways[outcome]), "passed")
@@ -107,7 +108,7 @@ class Verdict:
 class VerifiedWheel(NamedTuple):
     name: str  # as `wheel` gives it in each finding
     ok: bool
-    checks: Mapping[str, str]  # by each check's name: passed, failed, waived or skipped
+    checks: Mapping[str, str]  # by each check's name: passed, failed, unknown, waived or skipped
     source: Path | None  # the folder that a finding with a `source_line` lies in
 
 
@@ -134,7 +135,7 @@ def gathered(verdicts: Mapping[str, tuple[Verdict, Path | None]]) -> Verificatio
 
 
 def judge(facts: Facts, promise: Promise) -> Verdict:
-    promise, walked = promise.completed_by(facts), walk(facts)
+    promise, walked = promise.completed_by(facts), Walk(facts)
     unread = [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]
     checks = _checks(walked)
     outcomes: list[Finding | Skipped] = list(_not_applicable(facts, promise))
@@ -142,14 +143,19 @@ def judge(facts: Facts, promise: Promise) -> Verdict:
         if unread and name in _ON_EVERY_LIBRARY:
             outcomes.append(Skipped(name, f"not read: {listing(unread, 1)}."))
         outcomes += dict.fromkeys(checks[name](facts, promise))
-    found = [_weighed(f, walked.reach, promise) for f in outcomes if isinstance(f, Finding)]
+    found = [_weighed(f, walked, promise) for f in outcomes if isinstance(f, Finding)]
     skipped = tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped))
     standing, waived = apply_waivers(
         [*promise.compile_findings, *found], skipped, promise.waivers, facts.name
     )
-    findings = sorted(_folded(standing), key=lambda finding: finding.severity != "error")
-    plugins = frozenset(path for path, reach in walked.reach.items() if reach == Reach.NEVER)
-    return Verdict(tuple(findings), skipped, tuple(waived), plugins)
+    findings = sorted(_folded(standing), key=lambda each: get_args(Severity).index(each.severity))
+    return Verdict(tuple(map(_with_next_step, findings)), skipped, tuple(waived), walked.plugins)
+
+
+def _with_next_step(finding: Finding) -> Finding:
+    if finding.severity != "unknown":
+        return finding
+    return replace(finding, message=f"{finding.message} `wheelmill test` settles it, by an import.")
 
 
 def _not_applicable(facts: Facts, promise: Promise) -> Iterator[Skipped]:
@@ -185,19 +191,15 @@ def _checks(walked: Walk) -> dict[str, Callable[[Facts, Promise], Outcomes]]:
     }
 
 
-def _weighed(finding: Finding, reach_of: Mapping[str, Reach], promise: Promise) -> Finding:
+def _weighed(finding: Finding, walked: Walk, promise: Promise) -> Finding:
     """An error means that some user is hurt, and that depends on whether they load the file."""
-    if (reach := reach_of.get(finding.path)) is not None:
-        if finding.is_on_import_path:
-            reach = max(reach, Reach.LIKELY)
+    is_weighed = finding.severity == "error" and not finding.is_on_import_path
+    if is_weighed and (reach := walked.reach_of(finding.path)) is not None:
         is_on_path = reach >= Reach.LIKELY
         stops_import = finding.stops_import and is_on_path
         finding = replace(finding, is_on_import_path=is_on_path, stops_import=stops_import)
-        is_spared = reach < _ERROR_FROM.get(finding.check, Reach.NEVER) and not promise.is_build
-        if is_spared and finding.severity == "error":
-            does = "can do without" if reach == Reach.POSSIBLE else "does not load"
-            message = f"Only a warning, as importing the package {does} it: {finding.message}"
-            finding = replace(finding, severity="warning", message=message)
+        if reach < _ERROR_FROM.get(finding.check, Reach.NEVER) and not promise.is_build:
+            finding = softened(finding, reach)
     return replace(finding, stops_import=finding.stops_import and finding.severity == "error")
 
 
@@ -208,7 +210,8 @@ def _folded(findings: Iterable[Finding]) -> Iterator[Finding]:
         is_particular = "\n" in finding.message or finding.source_line
         cause = finding.cause or finding.message.replace(finding.path, "")
         effect = (finding.severity, finding.stops_import, finding.is_on_import_path)
-        key = (finding.code, effect, finding.needs_python, finding if is_particular else cause)
+        needs = (finding.needs_python, finding.needs_glibc)
+        key = (finding.code, effect, needs, finding if is_particular else cause)
         groups.setdefault(key, []).append(finding)
     for first, *rest in groups.values():
         if others := tuple(dict.fromkeys(f.path for f in rest if f.path != first.path)):

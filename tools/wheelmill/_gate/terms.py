@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from wheelmill._base.files import AnyPath
+from wheelmill._loader.entries import Reach
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch, Target
 from wheelmill._targets.toolkits import gpus_named
 from wheelmill._wheel.facts import Facts
 from wheelmill._wheel.record import FINDING_CODES, GpuException, Waiver
 
-Severity = Literal["error", "warning"]
+# What is "unknown" may be an error, and only a real import can tell. It has not passed.
+Severity = Literal["error", "unknown", "warning"]
 if TYPE_CHECKING:  # the plan imports pydantic, which `verify` is too short for
     from wheelmill._plan.variant import Variant
     from wheelmill._project.pyproject import Declarations
@@ -32,6 +35,7 @@ class Finding:
     stops_import: bool = False  # on every machine, whatever its driver, glibc, Python and torch
     is_on_import_path: bool = False  # importing the package loads or runs the file at `path`
     needs_python: SpecifierSet | None = None  # the file loads in these Pythons alone
+    needs_glibc: Version | None = None  # the file loads from this one on
     needs_torch: bool = False  # the import stops where the user has not installed one
     cause: str | None = None  # findings with the same are shown once; by default, the same words
     other_paths: tuple[str, ...] = ()  # of those that it stands for
@@ -69,6 +73,22 @@ Outcomes = Iterator[Finding | Skipped]
 
 def error_if(is_certain: object) -> Severity:
     return "error" if is_certain else "warning"
+
+
+def error_or_unknown(is_certain: object) -> Severity:
+    return "error" if is_certain else "unknown"
+
+
+def softened(finding: Finding, reach: Reach) -> Finding:
+    """For a fault in a file that the import is not sure to load. Only evidence makes a warning."""
+    severity: Severity = "warning"
+    if reach >= Reach.UNKNOWN:
+        severity, start = "unknown", "Importing the package may load this file."
+    elif reach == Reach.OPTIONAL:
+        start = "Only a warning, as the package catches the failure and goes on:"
+    else:
+        start = "Only a warning, as importing the package does not load it:"
+    return replace(finding, severity=severity, message=f"{start} {finding.message}")
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ has the releases whose symbols were read; `added` gives a symbol under the first
 """
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from graphlib import TopologicalSorter
@@ -27,8 +28,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from wheelmill._targets.libraries import is_toolkit, stem
+
 # Their pins hold as a set, so each release is followed alone. Doing so for all would take seconds.
 _PINNING = ("torch", "cuda-toolkit")
+_METAPACKAGES, _IN_THE_TABLE = ("cuda-toolkit", "tensorrt"), ("nvidia-", "cuda-toolkit")
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,25 @@ def supplied_by(requirements: Iterable[Requirement]) -> dict[str, Supplied]:
 def packages_with(name: str) -> tuple[str, ...]:
     """The packages that ship a library of this file name."""
     return tuple(package for package, row in load_table().items() if name in row.library_names)
+
+
+def is_shipped_by(library: str, requirements: Sequence[Requirement]) -> bool:
+    """By the table, or else by name: apache-tvm-ffi ships libtvm_ffi.so."""
+    dependencies = {canonicalize_name(each.name) for each in requirements}
+    name = stem(library).replace("_", "-").replace("cudart", "runtime")
+    if is_toolkit(library):
+        if library in supplied_by(requirements):
+            return True
+        if packages_with(library):
+            dependencies = {d for d in dependencies if not d.startswith(_IN_THE_TABLE)}
+        if any(dependency.startswith(_METAPACKAGES) for dependency in dependencies):
+            return True
+    for dependency in dependencies:
+        core = re.sub(r"^(nvidia-(cuda-)?|lib)|-cu\d+$", "", dependency)
+        is_nvidias = dependency.startswith("nvidia-")
+        if f"-{name}-" in f"-{core}-" or (is_nvidias and name.startswith(core)):
+            return True
+    return False
 
 
 def too_new(library: Supplied, symbols: Iterable[str]) -> dict[str, Version]:

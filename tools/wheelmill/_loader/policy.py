@@ -14,6 +14,8 @@ from packaging.version import Version
 from wheelmill._targets.platform import Platform, tagged_libc
 
 _LOADER = re.compile(r"ld-linux.*|ld64\.so\..*|ld-musl-.*|libc\.musl-.*")
+# These version every symbol, so one that has no version was not found in them at link time.
+_RUNTIME = re.compile(r"lib(c|m|mvec|dl|rt|anl|resolv|util|pthread|stdc\+\+|gcc_s)\.so\.\d")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ def policy_for(tag: str) -> Policy | None:
 def is_system_library(name: str) -> bool:
     """Whether the newest policy counts on every Linux system to have it."""
     return name in _rows("manylinux")[-1]["lib_whitelist"] or _LOADER.fullmatch(name) is not None
+
+
+def is_runtime(name: str) -> bool:
+    """The loader, a part of the C library, or the C++ runtime."""
+    return bool(_RUNTIME.fullmatch(name) or _LOADER.fullmatch(name))
 
 
 def _version(row: Mapping[str, Any]) -> Version:

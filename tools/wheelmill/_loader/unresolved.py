@@ -1,32 +1,34 @@
 """The symbols and symbol versions that a load asks for and nothing defines."""
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 
-from wheelmill._loader.policy import is_system_library
-from wheelmill._loader.walk import Load, Places
+from packaging.version import Version
+
+from wheelmill._loader.policy import is_runtime
+from wheelmill._loader.search import Load, Places
+from wheelmill._loader.system_symbols import OLDEST_GLIBC, system_symbols
 from wheelmill._targets.libraries import is_driver, is_toolkit, is_torch, stem
-from wheelmill._wheel.facts import ANYTHING, GLOBAL_SCOPE, LAZY_BINDING, Library
+from wheelmill._targets.platform import host_glibc
+from wheelmill._targets.versions import takes
+from wheelmill._wheel.facts import GLOBAL_SCOPE, LAZY_BINDING, Library
 from wheelmill._wheel.requirements import are_all_known
 
-# These version every symbol, so one that has no version was not found in them at link time.
-_VERSIONED_RUNTIME = re.compile(
-    r"lib(c|m|dl|rt|util|pthread|stdc\+\+|gcc_s|gomp)\.so\.\d|ld-linux.*"
-)
 _FIRST_NAME = re.compile(r"_Z(?:T[VIST]|GV|Th?n?\d+_)?N?[KVRO]*(\d{1,3})")
-# The interpreter and the libraries that it links give these to every library, linked or not.
-_IN_EVERY_PROCESS = re.compile(
-    r"_?Py.*|__.*|_(Unwind|ITM|IO)_.*|_(exit|setjmp|longjmp)|_?environ|(open|fork)pty|login_tty"
-    r"|(pthread|sem|clock|timer|shm|aio|mq)_.*|dl(m?open|v?sym|close|error|addr1?|info)"
-    r"|(a?(sin|cos|tan)h?|atan2|sincos|(exp|log)(2|10|m1|1p|b)?|pow|sqrt|cbrt|hypot|erfc?|[lt]gamma"
-    r"|ceil|floor|trunc|l{0,2}(round|rint)|nearbyint|f(mod|max|min|ma|dim|abs)|remainder|remquo"
-    r"|next(after|toward)|ilogb|scalbl?n|nan|[jy][01n]|c(abs|arg|exp|log|pow|sqrt|a?(sin|cos|tan)h?))"
-    r"[fl]?(_r)?|fe(get|set|test|clear|raise|hold|update|enable|disable)\w+"
-)
-_OF_LIBC = re.compile(
-    r"mem(cpy|set|cmp|move)|str(len|n?cmp)|(m|c|re)alloc|free|abort|v?[fs]?n?printf"
-)
+_OF_CXX_RUNTIME = re.compile(r"__(cxa_|gxx_|dynamic_cast$|once_proxy$|atomic_flag_).*")
+# How the system's other libraries name their symbols, which have no versions.
+_PREFIXES_OF = {
+    "z": r"(in|de)flate|gz|crc32|adler32|(un)?compress|z[A-Z]|zlib|get_crc",
+    "expat": "XML_",
+    "gomp": "GOMP|omp_",
+    "nsl": "yp|nis_|xdr_",
+    "atomic": "__atomic_",
+    "gl": "gl",
+    **dict.fromkeys(("x11", "xext", "xrender", "ice", "sm"), "_?(X|Ice|Sm|DPMS|xcb_)"),
+    **dict.fromkeys(("glib-2.0", "gobject-2.0", "gthread-2.0"), "g_|glib_"),
+}
 _OF_CUDA = re.compile(
     r"(cu(da|blas|dnn|fft|rand|solver|sparse|pti|tensor|dss)?|nccl|nv(rtc|ml|tx|vm|jpeg|comp))[A-Z].*"
     r"|nv(JitLink|Fatbin|shmem|infer).*|npp[is]?[A-Z].*|cudnn|nvcomp"
@@ -47,104 +49,206 @@ class Unresolved:
     source: Library | None  # the library that was linked for them
     is_version: bool = False
     is_sure: bool = True
+    why: str = ""  # a clause on where such symbols are to be had
+    needs_glibc: Version | None = None  # from which on they are there
 
 
 def unresolved_in(load: Load, places: Places) -> Iterator[Unresolved]:
-    is_shared = GLOBAL_SCOPE in load.entry.earlier.words
-    scope = [*load.libraries, *(load.earlier if is_shared else ())]
+    earlier = load.entry.earlier
+    for_all = [old for old in load.before if old.entry.path in earlier.shared]
+    scope = [*(library for old in for_all for library in old.libraries), *load.libraries]
+    outside = load.outside.union(*(old.outside for old in for_all))
+    settled = {id(library) for old in load.before for library in old.libraries}
     for library in load.libraries:
-        if library.format != "elf":
+        if id(library) in settled or is_runtime(library.name):
             continue
-        missing = library.imports
+        if library.format == "pe":
+            yield from _from_dlls(library, load)
+            continue
+        yield from _versioned(library, scope, load)
+        missing = library.imports - library.import_sources.keys()
         for other in scope:
             missing -= other.exports
-        yield from _versioned(library, missing, load)
-        if library.path in places.own:
-            yield from _unversioned(library, missing - library.import_sources.keys(), load, places)
+        if missing and LAZY_BINDING not in earlier.words:
+            yield from _Process(library, load, outside, places).lacking(missing)
 
 
-def _versioned(library: Library, missing: Set[str], load: Load) -> Iterator[Unresolved]:
+def _from_dlls(library: Library, load: Load) -> Iterator[Unresolved]:
+    """Windows asks each DLL for its own symbols."""
+    for name in library.needed:
+        if isinstance(source := load.by_name.get(name), Library) and source.exports:
+            asked = {symbol for symbol, dll in library.import_sources.items() if dll == name}
+            if absent := asked - source.exports:
+                yield Unresolved(library, tuple(sorted(absent)), source)
+
+
+def _versioned(library: Library, scope: Sequence[Library], load: Load) -> Iterator[Unresolved]:
     for name in dict.fromkeys(name for name, _ in library.symbol_versions):
-        source = load.by_name.get(name)
-        if not isinstance(source, Library):
+        if not isinstance(source := load.by_name.get(name), Library):
             continue
         asked = {version for owner, version in library.symbol_versions if owner == name}
-        symbols = sorted(symbol for symbol in missing if library.import_sources.get(symbol) == name)
+        symbols = sorted(
+            symbol
+            for symbol, version in library.import_versions.items()
+            if library.import_sources[symbol] == name
+            and not any(_defines(other, symbol, version) for other in (source, *scope))
+        )
         if source.defined_versions and (absent := sorted(asked - source.defined_versions)):
             yield Unresolved(library, tuple(absent), source, is_version=True)
         elif symbols and LAZY_BINDING not in load.entry.earlier.words:
             yield Unresolved(library, tuple(symbols), source)
 
 
-def _unversioned(
-    library: Library, missing: Set[str], load: Load, places: Places
-) -> Iterator[Unresolved]:
-    earlier = load.entry.earlier
-    # Its host, or a library that went before, may have put them in the global scope.
-    if not earlier.is_whole or ANYTHING in earlier.words or GLOBAL_SCOPE in earlier.words:
-        missing -= places.facts.exports
-    if not missing or LAZY_BINDING in earlier.words:
-        return
-    homeless = set(_homeless(missing, load))
-    sure = _own_named(missing, load, places) | {s for s in missing if is_device_link(s)}
-    if _is_scope_known(load, places):
-        sure |= homeless
-    elif homeless:
+def _defines(library: Library, symbol: str, version: str) -> bool:
+    """Any library may answer, with that version or with none."""
+    if not library.defined_versions:
+        return symbol in library.exports
+    return not library.versioned_exports.isdisjoint({(symbol, version), (symbol, "")})
+
+
+@dataclass
+class _Process:
+    """What a library can have of the interpreter, the system, and libraries that we cannot read."""
+
+    library: Library
+    load: Load
+    outside: Set[str]
+    places: Places
+
+    def lacking(self, missing: Set[str]) -> Iterator[Unresolved]:
+        earlier, facts = self.load.entry.earlier, self.places.facts
+        # Its host, or a library that went before, may have put them in the global scope.
+        has_opener = any(
+            "dlopen" in each.imports for old in self.load.before for each in old.libraries
+        )
+        if has_opener or not earlier.is_whole or self._is_scope_open:
+            missing -= facts.exports
+        groups: dict[tuple[bool, str, Version | None], list[str]] = {}
+        for symbol in sorted(missing):
+            if verdict := self._verdict(symbol):
+                groups.setdefault(verdict, []).append(symbol)
+        is_any_sure = any(is_sure for is_sure, _, _ in groups)
+        for (is_sure, why, glibc), names in groups.items():
+            if is_sure or not is_any_sure:
+                yield Unresolved(self.library, tuple(names), None, False, is_sure, why, glibc)
+
+    def _verdict(self, symbol: str) -> tuple[bool, str, Version | None] | None:
+        """None if it will be found. Else whether that is sure, why, and the glibc that has it."""
+        table = system_symbols()
+        if is_device_link(symbol) or first_name(symbol).lower() in self._own_names:
+            return True, "", None
+        if self._has_other_libraries:
+            return None
+        if having := table.pythons_with.get(symbol):
+            lacks = sorted(self._pythons - having)
+            return (True, f"Python {lacks[0]} does not have that", None) if lacks else None
+        if self._is_in_libc(symbol) or self._is_in_unread_library(symbol):
+            return None
+        is_closed, since = not self._is_scope_open, table.first_glibc.get(symbol)
+        if library := table.apart_in.get(symbol):
+            return is_closed, f"it does not link {library}", None if self._is_musl else since
+        if since:
+            why = "musl does not have that" if self._is_musl else f"that came with glibc {since}"
+            return is_closed, why, None if self._is_musl else since
+        if is_of_cxx_runtime(symbol):
+            if "libstdc++.so.6" in self.library.needed:
+                return False, "its libstdc++ did not have that", None
+            return is_closed, "it does not link libstdc++", None
+        if symbol.startswith(("Py", "_Py")):
+            return (self._is_scope_known, "", None) if self._is_for_cpython else None
+        if first_name(symbol).lower() in self._strangers:
+            return None  # it is named after a package that was imported for it
         # The usual fault: a template that is instantiated for some types and not for others.
-        defined = {first_name(symbol) for symbol in library.exports if "_Z" in symbol[:2]}
-        sure |= {symbol for symbol in homeless if first_name(symbol) in defined - {""}}
-    if any("dlopen" in other.imports for other in load.earlier):
-        sure -= places.facts.exports
-    if names := sure or (homeless if earlier.is_whole else set()):
-        yield Unresolved(library, tuple(sorted(names)), None, is_sure=bool(sure))
+        return self._is_scope_known or first_name(symbol) in self._namespaces, "", None
 
+    def _is_in_libc(self, symbol: str) -> bool:
+        table, policy = system_symbols(), self.places.policy
+        if self._is_musl:
+            return symbol in table.of_musl
+        here = host_glibc() if self.places.facts.installation else None
+        oldest = Version(here) if here else policy and policy.glibc
+        since = table.first_glibc.get(symbol)
+        return bool(since and (not oldest or since <= max(oldest, OLDEST_GLIBC)))
 
-def _own_named(missing: Set[str], load: Load, places: Places) -> set[str]:
-    """Those in the package's own namespace, unless something else goes by its name too."""
-    others = " ".join([*load.outside, *load.entry.earlier.modules, *places.dependencies]).lower()
-    tops = {name.partition(".")[0].strip("_").lower() for name in places.facts.modules}
-    own = {top for top in tops if top not in others}
-    return {symbol for symbol in missing if first_name(symbol).lower() in own}
+    def _is_in_unread_library(self, symbol: str) -> bool:
+        apart = system_symbols().apart_in.get(symbol)
+        has_cxx = "libstdc++.so.6" in self.outside or self._may_have_torch
+        if apart:
+            is_brought = self._may_have_torch or (has_cxx and apart.startswith("libgcc"))
+            return apart in self.outside or is_brought
+        if is_of_cxx_runtime(symbol):
+            return has_cxx and "libstdc++.so.6" not in self.library.needed
+        if is_of_torch(symbol):
+            return any(map(is_torch, self.outside)) or not self.load.entry.earlier.is_whole
+        if is_exported_by_torch(symbol) and self._may_have_torch:
+            return True
+        if is_of_cuda(symbol.lstrip("_")) or is_of_cuda(first_name(symbol)):
+            # A call of the driver's is driver-link's to report.
+            has_cuda = any(is_toolkit(name) or is_driver(name) for name in self.outside)
+            return has_cuda or self._may_have_torch or bool(re.match("cu[A-Z]", symbol))
+        prefixes = filter(None, (_PREFIXES_OF.get(stem(name)) for name in self.outside))
+        return any(re.match(prefix, symbol) for prefix in prefixes)
 
+    @cached_property
+    def _has_other_libraries(self) -> bool:
+        """Unread ones, which may define anything."""
+        known = (is_runtime, is_torch, is_toolkit, is_driver)
+        unread = (name for name in self.outside if stem(name) not in _PREFIXES_OF)
+        return any(not any(is_known(name) for is_known in known) for name in unread)
 
-def _is_scope_known(load: Load, places: Places) -> bool:
-    """What another package loads for all to use, as TensorFlow and MPI do, cannot be seen."""
-    earlier = load.entry.earlier
-    if earlier.has_strangers or earlier.words & {ANYTHING, GLOBAL_SCOPE}:
-        return False
-    return earlier.is_whole or are_all_known(places.dependencies)
+    @cached_property
+    def _may_have_torch(self) -> bool:
+        """It loads its CUDA libraries and the C++ runtime for all to use."""
+        earlier = self.load.entry.earlier
+        return (
+            "torch" in earlier.modules or any(map(is_torch, self.outside)) or not earlier.is_whole
+        )
 
+    @cached_property
+    def _is_scope_open(self) -> bool:
+        earlier = self.load.entry.earlier
+        return earlier.is_open_ended or GLOBAL_SCOPE in earlier.words
 
-def _homeless(missing: Set[str], load: Load) -> Iterator[str]:
-    """Those that none of the libraries which we cannot read would define."""
-    earlier = load.entry.earlier
-    unread = [name for name in load.outside if not _VERSIONED_RUNTIME.fullmatch(name)]
-    others = [n for n in unread if not (is_torch(n) or is_toolkit(n) or is_driver(n))]
-    if not all(map(is_system_library, others)):
-        return
-    read = [library.name for library in load.libraries]
-    may_have_torch = (
-        "torch" in earlier.modules or not earlier.is_whole or any(map(is_torch, unread))
-    )
-    has_cxx = may_have_torch or any(n.startswith("libstdc++") for n in (*load.outside, *read))
-    toolkit = tuple(stem(name).removesuffix("rt") for name in read if is_toolkit(name))
-    strangers = [module.lower() for module in earlier.modules if module != "torch"]
-    # The system's other libraries are C, and have no versions. Nor has a libc that is not linked.
-    has_unread_c = bool(others) or any(map(is_of_libc, missing))
-    for symbol in missing:
-        name = first_name(symbol)
-        if symbol.lower().lstrip("_").startswith(toolkit):
-            is_excused = may_have_torch
-        elif is_of_torch(symbol):
-            is_excused = not any(map(is_torch, read))
-        elif is_exported_by_torch(symbol):
-            is_excused = may_have_torch or has_unread_c
-        elif symbol.startswith("_Z"):
-            is_excused = has_cxx if is_of_cxx_runtime(symbol) else is_of_cuda(name)
-        else:
-            is_excused = has_unread_c or is_in_every_process(symbol) or is_of_cuda(symbol)
-        if not is_excused and name.lower() not in strangers:
-            yield symbol
+    @cached_property
+    def _is_scope_known(self) -> bool:
+        """What another package loads for all to use, as TensorFlow and MPI do, cannot be seen."""
+        earlier = self.load.entry.earlier
+        if earlier.has_strangers or self._is_scope_open:
+            return False
+        return earlier.is_whole or are_all_known(self.places.dependencies)
+
+    @cached_property
+    def _own_names(self) -> set[str]:
+        """The package's own namespaces, unless something else goes by such a name too."""
+        others = [*self.outside, *self.load.entry.earlier.modules, *self.places.dependencies]
+        tops = {name.partition(".")[0].strip("_").lower() for name in self.places.facts.modules}
+        return {top for top in tops if top not in " ".join(others).lower()}
+
+    @cached_property
+    def _namespaces(self) -> set[str]:
+        return {first_name(name) for name in self.library.exports if name[:2] == "_Z"} - {""}
+
+    @cached_property
+    def _strangers(self) -> set[str]:
+        return {module.lower() for module in self.load.entry.earlier.modules} - {"torch"}
+
+    @cached_property
+    def _is_musl(self) -> bool:
+        return bool(self.places.policy and not self.places.policy.glibc)
+
+    @cached_property
+    def _is_for_cpython(self) -> bool:
+        """One that the table knows."""
+        distribution = self.places.facts.distribution
+        tags = distribution.tags if distribution else frozenset()
+        return any(takes(python, tags) for python in system_symbols().pythons)
+
+    @cached_property
+    def _pythons(self) -> set[str]:
+        """Those of a wheel for single versions. The stable ABI is python-abi's to judge."""
+        distribution = self.places.facts.distribution
+        tags = [tag for tag in distribution.tags if tag.abi[:3] == "cp3"] if distribution else []
+        return {python for python in system_symbols().pythons if tags and takes(python, tags)}
 
 
 def first_name(symbol: str) -> str:
@@ -155,16 +259,9 @@ def first_name(symbol: str) -> str:
     return symbol[found.end() :][: int(found[1])] if found else ""
 
 
-def is_in_every_process(symbol: str) -> bool:
-    return _IN_EVERY_PROCESS.fullmatch(symbol) is not None
-
-
-def is_of_libc(symbol: str) -> bool:
-    """Among those that nearly every library calls."""
-    return _OF_LIBC.fullmatch(symbol) is not None
-
-
 def is_of_cxx_runtime(symbol: str) -> bool:
+    if not symbol.startswith("_Z"):
+        return _OF_CXX_RUNTIME.fullmatch(symbol) is not None
     return first_name(symbol) in ("", "__gnu_cxx", "__cxxabiv1")
 
 

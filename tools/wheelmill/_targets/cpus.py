@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from wheelmill._base.errors import InputError
 
-AVX512_LEVEL = 4
+AVX2_LEVEL, AVX512_LEVEL = 3, 4
 # As GCC's -march takes them.
 _X86 = re.compile(r"x86[-_]?64(?:[-_]?v([1-4]))?")
 _ARM = re.compile(r"(armv[89](?:\.[1-9])?)(?:-?a)?((?:\+[a-z][\w-]*)*)")

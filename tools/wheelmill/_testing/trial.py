@@ -8,7 +8,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,19 @@ from wheelmill._project.pyproject import SuiteDeclarations, overlaid
 from wheelmill._targets.driver import Device
 from wheelmill._targets.gpus import best_code
 from wheelmill._targets.platform import Platform
+from wheelmill._testing.question import question_for
 from wheelmill._testing.sandbox import Sandbox
 from wheelmill._wheel.evidence import DistFile, Evidence, Level, Outcome
-from wheelmill._wheel.facts import Facts, installed_path
 from wheelmill._wheel.requirements import requirement_for
 
 _NOT_EMULATED = "it is for another platform; qemu-user can import one that could be cross-built"
 _NO_GPU = re.compile(
     r"no NVIDIA driver|No CUDA GPUs|no CUDA-capable|driver version is insufficient|0 active drivers"
     r"|libcuda\.so|libnvidia-ml|NVML"
+)
+_OF_LOADING = re.compile(
+    r"cannot open shared object|undefined symbol|version .* not found|static TLS|ELF|file too short"
+    r"|module export function|No module named '\w+\."
 )
 
 
@@ -74,7 +78,7 @@ class Trial:
                 detail += f"; on the CPU, {counts}"
             if not self.pair:
                 self._environment |= {k: answer[k] for k in ("python", "torch") if answer[k]}
-            self.imported = self._judge_import(answer["not_imported"], detail, bool(env))
+            self.imported = self._judge_import(answer, detail, bool(env))
             excuse = self._why_no_gpu_run(devices, bool(fitting), answer)
         except StepError as error:
             self.imported = self._result("imported", "failed", str(error))
@@ -119,32 +123,30 @@ class Trial:
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in declared.skip_imports)
         ]
         modules = [name for name in modules if name not in self._left_out]
-        # A smoke script loads libraries the package's own way. Without one, each is opened here.
-        libraries = [] if declared.smoke else _loadable_libraries(wheel.facts, wheel.platform)
+        question = question_for(wheel, modules, bool(declared.smoke))
+        libraries = [*question.libraries, *question.later]
         if env:
             self._steps.append("gpu-visible")
         if libraries:
             self._steps.append("libraries")
         self._steps.append("imports")
         request, answer = sandbox.folder / "request.json", sandbox.folder / "answer.json"
-        question = {"site": sandbox.site, "answer": answer, "torch": torch, "gpu": bool(env)}
-        optional = self._optional(modules)
-        required = [name for name in modules if name not in optional]
-        question |= {"modules": required, "optional": optional, "libraries": libraries}
-        request.write_text(json.dumps(question, default=str), encoding="utf-8")
+        place = {"site": sandbox.site, "answer": answer, "torch": torch, "gpu": bool(env)}
+        request.write_text(json.dumps(place | asdict(question), default=str), encoding="utf-8")
         probe = _script(sandbox, "import_probe.py")
         try:
-            sandbox.run(probe, request, what="Importing every module", env=env)
+            sandbox.run(probe, request, what="Importing the modules", env=env)
         except StepError as error:
             raise StepError(f"{error}{self._undeclared_hint(str(error))}") from None
         # Only now, so that a test dependency cannot hide a missing run-time one.
         if declared.requires:
             sandbox.install(declared.requires, "Installing the test dependencies")
-        detail = f"{len(modules)} modules, {len(libraries)} libraries; no smoke script is declared"
+        count = question.module_count
+        detail = f"{count} modules, {len(libraries)} libraries; no smoke script is declared"
         if declared.smoke:
             self._steps.append("smoke")
             sandbox.run(self._copy(declared.smoke, sandbox), what="The smoke script", env=env)
-            detail = f"{len(modules)} modules and the smoke script"
+            detail = f"{count} modules and the smoke script"
         return json.loads(answer.read_bytes()), "; ".join([detail, *self.remarks])
 
     def _compare_cuda(self, torch: Torch) -> None:
@@ -153,11 +155,27 @@ class Trial:
             self.lacks_its_torch = True
             self.remarks.append(f"torch {torch} is not for the wheel's CUDA {cuda.major}")
 
-    def _judge_import(self, causes: Mapping[str, str], detail: str, has_gpu: bool) -> Evidence:
+    def _judge_import(self, answer: Any, detail: str, has_gpu: bool) -> Evidence:
+        if causes := answer["not_imported"]:
+            self._judge_modules(causes, has_gpu)
+        if unloaded := {path: cause for path, cause in answer["later"].items() if cause}:
+            shown = listing((f"{path} ({cause})" for path, cause in unloaded.items()), 3)
+            # A package may choose one of several, so only the failure of all is a fault for sure.
+            is_all = len(unloaded) == len(answer["later"])
+            if is_all and all(self._is_broken(cause, has_gpu) for cause in unloaded.values()):
+                raise StepError(f"The package imports, but then it cannot load {shown}.")
+            self.remarks.append(redacted(f"{shown} did not load"))
+        if causes:
+            reason = f"{len(causes)} of upstream's modules need a GPU or another package"
+            return self._result("imported", "skipped", f"{reason}; the rest imported")
+        if unloaded:
+            reason = f"the package imports, but {len(unloaded)} of its libraries did not load here"
+            return self._result("imported", "skipped", reason)
+        return self._result("imported", "passed", detail)
+
+    def _judge_modules(self, causes: Mapping[str, str], has_gpu: bool) -> None:
         """`causes` are those of upstream's modules that did not import."""
-        if not causes:
-            return self._result("imported", "passed", detail)
-        broken = [name for name in causes if not self._is_beyond_this_test(causes[name], has_gpu)]
+        broken = [name for name in causes if self._is_broken(causes[name], has_gpu)]
         shown = listing((f"{name} ({causes[name]})" for name in broken or causes), 3)
         flag = f"--skip-imports {shlex.quote(','.join(causes))}"
         if broken:
@@ -167,31 +185,26 @@ class Trial:
                 "or with test.skip-imports."
             )
         self.remarks.append(redacted(f"{shown} did not import. To pass without them, use {flag}"))
-        reason = f"{len(causes)} of upstream's modules need a GPU or another package"
-        return self._result("imported", "skipped", f"{reason}; the rest imported")
 
-    def _is_beyond_this_test(self, cause: str, has_gpu: bool) -> bool:
-        """It needs a package that the wheel does not require, or a GPU where none fits."""
+    def _is_broken(self, cause: str, has_gpu: bool) -> bool:
+        """Not if it needs a package that the wheel does not require, or a GPU where none fits."""
         if absent := re.fullmatch(r"ModuleNotFoundError: No module named '(\w+)'", cause):
-            return absent[1] not in self.wheel.facts.modules
-        return not has_gpu and _NO_GPU.search(cause) is not None
+            return absent[1] in self.wheel.facts.modules
+        if not has_gpu and _NO_GPU.search(cause):
+            return False
+        # Nobody has told us what else a stranger's modules need.
+        return bool(self.wheel.facts.record or _OF_LOADING.search(cause))
 
     def _undeclared_hint(self, error: str) -> str:
         found = re.search(r"ModuleNotFoundError: No module named '(\w+)'", error)
         if not found or found[1] in self.wheel.facts.modules:
             return ""
         setting = shlex.quote(f"dependencies={requirement_for(found[1])}")
+        rebuild = f", or build with --set {setting}" if self.wheel.facts.record else "."
         return (
             f"\nhint: The wheel imports {found[1]}, but does not require it. Add it to the "
-            f"project's dependencies, or build with --set {setting}"
+            f"project's dependencies{rebuild}"
         )
-
-    def _optional(self, modules: list[str]) -> list[str]:
-        """Somebody else's plain modules may need what is not here, so each is tried apart."""
-        if not self.wheel.record.upstream:
-            return []
-        paths = self.wheel.facts.modules
-        return [name for name in modules if "." in name and paths[name].endswith(".py")]
 
     def _why_no_gpu_run(self, devices: Sequence[Device], fits: bool, answer: Any) -> str | None:
         if self.wheel.record.label.is_for_cpu:
@@ -200,6 +213,8 @@ class Trial:
             return "the wheel has no device code"
         if not Platform.host().runs_wheels_for(self.wheel.platform):
             return "the wheel is for another CPU"
+        if not self.wheel.facts.record:
+            return "no tests are known for a wheel that another tool built"
         if not devices:
             return "no GPU here"
         if not fits:
@@ -250,19 +265,6 @@ def _environment_of(pair: Pair | None) -> dict[str, str]:
     if not pair:
         return {"python": platform.python_version()}
     return {key: value for key, value in vars(pair).items() if value}
-
-
-def _loadable_libraries(facts: Facts, target: Platform) -> list[str]:
-    """As they lie in site-packages. A program, or a file for another machine, cannot be loaded."""
-    if not hasattr(os, "fork"):  # the probe gives each a process of its own
-        return []
-    kind = ("shared", target.library_format, target.cpu)
-    paths = (
-        installed_path(library.path)
-        for library in facts.libraries
-        if (library.role, library.format, library.machine) == kind
-    )
-    return [path for path in paths if not path.partition("/")[0].endswith(".data")]
 
 
 def _visible(ordinals: list[int]) -> str:

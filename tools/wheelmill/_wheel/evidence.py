@@ -190,12 +190,14 @@ class DistFile:
             raise InputError("wrong-file", f"{self.path} is not a wheel. Name one.")
         return self.facts.distribution
 
-    @property
+    @cached_property
     def record(self) -> BuildRecord:
-        if not self.facts.record:
-            message = f"{self.path} was not built by wheelmill. Move it away, or rebuild it."
-            raise InputError("wrong-file", message)
-        return self.facts.record
+        """For a wheel that another tool built, what its name and its device code say."""
+        facts = self.facts
+        if facts.record:
+            return facts.record
+        targets = {image.target for library in facts.libraries for image in library.images}
+        return BuildRecord(facts.label, facts.named_cuda, tuple(sorted(targets, key=str)))
 
     @property
     def platform(self) -> Platform:

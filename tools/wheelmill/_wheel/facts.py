@@ -16,11 +16,14 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Target
 from wheelmill._targets.label import Label, WheelName, cuda_in_name
 from wheelmill._targets.libraries import is_toolkit
+from wheelmill._targets.platform import Platform
 from wheelmill._targets.wheel_variants import Properties
 from wheelmill._wheel.record import BuildRecord
 from wheelmill._wheel.requirements import Requirements, TorchRange
 
 Compression = Literal["lz4", "zstd"]
+# The sections with a library's fatbins. The second has what -rdc leaves: the device link's input.
+LOADED_CODE, RELOCATABLE_CODE = ".nv_fatbin", "__nv_relfatbin"
 _DATA_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
 _ORIGIN = re.compile(r"\$ORIGIN|\$\{ORIGIN\}")
 SAMPLE_FOLDER = re.compile(r"_?tests?|test[-_]?data|fixtures|examples?|samples")
@@ -93,12 +96,18 @@ class Library:
     has_runpath: bool = False  # `rpaths` is a RUNPATH, which its own needs do not inherit
     stack: Literal["fixed", "executable", "unmarked"] = "fixed"
     largest_page: int | None = None  # in bytes, of a system on which its segments can be mapped
+    is_off_alignment: bool = False  # a segment does not keep the alignment that it states
+    static_tls: int = 0  # bytes of thread-local data that must fit into the loader's reserve
     needed_x86_level: int = 1  # as in x86-64-v3, by the notes that a linker leaves
     uses_avx512: bool = False  # likewise
+    is_avx_throughout: bool = False  # its plain code uses AVX, and not just some chosen functions
+    amd_gpus: tuple[str, ...] = ()  # those that its HIP code is for, such as gfx942
     symbol_versions: tuple[tuple[str, str], ...] = ()  # ("libc.so.6", "GLIBC_2.17")
     imports: frozenset[str] = frozenset()  # symbols that must resolve; weak ones need not
     exports: frozenset[str] = frozenset()
-    import_sources: Mapping[str, str] = field(default_factory=dict)  # of versioned imports
+    import_sources: Mapping[str, str] = field(default_factory=dict)  # of a DLL's, or versioned ones
+    import_versions: Mapping[str, str] = field(default_factory=dict)
+    versioned_exports: frozenset[tuple[str, str]] = frozenset()  # ("shm_open", "GLIBC_2.34")
     defined_versions: frozenset[str] = frozenset()
     opened_names: frozenset[str] = frozenset()  # libraries that it names, if it calls dlopen
     numpy_major: int | None = None  # of the NumPy whose C API it was compiled against
@@ -119,6 +128,9 @@ class Library:
             for fatbin in self.fatbins
         )
         return tuple(sorted({i.toolkit for images in by_fatbin for i in images if i.toolkit}))
+
+    def suits(self, platform: Platform) -> bool:
+        return (self.format, self.machine) == (platform.library_format, platform.cpu)
 
     def search_path(self, origin: str) -> list[str]:
         """Its RPATH or RUNPATH, where its own folder is `origin`."""
@@ -177,26 +189,39 @@ class Unread:
     is_placeholder: bool = False  # text that a checkout or an archive left in a library's place
 
 
-# Among a step's words: what it loads cannot be told, and the flags that it is loaded with.
-ANYTHING, LAZY_BINDING, GLOBAL_SCOPE = "*", "RTLD_LAZY", "RTLD_GLOBAL"
+# Among a step's words: what it loads cannot be told, and the path starts from the package's own.
+ANYTHING, HERE = "*", "__file__"
+LAZY_BINDING, GLOBAL_SCOPE = "RTLD_LAZY", "RTLD_GLOBAL"
 LOAD_FLAGS = frozenset([LAZY_BINDING, GLOBAL_SCOPE])
 
 
+# It imports a module, loads a library, runs a program, or adds a folder to the search for DLLs.
+StepKind = Literal["import", "load", "run", "search"]
+
+
 class Certainty(IntEnum):
-    GUARDED = 0  # its failure is caught
+    GUARDED = 0  # its failure is caught, and nothing is seen to raise later for it
     MAYBE = 1  # under a condition
     ALWAYS = 2
 
 
 @dataclass(frozen=True)
 class Step:
-    """One thing that importing a package does: import a module, load a library, run a program."""
+    """One thing that importing a package does."""
 
-    kind: Literal["import", "load", "run"]
+    kind: StepKind
     words: frozenset[str]  # the module's absolute name, or the strings that reach the call
     certainty: Certainty
     path: str  # of the Python file
     line: int
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A statement that names a library or a module, whether or not any import comes to it."""
+
+    path: str
+    is_guarded: bool
 
 
 @dataclass(frozen=True)
@@ -206,7 +231,7 @@ class PythonFile:
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time
-    extends_path: bool = False  # it mentions __path__, so its submodules may lie elsewhere
+    makes_modules: bool = False  # it may supply modules that are no files where they belong
 
 
 @dataclass(frozen=True)
@@ -221,6 +246,7 @@ class Installation:
     """The libraries that are really there, around an installed distribution."""
 
     site: str
+    library_path: tuple[str, ...]  # LD_LIBRARY_PATH
     system_folders: tuple[str, ...]
     libraries: tuple[Library, ...]  # with absolute paths, and without their device code
     numpy_major: int | None
@@ -247,6 +273,7 @@ class Distribution(WheelName):
     requires_python: SpecifierSet | None = None
     invalid_fields: tuple[str, ...] = ()
     manifest: Mapping[str, tuple[str, str]] | None = None  # the file RECORD: path -> (hash, size)
+    commands: tuple[str, ...] = ()  # the modules that its scripts start from
     # What its variant.json says, or else why that cannot be read.
     stated_variant: str | None = None
     variant_properties: Properties | None = None
@@ -266,11 +293,12 @@ class Facts:
     loose_code: tuple[LooseCode, ...] = ()
     triton: tuple[TritonFolder, ...] = ()  # their cubins are not among `loose_code`
     python_files: tuple[PythonFile, ...] = ()
-    # These two parse Python, which most questions do not need.
+    # These three parse Python, which most questions do not need.
     follow_imports: Callable[[], Mapping[str, tuple[Step, ...]]] = field(
         default=dict, compare=False
     )
     unparsed: Callable[[], Sequence[Unparsed]] = field(default=tuple, compare=False)
+    mentions: Callable[[str], Sequence[Mention]] = field(default=lambda _: (), compare=False)
     cuda_includes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by source file
     installation: Installation | None = None
     unread: tuple[Unread, ...] = ()
@@ -329,17 +357,25 @@ class Facts:
 
     @property
     def traces(self) -> Mapping[str, tuple[Step, ...]]:
-        """By each outermost module, what importing it does, in order."""
+        """By each outermost module, and each command's, what importing it does, in order."""
         return self.follow_imports()
 
     @cached_property
     def main_traces(self) -> list[tuple[Step, ...]]:
         """Of the modules that are named like the distribution, or else of all outermost ones."""
         name = self.distribution.name if self.distribution else ""
-        spelled = {module: canonicalize_name(module) for module in self.traces}
+        outermost = (m for m in self.traces if self.traces.keys().isdisjoint(parents_of(m)))
+        spelled = {module: canonicalize_name(module) for module in outermost}
         exact = [module for module in spelled if spelled[module] == name]
         alike = [module for module in spelled if name.startswith(f"{spelled[module]}-")]
         return [self.traces[module] for module in exact or alike or spelled]
+
+    @cached_property
+    def run_by_import(self) -> frozenset[str]:
+        """The modules' files that importing the package may come to."""
+        steps = (step for steps in self.main_traces for step in steps if step.kind == "import")
+        names = {name for step in steps for name in step.words}
+        return frozenset(self.modules[name] for name in names & self.modules.keys())
 
 
 def module_name(path: str) -> str | None:

@@ -25,7 +25,12 @@ from wheelmill._wheel.facts import (
     Unread,
 )
 from wheelmill._wheel.readers.content import CudaSource, UnpackedSize, read_content
-from wheelmill._wheel.readers.distribution import find_dist_infos, parse_manifest, read_distribution
+from wheelmill._wheel.readers.distribution import (
+    ENTRY_POINTS,
+    find_dist_infos,
+    parse_manifest,
+    read_distribution,
+)
 from wheelmill._wheel.readers.installation import read_installation
 from wheelmill._wheel.readers.members import (
     CorruptError,
@@ -39,7 +44,7 @@ from wheelmill._wheel.record import RECORD_FILE, BuildRecord
 
 _DISTRIBUTION_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 _FILE_NAME = re.compile(r"\.(whl|zip|gz|dll|pyd|so)(\.\d+)*$")
-_DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", RECORD_FILE, VARIANT_FILE)
+_DIST_INFO_FILES = ("METADATA", "WHEEL", "RECORD", ENTRY_POINTS, RECORD_FILE, VARIANT_FILE)
 _MAX_DIST_INFO_FILE_SIZE = 64 << 20
 _RECORD_ALGORITHMS = frozenset(
     name for name in hashlib.algorithms_guaranteed if not name.startswith(("shake", "md5", "sha1"))
@@ -173,7 +178,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
             file_hash = f"{digest.name}={spelled}"
             files[member.path] = File(member.size, file_hash, member.is_executable)
         libraries = tuple(content for content in contents if isinstance(content, Library))
-        python.finish(libraries)
+        python.finish(libraries, distribution)
     record = next((text for path, text in texts.items() if path.endswith(RECORD_FILE)), None)
     loose = {content.path: content for content in contents if isinstance(content, LooseCode)}
     triton = tuple(_with_code(c, loose) for c in contents if isinstance(c, TritonFolder))
@@ -189,6 +194,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
         python_files=tuple(python.files),
         follow_imports=lambda: python.traces,
         unparsed=lambda: python.unparsed,
+        mentions=python.mentions,
         cuda_includes={c.path: c.includes for c in contents if isinstance(c, CudaSource)},
         unread=tuple(content for content in contents if isinstance(content, Unread)),
         distribution=distribution,

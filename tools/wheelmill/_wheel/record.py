@@ -22,8 +22,8 @@ _KINDS = {
     "rpath": "outside",
     "exec-stack": "needed",
     "platform-tag": "bare library symbols system",
-    "loading": "cpu-level exec-bit misaligned misnamed missing-dll missing-library numpy "
-    "placeholder search-path small-pages too-new undefined",
+    "loading": "cpu-level exec-bit init-function misaligned misnamed missing-dll missing-library "
+    "numpy placeholder search-path small-pages static-tls too-new undefined",
     "cuda-label": "cpu linked name toolkit",
     "python-abi": "one-version symbols",
     "torch-abi": "cxx11 label source too-new unknown unstable",
@@ -31,7 +31,7 @@ _KINDS = {
     "record": "mismatch missing",
     "python-source": "dependency module syntax",
     "size": "over",
-    "hygiene": "avx512 common-folder copies cxx-runtime debug-code missing-source "
+    "hygiene": "avx avx512 common-folder copies cxx-runtime debug-code missing-source "
     "plain-dll stale-waiver",
     "variant": "driver gpus invalid unknown-gpu",
     "compile": "failed-call lone-code lost-kernel",

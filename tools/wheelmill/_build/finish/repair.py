@@ -18,7 +18,7 @@ from wheelmill._base.units import format_size
 from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._build.finish.dependencies import Source, new_requirements, outside_libraries
 from wheelmill._gate.checks.torch_abi import find_unstable_torch_lines
-from wheelmill._loader.walk import walk
+from wheelmill._loader.walk import Walk
 from wheelmill._payloads.compiler_shim.fingerprint import code_fingerprint
 from wheelmill._plan.variant import CompiledVariant
 from wheelmill._profile.symbols import TorchUse, torch_use
@@ -79,7 +79,7 @@ def _tool_env() -> dict[str, str]:
 def _new_rpaths(facts: Facts, outside: Mapping[str, Source], backend: Backend) -> dict[str, str]:
     """By each library whose search path must change."""
     declared, journal, changed = backend.setup.package.declared, backend.journal, {}
-    misses = (miss for load in walk(facts).loads for miss in load.misses)
+    misses = (miss for load in Walk(facts).loads for miss in load.misses)
     before_torch = {miss.needer.path for miss in misses if is_torch(miss.name)}
     for library in facts.libraries:
         folders = list(library.rpaths)

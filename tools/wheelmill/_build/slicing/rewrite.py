@@ -11,13 +11,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from elftools.elf.elffile import ELFFile
-
 from wheelmill._base.errors import StepError, listing
 from wheelmill._profile.gpu_support import Unit, is_nvidias_library, kept_in_slice
 from wheelmill._targets.gpus import Arch, Target, best_code, runs_on
 from wheelmill._targets.toolkits import gpus_named
-from wheelmill._wheel.facts import Facts, Library, LooseCode
+from wheelmill._wheel.facts import LOADED_CODE, RELOCATABLE_CODE, Facts, Library, LooseCode
+from wheelmill._wheel.readers import elf
 from wheelmill._wheel.readers.fatbin import FATBIN_MAGIC, EntryPlace, FatbinPlace, locate_fatbins
 from wheelmill._wheel.readers.members import CorruptError, printable, read_exactly, size_of
 
@@ -81,7 +80,7 @@ def left_whole(facts: Facts) -> list[str]:
     kinds = {
         "NVIDIA's own libraries": [lib.path for lib in libraries if is_nvidias_library(lib)],
         "object files": [library.path for library in libraries if library.role == "object"],
-        "files with the code of one GPU, which the package opens by name": [
+        "loose files with the code of one GPU, or with several fatbins": [
             file.path for file in facts.loose_code if not _has_choice(file)
         ],
         "files that were not read": [file.path for file in facts.unread],
@@ -102,7 +101,8 @@ def _own_libraries(facts: Facts) -> list[Library]:
 
 
 def _has_choice(file: LooseCode) -> bool:
-    return any(len(fatbin.targets) > 1 for fatbin in file.fatbins)
+    """Of several fatbins in a file, none can shrink: gaps are refused, and offsets may be kept."""
+    return len(file.fatbins) == 1 and len(file.fatbins[0].targets) > 1
 
 
 class UnsliceableError(StepError):
@@ -119,22 +119,19 @@ def read_layout(file: IO[bytes], facts: Library | LooseCode) -> Layout:
     if isinstance(facts, LooseCode):
         is_fatbin = file.read(len(FATBIN_MAGIC)) == FATBIN_MAGIC
         return Layout(list(locate_fatbins(file, 0, size_of(file))) if is_fatbin else [], [])
+    find = elf.fatbin_spans
     if facts.format == "pe":
-        return Layout(_in_pe(file, facts.path), [])
-    return Layout(_in_elf(file, ".nv_fatbin"), _in_elf(file, "__nv_relfatbin"))
+        from wheelmill._wheel.readers import pe
 
-
-def _in_elf(file: IO[bytes], name: str) -> list[FatbinPlace]:
-    sections = [s for s in ELFFile(file).iter_sections("SHT_PROGBITS") if s.name == name]
-    return [place for s in sections for place in locate_fatbins(file, s["sh_offset"], s["sh_size"])]
-
-
-def _in_pe(file: IO[bytes], path: str) -> list[FatbinPlace]:
-    from wheelmill._wheel.readers.pe import fatbin_spans, is_signed
-
-    if is_signed(file):
-        raise UnsliceableError(f"{path} is signed, and a change would break its signature")
-    return [place for span in fatbin_spans(file) for place in locate_fatbins(file, *span)]
+        if pe.is_signed(file):
+            message = f"{facts.path} is signed, and a change would break its signature"
+            raise UnsliceableError(message)
+        find = pe.fatbin_spans
+    loaded, relocatable = (
+        [place for span in find(file, name) for place in locate_fatbins(file, *span)]
+        for name in (LOADED_CODE, RELOCATABLE_CODE)
+    )
+    return Layout(loaded, relocatable)
 
 
 def slice_file(
@@ -169,6 +166,8 @@ def slice_file(
             "written. That is a fault in wheelmill. To compile each group by itself, set "
             "slice = false under [tool.wheelmill]."
         )
+    if isinstance(facts, LooseCode):
+        file.truncate(sliced[-1].end)  # NVIDIA's tools take the zeros for a damaged second fatbin
     return True
 
 

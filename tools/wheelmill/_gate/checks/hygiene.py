@@ -7,7 +7,7 @@ from collections import defaultdict
 from wheelmill._base.errors import listing
 from wheelmill._base.units import format_size
 from wheelmill._gate.terms import Finding, Outcomes, Promise
-from wheelmill._targets.cpus import AVX512_LEVEL, x86_level
+from wheelmill._targets.cpus import AVX2_LEVEL, AVX512_LEVEL, x86_level
 from wheelmill._targets.libraries import stem, without_hash
 from wheelmill._wheel.facts import (
     SAMPLE_FOLDER,
@@ -49,6 +49,13 @@ def _of_library(library: Library, promise: Promise) -> Outcomes:
             "instruction' on those without. Build without -march=native."
         )
         yield _warning("hygiene/avx512", path, message)
+    elif library.is_avx_throughout and (x86_level(promise.cpu_baseline) or 1) < AVX2_LEVEL:
+        message = (
+            f"{path} was compiled for AVX throughout. Unless the package checks the CPU before it "
+            "loads that file, it dies with 'Illegal instruction' on those without. Build without "
+            "-march=native or -mavx2, or declare a cpu-baseline."
+        )
+        yield _warning("hygiene/avx", path, message)
     is_runtime = stem(library.name) in _CXX_RUNTIMES
     if library.role == "shared" and not is_runtime and library.exports & {*_CXX_RUNTIME_SYMBOLS}:
         message = (

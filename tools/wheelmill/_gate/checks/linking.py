@@ -82,9 +82,9 @@ def check_rpath(facts: Facts, promise: Promise) -> Outcomes:
                 "takes whatever it finds there, or nothing, so results depend on the machine. Keep "
                 "only entries that start with $ORIGIN (`patchelf --set-rpath` or `--remove-rpath`)."
             )
-            # That is how a wheel for AMD's GPUs finds the ROCm that its users have installed.
-            is_usual = all(folder.startswith("/opt/rocm") for folder in outside)
-            severity = error_if((library.role == "shared" and not is_usual) or promise.is_build)
+            # A build folder is dead on other machines, but any user has a working folder.
+            is_live = any(not folder.startswith("/") for folder in outside)
+            severity = error_if((library.role == "shared" and is_live) or promise.is_build)
             yield Finding("rpath/outside", severity, library.path, message, cause="outside")
 
 

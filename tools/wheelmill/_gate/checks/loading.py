@@ -6,136 +6,246 @@ from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from wheelmill._base.errors import listing
-from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
-from wheelmill._loader.entries import Entry, Reach, file_name
+from wheelmill._gate.terms import (
+    Finding,
+    Outcomes,
+    Promise,
+    Skipped,
+    error_if,
+    error_or_unknown,
+    softened,
+)
+from wheelmill._loader.entries import (
+    LIBRARY_ENDING,
+    Entry,
+    Reach,
+    file_name,
+    files_of,
+    loadable_paths,
+)
 from wheelmill._loader.nvidia_wheels import too_new
-from wheelmill._loader.unresolved import Unresolved, is_device_link, unresolved_in
-from wheelmill._loader.walk import Load, Miss, Places, Walk
+from wheelmill._loader.policy import Policy, is_runtime
+from wheelmill._loader.search import Load, Miss, Places
+from wheelmill._loader.unresolved import Unresolved, is_device_link
+from wheelmill._loader.walk import Walk
 from wheelmill._profile.symbols import demangle, short_name
 from wheelmill._targets.cpus import AVX512_LEVEL, x86_level
-from wheelmill._targets.libraries import comes_with_windows, is_driver, is_toolkit, is_torch
-from wheelmill._wheel.facts import Certainty, Facts, Library
+from wheelmill._targets.libraries import is_toolkit, is_torch
+from wheelmill._wheel.facts import HERE, LOAD_FLAGS, Certainty, Facts, Library, module_name
 
 _CHECK = "loading"
 _SMALLEST_PAGE, _LARGE_PAGE = 4 << 10, 64 << 10
+_GLIBC_THAT_ASKS_LESS = Version("2.35")
+# glibc's reserve for static TLS, and the part of it that any one library may count on.
+_RESERVED_TLS, _OPTIONAL_TLS = 1720, 512
+_PLAIN_PATH = 6  # pieces, the package's folder among them. With more, it may lead elsewhere
 _HAVE_LARGE_PAGES = ("aarch64", "ppc64le")
 _NUMPY_2 = SpecifierSet(">=2").to_range()
 _PYTHONS_OF_NUMPY_2 = SpecifierSet(">=3.9").to_range()
 
 
 def check(walked: Walk, facts: Facts, promise: Promise) -> Outcomes:
-    own_faults = list(_own_faults(facts, promise))
+    own_faults = list(_own_faults(facts, walked.places, promise))
     if facts.distribution is None:
         yield from own_faults
         yield Skipped(_CHECK, "there is no metadata to say what lies around the libraries.")
         return
-    found = [(load, list(_faults_of(load, walked.places, own_faults))) for load in walked.loads]
-    failed = {load.entry for load, faults in found if any(map(_is_fatal, faults))}
-    vital = _vital([load.entry for load in walked.loads], failed)
+    found = {load.entry: list(_faults_of(load, walked, own_faults)) for load in walked.loads}
+    failed = {entry for entry in found if any(each.severity == "error" for each in found[entry])}
+    vital = _vital(walked, failed) if failed else set()
     worst: dict[str, Finding] = {}
-    for load, faults in sorted(found, key=lambda pair: pair[0].entry not in vital):
-        for finding in faults:
-            if load.entry in vital:
-                finding = replace(finding, is_on_import_path=True)
-            elif walked.reach[finding.path] >= Reach.LIKELY and not promise.is_build:
-                finding = replace(finding, severity="warning")
-            worst.setdefault(finding.message, finding)
+    faulty = (entry for entry in found if found[entry])
+    for entry in sorted(faulty, key=lambda e: (e not in vital, -walked.reach_of_entry(e))):
+        for finding in found[entry]:
+            reach = walked.reach_of_entry(entry)
+            worst.setdefault(finding.message, _weighed(finding, reach, entry in vital, promise))
     yield from worst.values()
     yield from (finding for finding in own_faults if finding.message not in worst)
+    yield from _left_out(facts, walked)
     for library in facts.libraries:
         yield from _too_new(library, facts, walked.places)
 
 
-def _is_fatal(finding: Finding) -> bool:
-    return finding.severity == "error" and finding.stops_import
-
-
-def _vital(entries: Sequence[Entry], failed: Set[Entry]) -> set[Entry]:
+def _vital(walked: Walk, failed: Set[Entry]) -> set[Entry]:
     """The entries whose failure hurts every user."""
-    seen = {e for e in entries if e.reach == Reach.LIKELY and e.earlier.is_whole}
-    seen |= {entry for entry in entries if entry.reach == Reach.CERTAIN}
-    if seen:
-        # Of several libraries among which the package chooses, one that loads may be enough.
-        sound_choices = {entry.choice for entry in seen - failed if entry.choice}
-        return {entry for entry in seen if entry.choice not in sound_choices}
+    entries = [load.entry for load in walked.loads]
+    if certain := {entry for entry in entries if entry.reach == Reach.CERTAIN}:
+        return certain
+    doubtful = {entry for entry in failed if walked.reach_of_entry(entry) == Reach.LIKELY}
+    # Whichever of its libraries the import chooses, it fails.
+    if seen := {entry for entry in entries if entry.step and entry.reach > Reach.ON_REQUEST}:
+        return doubtful if seen <= failed else set()
     # The import loads nothing, so the package is its other modules and commands.
-    later = {entry for entry in entries if entry.reach in (Reach.ON_REQUEST, Reach.LIKELY)}
-    return later if 2 * len(later & failed) >= len(later) else set()
+    later = {entry for entry in entries if entry.reach > Reach.NEVER} | doubtful
+    needed = {entry for entry in later & failed if walked.reach_of_entry(entry) != Reach.OPTIONAL}
+    return needed if 2 * len(needed) >= len(later) else set()
 
 
-def _faults_of(load: Load, places: Places, own_faults: Sequence[Finding]) -> Iterator[Finding]:
-    paths = {file.path for file in load.files}
+def _weighed(finding: Finding, reach: Reach, is_vital: bool, promise: Promise) -> Finding:
+    if finding.severity == "warning":
+        return finding
+    if is_vital or reach == Reach.CERTAIN:
+        return replace(finding, is_on_import_path=True)
+    if promise.is_build and finding.severity == "error":
+        return finding
+    # Nothing shows that the package lives without a module which its users may ask for.
+    return softened(finding, Reach.UNKNOWN if reach == Reach.ON_REQUEST else reach)
+
+
+def _faults_of(load: Load, walked: Walk, own_faults: Sequence[Finding]) -> Iterator[Finding]:
+    paths, places = {file.path for file in load.files}, walked.places
     yield from (fault for fault in own_faults if fault.path in paths and fault.stops_import)
+    yield from _init_function(load)
+    yield from _static_tls(load)
     for miss in load.misses:
-        yield _miss(miss, places)
-    for unresolved in unresolved_in(load, places):
-        yield _unresolved(unresolved, load, places)
+        yield replace(_miss(miss, places), path=_blamed(miss.needer, load, places))
+    for unresolved in walked.unresolved[load.entry]:
+        yield _unresolved(unresolved, _blamed(unresolved.needer, load, places))
+
+
+def _blamed(needer: Library, load: Load, places: Places) -> str:
+    """A finding is on one of the wheel's own files."""
+    return needer.path if needer.path in places.own else load.entry.path
 
 
 def _miss(miss: Miss, places: Places) -> Finding:
-    path, name = miss.needer.path, miss.name
-    symptom = f"'{name}: cannot open shared object file'"
-    if miss.folder is None:
+    path, name, is_dll = miss.needer.path, miss.name, miss.needer.format == "pe"
+    symptom = "'DLL load failed'" if is_dll else f"'{name}: cannot open shared object file'"
+    code, severity, cause = "loading/search-path", error_or_unknown(miss.is_sure), None
+    unless = "Unless the system has one" if miss.is_sure else "Unless something else supplies it"
+    if miss.folder is None and places.facts.installation:
+        code, cause = "loading/missing-library", name
         message = (
             f"{path} needs {name}, which is nowhere in this environment or on this system, so "
             f"loading it fails with {symptom}. Install the package that ships it."
         )
-        return Finding(
-            "loading/missing-library",
-            error_if(miss.is_sure),
-            path,
-            message,
-            stops_import=True,
-            cause=name,
+    elif miss.folder is None:
+        code, cause = "loading/missing-dll" if is_dll else "platform-tag/library", name
+        system = places.policy.tag if places.policy else "the system"
+        message = (
+            f"{path} needs {name}, which neither the wheel, {'Windows' if is_dll else system} nor "
+            f"a dependency within its reach is known to provide. {unless}, loading fails with "
+            f"{symptom}. Bundle it with `{'delvewheel' if is_dll else 'auditwheel'} repair`, or "
+            "depend on a package that ships it, and load that first."
         )
-    if miss.misnamed:
+    elif miss.misnamed:
+        code = "loading/misnamed"
         message = (
             f"{path} needs {name}, but the wheel has that library only as {miss.misnamed.path}. "
             f"The loader looks for a file's name, so loading fails with {symptom}. Rename it."
         )
-        return Finding("loading/misnamed", error_if(miss.is_sure), path, message, stops_import=True)
-    entry = f"$ORIGIN/{posixpath.relpath(miss.folder, places.folder_of(miss.needer))}"
-    where = f"lies in {miss.folder.removeprefix(f'{places.site}/')}, off its search path"
-    fix = f"Add {entry.removesuffix('/.')} to its RPATH"
-    if miss.by == "dlopen":
-        message = (
-            f"{path} may open {name} by name, which {where}. Unless it puts the whole path "
-            f"together itself, that fails when the feature is first used. {fix}."
-        )
     else:
-        unless = "Unless the system has one" if miss.is_sure else "Unless something else loads it"
+        entry = f"$ORIGIN/{posixpath.relpath(miss.folder, places.folder_of(miss.needer))}"
+        folder = miss.folder.removeprefix(f"{places.site}/")
+        where, cause = f"lies in {folder}, off its search path", f"{miss.by} {miss.folder}"
+        fix = f"Add {entry.removesuffix('/.')} to its RPATH"
+        fix = "Give that folder to os.add_dll_directory" if is_dll else fix
         message = (
             f"{path} needs {name}, which {where}. {unless}, loading fails with {symptom}. "
             f"{fix}, or {'import torch' if is_torch(name) else 'load it'} first."
         )
-    cause = f"{miss.by} {miss.folder}"
-    return Finding(
-        "loading/search-path", error_if(miss.is_sure), path, message, stops_import=True, cause=cause
-    )
+        if miss.by == "dlopen":
+            severity = "warning"
+            message = (
+                f"{path} may open {name} by name, which {where}. Unless it puts the whole path "
+                f"together itself, that fails when the feature is first used. {fix}."
+            )
+    return Finding(code, severity, path, message, stops_import=True, cause=cause)
 
 
-def _unresolved(unresolved: Unresolved, load: Load, places: Places) -> Finding:
+def _unresolved(unresolved: Unresolved, path: str) -> Finding:
     needer, source, names = unresolved.needer, unresolved.source, unresolved.names
     shown = listing(dict.fromkeys(short_name(demangle(name)) for name in names), 3)
-    if source is None:
-        fault = f"uses {shown}, which nothing that it loads defines"
-        fix = (
-            "Compile and link the source that defines it, or use the versions that it was built for"
-        )
-        if is_device_link(names[0]):
-            fix = "Add the device link step that -rdc needs"
-    else:
+    fault = f"uses {shown}, which nothing that it loads defines"
+    fix = "Compile and link the source that defines it, or use the versions that it was built for"
+    if source:
         fault = f"needs {shown} from {source.path}, which lacks it"
         fix = f"Use the {source.name} that it was built with, or a later one"
+    elif unresolved.why:
+        fault = f"uses {shown}, but {unresolved.why}"
+        fix = "Build it against the oldest system and Python that it is for, and link what it calls"
+    elif is_device_link(names[0]):
+        fix = "Add the device link step that -rdc needs"
     symptom = f"version {names[0]} not found" if unresolved.is_version else "undefined symbol"
-    unless = "So" if unresolved.is_sure else "Unless something that was loaded earlier does,"
-    message = f"{needer.path} {fault}. {unless} loading it fails with '{symptom}'. {fix}."
-    path = needer.path if needer.path in places.own else load.entry.path
+    symptom = "DLL load failed" if needer.format == "pe" else symptom
+    unless = "So" if unresolved.is_sure else "Unless something that was loaded earlier has it,"
+    glibc = unresolved.needs_glibc
+    where = f" before glibc {glibc}" if glibc else ""
+    message = f"{needer.path} {fault}. {unless} loading it fails{where} with '{symptom}'. {fix}."
+    severity = error_or_unknown(unresolved.is_sure)
     return Finding(
-        "loading/undefined", error_if(unresolved.is_sure), path, message, stops_import=True
+        "loading/undefined", severity, path, message, stops_import=not glibc, needs_glibc=glibc
     )
+
+
+def _init_function(load: Load) -> Iterator[Finding]:
+    library, step = load.files[0], load.entry.step
+    if not isinstance(library, Library) or not (module := module_name(library.path)):
+        return
+    # A library that is opened by its path may have any name, and needs no such function.
+    is_tagged_module = library.is_extension_module and library.name.count(".") > 1
+    is_imported = step.kind == "import" if step else is_tagged_module
+    name = module.rpartition(".")[2]
+    has_it = not library.exports.isdisjoint(
+        {f"PyInit_{name}", f"PyModExport_{name}", f"init{name}"}
+    )
+    if is_imported and name.isascii() and not has_it:
+        message = (
+            f"{library.path} has no function PyInit_{name}, so importing it fails with 'dynamic "
+            "module does not define module export function'. Give the module in its source the "
+            "name of its file, and export that function."
+        )
+        yield Finding("loading/init-function", "error", library.path, message, stops_import=True)
+
+
+def _static_tls(load: Load) -> Iterator[Finding]:
+    """The reserve is the whole process's, so what went before counts too."""
+    held = {id(each): each for old in (*load.before, load) for each in old.libraries}
+    users = [each for each in held.values() if each.static_tls and not is_runtime(each.name)]
+    total, largest = sum(each.static_tls for each in users), max(users, key=_tls, default=None)
+    is_new = any(each.static_tls for each in load.libraries if not is_runtime(each.name))
+    if largest and is_new and total > _OPTIONAL_TLS and load.libraries[0].role == "shared":
+        is_over = total > _RESERVED_TLS
+        message = (
+            f"With {largest.path}, libraries take {total} bytes of static thread-local data, and "
+            f"glibc keeps about {_RESERVED_TLS} for all that a process loads later. So "
+            f"{'' if is_over else 'beside other such packages, '}loading fails with 'cannot "
+            "allocate memory in static TLS block'. Build without -ftls-model=initial-exec, and "
+            "jemalloc with --disable-initial-exec-tls."
+        )
+        path = load.entry.path if largest.path.startswith("/") else largest.path
+        yield Finding("loading/static-tls", error_if(is_over), path, message, stops_import=True)
+
+
+def _tls(library: Library) -> int:
+    return library.static_tls
+
+
+def _left_out(facts: Facts, walked: Walk) -> Iterator[Finding]:
+    """What the import always opens in the package's own folder, and is not there."""
+    paths = [*loadable_paths(facts), *(file.path for file in facts.unread)]
+    has_unseen = any(not load.entry.step for load in walked.loads)
+    for steps in facts.main_traces:
+        may_be_made = any(step.kind == "run" for step in steps)
+        for step in steps:
+            names = sorted(file_name(word) for word in step.words if LIBRARY_ENDING.search(word))
+            is_own = step.kind == "load" and HERE in step.words and not any(map(is_toolkit, names))
+            if step.certainty < Certainty.ALWAYS or not (is_own and names) or files_of(step, paths):
+                continue
+            message = (
+                f"{step.path}:{step.line} loads {listing(names)} from the package's folder, and "
+                "the wheel has no such library. So importing it fails with 'cannot open shared "
+                "object file'. Add the library to the package's data files."
+            )
+            is_whole_name = all(name[0].isalpha() and "*" not in name for name in names)
+            is_sure = (is_whole_name or not has_unseen) and not may_be_made
+            severity = error_or_unknown(is_sure and len(step.words - LOAD_FLAGS) <= _PLAIN_PATH)
+            yield Finding(
+                "loading/missing-library", severity, step.path, message, stops_import=True
+            )
 
 
 def _too_new(library: Library, facts: Facts, places: Places) -> Outcomes:
@@ -162,7 +272,7 @@ def _too_new(library: Library, facts: Facts, places: Places) -> Outcomes:
             )
 
 
-def _own_faults(facts: Facts, promise: Promise) -> Iterator[Finding]:
+def _own_faults(facts: Facts, places: Places, promise: Promise) -> Iterator[Finding]:
     for file in facts.unread:
         if file.is_placeholder:
             message = (
@@ -172,20 +282,18 @@ def _own_faults(facts: Facts, promise: Promise) -> Iterator[Finding]:
             )
             yield Finding("loading/placeholder", "error", file.path, message, stops_import=True)
     for library in facts.libraries:
-        if library.role == "object":
+        if library.role == "object" or library.format == "pe":
             continue
-        if library.format == "pe":
-            yield from _missing_dlls(library, facts)
-            continue
-        yield from _segments(library)
+        yield from _segments(library, places.policy)
         yield from _cpu_level(library, x86_level(promise.cpu_baseline))
         yield from _numpy(library, facts)
     yield from _exec_bits(facts)
 
 
-def _segments(library: Library) -> Iterator[Finding]:
+def _segments(library: Library, policy: Policy | None) -> Iterator[Finding]:
     if library.largest_page is None:
         return
+    is_for_new_glibc = policy and (not policy.glibc or policy.glibc >= _GLIBC_THAT_ASKS_LESS)
     if library.largest_page < _SMALLEST_PAGE:
         message = (
             f"A segment of {library.path} is not aligned to a page, so loading it fails with 'ELF "
@@ -193,6 +301,15 @@ def _segments(library: Library) -> Iterator[Finding]:
             "has changed it can do this: strip first."
         )
         yield Finding("loading/misaligned", "error", library.path, message, stops_import=True)
+    elif library.is_off_alignment and library.role == "shared" and not is_for_new_glibc:
+        message = (
+            f"A segment of {library.path} does not keep its own alignment. Before glibc "
+            f"{_GLIBC_THAT_ASKS_LESS}, loading it fails with 'ELF load command address/offset not "
+            "properly aligned'. Strip first, and then use a recent patchelf."
+        )
+        yield Finding(
+            "loading/misaligned", "error", library.path, message, needs_glibc=_GLIBC_THAT_ASKS_LESS
+        )
     elif library.machine in _HAVE_LARGE_PAGES and library.largest_page < _LARGE_PAGE:
         message = (
             f"{library.path} is aligned for pages of {library.largest_page >> 10} KiB. On "
@@ -260,20 +377,3 @@ def _exec_bits(facts: Facts) -> Iterator[Finding]:
             "fails with 'Permission denied'. Keep the file's mode when it is copied and zipped."
         )
         yield Finding("loading/exec-bit", error_if(is_sure), path, message, stops_import=True)
-
-
-def _missing_dlls(library: Library, facts: Facts) -> Iterator[Finding]:
-    held = {other.name.lower() for other in facts.libraries}
-    missing = [
-        name
-        for name in library.needed
-        if name not in held and not comes_with_windows(name)
-        if not (is_driver(name) or is_torch(name) or is_toolkit(name))
-    ]
-    if missing:
-        message = (
-            f"{library.path} imports {listing(missing)}, which neither the wheel, Windows nor "
-            "Python provides. Unless a dependency does, importing fails with 'DLL load failed'. "
-            "Bundle it with `delvewheel repair`."
-        )
-        yield Finding("loading/missing-dll", "warning", library.path, message)

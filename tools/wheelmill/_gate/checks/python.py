@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.checks.platform_tag import fits
-from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if
+from wheelmill._gate.terms import Finding, Outcomes, Promise, Skipped, error_if, error_or_unknown
 from wheelmill._profile.symbols import python_imports
 from wheelmill._targets.versions import RUNNING_PYTHON, pythons_in
 from wheelmill._wheel.facts import (
@@ -189,20 +189,27 @@ def _unprovided_imports(
 ) -> Outcomes:
     at_hand = set(STANDARD_MODULES) | {path.split("/")[0].partition(".")[0] for path in facts.files}
     at_hand |= {name.partition(".")[0] for name in facts.modules}
-    dependencies = requirements.names(extras=True)
-    is_certain = are_all_known(requirements.names(extras=False)) and not facts.runs_at_start
+    required, with_extras = requirements.names(extras=False), requirements.names(extras=True)
+    is_certain = are_all_known(required) and not facts.runs_at_start
     first_steps, vital = dict(reversed(imports)), _vital_imports(facts)
     for module in sorted(first_steps.keys() - at_hand):
-        if "." not in module and not is_provided(module, dependencies):
+        is_of_extra = is_provided(module, with_extras)
+        if "." not in module and not is_provided(
+            module, required if module in vital else with_extras
+        ):
             step = first_steps[module]
             unless = "" if is_certain else "Unless a dependency brings it along, "
-            symptom = f"{unless}importing the package fails with ModuleNotFoundError"
+            symptom = f"{unless}importing {'the package' if module in vital else 'it'} fails"
+            who = "only an extra" if is_of_extra else "no declared dependency"
             message = (
-                f"{step.path}:{step.line} imports {module}, which no declared dependency is known "
-                f"to provide. {symptom[0].upper()}{symptom[1:]}. Add the dependency, or guard the "
-                "import."
+                f"{step.path}:{step.line} imports {module}, which {who} is known to provide. "
+                f"{symptom[0].upper()}{symptom[1:]} with ModuleNotFoundError. Add the dependency, "
+                "or guard the import."
             )
-            severity = error_if(is_certain)
+            # A module beside the package may be for use inside another program.
+            severity = (
+                error_or_unknown(is_certain and not is_of_extra) if module in vital else "warning"
+            )
             finding = Finding(
                 "python-source/dependency", severity, step.path, message, cause=module
             )
@@ -215,22 +222,30 @@ def _unprovided_imports(
 
 
 def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcomes:
-    """A warning, as a package can also make modules while it runs."""
     stems = {installed_path(path).partition(".")[0].replace("/", ".") for path in facts.files}
     present = stems | {parent for stem in stems for parent in parents_of(stem)}
     absent = [(module, step) for module, step in imports if module not in present]
     parents = {parent for module, _ in absent for parent in parents_of(module)}
-    plain_packages = {
-        file.path
-        for file in facts.python_files
-        if file.path.endswith("/__init__.py") and not file.extends_path
-    }
+    vital, files = _vital_imports(facts), {file.path: file for file in facts.python_files}
+    ran = [files.get(path) for path in facts.run_by_import]
+    commands = facts.distribution.commands if facts.distribution else ()
+    started = _certain_imports(facts.traces.get(command, ()) for command in commands)
+    of_commands = {module for module, _ in started}
     for module, step in absent:
         holder = next((name for name in reversed(parents_of(module)) if name in present), "")
-        if module not in parents and facts.modules.get(holder) in plain_packages:
-            message = (
-                f"{step.path}:{step.line} imports {module}, which is not in the wheel, so "
-                "importing the package probably fails with ModuleNotFoundError. Check which "
-                "packages the build includes."
+        package = files.get(facts.modules.get(holder, ""))
+        is_plain = package and package.path.endswith("/__init__.py") and not package.makes_modules
+        if module not in parents and is_plain:
+            # Compiled code can make modules too, and so can a hook.
+            is_sure = (
+                all(file and not file.makes_modules for file in ran) and not facts.runs_at_start
             )
-            yield Finding("python-source/module", "warning", step.path, message)
+            message = (
+                f"{step.path}:{step.line} imports {module}, which is not in the wheel. "
+                f"{'So' if is_sure else 'Unless the package makes it as it runs,'} importing "
+                "fails with ImportError. Check which files the build includes."
+            )
+            severity = error_or_unknown(is_sure) if module in vital | of_commands else "warning"
+            yield Finding(
+                "python-source/module", severity, step.path, message, stops_import=module in vital
+            )

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO
 
-from wheelmill._wheel.facts import Library, LooseCode, TritonFolder, Unread
+from wheelmill._wheel.facts import (
+    LOADED_CODE,
+    RELOCATABLE_CODE,
+    Library,
+    LooseCode,
+    TritonFolder,
+    Unread,
+)
 from wheelmill._wheel.readers import elf
 from wheelmill._wheel.readers.elf import read_elf
 from wheelmill._wheel.readers.fatbin import (
@@ -73,12 +80,12 @@ def _fatbin_spans(file: IO[bytes]) -> list[tuple[int, int]]:
     file.seek(0)
     head = file.read(len(FATBIN_MAGIC))
     if head == _ELF:
-        return elf.fatbin_spans(file)
+        return elf.fatbin_spans(file, LOADED_CODE, RELOCATABLE_CODE)
     if head.startswith(_PE):
         from wheelmill._wheel.readers import pe
 
         with suppress(CorruptError):
-            return pe.fatbin_spans(file)
+            return pe.fatbin_spans(file, LOADED_CODE, RELOCATABLE_CODE)
     return [(0, size_of(file))] if head == FATBIN_MAGIC else []
 
 

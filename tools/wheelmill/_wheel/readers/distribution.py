@@ -3,6 +3,10 @@
 import csv
 import io
 from collections.abc import Callable, Iterable, Mapping
+from configparser import ConfigParser
+from configparser import Error as ConfigError
+from contextlib import suppress
+from itertools import chain
 from typing import TypeVar
 
 from packaging.metadata import parse_email
@@ -22,6 +26,7 @@ from wheelmill._wheel.readers.members import CorruptError, printable
 from wheelmill._wheel.requirements import Requirements
 
 _Value = TypeVar("_Value")
+ENTRY_POINTS = "entry_points.txt"
 
 
 def find_dist_infos(paths: Iterable[str]) -> list[str]:
@@ -83,10 +88,19 @@ def read_distribution(
         requires_python=requires_python,
         invalid_fields=tuple(invalid),
         manifest=parse_manifest(texts["RECORD"]) if "RECORD" in texts else None,
+        commands=_command_modules(texts.get(ENTRY_POINTS, b"")),
         stated_variant=variant,
         variant_properties=properties,
         variant_fault=variant_fault,
     )
+
+
+def _command_modules(text: bytes) -> tuple[str, ...]:
+    groups = ConfigParser(delimiters="=", interpolation=None, strict=False)
+    with suppress(ConfigError):  # it keeps what it could read
+        groups.read_string(text.decode("utf-8", "replace"))
+    lines = (groups[name].values() for name in ("console_scripts", "gui_scripts") if name in groups)
+    return tuple(sorted({line.partition(":")[0].strip() for line in chain.from_iterable(lines)}))
 
 
 def parse_manifest(text: bytes) -> dict[str, tuple[str, str]]:

@@ -2,8 +2,8 @@
 
 import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence, Set
-from itertools import islice
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
+from itertools import islice, repeat
 from typing import IO, Any, Literal
 
 from elftools.common.exceptions import ELFError
@@ -11,12 +11,15 @@ from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
-from wheelmill._wheel.facts import Library, Unread
-from wheelmill._wheel.readers.fatbin import read_fatbins
+from wheelmill._wheel.facts import LOADED_CODE, RELOCATABLE_CODE, Library, Unread
+from wheelmill._wheel.readers import x86
+from wheelmill._wheel.readers.fatbin import Span, read_linked_fatbins
+from wheelmill._wheel.readers.hip import amd_gpus
 from wheelmill._wheel.readers.members import (
     CorruptError,
     printable,
     read_exactly,
+    samples_of,
     size_of,
     string_at,
 )
@@ -34,7 +37,7 @@ _MACHINES = {
 _DEVICE_MACHINES = {"EM_AMDGPU": "code for an AMD GPU", "EM_BPF": "a BPF program"}
 _SYMBOL_LAYOUTS = {64: "IBxH16x", 32: "I8xBxH"}  # name, binding and type, section
 _LOCAL, _GLOBAL = 0, 1
-_VERSION_INDEX = 0x7FFF
+_VERSION_INDEX, _BASE_VERSION = 0x7FFF, 1
 _EXECUTABLE_SEGMENT = 1
 _MAX_TABLE_ROWS = 4096  # of dynamic tags and versions, whose counts a damaged file can inflate
 # pyelftools lets these out on damaged input, besides its own.
@@ -42,11 +45,9 @@ _PARSE_ERRORS = (
     *(ELFError, ConstructError, struct.error, AssertionError, AttributeError, LookupError),
     *(ArithmeticError, ValueError, TypeError, OSError, RecursionError, StopIteration),
 )
-# From the x86-64 psABI. A property is its type, its size and a word of flags, padded to 8 bytes.
-_PROPERTY = struct.Struct("<II")
-_NOTE_HEADER_SIZE = 16
-_ISA_NEEDED, _ISA_USED, _FEATURES_USED = 0xC0008002, 0xC0010002, 0xC0010001
-_LEVEL_4, _ZMM_REGISTERS = 1 << 3, 1 << 5
+# The relocations that put thread-local data at a fixed place: TPOFF64, TLS_TPREL and TPREL64.
+_STATIC_TLS = {"EM_X86_64": 18, "EM_AARCH64": 1030, "EM_PPC64": 73}
+_RELOCATION = struct.Struct("<8xII8x")  # type, symbol
 
 _LIBRARY_NAME = re.compile(rb"lib(?<![\w/ .-]lib)[\w+-]{1,80}\.so[\d.]{0,20}(?=\0)")
 # NumPy's import_array() leaves the first. From 2.0 on it also names the second.
@@ -63,17 +64,16 @@ def read_elf(path: str, file: IO[bytes], *, tables_only: bool = False) -> Librar
         raise CorruptError(f"its ELF tables are damaged: {cause}") from None
 
 
-def fatbin_spans(file: IO[bytes]) -> list[tuple[int, int]]:
-    """The offset and size of each section of fatbins. Damage is left for `read_elf` to name."""
+def fatbin_spans(file: IO[bytes], *names: str) -> list[Span]:
+    """Of the sections with those names. Damage is left for `read_elf` to name."""
     try:
-        return _fatbin_spans(ELFFile(file).iter_sections())
+        return _spans(ELFFile(file).iter_sections("SHT_PROGBITS"), *names)
     except _PARSE_ERRORS:
         return []
 
 
-def _fatbin_spans(sections: Iterable[Any]) -> list[tuple[int, int]]:
-    # Relocatable code (__nv_relfatbin) is input to the device linker, and is never loaded.
-    return [(s["sh_offset"], s["sh_size"]) for s in sections if s.name == ".nv_fatbin"]
+def _spans(sections: Iterable[Any], *names: str) -> list[Span]:
+    return [(s["sh_offset"], s["sh_size"]) for s in sections if s.name in names]
 
 
 def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
@@ -99,11 +99,17 @@ def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
             if (key := str(tag["d_tag"]).removeprefix("DT_").lower()) in tags:
                 tags[key].append(printable(getattr(tag, key)))
     needs = list(_needed_versions(by_type.get("SHT_GNU_verneed")))
-    version_of, exports = _symbols(elf, file, by_type)
-    source_of = {index: library for index, library, _ in needs}
+    defined = dict(_defined_versions(by_type.get("SHT_GNU_verdef")))
+    version_of, exported = _symbols(elf, file, by_type)
+    asked = {index: (library, version) for index, library, version in needs}
+    versioned = {name: asked[index] for name, index in version_of.items() if index in asked}
     contents = [] if tables_only else sections
-    x86_level, uses_avx512 = _x86_notes(file, contents if machine == "EM_X86_64" else [])
+    of_x86 = contents if machine == "EM_X86_64" else []
+    notes = x86.read_notes(b"".join(_chunks(file, of_x86, ".note.gnu.property")))
+    code = (piece for span in _spans(of_x86, ".text") for piece in samples_of(file, *span))
     opened_names, numpy_major = _telling_strings(file, contents, version_of.keys())
+    loaded = [segment for segment in all_segments if segment["p_type"] == "PT_LOAD"]
+    tls = segments["PT_TLS"]["p_memsz"] if "PT_TLS" in segments else 0
 
     role: Literal["shared", "executable", "object"] = "shared"
     if elf["e_type"] == "ET_REL" or not segments.get("PT_LOAD"):
@@ -119,9 +125,10 @@ def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
         role=role,
         machine=_MACHINES.get(machine, machine).removesuffix("" if elf.little_endian else "le"),
         size=size,
-        fatbins=tuple(
-            fatbin for span in _fatbin_spans(contents) for fatbin in read_fatbins(file, *span)
+        fatbins=read_linked_fatbins(
+            file, _spans(contents, LOADED_CODE), _spans(contents, RELOCATABLE_CODE)
         ),
+        amd_gpus=amd_gpus(file, _spans(contents, ".hip_fatbin")),
         soname=next(iter(tags["soname"]), None),
         needed=tuple(tags["needed"]),
         # The loader ignores an RPATH beside a RUNPATH.
@@ -133,16 +140,22 @@ def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
         ),
         has_runpath=bool(tags["runpath"]),
         stack=stack,
-        largest_page=min(
-            (_largest_page(s) for s in all_segments if s["p_type"] == "PT_LOAD"), default=None
-        ),
-        needed_x86_level=x86_level,
-        uses_avx512=uses_avx512,
+        largest_page=min(map(_largest_page, loaded), default=None),
+        is_off_alignment=any(_largest_page(segment) < segment["p_align"] for segment in loaded),
+        static_tls=tls if tls and _has_static_tls(file, machine, sections, exported) else 0,
+        needed_x86_level=notes.needed_level,
+        uses_avx512=notes.uses_avx512,
+        is_avx_throughout=x86.is_avx_throughout(code, notes.uses_avx2),
         symbol_versions=tuple(sorted({(library, version) for _, library, version in needs})),
         imports=frozenset(version_of),
-        exports=exports,
-        import_sources={name: source_of[i] for name, i in version_of.items() if i in source_of},
-        defined_versions=frozenset(_defined_versions(by_type.get("SHT_GNU_verdef"))),
+        exports=frozenset(name for name, _ in exported.values()),
+        import_sources={name: library for name, (library, _) in versioned.items()},
+        import_versions={name: version for name, (_, version) in versioned.items()},
+        versioned_exports=frozenset(
+            (name, defined.get(index, "") if index > _BASE_VERSION else "")
+            for name, index in (exported.values() if defined else ())
+        ),
+        defined_versions=frozenset(defined.values()),
         opened_names=opened_names,
         numpy_major=numpy_major,
     )
@@ -170,20 +183,20 @@ def _needed_versions(section: GNUVerNeedSection | None) -> Iterator[tuple[int, s
     return islice(rows, _MAX_TABLE_ROWS)
 
 
-def _defined_versions(section: GNUVerDefSection | None) -> Iterator[str]:
-    for _, names in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS):
-        yield printable(next(names).name)
+def _defined_versions(section: GNUVerDefSection | None) -> Iterator[tuple[int, str]]:
+    for row, names in islice(section.iter_versions() if section else (), _MAX_TABLE_ROWS):
+        yield row["vd_ndx"], printable(next(names).name)
 
 
 def _symbols(
     elf: ELFFile, file: IO[bytes], by_type: dict[object, Any]
-) -> tuple[dict[str, int], frozenset[str]]:
-    """Imports, each with its version's index, and exports.
+) -> tuple[dict[str, int], dict[int, tuple[str, int]]]:
+    """Imports by name, and exports by their place in the table, each with its version's index.
 
     Unpacked in one go, as pyelftools is slow on large tables.
     """
     if (table := by_type.get("SHT_DYNSYM")) is None:
-        return {}, frozenset()
+        return {}, {}
 
     def content(section: Any, what: str) -> bytes:
         return read_exactly(file, section["sh_offset"], section["sh_size"], what)
@@ -192,29 +205,27 @@ def _symbols(
     names = content(table.stringtable, "the symbol names")
     rows = struct.iter_unpack(order + _SYMBOL_LAYOUTS[elf.elfclass], content(table, "a table"))
     versions = content(found, "a table") if (found := by_type.get("SHT_GNU_versym")) else None
-    imports, exports = {}, set()
-    for number, (name, info, section) in enumerate(rows):
+    indexes = struct.iter_unpack(f"{order}H", versions) if versions else repeat((0,))
+    imports, exports = {}, {}
+    for number, ((name, info, section), (index,)) in enumerate(zip(rows, indexes, strict=False)):
         binding = info >> 4
         if section and binding != _LOCAL:
-            exports.add(string_at(names, name))
+            exports[number] = string_at(names, name), index & _VERSION_INDEX
         elif not section and binding == _GLOBAL:
-            index = struct.unpack_from(f"{order}H", versions, 2 * number)[0] if versions else 0
             imports[string_at(names, name)] = index & _VERSION_INDEX
-    return imports, frozenset(exports)
+    return imports, exports
 
 
-def _x86_notes(file: IO[bytes], sections: Sequence[Any]) -> tuple[int, bool]:
-    """The level that the loader will demand of the CPU, and whether AVX-512 is used at all."""
-    flags: dict[int, int] = {}
-    for note in _chunks(file, sections, ".note.gnu.property"):
-        offset = _NOTE_HEADER_SIZE
-        while offset + _PROPERTY.size <= len(note):
-            kind, size = _PROPERTY.unpack_from(note, offset)
-            offset += _PROPERTY.size
-            flags[kind] = int.from_bytes(note[offset : offset + 4], "little")
-            offset += size + -size % 8
-    is_wide = flags.get(_ISA_USED, 0) & _LEVEL_4 or flags.get(_FEATURES_USED, 0) & _ZMM_REGISTERS
-    return max(flags.get(_ISA_NEEDED, 0).bit_length(), 1), bool(is_wide)
+def _has_static_tls(
+    file: IO[bytes], machine: str, sections: Sequence[Any], exported: Container[int]
+) -> bool:
+    """Not every linker sets the flag for it. Symbol 0 stands for the file's own hidden data."""
+    for offset, size in _spans(sections, ".rela.dyn") if machine in _STATIC_TLS else ():
+        rows = _RELOCATION.iter_unpack(read_exactly(file, offset, size, "a table"))
+        symbols = (symbol for kind, symbol in rows if kind == _STATIC_TLS[machine])
+        if any(not symbol or symbol in exported for symbol in symbols):
+            return True
+    return False
 
 
 def _telling_strings(

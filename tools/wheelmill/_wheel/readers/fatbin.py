@@ -5,9 +5,11 @@ hold it against cuobjdump. A fatbin is a header and then entries. An entry is a 
 name the source file, and then a cubin or PTX text, which may be compressed.
 """
 
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import IO, Literal, NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -29,6 +31,8 @@ _FATBIN_VERSION = 1
 _ENTRY = struct.Struct("<H2xIQI4xHHIIIQ8xQ")
 _PADDING_STEP = 4096
 _LARGEST_ARCH = 999
+# delvewheel writes the new names of DLLs into the padding at the end of any section.
+_DLL_NAME = re.compile(rb"[ -~]+\.dll", re.IGNORECASE)
 
 _KINDS: dict[int, Literal["cubin", "ptx"]] = {1: "ptx", 2: "cubin"}
 _UNREAD_KINDS = {8: "LTO IR", 0x100: "concatenated cubins"}
@@ -41,6 +45,9 @@ _ELF64 = b"\x7fELF\x02\x01"
 _LOOSE_SUFFIXES = (".cubin", ".fatbin", ".ptx")
 _ELF = b"\x7fELF"
 _EM_CUDA = (190).to_bytes(2, "little")
+
+
+Span = tuple[int, int]  # an offset in a file, and a size
 
 
 class _Entry(NamedTuple):
@@ -83,6 +90,29 @@ def read_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[Fatbin]:
         yield Fatbin((), unknown_entries=unknown) if unknown else _read_fatbin(file, start, end)
 
 
+def read_linked_fatbins(
+    file: IO[bytes], loaded: Sequence[Span], relocatable: Sequence[Span]
+) -> tuple[Fatbin, ...]:
+    """A library's fatbins. Each that a device link made gets the PTX of the link's inputs.
+
+    With -rdc, PTX stays in the relocatable code, and the driver compiles and links it from there.
+    """
+    fatbins = tuple(fatbin for span in loaded for fatbin in read_fatbins(file, *span))
+    inputs = [fatbin for span in relocatable for fatbin in read_fatbins(file, *span)]
+    with_ptx = [[i for i in each.images if i.target.kind == "ptx"] for each in inputs]
+    if not inputs or not all(with_ptx):
+        return fatbins
+    oldest = max(min(image.target for image in images) for images in with_ptx)
+    ptx = {i.target: i for images in with_ptx for i in images if i.target >= oldest}
+    kernels = frozenset().union(*(each.kernels for each in inputs))
+    return tuple(
+        replace(fatbin, images=(*fatbin.images, *ptx.values()))
+        if fatbin.kernels & kernels and all(target.kind == "cubin" for target in fatbin.targets)
+        else fatbin
+        for fatbin in fatbins
+    )
+
+
 def locate_fatbins(file: IO[bytes], offset: int, size: int) -> Iterator[FatbinPlace]:
     """The same fatbins in the same order, from their headers alone."""
     for header, start, end, unknown in _spans(file, offset, size):
@@ -114,6 +144,8 @@ def _spans(
     if end > size_of(file):
         raise CorruptError("the device code runs past the end of the file")
     while (offset := _skip_padding(file, offset, end)) < end:
+        if end - offset <= _PADDING_STEP and _is_dll_names(file, offset, end):
+            return
         header = read_exactly(file, offset, _FATBIN.size, "a fatbin")
         magic, version, header_size, entries_size = _FATBIN.unpack(header)
         if magic != FATBIN_MAGIC:
@@ -124,6 +156,11 @@ def _spans(
         unknown = () if version == _FATBIN_VERSION else (f"a fatbin of format version {version}",)
         yield offset, offset + header_size, fatbin_end, unknown
         offset = fatbin_end
+
+
+def _is_dll_names(file: IO[bytes], offset: int, end: int) -> bool:
+    names = read_exactly(file, offset, end - offset, "padding").split(b"\0")
+    return all(map(_DLL_NAME.fullmatch, filter(None, names)))
 
 
 def _skip_padding(file: IO[bytes], offset: int, end: int) -> int:

@@ -8,6 +8,7 @@ import re
 import struct
 import sys
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
@@ -35,7 +36,9 @@ _SUFFIX_IN_NOTE = re.compile(rb"-arch[ =]sm_\d+([af])\b")
 # kernel sets its stack pointer, exits or traps, and ends in the branch that ends every kernel.
 _INSTRUCTION_SIZE = 16
 _EXIT, _TRAP, _BRANCH = b"\x4d\x79", b"\x5c\x79", b"\x47\x79"
-_LARGEST_EMPTY_KERNEL = 256
+# On sm_87, every kernel first clears its barriers: a test, a jump, and moves of three kinds.
+_CLEARING = (b"\x0c\x7c", b"\x47\x09", b"\x56\x79", b"\x55\x7f", b"\x82\x78")
+_LARGEST_EMPTY_KERNEL = 640
 _VERSION = re.compile(rb"^[ \t]*\.version\s+(\d{1,2})\.(\d{1,2})\b", re.MULTILINE)
 _TARGET = re.compile(
     rb"^[ \t]*\.target\s+(?:sm|compute)_([1-9]\d{1,2})([af]?)(?![^\s,/])([\w, \t]*)", re.MULTILINE
@@ -110,7 +113,8 @@ def _arch(abi: int, flags: int, note: bytes) -> Arch | None:
 
 
 def _is_empty(code: bytes) -> bool:
-    first, second, third = (code[index * _INSTRUCTION_SIZE :][:2] for index in range(3))
+    opcodes = (code[offset : offset + 2] for offset in range(0, len(code), _INSTRUCTION_SIZE))
+    first, second, third, *_ = *dropwhile(_CLEARING.__contains__, opcodes), b"", b"", b""
     return first in (_EXIT, _TRAP) or (second in (_EXIT, _TRAP) and third == _BRANCH)
 
 

@@ -5,18 +5,19 @@ A value is reduced to the strings that may have gone into it. That is enough to 
 """
 
 import ast
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap, Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
 
 from wheelmill._wheel.facts import (
     ANYTHING,
+    HERE,
     LOAD_FLAGS,
     Certainty,
     Step,
+    StepKind,
     installed_path,
     is_for_import,
     parents_of,
@@ -27,8 +28,18 @@ from wheelmill._wheel.readers.python_shapes import decided
 
 _Body = list[ast.stmt] | None  # None: it could not be parsed
 _MOST_WORDS = 100
-_DEEPEST_CALL = 6
+_DEEPEST_CALL = 12
 _MOST_CALLS = 30  # of one function, with other strings each time
+_ANY_NAME = "*"  # among a module's names, if it may have others
+
+
+@dataclass(eq=False)
+class _Guard:
+    """A block whose failure is caught. It is needed after all, if the code raises for it later."""
+
+    body: list[ast.stmt]
+    frame: "_Frame"
+    need: Certainty = Certainty.GUARDED
 
 
 @dataclass(frozen=True)
@@ -36,40 +47,59 @@ class _Value:
     words: frozenset[str] = frozenset()
     function: "tuple[ast.FunctionDef, _Frame] | None" = None
     module: str | None = None
+    guards: frozenset[_Guard] = frozenset()  # whose failure it tells of
+    is_true: bool = True  # even when they fail
 
     def __or__(self, other: "_Value") -> "_Value":
-        if other is _NOTHING:
-            return self
         words = self.words | other.words
-        if len(words) > _MOST_WORDS:
-            words = frozenset([ANYTHING])
-        return _Value(words, other.function or self.function, other.module or self.module)
+        return _Value(
+            words if len(words) <= _MOST_WORDS else frozenset([ANYTHING]),
+            other.function or self.function,
+            other.module or self.module,
+            self.guards | other.guards,
+            self.is_true or other.is_true,
+        )
 
 
-_NOTHING, _UNKNOWN = _Value(), _Value(frozenset([ANYTHING]))
+_NOTHING, _UNKNOWN, _FALSE = _Value(), _Value(frozenset([ANYTHING])), _Value(is_true=False)
 
 
 @dataclass(frozen=True)
 class _Frame:
     path: str
     names: dict[str, _Value]
-    outer: Mapping[str, _Value] = field(default_factory=dict)
+    outer: ChainMap[str, _Value] = field(default_factory=ChainMap)
     certainty: Certainty = Certainty.ALWAYS
     depth: int = 0
-    is_in_loop: bool = False
+    within: _Guard | None = None  # the block that is running, or whose handler is
+    failed: frozenset[_Guard] = frozenset()  # those whose failure may have led here
+    shared: set[str] = field(default_factory=set)  # the names that it declares global
 
     def at_most(self, certainty: Certainty) -> "_Frame":
         return replace(self, certainty=certainty) if certainty < self.certainty else self
+
+    def after(self, failed: Set[_Guard]) -> "_Frame":
+        return replace(self, failed=self.failed | failed) if failed else self
 
     def look_up(self, name: str) -> _Value:
         return self.names.get(name) or self.outer.get(name, _NOTHING)
 
     def bind(self, name: str, value: _Value) -> None:
-        self.names[name] = self.names.get(name, _NOTHING) | value
+        is_outer = name in self.shared or (name.startswith(".") and self.outer)
+        names = self.outer.maps[0] if is_outer else self.names
+        old = names.get(name, _FALSE)
+        names[name] = old | value
+        if self.within:
+            is_true = value.is_true if self.within in self.failed else old.is_true
+            guards = names[name].guards | {self.within}
+            names[name] = replace(names[name], guards=guards, is_true=is_true)
 
 
 def trace_imports(
-    paths: Mapping[str, str], body_of: Callable[[str], _Body], library_format: str | None
+    paths: Mapping[str, str],
+    commands: Container[str],
+    body_of: Callable[[str], _Body],
+    library_format: str | None,
 ) -> dict[str, tuple[Step, ...]]:
     """`paths` has each importable module, by its dotted name."""
     body_of = cache(body_of)
@@ -78,10 +108,10 @@ def trace_imports(
         is_outermost = not any(parent in paths for parent in parents_of(name))
         # Under a namespace package, only a real package counts.
         is_entry = "." not in name or path.endswith("/__init__.py")
-        if is_outermost and is_entry and is_for_import(path):
+        if name in commands or (is_outermost and is_entry and is_for_import(path)):
             tracer = _Tracer(paths, body_of, library_format)
             tracer.import_module(name, _Frame(path, {}), line=1)
-            traces[name] = tuple(tracer.steps)
+            traces[name] = (*tracer.steps, *tracer.imports_of_absent_names())
     return traces
 
 
@@ -94,6 +124,7 @@ class _Tracer:
         self._names: dict[str, dict[str, _Value]] = {}
         self._results: dict[object, _Value] = {}
         self._calls = Counter[ast.FunctionDef]()
+        self._unbound: list[Step] = []
         self.steps: list[Step] = []
 
     def import_module(self, module: str, frame: _Frame, line: int) -> None:
@@ -107,29 +138,51 @@ class _Tracer:
                 names = self._names.setdefault(name, {})
                 self._run_module(_Frame(path, names, certainty=frame.certainty))
 
+    def imports_of_absent_names(self) -> Iterable[Step]:
+        """`from package import name` asks for a module, if the package has no such variable."""
+        for step in self._unbound:
+            package, _, name = min(step.words).rpartition(".")
+            if self._names[package].keys().isdisjoint({name, _ANY_NAME, "__getattr__"}):
+                yield step
+
     def _run_module(self, frame: _Frame) -> None:
         with suppress(RecursionError):
             if (body := self._body_of(frame.path)) is not None:
                 self._run(body, frame)
                 return
         # It may have done anything.
-        self._record("load", [ANYTHING], frame.at_most(Certainty.GUARDED), line=1)
+        frame.bind(_ANY_NAME, _NOTHING)
+        self._record("load", [ANYTHING], frame.at_most(Certainty.MAYBE), line=1)
 
-    def _record(
-        self, kind: Literal["import", "load", "run"], words: Iterable[str], frame: _Frame, line: int
-    ) -> None:
+    def _record(self, kind: StepKind, words: Iterable[str], frame: _Frame, line: int) -> None:
         shown = frozenset(map(printable, words))
         self.steps.append(Step(kind, shown, frame.certainty, frame.path, line))
 
-    def _run(self, body: Iterable[ast.stmt], frame: _Frame) -> None:
+    def _run(self, body: Iterable[ast.stmt], frame: _Frame) -> frozenset[_Guard]:
+        """The guards whose failure decides whether the block is left early."""
+        deciding: frozenset[_Guard] = frozenset()
         for node in decided(body, self._library_format):
-            self._statement(node, frame)
+            guards = self._statement(node, frame)
             if shapes.may_leave(node):
-                frame = frame.at_most(Certainty.MAYBE)
+                deciding |= guards
+                frame = frame.at_most(Certainty.MAYBE).after(guards)
+        return deciding
 
-    def _statement(self, node: ast.stmt, frame: _Frame) -> None:
+    def _statement(self, node: ast.stmt, frame: _Frame) -> frozenset[_Guard]:
         maybe = frame.at_most(Certainty.MAYBE)
         match node:
+            case ast.If():
+                return self._choose(node.test, node.body, node.orelse, frame)
+            case ast.Try() | ast.TryStar():
+                return self._try(node, frame)
+            case ast.With():
+                return self._with(node, frame)
+            case ast.For():
+                return self._for(node, frame)
+            case ast.While():
+                return self._run([*node.body, *node.orelse], maybe)
+            case ast.Match():
+                return self._run((part for case in node.cases for part in case.body), maybe)
             case ast.Import():
                 for alias in node.names:
                     self.import_module(alias.name, frame, node.lineno)
@@ -139,42 +192,112 @@ class _Tracer:
                 self._import_from(node, frame)
             case ast.FunctionDef():
                 frame.bind(node.name, _Value(function=(node, frame)))
+            case ast.AsyncFunctionDef():
+                frame.bind(node.name, _NOTHING)
             case ast.ClassDef():
-                for method in (part for part in node.body if isinstance(part, ast.FunctionDef)):
-                    name = node.name if method.name == "__init__" else f".{method.name}"
-                    frame.bind(name, _Value(function=(method, frame)))
-            case ast.If():
-                self._evaluate(node.test, frame)
-                self._run(node.body, maybe)
-                self._run(node.orelse, maybe)
-            case ast.Try() | ast.TryStar():
-                is_caught = any(map(shapes.catches_a_failed_load, node.handlers))
-                self._run(node.body, frame.at_most(Certainty.GUARDED) if is_caught else frame)
-                for handler in node.handlers:
-                    self._run(handler.body, frame.at_most(Certainty.GUARDED))
-                self._run(node.orelse, maybe)
-                self._run(node.finalbody, frame)
-            case ast.With():
-                for item in node.items:
-                    value = self._evaluate(item.context_expr, frame)
-                    self._assign(filter(None, [item.optional_vars]), value, frame)
-                    frame = frame.at_most(shapes.certainty_within(item.context_expr))
-                self._run(node.body, frame)
-            case ast.For():
-                self._assign([node.target], self._evaluate(node.iter, frame), frame)
-                self._run([*node.body, *node.orelse], replace(maybe, is_in_loop=True))
-            case ast.While():
-                self._run(node.body, replace(maybe, is_in_loop=True))
-            case ast.Match():
-                self._run((part for case in node.cases for part in case.body), maybe)
+                self._define_class(node, frame)
+            case ast.Global():
+                frame.shared.update(node.names if frame.outer else ())
             case ast.Assign():
                 self._assign(node.targets, self._evaluate(node.value, frame), frame)
             case ast.AnnAssign() | ast.AugAssign() if node.value:
                 self._assign([node.target], self._evaluate(node.value, frame), frame)
-            case ast.Return() if node.value:
-                frame.bind("return", self._evaluate(node.value, frame))
-            case ast.Expr(value=value) | ast.Assert(test=value):
-                self._evaluate(value, frame)
+            case ast.Return():
+                frame.bind("return", self._evaluate(node.value, frame) if node.value else _FALSE)
+            case ast.Assert():
+                self._choose(node.test, [], [ast.Raise()], frame)
+            case ast.Expr():
+                self._evaluate(node.value, frame)
+        if shapes.always_fails([node]):
+            self._need(frame.failed, maybe)
+        return frozenset()
+
+    def _choose(
+        self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], frame: _Frame
+    ) -> frozenset[_Guard]:
+        def on_failure(node: ast.expr) -> bool | None:
+            value = self._evaluate(node, frame)
+            return value.is_true if value.guards else None
+
+        guards = deciding = self._evaluate(test, frame).guards
+        outcome = shapes.holds(test, self._library_format, on_failure) if guards else None
+        for branch, is_body in ((body, True), (orelse, False)):
+            if outcome == is_body and shapes.always_fails(branch):
+                self._need(guards, frame)
+            failed = guards if outcome in (is_body, None) else frozenset()
+            deciding |= self._run(branch, frame.at_most(Certainty.MAYBE).after(failed))
+        return deciding
+
+    def _try(self, node: ast.Try | ast.TryStar, frame: _Frame) -> frozenset[_Guard]:
+        maybe = frame.at_most(Certainty.MAYBE)
+        if not any(map(shapes.catches_a_failed_load, node.handlers)):
+            deciding = self._run([*node.body, *node.orelse], frame)
+            # These lead to no import that works, or handle another kind of error.
+            for handler in node.handlers:
+                self._run(handler.body, frame.at_most(Certainty.GUARDED))
+            return deciding | self._run(node.finalbody, frame)
+        guard = self._guarded(node.body, frame)
+        self._run(node.orelse, replace(maybe, within=guard))
+        handling = replace(maybe, within=guard).after({guard})
+        for handler in filter(shapes.catches_a_failed_load, node.handlers):
+            handling.bind(handler.name or "", _NOTHING)
+            self._run(handler.body, handling)
+        return self._run(node.finalbody, frame) | {guard}
+
+    def _guarded(self, body: list[ast.stmt], frame: _Frame) -> _Guard:
+        guard = _Guard(body, frame)
+        self._run(body, replace(frame, certainty=Certainty.GUARDED, within=guard))
+        return guard
+
+    def _need(self, guards: Iterable[_Guard], frame: _Frame) -> None:
+        """Here the import ends if those blocks failed, so they are followed again as unguarded."""
+        for guard in sorted(guards, key=lambda guard: (guard.frame.path, guard.body[0].lineno)):
+            if frame.certainty > guard.need:
+                guard.need = frame.certainty
+                self._run(guard.body, replace(guard.frame.at_most(guard.need), within=guard))
+
+    def _with(self, node: ast.With, frame: _Frame) -> frozenset[_Guard]:
+        for item in node.items:
+            value = self._evaluate(item.context_expr, frame)
+            self._assign(filter(None, [item.optional_vars]), value, frame)
+        certainty = min(shapes.certainty_within(item.context_expr) for item in node.items)
+        if certainty == Certainty.GUARDED:
+            return frozenset([self._guarded(node.body, frame)])
+        return self._run(node.body, frame.at_most(certainty))
+
+    def _for(self, node: ast.For, frame: _Frame) -> frozenset[_Guard]:
+        deciding: frozenset[_Guard] = frozenset()
+        if isinstance(node.iter, ast.List | ast.Tuple) and isinstance(node.target, ast.Name):
+            for element in node.iter.elts[:_MOST_CALLS]:
+                frame.names[node.target.id] = self._evaluate(element, frame)
+                deciding |= self._run(node.body, frame)
+                if shapes.may_leave(node):
+                    frame = frame.at_most(Certainty.MAYBE)
+            if len(node.iter.elts) <= _MOST_CALLS:
+                return deciding | self._run(node.orelse, frame.after(deciding))
+        maybe = frame.at_most(Certainty.MAYBE)
+        self._assign([node.target], self._evaluate(node.iter, frame), frame)
+        deciding |= self._run(node.body, maybe)
+        return deciding | self._run(node.orelse, maybe.after(deciding))
+
+    def _define_class(self, node: ast.ClassDef, frame: _Frame) -> None:
+        """Objects are not followed. A class stands for its constructor, and members go by name."""
+        scope = ChainMap(frame.names, *frame.outer.maps)
+        inner = replace(frame, names={}, outer=scope, within=None)
+        self._run((part for part in node.body if not isinstance(part, ast.FunctionDef)), inner)
+        for name, value in inner.names.items():
+            frame.bind(f".{name}", value)
+        bases = (self._evaluate(base, frame).function for base in node.bases)
+        constructor = next(filter(None, bases), None)
+        for method in (part for part in node.body if isinstance(part, ast.FunctionDef)):
+            if method.name in ("__new__", "__init__"):
+                constructor = method, frame
+            else:
+                # With a namesake, it is only a guess that this one is meant.
+                has_namesake = frame.look_up(f".{method.name}").function
+                home = frame.at_most(Certainty.MAYBE) if has_namesake else frame
+                frame.bind(f".{method.name}", _Value(function=(method, home)))
+        frame.bind(node.name, _Value(function=constructor))
 
     def _import_from(self, node: ast.ImportFrom, frame: _Frame) -> None:
         if not (module := _absolute(node.module, node.level, frame.path)):
@@ -182,11 +305,19 @@ class _Tracer:
         self.import_module(module, frame, node.lineno)
         for alias in node.names:
             if alias.name == "*":
-                frame.names.update(self._names.get(module, {}))
+                frame.names.update(self._names.get(module, {_ANY_NAME: _NOTHING}))
                 continue
             value, member = self._names.get(module, {}).get(alias.name), f"{module}.{alias.name}"
             if member in self._paths and (value is None or value.module == member):
                 self.import_module(member, frame, node.lineno)
+            elif value is None and self._paths.get(module, "").endswith("/__init__.py"):
+                if not alias.name.startswith("__") and module in self._names:
+                    step = Step(
+                        "import", frozenset([member]), frame.certainty, frame.path, node.lineno
+                    )
+                    self._unbound.append(step)
+                if frame.names is self._names.get(module):
+                    continue
             frame.bind(alias.asname or alias.name, value or _Value(module=member))
 
     def _assign(self, targets: Iterable[ast.expr], value: _Value, frame: _Frame) -> None:
@@ -198,12 +329,19 @@ class _Tracer:
         match node:
             case ast.Constant(value=str(text)):
                 return _Value(frozenset([text])) if shapes.may_be_path(text) else _NOTHING
-            case ast.Constant() | ast.Lambda():
+            case ast.Constant():
+                return _NOTHING if node.value else _FALSE
+            case ast.Lambda():
                 return _NOTHING
             case ast.Name(id=name) | ast.Attribute(attr=name) if name in LOAD_FLAGS:
                 return _Value(frozenset([name]))
+            case ast.Name(id="__file__" | "__path__"):
+                return _Value(frozenset([HERE]))
             case ast.Name():
                 return frame.look_up(node.id)
+            case ast.NamedExpr():
+                frame.bind(node.target.id, value := self._evaluate(node.value, frame))
+                return value
             case ast.Attribute():
                 return self._attribute(node, frame)
             case ast.Call():
@@ -211,48 +349,60 @@ class _Tracer:
             case ast.IfExp() | ast.BoolOp():
                 frame = frame.at_most(Certainty.MAYBE)
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
-                frame = replace(frame.at_most(Certainty.MAYBE), is_in_loop=True)
+                frame = frame.at_most(Certainty.MAYBE)
                 for loop in node.generators:
                     self._assign([loop.target], self._evaluate(loop.iter, frame), frame)
         return self._union(ast.iter_child_nodes(node), frame)
 
     def _union(self, nodes: Iterable[ast.AST], frame: _Frame) -> _Value:
         words: set[str] = set()
+        guards: set[_Guard] = set()
         for node in nodes:
-            words |= self._evaluate(node, frame).words
+            value = self._evaluate(node, frame)
+            words |= value.words
+            guards |= value.guards
         if len(words) > _MOST_WORDS:
-            return _UNKNOWN
-        return _Value(frozenset(words)) if words else _NOTHING
+            words = {ANYTHING}
+        return _Value(frozenset(words), guards=frozenset(guards)) if words or guards else _NOTHING
 
     def _attribute(self, node: ast.Attribute, frame: _Frame) -> _Value:
         owner = self._evaluate(node.value, frame)
+        if not owner.is_true and frame.certainty == Certainty.ALWAYS:
+            self._need(owner.guards, frame)  # None has no such attribute
         if owner.module:
             member = self._names.get(owner.module, {}).get(node.attr)
             return member or _Value(module=f"{owner.module}.{node.attr}")
-        # Objects are not followed, so an attribute is known by its name alone.
-        return _Value(owner.words) | frame.look_up(f".{node.attr}")
+        member = frame.look_up(f".{node.attr}")
+        return replace(member, words=owner.words | member.words) if owner.words else member
 
     def _call(self, node: ast.Call, frame: _Frame) -> _Value:
         callee, name = self._evaluate(node.func, frame), shapes.called_name(node)
         given = self._union([*node.args, *(keyword.value for keyword in node.keywords)], frame)
         if callee.function:
-            return given | self._enter(*callee.function, given, frame)
+            result = self._enter(*callee.function, given, frame)
+            return replace(result, words=(given | result).words)
         name = (callee.module or name).rpartition(".")[2]
         is_compiled = any(word.endswith((".so", ".pyd")) for word in given.words)
         if shapes.is_loader(name) or (name in shapes.IMPORTS_A_FILE and is_compiled):
-            if shapes.names_a_file(node) and (frame.is_in_loop or given.words <= LOAD_FLAGS):
+            if shapes.names_a_file(node) and given.words <= LOAD_FLAGS | {HERE}:
                 given |= _UNKNOWN
             self._record("load", given.words, frame, node.lineno)
             return _NOTHING
         if shapes.is_runner(callee.module) and node.args:
             program = self._evaluate(shapes.program_of(node), frame)
             self._record("run", program.words, frame, node.lineno)
+        elif name in shapes.ADDS_DLL_FOLDER:
+            self._record("search", given.words, frame, node.lineno)
         elif name in ("import_module", "__import__") and node.args:
             self._import_by_name(node, frame)
         elif name in shapes.READS_THE_DISK:
             given |= _UNKNOWN
         elif name in shapes.ADDS_TO_LIST and isinstance(node.func, ast.Attribute):
             self._assign([node.func.value], given, frame)
+        elif name in shapes.MAKES_NAMES:
+            # Whose names they are is not followed, so any package that is starting may get them.
+            for package in parents_of(_absolute("_", 1, frame.path)):
+                self._names.get(package, {})[_ANY_NAME] = _NOTHING
         return _Value(callee.words) | given
 
     def _import_by_name(self, node: ast.Call, frame: _Frame) -> None:
@@ -271,21 +421,21 @@ class _Tracer:
     def _enter(
         self, function: ast.FunctionDef, home: _Frame, given: _Value, caller: _Frame
     ) -> _Value:
-        key = (function, given.words, caller.certainty, caller.is_in_loop)
+        key = (function, given.words, caller.certainty, bool(caller.failed))
         has_room = caller.depth < _DEEPEST_CALL and self._calls[function] < _MOST_CALLS
         if key not in self._results and has_room:
             self._calls[function] += 1
             self._results[key] = _NOTHING
-            outer = home.names if not home.outer else {**home.outer, **home.names}
-            frame = replace(caller, path=home.path, names={}, outer=outer, depth=caller.depth + 1)
-            frame = frame.at_most(home.certainty)
+            outer = ChainMap(home.names, *home.outer.maps)
+            certainty = min(caller.certainty, max(home.certainty, Certainty.MAYBE))
+            frame = _Frame(home.path, {}, outer, certainty, caller.depth + 1, failed=caller.failed)
             if not shapes.runs_when_called(function):
                 frame = frame.at_most(Certainty.MAYBE)
-            given |= self._union(function.args.defaults, frame)
-            for parameter in shapes.parameters(function):
-                frame.bind(parameter, given)
-            self._run(function.body, frame)
-            self._results[key] = frame.names.get("return", _NOTHING)
+            given = _Value((given | self._union(function.args.defaults, frame)).words)
+            frame.names.update(dict.fromkeys(shapes.parameters(function), given))
+            deciding = self._run(function.body, frame)
+            result = frame.names.get("return", _NOTHING)
+            self._results[key] = replace(result, guards=result.guards | deciding)
         return self._results.get(key, _NOTHING)
 
 

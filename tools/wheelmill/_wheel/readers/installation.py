@@ -21,13 +21,14 @@ def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installa
         return None
     site = sites[0].resolve()
     system_folders = tuple(dict.fromkeys(_system_folders(site)))
+    library_path = tuple(str(Path(folder).resolve()) for folder in _library_path())
     listed = _listed_libraries(sites)
     seen = {site / library.path for library in own}
     waiting = [(site / library.path, library) for library in own]
     found = []
     while waiting:
         path, library = waiting.pop()
-        folders = [*library.search_path(str(path.parent)), *system_folders]
+        folders = [*library.search_path(str(path.parent)), *library_path, *system_folders]
         for name in library.needed:
             for candidate in (*listed[name], *(Path(folder, name) for folder in folders)):
                 if candidate not in seen and (other := _read(candidate)):
@@ -36,13 +37,18 @@ def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installa
                 seen.add(candidate)
     numpys = (path.name.split("-")[1] for s in sites for path in s.glob("numpy-[0-9].*.dist-info"))
     numpy_major = next((int(version[0]) for version in numpys), None)
-    return Installation(str(site), system_folders, tuple(found), numpy_major)
+    return Installation(str(site), library_path, system_folders, tuple(found), numpy_major)
+
+
+def _library_path() -> list[str]:
+    """An empty entry means the working folder."""
+    text = os.environ.get("LD_LIBRARY_PATH")
+    return re.split("[:;]", text) if text else []
 
 
 def _system_folders(site: Path) -> Iterator[str]:
     from auditwheel.lddtree import load_ld_paths
 
-    yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     # conda's Python has its environment's lib/ on its own RPATH.
     if (site.parent.parent.parent / "conda-meta").is_dir():
         yield str(site.parent.parent)

@@ -21,6 +21,7 @@ MAX_UNPACKED_SIZE = 32 << 30
 MAX_MEMBERS = 200_000
 
 _CHUNK = 256 << 10  # small enough to stay in the CPU's cache from inflating to hashing
+_SAMPLE, _MOST_SAMPLES = 16 << 10, 256
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, sizes of the name and the extra field
 _ENCRYPTED = 1
 _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:|(?:^|[/\\])\.\.(?:[/\\]|$)")
@@ -40,6 +41,12 @@ def read_exactly(file: IO[bytes], offset: int, size: int, what: str) -> bytes:
         raise CorruptError(f"{what} runs past the end of the file")
     file.seek(offset)
     return file.read(size)
+
+
+def samples_of(file: IO[bytes], offset: int, size: int) -> Iterator[bytes]:
+    """All of a small part of a file, and evenly spaced pieces of a large one."""
+    for start in range(0, size, max(_SAMPLE, size // _MOST_SAMPLES)):
+        yield read_exactly(file, offset + start, min(_SAMPLE, size - start), "its code")
 
 
 def string_at(table: bytes, offset: int) -> str:

@@ -6,12 +6,15 @@ from typing import IO
 
 import pefile
 
-from wheelmill._wheel.facts import Library
-from wheelmill._wheel.readers.fatbin import read_fatbins
-from wheelmill._wheel.readers.members import CorruptError, printable, size_of
+from wheelmill._wheel.facts import LOADED_CODE, RELOCATABLE_CODE, Library
+from wheelmill._wheel.readers.fatbin import Span, read_linked_fatbins
+from wheelmill._wheel.readers.hip import amd_gpus
+from wheelmill._wheel.readers.members import CorruptError, printable, samples_of, size_of
+from wheelmill._wheel.readers.x86 import is_avx_throughout
 
 _MACHINES = {0x8664: "x86_64", 0xAA64: "aarch64", 0x14C: "i686"}
-_FATBIN_SECTION = b".nv_fatb"  # a section's name has eight bytes
+_NAME_SIZE = 8  # a section's name is cut to that
+_MOST_EXPORTS = 1 << 16  # the format's limit; pefile's own is lower
 _TABLES = [pefile.DIRECTORY_ENTRY[f"IMAGE_DIRECTORY_ENTRY_{name}"] for name in ("IMPORT", "EXPORT")]
 _SIGNATURE = pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_SECURITY"]
 
@@ -23,22 +26,33 @@ def read_pe(path: str, file: IO[bytes]) -> Library:
         raise CorruptError("it is cut short: a section lies past the end")
     dlls = getattr(pe, "DIRECTORY_ENTRY_IMPORT", [])
     exports = pe.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(pe, "DIRECTORY_ENTRY_EXPORT") else []
+    machine = _MACHINES.get(pe.FILE_HEADER.Machine, f"machine {pe.FILE_HEADER.Machine:#x}")
+    sources = {
+        printable(row.name): printable(dll.dll).lower()
+        for dll in dlls
+        for row in dll.imports
+        if row.name and not row.import_by_ordinal
+    }
+    code = (piece for span in _spans(pe, ".text") for piece in samples_of(file, *span))
     return Library(
         path=path,
         format="pe",
         role="shared" if pe.FILE_HEADER.IMAGE_FILE_DLL else "executable",
-        machine=_MACHINES.get(pe.FILE_HEADER.Machine, f"machine {pe.FILE_HEADER.Machine:#x}"),
+        machine=machine,
         size=size,
-        fatbins=tuple(fatbin for span in _spans(pe) for fatbin in read_fatbins(file, *span)),
+        fatbins=read_linked_fatbins(file, _spans(pe, LOADED_CODE), _spans(pe, RELOCATABLE_CODE)),
+        amd_gpus=amd_gpus(file, _spans(pe, ".hip_fatbin")),
         needed=tuple(printable(dll.dll).lower() for dll in dlls),
-        imports=frozenset(printable(row.name) for dll in dlls for row in dll.imports if row.name),
+        is_avx_throughout=machine == "x86_64" and is_avx_throughout(code),
+        imports=frozenset(sources),
         exports=frozenset(printable(row.name) for row in exports if row.name),
+        import_sources=sources,
     )
 
 
-def fatbin_spans(file: IO[bytes]) -> list[tuple[int, int]]:
-    """The offset and size of each section of fatbins."""
-    return _spans(_parsed(file))
+def fatbin_spans(file: IO[bytes], *names: str) -> list[Span]:
+    """Of the sections with those names."""
+    return _spans(_parsed(file), *names)
 
 
 def is_signed(file: IO[bytes]) -> bool:
@@ -51,16 +65,17 @@ def _parsed(file: IO[bytes]) -> pefile.PE:
     # Mapped, so that only the pages that pefile touches take memory.
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
-            pe = pefile.PE(data=data, fast_load=True)
+            pe = pefile.PE(data=data, fast_load=True, max_symbol_exports=_MOST_EXPORTS)
             pe.parse_data_directories(directories=_TABLES)
         except (pefile.PEFormatError, struct.error, LookupError, ValueError, TypeError) as error:
             raise CorruptError(f"its PE tables are damaged: {printable(str(error))}") from None
     return pe
 
 
-def _spans(pe: pefile.PE) -> list[tuple[int, int]]:
+def _spans(pe: pefile.PE, *names: str) -> list[Span]:
+    wanted = [name[:_NAME_SIZE].encode() for name in names]
     return [
         (section.PointerToRawData, min(section.Misc_VirtualSize, section.SizeOfRawData))
         for section in pe.sections
-        if section.Name == _FATBIN_SECTION
+        if section.Name.rstrip(b"\0") in wanted
     ]

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from functools import cached_property
 from itertools import chain
@@ -17,10 +16,18 @@ import lz4.block
 from wheelmill._base.errors import ignoring
 from wheelmill._base.process import capture
 from wheelmill._payloads import syntax
-from wheelmill._wheel.facts import Library, PythonFile, Step, Unparsed, module_name
+from wheelmill._wheel.facts import (
+    Distribution,
+    Library,
+    Mention,
+    PythonFile,
+    Step,
+    Unparsed,
+    module_name,
+)
 from wheelmill._wheel.readers.import_trace import trace_imports
 from wheelmill._wheel.readers.members import printable
-from wheelmill._wheel.readers.python_shapes import lightened, may_load
+from wheelmill._wheel.readers.python_shapes import guards_of_mentions, may_load
 
 # A syntax tree takes about a hundred times the memory of its text.
 MAX_PYTHON_FILE_SIZE = 1_500_000
@@ -34,6 +41,8 @@ _NEWER_SYNTAX = re.compile(
 _QUOTED_WORD = re.compile(rb"""["']([\w./*+{}-]{1,200})["']""")
 _SOURCE_NAME = re.compile(r"(?!_)[\w./+-]*\w\.(?:cu|cuh|cpp)")
 _WRITES = (b"write_text", b"write_bytes", b".write(", b'"w"', b"'w'")
+_IMPORT_HOOKS = (b"sys.modules[", b"sys.modules.set", b"sys.modules.update", b"meta_path")
+_SETS_PATH = re.compile(rb"__path__(?: *[+:]?=|\.(?:append|insert|extend)|\[[^]]*\] *=)")
 _COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
 
 
@@ -46,6 +55,7 @@ class PythonSources:
     def __init__(self, ahead: bool) -> None:
         self.files: list[PythonFile] = []
         self._libraries: Sequence[Library] = ()
+        self._distribution: Distribution | None = None
         self._ahead = ahead
         self._packed: dict[str, bytes] = {}
         self._batch: list[str] = []
@@ -68,9 +78,9 @@ class PythonSources:
     def hand_over_rest(self) -> None:
         self._hand_over(_LEAST_BATCH_SIZE)
 
-    def finish(self, libraries: Sequence[Library]) -> None:
+    def finish(self, libraries: Sequence[Library], distribution: Distribution | None) -> None:
         """With `ahead`, imports are followed now, while the other processes still parse."""
-        self._libraries = libraries
+        self._libraries, self._distribution = libraries, distribution
         if self._ahead:
             _ = self.traces, self.unparsed
 
@@ -82,13 +92,30 @@ class PythonSources:
 
     @cached_property
     def traces(self) -> dict[str, tuple[Step, ...]]:
-        compiled = [library.path for library in self._libraries if library.is_extension_module]
-        paths = [*(file.path for file in self.files), *compiled]
+        shared = [library for library in self._libraries if library.role == "shared"]
+        # Python tries to import any library that lies under a module's name.
+        others = [library.path for library in shared if not library.is_extension_module]
+        compiled = [library.path for library in shared if library.is_extension_module]
+        paths = [*others, *(file.path for file in self.files), *compiled]
         modules = {name: path for path in paths if (name := module_name(path))}
-        formats = {library.format for library in self._libraries if library.role == "shared"}
+        formats: set[str | None] = {library.format for library in shared}
+        stated = self._distribution
+        platforms, commands = (stated.platforms, stated.commands) if stated else ((), ())
+        formats = formats or {platform.library_format for platform in platforms}
         only_format = formats.pop() if len(formats) == 1 else None
         with ignoring():
-            return trace_imports(modules, self._body_of, only_format)
+            return trace_imports(modules, commands, self._body_of, only_format)
+
+    def mentions(self, name: str) -> list[Mention]:
+        """Of a module's last name, or of a library's without its ending."""
+        found, word = [], re.compile(rf"(?<![\w-]){re.escape(name)}(?![A-Za-z])".encode())
+        for path, packed in self._packed.items():
+            if name.encode() in (text := lz4.block.decompress(packed)) and word.search(text):
+                with ignoring():
+                    body = self._body_of(path)
+                guards = [False] if body is None else guards_of_mentions(body, name)
+                found += [Mention(path, is_guarded) for is_guarded in guards]
+        return found
 
     @cached_property
     def unparsed(self) -> list[Unparsed]:
@@ -111,10 +138,6 @@ class PythonSources:
     def _body_of(self, path: str) -> list[ast.stmt] | None:
         if path not in self._packed:
             return None
-        text = lz4.block.decompress(self._packed[path])
-        if (light := lightened(text)) != text:
-            with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-                return ast.parse(light).body
         return None if isinstance(tree := self._parse(path), Unparsed) else tree.body
 
     def _parse(self, path: str) -> ast.Module | Unparsed:
@@ -144,5 +167,5 @@ def _skim(path: str, text: bytes) -> PythonFile:
         source_names=frozenset(filter(_SOURCE_NAME.fullmatch, words if finds_sources else ())),
         sets_modes=b"chmod" in text,
         compiles_kernels=any(mark in text for mark in _COMPILERS),
-        extends_path=path.endswith("/__init__.py") and b"__path__" in text,
+        makes_modules=any(mark in text for mark in _IMPORT_HOOKS) or bool(_SETS_PATH.search(text)),
     )

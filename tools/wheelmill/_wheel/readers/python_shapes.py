@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from wheelmill._wheel.facts import Certainty
 
@@ -10,6 +10,8 @@ from wheelmill._wheel.facts import Certainty
 READS_THE_DISK = frozenset(["glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"])
 READS_THE_DISK |= {"read", "read_text", "readlines", "load", "safe_load"}
 IMPORTS_A_FILE = frozenset(["spec_from_file_location", "ExtensionFileLoader"])
+ADDS_DLL_FOLDER = frozenset(["add_dll_directory", "AddDllDirectory", "SetDllDirectoryW"])
+MAKES_NAMES = frozenset(["globals", "locals", "vars", "setattr", "exec"])
 ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
 
 # ctypes', cffi's and torch's, and the helpers that many packages name alike.
@@ -22,9 +24,9 @@ _QUOTED_LIBRARY = re.compile(rb"""\.so[\d.]*["']""")
 _RUNNER = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|os\.exec[lv]\w*")
 _PLAIN_MANAGERS = ("catch_warnings", "as_file", "path", "open", "add_dll_directory")
 _OTHER_ERRORS = ("KeyError", "ValueError", "TypeError", "IndexError", "NameError", "AttributeError")
+_PLAIN_DECORATOR = re.compile(r"cache|^(static|class)method$")
 _LONGEST_PATH = 200
-_SHORT_LINES, _LONG_LINES = 15, 100
-_OUTERMOST_STATEMENT = re.compile(rb"^(?=[\w@])", re.MULTILINE)
+_BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 _LEAVES = (ast.Return, ast.Break, ast.Continue)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # By the format of the wheel's libraries.
@@ -37,28 +39,6 @@ _ON_SYSTEM = {
 def may_load(text: bytes) -> bool:
     is_marked = any(mark in text for mark in _LOADER_MARKS)
     return bool(is_marked or _HELPER.search(text) or _QUOTED_LIBRARY.search(text))
-
-
-def lightened(text: bytes) -> bytes:
-    """The text with its long definitions blanked, unless it may load a library.
-
-    Parsing is most of the cost of following an import, and they are most of the text.
-    """
-    if may_load(text):
-        return text
-    return b"".join(map(_blanked, _OUTERMOST_STATEMENT.split(text)))
-
-
-def _blanked(statement: bytes) -> bytes:
-    lines = statement.count(b"\n")
-    if lines <= _SHORT_LINES or statement.count(b'"""') % 2 or statement.count(b"'''") % 2:
-        return statement
-    if not statement.startswith((b"def ", b"class ")):
-        return statement
-    # A function that sets a package up may import or run something, but is never very long.
-    if lines <= _LONG_LINES and (b"import" in statement or b"subprocess" in statement):
-        return statement
-    return b"def _(): pass" + b"\n" * lines
 
 
 def is_loader(name: str) -> bool:
@@ -111,14 +91,12 @@ def parameters(function: ast.FunctionDef) -> list[str]:
 
 
 def runs_when_called(function: ast.FunctionDef) -> bool:
-    """A decorator may put the call off, and a method is only guessed from its name."""
-    if parameters(function)[:1] in (["self"], ["cls"]):
-        return False
+    """A generator or a decorator may put the call off."""
     if any(
         isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield) for node in function.body
     ):
         return False
-    return all("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
+    return all(_PLAIN_DECORATOR.search(ast.unparse(each)) for each in function.decorator_list)
 
 
 def may_leave(node: ast.AST) -> bool:
@@ -127,24 +105,55 @@ def may_leave(node: ast.AST) -> bool:
         return True
     if isinstance(node, _DEFINITIONS):
         return False
-    blocks = ("body", "orelse", "handlers", "finalbody", "cases")
-    return any(may_leave(part) for block in blocks for part in getattr(node, block, ()))
+    return any(may_leave(part) for block in _BLOCKS for part in getattr(node, block, ()))
+
+
+def guards_of_mentions(body: Iterable[ast.AST], name: str, is_guarded: bool = False) -> list[bool]:
+    """For each import or string with that name, whether a failure there is caught."""
+    guards = []
+    for node in body:
+        is_caught = is_guarded and not isinstance(node, _DEFINITIONS)
+        for field, value in ast.iter_fields(node):
+            parts = [part for part in (value if isinstance(value, list) else [value]) if part]
+            if field in _BLOCKS:
+                is_within = is_caught or (field == "body" and _catches(node))
+                guards += guards_of_mentions(parts, name, is_within)
+            elif any(_names(part, name) for part in parts):
+                guards.append(is_guarded)
+    return guards
+
+
+def _catches(node: ast.AST) -> bool:
+    if isinstance(node, ast.With):
+        return any(certainty_within(item.context_expr) == Certainty.GUARDED for item in node.items)
+    return any(map(catches_a_failed_load, getattr(node, "handlers", ())))
+
+
+def _names(part: object, name: str) -> bool:
+    """`part` is a field of a statement. As text, it is the module of an import."""
+    texts = [part] if isinstance(part, str) else []
+    for node in ast.walk(part) if isinstance(part, ast.AST) else ():
+        if isinstance(node, ast.alias):
+            texts.append(node.name)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            texts += filter(may_be_path, [node.value])
+    return any(name in re.split(r"[./\\]", text) for text in texts)
 
 
 def catches_a_failed_load(handler: ast.ExceptHandler) -> bool:
     names = [name for name in ast.walk(handler.type or ast.Pass()) if isinstance(name, ast.Name)]
     is_for_others = bool(names) and all(name.id in _OTHER_ERRORS for name in names)
-    return not is_for_others and (may_leave(handler) or not _always_fails(handler.body))
+    return not is_for_others and (may_leave(handler) or not always_fails(handler.body))
 
 
-def _always_fails(body: list[ast.stmt]) -> bool:
+def always_fails(body: list[ast.stmt]) -> bool:
     match body[-1:]:
         case [ast.Raise()]:
             return True
         case [ast.Expr(value=ast.Call() as call)]:
             return called_name(call) == "exit"
         case [ast.If() as choice]:
-            return _always_fails(choice.body) and _always_fails(choice.orelse)
+            return always_fails(choice.body) and always_fails(choice.orelse)
     return False
 
 
@@ -159,23 +168,35 @@ def certainty_within(manager: ast.expr) -> Certainty:
 def decided(body: Iterable[ast.stmt], library_format: str | None) -> Iterator[ast.stmt]:
     """The statements, with each `if` whose outcome is known replaced by the branch that runs."""
     for node in body:
-        outcome = _holds(node.test, library_format) if isinstance(node, ast.If) else None
+        outcome = holds(node.test, library_format) if isinstance(node, ast.If) else None
         if isinstance(node, ast.If) and outcome is not None:
             yield from decided(node.body if outcome else node.orelse, library_format)
         else:
             yield node
 
 
-def _holds(test: ast.expr, library_format: str | None) -> bool | None:
+def holds(
+    test: ast.expr,
+    library_format: str | None,
+    truth_of: Callable[[ast.expr], bool | None] = lambda _: None,
+) -> bool | None:
+    """None where that cannot be told. `truth_of` knows some variables, as objects or as None."""
     match test:
         case ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING"):
             return False
         case ast.Name(id="__package__"):
             return True
-        case ast.UnaryOp(ast.Not(), operand):
-            return None if (outcome := _holds(operand, library_format)) is None else not outcome
+        case ast.Name() | ast.Attribute():
+            return truth_of(test)
+        case ast.Compare(left, [ast.IsNot()], [ast.Constant(None)]):
+            return truth_of(left)
+        case ast.UnaryOp(ast.Not(), operand) | ast.Compare(
+            operand, [ast.Is()], [ast.Constant(None | False)]
+        ):
+            outcome = holds(operand, library_format, truth_of)
+            return None if outcome is None else not outcome
         case ast.BoolOp(operator, values):
-            outcomes = {_holds(value, library_format) for value in values}
+            outcomes = {holds(value, library_format, truth_of) for value in values}
             deciding = isinstance(operator, ast.Or)
             if deciding in outcomes:
                 return deciding

@@ -1,0 +1,74 @@
+"""What the import probe is asked to import and to open, in one wheel."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wheelmill._loader.entries import Reach
+from wheelmill._loader.walk import Walk
+from wheelmill._wheel.evidence import DistFile
+from wheelmill._wheel.facts import Certainty, Facts, installed_path, is_for_import
+
+
+@dataclass(frozen=True)
+class Question:
+    """The probe goes through these in order. It gives each of the last two a process of its own."""
+
+    first: Sequence[str] = ()  # imported as a user would, before even torch
+    libraries: Sequence[str] = ()  # each must load by itself
+    modules: Sequence[str] = ()
+    optional: Sequence[str] = ()  # they may need what is not here
+    later: Sequence[str] = ()  # libraries that the import leaves for later
+
+    @property
+    def module_count(self) -> int:
+        return len(self.first) + len(self.modules) + len(self.optional)
+
+
+def question_for(wheel: DistFile, modules: Sequence[str], has_smoke: bool) -> Question:
+    facts = wheel.facts
+    # A smoke script loads libraries the package's own way. Without one, each is opened here.
+    libraries = [] if has_smoke else _loadable_libraries(wheel)
+    if not facts.record:
+        return _of_stranger(facts, modules, libraries)
+    plain = [name for name in modules if "." in name and facts.modules[name].endswith(".py")]
+    optional = plain if facts.record.upstream else []
+    required = [name for name in modules if name not in optional]
+    return Question((), list(map(installed_path, libraries)), required, optional)
+
+
+def _of_stranger(facts: Facts, modules: Sequence[str], libraries: Sequence[str]) -> Question:
+    """Of a wheel that we did not build, only what the gate cannot settle is asked."""
+    steps = [step for steps in facts.main_traces for step in steps if step.kind == "import"]
+    main = [min(steps[0].words) for steps in facts.main_traces]
+    main = [name for name in main if name in modules]
+    first = [name for name in main if facts.modules[name].endswith(".py")]
+    # The real import has decided on what it came to.
+    tried = {name for step in steps if step.certainty != Certainty.MAYBE for name in step.words}
+    loading = {file.path for file in facts.python_files if file.load_words}
+    walked = Walk(facts)
+    reaches = {load.entry: walked.reach_of_entry(load.entry) for load in walked.loads}
+    decided = {e.path for e in reaches if e.step and e.reach > Reach.ON_REQUEST}
+    wanted = {e.path for e, reach in reaches.items() if reach not in (Reach.NEVER, Reach.OPTIONAL)}
+    wanted -= decided
+    optional = [
+        name
+        for name in modules
+        if name not in tried and is_for_import(path := facts.modules[name])
+        if path in wanted or path in loading or name in facts.traces
+    ]
+    later = [path for path in libraries if path in wanted - set(facts.modules.values())]
+    bare = [name for name in main if name not in first]
+    return Question(first, (), bare, optional, list(map(installed_path, later)))
+
+
+def _loadable_libraries(wheel: DistFile) -> list[str]:
+    """A program, a file for another machine, or one outside site-packages cannot be loaded."""
+    if not hasattr(os, "fork"):  # the probe gives each a process of its own
+        return []
+    return [
+        library.path
+        for library in wheel.facts.libraries
+        if library.role == "shared" and library.suits(wheel.platform)
+        if not installed_path(library.path).partition("/")[0].endswith(".data")
+    ]
