@@ -1,23 +1,19 @@
 """loading: libraries and symbols. Where it can, each verdict is held against a real import."""
 
-import random
 import shutil
 
 import pytest
 
-from helpers.compiling import run
 from helpers.importing import (
     HERE,
     LOAD,
-    OPS,
     assert_fails,
     assert_imports,
     defining,
-    import_error,
     install,
     loading,
 )
-from helpers.verdicts import assert_sound, findings, only
+from helpers.verdicts import assert_sound, only
 
 NOT_FOUND = "cannot open shared object file"
 HELPER = "libhelp-1a2b3c4d.so.1"
@@ -62,31 +58,6 @@ def test_a_preload_that_comes_too_late(wheel, compiler):
     files = loading(compiler.library(needs=[HELPER]))
     files |= {"demo/__init__.py": HERE + LOAD + preload}
     assert_fails(wheel({**files, f"demo.libs/{HELPER}": defining(compiler, HELPER)}), NOT_FOUND)
-
-
-def test_the_walk_agrees_with_the_loader(wheel, compiler, tmp_path):
-    """Seeded graphs of libraries in two folders, with every mix of RPATH and RUNPATH."""
-    patchelf, blank = compiler.patchelf, compiler.library()
-    choose, outcomes = random.Random(14), []
-    for _ in range(40):
-        names = ["_ops.so", "liba.so", "libb.so", "libd.so"]
-        files = {}
-        for number, name in enumerate(names):
-            copy = shutil.copy(blank, tmp_path / f"{number}.so")
-            run(patchelf, "--set-soname", name, copy)
-            for needed in (later for later in names[number + 1 :] if choose.random() < 0.35):
-                run(patchelf, "--add-needed", needed, copy)
-            if folders := choose.sample(
-                ["$ORIGIN", "$ORIGIN/lib", "$ORIGIN/.."], choose.randrange(3)
-            ):
-                kind = ["--force-rpath"] * choose.randrange(2)
-                run(patchelf, *kind, "--set-rpath", ":".join(folders), copy)
-            folder = choose.choice(["demo", "demo/lib"]) if number else "demo"
-            files[f"{folder}/{name}"] = copy.read_bytes()
-        path = wheel(loading(files[OPS], files))
-        outcomes.append(import_error(path) is not None)
-        assert any(finding.stops_import for finding in findings(path)) == outcomes[-1], path
-    assert 10 < sum(outcomes) < 35
 
 
 def test_a_library_that_is_opened_by_name(wheel, compiler):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from helpers.compiling import run
+from helpers.importing import HERE, LOAD, OPS
 from helpers.wheelcraft import LIBRARY, make_wheel
 from wheelmill._base.calls import Reporter
 from wheelmill._base.files import sha256_file
@@ -148,3 +149,22 @@ def test_off_linux_the_evidence_names_the_python_that_ran(
     results = load_evidence(wheel.parent, sha256_file(wheel))
     (imported,) = (result for result in results if result.level == "imported")
     assert (imported.outcome, imported.environment) == (outcome, {"python": python})
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "outcome"),
+    [
+        ("", 0, "passed"),
+        (f"try:\n {LOAD}except OSError:\n pass", 0, "passed"),
+        (LOAD, 1, "failed"),
+        (f"def later():\n {LOAD}", 1, "failed"),
+        (f"def later():\n {LOAD} ctypes.CDLL(HERE + '/libsound.so')", 0, "skipped"),
+    ],
+    ids=range(5),
+)
+def test_anyones_wheel_is_held_to_what_it_may_load(cli, wheel, compiler, code, status, outcome):
+    libraries = {OPS: compiler.calling("scale_rows"), "demo/libsound.so": compiler.library()}
+    others = {"demo/setup_helper.py": "raise SystemExit", "demo/tests/broken.py": HERE + LOAD}
+    path = wheel({"demo/__init__.py": HERE + code, **libraries, **others})
+    assert cli("test", path, "--current-torch")[0] == status
+    assert DistFile.read(path).outcome_at("imported") == outcome

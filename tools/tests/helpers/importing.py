@@ -30,7 +30,7 @@ def install(path, site):
     return next(site.glob("demo-*.dist-info"))
 
 
-def import_error(path, beside=()):
+def import_error(path, beside=(), env=()):
     """The last line that a real import prints, or None if it works."""
     site = path.parent / "site"
     install(path, site)
@@ -38,7 +38,7 @@ def import_error(path, beside=()):
         (site / name).parent.mkdir(parents=True, exist_ok=True)
         (site / name).write_bytes(source.read_bytes() if hasattr(source, "name") else source)
     command = [sys.executable, "-S", "-c", "import demo"]
-    done = subprocess.run(command, cwd=site, env={}, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=site, env=dict(env), capture_output=True, text=True)
     return done.stderr.splitlines()[-1] if done.returncode else None
 
 
