@@ -10,14 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers.compiling import run
 from helpers.verdicts import only
-from helpers.wheelcraft import LIBRARY
+from helpers.wheelcraft import LIBRARY, LINUX
 from wheelmill._base.errors import StepError
 from wheelmill._build.slicing import rewrite
 from wheelmill._build.slicing.rewrite import read_layout
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import Target, best_code, for_nvcc, format_targets, parse_targets
+from wheelmill._targets.gpus import Target, best_code, format_targets, parse_targets
 from wheelmill._targets.label import Label
 from wheelmill._targets.toolkits import KNOWN_GPUS
 from wheelmill._wheel.pack import read_info_file
@@ -152,27 +151,27 @@ def test_slicing_hides_no_gap_from_the_gate(compiler, wheel, sliced, tmp_path):
     assert held(sliced(original, "9.0", "--config", config)[0]) == ["9.0", ""]
 
 
-def test_relocatable_code_is_sliced_too(compiler, wheel, sliced, tmp_path):
-    relocatable = compiler.cuda("scale", "8.0;9.0", "-rdc=true")
-    linked, nvcc = (
-        tmp_path / "linked.o",
-        (compiler.toolchain.nvcc, "-ccbin", compiler.toolchain.cxx),
-    )
-    gpus = for_nvcc(parse_targets("8.0;9.0"))
-    run(*nvcc, "-dlink", "-Xcompiler=-fPIC", *gpus, relocatable, "-o", linked)
-    library = compiler.library(relocatable, linked)
-    made, _ = sliced(wheel(library), "9.0")
+@pytest.mark.parametrize("tag", [LINUX, "py3-none-win_amd64"])
+def test_relocatable_code_is_sliced_too(compiler, wheel, sliced, tag):
+    library, path = compiler.relocatable("scale", "8.0;9.0"), LIBRARY
+    if tag != LINUX:
+        library, path = compiler.dll(library), "demo/a.dll"
+    made, _ = sliced(wheel({path: library}, tag=tag), "9.0")
     (facts,) = read_facts(library).libraries
-    (place,) = read_layout(io.BytesIO(content(made, LIBRARY)), facts).relocatable
+    library.with_name("sliced").write_bytes(content(made, path))
+    with library.with_name("sliced").open("rb") as file:
+        (place,) = read_layout(file, facts).relocatable
     assert [entry.target for entry in place.entries] == list(parse_targets("9.0"))
 
 
-def test_a_windows_library_and_a_loose_fatbin(compiler, library, wheel, sliced):
+def test_a_windows_library_and_a_loose_fatbin(compiler, library, wheel, sliced, tmp_path):
     (facts,), data = read_facts(library).libraries, library.read_bytes()
     first = read_layout(io.BytesIO(data), facts).loaded[0]
     files = {"demo/a.dll": compiler.dll(library), "demo/a.fatbin": data[first.offset : first.end]}
     made, _ = sliced(wheel(files, tag="py3-none-win_amd64"), "8.0")
     assert (held(made, "demo/a.dll"), held(made, "demo/a.fatbin")) == (["8.0"] * 2, ["8.0"])
+    (tmp_path / "a.fatbin").write_bytes(content(made, "demo/a.fatbin"))
+    assert compiler.cuobjdump(tmp_path / "a.fatbin") == Counter({"cubin sm_80": 1})
 
 
 def test_what_the_reader_does_not_understand_is_refused(library, wheel, sliced):

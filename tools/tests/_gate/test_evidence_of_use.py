@@ -116,7 +116,8 @@ def test_a_library_for_ctypes_that_is_left_out(wheel, compiler):
 
 @pytest.mark.parametrize("code", ["from . import core", "from .core import *", "import demo.core"])
 def test_a_module_of_its_own_that_is_left_out(wheel, code):
-    assert import_error(broken := wheel({"demo/__init__.py": code}))
+    broken = wheel({"demo/__init__.py": code})
+    assert import_error(broken)
     only("error", "python-source/module", broken)
     assert_imports(wheel({"demo/__init__.py": code, "demo/core.py": ""}))
 

@@ -238,3 +238,16 @@ def test_the_label_is_held_to_whatever_else_was_promised(built_for):
     )
     assert "its record says 8.0" in only("error", "gpu-coverage/label", labelled("8.0;9.0", "8.0"))
     only("error", "gpu-coverage/label", built_for("8.0", version="1.0+cu128.sm90"), "8.0")
+
+
+def test_ptx_that_lies_in_relocatable_code(wheel, compiler):
+    assert_sound(wheel(compiler.relocatable("scale", "8.0+PTX")), "8.0+PTX")
+    only("error", "gpu-coverage/no-ptx", wheel(compiler.relocatable("scale", "8.0")), "8.0+PTX")
+
+
+def test_a_kernel_that_is_empty_everywhere_has_a_prologue_on_8_7(wheel, compiler):
+    assert_sound(wheel(compiler.library(compiler.cuda("with_empty", "8.0;8.7"))), "8.0;8.7")
+    guarded = wheel(compiler.library(compiler.cuda("guarded", "8.7;9.0")))
+    assert "guarded_rows (1 in all)" in only(
+        "warning", "gpu-coverage/empty-kernel", guarded, "8.7;9.0"
+    )

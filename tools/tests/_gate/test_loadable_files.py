@@ -104,3 +104,15 @@ def test_a_script_without_its_exec_bit(wheel):
     files = {"demo/__init__.py": HERE + runs, "demo/setup.sh": "#!/bin/sh\n"}
     assert_imports(wheel(files, executable=["demo/setup.sh"]))
     assert_fails(wheel(files), "Permission denied")
+
+
+def test_a_segment_off_its_own_alignment(wheel, compiler):
+    data = bytearray(compiler.library().read_bytes())
+    table, count = struct.unpack_from("<Q16xH", data, 32)
+    rows = [at for at in range(table, table + 56 * count, 56) if data[at : at + 4] == b"\1\0\0\0"]
+    offset, address = struct.unpack_from("<QQ", data, rows[-1] + 8)
+    assert 0 < address - offset < 1 << 21
+    struct.pack_into("<Q", data, rows[-1] + 48, 1 << 21)
+    files = loading(bytes(data))
+    assert "Before glibc 2.35" in only("error", "loading/misaligned", wheel(files))
+    assert_sound(wheel(files, tag="py3-none-manylinux_2_35_x86_64"))

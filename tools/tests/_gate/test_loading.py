@@ -238,3 +238,9 @@ def test_the_cuda_13_package_does_not_ship_cuda_12s_library(wheel, compiler):
     files = loading(compiler.library(needs=["libcudart.so.12"], rpath=CU13))
     wrong = wheel(files, requires=["nvidia-cuda-runtime>=13"])
     assert "libcudart.so.12" in only("warning", "platform-tag/library", wrong)
+
+
+def test_a_library_that_a_dependencys_dependency_ships(wheel, compiler):
+    files = loading(compiler.library(needs=["libcublasLt.so.13", "libnvJitLink.so.13"], rpath=CU13))
+    assert_sound(wheel(files, requires=["nvidia-cusolver"]))
+    only("unknown", "platform-tag/library", wheel(files, requires=["nvidia-curand"]))

@@ -21,6 +21,7 @@ SOURCES = {
         #endif
         }
         __global__ void always_empty() {}""",
+    "with_empty": "__global__ void halve(float* x) { *x /= 2; } __global__ void probe() {}",
     "no_kernels": "int no_kernels() { return 1; }",
 }
 
@@ -66,6 +67,15 @@ class Compiler:
             )
         return output
 
+    def relocatable(self, source, gpus):
+        """A library that was built with -rdc and a device link."""
+        unlinked, linked = self.cuda(source, gpus, "-rdc=true"), self._output("l.o", source, gpus)
+        run(
+            *(self.toolchain.nvcc, "-ccbin", self.toolchain.cxx, "-dlink", "-Xcompiler=-fPIC"),
+            *(*for_nvcc(parse_targets(gpus)), unlinked, "-o", linked),
+        )
+        return self.library(unlinked, linked)
+
     def calling(self, *functions, **options):
         """A library that imports these C functions."""
         declarations = "".join(f'extern "C" void {name}();' for name in functions)
@@ -76,7 +86,9 @@ class Compiler:
     def dll(self, library):
         """The same sections in a PE file, under the names that MSVC's linker gives them."""
         output = self._output("lib.dll", library)
-        sections = ("-j", ".text", "-j", ".nv_fatbin", "--rename-section", ".nv_fatbin=.nv_fatb")
+        sections = ["-j", ".text"]
+        for name in (".nv_fatbin", "__nv_relfatbin"):
+            sections += ["-j", name, "--rename-section", f"{name}={name[:8]}"]
         run(self.toolchain.tool("objcopy"), "-O", "pei-x86-64", *sections, library, output)
         image = bytearray(output.read_bytes())
         image[image.index(b"PE\0\0") + 23] |= 0x20  # IMAGE_FILE_DLL, which objcopy cannot set

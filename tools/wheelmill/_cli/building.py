@@ -100,7 +100,7 @@ def _build(args: argparse.Namespace) -> wheelmill.Result:
     options = given(args, "nightly missing for_release engine clean trial shard time_limit output")
     result = project.build(**choice, **options)
     for finding in (finding for wheel in result.wheels for finding in wheel.findings):
-        print(f"{finding.severity}: {finding.wheel}: {finding}", file=sys.stderr)
+        print(f"{finding.worded_severity}: {finding.wheel}: {finding}", file=sys.stderr)
     _print_errors(result.wheels)
     rows = list(map(_built_row, result.wheels))
     rows += [(p.name, "", format_size(p.stat().st_size), "", "", "built") for p in result.sdists]

@@ -82,7 +82,7 @@ def _print_verdict(wheel: wheelmill.VerifiedWheel, result: wheelmill.Verificatio
     findings = [finding for finding in result.findings if finding.wheel == wheel.name]
     for finding in findings:
         prose, *declaration = finding.message.split("\n")
-        print(f"\n{_worded(finding)}: {finding.code}\n{_wrapped(prose)}")
+        print(f"\n{finding.worded_severity}: {finding.code}\n{_wrapped(prose)}")
         for line in declaration:
             print(f"    {line}")
     if findings:
@@ -99,10 +99,6 @@ def _print_verdict(wheel: wheelmill.VerifiedWheel, result: wheelmill.Verificatio
     outcome = "FAILED" if not wheel.ok else "NOT KNOWN" if counts["unknown"] else "ok"
     passed, skipped = list(wheel.checks.values()).count("passed"), len({s.check for s in skips})
     print(f"{outcome}: {found}. Checks passed: {passed}. Skipped wholly or in part: {skipped}.\n")
-
-
-def _worded(finding: wheelmill.Finding) -> str:
-    return "not known" if finding.severity == "unknown" else finding.severity
 
 
 def _wrapped(text: str) -> str:
@@ -162,7 +158,7 @@ def _summary(
     yield f"<table><tr><th>Check</th><th>Result</th></tr>{rows}</table>"
     for finding in findings[:_MAX_FINDINGS_IN_SUMMARY]:
         prose, _, declaration = finding.message.partition("\n")
-        yield f"<p><b>{_worded(finding)}: {finding.code}</b><br>{escape(prose)}</p>"
+        yield f"<p><b>{finding.worded_severity}: {finding.code}</b><br>{escape(prose)}</p>"
         if declaration:
             yield f"<pre>{escape(declaration)}</pre>"
     if more := len(findings[_MAX_FINDINGS_IN_SUMMARY:]):

@@ -49,6 +49,10 @@ class Finding:
     def check(self) -> str:
         return self.code.partition("/")[0]
 
+    @property
+    def worded_severity(self) -> str:
+        return "not known" if self.severity == "unknown" else self.severity
+
     def __str__(self) -> str:
         place = "" if self.path in self.message else f"{self.path}: "
         return f"[{self.code}] {place}{self.message}"
