@@ -20,7 +20,7 @@ def test_avx512(wheel, compiler):
         flags = ("-O3", "-Wa,-mx86-used-note=yes", "-nostdlib", *flags)
         return wheel(compiler.library(code=code, flags=flags))
 
-    assert_sound(package("-mavx2"))
+    assert_sound(package("-mavx2"), cpu_baseline="x86-64-v3")
     warning("avx512", package("-mavx512f", "-mprefer-vector-width=512"))
     assert_sound(package("-mavx512f", "-mprefer-vector-width=512"), cpu_baseline="x86-64-v4")
 

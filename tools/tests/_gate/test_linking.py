@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from helpers.verdicts import assert_sound, only
+from helpers.verdicts import assert_sound, findings, only
 from helpers.wheelcraft import LIBRARY
 
 
@@ -51,9 +51,9 @@ def test_other_bundled_libraries_are_fine(wheel, compiler, name):
 def test_a_build_path_stayed_in_rpath(wheel, compiler, rpath, shown, kind):
     flags = (f"-Wl,{kind}",)
     assert_sound(wheel(compiler.library(rpath="$ORIGIN/../torch/lib:${ORIGIN}", flags=flags)))
-    assert shown in only(
-        "error", "rpath/outside", wheel(compiler.library(rpath=rpath, flags=flags))
-    )
+    path = wheel(compiler.library(rpath=rpath, flags=flags))
+    assert shown in only("warning" if rpath.startswith("/") else "error", "rpath/outside", path)
+    only("error", "rpath/outside", path, is_build=True)
 
 
 def test_an_executable_stack(wheel, compiler):
@@ -98,7 +98,9 @@ def test_a_windows_wheel(wheel, compiler):
 
 
 def test_glibc_code_under_a_musl_tag(wheel, compiler):
-    path = wheel(compiler.calling("statx"), tag="py3-none-musllinux_1_2_x86_64")
+    path = wheel(
+        compiler.calling("statx", flags=("-nostdlib", "-lc")), tag="py3-none-musllinux_1_2_x86_64"
+    )
     assert "libc.so.6" in only("error", "platform-tag/library", path)
 
 
@@ -114,9 +116,11 @@ def test_needed_libraries_must_come_from_somewhere(wheel, compiler):
     rpath = "$ORIGIN/../nvidia/cuda_runtime/lib:$ORIGIN/../nvidia/cublas/lib"
     from_nvidia = compiler.library(needs=["libcudart.so.12", "libcublasLt.so.12"], rpath=rpath)
     assert_sound(wheel(from_nvidia, requires=["nvidia-cuda-runtime-cu12", "nvidia-cublas-cu12"]))
-    only("warning", "platform-tag/library", wheel(from_nvidia))
+    assert {(f.severity, f.code) for f in findings(wheel(from_nvidia))} == {
+        ("unknown", "platform-tag/library")
+    }
     other = compiler.library(needs=["libfoo.so.1"], rpath="$ORIGIN")
     assert_sound(wheel({LIBRARY: other, "demo/libfoo.so.1": compiler.library()}))
     assert_sound(wheel(other, requires=["libfoo"]))
-    only("warning", "platform-tag/library", wheel(other, requires=["unfamiliar"]))
+    only("unknown", "platform-tag/library", wheel(other, requires=["unfamiliar"]))
     assert "libfoo.so.1" in only("error", "platform-tag/library", wheel(other, requires=["torch"]))

@@ -194,8 +194,10 @@ def test_an_unrelated_load_excuses_nothing(bundling, before):
     assert_fails(bundling(before=f"{before}\n"), NOT_FOUND)
 
 
-def test_a_preload_that_cannot_be_followed_is_believed(bundling):
-    assert_imports(bundling(before=f"list(map(ctypes.CDLL, [HERE + '/../demo.libs/{HELPER}']))\n"))
+def test_a_preload_counts_only_where_it_is_seen(bundling):
+    unseen = bundling(before=f"list(map(ctypes.CDLL, [HERE + '/../demo.libs/{HELPER}']))\n")
+    assert import_error(unseen) is None
+    only("unknown", "loading/search-path", unseen)
     listed = "for name in os.listdir(HERE + '/../demo.libs'):\n"
     assert_imports(bundling(before=f"{listed} ctypes.CDLL(f'{{HERE}}/../demo.libs/{{name}}')\n"))
 
@@ -218,9 +220,9 @@ def test_only_a_global_load_shares_its_symbols(wheel, compiler):
     assert_fails(package("RTLD_LOCAL"), "undefined symbol")
 
 
-def test_an_undefined_symbol_after_an_unfamiliar_import_is_a_warning(wheel, compiler):
+def test_an_undefined_symbol_after_an_unfamiliar_import_is_not_known(wheel, compiler):
     files = loading(compiler.calling("scale_rows"), before="import stranger\n")
-    assert "scale_rows" in only("warning", "loading/undefined", wheel(files, requires=["stranger"]))
+    assert "scale_rows" in only("unknown", "loading/undefined", wheel(files, requires=["stranger"]))
 
 
 def test_a_package_that_is_its_submodules(wheel, compiler):
@@ -228,7 +230,7 @@ def test_a_package_that_is_its_submodules(wheel, compiler):
     files = {"demo/ops.py": "from . import _C", "demo/_C.so": broken}
     only("error", "loading/undefined", wheel(files))
     only(
-        "warning",
+        "unknown",
         "loading/undefined",
         wheel({**files, "demo/a/_C.so": sound, "demo/b/_C.so": sound}),
     )
@@ -237,10 +239,10 @@ def test_a_package_that_is_its_submodules(wheel, compiler):
 def test_the_cuda_13_package_does_not_ship_cuda_12s_library(wheel, compiler):
     files = loading(compiler.library(needs=["libcudart.so.12"], rpath=CU13))
     wrong = wheel(files, requires=["nvidia-cuda-runtime>=13"])
-    assert "libcudart.so.12" in only("warning", "platform-tag/library", wrong)
+    assert "libcudart.so.12" in only("unknown", "platform-tag/library", wrong)
 
 
 def test_a_library_that_a_dependencys_dependency_ships(wheel, compiler):
-    files = loading(compiler.library(needs=["libcublasLt.so.13", "libnvJitLink.so.13"], rpath=CU13))
+    files = loading(compiler.library(needs=["libnvJitLink.so.13"], rpath=CU13))
     assert_sound(wheel(files, requires=["nvidia-cusolver"]))
     only("unknown", "platform-tag/library", wheel(files, requires=["nvidia-curand"]))

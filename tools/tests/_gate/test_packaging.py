@@ -105,7 +105,8 @@ def test_an_import_that_no_dependency_provides(package):
     assert_sound(package(files, requires=["einops"]))
     message = only("error", "python-source/dependency", package(files, requires=["torch"]))
     assert "demo/ops.py:2 imports einops" in message
-    only("warning", "python-source/dependency", package(files, requires=["unfamiliar"]))
+    only("unknown", "python-source/dependency", package(files, requires=["unfamiliar"]))
+    only("unknown", "python-source/dependency", package(files, requires=['einops; extra == "e"']))
 
 
 @pytest.mark.parametrize(
@@ -115,18 +116,15 @@ def test_an_import_that_no_dependency_provides(package):
         ({"demo/__init__.py": "def f():\n  import absent"}, []),
         ({"demo/__init__.py": "import typing\nif typing.TYPE_CHECKING:\n  import absent"}, []),
         ({"demo/integration.py": "import absent"}, []),
-        ({"demo/__init__.py": "import transformers"}, ['transformers; extra == "hf"']),
         ({"demo/__init__.py": "import yaml, PIL, triton"}, ["PyYAML", "pillow", "torch"]),
         ({"demo/__init__.py": "import beside", "demo-1.0.data/purelib/beside.py": ""}, []),
     ],
 )
-def test_guarded_lazy_extra_and_renamed_imports_are_fine(package, files, requires):
+def test_guarded_lazy_and_renamed_imports_are_fine(package, files, requires):
     assert_sound(package(files, requires=requires))
 
 
 def test_a_subpackage_was_left_out(package):
     init = {"demo/__init__.py": "from .ops.fused import f"}
     assert_sound(package({**init, "demo/ops/fused.py": ""}))
-    assert "demo.ops.fused, which is not in" in only(
-        "warning", "python-source/module", package(init)
-    )
+    assert "demo.ops.fused, which is not in" in only("error", "python-source/module", package(init))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.importing import HERE, LOAD, OPS, loading
+from helpers.importing import HERE, LOAD, OPS, defining, loading
 from helpers.verdicts import assert_sound, findings, only
 from wheelmill._targets.label import Label
 from wheelmill._wheel.record import BuildRecord, Waiver
@@ -11,7 +11,7 @@ PLUGIN = "demo/libplugin.so"
 ABI3 = "cp38-abi3-manylinux_2_28_x86_64"
 FAULTS = {
     "driver-link/needed": {"needs": ["libcuda.so.1"]},
-    "rpath/outside": {"rpath": "/build"},
+    "rpath/outside": {"rpath": "build"},
     "exec-stack/needed": {"flags": ("-Wl,-z,execstack",)},
     "loading/cpu-level": {"flags": ("-Wl,-z,x86-64-v4",)},
 }
@@ -55,7 +55,10 @@ def test_whether_the_import_needs_the_driver(wheel, compiler, severity, files):
     only(
         severity,
         "driver-link/needed",
-        wheel({OPS: compiler.library(needs=["libcuda.so.1"]), **files}),
+        wheel(
+            {OPS: defining(compiler, "_ops.so", "PyInit__ops", needs=["libcuda.so.1"]), **files},
+            tag=ABI3,
+        ),
     )
 
 
@@ -68,7 +71,7 @@ def test_one_sound_choice_among_libraries_is_enough(wheel, compiler):
     chooses = f"{HERE}ctypes.CDLL(f'{{HERE}}/libops_{{os.environ[\"KIND\"]}}.so')"
     broken = compiler.calling("scale_rows")
     files = {"demo/__init__.py": chooses, "demo/libops_a.so": broken}
-    only("warning", "loading/undefined", wheel({**files, "demo/libops_b.so": compiler.library()}))
+    only("unknown", "loading/undefined", wheel({**files, "demo/libops_b.so": compiler.library()}))
     only("error", "loading/undefined", wheel({**files, "demo/libops_b.so": broken}))
 
 
@@ -96,7 +99,7 @@ def test_pynvml_comes_from_nvidia_ml_py(wheel):
 
 @pytest.fixture
 def verify(cli, wheel, compiler, tmp_path):
-    path = wheel({f"demo/lib{name}.so": compiler.library(rpath=f"/{name}") for name in "ab"})
+    path = wheel({f"demo/lib{name}.so": compiler.library(rpath=f"x/{name}") for name in "ab"})
 
     def run(table, *flags):
         (tmp_path / "waivers.toml").write_text(f"[[tool.wheelmill.waivers]]\n{table}")
@@ -109,7 +112,7 @@ def test_a_waiver_sets_aside_just_what_it_names(verify):
     code, text = verify('check = "RPATH"\nreason = "our image has it"')
     assert code == 0
     assert "waived: rpath/outside: demo/liba.so, demo/libb.so: our image has it" in text
-    for selector in ('path = "liba.*"', 'words = "holds /a."'):
+    for selector in ('path = "liba.*"', 'words = "holds x/a."'):
         code, output = verify(f'check = "rpath"\n{selector}\nreason = "why"', "--json")
         assert (code, [finding["path"] for finding in output["findings"]]) == (1, ["demo/libb.so"])
         assert [(row["path"], row["reason"]) for row in output["waived"]] == [

@@ -84,11 +84,9 @@ def test_static_thread_local_data(wheel, compiler):
 
 def test_avx_throughout(wheel, compiler):
     def package(*flags, chosen=""):
-        body = "(double* a, int n) { for (int i = 0; i < n; i++) a[i] = i * a[n]; }"
-        code = "".join(f"void fill{n}{body}" for n in range(8)).replace("i *", "i * 3.5 *")
-        code += f"{chosen} void fast{body}"
-        return wheel(loading(compiler.library(code=code, flags=("-O1", *flags))))
+        code = f"{chosen} void twice(float* x) {{ for (int i = 0; i < 4096; i++) x[i] *= 2; }}"
+        return wheel(loading(compiler.library(code=code, flags=("-O3", *flags))))
 
     only("warning", "hygiene/avx", package("-mavx2"))
     assert_sound(package("-mavx2"), cpu_baseline="x86-64-v3")
-    assert_sound(package(chosen='__attribute__((target("avx2")))'))
+    assert_sound(package(chosen='__attribute__((target_clones("avx2", "default")))'))

@@ -46,6 +46,8 @@ class Torch:
     def installed(cls, folders: Iterable[Path | str]) -> Self | None:
         """Read from its files: an import takes seconds, and may be the very thing that fails."""
         for found in metadata.distributions(name="torch", path=list(map(str, folders))):
+            if not found.read_text("METADATA"):
+                continue  # what a broken uninstall leaves
             path, version = Path(str(found.locate_file("torch/version.py"))), Version(found.version)
             text = path.read_text(encoding="utf-8") if path.is_file() else ""
             torch = cls.described(version, text)

@@ -228,9 +228,15 @@ def files_of(step: Step, paths: Sequence[str]) -> list[str]:
     """Those that a load or a run may mean."""
     named = named_by(step.words, paths)
     if ANYTHING not in step.words and not any("*" in word for word in step.words):
-        return named
+        return [path for path in named if _is_in_spelled_folder(step, path)] or named
     beside = _in_folders(step, paths)
     return [path for path in named if path in beside] or named or beside
+
+
+def _is_in_spelled_folder(step: Step, path: str) -> bool:
+    """Its words name each folder on the way from the Python file, and none that is off it."""
+    own, home = _parts({_folder(path)}), _parts({_folder(step.path)})
+    return HERE in step.words and own - home <= _folder_names(step.words) <= own
 
 
 def _in_folders(step: Step, paths: Sequence[str]) -> list[str]:

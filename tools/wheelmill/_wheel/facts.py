@@ -141,6 +141,18 @@ class Library:
     def is_extension_module(self) -> bool:
         return any(name.startswith(("PyInit_", "PyModExport_")) for name in self.exports)
 
+    @property
+    def has_own_init_function(self) -> bool:
+        name = (module_name(self.path) or "").rpartition(".")[2]
+        starts = ("PyInit_", "PyModExport_", "init")
+        # Python spells any other name in Punycode.
+        return not name.isascii() or any(f"{start}{name}" in self.exports for start in starts)
+
+    @property
+    def is_meant_for_import(self) -> bool:
+        """One with no ABI tag and another name's init function is there to be opened by path."""
+        return self.is_extension_module and (self.has_own_init_function or self.name.count(".") > 1)
+
 
 def is_bundled(library: Library) -> bool:
     """Built by somebody else, and copied in."""
@@ -346,7 +358,7 @@ class Facts:
     @cached_property
     def modules(self) -> Mapping[str, str]:
         """The path of each importable module, by its dotted name."""
-        extensions = [library.path for library in self.libraries if library.is_extension_module]
+        extensions = [library.path for library in self.libraries if library.is_meant_for_import]
         paths = [*(file.path for file in self.python_files), *extensions]
         return {name: path for path in paths if (name := module_name(path))}
 

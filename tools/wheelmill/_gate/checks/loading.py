@@ -186,13 +186,9 @@ def _init_function(load: Load) -> Iterator[Finding]:
     if not isinstance(library, Library) or not (module := module_name(library.path)):
         return
     # A library that is opened by its path may have any name, and needs no such function.
-    is_tagged_module = library.is_extension_module and library.name.count(".") > 1
-    is_imported = step.kind == "import" if step else is_tagged_module
-    name = module.rpartition(".")[2]
-    has_it = not library.exports.isdisjoint(
-        {f"PyInit_{name}", f"PyModExport_{name}", f"init{name}"}
-    )
-    if is_imported and name.isascii() and not has_it:
+    is_imported = step.kind == "import" if step else library.is_meant_for_import
+    if is_imported and not library.has_own_init_function:
+        name = module.rpartition(".")[2]
         message = (
             f"{library.path} has no function PyInit_{name}, so importing it fails with 'dynamic "
             "module does not define module export function'. Give the module in its source the "

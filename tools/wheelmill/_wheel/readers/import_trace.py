@@ -216,6 +216,8 @@ class _Tracer:
         self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], frame: _Frame
     ) -> frozenset[_Guard]:
         def on_failure(node: ast.expr) -> bool | None:
+            if isinstance(node, ast.Call) and not self._evaluate(node.func, frame).function:
+                return None
             value = self._evaluate(node, frame)
             return value.is_true if value.guards else None
 

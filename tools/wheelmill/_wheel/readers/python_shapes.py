@@ -209,6 +209,8 @@ def holds(
         case ast.Call(ast.Attribute(owner, "startswith"), [ast.Constant(str(text))]):
             if known := _text_of(owner, library_format):
                 return known.startswith(text)
+        case ast.Call():
+            return truth_of(test)
     return None
 
 

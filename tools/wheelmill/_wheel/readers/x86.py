@@ -14,6 +14,7 @@ _CLEARS, _CLEARS_WITH_AVX = (
     (b"\x66\x0f\xef\xc0", b"\x0f\x57\xc0"),
     (b"\xc5\xf9\xef\xc0", b"\xc5\xf8\x57\xc0"),
 )
+_VZEROUPPER, _CPUID = b"\xc5\xf8\x77", b"\x0f\xa2"
 _ENOUGH_CLEARS, _TIMES_AS_MANY = 4, 9
 
 
@@ -39,7 +40,10 @@ def read_notes(note: bytes) -> Notes:
 def is_avx_throughout(code: Iterable[bytes], is_noted: bool = False) -> bool:
     """Code that chooses by the CPU has many plain functions beside its AVX ones."""
     plain = with_avx = 0
+    has_avx = asks_cpu = False
     for chunk in code:
         plain += sum(map(chunk.count, _CLEARS))
         with_avx += sum(map(chunk.count, _CLEARS_WITH_AVX))
-    return (is_noted or with_avx >= _ENOUGH_CLEARS) and with_avx >= _TIMES_AS_MANY * plain
+        has_avx, asks_cpu = has_avx or _VZEROUPPER in chunk, asks_cpu or _CPUID in chunk
+    is_seen = is_noted or with_avx >= _ENOUGH_CLEARS or (has_avx and not asks_cpu)
+    return is_seen and with_avx >= _TIMES_AS_MANY * plain
