@@ -10,6 +10,7 @@ from helpers.importing import (
     assert_fails,
     assert_imports,
     defining,
+    import_error,
     install,
     loading,
 )
