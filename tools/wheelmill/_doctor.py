@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 from wheelmill._advice.diagnosis import diagnose, diagnose_cpu_wheel, diagnose_torch
 from wheelmill._advice.machine import Machine, Remark, Status, Torch, failures
 from wheelmill._base.calls import Result, Words, as_text, public, text_of
-from wheelmill._base.errors import InputError, StepError, WheelmillError, suggest
+from wheelmill._base.errors import InputError, StepError, WheelmillError, listing, suggest
 from wheelmill._base.files import AnyPath
 from wheelmill._gate.judge import judge
 from wheelmill._gate.terms import Finding, Promise
@@ -222,6 +222,8 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
         remarks.append(Remark("platform", "fails", message))
     if facts.label.is_for_cpu:
         remarks += diagnose_cpu_wheel(machine)
+    if unread := [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]:
+        remarks.append(Remark("loading", "unknown", f"Not read: {listing(unread, 1)}."))
     remarks += _on_variant(facts, machine)
     return remarks + [remark_on(finding, machine) for finding in verdict.findings]
 

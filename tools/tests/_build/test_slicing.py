@@ -195,7 +195,12 @@ def test_a_fault_of_the_originals_is_a_warning_unless_it_stops_the_import(compil
     assert "FAILED" in sliced(
         wheel(package | {"demo/_C.abi3.so": broken}, tag=tag), "9.0", expect=1
     )
-    untidy = compiler.library(kernels, code=module, rpath="/opt/build/lib")
+    untidy = compiler.library(
+        kernels,
+        code=module,
+        rpath="build/lib",
+        flags=("-lcudart_static", "-ldl", "-lrt", "-lpthread"),
+    )
     _, said = sliced(wheel(package | {"demo/_C.abi3.so": untidy}, tag=tag), "9.0")
     assert "An error that the original has too" in said
 

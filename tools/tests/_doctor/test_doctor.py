@@ -18,7 +18,7 @@ def offers(report):
         ({"gpus": "A100, 8.9; sm_90"}, 0, "machine code for the RTX 4090 (8.9)"),
         ({"gpus": "rtx5090"}, 0, "runs it by PTX"),
         ({"gpus": "15.0"}, 0, "runs it by PTX"),
-        ({"driver": ""}, 0, "will run, as far as is known"),
+        ({"driver": ""}, 0, "may run, but that is not known"),
         ({"torch": "none"}, 0, "It needs torch>=2.9. None was found"),
         ({"gpus": "H100, T4"}, 1, "not for the T4 (7.5): code never runs on an older GPU"),
         ({"gpus": "8.7"}, 1, "tied to other members"),

@@ -125,10 +125,20 @@ def test_a_module_of_its_own_that_is_left_out(wheel, code):
 def test_a_command_whose_module_is_left_out(wheel):
     scripts = "[console_scripts]\ndemo = demo.cli:main [color]\n"
     files = {"demo-1.0.dist-info/entry_points.txt": scripts, "demo/cli.py": "import demo.ui.menu"}
-    assert "demo.ui.menu" in only("error", "python-source/module", wheel(files))
+    assert "demo.ui" in only("error", "python-source/module", wheel(files))
+    assert "demo.cli" in only("error", "python-source/module", wheel(dict(list(files.items())[:1])))
     assert_sound(wheel({**files, "demo/ui/menu.py": ""}))
 
 
 def test_a_side_module_may_be_for_another_program(wheel):
     only("warning", "python-source/dependency", wheel({"demo_plugin.py": "import host"}))
     only("error", "python-source/dependency", wheel({"demo/__init__.py": "import host"}))
+
+
+def test_a_module_that_the_import_leaves_alone_lacks_another(wheel):
+    files = {"demo/sql.py": "import os\nfrom .generated.parser import parse"}
+    assert "sql.py:2 imports demo.generated" in only(
+        "warning", "python-source/module", wheel(files)
+    )
+    assert_sound(wheel({**files, "demo/generated/parser.py": ""}))
+    assert_sound(wheel({"demo/sql.py": '"""\nfrom demo.example import x\n"""'}))

@@ -127,4 +127,4 @@ def test_guarded_lazy_and_renamed_imports_are_fine(package, files, requires):
 def test_a_subpackage_was_left_out(package):
     init = {"demo/__init__.py": "from .ops.fused import f"}
     assert_sound(package({**init, "demo/ops/fused.py": ""}))
-    assert "demo.ops.fused, which is not in" in only("error", "python-source/module", package(init))
+    assert "demo.ops, which is not in" in only("error", "python-source/module", package(init))

@@ -88,5 +88,10 @@ def test_avx_throughout(wheel, compiler):
         return wheel(loading(compiler.library(code=code, flags=("-O3", *flags))))
 
     only("warning", "hygiene/avx", package("-mavx2"))
+    only(
+        "warning",
+        "hygiene/avx512",
+        package("-march=x86-64-v4", "-mprefer-vector-width=512", "-funroll-loops"),
+    )
     assert_sound(package("-mavx2"), cpu_baseline="x86-64-v3")
     assert_sound(package(chosen='__attribute__((target_clones("avx2", "default")))'))

@@ -86,6 +86,7 @@ def test_a_mac_wheel_passes_no_check_that_could_not_read_it(wheel, cli, version)
     assert_sound(path)
     passed = {check for check, outcome in outcomes(cli, path).items() if outcome == "passed"}
     assert passed == {"metadata", "record", "python-source", "size", "hygiene", "variant"}
+    assert "not known" in cli("doctor", path, "--platform", "macos-arm64", "--python", "3.12")[1]
 
 
 @pytest.mark.parametrize("with_torch", [False, True])

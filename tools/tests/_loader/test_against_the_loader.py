@@ -101,7 +101,7 @@ def linker(compiler, tmp_path_factory):
     "seeds", [range(40), pytest.param(range(40, 500), marks=pytest.mark.integration)], ids=str
 )
 def test_the_gate_agrees_with_the_loader(wheel, linker, monkeypatch, seeds, is_installed):
-    outcomes, wrong = Counter(), {}
+    outcomes, wrong, not_known = Counter(), {}, 0
     for seed in seeds:
         files, shadows = random_package(random.Random(seed), linker)
         subject = path = wheel(files)
@@ -113,8 +113,11 @@ def test_the_gate_agrees_with_the_loader(wheel, linker, monkeypatch, seeds, is_i
                 patch.setenv(*env.popitem())
             found = findings(subject)
         outcomes[next((symptom for symptom in SYMPTOMS if symptom in (error or "")), error)] += 1
-        severities = {finding.severity for finding in found} - {"warning"}
-        if ("error" not in severities) if error else severities:
+        severities = {finding.severity for finding in found}
+        not_known += "unknown" in severities and not error
+        if ("error" in severities) != bool(error):
             wrong[seed] = path.parent, error, [(f.severity, f.message) for f in found]
     assert not wrong, "\n".join(f"seed {seed}: {told}" for seed, told in wrong.items())
     assert outcomes.keys() == {None, *SYMPTOMS}
+    # A copy that the package may mean, since it has the name of one that it loads.
+    assert not_known <= len(seeds) // 40

@@ -127,7 +127,8 @@ def _follow(
     own = {name.partition(".")[0] for name in facts.modules}
     own_folders = {part for path in shared for part in installed_path(path).split("/")[:-1]}
     unfollowed = _unfollowed_names(facts, steps)
-    entries, earlier = [], Earlier()
+    entries: list[Entry] = []
+    earlier = Earlier()
     if facts.runs_at_start:
         earlier = Earlier(names=frozenset().union(*unfollowed.values()))
     for step in steps:

@@ -228,7 +228,8 @@ def _missed(
     is_sure = by == "link" and earlier.names.isdisjoint(names) and not earlier.is_open_ended
     is_alone = earlier.is_whole and not earlier.has_strangers
     if file:
-        is_own = file.path in places.own and (earlier.is_whole or needer.format == "elf")
+        may_add_folder = needer.format == "pe" and places.facts.python_files
+        is_own = file.path in places.own and (earlier.is_whole or not may_add_folder)
         yield Miss(needer, name, folder, by, is_sure and (is_own or is_alone), misnamed)
     elif expected:
         if unreached := [place for place in expected if place not in folders]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 
 from wheelmill._loader.entries import Entry, Reach, entries_of, reach_by_mentions
-from wheelmill._loader.search import Load, Places, load_of
+from wheelmill._loader.search import Load, Miss, Places, load_of
 from wheelmill._loader.unresolved import Unresolved, unresolved_in
 from wheelmill._wheel.facts import Facts
 
@@ -25,7 +25,8 @@ class Walk:
             self.unresolved[entry] = list(unresolved_in(load, self.places))
             for path in self._paths_in(load):
                 self._entries_for[path].append(entry)
-            fails = any(each.is_sure for each in (*load.misses, *self.unresolved[entry]))
+            faults: list[Miss | Unresolved] = [*load.misses, *self.unresolved[entry]]
+            fails = any(each.is_sure for each in faults)
             # A load that fails leaves nothing. If that ends the import, one report is enough.
             if not fails or entry.reach != Reach.OPTIONAL:
                 in_process.setdefault(entry.path, load)

@@ -99,7 +99,7 @@ class Library:
     is_off_alignment: bool = False  # a segment does not keep the alignment that it states
     static_tls: int = 0  # bytes of thread-local data that must fit into the loader's reserve
     needed_x86_level: int = 1  # as in x86-64-v3, by the notes that a linker leaves
-    uses_avx512: bool = False  # likewise
+    uses_avx512: bool = False  # by such a note, or in its plain code
     is_avx_throughout: bool = False  # its plain code uses AVX, and not just some chosen functions
     amd_gpus: tuple[str, ...] = ()  # those that its HIP code is for, such as gfx942
     symbol_versions: tuple[tuple[str, str], ...] = ()  # ("libc.so.6", "GLIBC_2.17")
@@ -241,6 +241,7 @@ class PythonFile:
     path: str
     load_words: frozenset[str] = frozenset()  # the words in its strings, if it may load a library
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
+    top_imports: frozenset[str] = frozenset()  # modules that seem to be imported at its margin
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time
     makes_modules: bool = False  # it may supply modules that are no files where they belong
@@ -305,12 +306,13 @@ class Facts:
     loose_code: tuple[LooseCode, ...] = ()
     triton: tuple[TritonFolder, ...] = ()  # their cubins are not among `loose_code`
     python_files: tuple[PythonFile, ...] = ()
-    # These three parse Python, which most questions do not need.
+    # These four parse Python, which most questions do not need.
     follow_imports: Callable[[], Mapping[str, tuple[Step, ...]]] = field(
         default=dict, compare=False
     )
     unparsed: Callable[[], Sequence[Unparsed]] = field(default=tuple, compare=False)
     mentions: Callable[[str], Sequence[Mention]] = field(default=lambda _: (), compare=False)
+    certain_imports: Callable[[str], Sequence[Step]] = field(default=lambda _: (), compare=False)
     cuda_includes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by source file
     installation: Installation | None = None
     unread: tuple[Unread, ...] = ()

@@ -195,6 +195,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
         follow_imports=lambda: python.traces,
         unparsed=lambda: python.unparsed,
         mentions=python.mentions,
+        certain_imports=python.certain_imports,
         cuda_includes={c.path: c.includes for c in contents if isinstance(c, CudaSource)},
         unread=tuple(content for content in contents if isinstance(content, Unread)),
         distribution=distribution,

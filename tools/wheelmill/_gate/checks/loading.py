@@ -194,7 +194,9 @@ def _init_function(load: Load) -> Iterator[Finding]:
             "module does not define module export function'. Give the module in its source the "
             "name of its file, and export that function."
         )
-        yield Finding("loading/init-function", "error", library.path, message, stops_import=True)
+        # pefile gives no exports at all where it cannot read their table.
+        severity = error_or_unknown(library.exports or library.format == "elf")
+        yield Finding("loading/init-function", severity, library.path, message, stops_import=True)
 
 
 def _static_tls(load: Load) -> Iterator[Finding]:

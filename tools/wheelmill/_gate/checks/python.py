@@ -224,28 +224,33 @@ def _unprovided_imports(
 def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcomes:
     stems = {installed_path(path).partition(".")[0].replace("/", ".") for path in facts.files}
     present = stems | {parent for stem in stems for parent in parents_of(stem)}
-    absent = [(module, step) for module, step in imports if module not in present]
-    parents = {parent for module, _ in absent for parent in parents_of(module)}
-    vital, files = _vital_imports(facts), {file.path: file for file in facts.python_files}
-    ran = [files.get(path) for path in facts.run_by_import]
+    files = {file.path: file for file in facts.python_files}
+
+    def first_absent(module: str) -> str | None:
+        """None unless it belongs into a plain package of this wheel."""
+        name = next((name for name in (*parents_of(module), module) if name not in present), "")
+        package = files.get(facts.modules.get(name.rpartition(".")[0], ""))
+        is_plain = package and package.path.endswith("/__init__.py") and not package.makes_modules
+        return name if is_plain else None
+
     commands = facts.distribution.commands if facts.distribution else ()
     started = _certain_imports(facts.traces.get(command, ()) for command in commands)
-    of_commands = {module for module, _ in started}
-    for module, step in absent:
-        holder = next((name for name in reversed(parents_of(module)) if name in present), "")
-        package = files.get(facts.modules.get(holder, ""))
-        is_plain = package and package.path.endswith("/__init__.py") and not package.makes_modules
-        if module not in parents and is_plain:
-            # Compiled code can make modules too, and so can a hook.
-            is_sure = (
-                all(file and not file.makes_modules for file in ran) and not facts.runs_at_start
-            )
-            message = (
-                f"{step.path}:{step.line} imports {module}, which is not in the wheel. "
-                f"{'So' if is_sure else 'Unless the package makes it as it runs,'} importing "
-                "fails with ImportError. Check which files the build includes."
-            )
-            severity = error_or_unknown(is_sure) if module in vital | of_commands else "warning"
-            yield Finding(
-                "python-source/module", severity, step.path, message, stops_import=module in vital
-            )
+    vital, of_commands = _vital_imports(facts), {*commands, *(module for module, _ in started)}
+    suspects = (f.path for f in facts.python_files if any(map(first_absent, f.top_imports)))
+    for_users = filter(is_for_import, set(suspects).intersection(facts.modules.values()))
+    elsewhere = _certain_imports(map(facts.certain_imports, sorted(for_users)))
+    askers = [(m, step.path, f"{step.path}:{step.line}") for m, step in (*imports, *elsewhere)]
+    askers += [(module, facts.name, "One of its commands") for module in commands]
+    absent = {name: asker for asker in reversed(askers) if (name := first_absent(asker[0]))}
+    # Compiled code can make modules too, and so can a hook.
+    ran = [files.get(path) for path in facts.run_by_import]
+    is_sure = all(file and not file.makes_modules for file in ran) and not facts.runs_at_start
+    of_commands |= {parent for command in commands for parent in parents_of(command)}
+    for name, (_, path, place) in sorted(absent.items()):
+        message = (
+            f"{place} imports {name}, which is not in the wheel. "
+            f"{'So' if is_sure else 'Unless the package makes it as it runs,'} importing "
+            "fails with ImportError. Check which files the build includes."
+        )
+        severity = error_or_unknown(is_sure) if name in vital | of_commands else "warning"
+        yield Finding("python-source/module", severity, path, message, stops_import=name in vital)

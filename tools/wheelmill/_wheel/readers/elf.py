@@ -107,6 +107,7 @@ def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
     of_x86 = contents if machine == "EM_X86_64" else []
     notes = x86.read_notes(b"".join(_chunks(file, of_x86, ".note.gnu.property")))
     code = (piece for span in _spans(of_x86, ".text") for piece in samples_of(file, *span))
+    vectors = x86.read_vectors(code, notes)
     opened_names, numpy_major = _telling_strings(file, contents, version_of.keys())
     loaded = [segment for segment in all_segments if segment["p_type"] == "PT_LOAD"]
     tls = segments["PT_TLS"]["p_memsz"] if "PT_TLS" in segments else 0
@@ -144,8 +145,8 @@ def _read(path: str, file: IO[bytes], tables_only: bool) -> Library | Unread:
         is_off_alignment=any(_largest_page(segment) < segment["p_align"] for segment in loaded),
         static_tls=tls if tls and _has_static_tls(file, machine, sections, exported) else 0,
         needed_x86_level=notes.needed_level,
-        uses_avx512=notes.uses_avx512,
-        is_avx_throughout=x86.is_avx_throughout(code, notes.uses_avx2),
+        uses_avx512=vectors.uses_avx512,
+        is_avx_throughout=vectors.is_avx_throughout,
         symbol_versions=tuple(sorted({(library, version) for _, library, version in needs})),
         imports=frozenset(version_of),
         exports=frozenset(name for name, _ in exported.values()),

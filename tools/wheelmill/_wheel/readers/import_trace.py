@@ -302,7 +302,7 @@ class _Tracer:
         frame.bind(node.name, _Value(function=constructor))
 
     def _import_from(self, node: ast.ImportFrom, frame: _Frame) -> None:
-        if not (module := _absolute(node.module, node.level, frame.path)):
+        if not (module := absolute_module(node.module, node.level, frame.path)):
             return
         self.import_module(module, frame, node.lineno)
         for alias in node.names:
@@ -403,7 +403,7 @@ class _Tracer:
             self._assign([node.func.value], given, frame)
         elif name in shapes.MAKES_NAMES:
             # Whose names they are is not followed, so any package that is starting may get them.
-            for package in parents_of(_absolute("_", 1, frame.path)):
+            for package in parents_of(absolute_module("_", 1, frame.path)):
                 self._names.get(package, {})[_ANY_NAME] = _NOTHING
         return _Value(callee.words) | given
 
@@ -413,7 +413,7 @@ class _Tracer:
             frame = frame.at_most(Certainty.MAYBE)
         for word in sorted(words):
             level = len(word) - len(word.lstrip("."))
-            module = _absolute(word.lstrip("."), level, frame.path)
+            module = absolute_module(word.lstrip("."), level, frame.path)
             if module in self._paths:
                 self.import_module(module, frame, node.lineno)
             elif module.isidentifier():
@@ -441,7 +441,7 @@ class _Tracer:
         return self._results.get(key, _NOTHING)
 
 
-def _absolute(module: str | None, level: int, path: str) -> str:
+def absolute_module(module: str | None, level: int, path: str) -> str:
     package = installed_path(path).split("/")[:-1]
     if level > len(package):
         return ""

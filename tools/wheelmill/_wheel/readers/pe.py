@@ -10,7 +10,7 @@ from wheelmill._wheel.facts import LOADED_CODE, RELOCATABLE_CODE, Library
 from wheelmill._wheel.readers.fatbin import Span, read_linked_fatbins
 from wheelmill._wheel.readers.hip import amd_gpus
 from wheelmill._wheel.readers.members import CorruptError, printable, samples_of, size_of
-from wheelmill._wheel.readers.x86 import is_avx_throughout
+from wheelmill._wheel.readers.x86 import Notes, read_vectors
 
 _MACHINES = {0x8664: "x86_64", 0xAA64: "aarch64", 0x14C: "i686"}
 _NAME_SIZE = 8  # a section's name is cut to that
@@ -34,6 +34,7 @@ def read_pe(path: str, file: IO[bytes]) -> Library:
         if row.name and not row.import_by_ordinal
     }
     code = (piece for span in _spans(pe, ".text") for piece in samples_of(file, *span))
+    vectors = read_vectors(code if machine == "x86_64" else (), Notes())
     return Library(
         path=path,
         format="pe",
@@ -43,7 +44,8 @@ def read_pe(path: str, file: IO[bytes]) -> Library:
         fatbins=read_linked_fatbins(file, _spans(pe, LOADED_CODE), _spans(pe, RELOCATABLE_CODE)),
         amd_gpus=amd_gpus(file, _spans(pe, ".hip_fatbin")),
         needed=tuple(printable(dll.dll).lower() for dll in dlls),
-        is_avx_throughout=machine == "x86_64" and is_avx_throughout(code),
+        uses_avx512=vectors.uses_avx512,
+        is_avx_throughout=vectors.is_avx_throughout,
         imports=frozenset(sources),
         exports=frozenset(printable(row.name) for row in exports if row.name),
         import_sources=sources,

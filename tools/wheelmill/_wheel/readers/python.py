@@ -17,6 +17,7 @@ from wheelmill._base.errors import ignoring
 from wheelmill._base.process import capture
 from wheelmill._payloads import syntax
 from wheelmill._wheel.facts import (
+    Certainty,
     Distribution,
     Library,
     Mention,
@@ -25,7 +26,7 @@ from wheelmill._wheel.facts import (
     Unparsed,
     module_name,
 )
-from wheelmill._wheel.readers.import_trace import trace_imports
+from wheelmill._wheel.readers.import_trace import absolute_module, trace_imports
 from wheelmill._wheel.readers.members import printable
 from wheelmill._wheel.readers.python_shapes import guards_of_mentions, may_load
 
@@ -43,6 +44,7 @@ _SOURCE_NAME = re.compile(r"(?!_)[\w./+-]*\w\.(?:cu|cuh|cpp)")
 _WRITES = (b"write_text", b"write_bytes", b".write(", b'"w"', b"'w'")
 _IMPORT_HOOKS = (b"sys.modules[", b"sys.modules.set", b"sys.modules.update", b"meta_path")
 _SETS_PATH = re.compile(rb"__path__(?: *[+:]?=|\.(?:append|insert|extend)|\[[^]]*\] *=)")
+_TOP_IMPORT = re.compile(rb"\n(?:from|import) (\.*)([\w.]*)")
 _COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
 
 
@@ -117,6 +119,19 @@ class PythonSources:
                 found += [Mention(path, is_guarded) for is_guarded in guards]
         return found
 
+    def certain_imports(self, path: str) -> list[Step]:
+        """Those that one file makes itself, outside any block."""
+        steps = []
+        with ignoring():
+            body = self._body_of(path) or ()
+        for node in body:
+            names = {alias.name for alias in node.names} if isinstance(node, ast.Import) else set()
+            if isinstance(node, ast.ImportFrom):
+                names = {absolute_module(node.module, node.level, path)}
+            if names:
+                steps.append(Step("import", frozenset(names), Certainty.ALWAYS, path, node.lineno))
+        return steps
+
     @cached_property
     def unparsed(self) -> list[Unparsed]:
         with ignoring():
@@ -165,6 +180,10 @@ def _skim(path: str, text: bytes) -> PythonFile:
         path,
         load_words=words if loads else frozenset(),
         source_names=frozenset(filter(_SOURCE_NAME.fullmatch, words if finds_sources else ())),
+        top_imports=frozenset(
+            absolute_module(name.decode(), len(dots), path)
+            for dots, name in _TOP_IMPORT.findall(b"\n" + text)
+        ),
         sets_modes=b"chmod" in text,
         compiles_kernels=any(mark in text for mark in _COMPILERS),
         makes_modules=any(mark in text for mark in _IMPORT_HOOKS) or bool(_SETS_PATH.search(text)),

@@ -1,5 +1,6 @@
 """What x86-64 code asks of the CPU."""
 
+import re
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,13 +16,22 @@ _CLEARS, _CLEARS_WITH_AVX = (
     (b"\xc5\xf9\xef\xc0", b"\xc5\xf8\x57\xc0"),
 )
 _VZEROUPPER, _CPUID = b"\xc5\xf8\x77", b"\x0f\xa2"
-_ENOUGH_CLEARS, _TIMES_AS_MANY = 4, 9
+# Moves of vectors in the encoding that AVX-512 brought.
+_WIDE_MOVE = re.compile(
+    rb"\x62[\xf1\xe1][\x7c-\x7f\xfd-\xff][\x08\x28\x48][\x10\x11\x28\x29\x6f\x7f]"
+)
+_ENOUGH, _TIMES_AS_MANY = 4, 9
+
+
+class Vectors(NamedTuple):
+    is_avx_throughout: bool
+    uses_avx512: bool
 
 
 class Notes(NamedTuple):
-    needed_level: int  # that the loader will demand, as in x86-64-v3
-    uses_avx2: bool
-    uses_avx512: bool
+    needed_level: int = 1  # that the loader will demand, as in x86-64-v3
+    uses_avx2: bool = False
+    uses_avx512: bool = False
 
 
 def read_notes(note: bytes) -> Notes:
@@ -37,13 +47,16 @@ def read_notes(note: bytes) -> Notes:
     return Notes(needed, bool(used & _LEVEL_3), bool(is_wide))
 
 
-def is_avx_throughout(code: Iterable[bytes], is_noted: bool = False) -> bool:
-    """Code that chooses by the CPU has many plain functions beside its AVX ones."""
-    plain = with_avx = 0
-    has_avx = asks_cpu = False
+def read_vectors(code: Iterable[bytes], notes: Notes) -> Vectors:
+    """Code that chooses by the CPU asks what it has, and has many plain functions besides."""
+    plain = with_avx = endings = questions = wide = 0
     for chunk in code:
         plain += sum(map(chunk.count, _CLEARS))
         with_avx += sum(map(chunk.count, _CLEARS_WITH_AVX))
-        has_avx, asks_cpu = has_avx or _VZEROUPPER in chunk, asks_cpu or _CPUID in chunk
-    is_seen = is_noted or with_avx >= _ENOUGH_CLEARS or (has_avx and not asks_cpu)
-    return is_seen and with_avx >= _TIMES_AS_MANY * plain
+        endings += chunk.count(_VZEROUPPER)
+        questions += chunk.count(_CPUID)
+        wide += len(_WIDE_MOVE.findall(chunk))
+    unasked = 0 if questions else endings
+    is_seen = notes.uses_avx2 or with_avx >= _ENOUGH or unasked > 0
+    is_throughout = is_seen and with_avx + unasked >= _TIMES_AS_MANY * plain
+    return Vectors(is_throughout, notes.uses_avx512 or (is_throughout and wide >= _ENOUGH))
