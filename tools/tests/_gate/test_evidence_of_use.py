@@ -142,3 +142,29 @@ def test_a_module_that_the_import_leaves_alone_lacks_another(wheel):
     )
     assert_sound(wheel({**files, "demo/generated/parser.py": ""}))
     assert_sound(wheel({"demo/sql.py": '"""\nfrom demo.example import x\n"""'}))
+
+
+def test_a_function_that_no_code_calls_is_not_run_by_the_import(wheel, compiler):
+    def package(call):
+        code = f"{HERE}{SOUND}def start():\n {LOAD}{call}"
+        files = {"demo/__init__.py": code, "demo/libsound.so": compiler.library()}
+        return wheel({**files, OPS: compiler.library(needs=["libcuda.so.1"])})
+
+    only("warning", "driver-link/needed", package(""))
+    only("unknown", "driver-link/needed", package("[start][0]()"))
+
+
+def test_a_part_of_a_namespace_that_only_an_extra_brings(wheel):
+    def package(requirement):
+        files = {"acme/core/__init__.py": "from acme import bindings"}
+        return wheel(files, name="acme_core", requires=["acme-tools", requirement])
+
+    only("unknown", "python-source/dependency", package('acme-bindings; extra == "cu13"'))
+    assert_sound(package("acme-bindings"))
+
+
+def test_a_package_that_it_carries_inside_itself(wheel):
+    adding = f"{HERE}import sys\nsys.path.insert(0, HERE + '/others')\n"
+    files = {"demo/others/shade/__init__.py": ""}
+    assert_imports(wheel({**files, "demo/__init__.py": f"{adding}import shade"}))
+    only("error", "python-source/dependency", wheel({**files, "demo/__init__.py": "import shade"}))

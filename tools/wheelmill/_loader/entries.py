@@ -25,6 +25,7 @@ from wheelmill._wheel.requirements import is_familiar
 
 _SCRIPTS = ".data/scripts/"
 _SHORTEST_PREFIX = 4
+_NAMED_PATTERN = re.compile(r"\w[\w*+-]+\.(so|dll)\b")
 LIBRARY_ENDING = re.compile(r"\.(so[.\d*]*|dll|pyd|dylib)$", re.IGNORECASE)
 
 
@@ -205,8 +206,8 @@ def reach_by_mentions(entry: Entry, facts: Facts) -> Reach:
     is_module = entry.path in facts.modules.values()
     name = file_name(entry.path).partition(".")[0]
     mentions = [mention for mention in facts.mentions(name) if is_for_import(mention.path)]
-    unguarded = {mention.path for mention in mentions if not mention.is_guarded}
-    if unguarded & facts.run_by_import:
+    unguarded = [mention for mention in mentions if not mention.is_guarded]
+    if any(m.path in facts.run_by_import and m.users & facts.run_by_import for m in unguarded):
         return Reach.UNKNOWN
     if mentions and not unguarded:
         return Reach.OPTIONAL
@@ -231,7 +232,9 @@ def files_of(step: Step, paths: Sequence[str]) -> list[str]:
     if ANYTHING not in step.words and not any("*" in word for word in step.words):
         return [path for path in named if _is_in_spelled_folder(step, path)] or named
     beside = _in_folders(step, paths)
-    return [path for path in named if path in beside] or named or beside
+    # A pattern that starts with a name is about other files, if it fits none of these.
+    is_for_others = HERE not in step.words and any(map(_NAMED_PATTERN.match, step.words))
+    return [path for path in named if path in beside] or named or ([] if is_for_others else beside)
 
 
 def _is_in_spelled_folder(step: Step, path: str) -> bool:

@@ -177,7 +177,10 @@ class _Process:
             is_brought = self._may_have_torch or (has_cxx and apart.startswith("libgcc"))
             return apart in self.outside or is_brought
         if is_of_cxx_runtime(symbol):
-            return has_cxx and "libstdc++.so.6" not in self.library.needed
+            if "libstdc++.so.6" in self.library.needed:
+                # It has no version, so the linker found it elsewhere: libtorch has a part of it.
+                return any(map(is_torch, self.outside))
+            return has_cxx
         if is_of_torch(symbol):
             return any(map(is_torch, self.outside)) or not self.load.entry.earlier.is_whole
         if is_exported_by_torch(symbol) and self._may_have_torch:

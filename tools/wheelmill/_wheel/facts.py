@@ -234,6 +234,7 @@ class Mention:
 
     path: str
     is_guarded: bool
+    users: frozenset[str]  # the files that may run it: those that name the function around it
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,7 @@ class PythonFile:
     load_words: frozenset[str] = frozenset()  # the words in its strings, if it may load a library
     source_names: frozenset[str] = frozenset()  # C++ and CUDA files that it seems to look for
     top_imports: frozenset[str] = frozenset()  # modules that seem to be imported at its margin
+    adds_folders: bool = False  # to sys.path
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time
     makes_modules: bool = False  # it may supply modules that are no files where they belong

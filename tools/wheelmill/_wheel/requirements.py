@@ -36,6 +36,7 @@ _REQUIREMENTS_OF_MODULE = {
     "skimage": "scikit-image",
     "sklearn": "scikit-learn",
     "yaml": "pyyaml",
+    "_cffi_backend": "cffi",
 }
 # What projects often import and do not declare, and whose package has the module's name.
 _WELL_KNOWN_MODULES = (

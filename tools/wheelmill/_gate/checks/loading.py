@@ -100,8 +100,13 @@ def _faults_of(load: Load, walked: Walk, own_faults: Sequence[Finding]) -> Itera
     yield from (fault for fault in own_faults if fault.path in paths and fault.stops_import)
     yield from _init_function(load)
     yield from _static_tls(load)
+    alike: dict[object, list[Miss]] = {}
     for miss in load.misses:
-        yield replace(_miss(miss, places), path=_blamed(miss.needer, load, places))
+        key = miss.name if miss.folder else None
+        alike.setdefault((miss.needer.path, key, miss.is_sure), []).append(miss)
+    for miss, *more in alike.values():
+        names = listing([each.name for each in (miss, *more)])
+        yield replace(_miss(miss, names, places), path=_blamed(miss.needer, load, places))
     for unresolved in walked.unresolved[load.entry]:
         yield _unresolved(unresolved, _blamed(unresolved.needer, load, places))
 
@@ -111,22 +116,23 @@ def _blamed(needer: Library, load: Load, places: Places) -> str:
     return needer.path if needer.path in places.own else load.entry.path
 
 
-def _miss(miss: Miss, places: Places) -> Finding:
+def _miss(miss: Miss, names: str, places: Places) -> Finding:
+    """`names` has all that its library needs and that lie nowhere."""
     path, name, is_dll = miss.needer.path, miss.name, miss.needer.format == "pe"
     symptom = "'DLL load failed'" if is_dll else f"'{name}: cannot open shared object file'"
     code, severity, cause = "loading/search-path", error_or_unknown(miss.is_sure), None
     unless = "Unless the system has one" if miss.is_sure else "Unless something else supplies it"
     if miss.folder is None and places.facts.installation:
-        code, cause = "loading/missing-library", name
+        code, cause = "loading/missing-library", names
         message = (
-            f"{path} needs {name}, which is nowhere in this environment or on this system, so "
+            f"{path} needs {names}, which is nowhere in this environment or on this system, so "
             f"loading it fails with {symptom}. Install the package that ships it."
         )
     elif miss.folder is None:
-        code, cause = "loading/missing-dll" if is_dll else "platform-tag/library", name
+        code, cause = "loading/missing-dll" if is_dll else "platform-tag/library", names
         system = places.policy.tag if places.policy else "the system"
         message = (
-            f"{path} needs {name}, which neither the wheel, {'Windows' if is_dll else system} nor "
+            f"{path} needs {names}, which neither the wheel, {'Windows' if is_dll else system} nor "
             f"a dependency within its reach is known to provide. {unless}, loading fails with "
             f"{symptom}. Bundle it with `{'delvewheel' if is_dll else 'auditwheel'} repair`, or "
             "depend on a package that ships it, and load that first."

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelmill._base.errors import listing
@@ -189,14 +190,20 @@ def _unprovided_imports(
 ) -> Outcomes:
     at_hand = set(STANDARD_MODULES) | {path.split("/")[0].partition(".")[0] for path in facts.files}
     at_hand |= {name.partition(".")[0] for name in facts.modules}
+    if any(file.adds_folders for file in facts.python_files if file.path in facts.run_by_import):
+        inits = (path for path in facts.files if path.endswith("/__init__.py"))
+        at_hand |= {path.split("/")[-2] for path in inits}  # what it carries inside itself
     required, with_extras = requirements.names(extras=False), requirements.names(extras=True)
     is_certain = are_all_known(required) and not facts.runs_at_start
     first_steps, vital = dict(reversed(imports)), _vital_imports(facts)
     for module in sorted(first_steps.keys() - at_hand):
-        is_of_extra = is_provided(module, with_extras)
-        if "." not in module and not is_provided(
-            module, required if module in vital else with_extras
-        ):
+        # A part of a namespace package is known only by its distribution's name.
+        is_part = canonicalize_name(module) in with_extras - required
+        is_of_extra = is_part or is_provided(module, with_extras)
+        is_lacking = not is_provided(module, required if module in vital else with_extras)
+        if "." in module:
+            is_lacking = is_part and module in vital and module not in facts.modules
+        if is_lacking:
             step = first_steps[module]
             unless = "" if is_certain else "Unless a dependency brings it along, "
             symptom = f"{unless}importing {'the package' if module in vital else 'it'} fails"

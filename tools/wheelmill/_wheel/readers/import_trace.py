@@ -120,6 +120,7 @@ class _Tracer:
         self, paths: Mapping[str, str], body_of: Callable[[str], _Body], library_format: str | None
     ) -> None:
         self._paths, self._body_of, self._library_format = paths, body_of, library_format
+        self._namespaces = {parent for name in paths for parent in parents_of(name)} - paths.keys()
         self._imported: dict[str, Certainty] = {}
         self._names: dict[str, dict[str, _Value]] = {}
         self._results: dict[object, _Value] = {}
@@ -310,7 +311,8 @@ class _Tracer:
                 frame.names.update(self._names.get(module, {_ANY_NAME: _NOTHING}))
                 continue
             value, member = self._names.get(module, {}).get(alias.name), f"{module}.{alias.name}"
-            if member in self._paths and (value is None or value.module == member):
+            is_module = member in self._paths or module in self._namespaces
+            if is_module and (value is None or value.module == member):
                 self.import_module(member, frame, node.lineno)
             elif value is None and self._paths.get(module, "").endswith("/__init__.py"):
                 if not alias.name.startswith("__") and module in self._names:

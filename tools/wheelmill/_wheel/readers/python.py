@@ -44,6 +44,8 @@ _SOURCE_NAME = re.compile(r"(?!_)[\w./+-]*\w\.(?:cu|cuh|cpp)")
 _WRITES = (b"write_text", b"write_bytes", b".write(", b'"w"', b"'w'")
 _IMPORT_HOOKS = (b"sys.modules[", b"sys.modules.set", b"sys.modules.update", b"meta_path")
 _SETS_PATH = re.compile(rb"__path__(?: *[+:]?=|\.(?:append|insert|extend)|\[[^]]*\] *=)")
+# Another module's variables bring its __path__ along.
+_TAKES_VARIABLES = re.compile(rb"globals\(\)\.update\((?:vars\(|[\w.]+\.__dict__)")
 _TOP_IMPORT = re.compile(rb"\n(?:from|import) (\.*)([\w.]*)")
 _COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
 
@@ -110,14 +112,29 @@ class PythonSources:
 
     def mentions(self, name: str) -> list[Mention]:
         """Of a module's last name, or of a library's without its ending."""
-        found, word = [], re.compile(rf"(?<![\w-]){re.escape(name)}(?![A-Za-z])".encode())
-        for path, packed in self._packed.items():
-            if name.encode() in (text := lz4.block.decompress(packed)) and word.search(text):
-                with ignoring():
-                    body = self._body_of(path)
-                guards = [False] if body is None else guards_of_mentions(body, name)
-                found += [Mention(path, is_guarded) for is_guarded in guards]
+        found = []
+        for path in self._counts(rf"(?<![\w-]){re.escape(name)}(?![A-Za-z])", name):
+            with ignoring():
+                body = self._body_of(path)
+            if body is None:
+                found.append(Mention(path, False, frozenset([path])))
+            for node in body or ():
+                if guards := guards_of_mentions([node], name):
+                    found.append(Mention(path, all(guards), self._users_of(node, path)))
         return found
+
+    def _users_of(self, node: ast.stmt, path: str) -> frozenset[str]:
+        if not isinstance(node, ast.FunctionDef) or node.decorator_list or node.name[:2] == "__":
+            return frozenset([path])
+        counts = self._counts(rf"\b{node.name}\b", node.name)
+        return frozenset(other for other, count in counts.items() if count > (other == path))
+
+    def _counts(self, pattern: str, part: str) -> dict[str, int]:
+        """By each file that has it. Looking for `part` first is quicker."""
+        texts = ((path, lz4.block.decompress(packed)) for path, packed in self._packed.items())
+        word, plain = re.compile(pattern.encode()), part.encode()
+        counts = {path: len(word.findall(text)) for path, text in texts if plain in text}
+        return {path: count for path, count in counts.items() if count}
 
     def certain_imports(self, path: str) -> list[Step]:
         """Those that one file makes itself, outside any block."""
@@ -186,5 +203,7 @@ def _skim(path: str, text: bytes) -> PythonFile:
         ),
         sets_modes=b"chmod" in text,
         compiles_kernels=any(mark in text for mark in _COMPILERS),
-        makes_modules=any(mark in text for mark in _IMPORT_HOOKS) or bool(_SETS_PATH.search(text)),
+        makes_modules=any(mark in text for mark in _IMPORT_HOOKS)
+        or bool(_SETS_PATH.search(text) or _TAKES_VARIABLES.search(text)),
+        adds_folders=b"sys.path.insert" in text or b"sys.path.append" in text,
     )
