@@ -247,3 +247,15 @@ def test_a_library_that_a_dependencys_dependency_ships(wheel, compiler):
     files = loading(compiler.library(needs=["libnvJitLink.so.13"], rpath=CU13))
     assert_sound(wheel(files, requires=["nvidia-cusolver"]))
     only("unknown", "platform-tag/library", wheel(files, requires=["nvidia-curand"]))
+
+
+def test_what_a_dependency_loads_with_its_own_library(wheel, compiler):
+    library = compiler.library(needs=["libpool.so", "liblogger.so"])
+
+    def package(before):
+        return wheel(
+            loading(library, before=f"import libpool\n{before}"), requires=["libpool-cu12"]
+        )
+
+    assert_sound(package("libpool.load_library()\n"))
+    assert "liblogger.so" in only("unknown", "platform-tag/library", package(""))

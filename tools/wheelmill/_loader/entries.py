@@ -57,6 +57,7 @@ class Earlier:
     words: frozenset[str] = frozenset()  # that reached loads of other files, with their flags
     folders: frozenset[str] = frozenset()  # the wheel's that it added to the search for DLLs
     names: frozenset[str] = frozenset()  # of files that it may have loaded in a way not followed
+    loaders: frozenset[str] = frozenset()  # modules whose own function it called to load
     is_whole: bool = True  # False where code that was not followed runs first
 
     @property
@@ -166,7 +167,8 @@ def _follow(
             is_spent = paths and (stays_inside or ANYTHING not in words)
             others = set() if is_spent and stays_inside else words - {*map(file_name, paths)}
             kept = {word for word in others if not is_spent or LIBRARY_ENDING.search(word)}
-            earlier = replace(earlier, words=earlier.words | kept)
+            loaders = earlier.loaders.union(filter(None, [step.owner]))
+            earlier = replace(earlier, words=earlier.words | kept, loaders=loaders)
     return entries, earlier
 
 
@@ -195,7 +197,7 @@ def _after_import(facts: Facts, afters: Sequence[Earlier]) -> Earlier:
         return frozenset().union(*(getattr(after, field) for after in afters))
 
     named = frozenset().union(*(file.load_words for file in facts.python_files))
-    fields = {field: union(field) for field in ("paths", "shared", "modules", "folders")}
+    fields = {field: union(field) for field in ("paths", "shared", "modules", "folders", "loaders")}
     return Earlier(**fields, words=union("words") | named, is_whole=False)
 
 

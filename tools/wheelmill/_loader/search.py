@@ -20,7 +20,7 @@ from wheelmill._targets.libraries import (
     is_torch,
 )
 from wheelmill._wheel.facts import Facts, Library, Unread, installed_path
-from wheelmill._wheel.requirements import are_all_known
+from wheelmill._wheel.requirements import are_all_known, is_provided
 
 _SOME_SITE = "/environment/lib/python/site-packages"
 _OUTSIDE_SITE = re.compile(r"^[^/]+\.data/(data|scripts)/")
@@ -253,6 +253,11 @@ def _from_nowhere(miss: Miss, folders: list[str], entry: Entry, places: Places) 
         asked = requirements.required if entry.reach == Reach.CERTAIN else requirements.all
         has_torch = requirements.torch or any(map(is_torch, miss.needer.needed))
         if is_shipped_by(name, asked) or (has_torch and comes_with_torch(name)):
+            return
+        # A dependency was asked to load its own library, and that comes with all that it needs.
+        others = (other for other in miss.needer.needed if not is_toolkit(other))
+        asked_ones = [r for r in asked if any(is_provided(m, [r.name]) for m in earlier.loaders)]
+        if any(is_shipped_by(other, asked_ones) for other in others):
             return
     may_be_brought = (leads_out or may_be_loaded) and not are_all_known(places.dependencies)
     # Many machines have CUDA or ROCm installed for the whole system.

@@ -226,6 +226,7 @@ class Step:
     certainty: Certainty
     path: str  # of the Python file
     line: int
+    owner: str = ""  # of a load with no arguments, the package whose function it is
 
 
 @dataclass(frozen=True)

@@ -155,9 +155,11 @@ class _Tracer:
         frame.bind(_ANY_NAME, _NOTHING)
         self._record("load", [ANYTHING], frame.at_most(Certainty.MAYBE), line=1)
 
-    def _record(self, kind: StepKind, words: Iterable[str], frame: _Frame, line: int) -> None:
+    def _record(
+        self, kind: StepKind, words: Iterable[str], frame: _Frame, line: int, owner: str = ""
+    ) -> None:
         shown = frozenset(map(printable, words))
-        self.steps.append(Step(kind, shown, frame.certainty, frame.path, line))
+        self.steps.append(Step(kind, shown, frame.certainty, frame.path, line, owner))
 
     def _run(self, body: Iterable[ast.stmt], frame: _Frame) -> frozenset[_Guard]:
         """The guards whose failure decides whether the block is left early."""
@@ -390,7 +392,8 @@ class _Tracer:
         if shapes.is_loader(name) or (name in shapes.IMPORTS_A_FILE and is_compiled):
             if shapes.names_a_file(node) and given.words <= LOAD_FLAGS | {HERE}:
                 given |= _UNKNOWN
-            self._record("load", given.words, frame, node.lineno)
+            owner = "" if node.args else (callee.module or "").partition(".")[0]
+            self._record("load", given.words, frame, node.lineno, owner)
             return _NOTHING
         if shapes.is_runner(callee.module) and node.args:
             program = self._evaluate(shapes.program_of(node), frame)
