@@ -168,3 +168,78 @@ def test_a_package_that_it_carries_inside_itself(wheel):
     files = {"demo/others/shade/__init__.py": ""}
     assert_imports(wheel({**files, "demo/__init__.py": f"{adding}import shade"}))
     only("error", "python-source/dependency", wheel({**files, "demo/__init__.py": "import shade"}))
+
+
+@pytest.mark.parametrize(
+    ("load", "wrong", "right"),
+    [
+        ("from . import _C", "ModuleNotFoundError", "ImportError"),
+        ("from . import _C", "OSError", "(OSError, ImportError)"),
+        ("ctypes.CDLL(HERE + '/_C.so')", "ImportError", "OSError"),
+    ],
+)
+def test_a_handler_for_another_error_is_no_guard(wheel, compiler, load, wrong, right):
+    def package(error):
+        code = f"{HERE}try:\n {load}\nexcept {error}:\n pass"
+        return wheel({"demo/__init__.py": code, "demo/_C.so": compiler.calling("scale_rows")})
+
+    assert_fails(package(wrong), "undefined symbol")
+    assert import_error(package(right)) is None
+    only("warning", "loading/undefined", package(right))
+
+
+def test_a_fallback_to_a_module_that_is_nowhere(wheel, compiler):
+    code = "try:\n from . import _C\nexcept ImportError:\n import _C"
+    files = {"demo/__init__.py": code, "demo/_C.so": compiler.calling("scale_rows")}
+    only("error", "loading/undefined", wheel(files))
+    assert_sound(wheel({**files, "demo/_C.so": compiler.calling()}))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"demo/__init__.py": "from ._C import *", "demo/_C.pyi": "", "demo/_C.pyx": ""},
+        {"demo/__init__.py": "from .wrapper import *", "demo/wrapper.py": "from . import _C"},
+        {"demo/__init__.py": "import importlib\nimportlib.import_module('demo._C')"},
+    ],
+)
+def test_a_compiled_module_that_is_left_out(wheel, compiler, files):
+    assert import_error(wheel(files))
+    only("error", "python-source/module", wheel(files))
+    assert_sound(wheel({**files, "demo/_C.so": compiler.calling()}))
+
+
+def test_a_preload_of_what_is_nowhere_excuses_nothing(wheel, compiler):
+    before = "try:\n ctypes.CDLL('libsolver.so')\nexcept OSError:\n pass\n"
+    files = loading(compiler.library(needs=["libsolver.so"], rpath="$ORIGIN"), before=before)
+    only("unknown", "platform-tag/library", wheel(files))
+    assert_imports(wheel({**files, "demo/libsolver.so": defining(compiler, "libsolver.so")}))
+
+
+@pytest.mark.parametrize(
+    ("path", "member"),
+    [
+        ("HERE + '/libops.so'", "lib/libops.so"),
+        ("HERE + '/libops.so'", "libops.so.1"),
+        ("'libops.so'", "libops.so"),
+    ],
+)
+def test_a_path_that_misses_its_file(wheel, compiler, path, member):
+    def package(path):
+        return wheel(
+            {"demo/__init__.py": f"{HERE}ctypes.CDLL({path})", f"demo/{member}": compiler.library()}
+        )
+
+    assert NOT_FOUND in import_error(package(path))
+    only("unknown", "loading/missing-library", package(path))
+    assert_imports(package(f"HERE + '/{member}'"))
+    assert_imports(package(f"HERE + '/{member.replace('ops', '{}')}'.format('ops')"))
+
+
+def test_a_package_under_a_namespace_is_really_imported(cli, wheel):
+    def status(code):
+        return cli(
+            "test", wheel({"acme/core/__init__.py": code}, name="acme_core"), "--current-torch"
+        )[0]
+
+    assert (status(""), status("raise ImportError")) == (0, 1)

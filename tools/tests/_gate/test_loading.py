@@ -115,7 +115,7 @@ def test_symbols_that_may_come_from_elsewhere(wheel, compiler):
     library = compiler.calling("_ZN10tensorflow6StatusC1Ev")
     assert_sound(wheel(loading(library, before="import tensorflow\n"), requires=["tensorflow"]))
     lazily = "import sys\nsys.setdlopenflags(os.RTLD_LAZY)\n"
-    assert_sound(wheel(loading(library, before=lazily)))
+    only("unknown", "loading/undefined", wheel(loading(library, before=lazily)))
     assert_sound(wheel(loading(compiler.calling("inflate", needs=["libz.so.1"]))))
     assert_imports(
         wheel(loading(compiler.calling("PyErr_Clear")), tag="cp311-cp311-manylinux_2_28_x86_64")

@@ -146,8 +146,10 @@ def _follow(
             if source in unfollowed:
                 earlier = replace(earlier, names=earlier.names | unfollowed[source])
         elif step.kind == "search":
-            folders = {_folder(path) for path in _in_folders(step, shared)}
-            opened = set() if stays_inside else {ANYTHING, *words}
+            own_paths = _in_folders(step, shared) if HERE in words else []
+            folders = set(map(_folder, own_paths))
+            named = words if HERE in words else words - own_folders
+            opened = set() if stays_inside else {ANYTHING, *named}
             earlier = replace(
                 earlier, folders=earlier.folders | folders, words=earlier.words | opened
             )
@@ -243,6 +245,23 @@ def _is_in_spelled_folder(step: Step, path: str) -> bool:
     """Its words name each folder on the way from the Python file, and none that is off it."""
     own, home = _parts({_folder(path)}), _parts({_folder(step.path)})
     return HERE in step.words and own - home <= _folder_names(step.words) <= own
+
+
+def doubt_on_path(step: Step, paths: Sequence[str]) -> str | None:
+    """Why a load may not come to the file that it seems to mean, as a clause."""
+    meant = files_of(step, paths)
+    if not meant or any("*" in word for word in step.words):
+        return None
+    if step.is_literal:
+        return f"by a name that does not lead to {meant[0]}"
+    names = {file_name(word) for word in step.words if _NAMED_PATTERN.fullmatch(file_name(word))}
+    is_plain = HERE in step.words and len(names) == 1
+    if is_plain and len(step.words - LOAD_FLAGS) == 2 and file_name(meant[0]) not in names:
+        return f"but the wheel has only {meant[0]}"
+    known = _parts(step.words) | _parts({_folder(step.path)})
+    if is_plain and not any(_parts({_folder(path)}) <= known for path in meant):
+        return f"by a path that is not seen to lead to {meant[0]}"
+    return None
 
 
 def _in_folders(step: Step, paths: Sequence[str]) -> list[str]:

@@ -70,6 +70,11 @@ class Places:
         files = (file for file in self._by_name.get(name, ()) if _suits(file, needer))
         return next((file for file in files if "/stubs/" not in file.path), None)
 
+    def is_reached_by_another(self, name: str, needer: Library) -> bool:
+        """Then it is there for `needer` too, if that other library is loaded first."""
+        others = (o for o in self.facts.libraries if o is not needer and name in o.needed)
+        return any(self.find(name, o, self.search_path([o], Earlier())) for o in others)
+
     def with_soname(self, name: str) -> Library | None:
         return next((library for library in self.facts.libraries if library.soname == name), None)
 
@@ -217,7 +222,8 @@ def _missed(
     file = found or misnamed
     folder = places.folder_of(file) if file else None
     names = [name, *([misnamed.name] if misnamed else [])]
-    if any(earlier.has_asked_for(each, folder) for each in names):
+    is_asked_for = any(earlier.has_asked_for(each, folder) for each in names)
+    if is_asked_for and (file or expected or by == "dlopen"):
         return
     if comes_with_torch(name) and (found or not places.facts.installation):
         may_have_torch = earlier.has_strangers or not earlier.is_whole
@@ -226,6 +232,8 @@ def _missed(
         if has_torch or (may_have_torch and is_torchs):
             return
     is_sure = by == "link" and earlier.names.isdisjoint(names) and not earlier.is_open_ended
+    if is_asked_for or (not earlier.is_whole and places.is_reached_by_another(name, needer)):
+        is_sure = False
     is_alone = earlier.is_whole and not earlier.has_strangers
     if file:
         may_add_folder = needer.format == "pe" and places.facts.python_files
@@ -236,7 +244,7 @@ def _missed(
             is_sure = is_sure and is_alone and unreached[0] == expected[0]
             yield Miss(needer, name, unreached[0], by, is_sure)
     elif by == "link" and places.facts.installation:
-        yield Miss(needer, name, None, by, earlier.is_whole or is_sure)
+        yield Miss(needer, name, None, by, is_sure or (earlier.is_whole and not is_asked_for))
     elif by == "link":
         yield from _from_nowhere(Miss(needer, name, None, by, is_sure), folders, entry, places)
 
@@ -247,7 +255,7 @@ def _from_nowhere(miss: Miss, folders: list[str], entry: Entry, places: Places) 
     if not distribution or not any(miss.needer.suits(each) for each in distribution.platforms):
         return
     leads_out = any(map(places.is_of_another_package, folders))
-    may_be_loaded = earlier.has_strangers or earlier.is_open_ended or not earlier.is_whole
+    may_be_loaded = earlier.has_strangers or not miss.is_sure or not earlier.is_whole
     if leads_out or may_be_loaded:
         requirements = distribution.requirements
         asked = requirements.required if entry.reach == Reach.CERTAIN else requirements.all

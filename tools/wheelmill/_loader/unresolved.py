@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from packaging.version import Version
@@ -32,6 +32,10 @@ _PREFIXES_OF = {
 _OF_CUDA = re.compile(
     r"(cu(da|blas|dnn|fft|rand|solver|sparse|pti|tensor|dss)?|nccl|nv(rtc|ml|tx|vm|jpeg|comp))[A-Z].*"
     r"|nv(JitLink|Fatbin|shmem|infer).*|npp[is]?[A-Z].*|cudnn|nvcomp"
+)
+_DRIVER_FUNCTION = re.compile(
+    r"cu(?:Ctx|Device|Driver|Event|Func|Get|Graph|Init|Launch|Library|Mem|Module|Occupancy|"
+    r"Pointer|Stream|TensorMap)\w*"
 )
 _OF_TORCH = re.compile(r"at|c10d?|caffe2|torch|aoti|THP.*")
 # libtorch carries these, and exports them.
@@ -69,8 +73,17 @@ def unresolved_in(load: Load, places: Places) -> Iterator[Unresolved]:
         missing = library.imports - library.import_sources.keys()
         for other in scope:
             missing -= other.exports
-        if missing and LAZY_BINDING not in earlier.words:
-            yield from _Process(library, load, outside, places).lacking(missing)
+        for each in _Process(library, load, outside, places).lacking(missing) if missing else ():
+            # Lazy binding puts off functions, and not data.
+            yield replace(each, is_sure=False) if _is_lazy(load) else each
+
+
+def _is_lazy(load: Load) -> bool:
+    """A path is opened with its own flags, and a module with those that Python was told."""
+    step = load.entry.step
+    return LAZY_BINDING in (
+        step.words if step and step.kind == "load" else load.entry.earlier.words
+    )
 
 
 def _from_dlls(library: Library, load: Load) -> Iterator[Unresolved]:
@@ -95,8 +108,8 @@ def _versioned(library: Library, scope: Sequence[Library], load: Load) -> Iterat
         )
         if source.defined_versions and (absent := sorted(asked - source.defined_versions)):
             yield Unresolved(library, tuple(absent), source, is_version=True)
-        elif symbols and LAZY_BINDING not in load.entry.earlier.words:
-            yield Unresolved(library, tuple(symbols), source)
+        elif symbols:
+            yield Unresolved(library, tuple(symbols), source, is_sure=not _is_lazy(load))
 
 
 def _defines(library: Library, symbol: str, version: str) -> bool:
@@ -188,7 +201,7 @@ class _Process:
         if is_of_cuda(symbol.lstrip("_")) or is_of_cuda(first_name(symbol)):
             # A call of the driver's is driver-link's to report.
             has_cuda = any(is_toolkit(name) or is_driver(name) for name in self.outside)
-            return has_cuda or self._may_have_torch or bool(re.match("cu[A-Z]", symbol))
+            return has_cuda or self._may_have_torch or is_driver_function(symbol)
         prefixes = filter(None, (_PREFIXES_OF.get(stem(name)) for name in self.outside))
         return any(re.match(prefix, symbol) for prefix in prefixes)
 
@@ -270,6 +283,10 @@ def is_of_cxx_runtime(symbol: str) -> bool:
 
 def is_of_cuda(symbol: str) -> bool:
     return _OF_CUDA.fullmatch(symbol) is not None
+
+
+def is_driver_function(symbol: str) -> bool:
+    return _DRIVER_FUNCTION.fullmatch(symbol) is not None
 
 
 def is_device_link(symbol: str) -> bool:

@@ -13,7 +13,9 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _SECONDS_PER_MODULE = 120
 
@@ -45,13 +47,27 @@ def why_not(load: Callable[[str], object], name: str) -> str:
             os._exit(0)
         status = os.waitpid(child, 0)[1]
         cause.seek(0)
+        if os.waitstatus_to_exitcode(status) in (-signal.SIGSEGV, -signal.SIGILL):
+            return f"it crashed with {signal.Signals(os.WTERMSIG(status)).name}"
         return "it ended the process" if status else cause.read()
 
 
-def load_libraries(paths: list[str], site: Path) -> dict[str, str]:
-    """Each in a child of its own, since two builds of one op may not share a process."""
-    causes = {path: why_not(ctypes.CDLL, str(site / path)) for path in paths}
-    return {path: cause.replace(f"{site}/", "") for path, cause in causes.items()}
+def why_not_with_help(load: Callable[[str], object], name: str, request: Any) -> str:
+    """The package's own code may load what it needs first."""
+
+    def after_the_others(name: str) -> None:
+        others = [f"{request['site']}/{path}" for path in request["preloads"]]
+        for opener, names in ((importlib.import_module, request["helpers"]), (ctypes.CDLL, others)):
+            for other in names:
+                with suppress(Exception, SystemExit):
+                    opener(other)
+        load(name)
+
+    cause = why_not(load, name)
+    may_be_helped = name not in request["helpers"] and (request["helpers"] or request["preloads"])
+    if cause and may_be_helped and not why_not(after_the_others, name):
+        return ""
+    return cause.replace(f"{request['site']}/", "")
 
 
 def main() -> None:
@@ -59,17 +75,20 @@ def main() -> None:
     site = Path(request["site"])
     problems = import_modules(request["first"], site)
     torch = importlib.import_module("torch") if request["torch"] else None
-    for path, cause in load_libraries(request["libraries"], site).items():
-        problems += [f"{path} does not load: {cause}"] if cause else []
+    for path in request["libraries"]:  # apart, since two builds of one op may not share a process
+        if cause := why_not(ctypes.CDLL, str(site / path)):
+            problems.append(f"{path} does not load: {cause}")
     problems += import_modules(request["modules"], site)
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
     optional = request["optional"] if hasattr(os, "fork") else ()
     waiting = [name for name in optional if name not in sys.modules]
-    causes = {name: why_not(importlib.import_module, name) for name in waiting}
+    causes = {name: why_not_with_help(importlib.import_module, name, request) for name in waiting}
     answer = {
         "not_imported": {name: cause for name, cause in causes.items() if cause},
-        "later": load_libraries(request["later"], site),
+        "later": {
+            p: why_not_with_help(ctypes.CDLL, f"{site}/{p}", request) for p in request["later"]
+        },
         "python": platform.python_version(),
         "torch": str(torch.__version__) if torch else None,
         "torch_sees_gpu": torch.cuda.is_available() if torch and request["gpu"] else None,

@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wheelmill._loader.entries import Reach
+from wheelmill._gate.judge import judge
+from wheelmill._gate.terms import Promise
+from wheelmill._loader.entries import Reach, file_name
 from wheelmill._loader.walk import Walk
 from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.facts import Certainty, Facts, installed_path, is_for_import
@@ -12,13 +14,15 @@ from wheelmill._wheel.facts import Certainty, Facts, installed_path, is_for_impo
 
 @dataclass(frozen=True)
 class Question:
-    """The probe goes through these in order. It gives each of the last two a process of its own."""
+    """The probe goes through these in order. Each optional or later one gets its own process."""
 
     first: Sequence[str] = ()  # imported as a user would, before even torch
     libraries: Sequence[str] = ()  # each must load by itself
     modules: Sequence[str] = ()
     optional: Sequence[str] = ()  # they may need what is not here
     later: Sequence[str] = ()  # libraries that the import leaves for later
+    helpers: Sequence[str] = ()  # modules that may load what one of those needs first
+    preloads: Sequence[str] = ()  # libraries that it may need first
 
     @property
     def module_count(self) -> int:
@@ -40,17 +44,20 @@ def question_for(wheel: DistFile, modules: Sequence[str], has_smoke: bool) -> Qu
 def _of_stranger(facts: Facts, modules: Sequence[str], libraries: Sequence[str]) -> Question:
     """Of a wheel that we did not build, only what the gate cannot settle is asked."""
     steps = [step for steps in facts.main_traces for step in steps if step.kind == "import"]
-    main = [min(steps[0].words) for steps in facts.main_traces]
-    main = [name for name in main if name in modules]
+    main = [name for name in facts.main_modules if name in modules]
     first = [name for name in main if facts.modules[name].endswith(".py")]
     # The real import has decided on what it came to.
     tried = {name for step in steps if step.certainty != Certainty.MAYBE for name in step.words}
-    loading = {file.path for file in facts.python_files if file.load_words}
     walked = Walk(facts)
     reaches = {load.entry: walked.reach_of_entry(load.entry) for load in walked.loads}
     decided = {e.path for e in reaches if e.step and e.reach > Reach.ON_REQUEST}
     wanted = {e.path for e, reach in reaches.items() if reach not in (Reach.NEVER, Reach.OPTIONAL)}
     wanted -= decided
+    names = {file_name(path).partition(".")[0] for path in wanted}
+    loading = {mention.path for name in names for mention in facts.mentions(name)}
+    loading |= {file.path for file in facts.python_files if file.load_words}
+    verdict = judge(facts, Promise())
+    loading |= {each.path for each in verdict.findings if each.code == "python-source/module"}
     optional = [
         name
         for name in modules
@@ -59,7 +66,10 @@ def _of_stranger(facts: Facts, modules: Sequence[str], libraries: Sequence[str])
     ]
     later = [path for path in libraries if path in wanted - set(facts.modules.values())]
     bare = [name for name in main if name not in first]
-    return Question(first, (), bare, optional, list(map(installed_path, later)))
+    helpers = [name for name in optional if facts.modules[name].endswith(".py")]
+    preloads = [path for path in libraries if path not in facts.modules.values()]
+    later, preloads = (list(map(installed_path, paths)) for paths in (later, preloads))
+    return Question(first, (), bare, optional, later, helpers, preloads)
 
 
 def _loadable_libraries(wheel: DistFile) -> list[str]:

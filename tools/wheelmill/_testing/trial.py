@@ -34,7 +34,7 @@ _NO_GPU = re.compile(
 )
 _OF_LOADING = re.compile(
     r"cannot open shared object|undefined symbol|version .* not found|static TLS|ELF|file too short"
-    r"|module export function|No module named '\w+\."
+    r"|module export function|it crashed"
 )
 
 
@@ -167,6 +167,8 @@ class Trial:
             self.remarks.append(redacted(f"{shown} did not load"))
         if causes:
             reason = f"{len(causes)} of upstream's modules need a GPU or another package"
+            if not self.wheel.facts.record:
+                reason = f"{len(causes)} of its other modules did not import here"
             return self._result("imported", "skipped", f"{reason}; the rest imported")
         if unloaded:
             reason = f"the package imports, but {len(unloaded)} of its libraries did not load here"

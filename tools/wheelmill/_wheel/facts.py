@@ -226,6 +226,8 @@ class Step:
     certainty: Certainty
     path: str  # of the Python file
     line: int
+    is_literal: bool = False  # a load of one string, as it stands in the call
+    is_doubtful: bool = False  # an import of a name that a `__getattr__` may supply
     owner: str = ""  # of a load with no arguments, the package whose function it is
 
 
@@ -378,14 +380,18 @@ class Facts:
         return self.follow_imports()
 
     @cached_property
-    def main_traces(self) -> list[tuple[Step, ...]]:
-        """Of the modules that are named like the distribution, or else of all outermost ones."""
+    def main_modules(self) -> list[str]:
+        """Those that are named most like the distribution, or else its outermost packages."""
         name = self.distribution.name if self.distribution else ""
-        outermost = (m for m in self.traces if self.traces.keys().isdisjoint(parents_of(m)))
-        spelled = {module: canonicalize_name(module) for module in outermost}
-        exact = [module for module in spelled if spelled[module] == name]
-        alike = [module for module in spelled if name.startswith(f"{spelled[module]}-")]
-        return [self.traces[module] for module in exact or alike or spelled]
+        exact = [module for module in self.traces if canonicalize_name(module) == name]
+        outermost = [m for m in self.traces if self.traces.keys().isdisjoint(parents_of(m))]
+        alike = [m for m in outermost if name.startswith(f"{canonicalize_name(m)}-")]
+        likely = [m for m in outermost if "__init__" in self.modules.get(m, "") or m in name]
+        return exact or alike or likely or outermost
+
+    @property
+    def main_traces(self) -> list[tuple[Step, ...]]:
+        return [self.traces[module] for module in self.main_modules]
 
     @cached_property
     def run_by_import(self) -> frozenset[str]:

@@ -1,16 +1,11 @@
 """driver-link, vendored-library, rpath and exec-stack: what the dynamic loader will do."""
 
-import re
 
 from wheelmill._base.errors import listing
 from wheelmill._gate.terms import Finding, Outcomes, Promise, error_if
+from wheelmill._loader.unresolved import is_driver_function
 from wheelmill._targets.libraries import is_driver, is_relative_rpath, is_torch
 from wheelmill._wheel.facts import Facts
-
-_DRIVER_FUNCTION = re.compile(
-    r"cu(?:Ctx|Device|Driver|Event|Func|Get|Graph|Init|Launch|Library|Mem|Module|Occupancy|"
-    r"Pointer|Stream|TensorMap)\w*"
-)
 
 
 def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
@@ -18,7 +13,7 @@ def check_driver_link(facts: Facts, promise: Promise) -> Outcomes:
         if is_driver(library.name):
             continue
         linked = [name for name in library.needed if is_driver(name)]
-        calls = sorted(filter(_DRIVER_FUNCTION.fullmatch, library.imports - facts.exports))
+        calls = sorted(filter(is_driver_function, library.imports - facts.exports))
         if linked:
             fault = f"links the driver's {listing(linked)}"
             symptom = f"because {linked[0]} is not found"

@@ -22,11 +22,12 @@ from wheelmill._loader.entries import (
     LIBRARY_ENDING,
     Entry,
     Reach,
+    doubt_on_path,
     file_name,
     files_of,
     loadable_paths,
 )
-from wheelmill._loader.nvidia_wheels import too_new
+from wheelmill._loader.nvidia_wheels import is_shipped_by, too_new
 from wheelmill._loader.policy import Policy, is_runtime
 from wheelmill._loader.search import Load, Miss, Places
 from wheelmill._loader.unresolved import Unresolved, is_device_link
@@ -229,24 +230,41 @@ def _tls(library: Library) -> int:
 
 
 def _left_out(facts: Facts, walked: Walk) -> Iterator[Finding]:
-    """What the import always opens in the package's own folder, and is not there."""
+    """What the import opens in the package's own folder, and is not there."""
     paths = [*loadable_paths(facts), *(file.path for file in facts.unread)]
     has_unseen = any(not load.entry.step for load in walked.loads)
+    requires = facts.distribution.requirements.required if facts.distribution else ()
     for steps in facts.main_traces:
         may_be_made = any(step.kind == "run" for step in steps)
-        for step in steps:
+        for step in (step for step in steps if step.kind == "load"):
             names = sorted(file_name(word) for word in step.words if LIBRARY_ENDING.search(word))
-            is_own = step.kind == "load" and HERE in step.words and not any(map(is_toolkit, names))
-            if step.certainty < Certainty.ALWAYS or not (is_own and names) or files_of(step, paths):
+            is_always, place = step.certainty == Certainty.ALWAYS, f"{step.path}:{step.line}"
+            if is_always and names and (doubt := doubt_on_path(step, paths)):
+                fault, is_sure = f"{place} loads {listing(names)} {doubt}", False
+                fix = "Make the path from __file__, with the file's real folder and name"
+            elif HERE in step.words and names and not files_of(step, paths):
+                # With no library at all, no branch can find one in the wheel.
+                is_needed = is_always or (step.certainty == Certainty.MAYBE and not paths)
+                if not is_needed or any(is_toolkit(n) or is_shipped_by(n, requires) for n in names):
+                    continue
+                fault = (
+                    f"{place} loads {listing(names)} from the package's folder, and the wheel has "
+                    "no such library"
+                )
+                fix = "Add the library to the package's data files"
+                is_whole_name = all(name[0].isalpha() and "*" not in name for name in names)
+                may_lead_out = len(step.words - LOAD_FLAGS) > _PLAIN_PATH or (
+                    requires and any(".." in word for word in step.words)
+                )
+                is_sure = is_always and (is_whole_name or not has_unseen)
+                is_sure = is_sure and not (may_be_made or may_lead_out)
+            else:
                 continue
             message = (
-                f"{step.path}:{step.line} loads {listing(names)} from the package's folder, and "
-                "the wheel has no such library. So importing it fails with 'cannot open shared "
-                "object file'. Add the library to the package's data files."
+                f"{fault}. {'So' if is_sure else 'Unless it is found elsewhere,'} importing it "
+                f"fails with 'cannot open shared object file'. {fix}."
             )
-            is_whole_name = all(name[0].isalpha() and "*" not in name for name in names)
-            is_sure = (is_whole_name or not has_unseen) and not may_be_made
-            severity = error_or_unknown(is_sure and len(step.words - LOAD_FLAGS) <= _PLAIN_PATH)
+            severity = error_or_unknown(is_sure)
             yield Finding(
                 "loading/missing-library", severity, step.path, message, stops_import=True
             )

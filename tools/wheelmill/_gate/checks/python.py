@@ -19,6 +19,7 @@ from wheelmill._wheel.facts import (
     Certainty,
     Facts,
     Library,
+    PythonFile,
     Step,
     installed_path,
     is_for_import,
@@ -191,8 +192,8 @@ def _unprovided_imports(
     at_hand = set(STANDARD_MODULES) | {path.split("/")[0].partition(".")[0] for path in facts.files}
     at_hand |= {name.partition(".")[0] for name in facts.modules}
     if any(file.adds_folders for file in facts.python_files if file.path in facts.run_by_import):
-        inits = (path for path in facts.files if path.endswith("/__init__.py"))
-        at_hand |= {path.split("/")[-2] for path in inits}  # what it carries inside itself
+        # It may carry them inside itself.
+        at_hand |= {part.partition(".")[0] for path in facts.files for part in path.split("/")}
     required, with_extras = requirements.names(extras=False), requirements.names(extras=True)
     is_certain = are_all_known(required) and not facts.runs_at_start
     first_steps, vital = dict(reversed(imports)), _vital_imports(facts)
@@ -229,35 +230,53 @@ def _unprovided_imports(
 
 
 def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcomes:
-    stems = {installed_path(path).partition(".")[0].replace("/", ".") for path in facts.files}
-    present = stems | {parent for stem in stems for parent in parents_of(stem)}
-    files = {file.path: file for file in facts.python_files}
+    present, files = _importable_names(facts), {file.path: file for file in facts.python_files}
+
+    def package_around(module: str) -> PythonFile | None:
+        """A namespace alone may have other wheels' modules, and a plain module may make some."""
+        paths = filter(None, map(facts.modules.get, reversed(parents_of(module))))
+        return files.get(path) if (path := next(paths, "")).endswith("/__init__.py") else None
 
     def first_absent(module: str) -> str | None:
-        """None unless it belongs into a plain package of this wheel."""
         name = next((name for name in (*parents_of(module), module) if name not in present), "")
-        package = files.get(facts.modules.get(name.rpartition(".")[0], ""))
-        is_plain = package and package.path.endswith("/__init__.py") and not package.makes_modules
-        return name if is_plain else None
+        return name if package_around(name) else None
 
     commands = facts.distribution.commands if facts.distribution else ()
     started = _certain_imports(facts.traces.get(command, ()) for command in commands)
-    vital, of_commands = _vital_imports(facts), {*commands, *(module for module, _ in started)}
+    vital = _vital_imports(facts)
+    needed = vital.union(commands, *map(parents_of, commands), (module for module, _ in started))
     suspects = (f.path for f in facts.python_files if any(map(first_absent, f.top_imports)))
     for_users = filter(is_for_import, set(suspects).intersection(facts.modules.values()))
     elsewhere = _certain_imports(map(facts.certain_imports, sorted(for_users)))
-    askers = [(m, step.path, f"{step.path}:{step.line}") for m, step in (*imports, *elsewhere)]
-    askers += [(module, facts.name, "One of its commands") for module in commands]
-    absent = {name: asker for asker in reversed(askers) if (name := first_absent(asker[0]))}
+    askers: list[tuple[str, Step | None]] = [*imports, *elsewhere, *((m, None) for m in commands)]
+    absent = {name: step for module, step in reversed(askers) if (name := first_absent(module))}
     # Compiled code can make modules too, and so can a hook.
     ran = [files.get(path) for path in facts.run_by_import]
-    is_sure = all(file and not file.makes_modules for file in ran) and not facts.runs_at_start
-    of_commands |= {parent for command in commands for parent in parents_of(command)}
-    for name, (_, path, place) in sorted(absent.items()):
+    is_plain = all(file and not file.makes_modules for file in ran) and not facts.runs_at_start
+    for name, step in sorted(absent.items()):
+        package = package_around(name)
+        may_be_made = (package and package.makes_modules) or (step and step.is_doubtful)
+        if may_be_made and name not in needed:
+            continue
+        is_sure = is_plain and not may_be_made
         message = (
-            f"{place} imports {name}, which is not in the wheel. "
+            f"{f'{step.path}:{step.line}' if step else 'One of its commands'} imports {name}, "
+            "which is not in the wheel. "
             f"{'So' if is_sure else 'Unless the package makes it as it runs,'} importing "
             "fails with ImportError. Check which files the build includes."
         )
-        severity = error_or_unknown(is_sure) if name in vital | of_commands else "warning"
+        severity = error_or_unknown(is_sure) if name in needed else "warning"
+        path = step.path if step else facts.name
         yield Finding("python-source/module", severity, path, message, stops_import=name in vital)
+
+
+def _importable_names(facts: Facts) -> set[str]:
+    """Any folder can be imported. A stub or a source that has a module's name cannot."""
+    platforms = facts.distribution.platforms if facts.distribution else ()
+    of_others = ("-darwin.so", "-musl.so") if any(each.is_linux for each in platforms) else ()
+    names: set[str] = set()
+    for path in map(installed_path, facts.files):
+        name = path.partition(".")[0].replace("/", ".")
+        is_module = path.endswith((".py", ".pyc", ".so", ".pyd")) and not path.endswith(of_others)
+        names.update(parents_of(name), [name] * is_module)
+    return names

@@ -30,7 +30,8 @@ _Body = list[ast.stmt] | None  # None: it could not be parsed
 _MOST_WORDS = 100
 _DEEPEST_CALL = 12
 _MOST_CALLS = 30  # of one function, with other strings each time
-_ANY_NAME = "*"  # among a module's names, if it may have others
+# Among a module's names, if it may have others, or others that start with no underscore.
+_ANY_NAME, _ANY_PUBLIC_NAME = "*", "public *"
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class _Value:
     module: str | None = None
     guards: frozenset[_Guard] = frozenset()  # whose failure it tells of
     is_true: bool = True  # even when they fail
+    is_bound: bool = True  # likewise
 
     def __or__(self, other: "_Value") -> "_Value":
         words = self.words | other.words
@@ -73,9 +75,12 @@ class _Frame:
     depth: int = 0
     within: _Guard | None = None  # the block that is running, or whose handler is
     failed: frozenset[_Guard] = frozenset()  # those whose failure may have led here
+    escaping: frozenset[StepKind] = frozenset()  # whose failure no handler around it is for
     shared: set[str] = field(default_factory=set)  # the names that it declares global
 
     def at_most(self, certainty: Certainty) -> "_Frame":
+        if certainty == Certainty.GUARDED:
+            return replace(self, certainty=certainty, escaping=frozenset())
         return replace(self, certainty=certainty) if certainty < self.certainty else self
 
     def after(self, failed: Set[_Guard]) -> "_Frame":
@@ -87,28 +92,33 @@ class _Frame:
     def bind(self, name: str, value: _Value) -> None:
         is_outer = name in self.shared or (name.startswith(".") and self.outer)
         names = self.outer.maps[0] if is_outer else self.names
-        old = names.get(name, _FALSE)
+        was_bound, old = name in names and names[name].is_bound, names.get(name, _FALSE)
         names[name] = old | value
         if self.within:
             is_true = value.is_true if self.within in self.failed else old.is_true
             guards = names[name].guards | {self.within}
-            names[name] = replace(names[name], guards=guards, is_true=is_true)
+            names[name] = replace(
+                names[name],
+                guards=guards,
+                is_true=is_true,
+                is_bound=was_bound or self.within in self.failed,
+            )
 
 
 def trace_imports(
     paths: Mapping[str, str],
-    commands: Container[str],
+    also: Container[str],
     body_of: Callable[[str], _Body],
     library_format: str | None,
 ) -> dict[str, tuple[Step, ...]]:
-    """`paths` has each importable module, by its dotted name."""
+    """`paths` has each importable module, by its dotted name. The outermost are followed."""
     body_of = cache(body_of)
     traces = {}
     for name, path in sorted(paths.items()):
         is_outermost = not any(parent in paths for parent in parents_of(name))
         # Under a namespace package, only a real package counts.
         is_entry = "." not in name or path.endswith("/__init__.py")
-        if name in commands or (is_outermost and is_entry and is_for_import(path)):
+        if name in also or (is_outermost and is_entry and is_for_import(path)):
             tracer = _Tracer(paths, body_of, library_format)
             tracer.import_module(name, _Frame(path, {}), line=1)
             traces[name] = (*tracer.steps, *tracer.imports_of_absent_names())
@@ -121,7 +131,7 @@ class _Tracer:
     ) -> None:
         self._paths, self._body_of, self._library_format = paths, body_of, library_format
         self._namespaces = {parent for name in paths for parent in parents_of(name)} - paths.keys()
-        self._imported: dict[str, Certainty] = {}
+        self._imported: dict[str, tuple[Certainty, int]] = {}
         self._names: dict[str, dict[str, _Value]] = {}
         self._results: dict[object, _Value] = {}
         self._calls = Counter[ast.FunctionDef]()
@@ -131,20 +141,25 @@ class _Tracer:
     def import_module(self, module: str, frame: _Frame, line: int) -> None:
         for name in (*parents_of(module), module):
             # A module runs once, but a later import may be the one that cannot be avoided.
-            if self._imported.get(name, -1) >= frame.certainty:
+            if self._imported.get(name, ()) >= (level := (frame.certainty, len(frame.escaping))):
                 continue
-            self._imported[name] = frame.certainty
+            self._imported[name] = level
             self._record("import", [name], frame, line)
             if (path := self._paths.get(name, "")).endswith(".py"):
                 names = self._names.setdefault(name, {})
-                self._run_module(_Frame(path, names, certainty=frame.certainty))
+                self._run_module(
+                    _Frame(path, names, certainty=frame.certainty, escaping=frame.escaping)
+                )
 
     def imports_of_absent_names(self) -> Iterable[Step]:
         """`from package import name` asks for a module, if the package has no such variable."""
         for step in self._unbound:
-            package, _, name = min(step.words).rpartition(".")
-            if self._names[package].keys().isdisjoint({name, _ANY_NAME, "__getattr__"}):
-                yield step
+            package, _, name = (member := min(step.words)).rpartition(".")
+            names = self._names[package]
+            is_bound = _ANY_NAME in names or (name in names and names[name].module != member)
+            may_be_given = not names.keys().isdisjoint({_ANY_PUBLIC_NAME, "__getattr__"})
+            if not is_bound and (name.startswith("_") or not may_be_given):
+                yield replace(step, is_doubtful=may_be_given)
 
     def _run_module(self, frame: _Frame) -> None:
         with suppress(RecursionError):
@@ -155,16 +170,19 @@ class _Tracer:
         frame.bind(_ANY_NAME, _NOTHING)
         self._record("load", [ANYTHING], frame.at_most(Certainty.MAYBE), line=1)
 
-    def _record(
-        self, kind: StepKind, words: Iterable[str], frame: _Frame, line: int, owner: str = ""
-    ) -> None:
-        shown = frozenset(map(printable, words))
-        self.steps.append(Step(kind, shown, frame.certainty, frame.path, line, owner))
+    def _record(self, kind: StepKind, words: Iterable[str], frame: _Frame, line: int) -> None:
+        shown, certainty = frozenset(map(printable, words)), frame.certainty
+        if kind in frame.escaping:
+            certainty = max(certainty, Certainty.MAYBE)
+        self.steps.append(Step(kind, shown, certainty, frame.path, line))
+
+    def _place(self, frame: _Frame) -> shapes.Place:
+        return shapes.Place(self._library_format, "/" in installed_path(frame.path))
 
     def _run(self, body: Iterable[ast.stmt], frame: _Frame) -> frozenset[_Guard]:
         """The guards whose failure decides whether the block is left early."""
         deciding: frozenset[_Guard] = frozenset()
-        for node in decided(body, self._library_format):
+        for node in decided(body, self._place(frame)):
             guards = self._statement(node, frame)
             if shapes.may_leave(node):
                 deciding |= guards
@@ -225,7 +243,7 @@ class _Tracer:
             return value.is_true if value.guards else None
 
         guards = deciding = self._evaluate(test, frame).guards
-        outcome = shapes.holds(test, self._library_format, on_failure) if guards else None
+        outcome = shapes.holds(test, self._place(frame), on_failure) if guards else None
         for branch, is_body in ((body, True), (orelse, False)):
             if outcome == is_body and shapes.always_fails(branch):
                 self._need(guards, frame)
@@ -236,22 +254,34 @@ class _Tracer:
     def _try(self, node: ast.Try | ast.TryStar, frame: _Frame) -> frozenset[_Guard]:
         maybe = frame.at_most(Certainty.MAYBE)
         if not any(map(shapes.catches_a_failed_load, node.handlers)):
-            deciding = self._run([*node.body, *node.orelse], frame)
+            # A handler may raise another error, which one further out does catch.
+            inner = replace(frame, escaping=frozenset()) if node.handlers else frame
+            deciding = self._run([*node.body, *node.orelse], inner)
             # These lead to no import that works, or handle another kind of error.
             for handler in node.handlers:
                 self._run(handler.body, frame.at_most(Certainty.GUARDED))
             return deciding | self._run(node.finalbody, frame)
-        guard = self._guarded(node.body, frame)
+        handlers = list(filter(shapes.catches_a_failed_load, node.handlers))
+        guard = self._guarded(node.body, frame, [handler.type for handler in handlers])
         self._run(node.orelse, replace(maybe, within=guard))
         handling = replace(maybe, within=guard).after({guard})
-        for handler in filter(shapes.catches_a_failed_load, node.handlers):
+        for handler in handlers:
             handling.bind(handler.name or "", _NOTHING)
             self._run(handler.body, handling)
+            # It tries the same name outside the package, where the wheel has no such module.
+            if shapes.retried_names(node.body, handler.body) - self._paths.keys():
+                self._need({guard}, maybe)
         return self._run(node.finalbody, frame) | {guard}
 
-    def _guarded(self, body: list[ast.stmt], frame: _Frame) -> _Guard:
-        guard = _Guard(body, frame)
-        self._run(body, replace(frame, certainty=Certainty.GUARDED, within=guard))
+    def _guarded(
+        self, body: list[ast.stmt], frame: _Frame, errors: Iterable[ast.expr | None]
+    ) -> _Guard:
+        guard, escaping = _Guard(body, frame), frozenset(shapes.uncaught(errors))
+        if frame.certainty == Certainty.GUARDED:
+            escaping &= frame.escaping
+        self._run(
+            body, replace(frame, certainty=Certainty.GUARDED, within=guard, escaping=escaping)
+        )
         return guard
 
     def _need(self, guards: Iterable[_Guard], frame: _Frame) -> None:
@@ -267,7 +297,8 @@ class _Tracer:
             self._assign(filter(None, [item.optional_vars]), value, frame)
         certainty = min(shapes.certainty_within(item.context_expr) for item in node.items)
         if certainty == Certainty.GUARDED:
-            return frozenset([self._guarded(node.body, frame)])
+            errors = (e for item in node.items for e in getattr(item.context_expr, "args", ()))
+            return frozenset([self._guarded(node.body, frame, errors)])
         return self._run(node.body, frame.at_most(certainty))
 
     def _for(self, node: ast.For, frame: _Frame) -> frozenset[_Guard]:
@@ -310,9 +341,11 @@ class _Tracer:
         self.import_module(module, frame, node.lineno)
         for alias in node.names:
             if alias.name == "*":
-                frame.names.update(self._names.get(module, {_ANY_NAME: _NOTHING}))
+                frame.names.update(self._names.get(module, {_ANY_PUBLIC_NAME: _NOTHING}))
                 continue
             value, member = self._names.get(module, {}).get(alias.name), f"{module}.{alias.name}"
+            if value and not value.is_bound:
+                self._need(value.guards, frame.at_most(Certainty.MAYBE))
             is_module = member in self._paths or module in self._namespaces
             if is_module and (value is None or value.module == member):
                 self.import_module(member, frame, node.lineno)
@@ -334,7 +367,11 @@ class _Tracer:
     def _evaluate(self, node: ast.AST, frame: _Frame) -> _Value:
         match node:
             case ast.Constant(value=str(text)):
-                return _Value(frozenset([text])) if shapes.may_be_path(text) else _NOTHING
+                return (
+                    _Value(frozenset([shapes.as_pattern(text)]))
+                    if shapes.may_be_path(text)
+                    else _NOTHING
+                )
             case ast.Constant():
                 return _NOTHING if node.value else _FALSE
             case ast.Lambda():
@@ -392,8 +429,11 @@ class _Tracer:
         if shapes.is_loader(name) or (name in shapes.IMPORTS_A_FILE and is_compiled):
             if shapes.names_a_file(node) and given.words <= LOAD_FLAGS | {HERE}:
                 given |= _UNKNOWN
+            self._record("load", given.words, frame, node.lineno)
             owner = "" if node.args else (callee.module or "").partition(".")[0]
-            self._record("load", given.words, frame, node.lineno, owner)
+            is_literal = any(isinstance(arg, ast.Constant) for arg in node.args[:1])
+            is_literal &= name in ("CDLL", "LoadLibrary", "dlopen")
+            self.steps[-1] = replace(self.steps[-1], owner=owner, is_literal=is_literal)
             return _NOTHING
         if shapes.is_runner(callee.module) and node.args:
             program = self._evaluate(shapes.program_of(node), frame)
@@ -402,6 +442,8 @@ class _Tracer:
             self._record("search", given.words, frame, node.lineno)
         elif name in ("import_module", "__import__") and node.args:
             self._import_by_name(node, frame)
+        elif name in shapes.FINDS_OWN_FILES and self._is_own(given.words):
+            given = _Value(given.words | {HERE})
         elif name in shapes.READS_THE_DISK:
             given |= _UNKNOWN
         elif name in shapes.ADDS_TO_LIST and isinstance(node.func, ast.Attribute):
@@ -412,6 +454,10 @@ class _Tracer:
                 self._names.get(package, {})[_ANY_NAME] = _NOTHING
         return _Value(callee.words) | given
 
+    def _is_own(self, words: Set[str]) -> bool:
+        """`__name__` and `__package__` leave no word."""
+        return not words or any(word in self._paths for word in words)
+
     def _import_by_name(self, node: ast.Call, frame: _Frame) -> None:
         words = self._evaluate(node.args[0], frame).words
         if len(words) > 1:
@@ -419,7 +465,7 @@ class _Tracer:
         for word in sorted(words):
             level = len(word) - len(word.lstrip("."))
             module = absolute_module(word.lstrip("."), level, frame.path)
-            if module in self._paths:
+            if module in self._paths or ("." in module and isinstance(node.args[0], ast.Constant)):
                 self.import_module(module, frame, node.lineno)
             elif module.isidentifier():
                 # It may be only a piece of the name, so it can excuse and never accuse.
@@ -428,14 +474,15 @@ class _Tracer:
     def _enter(
         self, function: ast.FunctionDef, home: _Frame, given: _Value, caller: _Frame
     ) -> _Value:
-        key = (function, given.words, caller.certainty, bool(caller.failed))
+        key = (function, given.words, caller.certainty, caller.escaping, bool(caller.failed))
         has_room = caller.depth < _DEEPEST_CALL and self._calls[function] < _MOST_CALLS
         if key not in self._results and has_room:
             self._calls[function] += 1
             self._results[key] = _NOTHING
             outer = ChainMap(home.names, *home.outer.maps)
             certainty = min(caller.certainty, max(home.certainty, Certainty.MAYBE))
-            frame = _Frame(home.path, {}, outer, certainty, caller.depth + 1, failed=caller.failed)
+            frame = _Frame(home.path, {}, outer, certainty, caller.depth + 1)
+            frame = replace(frame, failed=caller.failed, escaping=caller.escaping)
             if not shapes.runs_when_called(function):
                 frame = frame.at_most(Certainty.MAYBE)
             given = _Value((given | self._union(function.args.defaults, frame)).words)

@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import chain
 
 import lz4.block
+from packaging.utils import canonicalize_name
 
 from wheelmill._base.errors import ignoring
 from wheelmill._base.process import capture
@@ -47,6 +48,7 @@ _SETS_PATH = re.compile(rb"__path__(?: *[+:]?=|\.(?:append|insert|extend)|\[[^]]
 # Another module's variables bring its __path__ along.
 _TAKES_VARIABLES = re.compile(rb"globals\(\)\.update\((?:vars\(|[\w.]+\.__dict__)")
 _TOP_IMPORT = re.compile(rb"\n(?:from|import) (\.*)([\w.]*)")
+_ADDS_FOLDER = (b"sys.path.insert", b"sys.path.append", b"sys.path.extend", b"addsitedir")
 _COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
 
 
@@ -105,10 +107,11 @@ class PythonSources:
         formats: set[str | None] = {library.format for library in shared}
         stated = self._distribution
         platforms, commands = (stated.platforms, stated.commands) if stated else ((), ())
+        named = (name for name in modules if stated and canonicalize_name(name) == stated.name)
         formats = formats or {platform.library_format for platform in platforms}
         only_format = formats.pop() if len(formats) == 1 else None
         with ignoring():
-            return trace_imports(modules, commands, self._body_of, only_format)
+            return trace_imports(modules, {*commands, *named}, self._body_of, only_format)
 
     def mentions(self, name: str) -> list[Mention]:
         """Of a module's last name, or of a library's without its ending."""
@@ -205,5 +208,5 @@ def _skim(path: str, text: bytes) -> PythonFile:
         compiles_kernels=any(mark in text for mark in _COMPILERS),
         makes_modules=any(mark in text for mark in _IMPORT_HOOKS)
         or bool(_SETS_PATH.search(text) or _TAKES_VARIABLES.search(text)),
-        adds_folders=b"sys.path.insert" in text or b"sys.path.append" in text,
+        adds_folders=any(mark in text for mark in _ADDS_FOLDER),
     )

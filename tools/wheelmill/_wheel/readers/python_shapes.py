@@ -3,14 +3,16 @@
 import ast
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from wheelmill._wheel.facts import Certainty
+from wheelmill._wheel.facts import Certainty, StepKind
 
 # What these return comes from the disk, and not from the strings that they are given.
 READS_THE_DISK = frozenset(["glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"])
 READS_THE_DISK |= {"read", "read_text", "readlines", "load", "safe_load"}
 IMPORTS_A_FILE = frozenset(["spec_from_file_location", "ExtensionFileLoader"])
 ADDS_DLL_FOLDER = frozenset(["add_dll_directory", "AddDllDirectory", "SetDllDirectoryW"])
+FINDS_OWN_FILES = frozenset(["files", "resource_filename", "find_spec", "getfile"])
 MAKES_NAMES = frozenset(["globals", "locals", "vars", "setattr", "exec"])
 ADDS_TO_LIST = frozenset(["append", "extend", "insert", "add"])
 
@@ -24,6 +26,12 @@ _QUOTED_LIBRARY = re.compile(rb"""\.so[\d.]*["']""")
 _RUNNER = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|os\.exec[lv]\w*")
 _PLAIN_MANAGERS = ("catch_warnings", "as_file", "path", "open", "add_dll_directory")
 _OTHER_ERRORS = ("KeyError", "ValueError", "TypeError", "IndexError", "NameError", "AttributeError")
+# What each catches of a compiled module's failure, and of a library's. Any other may catch both.
+_CATCHES: dict[str, set[StepKind]] = {
+    name: set() for name in (*_OTHER_ERRORS, "ModuleNotFoundError")
+}
+_CATCHES |= {"ImportError": {"import"}, "OSError": {"load"}, "FileNotFoundError": {"load"}}
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(\(\w+\))?[sd]")
 _PLAIN_DECORATOR = re.compile(r"cache|^(static|class)method$")
 _LONGEST_PATH = 200
 _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
@@ -34,6 +42,13 @@ _ON_SYSTEM = {
     "elf": {"sys.platform": "linux", "os.name": "posix", "platform.system()": "Linux"},
     "pe": {"sys.platform": "win32", "os.name": "nt", "platform.system()": "Windows"},
 }
+
+
+class Place(NamedTuple):
+    """What is known of where a module runs."""
+
+    library_format: str | None
+    is_in_package: bool
 
 
 def may_load(text: bytes) -> bool:
@@ -70,6 +85,12 @@ def called_name(call: ast.Call) -> str:
 
 def may_be_path(text: str) -> bool:
     return 0 < len(text) <= _LONGEST_PATH and " " not in text and "\n" not in text
+
+
+def as_pattern(text: str) -> str:
+    """A template for `format` or `%` fits any name in its gaps."""
+    pattern = _PLACEHOLDER.sub("*", text)
+    return pattern if pattern.rpartition("/")[2].strip("*._-") else text
 
 
 def assigned_names(target: ast.expr) -> Iterator[str]:
@@ -146,6 +167,28 @@ def catches_a_failed_load(handler: ast.ExceptHandler) -> bool:
     return not is_for_others and (may_leave(handler) or not always_fails(handler.body))
 
 
+def uncaught(errors: Iterable[ast.expr | None]) -> set[StepKind]:
+    """The kinds of step whose failure to load gets past those exceptions."""
+    kinds: set[StepKind] = {"import", "load"}
+    for error in errors:
+        for each in error.elts if isinstance(error, ast.Tuple) else [error]:
+            kinds -= _CATCHES.get(each.id if isinstance(each, ast.Name) else "", {*kinds})
+    return kinds
+
+
+def retried_names(body: Iterable[ast.stmt], handler: Iterable[ast.stmt]) -> set[str]:
+    """What the handler imports as a top-level module, after the body tried that very name."""
+
+    def tried(node: ast.stmt) -> list[str]:
+        if isinstance(node, ast.ImportFrom):
+            return [node.module or "", *(alias.name for alias in node.names)]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    first = {name.rpartition(".")[2] for node in body for name in tried(node)}
+    absolute = (node for node in handler if not getattr(node, "level", 0))
+    return {name for node in absolute for name in tried(node)[:1]} & first
+
+
 def always_fails(body: list[ast.stmt]) -> bool:
     match body[-1:]:
         case [ast.Raise()]:
@@ -165,27 +208,29 @@ def certainty_within(manager: ast.expr) -> Certainty:
     return Certainty.ALWAYS if name in _PLAIN_MANAGERS else Certainty.MAYBE
 
 
-def decided(body: Iterable[ast.stmt], library_format: str | None) -> Iterator[ast.stmt]:
+def decided(body: Iterable[ast.stmt], place: Place) -> Iterator[ast.stmt]:
     """The statements, with each `if` whose outcome is known replaced by the branch that runs."""
     for node in body:
-        outcome = holds(node.test, library_format) if isinstance(node, ast.If) else None
+        outcome = holds(node.test, place) if isinstance(node, ast.If) else None
         if isinstance(node, ast.If) and outcome is not None:
-            yield from decided(node.body if outcome else node.orelse, library_format)
+            yield from decided(node.body if outcome else node.orelse, place)
         else:
             yield node
 
 
 def holds(
     test: ast.expr,
-    library_format: str | None,
+    place: Place,
     truth_of: Callable[[ast.expr], bool | None] = lambda _: None,
 ) -> bool | None:
     """None where that cannot be told. `truth_of` knows some variables, as objects or as None."""
     match test:
         case ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING"):
             return False
-        case ast.Name(id="__package__"):
-            return True
+        case ast.Name(id="__package__") | ast.Compare(
+            ast.Constant("."), [ast.In()], [ast.Name(id="__name__")]
+        ):
+            return place.is_in_package
         case ast.Name() | ast.Attribute():
             return truth_of(test)
         case ast.Compare(left, [ast.IsNot()], [ast.Constant(None)]):
@@ -193,10 +238,10 @@ def holds(
         case ast.UnaryOp(ast.Not(), operand) | ast.Compare(
             operand, [ast.Is()], [ast.Constant(None | False)]
         ):
-            outcome = holds(operand, library_format, truth_of)
+            outcome = holds(operand, place, truth_of)
             return None if outcome is None else not outcome
         case ast.BoolOp(operator, values):
-            outcomes = {holds(value, library_format, truth_of) for value in values}
+            outcomes = {holds(value, place, truth_of) for value in values}
             deciding = isinstance(operator, ast.Or)
             if deciding in outcomes:
                 return deciding
@@ -204,10 +249,16 @@ def holds(
         case ast.Compare(ast.Name(id="__name__"), [ast.Eq()], [ast.Constant("__main__")]):
             return False
         case ast.Compare(left, [ast.Eq() | ast.NotEq() as comparison], [ast.Constant(str(text))]):
-            if known := _text_of(left, library_format):
+            if known := _text_of(left, place.library_format):
                 return (known == text) == isinstance(comparison, ast.Eq)
+        case ast.Compare(
+            left, [ast.In() | ast.NotIn() as comparison], [ast.Tuple(e) | ast.List(e)]
+        ):
+            texts = [each.value for each in e if isinstance(each, ast.Constant)]
+            if (known := _text_of(left, place.library_format)) and len(texts) == len(e):
+                return (known in texts) == isinstance(comparison, ast.In)
         case ast.Call(ast.Attribute(owner, "startswith"), [ast.Constant(str(text))]):
-            if known := _text_of(owner, library_format):
+            if known := _text_of(owner, place.library_format):
                 return known.startswith(text)
         case ast.Call():
             return truth_of(test)
