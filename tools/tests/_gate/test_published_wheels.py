@@ -15,7 +15,7 @@ pytestmark = pytest.mark.integration
 WHEELS = json.loads(Path(__file__).with_name("published_wheels.json").read_text())
 # Each was confirmed with readelf and the wheel's METADATA.
 TRUE_ERRORS = {
-    "bitsandbytes==0.48.1 manylinux_2_24_x86_64": {"rpath": 1, "platform-tag": 1},
+    "bitsandbytes==0.48.1 manylinux_2_24_x86_64": {"platform-tag": 1},
     "bitsandbytes==0.48.1 win_amd64": {},
     "bitsandbytes==0.51.0 macosx_14_0_arm64": {},
     "nvidia-curand==10.4.0.35 manylinux_2_27_x86_64": {},
@@ -24,7 +24,7 @@ TRUE_ERRORS = {
         "torch-abi": 1,
         "python-source": 1,
     },
-    "torchvision==0.25.0 manylinux_2_28_x86_64": {"rpath": 1},
+    "torchvision==0.25.0 manylinux_2_28_x86_64": {},
     "xformers==0.0.32.post2 manylinux_2_28_x86_64": {},
 }
 

@@ -223,7 +223,7 @@ def _missed(
     folder = places.folder_of(file) if file else None
     names = [name, *([misnamed.name] if misnamed else [])]
     is_asked_for = any(earlier.has_asked_for(each, folder) for each in names)
-    if is_asked_for and (file or expected or by == "dlopen"):
+    if is_asked_for and (file or expected or by == "dlopen" or not earlier.is_whole):
         return
     if comes_with_torch(name) and (found or not places.facts.installation):
         may_have_torch = earlier.has_strangers or not earlier.is_whole

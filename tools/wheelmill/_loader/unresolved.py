@@ -191,8 +191,8 @@ class _Process:
             return apart in self.outside or is_brought
         if is_of_cxx_runtime(symbol):
             if "libstdc++.so.6" in self.library.needed:
-                # It has no version, so the linker found it elsewhere: libtorch has a part of it.
-                return any(map(is_torch, self.outside))
+                # It has no version, so the linker found it elsewhere: in a library that carries it.
+                return any(is_torch(name) or is_toolkit(name) for name in self.outside)
             return has_cxx
         if is_of_torch(symbol):
             return any(map(is_torch, self.outside)) or not self.load.entry.earlier.is_whole

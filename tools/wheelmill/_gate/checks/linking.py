@@ -1,6 +1,5 @@
 """driver-link, vendored-library, rpath and exec-stack: what the dynamic loader will do."""
 
-
 from wheelmill._base.errors import listing
 from wheelmill._gate.terms import Finding, Outcomes, Promise, error_if
 from wheelmill._loader.unresolved import is_driver_function

@@ -253,10 +253,12 @@ def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcom
     # Compiled code can make modules too, and so can a hook.
     ran = [files.get(path) for path in facts.run_by_import]
     is_plain = all(file and not file.makes_modules for file in ran) and not facts.runs_at_start
+    # With both, the package is seen to serve modules out of one binary.
+    has_compiled = any(not path.endswith(".py") for path in facts.run_by_import)
     for name, step in sorted(absent.items()):
         package = package_around(name)
         may_be_made = (package and package.makes_modules) or (step and step.is_doubtful)
-        if may_be_made and name not in needed:
+        if may_be_made and (has_compiled or name not in needed):
             continue
         is_sure = is_plain and not may_be_made
         message = (

@@ -153,12 +153,14 @@ class _Tracer:
 
     def imports_of_absent_names(self) -> Iterable[Step]:
         """`from package import name` asks for a module, if the package has no such variable."""
+        # Compiled code can put names anywhere.
+        has_compiled = any(not self._paths.get(m, ".py").endswith(".py") for m in self._imported)
         for step in self._unbound:
             package, _, name = (member := min(step.words)).rpartition(".")
             names = self._names[package]
             is_bound = _ANY_NAME in names or (name in names and names[name].module != member)
             may_be_given = not names.keys().isdisjoint({_ANY_PUBLIC_NAME, "__getattr__"})
-            if not is_bound and (name.startswith("_") or not may_be_given):
+            if not is_bound and (not may_be_given or (name.startswith("_") and not has_compiled)):
                 yield replace(step, is_doubtful=may_be_given)
 
     def _run_module(self, frame: _Frame) -> None:
@@ -266,11 +268,11 @@ class _Tracer:
         self._run(node.orelse, replace(maybe, within=guard))
         handling = replace(maybe, within=guard).after({guard})
         for handler in handlers:
-            handling.bind(handler.name or "", _NOTHING)
-            self._run(handler.body, handling)
             # It tries the same name outside the package, where the wheel has no such module.
             if shapes.retried_names(node.body, handler.body) - self._paths.keys():
                 self._need({guard}, maybe)
+            handling.bind(handler.name or "", _NOTHING)
+            self._run(handler.body, handling)
         return self._run(node.finalbody, frame) | {guard}
 
     def _guarded(
