@@ -245,7 +245,11 @@ def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcom
     started = _certain_imports(facts.traces.get(command, ()) for command in commands)
     vital = _vital_imports(facts)
     needed = vital.union(commands, *map(parents_of, commands), (module for module, _ in started))
-    suspects = (f.path for f in facts.python_files if any(map(first_absent, f.top_imports)))
+    named = frozenset().union(*(file.top_imports for file in facts.python_files))
+    lacking = {
+        m for m in named if (p := package_around(first_absent(m) or "")) and not p.makes_modules
+    }
+    suspects = (file.path for file in facts.python_files if file.top_imports & lacking)
     for_users = filter(is_for_import, set(suspects).intersection(facts.modules.values()))
     elsewhere = _certain_imports(map(facts.certain_imports, sorted(for_users)))
     askers: list[tuple[str, Step | None]] = [*imports, *elsewhere, *((m, None) for m in commands)]

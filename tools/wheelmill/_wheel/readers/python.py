@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cached_property
-from itertools import chain
 
 import lz4.block
 from packaging.utils import canonicalize_name
@@ -33,7 +32,7 @@ from wheelmill._wheel.readers.python_shapes import guards_of_mentions, may_load
 
 # A syntax tree takes about a hundred times the memory of its text.
 MAX_PYTHON_FILE_SIZE = 1_500_000
-_BATCH_SIZE = 1_000_000  # of text that is worth handing to another process
+_BATCH_SIZE = 3_000_000  # of text that is worth handing to another process
 _LEAST_BATCH_SIZE = 400_000  # less text is parsed sooner than a process starts
 # Type parameters, aliases and freer f-strings (3.12); t-strings, bare except lists (3.14).
 _NEWER_SYNTAX = re.compile(
@@ -64,10 +63,12 @@ class PythonSources:
         self._distribution: Distribution | None = None
         self._ahead = ahead
         self._packed: dict[str, bytes] = {}
+        self._parsed: set[str] = set()  # those that the tracer has found to be sound
         self._batch: list[str] = []
         self._batch_size = 0
-        self._threads = ThreadPoolExecutor(os.cpu_count())
-        self._answers: list[Future[list[str]]] = []
+        # One core is this process's, which reads, follows imports, and then takes what is left.
+        self._threads = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1))
+        self._jobs: list[tuple[Future[list[str]], list[str]]] = []
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -93,7 +94,7 @@ class PythonSources:
     def _hand_over(self, least: int) -> None:
         if self._ahead and self._batch_size > least:
             job = self._threads.submit(copy_context().run, self._ask_apart, self._batch)
-            self._answers.append(job)
+            self._jobs.append((job, self._batch))
             self._batch, self._batch_size = [], 0
 
     @cached_property
@@ -156,13 +157,18 @@ class PythonSources:
     def unparsed(self) -> list[Unparsed]:
         with ignoring():
             suspects = syntax.unparsable(self._texts(self._batch))
-            suspects += chain.from_iterable(answer.result() for answer in self._answers)
+            for job, batch in reversed(self._jobs):
+                suspects += syntax.unparsable(self._texts(batch)) if job.cancel() else job.result()
             found = {path: self._parse(path) for path in suspects}
         found |= {f.path: Unparsed(f.path) for f in self.files if f.path not in self._packed}
         return [each for f in self.files if isinstance(each := found.get(f.path), Unparsed)]
 
     def _texts(self, paths: Sequence[str]) -> dict[str, bytes]:
-        return {path: lz4.block.decompress(self._packed[path]) for path in paths}
+        return {
+            path: lz4.block.decompress(self._packed[path])
+            for path in paths
+            if path not in self._parsed
+        }
 
     def _ask_apart(self, paths: list[str]) -> list[str]:
         """Threads cannot parse side by side, and multiprocessing reruns the caller's script."""
@@ -178,6 +184,7 @@ class PythonSources:
     def _parse(self, path: str) -> ast.Module | Unparsed:
         try:
             tree: ast.Module = ast.parse(lz4.block.decompress(self._packed[path]))
+            self._parsed.add(path)
             return tree
         except SyntaxError as error:
             where = f" on line {error.lineno}" if error.lineno else ""
