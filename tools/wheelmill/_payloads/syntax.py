@@ -1,8 +1,9 @@
-"""Find the Python files that do not parse. As a script, it reads and answers in marshal."""
+"""Find the Python files that do not parse. As a script, it takes a file and answers in marshal."""
 
 import marshal
 import symtable
 import sys
+from pathlib import Path
 
 
 def unparsable(texts: dict[str, bytes]) -> list[str]:
@@ -17,4 +18,5 @@ def unparsable(texts: dict[str, bytes]) -> list[str]:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(marshal.dumps(unparsable(marshal.loads(sys.stdin.buffer.read()))))
+    given = marshal.loads(Path(sys.argv[1]).read_bytes())
+    sys.stdout.buffer.write(marshal.dumps(unparsable(given)))

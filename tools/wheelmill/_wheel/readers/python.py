@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import lz4.block
 from packaging.utils import canonicalize_name
@@ -68,10 +70,12 @@ class PythonSources:
         self._batch_size = 0
         # One core is this process's, which reads, follows imports, and then takes what is left.
         self._threads = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1))
+        self._scratch = TemporaryDirectory(prefix="wheelmill-")
         self._jobs: list[tuple[Future[list[str]], list[str]]] = []
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        self._scratch.cleanup()
 
     def add(self, path: str, text: bytes | None) -> None:
         self.files.append(PythonFile(path) if text is None else _skim(path, text))
@@ -93,7 +97,10 @@ class PythonSources:
 
     def _hand_over(self, least: int) -> None:
         if self._ahead and self._batch_size > least:
-            job = self._threads.submit(copy_context().run, self._ask_apart, self._batch)
+            # A thread would feed a pipe slowly, since it waits for the GIL after each piece.
+            file = Path(self._scratch.name, str(len(self._jobs)))
+            file.write_bytes(marshal.dumps(self._texts(self._batch)))
+            job = self._threads.submit(copy_context().run, _ask_apart, file, self._batch)
             self._jobs.append((job, self._batch))
             self._batch, self._batch_size = [], 0
 
@@ -170,12 +177,6 @@ class PythonSources:
             if path not in self._parsed
         }
 
-    def _ask_apart(self, paths: list[str]) -> list[str]:
-        """Threads cannot parse side by side, and multiprocessing reruns the caller's script."""
-        command = [sys.executable, "-I", "-S", syntax.__file__]
-        done = capture(command, given=marshal.dumps(self._texts(paths)))
-        return paths if done.returncode else marshal.loads(done.stdout)
-
     def _body_of(self, path: str) -> list[ast.stmt] | None:
         if path not in self._packed:
             return None
@@ -195,6 +196,12 @@ class PythonSources:
             return Unparsed(path, printable(f"SyntaxError: {error}"))
         except (RecursionError, MemoryError):
             return Unparsed(path)
+
+
+def _ask_apart(file: Path, paths: list[str]) -> list[str]:
+    """Threads cannot parse side by side, and multiprocessing reruns the caller's script."""
+    done = capture([sys.executable, "-I", "-S", syntax.__file__, file])
+    return paths if done.returncode else marshal.loads(done.stdout)
 
 
 def _skim(path: str, text: bytes) -> PythonFile:
