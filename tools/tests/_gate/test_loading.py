@@ -115,7 +115,11 @@ def test_symbols_that_may_come_from_elsewhere(wheel, compiler):
     library = compiler.calling("_ZN10tensorflow6StatusC1Ev")
     assert_sound(wheel(loading(library, before="import tensorflow\n"), requires=["tensorflow"]))
     lazily = "import sys\nsys.setdlopenflags(os.RTLD_LAZY)\n"
-    only("unknown", "loading/undefined", wheel(loading(library, before=lazily)))
+    assert_fails(wheel(loading(library, before=lazily)), "undefined symbol")  # that is for modules
+    lazy = wheel(
+        {"demo/__init__.py": f"{HERE}ctypes.CDLL(HERE + '/_ops.so', os.RTLD_LAZY)", OPS: library}
+    )
+    only("unknown", "loading/undefined", lazy)
     assert_sound(wheel(loading(compiler.calling("inflate", needs=["libz.so.1"]))))
     assert_imports(
         wheel(loading(compiler.calling("PyErr_Clear")), tag="cp311-cp311-manylinux_2_28_x86_64")
