@@ -7,6 +7,7 @@ import pytest
 from helpers.importing import (
     HERE,
     LOAD,
+    OPS,
     assert_fails,
     assert_imports,
     defining,

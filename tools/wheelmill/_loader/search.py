@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -146,6 +146,7 @@ class Miss:
     by: Literal["link", "dlopen"]
     is_sure: bool  # False where something that was not followed may supply it
     misnamed: Library | None = None  # the file that has this SONAME, under another name
+    is_sought: bool = False  # the import goes without it, and other code looks for it by name
 
 
 @dataclass
@@ -223,7 +224,7 @@ def _missed(
     folder = places.folder_of(file) if file else None
     names = [name, *([misnamed.name] if misnamed else [])]
     is_asked_for = any(earlier.has_asked_for(each, folder) for each in names)
-    if is_asked_for and (file or expected or by == "dlopen" or not earlier.is_whole):
+    if is_asked_for and (file or expected or by == "dlopen"):
         return
     if comes_with_torch(name) and (found or not places.facts.installation):
         may_have_torch = earlier.has_strangers or not earlier.is_whole
@@ -270,4 +271,5 @@ def _from_nowhere(miss: Miss, folders: list[str], entry: Entry, places: Places) 
     may_be_brought = (leads_out or may_be_loaded) and not are_all_known(places.dependencies)
     # Many machines have CUDA or ROCm installed for the whole system.
     may_be_there = may_be_brought or is_toolkit(name) or is_rocm(name)
-    yield Miss(miss.needer, name, None, "link", miss.is_sure and not may_be_there)
+    is_sought = not earlier.is_whole and earlier.has_asked_for(name, None)
+    yield replace(miss, is_sure=miss.is_sure and not may_be_there, is_sought=is_sought)

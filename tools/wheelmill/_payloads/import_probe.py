@@ -52,6 +52,21 @@ def why_not(load: Callable[[str], object], name: str) -> str:
         return "it ended the process" if status else cause.read()
 
 
+def imported_together(names: list[str]) -> list[str]:
+    """One child for all is much quicker than one for each, and leaves few to be tried apart."""
+    with tempfile.TemporaryFile("w+") as imported:
+
+        def import_each(_: str) -> None:
+            for name in names:
+                with suppress(Exception, SystemExit):
+                    importlib.import_module(name)
+                    print(name, file=imported, flush=True)
+
+        why_not(import_each, "")
+        imported.seek(0)
+        return imported.read().split()
+
+
 def why_not_with_help(load: Callable[[str], object], name: str, request: Any) -> str:
     """The package's own code may load what it needs first."""
 
@@ -81,8 +96,12 @@ def main() -> None:
     problems += import_modules(request["modules"], site)
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
-    optional = request["optional"] if hasattr(os, "fork") else ()
-    waiting = [name for name in optional if name not in sys.modules]
+    optional = request["optional"] if hasattr(os, "fork") else []
+    imported = {
+        *sys.modules,
+        *(imported_together(optional) if optional and request["helpers"] else ()),
+    }
+    waiting = [name for name in optional if name not in imported]
     causes = {name: why_not_with_help(importlib.import_module, name, request) for name in waiting}
     answer = {
         "not_imported": {name: cause for name, cause in causes.items() if cause},

@@ -104,7 +104,7 @@ def _faults_of(load: Load, walked: Walk, own_faults: Sequence[Finding]) -> Itera
     alike: dict[object, list[Miss]] = {}
     for miss in load.misses:
         key = miss.name if miss.folder else None
-        alike.setdefault((miss.needer.path, key, miss.is_sure), []).append(miss)
+        alike.setdefault((miss.needer.path, key, miss.is_sure, miss.is_sought), []).append(miss)
     for miss, *more in alike.values():
         names = listing([each.name for each in (miss, *more)])
         yield replace(_miss(miss, names, places), path=_blamed(miss.needer, load, places))
@@ -131,6 +131,7 @@ def _miss(miss: Miss, names: str, places: Places) -> Finding:
         )
     elif miss.folder is None:
         code, cause = "loading/missing-dll" if is_dll else "platform-tag/library", names
+        severity = "warning" if miss.is_sought else severity
         system = places.policy.tag if places.policy else "the system"
         message = (
             f"{path} needs {names}, which neither the wheel, {'Windows' if is_dll else system} nor "
