@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from ctypes.util import find_library
 from dataclasses import dataclass, replace
 from pathlib import Path
 from platform import python_version
@@ -254,11 +255,17 @@ def remark_on(finding: Finding, machine: Machine) -> Remark:
     if finding.needs_torch and not machine.torch:
         message = "It imports torch without requiring it. None was found or given with --torch."
         return Remark(finding.check, "unknown", message, finding.code)
-    if finding.severity == "unknown":
+    is_systems = finding.needs_libraries and all(map(_is_on_this_system, finding.needs_libraries))
+    if finding.severity == "unknown" or (is_systems and finding.severity == "error"):
         return Remark(finding.check, "unknown", message, finding.code)
     stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
     status: Status = "fails" if finding.stops_import or stops_here else "warning"
     return Remark(finding.check, status, message, finding.code)
+
+
+def _is_on_this_system(library: str) -> bool:
+    """Then it is one that systems have, though the machine in question may not."""
+    return find_library(library.removeprefix("lib").partition(".so")[0]) == library
 
 
 def _is_fatal_on(machine: Machine, finding: Finding) -> bool:

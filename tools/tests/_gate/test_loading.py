@@ -264,3 +264,9 @@ def test_what_a_dependency_loads_with_its_own_library(wheel, compiler):
 
     assert_sound(package("libpool.load_library()\n"))
     assert "liblogger.so" in only("unknown", "platform-tag/library", package(""))
+
+
+def test_doctor_does_not_rule_out_a_library_that_systems_have(cli, wheel, compiler, monkeypatch):
+    monkeypatch.setattr("wheelmill._doctor.find_library", {"common": "libcommon.so.1"}.get)
+    for name, verdict in (("libcommon.so.1", "not known"), ("libsolver.so.1", "will not run")):
+        assert verdict in cli("doctor", wheel(loading(compiler.library(needs=[name]))))[1]

@@ -36,6 +36,7 @@ class Finding:
     is_on_import_path: bool = False  # importing the package loads or runs the file at `path`
     needs_python: SpecifierSet | None = None  # the file loads in these Pythons alone
     needs_glibc: Version | None = None  # the file loads from this one on
+    needs_libraries: tuple[str, ...] = ()  # the file loads on a system that has these
     needs_torch: bool = False  # the import stops where the user has not installed one
     cause: str | None = None  # findings with the same are shown once; by default, the same words
     other_paths: tuple[str, ...] = ()  # of those that it stands for

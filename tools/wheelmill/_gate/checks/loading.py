@@ -106,8 +106,11 @@ def _faults_of(load: Load, walked: Walk, own_faults: Sequence[Finding]) -> Itera
         key = miss.name if miss.folder else None
         alike.setdefault((miss.needer.path, key, miss.is_sure, miss.is_sought), []).append(miss)
     for miss, *more in alike.values():
-        names = listing([each.name for each in (miss, *more)])
-        yield replace(_miss(miss, names, places), path=_blamed(miss.needer, load, places))
+        names = tuple(each.name for each in (miss, *more))
+        finding = _miss(miss, listing(names), places)
+        if finding.check == "platform-tag":
+            finding = replace(finding, needs_libraries=names)
+        yield replace(finding, path=_blamed(miss.needer, load, places))
     for unresolved in walked.unresolved[load.entry]:
         yield _unresolved(unresolved, _blamed(unresolved.needer, load, places))
 

@@ -260,8 +260,8 @@ def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcom
     # With both, the package is seen to serve modules out of one binary.
     has_compiled = any(not path.endswith(".py") for path in facts.run_by_import)
     for name, step in sorted(absent.items()):
-        package = package_around(name)
-        may_be_made = (package and package.makes_modules) or (step and step.is_doubtful)
+        packages = filter(None, map(package_around, (name, *parents_of(name))))
+        may_be_made = any(each.makes_modules for each in packages) or (step and step.is_doubtful)
         if may_be_made and (has_compiled or name not in needed):
             continue
         is_sure = is_plain and not may_be_made
