@@ -121,7 +121,9 @@ def inspect(wheel: AnyPath, *, config: AnyPath | None = None) -> Inspection:
 
 
 def _binary(file: Library | LooseCode) -> Binary:
-    images = [image for fatbin in file.fatbins for image in fatbin.images]
+    images = [
+        image for fatbin in file.fatbins for image in fatbin.images if not image.is_relocatable
+    ]
     rows = []
     for target in sorted({image.target for image in images}, key=lambda t: (t.kind, t.arch)):
         sizes = [image.size for image in images if image.target == target]
@@ -187,6 +189,8 @@ def _summary(facts: Facts, profile: Profile) -> Iterator[tuple[str, str]]:
             abi += f" of {profile.stable_torch_since}"
         yield "torch", f"{declared}{abi}{', for an extra' if profile.torch_is_optional else ''}"
     for library in facts.libraries:
+        if linked := sorted({image.arch_name for image in library.images if image.is_relocatable}):
+            yield "Relocatable PTX", f"{library.path}: {', '.join(linked)}"
         if library.amd_gpus:
             yield "HIP code", f"{library.path}: {', '.join(library.amd_gpus)}"
     if others := sum(not (library.fatbins or library.amd_gpus) for library in facts.libraries):

@@ -54,6 +54,7 @@ class Image:
     compression: Compression | None = None
     kernels: frozenset[str] = frozenset()  # of PTX, only where the fatbin has no cubin
     empty_kernels: frozenset[str] = frozenset()
+    is_relocatable: bool = False  # it stands for the PTX of the files that were linked with -rdc
     is_debug: bool = False  # compiled with -G
     stated_target: Target | None = None  # what the code itself says, if not its entry's `target`
 

@@ -103,7 +103,12 @@ def read_linked_fatbins(
     if not inputs or not all(with_ptx):
         return fatbins
     oldest = max(min(image.target for image in images) for images in with_ptx)
-    ptx = {i.target: i for images in with_ptx for i in images if i.target >= oldest}
+    ptx = {
+        i.target: replace(i, is_relocatable=True)
+        for images in with_ptx
+        for i in images
+        if i.target >= oldest
+    }
     kernels = frozenset().union(*(each.kernels for each in inputs))
     return tuple(
         replace(fatbin, images=(*fatbin.images, *ptx.values()))
