@@ -223,7 +223,7 @@ def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
         remarks.append(Remark("platform", "fails", message))
     if facts.label.is_for_cpu:
         remarks += diagnose_cpu_wheel(machine)
-    if unread := [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]:
+    if unread := facts.unread_libraries:
         remarks.append(Remark("loading", "unknown", f"Not read: {listing(unread, 1)}."))
     remarks += _on_variant(facts, machine)
     return remarks + [remark_on(finding, machine) for finding in verdict.findings]

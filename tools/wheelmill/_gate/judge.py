@@ -136,7 +136,7 @@ def gathered(verdicts: Mapping[str, tuple[Verdict, Path | None]]) -> Verificatio
 
 def judge(facts: Facts, promise: Promise) -> Verdict:
     promise, walked = promise.completed_by(facts), Walk(facts)
-    unread = [f"{file.path} ({file.reason})" for file in facts.unread if file.is_library]
+    unread = facts.unread_libraries
     checks = _checks(walked)
     outcomes: list[Finding | Skipped] = list(_not_applicable(facts, promise))
     for name in CHECK_NAMES:

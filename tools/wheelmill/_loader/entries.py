@@ -89,9 +89,9 @@ def entries_of(facts: Facts) -> list[Entry]:
     programs = [library.path for library in facts.libraries if library.role == "executable"]
     entries: list[Entry] = []
     afters = []
-    for steps in facts.traces.values():
+    for module, steps in facts.traces.items():
         found, after = _follow(facts, steps, shared, programs)
-        is_main = steps in facts.main_traces
+        is_main = module in facts.main_modules
         entries += (e if is_main else replace(e, reach=Reach.ON_REQUEST) for e in found)
         afters.append(after)
     # Of a compiled module with no package around it, users are told what to import first.

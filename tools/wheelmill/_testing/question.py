@@ -4,8 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wheelmill._gate.judge import judge
-from wheelmill._gate.terms import Promise
+from wheelmill._gate.checks.python import absent_modules
 from wheelmill._loader.entries import Reach, file_name
 from wheelmill._loader.walk import Walk
 from wheelmill._wheel.evidence import DistFile
@@ -14,7 +13,7 @@ from wheelmill._wheel.facts import Certainty, Facts, installed_path, is_for_impo
 
 @dataclass(frozen=True)
 class Question:
-    """The probe goes through these in order. Each optional or later one gets its own process."""
+    """The probe goes through these in order. It tries optional and later ones in children."""
 
     first: Sequence[str] = ()  # imported as a user would, before even torch
     libraries: Sequence[str] = ()  # each must load by itself
@@ -56,8 +55,7 @@ def _of_stranger(facts: Facts, modules: Sequence[str], libraries: Sequence[str])
     names = {file_name(path).partition(".")[0] for path in wanted}
     loading = {mention.path for name in names for mention in facts.mentions(name)}
     loading |= {file.path for file in facts.python_files if file.load_words}
-    verdict = judge(facts, Promise())
-    loading |= {each.path for each in verdict.findings if each.code == "python-source/module"}
+    loading |= {finding.path for finding in absent_modules(facts)}
     optional = [
         name
         for name in modules

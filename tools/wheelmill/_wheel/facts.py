@@ -371,6 +371,11 @@ class Facts:
         return {name: path for path in paths if (name := module_name(path))}
 
     @property
+    def unread_libraries(self) -> list[str]:
+        """Each with the reason, for a message."""
+        return [f"{file.path} ({file.reason})" for file in self.unread if file.is_library]
+
+    @property
     def runs_at_start(self) -> bool:
         """Whether it has a .pth file, which can run code and add folders before any import."""
         return any(path.endswith(".pth") and "/" not in installed_path(path) for path in self.files)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -194,7 +195,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
         python_files=tuple(python.files),
         follow_imports=lambda: python.traces,
         unparsed=lambda: python.unparsed,
-        mentions=python.mentions,
+        mentions=cache(python.mentions),
         certain_imports=python.certain_imports,
         cuda_includes={c.path: c.includes for c in contents if isinstance(c, CudaSource)},
         unread=tuple(content for content in contents if isinstance(content, Unread)),

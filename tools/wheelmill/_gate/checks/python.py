@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
@@ -138,7 +138,7 @@ def check_source(facts: Facts, promise: Promise) -> Outcomes:
         yield Skipped(_CHECK, "there is no metadata to say what may be imported.")
         return
     yield from _unprovided_imports(facts, facts.distribution.requirements, imports)
-    yield from _absent_modules(facts, imports)
+    yield from absent_modules(facts)
 
 
 def _certain_imports(traces: Iterable[Sequence[Step]]) -> list[tuple[str, Step]]:
@@ -229,7 +229,7 @@ def _unprovided_imports(
             yield finding
 
 
-def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcomes:
+def absent_modules(facts: Facts) -> Iterator[Finding]:
     present, files = _importable_names(facts), {file.path: file for file in facts.python_files}
 
     def package_around(module: str) -> PythonFile | None:
@@ -252,6 +252,7 @@ def _absent_modules(facts: Facts, imports: Sequence[tuple[str, Step]]) -> Outcom
     suspects = (file.path for file in facts.python_files if file.top_imports & lacking)
     for_users = filter(is_for_import, set(suspects).intersection(facts.modules.values()))
     elsewhere = _certain_imports(map(facts.certain_imports, sorted(for_users)))
+    imports = _certain_imports(facts.traces.values())
     askers: list[tuple[str, Step | None]] = [*imports, *elsewhere, *((m, None) for m in commands)]
     absent = {name: step for module, step in reversed(askers) if (name := first_absent(module))}
     # Compiled code can make modules too, and so can a hook.

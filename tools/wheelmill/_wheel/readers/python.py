@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from contextvars import copy_context
 from functools import cached_property
 from pathlib import Path
@@ -70,12 +71,17 @@ class PythonSources:
         self._batch_size = 0
         # One core is this process's, which reads, follows imports, and then takes what is left.
         self._threads = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1))
-        self._scratch = TemporaryDirectory(prefix="wheelmill-")
+        self._cleanup = ExitStack()
         self._jobs: list[tuple[Future[list[str]], list[str]]] = []
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self._scratch.cleanup()
+        self._cleanup.close()
+
+    @cached_property
+    def _scratch(self) -> Path:
+        """Most reads hand nothing over, and need no folder."""
+        return Path(self._cleanup.enter_context(TemporaryDirectory(prefix="wheelmill-")))
 
     def add(self, path: str, text: bytes | None) -> None:
         self.files.append(PythonFile(path) if text is None else _skim(path, text))
@@ -98,7 +104,7 @@ class PythonSources:
     def _hand_over(self, least: int) -> None:
         if self._ahead and self._batch_size > least:
             # A thread would feed a pipe slowly, since it waits for the GIL after each piece.
-            file = Path(self._scratch.name, str(len(self._jobs)))
+            file = self._scratch / str(len(self._jobs))
             file.write_bytes(marshal.dumps(self._texts(self._batch)))
             job = self._threads.submit(copy_context().run, _ask_apart, file, self._batch)
             self._jobs.append((job, self._batch))
