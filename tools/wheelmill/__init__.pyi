@@ -16,10 +16,10 @@ from ._build.slicing.standalone import slice as slice
 from ._build.triton import triton as triton
 from ._diff import Difference as Difference
 from ._diff import diff as diff
-from ._doctor import AdvisedPackage as AdvisedPackage
-from ._doctor import Diagnosis as Diagnosis
-from ._doctor import Offer as Offer
-from ._doctor import doctor as doctor
+from ._doctor.choosing import AdvisedPackage as AdvisedPackage
+from ._doctor.choosing import Offer as Offer
+from ._doctor.doctor import Diagnosis as Diagnosis
+from ._doctor.doctor import doctor as doctor
 from ._factory import Locked as Locked
 from ._factory import Project as Project
 from ._factory import ShellExit as ShellExit

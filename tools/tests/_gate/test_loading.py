@@ -267,6 +267,6 @@ def test_what_a_dependency_loads_with_its_own_library(wheel, compiler):
 
 
 def test_doctor_does_not_rule_out_a_library_that_systems_have(cli, wheel, compiler, monkeypatch):
-    monkeypatch.setattr("wheelmill._doctor.find_library", {"common": "libcommon.so.1"}.get)
+    monkeypatch.setattr("wheelmill._doctor.by_files.find_library", {"common": "libcommon.so.1"}.get)
     for name, verdict in (("libcommon.so.1", "not known"), ("libsolver.so.1", "will not run")):
         assert verdict in cli("doctor", wheel(loading(compiler.library(needs=[name]))))[1]

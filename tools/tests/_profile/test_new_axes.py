@@ -8,7 +8,7 @@ from packaging.tags import parse_tag
 
 from wheelmill._advice.diagnosis import diagnose, torch_to_install_first
 from wheelmill._diff import diff_wheels
-from wheelmill._doctor import describe_machine
+from wheelmill._doctor.described import describe_machine
 from wheelmill._profile.coverage import GpuSupport
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda

@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from typing import NamedTuple
 
 from wheelmill import InputError, StepError, WheelmillError
-from wheelmill._cli import building, reading, releasing, setting_up, verifying
+from wheelmill._cli import building, doctor, reading, releasing, setting_up, verifying
 
 _INTERRUPTED = "Interrupted. Run the command again to continue."
 _OUT_OF_TIME = 3
@@ -101,7 +101,7 @@ def top_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     """Each command has a function of its name, which adds its flags and says what runs it."""
-    modules = (building, reading, releasing, setting_up, verifying)
+    modules = (building, doctor, reading, releasing, setting_up, verifying)
     next(vars(module)[command] for module in modules if command in vars(module))(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -1,4 +1,4 @@
-"""inspect, diff and doctor."""
+"""inspect and diff."""
 
 from __future__ import annotations
 
@@ -8,24 +8,11 @@ from collections.abc import Iterable
 
 import wheelmill
 from wheelmill import format_size
-from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag, given
+from wheelmill._cli.flags import SUBJECT_HELP, add_config_flag
 from wheelmill._cli.output import print_table
 
 _LEVELS = {"native": "native", "ptx": "by PTX", "partly": "partly", "none": "no"}
 _KINDS = {"cubin": "cubin", "ptx": "PTX"}
-_VERDICTS = {
-    "fails": "will not run",
-    "partly": "will run only in part",
-    "unknown": "may run, but that is not known",
-}
-_MACHINE_FLAGS = {
-    "gpus": "its GPUs, like 9.0, 'A100, RTX 4090' or none",
-    "driver": "its driver, like 550.54",
-    "platform": "its platform, like linux-aarch64, windows-amd64 or macos-arm64",
-    "glibc": "its glibc, like 2.28",
-    "python": "its Python, like 3.12",
-    "torch": "its torch, like 2.10.0, 2.10.0+cu128 or none",
-}
 
 
 def inspect(parser: argparse.ArgumentParser) -> None:
@@ -104,47 +91,12 @@ def _diff(args: argparse.Namespace) -> wheelmill.Result:
     return result
 
 
-def doctor(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("subjects", nargs="*", metavar="WHEEL|NAME", help="a wheel, or an installed package")
-    add("--index", metavar="URL|DIR", help="choose a wheel from the site of `wheelmill index`")
-    group = parser.add_argument_group("to describe another machine")
-    for name, example in _MACHINE_FLAGS.items():
-        group.add_argument(f"--{name}", help=example)
-    parser.set_defaults(run=_doctor)
-
-
-def _doctor(args: argparse.Namespace) -> wheelmill.Result:
-    result = wheelmill.doctor(*args.subjects, **given(args, f"index {' '.join(_MACHINE_FLAGS)}"))
-    machine = result.machine
-    gpus = (
-        f"{f'{count} x ' if count > 1 else ''}{gpu.name} ({gpu.capability})"
-        for gpu, count in Counter(machine.gpus).items()
-    )
-    print(f"GPU     {', '.join(gpus) or 'none'}")
-    print(f"Driver  {machine.driver or ('not known' if machine.gpus else 'none')}")
-    print(f"System  {machine.platform}{f', glibc {machine.glibc}' if machine.glibc else ''}")
-    print(f"Python  {machine.python}{'t' if machine.is_free_threaded else ''}")
-    print(f"torch   {machine.torch or 'none found or given'}")
-    _print_remarks(result.remarks)
-    for wheel in result.wheels:
-        statuses = {remark.status for remark in wheel.remarks}
-        verdict = next((words for s, words in _VERDICTS.items() if s in statuses), "will run")
-        print(f"\n{wheel.name} {verdict}:")
-        _print_remarks(wheel.remarks)
-    for package in result.packages:
-        _print_advice(package)
-    if not args.subjects and not args.index:
-        print("\nName a wheel or an installed package to check it, or give --index to choose one.")
-    return result
-
-
-def _print_remarks(remarks: Iterable[wheelmill.Remark]) -> None:
+def print_remarks(remarks: Iterable[wheelmill.Remark]) -> None:
     for remark in remarks:
         print(f"  {remark.status:<8} {remark.message}{f' [{remark.code}]' if remark.code else ''}")
 
 
-def _print_advice(package: wheelmill.AdvisedPackage) -> None:
+def print_advice(package: wheelmill.AdvisedPackage) -> None:
     release = f"{package.name} {package.version}"
     remarks = {wheel.name: wheel.remarks for wheel in package.wheels}
 
@@ -152,7 +104,7 @@ def _print_advice(package: wheelmill.AdvisedPackage) -> None:
         print(
             f"\n{title} ({offer.variant}, {format_size(offer.size)}):\n  {offer.pip}\n  {offer.uv}"
         )
-        _print_remarks(remark for remark in remarks[offer.wheel] if remark.status != "ok")
+        print_remarks(remark for remark in remarks[offer.wheel] if remark.status != "ok")
 
     if package.auto:
         print(f"\nInstall {release}, and let the installer choose:")
@@ -161,7 +113,7 @@ def _print_advice(package: wheelmill.AdvisedPackage) -> None:
     if first := package.recommended:
         start = "Or name the wheel" if package.auto else f"Install {release},"
         print_offer(f"{start} {first.holds}", first)
-        _print_remarks(package.remarks)
+        print_remarks(package.remarks)
     elif package.version:
         print(f"\nNo wheel of {release} will run.")
     else:

@@ -1,0 +1,99 @@
+"""Judge a wheel or an installed package for a machine, from its files alone."""
+
+from ctypes.util import find_library
+from dataclasses import replace
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from wheelmill._advice.diagnosis import diagnose, diagnose_cpu_wheel, diagnose_torch
+from wheelmill._advice.machine import Machine, Remark, Status, failures
+from wheelmill._base.errors import listing
+from wheelmill._gate.judge import judge
+from wheelmill._gate.terms import Finding, Promise
+from wheelmill._profile.profile import Profile, newest_symbol_version
+from wheelmill._profile.variant_fit import cuda_of_driver
+from wheelmill._wheel.facts import Facts
+
+_GLIBC_WITHOUT_EXECUTABLE_STACKS = Version("2.41")
+
+
+class JudgedWheel(NamedTuple):
+    name: str
+    ok: bool
+    remarks: tuple[Remark, ...]
+
+
+def judged(name: str, remarks: list[Remark]) -> JudgedWheel:
+    return JudgedWheel(name, not failures(remarks), tuple(remarks))
+
+
+def diagnose_facts(facts: Facts, machine: Machine) -> list[Remark]:
+    """With the bytes at hand, their own faults count too."""
+    verdict = judge(facts, Promise())
+    loaded = [library for library in facts.libraries if library.path not in verdict.plugins]
+    profile = replace(Profile.of(facts), glibc=newest_symbol_version(loaded, "GLIBC"))
+    remarks = diagnose(profile, machine)
+    if any(remark.topic == "platform" for remark in remarks):
+        return remarks
+    if profile.uses_gpu and profile.needs_torch:
+        remarks += diagnose_torch(machine)
+    if profile.cpus and machine.platform.cpu not in profile.cpus:
+        cpus = " or ".join(profile.cpus)
+        message = f"Its libraries are for {cpus}, not {machine.platform.machine}."
+        remarks.append(Remark("platform", "fails", message))
+    if facts.label.is_for_cpu:
+        remarks += diagnose_cpu_wheel(machine)
+    if unread := facts.unread_libraries:
+        remarks.append(Remark("loading", "unknown", f"Not read: {listing(unread, 1)}."))
+    remarks += _on_variant(facts, machine)
+    return remarks + [remark_on(finding, machine) for finding in verdict.findings]
+
+
+def _on_variant(facts: Facts, machine: Machine) -> list[Remark]:
+    """Whether it runs is told by its code. This tells whether an installer would take it."""
+    wheel = facts.distribution
+    if not wheel or not (properties := wheel.variant_properties):
+        return []
+    about = f"It is the wheel variant {wheel.stated_variant} ({properties})"
+    gpu = max((device.arch for device in machine.devices), default=None)
+    if gpu:
+        cuda = cuda_of_driver(machine.driver.major) if machine.driver else None
+        is_offered = properties.takes_gpu(gpu) and (not cuda or properties.takes_driver(cuda))
+    else:
+        is_offered = not properties.gpu_values and not properties.oldest_cuda
+    if not is_offered:
+        return [Remark("variant", "warning", f"{about}, which installers do not take here.")]
+    return [Remark("variant", "ok", f"{about}.")]
+
+
+def remark_on(finding: Finding, machine: Machine) -> Remark:
+    """The gate speaks for every user. This one fails only by what stops the import here."""
+    message, _, snippet = finding.message.partition("\n")
+    if snippet and message.endswith(":"):
+        # Its last sentence leads into settings for the wheel's maintainer.
+        message = message[: message.rfind(". ") + 1] or message
+    if finding.needs_torch and not machine.torch:
+        message = "It imports torch without requiring it. None was found or given with --torch."
+        return Remark(finding.check, "unknown", message, finding.code)
+    is_systems = finding.needs_libraries and all(map(_is_on_this_system, finding.needs_libraries))
+    if finding.severity == "unknown" or (is_systems and finding.severity == "error"):
+        return Remark(finding.check, "unknown", message, finding.code)
+    stops_here = finding.is_on_import_path and _is_fatal_on(machine, finding)
+    status: Status = "fails" if finding.stops_import or stops_here else "warning"
+    return Remark(finding.check, status, message, finding.code)
+
+
+def _is_on_this_system(library: str) -> bool:
+    """Then it is one that systems have, though the machine in question may not."""
+    return find_library(library.removeprefix("lib").partition(".so")[0]) == library
+
+
+def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
+    if finding.needs_python is not None:
+        return bool(machine.python and machine.python not in finding.needs_python)
+    if finding.needs_glibc:
+        return bool(machine.glibc and machine.glibc < finding.needs_glibc)
+    if finding.check == "exec-stack":
+        return bool(machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS)
+    return finding.check == "driver-link" and not machine.driver and not machine.devices
