@@ -5,7 +5,8 @@ import pytest
 from helpers.machines import HOPPER
 from helpers.wheelcraft import LIBRARY
 from wheelmill._advice.machine import Remark
-from wheelmill._doctor import describe_machine, remark_on
+from wheelmill._doctor.by_files import remark_on
+from wheelmill._doctor.described import describe_machine
 from wheelmill._gate.terms import Finding
 
 
