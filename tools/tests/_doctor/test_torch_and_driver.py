@@ -6,7 +6,7 @@ import pytest
 
 from wheelmill._advice.diagnosis import diagnose_torch
 from wheelmill._advice.machine import Torch
-from wheelmill._doctor import describe_machine
+from wheelmill._doctor.described import describe_machine
 from wheelmill._targets.driver import driver_version
 
 
