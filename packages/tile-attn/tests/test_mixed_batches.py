@@ -233,3 +233,16 @@ def test_bad_arguments(change, message):
     good |= {"lengths": torch.tensor([5, 5]), "q_offsets": torch.tensor([0, 1, 5])}
     with pytest.raises(ValueError, match=message):
         tile_attn.decode(**{"q": torch.zeros(5, 4, 8), **good, **change})
+
+
+@pytest.mark.parametrize("rows", [64, 250])
+def test_every_run_gives_the_same_bits(kernel, rows):
+    """Where a ragged row is split depends on its place among the others."""
+    _, k, v = kernel.inputs(1, 4096, batch=rows, heads=8)
+    lengths = integers(kernel, [4096 - row * 997 % 4000 for row in range(rows)])
+    offsets = integers(kernel, [*range(0, 4 * rows, 4), 4 * rows + 70])
+    q = kernel.randn(4 * rows + 70, 8, k.shape[3])
+    first, *others = (
+        tile_attn.decode(q, k, v, lengths, q_offsets=offsets, backend="cuda") for _ in range(200)
+    )
+    assert all(torch.equal(out, first) for out in others)

@@ -12,7 +12,7 @@ constexpr int kThreads = 256;
 enum Kind { kDecode, kPrefill, kKinds };
 
 // Rows go longest first, or one would finish alone. Two classes to the octave are order enough.
-constexpr int kClasses = 64;
+constexpr int kClasses = 64, kNoClass = -1;
 
 TILE_DEVICE int class_of(int keys) {
   return kClasses - 1 - ((__float_as_int(keys + 1.f) - __float_as_int(1.f)) >> 22);
@@ -38,6 +38,21 @@ TILE_DEVICE int prefill_blocks(int tiles, float decode_work, float prefill_work,
   return ceil_div(tiles, clamp(static_cast<int>(each), 1, tiles));
 }
 
+// Gives each thread that has a class the next place of that class, in the order of the threads. The
+// whole block calls this.
+TILE_DEVICE int place_in_order(int* places, int own_class) {
+  const unsigned peers = __match_any_sync(kWholeWarp, own_class);
+  const int earlier = __popc(peers & ((1u << lane_index()) - 1));
+  const bool leads = own_class != kNoClass && earlier == 0;
+  int first = 0;
+#pragma unroll 1
+  for (int warp = 0; warp < kThreads / 32; ++warp) {
+    if (leads && warp == threadIdx.x / 32) first = atomicAdd(places + own_class, __popc(peers));
+    __syncthreads();
+  }
+  return __shfl_sync(kWholeWarp, first, __ffs(peers) - 1) + earlier;
+}
+
 // One block. It counts the portions of each class, and then hands out their places.
 __global__ void __launch_bounds__(kThreads)
     cut_kernel(const __grid_constant__ ForwardParams params, const MixedBatch batch,
@@ -60,13 +75,16 @@ __global__ void __launch_bounds__(kThreads)
   wrong = __syncthreads_or(wrong);
 
   // Calls `visit(row, kind, count)` for this thread's rows, and for the padding at both ends.
+  // All threads make equally many calls, some with a count of zero.
   const auto for_each_row = [&](auto visit) {
-    for (int segment = threadIdx.x; segment < (wrong ? 1 : sequences + 2); segment += kThreads) {
-      const Span span = wrong ? Span{0, problem.q_len}
-                              : segment_span(problem.q_offsets, sequences, problem.q_len, segment);
-      if (span.length == 0) continue;
+    const int segments = wrong ? 1 : sequences + 2;
+    for (int first = 0; first < segments; first += kThreads) {
+      const int segment = first + threadIdx.x;
+      Span span{0, segment < segments ? problem.q_len : 0};
+      if (segment < segments && !wrong)
+        span = segment_span(problem.q_offsets, sequences, problem.q_len, segment);
       Portion row{kNoSequence, span.start, span.length, 0, 0};
-      if (!is_padding(problem, segment)) {
+      if (span.length > 0 && !is_padding(problem, segment)) {
         row.sequence = segment - 1;
         row.keys = clamp(__ldg(problem.cache.lengths + row.sequence), 0, problem.k_len);
         check_length(params, row.sequence);
@@ -78,6 +96,7 @@ __global__ void __launch_bounds__(kThreads)
   };
   float own_work[kKinds] = {};
   for_each_row([&](const Portion& row, int kind, int count) {
+    if (count == 0) return;
     atomicAdd(&counts[kind][class_of(row.keys)], count);
     (kind == kPrefill ? own_work[kPrefill] : own_work[kDecode]) +=
         work_of(problem, row, kind, count);
@@ -101,7 +120,10 @@ __global__ void __launch_bounds__(kThreads)
 
   for_each_row([&](Portion portion, int kind, int count) {
     const Portions portions = list_of(kind);
-    const int first = atomicAdd(&places[kind][class_of(portion.keys)], count);
+    const int own_class = class_of(portion.keys);
+    // A decode's place decides where it is split, and so its bits. A prefill's decides nothing.
+    int first = place_in_order(places[kDecode], kind == kDecode ? own_class : kNoClass);
+    if (kind == kPrefill && count > 0) first = atomicAdd(&places[kPrefill][own_class], count);
     for (int i = 0; i < count; ++i) {
       portion.row = (count - 1 - i) * portions.tokens - overhang(portion.queries, portions.tokens);
       portions.list[first + i] = portion;
