@@ -81,6 +81,7 @@ def decoding():
     decode(1, 4, 64, keys=1600, deterministic=True)
     decode(1, 20, 576, v_dim=512)
     decode(200, 20, 576, v_dim=512)  # Tiles enough that rows are not split.
+    decode(1, 256, 576, keys=1600, v_dim=512)  # Columns enough that each thread merges more.
     decode(1, 20, 576, v_dim=512, softcap=5.0)
     decode(64, 32, 64, keys=160)
     mixed(16)

@@ -169,6 +169,18 @@ def test_latent_rows_of_many_blocks(kernel, rows):
     check_decode(target, lengths, capacity=2048, page_size=64, shape=LATENT | {"heads": 2})
 
 
+@pytest.mark.parametrize(
+    ("rows", "shape", "deterministic"),
+    [(3, LATENT, False), (20, LATENT, False), (120, {"dim": 80}, True), (120, {"dim": 72}, True)],
+    ids=str,
+)
+def test_more_columns_to_merge_than_the_gpu_has_threads(kernel, rows, shape, deterministic):
+    lengths = [2560 - row * 997 % 2561 for row in range(rows)]
+    target = dataclasses.replace(kernel, gradients=False)
+    options = {"shape": shape | {"heads": 128, "kv_heads": 1}, "deterministic": deterministic}
+    check_decode(target, lengths, capacity=2560, page_size=64, **options)
+
+
 @pytest.mark.parametrize("shape", [{}, {"heads": 40, "kv_heads": 1}, LATENT], ids=str)
 @pytest.mark.parametrize("tokens", [1, 5, 70])
 @pytest.mark.parametrize("options", [{}, {"window": (1500, 0)}], ids=str)
