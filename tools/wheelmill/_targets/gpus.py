@@ -56,31 +56,62 @@ class GpuModel:
     arch: Arch
     first_cuda: Cuda
     names: tuple[str, ...]
-    other_names: tuple[str, ...] = ()  # understood when typed, but not shown
 
     @property
     def name(self) -> str:
         return ", ".join(self.names)
 
 
-def _geforce(series: int) -> tuple[str, ...]:
-    return tuple(f"RTX {series}{tier}" for tier in (50, 60, 70, 80))
+def _series(start: str, ends: str) -> tuple[str, ...]:
+    return tuple(start + end for end in ends.split(","))
 
 
+# Understood when typed, but not shown in tables.
+_OTHER_NAMES = {
+    "6.0": ("Quadro GP100",),
+    "6.1": (
+        *("P4", "TITAN Xp"),
+        *_series("GTX 10", "50,60,70"),
+        *_series("Quadro P", "1000,2000,4000,5000,6000"),
+    ),
+    "7.0": ("V100S", "TITAN V", "Quadro GV100"),
+    "7.5": (
+        *("T4G", "T400", "T600", "T1000", "TITAN RTX"),
+        *_series("GTX 16", "50,60"),
+        *_series("RTX 20", "60,70"),
+        *_series("Quadro RTX ", "4000,5000,6000,8000"),
+    ),
+    "8.0": ("A800",),
+    "8.6": (
+        *("A2", "A10G", "A16", "RTX 2050"),
+        *_series("RTX 30", "50,60,70,80"),
+        *_series("RTX A", "1000,2000,3000,4000,4500,5000,5500,6000"),
+    ),
+    "8.7": ("Orin",),
+    "8.9": (
+        *("L20", "L40"),
+        *_series("RTX 40", "50,60,70,80"),
+        *_series("RTX ", "2000 Ada,4000 Ada,4000 SFF Ada,4500 Ada,5000 Ada,5880 Ada,6000 Ada"),
+    ),
+    "9.0": ("H20", "H800"),
+    "11.0": ("Thor",),
+    "12.0": (*_series("RTX 50", "50,60,70,80"), *_series("RTX PRO ", "2000,4000,4500,5000")),
+    "12.1": ("GB10",),
+}
 GPU_MODELS = (
     GpuModel(Arch(6, 0), Cuda(8, 0), ("P100",)),
     GpuModel(Arch(6, 1), Cuda(8, 0), ("GTX 1080", "P40")),
     GpuModel(Arch(7, 0), Cuda(9, 0), ("V100",)),
-    GpuModel(Arch(7, 5), Cuda(10, 0), ("T4", "RTX 2080"), ("RTX 2060", "RTX 2070")),
-    GpuModel(Arch(8, 0), Cuda(11, 0), ("A100", "A30"), ("A800",)),
-    GpuModel(Arch(8, 6), Cuda(11, 1), ("RTX 3090", "A10", "A40"), ("A10G", *_geforce(30))),
+    GpuModel(Arch(7, 5), Cuda(10, 0), ("T4", "RTX 2080")),
+    GpuModel(Arch(8, 0), Cuda(11, 0), ("A100", "A30")),
+    GpuModel(Arch(8, 6), Cuda(11, 1), ("RTX 3090", "A10", "A40")),
     GpuModel(Arch(8, 7), Cuda(11, 4), ("Jetson Orin",)),
-    GpuModel(Arch(8, 9), Cuda(11, 8), ("RTX 4090", "L4", "L40S"), ("L40", *_geforce(40))),
-    GpuModel(Arch(9, 0), Cuda(11, 8), ("H100", "H200", "GH200"), ("H20", "H800")),
+    GpuModel(Arch(8, 9), Cuda(11, 8), ("RTX 4090", "L4", "L40S")),
+    GpuModel(Arch(9, 0), Cuda(11, 8), ("H100", "H200", "GH200")),
     GpuModel(Arch(10, 0), Cuda(12, 8), ("B200", "GB200")),
     GpuModel(Arch(10, 3), Cuda(12, 9), ("B300", "GB300")),
     GpuModel(Arch(11, 0), Cuda(13, 0), ("Jetson Thor",)),
-    GpuModel(Arch(12, 0), Cuda(12, 8), ("RTX 5090", "RTX PRO 6000"), _geforce(50)),
+    GpuModel(Arch(12, 0), Cuda(12, 8), ("RTX 5090", "RTX PRO 6000")),
     GpuModel(Arch(12, 1), Cuda(12, 9), ("DGX Spark",)),
 )
 MODEL_OF = {model.arch: model for model in GPU_MODELS}
@@ -124,11 +155,15 @@ def best_code(choices: Iterable[Target], gpu: Arch) -> Target | None:
     return max(usable, key=lambda code: (code.kind == "cubin", code.arch), default=None)
 
 
-_PRODUCTS = {name: gpu.arch for gpu in GPU_MODELS for name in (*gpu.names, *gpu.other_names)}
-_PRODUCT_BY_KEY = {name.replace(" ", "").upper(): name for name in _PRODUCTS}
+PRODUCTS = {
+    name: gpu.arch
+    for gpu in GPU_MODELS
+    for name in (*gpu.names, *_OTHER_NAMES.get(str(gpu.arch), ()))
+}
+_PRODUCT_BY_KEY = {name.replace(" ", "").upper(): name for name in PRODUCTS}
 # As nvidia-smi prints one, too: NVIDIA A100-SXM4-80GB.
 _PRODUCT = (
-    rf"(?i)(?:(?:nvidia|geforce|tesla)[ -]*)*({'|'.join(_PRODUCTS).replace(' ', '[ -]?')})"
+    rf"(?i)(?:(?:nvidia|geforce|tesla)[ -]*)*({'|'.join(PRODUCTS).replace(' ', '[ -]?')})"
     r"(?:[ -](?:sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super))*"
 )
 
@@ -160,7 +195,7 @@ def _parse_word(word: str) -> list[Target]:
 
 def _parse_one(word: str) -> Target:
     if product := product_name(word):
-        return Target(_PRODUCTS[product])
+        return Target(PRODUCTS[product])
     if word.isascii() and word.isdigit() and 5 <= int(word[:3]) <= 12:
         raise InputError("bad-gpu", f"'{word}' is not a GPU. Did you mean '{word}.0'?")
     match = _CAPABILITY.fullmatch(word.lower())
@@ -170,9 +205,7 @@ def _parse_one(word: str) -> Target:
     if not match or arch.major < _OLDEST_MAJOR:
         message = f"'{word}' is not a GPU. Write a compute capability like {_EXAMPLES}."
         if re.match(r"(?i)(?!sm|compute)[a-z]", word):
-            message += (
-                f" Or name a product that wheelmill knows. {suggest(word.upper(), _PRODUCTS)}"
-            )
+            message += f" Or name a product that wheelmill knows. {suggest(word.upper(), PRODUCTS)}"
         raise InputError("bad-gpu", message)
     is_compute = (match["prefix"] or "").startswith("compute")
     if is_compute and match["mode"] == "-real":
