@@ -88,7 +88,7 @@ def test_cuda_versions_share_a_place_only_where_users_pin(cli, index, dist, tmp_
     site = index(dist, "--find-links", "index.html", "--no-auto")
     assert len(listed(site / "index.html")) == 5
     assert "users must pin" in index.text
-    assert "<article" in (site / "wheelmill.html").read_text()
+    assert 'id="machine"' in (site / "wheelmill.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -60,13 +60,6 @@ def test_variant_names(cli, tmp_path, version, variant):
     assert [index["variant"] for index in report["indexes"]] == [variant]
 
 
-def test_the_page_warns_where_two_wheels_share_a_version(cli, wheels, site, tmp_path):
-    assert "uninstall first" not in (site / "index.html").read_text()
-    wheels.make(tmp_path / "dist", "1.0", "9.0")
-    cli("index", tmp_path / "dist", "--output", site)
-    assert (site / "index.html").read_text().count("uninstall first") == 2
-
-
 def test_a_rerun_changes_nothing_and_other_bytes_are_refused(cli, wheels, site, tmp_path):
     before = snapshot(site)
     assert cli("index", tmp_path / "dist", "--output", site)[0] == 0

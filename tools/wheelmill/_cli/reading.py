@@ -106,6 +106,14 @@ def print_advice(package: wheelmill.AdvisedPackage) -> None:
         )
         print_remarks(remark for remark in remarks[offer.wheel] if remark.status != "ok")
 
+    by_reasons: dict[tuple[str, ...], list[str]] = {}
+    for version, reasons in package.passed_over.items():
+        by_reasons.setdefault(reasons, []).append(version)
+    for reasons, versions in by_reasons.items():
+        verb = "is newer, but does" if len(versions) == 1 else "are newer, but do"
+        print(f"\n{package.name} {', '.join(versions)} {verb} not fit:")
+        for reason in reasons:
+            print(f"  {reason}")
     if package.auto:
         print(f"\nInstall {release}, and let the installer choose:")
         for auto in package.auto.values():
@@ -115,7 +123,7 @@ def print_advice(package: wheelmill.AdvisedPackage) -> None:
         print_offer(f"{start} {first.holds}", first)
         print_remarks(package.remarks)
     elif package.version:
-        print(f"\nNo wheel of {release} will run.")
+        print(f"\nNo wheel of {release} will run, nor of any earlier release.")
     else:
         print(f"\nEvery release of {package.name} is yanked.")
     if package.smallest and package.smallest != first:

@@ -9,7 +9,13 @@ from packaging.utils import canonicalize_name
 from wheelmill._advice.machine import Machine, Remark
 from wheelmill._base.errors import InputError, StepError, WheelmillError, suggest
 from wheelmill._doctor.by_files import JudgedWheel, judged
-from wheelmill._index.advice import Advice, advise, advise_auto, describe_picks, install_commands
+from wheelmill._index.advice import (
+    Advice,
+    advise_auto,
+    advise_package,
+    describe_picks,
+    install_commands,
+)
 from wheelmill._index.catalog import (
     Catalog,
     SiteLocation,
@@ -30,6 +36,7 @@ class Offer(NamedTuple):
     holds: str  # its GPU code, in words
     pip: str  # the command that installs it
     uv: str
+    uv_add: str  # the same, for a uv project
 
 
 class AutoCommand(NamedTuple):
@@ -40,7 +47,7 @@ class AutoCommand(NamedTuple):
 
 class AdvisedPackage(NamedTuple):
     name: str
-    version: str | None  # of its current release; none if all are yanked
+    version: str | None  # of the newest release that fits, if any does; none if all are yanked
     auto: Mapping[str, AutoCommand] | None  # by each of uv and pip that would choose well
     recommended: Offer | None
     smallest: Offer | None
@@ -48,6 +55,7 @@ class AdvisedPackage(NamedTuple):
     also_fit: tuple[str, ...]  # other indexes with a wheel that runs
     unfit: Mapping[str, tuple[str, ...]]  # indexes with none, by the reason
     wheels: tuple[JudgedWheel, ...]
+    passed_over: Mapping[str, tuple[str, ...]]  # each later release, with why it does not fit
 
 
 def choose(names: Sequence[str], index: str, machine: Machine) -> tuple[AdvisedPackage, ...]:
@@ -87,8 +95,9 @@ def _catalog_with(names: Sequence[str], site: SiteLocation) -> Catalog:
 
 
 def _advised(name: str, catalog: Catalog, machine: Machine, site: str) -> AdvisedPackage:
-    advice = advise(catalog.current(name), machine)
-    auto, commands = advise_auto(catalog.current_auto(name), advice), {}
+    advice, later = advise_package(catalog, name, machine)
+    copies = catalog.copies(name, advice.version) if advice.version else []
+    auto, commands = advise_auto(copies, advice), {}
     for tool in ("uv", "pip") if advice.ok else ():
         if (picks := auto.picks_of(tool)) and not picks[0].source.is_pure:
             command = install_commands(picks[0].copy, site, advice.torch_pin(picks[0].source))[tool]
@@ -98,7 +107,7 @@ def _advised(name: str, catalog: Catalog, machine: Machine, site: str) -> Advise
     others = (e for e in advice.entries if e.profile.code and e not in (first, smallest))
     return AdvisedPackage(
         name=name,
-        version=str(advice.entries[0].wheel.release) if advice.entries else None,
+        version=str(advice.version) if advice.version else None,
         auto=commands or None,
         recommended=_offer(first, advice, site) if first else None,
         smallest=_offer(smallest, advice, site) if smallest else None,
@@ -106,6 +115,7 @@ def _advised(name: str, catalog: Catalog, machine: Machine, site: str) -> Advise
         also_fit=_index_names(filter(advice.fits, others)),
         unfit={reason: _index_names(each) for reason, each in advice.unfit_by_reason().items()},
         wheels=tuple(judged(*pair) for pair in advice.remarks.items()),
+        passed_over={str(each.version): tuple(each.why_not()) for each in later},
     )
 
 

@@ -1,10 +1,13 @@
-"""Choose among the wheels of one release, and word the commands that install them."""
+"""Choose a release and one of its wheels, and word the commands that install it."""
 
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import quote
+
+from packaging.version import Version
 
 from wheelmill._advice.diagnosis import (
     brings_torch,
@@ -16,21 +19,53 @@ from wheelmill._advice.diagnosis import (
 )
 from wheelmill._advice.machine import Machine, Remark, failures
 from wheelmill._base.units import format_size
-from wheelmill._index.catalog import page_address
+from wheelmill._index.catalog import Catalog, page_address
 from wheelmill._index.entry import AutoEntry, Entry
+from wheelmill._profile.profile import Profile
 from wheelmill._profile.variant_fit import cuda_of_driver
 from wheelmill._project.release_section import PAGE
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import Arch
+from wheelmill._targets.platform import WINDOWS
 from wheelmill._targets.toolkits import driver_for_gpu, driver_for_ptx
 from wheelmill._targets.wheel_variants import UV_FLAGS
 
 # What installers check by a wheel's name and by its link.
 _SEEN_BY_INSTALLERS = ("platform", "python", "glibc")
+# A wheel for another platform or Python says little of why the machine's own wheel fails.
+_DISTANCES = {"platform": 10_000, "python": 100}
+NO_GPU_WHEEL = Remark("gpu", "fails", "No wheel with GPU code will run on this machine.")
+
+
+@dataclass(frozen=True)
+class Release:
+    version: Version
+    entries: Sequence[Entry]  # the yanked ones too
+    # It or a later release has GPU code, so a wheel with none does not serve a GPU.
+    is_prebuilt: bool
+
+    @cached_property
+    def _reaches(self) -> dict[Cuda | None, int]:
+        offered = (entry.profile for entry in self.entries if entry.yanked is None)
+        return {p.cuda: p.reach for p in sorted(offered, key=lambda profile: profile.reach)}
+
+    def is_all_gpu(self, entry: Entry) -> bool:
+        return entry.profile.reach == self._reaches.get(entry.profile.cuda)
+
+
+def releases_of(catalog: Catalog, name: str) -> dict[Version, Release]:
+    """Newest first."""
+    releases, candidates, is_prebuilt = {}, catalog.candidates(name), False
+    for version, entries in catalog.releases(name).items():
+        has_code = any(e.profile.code and not e.profile.compiles_at_run_time for e in entries)
+        releases[version] = Release(version, entries, has_code or is_prebuilt)
+        is_prebuilt |= has_code and version in candidates
+    return releases
 
 
 @dataclass(frozen=True)
 class Advice:
+    version: Version | None  # None where every release is yanked
     entries: Sequence[Entry]
     recommended: Entry | None  # for the most GPUs; with no GPU code only where nothing else fits
     smallest: Entry | None  # None where that is the recommended one
@@ -52,12 +87,10 @@ class Advice:
         """Whether it serves the machine as well as the recommended wheel, whatever its size."""
         if not self.recommended or not self.fits(entry):
             return False
-        best, own = (_merit(e, self.remarks, self.machine) for e in (self.recommended, entry))
+        best, own = (
+            merit(e, self.remarks[e.file], self.machine) for e in (self.recommended, entry)
+        )
         return own >= best
-
-    def among(self, entries: Sequence[Entry]) -> "Advice":
-        """The advice for the same machine, if only these of the wheels were there."""
-        return _choose(entries, self.remarks, self.machine)
 
     def torch_pin(self, entry: Entry) -> str | None:
         """What to install with the wheel, lest it bring a torch that cannot run."""
@@ -66,16 +99,19 @@ class Advice:
         line = pypi_torch_for(entry.profile, self.machine)
         return line.pin if line else None
 
+    def why_not(self) -> list[str]:
+        """What stops the wheel that comes nearest to serving the machine."""
+        unfit = [entry for entry in self._nearest_first() if not self.fits(entry)]
+        if unfit and self.obstacles in ([], [NO_GPU_WHEEL]):
+            # On a GPU, what stops a wheel with no code for any is beside the point.
+            useful = (e for e in unfit if e.profile.reach or not self.machine.devices)
+            return failures(self.remarks[next(useful, unfit[0]).file])
+        return failures(self.obstacles)
+
     def unfit_by_reason(self) -> dict[str, list[Entry]]:
         """Each index is judged by its wheel for this platform and Python, if it has one."""
-
-        def distance(entry: Entry) -> tuple[bool, bool, int]:
-            remarks = self.remarks[entry.file]
-            topics = {remark.topic for remark in remarks if remark.status == "fails"}
-            return ("platform" in topics, "python" in topics, len(failures(remarks)))
-
         nearest: dict[str, Entry] = {}
-        for entry in sorted(self.entries, key=distance):
+        for entry in self._nearest_first():
             nearest.setdefault(entry.wheel.index_name, entry)
         by_reason: dict[str, list[Entry]] = {}
         for entry in nearest.values():
@@ -83,81 +119,111 @@ class Advice:
                 by_reason.setdefault(reasons[0], []).append(entry)
         return by_reason
 
-
-def advise(entries: Sequence[Entry], machine: Machine) -> Advice:
-    return _choose(entries, {entry.file: _remarks(entry, machine) for entry in entries}, machine)
-
-
-def _choose(
-    entries: Sequence[Entry], remarks: Mapping[str, list[Remark]], machine: Machine
-) -> Advice:
-    fitting = [entry for entry in entries if not failures(remarks[entry.file])]
-    if not fitting:
-        return Advice(entries, None, None, remarks, [], machine)
-
-    def merit(entry: Entry) -> tuple[tuple[bool, bool, bool, int, int], bool]:
-        return _merit(entry, remarks, machine), bool(entry.label.text)
-
-    def preference(entry: Entry) -> tuple[bool, bool, list[int]]:
-        profile, torch = entry.profile, machine.torch
-        cuda = profile.cuda or Cuda(0)
-        peers = (other.profile for other in entries if other.profile.cuda == profile.cuda)
-        is_all_gpu = profile.reach == max(peer.reach for peer in peers)
-        is_like_torch = bool(torch and torch.cuda and torch.cuda.major == cuda.major)
-        # An unknown driver is likeliest to run the oldest CUDA.
-        return (
-            is_all_gpu,
-            is_like_torch,
-            [n if machine.driver else -n for n in (cuda.major, cuda.minor or 0)],
+    def _nearest_first(self) -> list[Entry]:
+        return sorted(
+            self.entries, key=lambda e: (distance(self.remarks[e.file]), -e.profile.reach)
         )
 
-    best = max(map(merit, fitting))
-    pool = [entry for entry in fitting if merit(entry) == best]
-    recommended = max(pool, key=preference)
+
+def advise_package(catalog: Catalog, name: str, machine: Machine) -> tuple[Advice, list[Advice]]:
+    """For the newest release that fits, and for each later one.
+
+    If none fits, it is the newest with a wheel that at least installs, or else the newest.
+    """
+    releases, tried = releases_of(catalog, name), list[Advice]()
+    for version in catalog.candidates(name):
+        if (advice := _advise(releases[version], machine)).ok:
+            return advice, tried
+        tried.append(advice)
+    if not tried:
+        return Advice(None, (), None, None, {}, [], machine), []
+    place = next((place for place, advice in enumerate(tried) if advice.recommended), 0)
+    return tried[place], tried[:place]
+
+
+def _advise(release: Release, machine: Machine) -> Advice:
+    entries = [entry for entry in release.entries if entry.yanked is None]
+    remarks = {entry.file: remarks_on(entry, machine) for entry in entries}
+    fitting = [entry for entry in entries if not failures(remarks[entry.file])]
+    if not fitting:
+        return Advice(release.version, entries, None, None, remarks, [], machine)
+
+    merits = {e.file: (*merit(e, remarks[e.file], machine), bool(e.label.text)) for e in fitting}
+    best = max(merits.values())
+    pool = [entry for entry in fitting if merits[entry.file] == best]
+    first = max(pool, key=lambda e: preference(e.profile, release.is_all_gpu(e), machine))
     smallest = min(pool, key=lambda entry: entry.size)
     obstacles = []
-    is_prebuilt = any(e.profile.code and not e.profile.compiles_at_run_time for e in entries)
-    lacks_code = is_prebuilt and not _has_code(recommended, machine)
-    if machine.devices and (lacks_code or recommended.is_for_cpu):
-        obstacles = [Remark("gpu", "fails", "No wheel with GPU code will run on this machine.")]
-    elif recommended.profile.uses_gpu and recommended.profile.needs_torch:
+    if leaves_gpu_idle(first, release.is_prebuilt, machine):
+        obstacles = [NO_GPU_WHEEL]
+    elif uses_gpu_through_torch(first.profile):
         obstacles = diagnose_torch(machine)
-    is_smaller = smallest.size < recommended.size
-    return Advice(
-        entries, recommended, smallest if is_smaller else None, remarks, obstacles, machine
-    )
+    smaller = smallest if smallest.size < first.size else None
+    return Advice(release.version, entries, first, smaller, remarks, obstacles, machine)
 
 
-def _merit(
-    entry: Entry, remarks: Mapping[str, list[Remark]], machine: Machine
-) -> tuple[bool, bool, bool, int, int]:
-    """What no saving in size makes up for."""
-    supports = (entry.profile.support(gpu.arch) for gpu in machine.devices)
-    native = sum(support.level == "native" for support in supports)
-    limits = sum(r.topic == "driver" and r.status == "warning" for r in remarks[entry.file])
+def merit(entry: Entry, remarks: Sequence[Remark], machine: Machine) -> tuple[int, ...]:
+    """What no saving in size makes up for.
+
+    The front page ranks wheels for several GPUs by the sum of this for each.
+    """
+    gpus = {gpu.arch for gpu in machine.devices}
+    levels = [entry.profile.support(gpu).level for gpu in gpus]
+    limits = sum(remark.topic == "driver" and remark.status == "warning" for remark in remarks)
     # With no code for this machine, the pure wheel beats one with code for another.
     is_pure = not entry.profile.code
     # A wheel for CUDA may hold no kernel of its own, and only call NVIDIA's libraries.
-    is_its_kind = bool(is_pure and entry.profile.cuda) if machine.devices else entry.is_for_cpu
-    return (_has_code(entry, machine), is_pure, is_its_kind, -limits, native)
+    is_its_kind = bool(is_pure and entry.profile.cuda) if gpus else entry.is_for_cpu
+    return (len(gpus) - levels.count("none"), is_pure, is_its_kind, -limits, levels.count("native"))
 
 
-def _remarks(entry: Entry, machine: Machine) -> list[Remark]:
-    profile = entry.profile
-    remarks = diagnose(profile, machine)
+def preference(profile: Profile, is_all_gpu: bool, machine: Machine) -> tuple[int, ...]:
+    """Among wheels of equal merit."""
+    cuda, torch = profile.cuda or Cuda(0), machine.torch
+    is_like_torch = bool(torch and torch.cuda and torch.cuda.major == cuda.major)
+    # An unknown driver is likeliest to run the oldest CUDA.
+    sign = 1 if machine.driver else -1
+    return (is_all_gpu, is_like_torch, sign * cuda.major, sign * (cuda.minor or 0))
+
+
+def distance(remarks: Iterable[Remark]) -> int:
+    """How far a wheel is from fitting."""
+    return sum(_DISTANCES.get(remark.topic, 1) for remark in remarks if failures([remark]))
+
+
+def leaves_gpu_idle(entry: Entry, is_prebuilt: bool, machine: Machine) -> bool:
+    lacks_code = is_prebuilt and not _has_code(entry, machine)
+    return bool(machine.devices) and (lacks_code or entry.is_for_cpu)
+
+
+def uses_gpu_through_torch(profile: Profile) -> bool:
+    return profile.uses_gpu and profile.needs_torch
+
+
+def remarks_on(entry: Entry, machine: Machine) -> list[Remark]:
+    remarks = diagnose(entry.profile, machine)
     if entry.other_gpus:
         message = f"It is for other GPUs than NVIDIA's ({entry.other_gpus})."
         return [*remarks, Remark("gpu", "fails", message)]
     if entry.is_for_cpu:
         return [*remarks, *diagnose_cpu_wheel(machine)]
+    return [*remarks, *remarks_on_brought_torch(entry.profile, machine)]
+
+
+def remarks_on_brought_torch(profile: Profile, machine: Machine) -> list[Remark]:
+    """Where the machine has no torch, and so installing the wheel takes one from PyPI."""
     if brings_torch(profile, machine) and not pypi_torch_for(profile, machine):
         message = torch_to_install_first(profile) or (
             f"It would bring {profile.torch[0]} from PyPI, where no build suits both it and this "
             f"GPU with driver {machine.driver}. Install one that does from PyTorch's own index "
             "first, or update the driver."
         )
-        remarks.append(Remark("torch", "fails", message))
-    return remarks
+        return [Remark("torch", "fails", message)]
+    lacks_torch = profile.needs_torch and machine.devices and not machine.torch
+    if lacks_torch and machine.platform == WINDOWS and not torch_to_install_first(profile):
+        message = "PyPI's torch for Windows has no CUDA, so install one from PyTorch's index first."
+        return [Remark("torch", "warning", message)]
+    return []
 
 
 def _has_code(entry: Entry, machine: Machine) -> bool:
@@ -258,22 +324,24 @@ def install_commands(entry: Entry, site: str, torch_pin: str | None = None) -> d
     a torch that fits is kept. No public index takes a local version, so none can outbid the pin.
     """
     torch = f' "{torch_pin}"' if torch_pin else ""
-    if entry.wheel.version.local:
-        pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
-        index = _quoted(site + page_address(entry.in_site(entry.index_folders[-1], PAGE)))
-        pip = f"pip install {pin} --extra-index-url {index}"
-        uv = f"uv pip install {pin} --index {index}"
-        if entry.pages and not entry.indexes:
-            page = _quoted(site + page_address(entry.in_site(entry.pages[-1])))
-            pip = f"pip install {pin} --find-links {page}"
-            uv = f"uv {pip}"
-        if entry.wheel.is_auto:
-            return {"uv": f"{uv} {UV_FLAGS}", "pip": pip}
-        return {"pip": pip, "uv": uv}
-    # Every variant would satisfy a pin of the bare version.
-    url = entry.url or site + quote(entry.path)
-    pin = _quoted(f"{entry.wheel.name} @ {url}") + torch
-    return {"pip": f"pip install {pin}", "uv": f"uv pip install {pin}"}
+    if not entry.wheel.version.local:
+        # Every variant would satisfy a pin of the bare version.
+        pin = _quoted(f"{entry.wheel.name} @ {entry.url or site + quote(entry.path)}") + torch
+        # As one of a project's sources, the address would outlast the next `uv add`.
+        add = f"uv add --raw {pin}"
+        return {"pip": f"pip install {pin}", "uv": f"uv pip install {pin}", "uv_add": add}
+    pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
+    index = _quoted(site + page_address(entry.in_site(entry.index_folders[-1], PAGE)))
+    pip = f"pip install {pin} --extra-index-url {index}"
+    uv = f"uv pip install {pin} --index {index}"
+    if entry.pages and not entry.indexes:
+        page = _quoted(site + page_address(entry.in_site(entry.pages[-1])))
+        pip = f"pip install {pin} --find-links {page}"
+        uv = f"uv {pip}"
+    if entry.wheel.is_auto:
+        uv += f" {UV_FLAGS}"
+    # A project remembers an index, and would forget a page for --find-links.
+    return {"pip": pip, "uv": uv, "uv_add": f"uv add {pin} --index {index}"}
 
 
 def _quoted(word: str) -> str:

@@ -116,17 +116,16 @@ class Catalog(BaseModel, frozen=True):
                 releases.setdefault(entry.wheel.release, []).append(entry)
         return dict(sorted(releases.items(), reverse=True))
 
-    def current(self, name: str) -> list[Entry]:
-        """The newest release that is not yanked. A pre-release counts only if there is no other."""
-        offered = [e for e in self.wheels if e.wheel.name == name and e.yanked is None]
-        final = [entry for entry in offered if not entry.wheel.release.is_prerelease]
-        newest = max((entry.wheel.release for entry in final or offered), default=None)
-        return [entry for entry in offered if entry.wheel.release == newest]
+    def candidates(self, name: str) -> list[Version]:
+        """The releases to offer, newest first. A pre-release counts only if there is no other."""
+        offered = {
+            e.wheel.release for e in self.wheels if e.wheel.name == name and e.yanked is None
+        }
+        return sorted([each for each in offered if not each.is_prerelease] or offered, reverse=True)
 
-    def current_auto(self, name: str) -> list[AutoEntry]:
-        """What `auto` offers of the current release."""
-        releases = {(name, entry.wheel.release) for entry in self.current(name)}
-        copies = (e for e in self.auto if (e.wheel.name, e.wheel.release) in releases)
+    def copies(self, name: str, release: Version) -> list[AutoEntry]:
+        """What `auto` offers of that release."""
+        copies = (e for e in self.auto if (e.wheel.name, e.wheel.release) == (name, release))
         return [entry for entry in _as_offered(copies) if entry.yanked is None]
 
     def adding(self, entries: Iterable[Entry]) -> Self:

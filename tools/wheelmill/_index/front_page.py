@@ -1,25 +1,37 @@
 """What the page for people shows of a catalog."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 from urllib.parse import quote
 
 from packaging.tags import Tag
 from packaging.version import Version
 
-from wheelmill._advice.diagnosis import PYPI_TORCHES, torch_to_install_first
+from wheelmill._advice.diagnosis import PYPI_TORCHES
 from wheelmill._base.units import format_size
-from wheelmill._index.advice import install_commands
+from wheelmill._index.advice import Release, install_commands, releases_of
 from wheelmill._index.catalog import Catalog, by_index
-from wheelmill._index.chooser import Choices, answers, pythons_served, serves_torch, torch_choices
-from wheelmill._index.entry import AutoEntry, Entry
+from wheelmill._index.chooser import OTHER_PLATFORM, Tables
+from wheelmill._index.entry import Entry
 from wheelmill._targets.cuda import Cuda
-from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, Arch
+from wheelmill._targets.gpus import FUTURE_GPU, GPU_MODELS, PRODUCTS
 from wheelmill._targets.platform import ANY_PLATFORM, LINUX_AARCH64, LINUX_X86_64, WINDOWS, Platform
 from wheelmill._targets.toolkits import driver_for_cubins
+from wheelmill._targets.versions import PYTHONS, pythons_in
 
+# It prints what the form asks, and imports no torch, which may be broken. Between its double quotes
+# stands nothing that bash, zsh, PowerShell or cmd would expand. Old drivers know no compute_cap.
+PROBE = (
+    'python -c "import importlib.util as u,platform as p,runpy,shutil,subprocess as s,sysconfig;'
+    "n='nvidia-smi';print('GPU',shutil.which(n) and s.getoutput("
+    "n+' --query-gpu=name,compute_cap,driver_version --format=csv,noheader||'+n));"
+    "print('System',p.system(),p.machine(),*p.libc_ver());"
+    "print('Python',p.python_version()+'t'*bool(sysconfig.get_config_var('Py_GIL_DISABLED')));"
+    "t=u.find_spec('torch');"
+    "v=runpy.run_path(t.origin[:-11]+'version.py') if t and t.origin else {};"
+    "print('torch',v.get('__version__'),'CUDA',v.get('cuda'))\""
+)
 # Where the site's address is not known, the page's script puts its own in place of this.
 _UNKNOWN_SITE = "ADDRESS_OF_THIS_PAGE/"
 _NAMES_IN_A_TITLE = 3
@@ -28,151 +40,148 @@ _TITLES = {
     LINUX_X86_64: "Linux x86-64",
     LINUX_AARCH64: "Linux Arm64",
     WINDOWS: "Windows x86-64",
-    ANY_PLATFORM: "Any platform",
+    Platform("macos", "arm64"): "macOS Arm64",
+    Platform("macos", "x86_64"): "macOS x86-64",
 }
-
-
-class _Column(NamedTuple):
-    gpu: Arch
-    capability: Arch | None
-    short_name: str
-    name: str
-
-
-_COLUMNS = [_Column(model.arch, model.arch, model.names[0], model.name) for model in GPU_MODELS]
-_COLUMNS.append(_Column(FUTURE_GPU, None, "Later GPUs", "A later GPU"))
+_COLUMNS = [(model.arch, model.names[0], model.name) for model in GPU_MODELS]
+_COLUMNS.append((FUTURE_GPU, "Later GPUs", "A later GPU"))
+# The form lists these and the site's own. Pasted text and the address may give any other.
+_USUAL_PYTHONS = ("3.9", "3.15")
+_FREE_THREADED_SINCE = "3.13"
+_USUAL_CUDAS = tuple(map(Cuda.parse, ("11.8", "12.1", "12.4", "12.6", "12.8", "12.9", "13.0")))
 
 
 def front_page_context(catalog: Catalog) -> dict[str, object]:
-    site, names = catalog.url or _UNKNOWN_SITE, catalog.names
-    current = {name: sorted(catalog.current(name), key=_order) for name in names}
-    copies = {name: catalog.current_auto(name) for name in names}
-    entries = [entry for name in names for entry in current[name]]
+    site, names, wheels = catalog.url or _UNKNOWN_SITE, catalog.names, catalog.wheels
+    named = {platform for entry in wheels for platform in entry.wheel.platforms}
+    own = sorted((p for p in named - {ANY_PLATFORM} if p.machine != "universal2"), key=str)
+    platforms = {p: _TITLES.get(p, str(p)) for p in (*_TITLES, *own)}
+    built_for = {entry.profile.cuda for entry in wheels}
+    cudas = {
+        *_USUAL_CUDAS,
+        PYPI_TORCHES[0].cuda,
+        *(c for c in built_for if c and c.minor is not None),
+    }
+    tables = Tables(platforms, cudas)
+    packages = [_package(catalog, name, tables, site) for name in names]
+    data = {
+        "packages": packages,
+        "options": {
+            "platform": [(str(p), title) for p, title in platforms.items()]
+            + [(str(OTHER_PLATFORM), "Another")],
+            "driver": _drivers(wheels, cudas),
+            "python": _pythons(wheels),
+            "cuda": [str(cuda) for cuda in sorted(cudas, reverse=True)],
+            "glibc": sorted({str(floor) for e in wheels if (floor := e.profile.oldest_glibc)}),
+        },
+        "products": [(name, str(gpu)) for name, gpu in PRODUCTS.items()],
+        "columns": [(None if gpu == FUTURE_GPU else str(gpu), *names) for gpu, *names in _COLUMNS],
+    }
+    latest, earlier, *_ = PYPI_TORCHES
     return {
         "title": ", ".join(names) if len(names) <= _NAMES_IN_A_TITLE else f"{len(names)} packages",
         "site": site,
         "unknown_site": None if catalog.url else _UNKNOWN_SITE,
-        "packages": [_package(catalog, name, current[name], copies[name], site) for name in names],
-        "gpus": _COLUMNS,
-        "first_gpu": max(_COLUMNS, key=lambda column: _popularity(column, entries)).gpu,
-        "forms": {name: _form(current[name], copies[name]) for name in names},
-        "has_auto": any(copies.values()),
-        "has_default": any(entry.wheel.index_name == "default" for entry in entries),
+        "probe": PROBE,
+        "packages": [
+            package | {"listed": _listed(catalog, package["name"])} for package in packages
+        ],
+        "data": _packed(data),
+        "needs_torch": any(entry.profile.needs_torch for entry in wheels),
+        "latest_torch_driver": driver_for_cubins(latest.cuda),
+        "earlier_torch": earlier.pin,
     }
 
 
-def _form(entries: Sequence[Entry], copies: Sequence[AutoEntry]) -> dict[str, object]:
-    """Each question's values with their titles, and the answers."""
-    choices = Choices.of(entries)
-    has_macos = any(platform.system == "macos" for platform in choices.platform)
-    titles = _TITLES | {ANY_PLATFORM: "Other" if has_macos else "macOS or other"}
-    options = {
-        "torch": [(torch or "",) * 2 for torch in choices.torch],
-        "python": [(python or "",) * 2 for python in choices.python],
-        "platform": [(str(p), titles.get(p, str(p))) for p in choices.platform],
-        "cuda": [(str(cuda or ""),) * 2 for cuda in choices.cuda],
-    }
-    pins_cuda = any(copy.wheel.label.cuda for copy in copies)
-    return {
-        "options": options,
-        "pinsCuda": pins_cuda,
-        "usualCuda": {torch: _usual_cuda(entries, torch) for torch in choices.torch if torch},
-        **answers(entries, copies, choices),
-    }
+def _drivers(entries: Iterable[Entry], cudas: Iterable[Cuda]) -> list[str]:
+    """Those from which on an answer may differ."""
+    supports = (support for entry in entries for support in entry.profile.gpus.values())
+    floors = {driver for s in supports for driver in (s.driver, s.driver_for_some) if driver}
+    return [str(driver) for driver in sorted(floors | set(map(driver_for_cubins, cudas)))]
 
 
-def _usual_cuda(entries: Sequence[Entry], torch: str) -> str | None:
-    """The oldest that has wheels for this torch as PyPI builds it, or else for any build of it."""
-    profiles = (
-        entry.profile for entry in entries if torch_choices(entry) and serves_torch(entry, torch)
-    )
-    cudas = [(bool(torch_to_install_first(p)), p.cuda) for p in profiles if p.cuda]
-    return str(min(cudas)[1]) if cudas else None
+def _pythons(entries: Iterable[Entry]) -> list[str]:
+    """Newest first, and the free-threaded ones last."""
+    profiles = {entry.profile.tags: entry.profile for entry in entries}.values()
+    firsts = (python for profile in profiles for python in pythons_in(profile.pythons)[:1])
+    oldest, newest = map(PYTHONS.index, _USUAL_PYTHONS)
+    usual = PYTHONS[oldest : max([newest, *map(PYTHONS.index, firsts)]) + 1][::-1]
+    return [*usual, *(f"{python}t" for python in usual[: usual.index(_FREE_THREADED_SINCE) + 1])]
 
 
-def _package(
-    catalog: Catalog, name: str, entries: Sequence[Entry], copies: Sequence[AutoEntry], site: str
-) -> dict[str, object]:
-    versions = sorted({copy.wheel.version for copy in copies}, reverse=True)
-    choices = Choices.of(entries)
+def _torches(entries: Sequence[Entry]) -> list[str]:
+    """To suggest, newest first: those that its wheels name, and the series in their ranges."""
+    versions = {Version(torch) for entry in entries for torch in entry.own_torches}
+    latest = PYPI_TORCHES[0].since
+    for required in {entry.profile.torch[0] for entry in entries if entry.profile.torch}:
+        named = [Version(f"{v.major}.{v.minor}.{v.micro}") for v in required.named]
+        series = (Version(f"{latest.major}.{minor}.0") for minor in range(latest.minor + 1))
+        versions |= {version for version in (*named, *series) if version in required.specifier}
+    return [str(version) for version in sorted(versions, reverse=True)]
+
+
+def _package(catalog: Catalog, name: str, tables: Tables, site: str) -> dict[str, Any]:
+    releases, candidates = releases_of(catalog, name), catalog.candidates(name)
+    entries = [entry for release in releases.values() for entry in release.entries]
+    shares_a_version = any(entry.wheel.index_name == "default" for entry in entries)
     return {
         "name": name,
-        "version": entries[0].wheel.release if entries else None,
-        "summary": entries[0].summary if entries else "",
-        "autos": [
-            _auto([copy for copy in copies if copy.wheel.version == version], entries, site)
-            for version in versions
-        ],
-        "wheels": [_wheel(entry, choices, site) for entry in entries],
-        "columns": [column for column in _COLUMNS if _popularity(column, entries)],
+        "version": str(candidates[0]) if candidates else None,
+        "summary": (releases[candidates[0]].entries if candidates else entries)[0].summary,
+        "torches": _torches(entries),
+        "asksTorch": any(entry.profile.torch for entry in entries),
         "releases": [
-            _release(catalog, name, *release) for release in catalog.releases(name).items()
+            {
+                "version": str(version),
+                "isOffered": version in candidates,
+                "wheels": [
+                    _wheel(e, release, tables, site, shares_a_version) for e in release.entries
+                ],
+            }
+            for version, release in releases.items()
         ],
     }
 
 
-def _auto(copies: Sequence[AutoEntry], entries: Sequence[Entry], site: str) -> dict[str, object]:
-    """The one command, for the copies of one version."""
-    first = min(copies, key=lambda c: (c.is_pure, bool(c.properties), c.profile.oldest_driver or 0))
-    commands = install_commands(first, site)
-    if all(copy.properties for copy in copies):
-        del commands["pip"]
-    label = first.wheel.label
-    # Its name has lost the toolkit's minor version, which the address of torch's index needs.
-    source = next((entry for entry in entries if entry.file == first.source), first)
-    torch = " or ".join(torch_choices(source)) or label.torch
-    needs = (torch and f"torch {torch}", label.cuda and f"CUDA {label.cuda}")
-    return {
-        "pin": f"{first.wheel.name}=={first.wheel.version}",
-        "commands": commands,
-        "chooses": any(copy.properties for copy in copies),
-        "is_pure": first.is_pure,
-        "is_for": " and ".join(need for need in needs if need),
-        "torch_first": torch_to_install_first(source.profile),
-        "old_driver_pin": _old_driver_pin(first),
-    }
-
-
-def _release(
-    catalog: Catalog, name: str, version: Version, entries: Sequence[Entry]
-) -> dict[str, object]:
-    copies = (c for c in catalog.auto if (c.wheel.name, c.wheel.release) == (name, version))
-    indexes = by_index([*copies, *sorted(entries, key=_order)])
-    is_yanked = {index: all(e.yanked is not None for e in indexes[index]) for index in indexes}
-    reasons = sorted({entry.yanked for entry in entries if entry.yanked is not None})
-    return {"version": version, "variants": is_yanked, "yanked": reasons}
-
-
-def _wheel(entry: Entry, choices: Choices, site: str) -> dict[str, object]:
+def _wheel(
+    entry: Entry, release: Release, tables: Tables, site: str, shares_a_version: bool
+) -> list[object]:
+    """In parts that many wheels have in common, which `_packed` then writes once."""
     profile, passed = entry.profile, entry.trials
     level = next((level for level in _TESTED if any(t.level == level for t in passed)), None)
-    tags = (tag for tag in entry.wheel.tags if tag.interpreter not in ("py2", "py3"))
-    pythons = set(map(_python_title, tags))
-    titles = [_TITLES.get(platform, str(platform)) for platform in entry.wheel.platforms]
-    torches = (torch for torch in choices.torch if torch and serves_torch(entry, torch))
-    needs = (
-        profile.python and f"Python {profile.python}",
-        profile.needs_torch and f"torch {profile.torch[0].specifier}".strip(),
-        profile.oldest_glibc and f"glibc {profile.oldest_glibc}",
-    )
-    return {
-        "entry": entry,
-        "href": entry.url or quote(entry.path),
-        "platform": ", ".join([*titles, *sorted(pythons)]),
-        "torch": " ".join(torches) if torch_choices(entry) else "",
-        "pythons": " ".join(pythons_served(entry, choices)),
-        "size": format_size(entry.size),
-        "driver": profile.oldest_driver,
-        "gpus": _served(entry),
-        "level": level or "none",
-        "tested": _TESTED[level] if level else "No record",
-        "tested_on": "; ".join(trial.on for trial in passed if trial.level == level and trial.on),
-        "needs": [need for need in needs if need],
-        "torch_first": torch_to_install_first(profile),
-        "old_driver_pin": _old_driver_pin(entry),
-        "commands": install_commands(entry, site),
-        "is_labelled": bool(entry.wheel.version.local),
+    commands = install_commands(entry, site, "{pin}")
+    folder, _, last = (entry.url or quote(entry.path)).rpartition("/")
+    stem, *tags = entry.file.rsplit("-", 3)
+    build = {
+        "stem": stem,
+        "folder": folder,
+        "last": None if last == quote(entry.file) else last,
+        "index": entry.wheel.index_name,
+        "commands": {tool: command.split(" ") for tool, command in commands.items()},
+        "yanked": entry.yanked,
+        "buildTrees": tables.for_build(entry, release),
+        "about": {
+            "torch": str(profile.torch[0]) if profile.needs_torch else None,
+            "cuda": str(profile.cuda) if profile.cuda and not entry.wheel.version.local else None,
+            "driver": profile.oldest_driver,
+            "reach": profile.reach,
+            "levels": [profile.support(gpu).level for gpu, *_ in _COLUMNS],
+            "sharesVersion": shares_a_version and not entry.wheel.version.local,
+        },
     }
+    pythons = {_python_title(t) for t in entry.wheel.tags if t.interpreter not in ("py2", "py3")}
+    titles = _TITLES | {ANY_PLATFORM: "Any platform"}
+    system = {
+        "tags": "-".join(tags),
+        "platform": ", ".join(
+            [*(titles.get(p, str(p)) for p in profile.platforms), *sorted(pythons)]
+        ),
+        "glibc": str(profile.oldest_glibc or ""),
+        "systemTrees": tables.for_system(entry),
+        "tested": _TESTED[level] if level else "No record",
+        "testedOn": "; ".join(trial.on for trial in passed if trial.level == level and trial.on),
+    }
+    return [build, system, entry.size, format_size(entry.size)]
 
 
 def _python_title(tag: Tag) -> str:
@@ -181,36 +190,43 @@ def _python_title(tag: Tag) -> str:
     return tag.abi if tag.abi == f"{tag.interpreter}t" else tag.interpreter
 
 
-def _old_driver_pin(entry: Entry) -> tuple[int, str | None] | None:
-    """The page does not know the driver, so it says below which one PyPI's latest torch fails."""
-    profile, (latest, earlier, *_) = entry.profile, PYPI_TORCHES
-    driver = driver_for_cubins(latest.cuda)
-    is_for_linux = any(platform.is_linux for platform in profile.platforms)
-    if entry.is_for_cpu or entry.other_gpus:
-        return None
-    if not profile.needs_torch or not (is_for_linux or ANY_PLATFORM in profile.platforms):
-        return None
-    if (profile.oldest_driver or 0) >= driver or not latest.suits(replace(profile, linked_cuda=())):
-        return None
-    return driver, earlier.pin if earlier.suits(profile) else None
+def _listed(catalog: Catalog, name: str) -> list[dict[str, object]]:
+    """Each release, with its indexes. A rebuild finds the project pages by these links."""
+    own = [copy for copy in catalog.auto if copy.wheel.name == name]
+    listed: list[dict[str, object]] = []
+    for version, entries in catalog.releases(name).items():
+        indexes = by_index([*(copy for copy in own if copy.wheel.release == version), *entries])
+        order = sorted(indexes, key=lambda index: re.sub(r"\d+", lambda n: n[0].zfill(9), index))
+        is_yanked = {index: all(e.yanked is not None for e in indexes[index]) for index in order}
+        reasons = sorted({entry.yanked for entry in entries if entry.yanked is not None})
+        is_whole = all(entry.yanked is not None for entry in entries)
+        listed.append(
+            {"version": version, "indexes": is_yanked, "reasons": reasons, "is_yanked": is_whole}
+        )
+    return listed
 
 
-def _served(entry: Entry) -> dict[str, dict[str, object]]:
-    supports = {str(column.gpu): entry.profile.support(column.gpu) for column in _COLUMNS}
-    return {gpu: asdict(support) for gpu, support in supports.items() if support.level != "none"}
+def _packed(data: object) -> list[object]:
+    """Every distinct value once, each after its parts, which it names by their places.
 
+    A list is [0, PART, ...], and a mapping is [KEYS + 1, PART, ...], where KEYS is a list.
+    """
+    places: dict[tuple[type, object], int] = {}  # with the type, since True == 1
+    # Trees are shared by many wheels. Holding each keeps its id from being used again.
+    seen: dict[int, tuple[object, int]] = {}
 
-def _popularity(column: _Column, entries: Sequence[Entry]) -> int:
-    return sum(str(column.gpu) in _served(entry) for entry in entries)
+    def place_of(value: object) -> int:
+        if id(value) in seen:
+            return seen[id(value)][1]
+        row = value
+        if isinstance(value, dict):
+            row = (place_of(list(value)) + 1, *map(place_of, value.values()))
+        elif isinstance(value, list | tuple):
+            row = (0, *map(place_of, value))
+        place = places.setdefault((type(row), row), len(places))
+        if isinstance(value, dict) and "ask" in value:
+            seen[id(value)] = (value, place)
+        return place
 
-
-def _rank(platform: Platform) -> tuple[int, str]:
-    return ([*_TITLES, platform].index(platform), str(platform))
-
-
-def _order(entry: Entry) -> tuple[object, ...]:
-    wheel, cuda = entry.wheel, entry.profile.cuda or Cuda(0)
-    # The all-GPU wheel, then the groups from the oldest GPU on.
-    names = (wheel.label.without_torch, wheel.index_name)
-    index = [re.sub(r"\d+", lambda number: number[0].zfill(9), name) for name in names]
-    return (not wheel.version.local, _rank(wheel.platforms[0]), cuda, index, entry.file)
+    place_of(data)
+    return [row for _, row in places]

@@ -22,6 +22,7 @@ _DISTRIBUTION = re.compile(r"\.(whl|egg|zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNO
 _START, _END = "<!-- wheelmill -->\n", "<!-- /wheelmill -->\n"
 _OURS = re.compile(f"{_START}.*?{_END}", re.DOTALL)
 _YANKED = "data-yanked"
+_LINK_END = re.compile(r"</a\s*>|(?=<a\s)", re.IGNORECASE)
 
 
 def is_within_a_site(path: str) -> bool:
@@ -113,6 +114,22 @@ def _appended(text: str, lines: str) -> str:
     return text[:place] + lines + text[place:]
 
 
+def yank_note(reason: str | None) -> str:
+    """The markup that follows a yanked file's link."""
+    return f" <mark>Yanked{f': {html.escape(reason)}' if reason else ''}</mark>"
+
+
+def _with_yanks_shown(text: str) -> str:
+    parts, position = [], 0
+    for link in links_in(text):
+        if link.is_yanked:
+            closing = _LINK_END.search(text, link.end)
+            end = closing.end() if closing else len(text)
+            parts += [text[position:end], _START, yank_note(link.attributes[_YANKED]), _END]
+            position = end
+    return "".join([*parts, text[position:]])
+
+
 def with_our_links(text: str, lines: str) -> str:
     return _appended(text, _START + lines + _END) if lines.strip() else text
 
@@ -168,7 +185,7 @@ class TakenOver(BaseModel, frozen=True):
         return decision.yanked is not None if decision else link.is_yanked
 
     def text_of(self, path: str) -> str:
-        """With the yanks that were decided since."""
+        """With the yanks that were decided since, and with each yank shown to people."""
 
         def change(link: Link) -> Attributes:
             if not (decision := self.decisions.get(link.file or "")):
@@ -176,7 +193,8 @@ class TakenOver(BaseModel, frozen=True):
             others = {name: value for name, value in link.attributes.items() if name != _YANKED}
             return others if decision.yanked is None else {**others, _YANKED: decision.yanked}
 
-        return rewritten(self.pages[path], change) if self.decisions else self.pages[path]
+        text = rewritten(self.pages[path], change) if self.decisions else self.pages[path]
+        return _with_yanks_shown(text)
 
     def merged_with(self, other: "TakenOver") -> Self:
         """No link is ever dropped, and the later decision stands."""

@@ -10,7 +10,7 @@ from wheelmill._index.catalog import Catalog, by_index, by_page, page_address
 from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._index.front_page import front_page_context
 from wheelmill._index.memo import Memo
-from wheelmill._index.old_pages import with_our_links
+from wheelmill._index.old_pages import with_our_links, yank_note
 from wheelmill._project.release_section import FRONT_PAGE_ASIDE, PAGE
 from wheelmill._targets.wheel_variants import INDEX_FILE_SUFFIX, write_variants
 
@@ -22,6 +22,8 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+_TEMPLATES.filters["yank_note"] = yank_note
+_TEMPLATES.policies["json.dumps_kwargs"] = {"sort_keys": True, "separators": (",", ":")}
 
 
 def render_pages(catalog: Catalog) -> dict[str, str]:
