@@ -20,6 +20,7 @@ from ._doctor.choosing import AdvisedPackage as AdvisedPackage
 from ._doctor.choosing import Offer as Offer
 from ._doctor.doctor import Diagnosis as Diagnosis
 from ._doctor.doctor import doctor as doctor
+from ._doctor.mending import Fault as Fault
 from ._factory import Locked as Locked
 from ._factory import Project as Project
 from ._factory import ShellExit as ShellExit

@@ -98,7 +98,7 @@ def test_a_driver_that_is_too_old_for_some_kernels_only(doctor, wheel, compiler)
 @pytest.mark.parametrize(
     ("files", "requires", "status"),
     [
-        ({"demo/csrc/scale.cu": ""}, [], "unknown"),
+        ({"demo/csrc/scale.cu": "", "demo/ops.py": "cpp_extension.load(sources)"}, [], "unknown"),
         ({"demo/bin/ptxas": ""}, [], "unknown"),
         ({}, ["nvidia-cuda-nvrtc-cu12"], "unknown"),
         ({}, ["cuda-toolkit[nvcc]"], "unknown"),
@@ -113,6 +113,12 @@ def test_a_package_that_compiles_as_it_runs(cli, doctor, wheel, files, requires,
     assert (code, [r["status"] for r in remarks if r["topic"] == "gpu"]) == (0, [status])
     grid = {row["support"] for row in cli("inspect", path, "--json")[1]["gpus"]}
     assert grid == {"unknown" if status == "unknown" else "none"}
+
+
+def test_sources_that_nothing_compiles_are_no_jit(cli, doctor, wheel):
+    path = wheel({"demo/csrc/scale.cu": "", "demo/env.py": "run(['nvcc', '-V'])"})
+    assert "may have been built without CUDA" in doctor(path)[1]
+    assert not cli("inspect", path, "--json")[1]["compiles_at_run_time"]
 
 
 def test_linking_nvrtc_is_unknown_only_with_no_kernels(doctor, wheel, compiler):

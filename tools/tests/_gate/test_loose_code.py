@@ -86,7 +86,8 @@ def test_the_printed_exception_selects_the_loose_files(wheel, compiler, cubin):
 
 
 def test_test_data_and_a_compiler_s_spares_do_not_stop_a_package(cli, shipping, cubin):
-    for files in ({"tests/k.cubin": cubin("8.0")}, {"k.cubin": cubin("8.0"), "k.cu": ""}):
+    jit = {"k.cu": "", "jit.py": "RawModule(source)"}
+    for files in ({"tests/k.cubin": cubin("8.0")}, {"k.cubin": cubin("8.0"), **jit}):
         assert cli("doctor", shipping(files), "--gpus", "H100")[0] == 0
 
 

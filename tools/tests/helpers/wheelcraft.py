@@ -19,6 +19,7 @@ def make_wheel(
     files,
     *,
     name="demo",
+    module="demo",
     version="1.0",
     tag=LINUX,
     requires=(),
@@ -33,7 +34,7 @@ def make_wheel(
     metadata += f"Requires-Python: {python}\n"
     path = folder / f"{name}-{version}-{tag}.whl"
     members = {
-        "demo/__init__.py": "",
+        f"{module}/__init__.py": "",
         f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {line}\n" for line in requires),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
         **({f"{info}/wheelmill.json": record.to_json()} if record else {}),

@@ -144,11 +144,11 @@ def diagnose(profile: Profile, machine: Machine) -> list[Remark]:
     if profile.platforms and not any(map(machine.platform.runs_wheels_for, profile.platforms)):
         message = f"It is for {' or '.join(map(str, profile.platforms))}, not {machine.platform}."
         return [Remark("platform", "fails", message)]
-    aspects = (_gpus, _glibc, _python, _torch)
+    aspects = (diagnose_gpus, _glibc, _python, _torch)
     return [remark for aspect in aspects for remark in aspect(profile, machine)]
 
 
-def _gpus(profile: Profile, machine: Machine) -> Iterator[Remark]:
+def diagnose_gpus(profile: Profile, machine: Machine) -> Iterator[Remark]:
     devices = dict.fromkeys(machine.devices)
     if profile.compiles_at_run_time:
         message = (

@@ -58,7 +58,7 @@ COMMANDS = {
     "publish": Command("check a release, and upload it when told to", "--upload"),
     "confirm": Command("check that a deployed index is the one being served", "site --wait 60"),
     "doctor": Command(
-        "say whether a wheel will run on a machine, and if not, why",
+        "find which GPU package is broken and why, or whether a wheel will run",
         "some.whl --gpus A100 --driver 550",
     ),
     "cache": Command("show or prune the caches", "prune --older-than 30"),

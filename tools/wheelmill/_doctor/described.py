@@ -2,8 +2,7 @@
 
 import re
 import sys
-import sysconfig
-from platform import python_version
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -11,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 from wheelmill._advice.machine import Machine, Torch
 from wheelmill._base.calls import text_of
 from wheelmill._base.errors import InputError
+from wheelmill._doctor.environment import Environment
 from wheelmill._targets.driver import Device, detect_devices, driver_version
 from wheelmill._targets.gpus import MODEL_OF, gpu_words, parse_targets, product_name
 from wheelmill._targets.platform import BUILD_PLATFORMS, Platform, host_glibc, parse_platform
@@ -54,15 +54,22 @@ def describe_machine(
     glibc: str | None = None,
     python: str | None = None,
     torch: str | None = None,
+    *,
+    environment: Environment | None = None,
+    keeps_torch: bool = False,
 ) -> Machine:
-    """What is not given is found here, but another machine does not have our driver or torch."""
+    """What is not given is found here, but another machine does not have our driver or torch.
+
+    `keeps_torch` is for an environment that is to run with other GPUs, as a cluster's does.
+    """
+    environment = environment or Environment(Path(sys.executable))
     system = Platform.host() if platform is None else parse_platform(platform, _PLATFORMS)
     is_here = gpus is None and system == Platform.host()
     found_devices, found_driver = (detect_devices(), driver_version()) if is_here else ((), None)
-    found_torch = Torch.installed(sys.path) if is_here else None
+    found_torch = environment.torch if is_here or keeps_torch else None
     glibc = glibc or (host_glibc() if system.is_linux else None)
     driver = driver or found_driver
-    running = python_version() + ("t" if sysconfig.get_config_var("Py_GIL_DISABLED") else "")
+    running = environment.version.base_version + "t" * environment.is_free_threaded
     python = (python or running).strip()
     return Machine(
         devices=found_devices if gpus is None else _parse_devices(gpus),

@@ -1,7 +1,8 @@
 """What a wheel is held to, and what checks yield."""
 
+import re
 from collections.abc import Iterator, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -42,9 +43,14 @@ class Finding:
     other_paths: tuple[str, ...] = ()  # of those that it stands for
     wheel: str = ""
     reason: str | None = None  # why it is waived
+    summary: str = field(
+        default="", compare=False
+    )  # its first sentence, before anything was put around it
 
     def __post_init__(self) -> None:
         assert self.code in FINDING_CODES, self.code
+        if not self.summary:
+            object.__setattr__(self, "summary", re.split(r"(?<=\.)\s", self.message)[0])
 
     @property
     def check(self) -> str:

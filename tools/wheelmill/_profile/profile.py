@@ -33,9 +33,9 @@ from wheelmill._wheel.requirements import TorchRange
 _NO_SUPPORT = GpuSupport("none")
 _LAST_DRIVER_AT_FIRST = 595
 _FLAGS = ("torch_is_optional", "compiles_at_run_time", "falls_back_to_jit")
-_SOURCE_OR_TOOL = re.compile(r"\.cuh?$|(?:^|/)(?:nvcc|ptxas)(?:\.exe)?$|libdevice[^/]*\.bc$")
+_TOOL = re.compile(r"(?:^|/)(?:nvcc|ptxas)(?:\.exe)?$|libdevice[^/]*\.bc$")
 _COMPILER_LIBRARIES = frozenset(("nvrtc", "nvjitlink", "nvvm"))
-_COMPILER_PACKAGES = re.compile(
+COMPILER_PACKAGES = re.compile(
     r"nvidia-(?:cuda-nvrtc|cuda-nvcc|nvjitlink|nvvm|cutlass-dsl)(?:-cu\d+)?|"
     r"(?:pytorch-)?triton(?:-windows)?|cuda-tile|numba-cuda|pycuda|cupy(?:-cuda\w+)?"
 )
@@ -69,7 +69,7 @@ class Profile:
         units = declared_units(facts, exceptions)
         own = own_units(facts, units)
         is_triton = any(unit.is_triton for unit in own)
-        compiles = not is_triton and all(u.is_loose for u in own) and has_compiler_or_sources(facts)
+        compiles = not is_triton and all(u.is_loose for u in own) and _has_compiler(facts)
         if compiles:
             units = own  # a bundled library of NVIDIA's says nothing of the kernels to come
         code = sorted({target for unit in units for target in unit.fatbin.targets})
@@ -218,8 +218,21 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def has_cuda_sources(facts: Facts) -> bool:
+    return any(not is_sample(path) for path in facts.cuda_includes)
+
+
 def has_compiler_or_sources(facts: Facts) -> bool:
-    if any(_SOURCE_OR_TOOL.search(path) and not is_sample(path) for path in facts.files):
+    return has_cuda_sources(facts) or _has_compiler(facts)
+
+
+def _has_compiler(facts: Facts) -> bool:
+    """Sources alone are no sign of one, since many wheels ship those that they were built from."""
+    if any(_TOOL.search(path) and not is_sample(path) for path in facts.files):
+        return True
+    builders = (file.path for file in facts.python_files if file.builds_sources)
+    runs = any(not is_sample(path) and not path.endswith("setup.py") for path in builders)
+    if runs and has_cuda_sources(facts):
         return True
     if any(stem(name) in _COMPILER_LIBRARIES for each in facts.libraries for name in each.needed):
         return True
@@ -230,4 +243,4 @@ def has_compiler_or_sources(facts: Facts) -> bool:
     required = facts.distribution.requirements
     if not _TOOLKIT_EXTRAS.isdisjoint(required.extras_of("cuda-toolkit")):
         return True
-    return any(map(_COMPILER_PACKAGES.fullmatch, required.names(extras=False)))
+    return any(map(COMPILER_PACKAGES.fullmatch, required.names(extras=False)))

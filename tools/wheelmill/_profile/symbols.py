@@ -8,6 +8,7 @@ from packaging.version import Version
 from wheelmill._wheel.facts import Facts, Library
 
 _MENTIONS_TORCH = re.compile(r"^(?:aoti_)?torch_|^_Z.*(?:2at|3c10|5torch)")
+_IS_TORCHS = re.compile(r"(?:aoti_)?torch_|_Z(?:T[IVS])?NK?(?:2at|3c10|5torch|6caffe2)")
 _UNSTABLE_ON_WINDOWS = re.compile(r"^\?.*@(?:at|c10|torch)@@")
 _OLD_STRING = re.compile(r"std::(?:basic_)?string\b")
 
@@ -42,6 +43,11 @@ def torch_use(facts: Facts, library: Library) -> TorchUse:
         unknown_stable=verdict.unknown_shim_symbols,
         cxx11_abi=cxx11_abi_of(verdict.unstable_symbols),
     )
+
+
+def is_torchs_symbol(name: str) -> bool:
+    """One of its own namespaces, and not another library's function that takes a tensor."""
+    return _IS_TORCHS.match(name) is not None
 
 
 def cxx11_abi_of(demangled: tuple[str, ...]) -> bool | None:

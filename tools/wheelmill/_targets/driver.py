@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,10 @@ class Device:
     arch: Arch
 
 
-def detect_devices() -> tuple[Device, ...]:
+def detect_devices(env: Mapping[str, str] | None = None) -> tuple[Device, ...]:
     """The GPUs that CUDA programs see, in CUDA's order. None without a working driver."""
-    return tuple(Device(name, Arch(major, minor)) for name, major, minor in _ask("devices") or ())
+    found = _ask("devices", env) or ()
+    return tuple(Device(name, Arch(major, minor)) for name, major, minor in found)
 
 
 def driver_version() -> str | None:
@@ -30,7 +32,7 @@ def driver_version() -> str | None:
     return str(loaded) if loaded > int((kernel or "0").partition(".")[0]) else kernel
 
 
-def _ask(question: str) -> Any:
+def _ask(question: str, env: Mapping[str, str] | None = None) -> Any:
     """In another process, since one that has started CUDA can no longer fork or hide a GPU."""
-    done = capture([sys.executable, "-I", "-S", PAYLOADS / "ask_driver.py", question])
+    done = capture([sys.executable, "-I", "-S", PAYLOADS / "ask_driver.py", question], env=env)
     return None if done.returncode else json.loads(done.stdout)

@@ -250,6 +250,7 @@ class PythonFile:
     adds_folders: bool = False  # to sys.path
     sets_modes: bool = False  # it mentions chmod
     compiles_kernels: bool = False  # it mentions a compiler that works at run time
+    builds_sources: bool = False  # it calls one that takes CUDA files
     makes_modules: bool = False  # it may supply modules that are no files where they belong
 
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -124,6 +124,16 @@ def _read_listed(name: str, sites: Sequence[Path], record: bytes, ahead: bool) -
     # Scripts and data lie outside site-packages.
     paths = (p for p in parse_manifest(record) if not Path(p).anchor and ".." not in Path(p).parts)
     facts = _read_members(name, "installed", disk_members(sites[0], paths), ahead)
+    return with_installation(facts, sites)
+
+
+def read_listed(name: str, root: Path, paths: Iterable[str]) -> Facts:
+    """Read an installed distribution's own files."""
+    with _explained(name):
+        return _read_members(name, "installed", disk_members(root, paths), ahead=False)
+
+
+def with_installation(facts: Facts, sites: Sequence[Path]) -> Facts:
     return replace(facts, installation=read_installation(facts.libraries, sites))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import IO
 
 from wheelmill._wheel.facts import (
@@ -36,7 +37,7 @@ from wheelmill._wheel.triton_manifest import is_manifest, read_manifest
 _ELF, _PE = b"\x7fELF", b"MZ"
 # Past both of these, all the other members are counted at once.
 _USUAL_RATIO, _SMALL_SIZE = 100, 256 << 20
-_LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
+LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _LFS_POINTER = b"version https://git-lfs"
 _LINK_TEXT = re.compile(rb"[\w./+-]+\n?")
@@ -76,6 +77,16 @@ class UnpackedSize:
         self._uncounted.pop(member.path, None)
 
 
+def glance_at(path: Path) -> tuple[bool, list[str]]:
+    """Whether a library has device code, and what an ELF file needs, from their headers alone."""
+    try:
+        with path.open("rb") as file:
+            is_elf = file.read(len(_ELF)) == _ELF
+            return elf.glance_at(file) if is_elf else (bool(_fatbin_spans(file)), [])
+    except OSError:
+        return False, []
+
+
 def _fatbin_spans(file: IO[bytes]) -> list[tuple[int, int]]:
     file.seek(0)
     head = file.read(len(FATBIN_MAGIC))
@@ -110,7 +121,7 @@ def read_content(
             return read_loose_code(member.path, file)
     if is_manifest(member.path) and member.size <= _MAX_MANIFEST_SIZE:
         return read_manifest(member.path, b"".join([head, *chunks]))
-    is_named_as_library = _LIBRARY_NAME.search(member.path) is not None
+    is_named_as_library = LIBRARY_NAME.search(member.path) is not None
     is_program = head.startswith(b"MZ") and member.path.lower().endswith((".exe", ".dll", ".pyd"))
     if head.startswith(b"\x7fELF") or is_program:
         with seekable(member, chain([head], chunks)) as file:

@@ -72,6 +72,18 @@ def fatbin_spans(file: IO[bytes], *names: str) -> list[Span]:
         return []
 
 
+def glance_at(file: IO[bytes]) -> tuple[bool, list[str]]:
+    """Whether it has device code, and what it needs. Damage is left for `read_elf` to name."""
+    try:
+        sections: list[Any] = list(ELFFile(file).iter_sections())
+        dynamic = (section for section in sections if section["sh_type"] == "SHT_DYNAMIC")
+        tags = (tag for section in dynamic for tag in section.iter_tags("DT_NEEDED"))
+        has_code = bool(_spans(sections, LOADED_CODE, RELOCATABLE_CODE))
+        return has_code, [tag.needed for tag in islice(tags, _MAX_TABLE_ROWS)]
+    except _PARSE_ERRORS:
+        return False, []
+
+
 def _spans(sections: Iterable[Any], *names: str) -> list[Span]:
     return [(s["sh_offset"], s["sh_size"]) for s in sections if s.name in names]
 

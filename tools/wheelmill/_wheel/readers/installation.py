@@ -20,7 +20,7 @@ def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installa
     if sys.platform != "linux" or not any(library.format == "elf" for library in own):
         return None
     site = sites[0].resolve()
-    system_folders = tuple(dict.fromkeys(_system_folders(site)))
+    system_folders = tuple(dict.fromkeys(_system_folders(site.parent.parent.parent)))
     library_path = tuple(str(Path(folder).resolve()) for folder in _library_path())
     listed = _listed_libraries(sites)
     seen = {site / library.path for library in own}
@@ -31,7 +31,7 @@ def read_installation(own: Sequence[Library], sites: Sequence[Path]) -> Installa
         folders = [*library.search_path(str(path.parent)), *library_path, *system_folders]
         for name in library.needed:
             for candidate in (*listed[name], *(Path(folder, name) for folder in folders)):
-                if candidate not in seen and (other := _read(candidate)):
+                if candidate not in seen and (other := read_tables(candidate)):
                     found.append(other)
                     waiting.append((candidate, other))
                 seen.add(candidate)
@@ -46,12 +46,19 @@ def _library_path() -> list[str]:
     return re.split("[:;]", text) if text else []
 
 
-def _system_folders(site: Path) -> Iterator[str]:
+def search_folders(prefix: Path) -> list[str]:
+    """Where the loader looks for a library that has no search path of its own."""
+    if sys.platform != "linux":
+        return os.get_exec_path()
+    return [*_library_path(), *_system_folders(prefix)]
+
+
+def _system_folders(prefix: Path) -> Iterator[str]:
     from auditwheel.lddtree import load_ld_paths
 
     # conda's Python has its environment's lib/ on its own RPATH.
-    if (site.parent.parent.parent / "conda-meta").is_dir():
-        yield str(site.parent.parent)
+    if (prefix / "conda-meta").is_dir():
+        yield str(prefix / "lib")
     yield from map(os.path.normpath, load_ld_paths(None)["conf"])
 
 
@@ -66,7 +73,7 @@ def _listed_libraries(sites: Sequence[Path]) -> dict[str, list[Path]]:
     return listed
 
 
-def _read(path: Path) -> Library | None:
+def read_tables(path: Path) -> Library | None:
     # The loader too passes over what is absent, or is no library.
     with suppress(OSError, CorruptError):
         if path.is_file():

@@ -52,6 +52,12 @@ _TAKES_VARIABLES = re.compile(rb"globals\(\)\.update\((?:vars\(|[\w.]+\.__dict__
 _TOP_IMPORT = re.compile(rb"\n(?:from|import) (\.*)([\w.]*)")
 _ADDS_FOLDER = (b"sys.path.insert", b"sys.path.append", b"sys.path.extend", b"addsitedir")
 _COMPILERS = (b"@triton.jit", b"load_inline(", b"@cuda.jit", b"RawKernel(")
+# Words that must all stand in a file. Many name nvcc or cpp_extension only to report a version.
+_BUILDERS = (
+    *((b"cpp_extension", call) for call in (b"load(", b"_jit_compile", b"ninja")),
+    *((b"nvcc", flag) for flag in (b"-gencode", b"-arch", b'"-o"', b"'-o'", b" -o ")),
+    *((word,) for word in (b"nvrtc", b"RawModule(", b"SourceModule(")),
+)
 
 
 class PythonSources:
@@ -226,6 +232,7 @@ def _skim(path: str, text: bytes) -> PythonFile:
         ),
         sets_modes=b"chmod" in text,
         compiles_kernels=any(mark in text for mark in _COMPILERS),
+        builds_sources=any(all(word in text for word in words) for words in _BUILDERS),
         makes_modules=any(mark in text for mark in _IMPORT_HOOKS)
         or bool(_SETS_PATH.search(text) or _TAKES_VARIABLES.search(text)),
         adds_folders=any(mark in text for mark in _ADDS_FOLDER),

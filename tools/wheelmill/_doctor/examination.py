@@ -1,0 +1,350 @@
+"""Examine installed packages: import them, read their files, and find why each fails."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from wheelmill._advice.diagnosis import diagnose_gpus, diagnose_torch
+from wheelmill._advice.machine import Machine, Remark
+from wheelmill._base.errors import InputError
+from wheelmill._doctor.by_files import diagnose_facts, lacking_symbols, with_sources_doubted
+from wheelmill._doctor.causes import (
+    Failure,
+    cause_of,
+    lacking_libraries,
+    other_torch,
+    paths_in,
+)
+from wheelmill._doctor.conflicts import as_cause, find_damage
+from wheelmill._doctor.environment import Environment
+from wheelmill._doctor.importing import SECONDS_TO_IMPORT, Attempt, Change, Importer, Variables
+from wheelmill._doctor.mending import Fault, Mend, Mender, mend_by
+from wheelmill._doctor.package import Package
+from wheelmill._profile.profile import Profile
+from wheelmill._targets.gpus import Target, format_targets
+from wheelmill._targets.libraries import cuda_major_of, is_toolkit, is_torch, is_torchs_cuda
+from wheelmill._wheel.facts import Library, is_sample
+from wheelmill._wheel.readers.members import printable
+
+_ERROR_LINE = re.compile(r"^(?:[\w.]+(?:Error|Exception|Exit)\b|Python (?:ended|crashed)).*", re.M)
+_LONGEST_ERROR = 400
+_BY_PART = "imports, but its compiled code does not load"
+_WHEN_USED = "imports, but fails when its compiled code is first used"
+
+
+def last_words(text: str) -> str:
+    lines = _ERROR_LINE.findall(text) or text.strip().splitlines() or [""]
+    line = lines[-1]
+    if re.fullmatch(r"\S+:\s*", line):  # its message starts on a later line
+        line = " ".join(text[text.rindex(line) :].split())
+    return printable(line.strip()[:_LONGEST_ERROR])
+
+
+class Examination:
+    """Without an importer, it goes by the files alone."""
+
+    def __init__(
+        self, environment: Environment, machine: Machine, importer: Importer | None
+    ) -> None:
+        self.environment, self.machine, self._importer = environment, machine, importer
+        self.mender = Mender(environment, machine)
+        self._attempts: dict[Package, Future[Attempt]] = {}
+        self._asked: dict[Package, tuple[list[str], list[Path]]] = {}
+        self._import_faults: dict[Package, Fault | None] = {}
+
+    def begin(self, targets: Mapping[Package, Sequence[str]]) -> None:
+        """`targets` has the modules and libraries that were named, beyond the usual ones."""
+        for package, parts in targets.items():
+            libraries = [package.root / part for part in parts if part in package.files]
+            modules = [part for part in parts if part not in package.files]
+            self._asked[package] = [*package.modules, *modules], libraries
+            self._start(package)
+        environment = self.environment
+        nvidias = (package for package in environment.packages.values() if package.is_nvidias)
+        watched = dict.fromkeys([*targets, *environment.gpu_packages, *nvidias])
+        self.damage = find_damage(list(watched), self.mender)
+        # These are read while the imports run.
+        for package in (package for package in targets if not self._is_too_large(package)):
+            with suppress(InputError):
+                _ = package.facts
+
+    @staticmethod
+    def _is_too_large(package: Package) -> bool:
+        """torch lists its own GPUs, and NVIDIA's libraries choose among theirs as they run."""
+        return package.key == "torch" or package.is_nvidias
+
+    def _start(self, package: Package) -> Future[Attempt] | None:
+        if self._importer and package not in self._attempts:
+            modules, libraries = self._asked.setdefault(package, (package.modules, []))
+            self._attempts[package] = self._importer.start(modules, libraries)
+        return self._attempts.get(package)
+
+    def findings(self, package: Package) -> tuple[list[Fault], list[Remark]]:
+        """A fault that stops the import comes alone, since its mend may change all the rest."""
+        attempt = started.result() if (started := self._start(package)) else None
+        if fault := self._import_fault(package):
+            if fault.status != "warning":
+                return [fault], []
+            return [fault], list(self._on_gpus(package))
+        damage = [each.fault for each in self.damage if each.is_sure and package in each.packages]
+        if any(fault.status == "fails" for fault in damage):
+            return damage, []
+        try:
+            remarks = list(self._on_import(package, attempt))
+            faults = [*damage, *self._past_the_import(package, attempt)]
+            if not any(fault.status != "warning" for fault in faults):
+                remarks += self._on_gpus(package) if attempt else self._by_files(package)
+        except InputError as error:
+            mend = self.mender.reinstall(package, is_changed=True)
+            cause = str(error).partition(": ")[2].removesuffix(" Download or build it again.")
+            return [Fault(package.name, "fails", f"{package} is damaged: {cause}", (mend,))], []
+        return [*faults, *self._faults_among(package, remarks)], remarks
+
+    def _import_fault(self, package: Package) -> Fault | None:
+        if package not in self._import_faults:
+            self._import_faults[package] = None  # packages may import one another
+            if started := self._start(package):
+                self._import_faults[package] = self._why_not(package, started.result())
+        return self._import_faults[package]
+
+    def _why_not(self, package: Package, attempt: Attempt) -> Fault | None:
+        refused = self._refused(package, attempt)
+        if not attempt.error and not refused:
+            return None
+        for path in reversed(paths_in(attempt.error)):
+            other = self.environment.owner_of(path)
+            if other and other is not package and other.is_for_gpu:
+                fault = self._import_fault(other)
+                if fault and fault.status == "fails":
+                    return fault
+        raised = (path for path, why in attempt.refused.items() if why in attempt.error)
+        texts = [(attempt.error + attempt.output, next(raised, None))] * bool(attempt.error)
+        for text, library in [*texts, *((attempt.refused[path], path) for path in refused)]:
+            failure = self._failure(package, text, library, is_raised=bool(attempt.error))
+            if fault := self.explain(failure):
+                is_partly = fault.status == "fails" and not attempt.error
+                return replace(fault, status="partly") if is_partly else fault
+        effect = "does not import" if attempt.error else _BY_PART
+        error = last_words(attempt.refused[refused[0]] if refused else attempt.error)
+        message = f"{package} {effect}, and doctor does not know the cause of its error."
+        return Fault(package.name, "fails" if attempt.error else "partly", message, (), error)
+
+    def _refused(self, package: Package, attempt: Attempt) -> list[str]:
+        """Its libraries for torch or the GPU that failed, where it went on without another."""
+        relative = self.environment.relative
+        served = {_family(path) for path in self._own(package, attempt.loaded)}
+        return [
+            path
+            for path, why in attempt.refused.items()
+            if package.is_gpu_library(relative(path)) and _family(relative(path)) not in served
+            if "libcuda.so" not in why or self.environment.is_on_search_path("libcuda.so.1")
+        ]
+
+    def _own(self, package: Package, paths: Sequence[str]) -> list[str]:
+        """An installer may have linked its files from a cache."""
+        real = set(map(os.path.realpath, paths))
+        return [path for path in package.libraries if os.path.realpath(package.root / path) in real]
+
+    def _failure(self, package: Package, text: str, path: str | None, is_raised: bool) -> Failure:
+        importer, (modules, libraries) = self._importer, self._asked[package]
+        assert importer
+
+        def is_cured(variables: Variables, first: Sequence[str]) -> bool:
+            again = importer.attempt([*first, *modules], libraries, variables)
+            return not (again.error or again.is_late or self._refused(package, again))
+
+        library = Path(path) if path and self.environment.owner_of(path) else None
+        failure = Failure(package, text, self.environment, library, is_cured, importer.variables)
+        return failure if is_raised else replace(failure, effect=_BY_PART)
+
+    def explain(self, failure: Failure) -> Fault | None:
+        environment = self.environment
+        concerned = {failure.package, *map(environment.owner_of, paths_in(failure.text))}
+        damaged = (
+            each
+            for each in self.damage
+            if each.touches(failure.words if each.is_sure else failure.text)
+            or (each.fault.status == "fails" and each.is_sure and failure.package in each.packages)
+            or (each.packages[0] in concerned and "SIGBUS" in failure.text)
+        )
+        fault = next(map(as_cause, damaged), None) or cause_of(failure, self.mender)
+        return replace(fault, error=last_words(failure.text)) if fault else None
+
+    def explain_pasted(self, failure: Failure) -> Fault | None:
+        """None where the library that it missed is loaded now."""
+        started = self._start(failure.package)
+        loaded = [Path(path).name for path in started.result().loaded] if started else []
+        is_found = failure.missing and any(name.startswith(failure.missing) for name in loaded)
+        return None if is_found else self.explain(failure)
+
+    def _on_import(self, package: Package, attempt: Attempt | None) -> Iterator[Remark]:
+        if not attempt:
+            return
+        if attempt.is_late:
+            message = f"Its import was stopped after {SECONDS_TO_IMPORT} s."
+            yield Remark("import", "unknown", message)
+        elif attempt.origins or self._asked[package][1]:
+            yield Remark("import", "ok", "It imports.")
+        elif not package.is_nvidias:
+            yield Remark("import", "unknown", "It has no module to import.")
+        majors = sorted({cuda_major_of(Path(path).name) or 0 for path in attempt.loaded} - {0})
+        if len(majors) > 1:
+            versions = " and ".join(map(str, majors))
+            yield Remark("import", "warning", f"It loads the libraries of both CUDA {versions}.")
+
+    def _past_the_import(self, package: Package, attempt: Attempt | None) -> Iterator[Fault]:
+        if attempt:
+            yield from self._hidden(package, attempt)
+            yield from self._from_library_path(attempt)
+        if self._is_too_large(package):
+            return
+        loaded = self._own(package, attempt.loaded) if attempt else []
+        later = None if attempt and attempt.is_late else self._when_used(package, loaded)
+        torch, wanted = self.environment.torch, self.mender.torch_range_of(package)
+        if later:
+            yield later
+        elif torch and wanted and not wanted.specifier.contains(torch.version, prereleases=True):
+            message = f"{package} may fail as it runs: {other_torch(package, self.mender)}"
+            yield Fault(package.name, "warning", message, self.mender.for_this_torch(package))
+
+    def _hidden(self, package: Package, attempt: Attempt) -> Iterator[Fault]:
+        """By a module of the same name, earlier on Python's path."""
+        for module in package.modules if not package.is_editable else ():
+            origin, top = attempt.origins.get(module), module.partition(".")[0]
+            if origin and not Path(origin).parent.resolve().is_relative_to(package.root):
+                message = f"{package} is not used: `import {module}` takes {printable(origin)}."
+                mend = Mend("Remove that copy, or take its folder off Python's path")
+                if change := _without("PYTHONPATH", Path(origin)):
+                    mend = mend_by(change)
+                yield Fault(package.name, "fails", message, (mend,))
+            elif Path(top, "__init__.py").is_file() and Path.cwd() != package.root:
+                message = f"A Python that starts in this folder takes ./{top}, and not {package}."
+                yield Fault(package.name, "warning", message, (Mend("Start it in another folder"),))
+
+    def _from_library_path(self, attempt: Attempt) -> Iterator[Fault]:
+        """Such a library loads, and fails only when a call needs more than its version has."""
+        for folder in dict.fromkeys(os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
+            others = (path for path in Path(folder).glob("lib*.so*") if is_toolkit(path.name))
+            for other in sorted(others) if folder else ():
+                copies = {path.resolve() for path in self.environment.copies_of(other.name)}
+                is_loaded = str(other.resolve()) in attempt.loaded
+                if is_loaded and copies and other.resolve() not in copies:
+                    message = (
+                        f"LD_LIBRARY_PATH has {folder}, so its {other.name} is loaded in place of "
+                        "the one that the environment installed. Their versions may differ."
+                    )
+                    change = _without("LD_LIBRARY_PATH", other)
+                    yield Fault(
+                        "LD_LIBRARY_PATH", "warning", message, (mend_by(change),) if change else ()
+                    )
+                    break
+
+    def _when_used(self, package: Package, loaded: Sequence[str]) -> Fault | None:
+        """Of the libraries that the import did not load. One sound member serves for a family."""
+        environment, facts = self.environment, package.facts
+        families: dict[str, list[Library]] = defaultdict(list)
+        for library in facts.libraries:
+            if library.role == "shared" and not is_sample(library.path):
+                families[_family(library.path)].append(library)
+        code = {name: sum(i.size for i in each[0].images) for name, each in families.items()}
+        failure = Failure(package, "", environment, effect=_WHEN_USED)
+        if not self._importer:
+            failure.effect = "cannot load its compiled code"
+        for name, family in families.items():
+            if any(library.path in loaded for library in family):
+                continue
+            # Lesser ones are often for libraries that a user may add, such as TensorRT.
+            is_main = code[name] == max(code.values()) > 0
+            faults = [self._lack_of(library, failure, is_main) for library in family]
+            if all(faults) and faults[-1]:
+                return replace(faults[-1], status="partly")
+        return None
+
+    def _lack_of(self, library: Library, failure: Failure, is_main: bool) -> Fault | None:
+        environment, package, torch = self.environment, failure.package, self.environment.torch
+        if torch and torch.lacks_cuda and any(map(is_torchs_cuda, library.needed)):
+            return None  # with a GPU, torch itself is reported
+        if lacking := sorted(
+            {*lacking_symbols(library, environment.torch_exports)} - package.facts.exports
+        ):
+            reason = other_torch(package, self.mender, lacking[0])
+            return failure.fault(reason, *self.mender.for_this_torch(package))
+        needed = [name for name in library.needed if is_toolkit(name) and not is_torch(name)]
+        absent = [
+            name
+            for name in needed
+            if not environment.copies_of(name) and not environment.is_on_search_path(name)
+            if not any(Path(f, name).is_file() for f in _rpath_of(package, library))
+        ]
+        if absent and is_main and library.format == "elf":
+            return lacking_libraries(failure, [*absent, *needed], self.mender)
+        return None
+
+    def _on_gpus(self, package: Package) -> Iterator[Remark]:
+        if package.key == "torch":
+            yield from diagnose_torch(self.machine)
+            torch = self.machine.torch
+            if torch and torch.code and not self.machine.devices:
+                yield _lists(torch.code)
+            return
+        if package.is_nvidias:
+            return
+        profile = Profile.of(package.facts)
+        if profile.code and not self.machine.devices and not profile.compiles_at_run_time:
+            yield _lists(profile.code)
+        else:
+            remarks = list(diagnose_gpus(profile, self.machine))
+            yield from with_sources_doubted(remarks, package.facts, profile)
+
+    def _by_files(self, package: Package) -> list[Remark]:
+        if self._is_too_large(package):
+            return list(self._on_gpus(package))
+        remarks = diagnose_facts(package.facts_in(self.environment.sites), self.machine)
+        kept = (
+            each for each in remarks if each.code or each.topic not in ("gpu", "driver", "torch")
+        )
+        return [*kept, *self._on_gpus(package)]
+
+    def _faults_among(self, package: Package, remarks: Sequence[Remark]) -> Iterator[Fault]:
+        for remark in [each for each in remarks if each.status in ("fails", "partly")][:1]:
+            effect = "will not run" if remark.status == "fails" else "will run only in part"
+            message, mends = f"{package} {effect}. {remark.message}", tuple[Mend, ...]()
+            if package.key == "torch":
+                message = remark.message.partition(". ")[0].removesuffix(".") + "."
+                mends = self.mender.torch_for_gpu()
+            elif remark.topic == "gpu":
+                mends = self.mender.for_this_gpu(package, Profile.of(package.facts))
+            elif remark.topic == "driver":
+                mends = (Mend("Update NVIDIA's driver, or take its build for an older CUDA"),)
+            yield Fault(package.name, remark.status, message, mends, topic=remark.topic)
+
+
+def _lists(code: Sequence[Target]) -> Remark:
+    return Remark("gpu", "unknown", f"Its code is for {format_targets(code, ', ')}.")
+
+
+def _family(path: str) -> str:
+    """Equal for libraries among which a package chooses one, by a version or a GPU."""
+    return re.sub(r"\d+", "", path)
+
+
+def _rpath_of(package: Package, library: Library) -> list[str]:
+    return library.search_path(posixpath.dirname(f"{package.root.as_posix()}/{library.path}"))
+
+
+def _without(variable: str, file: Path) -> Change | None:
+    """The variable, less the folder through which that file is found."""
+    parts = list(dict.fromkeys(os.environ.get(variable, "").split(os.pathsep)))
+    around = [
+        part for part in parts if part and file.absolute().is_relative_to(Path(part).absolute())
+    ]
+    if not around:
+        return None
+    folder = max(around, key=len)
+    return Change(variable, folder, os.pathsep.join(p for p in parts if p != folder) or None)
