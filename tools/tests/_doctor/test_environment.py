@@ -82,6 +82,8 @@ def test_pip_goes_back_to_the_torch_that_it_is_for(tmp_path, compiler, cli, monk
 def test_a_library_that_is_loaded_later_is_held_to_torch(with_torch):
     box = with_torch
     box.install(box.publish_extension("ops", "1.0", "2.8.0", "def run():\n    {}", requires=[]))
+    box.publish_extension("ops", "1.2", "2.11.0", requires=[])
+    assert box.faults()[0]["mends"][0]["commands"] == []
     box.publish_extension("ops", "1.1", "2.10.0", requires=[])
     mended(box, "ops", "when its compiled code is first used", "ops")
 
@@ -92,6 +94,16 @@ def test_a_package_that_falls_back_to_a_sound_library_is_sound(with_torch, compi
     files = {"__init__.py": text + LOAD.format("lib12.so", 0)}
     files |= {"lib13.so": compiler.library(needs=[RUNTIME]), "lib12.so": compiler.library()}
     box.install(box.publish("either", "1.0", files))
+    assert box.doctor()[0] == 0
+
+
+def test_a_library_for_an_extra_may_fail(box, compiler):
+    files = loading(
+        kernels(compiler), SWALLOWED.format(LOAD.format("x.so", 0).replace("\n", ";", 1))
+    )
+    box.install(
+        box.publish("ops", "1.0", files | {"x.so": compiler.library(needs=["libcudss.so.0"])})
+    )
     assert box.doctor()[0] == 0
 
 
@@ -214,7 +226,7 @@ def test_the_wheel_that_lacks_code_for_the_gpu(box, compiler):
         return box.publish(name, version, loading(kernels(compiler, gpus)))
 
     box.install(publish("new", "1.0", "9.0"), publish("old", "1.0", "8.0"))
-    publish("old", "2.0", "9.0")
+    publish("old", "2.0", "9.0"), publish("old", "3.0", "10.0")
     hopper = ("--gpus", "H100", "--driver", "580")
     assert box.doctor()[0] == 0
     # The launch that failed is reported by whichever package calls CUDA next.
@@ -266,6 +278,7 @@ def test_an_error_that_the_environment_does_not_give(with_torch):
         ("import os; os._exit(0)", 1, "ended with exit status 0"),
         ("import os, signal; os.kill(os.getpid(), signal.SIGILL)", 1, "that this CPU lacks"),
         ("raise ValueError('\\x1b[2J')", 1, "ValueError: \\x1b[2J"),
+        ("print('Compiled without GPU support')", 0, "unknown  Its import printed: Compiled"),
         ("input()", 1, "EOFError"),
         ("import time; time.sleep(60)", 0, "stopped after 3 s"),
         ("import subprocess; subprocess.Popen(['sleep', '600'])", 0, "It imports"),

@@ -144,5 +144,10 @@ def _is_fatal_on(machine: Machine, finding: Finding) -> bool:
     if finding.needs_glibc:
         return bool(machine.glibc and machine.glibc < finding.needs_glibc)
     if finding.check == "exec-stack":
-        return bool(machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS)
+        return refuses_stacks(machine)
     return finding.check == "driver-link" and not machine.driver and not machine.devices
+
+
+def refuses_stacks(machine: Machine) -> bool:
+    """Executable ones."""
+    return bool(machine.glibc and machine.glibc >= _GLIBC_WITHOUT_EXECUTABLE_STACKS)

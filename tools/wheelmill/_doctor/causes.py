@@ -211,9 +211,10 @@ def _old_numpy(failure: Failure, mender: Mender) -> Iterator[Fault]:
     numpy, package = failure.environment.packages.get("numpy"), failure.package
     if not numpy or numpy.version.major < 2 or not OLD_NUMPY.search(failure.text):
         return
-    mend = mender.later_release(package, "Take a later release")
     if failure.environment.version.release[:2] <= _LAST_PYTHON_OF_NUMPY_1:
         mend = Mend("Go back to NumPy 1", (mender.install("numpy<2"),))
+    else:
+        mend = mender.later_release(package)
     yield failure.fault(f"it is built for NumPy 1, and this environment has {numpy}.", mend)
 
 
@@ -250,7 +251,7 @@ def _system(failure: Failure, mender: Mender) -> Iterator[Fault]:
     if EXECUTABLE_STACK.search(failure.text):
         reason = "it asks for an executable stack, which glibc refuses from 2.41 on."
         allowed = setting("GLIBC_TUNABLES", "glibc.rtld.execstack=2")
-        yield failure.fault(reason, allowed or mender.later_release(package, "Try a later release"))
+        yield failure.fault(reason, allowed or mender.later_release(package))
     if re.search("SIGILL|Illegal instruction", failure.text):
         reason = "it is compiled for instructions that this CPU lacks."
         yield failure.fault(reason, mender.rebuild(package, "Build it on this machine"))

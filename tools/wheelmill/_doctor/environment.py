@@ -144,6 +144,9 @@ class Environment:
                 found[posixpath.basename(path)].append(package.root / path)
         return found
 
+    def has_library(self, name: str) -> bool:
+        return bool(self.copies_of(name)) or self.is_on_search_path(name)
+
     def is_on_search_path(self, name: str) -> bool:
         return any(Path(folder, name).is_file() for folder in self.search_folders)
 

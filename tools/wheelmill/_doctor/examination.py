@@ -1,9 +1,7 @@
 """Examine installed packages: import them, read their files, and find why each fails."""
 
 import os
-import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,12 +10,15 @@ from pathlib import Path
 
 from wheelmill._advice.diagnosis import diagnose_gpus, diagnose_torch
 from wheelmill._advice.machine import Machine, Remark
+from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError
 from wheelmill._doctor.by_files import diagnose_facts, lacking_symbols, with_sources_doubted
 from wheelmill._doctor.causes import (
+    MISSING_LIBRARY,
     Failure,
     cause_of,
     lacking_libraries,
+    last_match,
     other_torch,
     paths_in,
 )
@@ -25,14 +26,26 @@ from wheelmill._doctor.conflicts import as_cause, find_damage
 from wheelmill._doctor.environment import Environment
 from wheelmill._doctor.importing import SECONDS_TO_IMPORT, Attempt, Change, Importer, Variables
 from wheelmill._doctor.mending import Fault, Mend, Mender, mend_by
-from wheelmill._doctor.package import Package
+from wheelmill._doctor.package import Package, family_of
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.gpus import Target, format_targets
-from wheelmill._targets.libraries import cuda_major_of, is_toolkit, is_torch, is_torchs_cuda
-from wheelmill._wheel.facts import Library, is_sample
+from wheelmill._targets.libraries import (
+    comes_with_torch,
+    cuda_major_of,
+    is_driver,
+    is_toolkit,
+    is_torch,
+    is_torchs_cuda,
+)
+from wheelmill._wheel.facts import Library
 from wheelmill._wheel.readers.members import printable
 
 _ERROR_LINE = re.compile(r"^(?:[\w.]+(?:Error|Exception|Exit)\b|Python (?:ended|crashed)).*", re.M)
+# A package may decide by itself to go on without its compiled code, and only say so.
+_COMPLAINT = re.compile(
+    r"(?i)^(?=.*\b(cuda|gpu|extensions?|kernels?)\b)"
+    r".*\b(not|no|cannot|can't|without|skipping|failed)\b"
+)
 _LONGEST_ERROR = 400
 _BY_PART = "imports, but its compiled code does not load"
 _WHEN_USED = "imports, but fails when its compiled code is first used"
@@ -53,7 +66,7 @@ class Examination:
         self, environment: Environment, machine: Machine, importer: Importer | None
     ) -> None:
         self.environment, self.machine, self._importer = environment, machine, importer
-        self.mender = Mender(environment, machine)
+        self.mender = Mender(environment, machine, may_search=importer is not None)
         self._attempts: dict[Package, Future[Attempt]] = {}
         self._asked: dict[Package, tuple[list[str], list[Path]]] = {}
         self._import_faults: dict[Package, Fault | None] = {}
@@ -136,15 +149,22 @@ class Examination:
         return Fault(package.name, "fails" if attempt.error else "partly", message, (), error)
 
     def _refused(self, package: Package, attempt: Attempt) -> list[str]:
-        """Its libraries for torch or the GPU that failed, where it went on without another."""
-        relative = self.environment.relative
-        served = {_family(path) for path in self._own(package, attempt.loaded)}
-        return [
-            path
-            for path, why in attempt.refused.items()
-            if package.is_gpu_library(relative(path)) and _family(relative(path)) not in served
-            if "libcuda.so" not in why or self.environment.is_on_search_path("libcuda.so.1")
-        ]
+        """The libraries that failed and that it needs, where it went on without another."""
+        served = {family_of(path) for path in self._own(package, attempt.loaded)}
+        has_driver = self.environment.is_on_search_path("libcuda.so.1")
+        found = []
+        for path, why in attempt.refused.items():
+            own = self.environment.relative(path)
+            if own not in package.libraries or family_of(own) in served or package.key == "torch":
+                continue
+            missing = last_match(MISSING_LIBRARY, why)
+            if missing and is_driver(missing[1]) and not has_driver:
+                continue
+            is_of_torch = any(map(is_torch, package.needs_of(own)))
+            is_for_an_extra = missing and not comes_with_torch(missing[1])
+            if (is_of_torch and not is_for_an_extra) or family_of(own) == package.main_family:
+                found.append(path)
+        return found
 
     def _own(self, package: Package, paths: Sequence[str]) -> list[str]:
         """An installer may have linked its files from a cache."""
@@ -193,6 +213,8 @@ class Examination:
             yield Remark("import", "ok", "It imports.")
         elif not package.is_nvidias:
             yield Remark("import", "unknown", "It has no module to import.")
+        if said := next(filter(_COMPLAINT.search, attempt.output.splitlines()), None):
+            yield Remark("import", "unknown", f"Its import printed: {redacted(last_words(said))}")
         majors = sorted({cuda_major_of(Path(path).name) or 0 for path in attempt.loaded} - {0})
         if len(majors) > 1:
             versions = " and ".join(map(str, majors))
@@ -247,44 +269,36 @@ class Examination:
 
     def _when_used(self, package: Package, loaded: Sequence[str]) -> Fault | None:
         """Of the libraries that the import did not load. One sound member serves for a family."""
-        environment, facts = self.environment, package.facts
-        families: dict[str, list[Library]] = defaultdict(list)
-        for library in facts.libraries:
-            if library.role == "shared" and not is_sample(library.path):
-                families[_family(library.path)].append(library)
-        code = {name: sum(i.size for i in each[0].images) for name, each in families.items()}
-        failure = Failure(package, "", environment, effect=_WHEN_USED)
+        failure = Failure(package, "", self.environment, effect=_WHEN_USED)
         if not self._importer:
             failure.effect = "cannot load its compiled code"
-        for name, family in families.items():
+        for name, family in package.families.items():
             if any(library.path in loaded for library in family):
                 continue
-            # Lesser ones are often for libraries that a user may add, such as TensorRT.
-            is_main = code[name] == max(code.values()) > 0
-            faults = [self._lack_of(library, failure, is_main) for library in family]
-            if all(faults) and faults[-1]:
-                return replace(faults[-1], status="partly")
+            is_main = name == package.main_family
+            if all(self._lacks(library, package, is_main) for library in family):
+                return replace(self._lack_of(family[-1], failure), status="partly")
         return None
 
-    def _lack_of(self, library: Library, failure: Failure, is_main: bool) -> Fault | None:
-        environment, package, torch = self.environment, failure.package, self.environment.torch
+    def _lacks(self, library: Library, package: Package, is_main: bool) -> bool:
+        torch = self.environment.torch
         if torch and torch.lacks_cuda and any(map(is_torchs_cuda, library.needed)):
-            return None  # with a GPU, torch itself is reported
-        if lacking := sorted(
-            {*lacking_symbols(library, environment.torch_exports)} - package.facts.exports
-        ):
+            return False  # with a GPU, torch itself is reported
+        absent = is_main and package.absent_libraries(library, self.environment.has_library)
+        return bool(absent or self._lacking_symbols(library, package))
+
+    def _lacking_symbols(self, library: Library, package: Package) -> list[str]:
+        lacking = lacking_symbols(library, self.environment.torch_exports)
+        return [name for name in lacking if name not in package.facts.exports]
+
+    def _lack_of(self, library: Library, failure: Failure) -> Fault:
+        package = failure.package
+        if lacking := self._lacking_symbols(library, package):
             reason = other_torch(package, self.mender, lacking[0])
             return failure.fault(reason, *self.mender.for_this_torch(package))
-        needed = [name for name in library.needed if is_toolkit(name) and not is_torch(name)]
-        absent = [
-            name
-            for name in needed
-            if not environment.copies_of(name) and not environment.is_on_search_path(name)
-            if not any(Path(f, name).is_file() for f in _rpath_of(package, library))
-        ]
-        if absent and is_main and library.format == "elf":
-            return lacking_libraries(failure, [*absent, *needed], self.mender)
-        return None
+        absent = package.absent_libraries(library, self.environment.has_library)
+        needed = [*absent, *filter(is_toolkit, library.needed)]
+        return lacking_libraries(failure, needed, self.mender)
 
     def _on_gpus(self, package: Package) -> Iterator[Remark]:
         if package.key == "torch":
@@ -327,15 +341,6 @@ class Examination:
 
 def _lists(code: Sequence[Target]) -> Remark:
     return Remark("gpu", "unknown", f"Its code is for {format_targets(code, ', ')}.")
-
-
-def _family(path: str) -> str:
-    """Equal for libraries among which a package chooses one, by a version or a GPU."""
-    return re.sub(r"\d+", "", path)
-
-
-def _rpath_of(package: Package, library: Library) -> list[str]:
-    return library.search_path(posixpath.dirname(f"{package.root.as_posix()}/{library.path}"))
 
 
 def _without(variable: str, file: Path) -> Change | None:

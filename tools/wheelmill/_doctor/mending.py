@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from packaging.specifiers import SpecifierSet
+from uv import find_uv_bin
 
 from wheelmill._advice.diagnosis import is_on_pypi, pypi_torch_for
 from wheelmill._advice.machine import Machine, Status
@@ -17,6 +18,7 @@ from wheelmill._base.errors import listing
 from wheelmill._doctor.environment import Environment
 from wheelmill._doctor.importing import Change
 from wheelmill._doctor.package import Package
+from wheelmill._doctor.releases import Search, search_releases
 from wheelmill._loader.nvidia_wheels import load_table, packages_with
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.cuda import Cuda
@@ -59,8 +61,8 @@ def on_search_path(folders: Iterable[Path]) -> str:
 
 
 class Mender:
-    def __init__(self, environment: Environment, machine: Machine) -> None:
-        self.environment, self.machine = environment, machine
+    def __init__(self, environment: Environment, machine: Machine, may_search: bool) -> None:
+        self.environment, self.machine, self._may_search = environment, machine, may_search
         packages = environment.packages
         by_uv = sum(package.installer == "uv" for package in packages.values())
         self._has_uv = "pip" not in packages or 2 * by_uv > len(packages)
@@ -107,8 +109,24 @@ class Mender:
             words += [f"torch=={torch.version}", *self._torch_index(torch)]
         return Mend(advice, (self.install(*words),))
 
-    def later_release(self, package: Package, advice: str) -> Mend:
-        return self.other_release(package, f">{package.version.public}", advice)
+    def _suiting_release(self, package: Package, versions: str) -> Mend:
+        """A command only for one that was read, since the newest may fail as this one does."""
+        environment, search = self.environment, Search(None, ())
+        install: list[str | Path] = [environment.python, "-I", "-m", "pip", "install"]
+        if self._has_uv:
+            install = [find_uv_bin(), "pip", "install", "--python", environment.python]
+        if self._may_search:
+            search = search_releases(package, versions, install, environment, self.machine)
+        if search.found:
+            advice = f"Take {search.found}, the newest release whose files suit this machine"
+            return self.other_release(package, f"=={search.found}", advice)
+        advice = "Take another release, or build it from source"
+        if search.unfit:
+            advice += f". These do not suit either: {listing(search.unfit, 6)}"
+        return Mend(advice + ". The search of its index ran out of time" * search.is_late)
+
+    def later_release(self, package: Package) -> Mend:
+        return self._suiting_release(package, f">{package.version.public}")
 
     def _torch_index(self, package: Package) -> list[str]:
         """PyTorch's own gives torch and its companions one and the same label."""
@@ -137,8 +155,7 @@ class Mender:
                 versions += f",<{torch.version.major}.{torch.version.minor + 1}"
             mends = [self.other_release(package, versions, "Take its release for this torch")]
         else:
-            advice = "It does not say which torch it is for. Try its newest release that takes this"
-            mends = [self.other_release(package, f"!={package.version.public}", f"{advice} one")]
+            mends = [self._suiting_release(package, f"!={package.version.public}")]
         if wanted and is_declared and not self._tied_to_torch(but=package):
             command = self.install(f"torch{wanted.specifier}", *self._torch_index(package))
             mends.append(Mend("Or go back to the torch that it is for", (command,)))
@@ -193,9 +210,8 @@ class Mender:
             choose = f"wheelmill doctor {package.name} --index SITE"
             return (Mend(f"Its index has a wheel for each kind of GPU. `{choose}` names yours"),)
         if gpus and all(code.arch.plain < gpus[-1] for code in profile.code):
-            advice = "The GPU is newer than any of its code. Try a later release"
-            return (self.later_release(package, advice),)
-        return (Mend("Take an earlier release that still had this GPU, or build it from source"),)
+            return (self.later_release(package),)
+        return (self._suiting_release(package, f"<{package.version.public}"),)
 
     def libraries(self, names: Sequence[str], cuda: Cuda | None) -> Mend | None:
         """Install those of NVIDIA's that are absent, and put all where the loader looks."""

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,9 +15,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from wheelmill._base.errors import InputError
 from wheelmill._profile.profile import COMPILER_PACKAGES
 from wheelmill._targets.libraries import is_driver, is_toolkit, is_torch
-from wheelmill._wheel.facts import Facts, is_sample, module_name, parents_of
+from wheelmill._wheel.facts import Facts, Library, is_sample, module_name, parents_of
 from wheelmill._wheel.read import read_listed, with_installation
 from wheelmill._wheel.readers.content import LIBRARY_NAME, glance_at
 from wheelmill._wheel.readers.distribution import parse_manifest
@@ -158,18 +160,21 @@ class Package:
         endings = (*_DEVICE_FILES, *[".cu"] * ("torch" in required))
         if any(path.endswith(endings) and not is_sample(path) for path in self.files):
             return True
-        return any(map(self.is_gpu_library, self.libraries))
+        return any(map(self._is_gpu_library, self.libraries))
 
-    def is_gpu_library(self, path: str) -> bool:
-        has_code, needs = self._glance(path) if path in self.libraries else (False, [])
+    def _is_gpu_library(self, path: str) -> bool:
+        has_code, needs = self._glance(path)
         return has_code or any(is_torch(n) or is_toolkit(n) or is_driver(n) for n in needs)
 
+    def needs_of(self, path: str) -> Sequence[str]:
+        return self._glance(path)[1]
+
     def needers_of(self, name: str) -> list[str]:
-        return [path for path in self.libraries if name in self._glance(path)[1]]
+        return [path for path in self.libraries if name in self.needs_of(path)]
 
     @property
     def links_torch(self) -> bool:
-        return any(is_torch(name) for path in self.libraries for name in self._glance(path)[1])
+        return any(is_torch(name) for path in self.libraries for name in self.needs_of(path))
 
     def _glance(self, path: str) -> tuple[bool, Sequence[str]]:
         if path not in self._glances:
@@ -182,9 +187,42 @@ class Package:
         self._glances |= {each.path: (bool(each.fatbins), each.needed) for each in facts.libraries}
         return facts
 
+    @cached_property
+    def families(self) -> dict[str, list[Library]]:
+        found = defaultdict(list)
+        for library in self.facts.libraries:
+            if library.role == "shared" and not is_sample(library.path):
+                found[family_of(library.path)].append(library)
+        return dict(found)
+
+    @cached_property
+    def main_family(self) -> str | None:
+        """That with the most device code. Others are often for what a user may add."""
+        with suppress(InputError):
+            sizes = {lib.path: sum(i.size for i in lib.images) for lib in self.facts.libraries}
+            if any(sizes.values()):
+                return family_of(max(sizes, key=sizes.__getitem__))
+        return None
+
+    def absent_libraries(self, library: Library, is_elsewhere: Callable[[str], bool]) -> list[str]:
+        """Those of NVIDIA that one of its own needs, and that nothing has."""
+        own = {path.rpartition("/")[2] for path in self.libraries}
+        folders = library.search_path((self.root / library.path).parent.as_posix())
+        return [
+            name
+            for name in (library.needed if library.format == "elf" else ())
+            if is_toolkit(name) and name not in own and not is_elsewhere(name)
+            if not any(Path(folder, name).is_file() for folder in folders)
+        ]
+
     def facts_in(self, sites: Sequence[Path]) -> Facts:
         """With the libraries around it."""
         return with_installation(self.facts, [self.root, *sites])
+
+
+def family_of(path: str) -> str:
+    """Equal for libraries among which a package chooses one, by a version or a GPU."""
+    return re.sub(r"\d+", "", path)
 
 
 def _modules_around(path: str) -> list[str]:
