@@ -136,7 +136,7 @@ def choices_among(options):
     usual = {"gpu": "9.0", "driver": "580", "platform": "linux-x86_64", "python": "3.12"}
     usual |= {"torch": "2.11.0", "cuda": "12.8", "glibc": ""}
     for fixed, names in (
-        ({}, ("gpu", "driver", "cuda")),
+        ({}, ("gpu", "driver", "torch", "cuda")),
         ({"torch": "none"}, ("gpu", "driver", "platform")),
         ({}, ("torch", "cuda", "platform")),
         ({}, ("torch", "python", "platform")),

@@ -125,7 +125,7 @@ function sentences({ wheel, leaves }, machine, kind) {
   const build = machine.cuda === "cpu" ? "no CUDA" : `CUDA ${machine.cuda}`;
   const words = {
     ...machine,
-    torch: `${machine.torch} (${build})`,
+    torch: machine.cuda ? `${machine.torch} (${build})` : machine.torch,
     needs: wheel.build.about.torch,
     torchFirst: leaves.find((leaf) => leaf.torchFirst)?.torchFirst,
   };
