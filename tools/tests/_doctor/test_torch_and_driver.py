@@ -43,10 +43,6 @@ def test_no_command_where_pypi_has_no_torch_for_the_driver(cli, doctor, wheels, 
     assert doctor("--index", tmp_path / "site", driver="580", torch="none")[0] == 0
 
 
-def test_the_front_page_says_which_torch_an_older_driver_needs(site):
-    assert 'add <code>"torch&lt;2.11"</code>' in (site / "index.html").read_text()
-
-
 @pytest.mark.parametrize(
     ("built_for", "gpus", "is_refused"),
     [

@@ -1,6 +1,7 @@
 """Sizes, times and lists, as people type and read them."""
 
 import re
+import shlex
 from typing import Any
 
 from wheelmill._base.errors import InputError
@@ -51,3 +52,11 @@ def format_duration(seconds: float) -> str:
 def split_words(value: object) -> Any:
     """Let `a; b`, `a, b`, `a b` and a YAML list all mean the same list."""
     return re.findall(r"[^;,\s]+", value) if isinstance(value, str) else value
+
+
+def quoted(word: str) -> str:
+    """For a command to paste. Double quotes where they are enough, since cmd knows no others."""
+    if re.fullmatch(r"[\w:/.%~-]+", word, re.ASCII):
+        return word
+    is_plain = re.fullmatch(r"(?:[\w:/.%~=+@<>,;*\[\] -]|\\(?=[\w.]))+", word, re.ASCII)
+    return f'"{word}"' if is_plain else shlex.quote(word)

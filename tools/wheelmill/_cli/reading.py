@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable
 
 import wheelmill
 from wheelmill import format_size
@@ -89,48 +88,3 @@ def _diff(args: argparse.Namespace) -> wheelmill.Result:
     passed = "ok: nothing was found that stops a user of OLD from running NEW."
     print(passed if result.ok else "FAILED: some users of OLD cannot run NEW.")
     return result
-
-
-def print_remarks(remarks: Iterable[wheelmill.Remark]) -> None:
-    for remark in remarks:
-        print(f"  {remark.status:<8} {remark.message}{f' [{remark.code}]' if remark.code else ''}")
-
-
-def print_advice(package: wheelmill.AdvisedPackage) -> None:
-    release = f"{package.name} {package.version}"
-    remarks = {wheel.name: wheel.remarks for wheel in package.wheels}
-
-    def print_offer(title: str, offer: wheelmill.Offer) -> None:
-        print(
-            f"\n{title} ({offer.variant}, {format_size(offer.size)}):\n  {offer.pip}\n  {offer.uv}"
-        )
-        print_remarks(remark for remark in remarks[offer.wheel] if remark.status != "ok")
-
-    by_reasons: dict[tuple[str, ...], list[str]] = {}
-    for version, reasons in package.passed_over.items():
-        by_reasons.setdefault(reasons, []).append(version)
-    for reasons, versions in by_reasons.items():
-        verb = "is newer, but does" if len(versions) == 1 else "are newer, but do"
-        print(f"\n{package.name} {', '.join(versions)} {verb} not fit:")
-        for reason in reasons:
-            print(f"  {reason}")
-    if package.auto:
-        print(f"\nInstall {release}, and let the installer choose:")
-        for auto in package.auto.values():
-            print(f"  {auto.command}\n    Here it takes {auto.takes}.")
-    if first := package.recommended:
-        start = "Or name the wheel" if package.auto else f"Install {release},"
-        print_offer(f"{start} {first.holds}", first)
-        print_remarks(package.remarks)
-    elif package.version:
-        print(f"\nNo wheel of {release} will run, nor of any earlier release.")
-    else:
-        print(f"\nEvery release of {package.name} is yanked.")
-    if package.smallest and package.smallest != first:
-        print_offer("Or the smallest that fits", package.smallest)
-    if package.also_fit:
-        print(f"\nThese fit too: {', '.join(package.also_fit)}")
-    if package.unfit:
-        print("\nThese will not run:")
-    for reason, indexes in package.unfit.items():
-        print(f"  {', '.join(indexes)}\n    {reason}")

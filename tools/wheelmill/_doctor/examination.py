@@ -328,6 +328,8 @@ class Examination:
     def _faults_among(self, package: Package, remarks: Sequence[Remark]) -> Iterator[Fault]:
         for remark in [each for each in remarks if each.status in ("fails", "partly")][:1]:
             effect = "will not run" if remark.status == "fails" else "will run only in part"
+            if remark.topic in ("gpu", "driver") and remark.status == "fails":
+                effect = "cannot run its kernels here"
             message, mends = f"{package} {effect}. {remark.message}", tuple[Mend, ...]()
             if package.key == "torch":
                 message = remark.message.partition(". ")[0].removesuffix(".") + "."

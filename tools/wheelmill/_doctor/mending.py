@@ -15,6 +15,7 @@ from uv import find_uv_bin
 from wheelmill._advice.diagnosis import is_on_pypi, pypi_torch_for
 from wheelmill._advice.machine import Machine, Status
 from wheelmill._base.errors import listing
+from wheelmill._base.units import quoted
 from wheelmill._doctor.environment import Environment
 from wheelmill._doctor.importing import Change
 from wheelmill._doctor.package import Package
@@ -44,7 +45,7 @@ class Fault:
     mends: tuple[Mend, ...] = ()  # any one of them
     error: str | None = None  # the last words of Python or the loader
     also_stops: tuple[str, ...] = ()  # packages that fail through it
-    topic: str = "import"  # or what a package that imports lacks: gpu, driver or torch
+    topic: str = "import"  # `import`, or what else is amiss, such as `gpu`, `driver` or `torch`
 
 
 def mend_by(change: Change) -> Mend:
@@ -79,8 +80,8 @@ class Mender:
         """It names the Python, so that it reaches this environment from any shell."""
         python = str(self.environment.python)
         if self._has_uv:
-            return shlex.join(["uv", "pip", verb, "--python", python, *words])
-        return shlex.join([python, "-m", "pip", verb, *words])
+            return " ".join(map(quoted, ["uv", "pip", verb, "--python", python, *words]))
+        return " ".join(map(quoted, [python, "-m", "pip", verb, *words]))
 
     def reinstall(self, package: Package, is_changed: bool = False) -> Mend:
         """uv links files from its cache, so a change to one is a change to both."""
@@ -181,7 +182,8 @@ class Mender:
         is_on_index = is_on_pypi(version.public, cuda.major, self.machine.platform)
         has_cuda = self.environment.torch and self.environment.torch.cuda
         if line and self.machine.devices and (not is_on_index or has_cuda):
-            versions = f">={line.since},!={version.public}" + f",<{line.below}" * bool(line.below)
+            floor = f">{version.public}" if is_on_index else f">={line.since}"
+            versions = floor + f",<{line.below}" * bool(line.below)
             names = [
                 package.name for package in self._tied_to_torch() if self.torch_range_of(package)
             ]

@@ -1,7 +1,5 @@
 """Choose a release and one of its wheels, and word the commands that install it."""
 
-import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +16,7 @@ from wheelmill._advice.diagnosis import (
     torch_to_install_first,
 )
 from wheelmill._advice.machine import Machine, Remark, failures
-from wheelmill._base.units import format_size
+from wheelmill._base.units import format_size, quoted
 from wheelmill._index.catalog import Catalog, page_address
 from wheelmill._index.entry import AutoEntry, Entry
 from wheelmill._profile.profile import Profile
@@ -326,26 +324,19 @@ def install_commands(entry: Entry, site: str, torch_pin: str | None = None) -> d
     torch = f' "{torch_pin}"' if torch_pin else ""
     if not entry.wheel.version.local:
         # Every variant would satisfy a pin of the bare version.
-        pin = _quoted(f"{entry.wheel.name} @ {entry.url or site + quote(entry.path)}") + torch
+        pin = quoted(f"{entry.wheel.name} @ {entry.url or site + quote(entry.path)}") + torch
         # As one of a project's sources, the address would outlast the next `uv add`.
         add = f"uv add --raw {pin}"
         return {"pip": f"pip install {pin}", "uv": f"uv pip install {pin}", "uv_add": add}
-    pin = _quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
-    index = _quoted(site + page_address(entry.in_site(entry.index_folders[-1], PAGE)))
+    pin = quoted(f"{entry.wheel.name}=={entry.wheel.version}") + torch
+    index = quoted(site + page_address(entry.in_site(entry.index_folders[-1], PAGE)))
     pip = f"pip install {pin} --extra-index-url {index}"
     uv = f"uv pip install {pin} --index {index}"
     if entry.pages and not entry.indexes:
-        page = _quoted(site + page_address(entry.in_site(entry.pages[-1])))
+        page = quoted(site + page_address(entry.in_site(entry.pages[-1])))
         pip = f"pip install {pin} --find-links {page}"
         uv = f"uv {pip}"
     if entry.wheel.is_auto:
         uv += f" {UV_FLAGS}"
     # A project remembers an index, and would forget a page for --find-links.
     return {"pip": pip, "uv": uv, "uv_add": f"uv add {pin} --index {index}"}
-
-
-def _quoted(word: str) -> str:
-    """Double quotes where they are enough, since Windows knows no others."""
-    if re.fullmatch(r"[\w:/.%~-]+", word, re.ASCII):
-        return word
-    return f'"{word}"' if re.fullmatch(r"[\w:/.%~=+@ -]+", word, re.ASCII) else shlex.quote(word)
