@@ -1,6 +1,7 @@
 """doctor on real environments: each fault is named, and each printed command mends it."""
 
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from wheelmill._toolchain.pins import Pins
 
 SWALLOWED = "try:\n    {}except OSError:\n    pass\n"
 MISLEADING = "ok = False\ntry:\n    {}    ok = True\nexcept OSError:\n    pass\nassert ok"
+STATIC = ("-lcudart_static", "-lrt", "-ldl")
 RUNTIME = "libcudart.so.11.0"
 
 
@@ -31,7 +33,7 @@ def with_torch(box):
 
 
 def kernels(compiler, gpus="9.0"):
-    return compiler.library(compiler.cuda("scale", gpus), flags=("-lcudart_static", "-lrt", "-ldl"))
+    return compiler.library(compiler.cuda("scale", gpus), flags=STATIC)
 
 
 def loading(library, before=""):
@@ -177,11 +179,10 @@ def test_a_file_that_is_lost_or_cut(with_nccl, path, size, culprit, words):
 def test_a_library_from_the_library_path(with_nccl, tmp_path, monkeypatch, function, words):
     (old := tmp_path / "old cuda").mkdir()
     shutil.copy(defining(with_nccl.compiler, "libnccl.so.2", function), old / "libnccl.so.2")
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"/first:{old}:/last")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{old}:{tmp_path}/link:/last")
+    (tmp_path / "link").symlink_to(old)
     mended(with_nccl, "LD_LIBRARY_PATH", words, "trainer")
-    assert not with_nccl.error_of(
-        "import os; assert os.getenv('LD_LIBRARY_PATH') == '/first:/last'"
-    )
+    assert os.environ["LD_LIBRARY_PATH"] == f"{tmp_path}:/last"
 
 
 def test_a_package_for_another_cuda_than_torch(with_torch, compiler):
@@ -210,6 +211,88 @@ def test_a_module_that_is_not_installed(box, compiler, requires):
     box.install(box.publish("ops", "1.0", loading(library, "import einops\n"), requires=requires))
     box.publish("einops", "1.0", {})
     mended(box, "ops", "einops, which is not installed", "ops")
+
+
+def test_what_is_added_leaves_torch_alone(with_torch, compiler):
+    box = with_torch
+    files = loading(kernels(compiler), "import vision\n")
+    box.install(box.publish("det", "1.0", files, requires=["vision"]))
+    box.publish_torch("2.11.0")
+    (
+        box.publish_extension("vision", "1.0", "2.10.0"),
+        box.publish_extension("vision", "2.0", "2.11.0"),
+    )
+    mended(box, "det", "vision, which is not installed", "det")
+    assert (box.site / "torch-2.10.0.dist-info").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("torch", "cuda", "gpu", "driver", "wanted"),
+    [
+        ("2.10.0", "12.8", "GTX 1080", "550", "2.7.0"),
+        ("2.7.0", "12.6", "RTX 5090", "570", "2.10.0"),
+        ("2.10.0+cu130", "13.0", "A100", "570", "2.10.0"),
+        ("2.11.0", "13.0", "A100", "570", "2.10.0"),
+    ],
+)
+def test_a_torch_that_does_not_suit_the_machine(box, torch, cuda, gpu, driver, wanted):
+    wheel = box.publish_torch(torch, cuda=repr(cuda))
+    box.install(wheel)
+    (box.site / "torch/lib/libtorch_python.so").write_text("\0sm_70 sm_80 sm_90\0")
+    wheel.unlink()
+    for version in ("2.7.0", "2.10.0", "2.11.0"):
+        box.publish_torch(version)
+    (fault,) = box.faults("--gpus", gpu, "--driver", driver)
+    box.mend(fault)
+    assert (box.site / f"torch-{wanted}.dist-info").is_dir()
+
+
+def test_the_owner_of_a_library_is_blamed_and_a_printed_warning_is_not(with_torch, compiler):
+    box = with_torch
+    noise = "print('Failed to load: undefined symbol: _ZN3c103OldEv')\n"
+    box.install(
+        box.publish_extension("attn", "1.0", "2.8.0", "def load():\n    {}"),
+        box.publish("det", "1.0", loading(kernels(compiler), f"{noise}import einops\n")),
+        box.publish("server", "1.0", loading(kernels(compiler), "import attn; attn.load()\n")),
+    )
+    attn, det = sorted(box.faults(), key=lambda fault: fault["culprit"])
+    assert (attn["culprit"], attn["also_stops"]) == ("attn", ["server"])
+    assert "it imports einops" in det["message"]
+
+
+def test_modules_in_a_folder_that_a_pth_file_adds(box, compiler):
+    files = {
+        "site/dsl/__init__.py": "import dsl.gpu",
+        "site/dsl/gpu.py": "assert __name__ == 'dsl.gpu'",
+    }
+    files |= {"site/dsl/_C.so": kernels(compiler), "__init__.py": "import dsl"}
+    box.install(box.publish("tools", "1.0", files))
+    (box.site / "tools.pth").write_text("tools/site\n")
+    assert [box.doctor(*words)[0] for words in ((), ["dsl.gpu"])] == [0, 0]
+
+
+def test_a_torch_for_numpy_1_that_only_warns(box):
+    box.install(box.publish_torch("2.2.0"), box.publish("numpy", "2.0", {}))
+    (box.site / "torch/__init__.py").write_text(
+        "import glob, os\nif glob.glob(os.path.dirname(__file__) + '/../numpy-2*'):\n"
+        "    print('A module that was compiled using NumPy 1.x cannot be run')"
+    )
+    box.publish("numpy", "1.26", {})
+    assert box.faults("RuntimeError: Numpy is not available")[0]["culprit"] == "torch"
+    mended(box, "torch", "built for NumPy 1", "torch")
+
+
+def test_a_module_for_another_python(box, compiler):
+    files = {"_C.cpython-38-x86_64-linux-gnu.so": kernels(compiler)}
+    box.install(box.publish("ops", "1.0", files))
+    assert "its ops._C is built for Python 3.8" in box.faults()[0]["message"]
+
+
+def test_a_package_that_wants_torch_first_is_still_held_to_the_gpu(with_torch, compiler):
+    library = compiler.library(compiler.cuda("scale", "8.0"), flags=STATIC, needs=["libc10.so"])
+    with_torch.install(with_torch.publish("ops", "1.0", loading(library)))
+    first, second = with_torch.faults("no kernel image", "--gpus", "H100", "--driver", "580")
+    assert ("not for the H100" in first["message"], second["status"]) == (True, "warning")
 
 
 def test_a_copy_on_pythons_path(with_nccl, tmp_path, monkeypatch):
@@ -255,6 +338,10 @@ def test_each_way_to_name_it(with_torch, tmp_path, monkeypatch):
     for name in (*names, error, elsewhere, next(box.site.glob("my_vision*"))):
         code, text = box.doctor(name)
         assert (code, text.startswith("my_vision 1.0 does not import")) == (1, True), name
+    (tmp_path / "my-vision").mkdir()
+    assert [box.doctor(name)[0] for name in ("my-vision", box.prefix)] == [1, 1]
+    box.install(box.publish_extension("my-vision", "1.1", "2.10.0", module="vision"))
+    assert box.doctor("log.txt")[1].startswith("doctor did not meet this error here")
     code, text = box.doctor("visoin")
     assert (code, "Did you mean 'vision'?" in text) == (2, True)
 
@@ -269,6 +356,8 @@ def test_an_error_that_the_environment_does_not_give(with_torch):
     code, text = with_torch.doctor("ImportError: /x/y.so: undefined symbol: _ZN3c105ErrorC2Ev")
     assert (code, "did not meet this error here. It means that a package" in text) == (1, True)
     assert "does not know its cause" in with_torch.doctor("ValueError: too many values")[1]
+    assert "compiled code crashed" in with_torch.doctor("Segmentation fault (core dumped)")[1]
+    assert "einops is not installed" in with_torch.doctor("No module named 'einops'")[1]
 
 
 @pytest.mark.parametrize(
@@ -311,8 +400,10 @@ def test_an_editable_install(with_torch, tmp_path):
     (box.site / info / "RECORD").write_text("ops.pth,,\n")
     origin = f'{{"url": "{(tmp_path / "src").as_uri()}", "dir_info": {{"editable": true}}}}'
     (box.site / info / "direct_url.json").write_text(origin)
-    (fault,) = box.faults()
-    assert fault["mends"][0]["commands"][0].endswith(f"--no-build-isolation -e {tmp_path}/src")
+    (tmp_path / "src/build/temp.linux").mkdir(parents=True)
+    clear, build = box.faults()[0]["mends"][0]["commands"]
+    assert clear == f"rm -r {tmp_path}/src/build/temp.linux"
+    assert build.endswith(f"--no-build-isolation -e {tmp_path}/src")
 
 
 def test_which_environment_is_examined(with_nccl, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Hold what a wheel and its torch need against what a machine has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
@@ -17,6 +17,8 @@ from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, driver_for_cubins, is_driver_known
 from wheelmill._targets.versions import is_nightly, takes
 
+_TORCH_2_8 = Version("2.8")
+
 
 @dataclass(frozen=True)
 class PypiTorch:
@@ -31,8 +33,15 @@ class PypiTorch:
         """What keeps an installer from taking a later one."""
         return f"torch<{self.below}" if self.below else None
 
+    def versions_for(self, gpus: Iterable[Arch]) -> SpecifierSet:
+        """Within CUDA 12, torch 2.8 dropped the GPUs before 7.0 and added those from 10.0 on."""
+        majors = [gpu.major for gpu in gpus] if self.cuda.major == 12 else []
+        since = _TORCH_2_8 if any(major >= 10 for major in majors) else self.since
+        below = _TORCH_2_8 if any(major < 7 for major in majors) else self.below
+        return SpecifierSet(f">={since}" + (f",<{below}" if below else ""))
+
     def suits(self, profile: Profile) -> bool:
-        releases = SpecifierSet(f">={self.since}" + (f",<{self.below}" if self.below else ""))
+        releases = self.versions_for(())
         if profile.linked_cuda and self.cuda.major not in profile.linked_cuda:
             return False
         is_for_nightly = is_nightly(profile.torch[0].pin or "")

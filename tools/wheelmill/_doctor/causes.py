@@ -31,7 +31,7 @@ from wheelmill._targets.libraries import (
     is_torchs_cuda,
 )
 from wheelmill._wheel.facts import Library
-from wheelmill._wheel.requirements import is_provided, is_well_known, requirement_for
+from wheelmill._wheel.requirements import is_provided
 
 MISSING_LIBRARY = re.compile(r"([\w.+-]+): cannot open shared object file")
 UNDEFINED_SYMBOL = re.compile(r"undefined symbol: (\w+)")
@@ -39,7 +39,7 @@ MISSING_VERSION = re.compile(r"(\S+): version [`'](\w+?)_([\d.]+)' not found")
 MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
 OLD_NUMPY = re.compile(
     r"compiled using NumPy 1\.x|numpy\.core\.multiarray failed to import|_ARRAY_API not found|"
-    r"numpy\.dtype size changed"
+    r"numpy\.dtype size changed|Numpy is not available"
 )
 EXECUTABLE_STACK = re.compile("cannot enable executable stack")
 _FRAME = re.compile(r'File "([^"\n]+)"')
@@ -176,7 +176,7 @@ def _unmet_requirement(failure: Failure, mender: Mender) -> Iterator[Fault]:
         f"{'it' if asker is failure.package else asker} needs {_spelled(first)}, "
         f"{f'and this environment has {found.version}' if found else 'which is not installed'}."
     )
-    yield failure.fault(reason, Mend("Install what it asks for", (mender.install(*wanted),)))
+    yield failure.fault(reason, Mend("Install what it asks for", (mender.add(*wanted),)))
 
 
 def _spelled(requirement: Requirement) -> str:
@@ -201,10 +201,7 @@ def _missing_module(failure: Failure, mender: Mender) -> Iterator[Fault]:
     match = MISSING_MODULE.search(failure.text.strip().rpartition("\n")[2])
     if not match or failure.environment.owners_of_module(top := match[1].partition(".")[0]):
         return
-    mend = Mend(f"Install the package that has the module {top}")
-    if is_well_known(top):
-        mend = Mend("Install it", (mender.install(requirement_for(top)),))
-    yield failure.fault(f"it imports {top}, which is not installed.", mend)
+    yield failure.fault(f"it imports {top}, which is not installed.", mender.module(top))
 
 
 def _old_numpy(failure: Failure, mender: Mender) -> Iterator[Fault]:
@@ -212,7 +209,7 @@ def _old_numpy(failure: Failure, mender: Mender) -> Iterator[Fault]:
     if not numpy or numpy.version.major < 2 or not OLD_NUMPY.search(failure.text):
         return
     if failure.environment.version.release[:2] <= _LAST_PYTHON_OF_NUMPY_1:
-        mend = Mend("Go back to NumPy 1", (mender.install("numpy<2"),))
+        mend = Mend("Go back to NumPy 1", (mender.add("numpy<2"),))
     else:
         mend = mender.later_release(package)
     yield failure.fault(f"it is built for NumPy 1, and this environment has {numpy}.", mend)

@@ -42,7 +42,11 @@ def find_damage(packages: Sequence[Package], mender: Mender) -> list[Damage]:
 def _code_of(package: Package) -> list[str]:
     """The files that its import may come to. Stray folders such as docs/ collide harmlessly."""
     folders = tuple(module.replace(".", "/") for module in package.modules)
-    sources = (path for path in package.files if path.endswith(".py") and path.startswith(folders))
+    sources = (
+        path
+        for path in package.files
+        if path.endswith(".py") and package.from_site(path).startswith(folders)
+    )
     return [*package.libraries, *(path for path in sources if not is_sample(path))]
 
 
@@ -86,7 +90,8 @@ def _between(
     advice = f"Keep {keep.name}, and install it again, since removing the other takes its files"
     if users := dict.fromkeys(package.name for package in environment.dependents_of(drop)):
         advice = f"{drop.name} came with {listing(users)}, and may come back with it. {advice}"
-    mend = Mend(advice, (mender.uninstall(drop), *mender.reinstall(keep).commands))
+    again = mender.reinstall(keep).commands
+    mend = Mend(advice, (mender.uninstall(drop), *again) if again else ())
     return Damage(pair, paths, Fault(loser.name, status, message, (mend,)))
 
 
@@ -124,7 +129,7 @@ def _lost(package: Package, shared: set[str], mender: Mender) -> Iterator[Damage
         is_used = not package.is_nvidias or mender.environment.dependents_of(package)
         fault = Fault(package.name, "fails", message, (mender.reinstall(package),))
         is_sure = missing[0] in package.libraries or any(
-            module_name(path) in package.modules for path in missing
+            package.module_of(path) in package.modules for path in missing
         )
         yield Damage((package,), missing, fault, bool(is_used and is_sure))
     # Images are stripped and libraries patched on purpose, so this alone is no fault.

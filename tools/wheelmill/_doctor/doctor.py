@@ -14,7 +14,12 @@ from wheelmill._base.files import AnyPath
 from wheelmill._doctor.by_files import JudgedWheel, diagnose_facts, judged
 from wheelmill._doctor.choosing import AdvisedPackage, choose
 from wheelmill._doctor.described import ListedMachine, describe_machine, list_machine
-from wheelmill._doctor.environment import Environment, active_environment, environment_at
+from wheelmill._doctor.environment import (
+    Environment,
+    active_environment,
+    environment_at,
+    is_environment,
+)
 from wheelmill._doctor.examination import Examination
 from wheelmill._doctor.importing import importing
 from wheelmill._doctor.mending import Fault
@@ -51,6 +56,8 @@ def doctor(
 ) -> Diagnosis:
     """Say what is wrong with GPU packages or wheels. With `index`, choose a wheel of each name."""
     names = list(map(str, subjects))
+    if env is None and not index and len(names) == 1 and is_environment(names[0]):
+        env, names = names[0], []
     error = None if index else error_among(names)
     names = [] if error else names
     installed = [] if index else [name for name in names if not is_for_files(name)]

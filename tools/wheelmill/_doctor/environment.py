@@ -22,11 +22,11 @@ from packaging.version import InvalidVersion, Version
 
 from wheelmill._advice.machine import Torch
 from wheelmill._base.errors import InputError, WheelmillError
-from wheelmill._base.files import PAYLOADS
+from wheelmill._base.files import PAYLOADS, AnyPath
 from wheelmill._base.process import excerpt, spawn
 from wheelmill._doctor.package import Package
 from wheelmill._targets.libraries import is_torch
-from wheelmill._wheel.facts import Library
+from wheelmill._wheel.facts import Library, parents_of
 from wheelmill._wheel.readers.installation import read_tables, search_folders
 from wheelmill._wheel.readers.members import printable
 
@@ -90,6 +90,9 @@ class Environment:
             places = ask(self.python, {"ask": "locate", "modules": modules}).answer or {}
             for package in unlisted:
                 package.list_files(Path(p) for m in package.stated_modules if (p := places.get(m)))
+        for package in found.values():
+            inner = (site for site in self.sites if package.root in site.parents)
+            package.inner_sites = [site.relative_to(package.root).as_posix() for site in inner]
         return dict(sorted(found.items()))
 
     @cached_property
@@ -125,10 +128,12 @@ class Environment:
 
     def owners_of_module(self, module: str) -> list[Package]:
         """Of the module, or of the nearest package around it that is installed."""
-        parts = module.split(".")
-        for count in range(len(parts), 0, -1):
-            pattern = re.compile(re.escape("/".join(parts[:count])) + r"(/|\.py$|\..*(so|pyd)$)")
-            if owners := [p for p in self.packages.values() if any(map(pattern.match, p.files))]:
+        for name in (module, *reversed(parents_of(module))):
+            pattern = re.compile(re.escape(name.replace(".", "/")) + r"(/|\.py$|\..*(so|pyd)$)")
+            packages = self.packages.values()
+            if owners := [
+                p for p in packages if any(map(pattern.match, map(p.from_site, p.files)))
+            ]:
                 return owners
         return []
 
@@ -231,9 +236,13 @@ def environment_at(place: Path) -> Environment:
 def python_around(path: Path) -> Path | None:
     """Of the virtual or conda environment that a path lies in."""
     for folder in path.absolute().parents:
-        if (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir():
+        if is_environment(folder):
             return _python_in(folder)
     return None
+
+
+def is_environment(folder: AnyPath) -> bool:
+    return any(os.path.lexists(Path(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 def active_environment(suits: Callable[[Environment], object], or_own: bool = False) -> Environment:

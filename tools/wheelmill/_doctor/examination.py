@@ -1,6 +1,5 @@
 """Examine installed packages: import them, read their files, and find why each fails."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,20 +11,21 @@ from wheelmill._advice.diagnosis import diagnose_gpus, diagnose_torch
 from wheelmill._advice.machine import Machine, Remark
 from wheelmill._base.environment import redacted
 from wheelmill._base.errors import InputError
-from wheelmill._doctor.by_files import diagnose_facts, lacking_symbols, with_sources_doubted
+from wheelmill._doctor.by_files import diagnose_facts, with_sources_doubted
 from wheelmill._doctor.causes import (
     MISSING_LIBRARY,
+    OLD_NUMPY,
+    UNDEFINED_SYMBOL,
     Failure,
     cause_of,
-    lacking_libraries,
     last_match,
-    other_torch,
     paths_in,
 )
 from wheelmill._doctor.conflicts import as_cause, find_damage
 from wheelmill._doctor.environment import Environment
-from wheelmill._doctor.importing import SECONDS_TO_IMPORT, Attempt, Change, Importer, Variables
-from wheelmill._doctor.mending import Fault, Mend, Mender, mend_by
+from wheelmill._doctor.importing import SECONDS_TO_IMPORT, Attempt, Importer, Variables
+from wheelmill._doctor.latent import latent_faults
+from wheelmill._doctor.mending import Fault, Mend, Mender
 from wheelmill._doctor.package import Package, family_of
 from wheelmill._profile.profile import Profile
 from wheelmill._targets.gpus import Target, format_targets
@@ -33,11 +33,8 @@ from wheelmill._targets.libraries import (
     comes_with_torch,
     cuda_major_of,
     is_driver,
-    is_toolkit,
     is_torch,
-    is_torchs_cuda,
 )
-from wheelmill._wheel.facts import Library
 from wheelmill._wheel.readers.members import printable
 
 _ERROR_LINE = re.compile(r"^(?:[\w.]+(?:Error|Exception|Exit)\b|Python (?:ended|crashed)).*", re.M)
@@ -48,7 +45,6 @@ _COMPLAINT = re.compile(
 )
 _LONGEST_ERROR = 400
 _BY_PART = "imports, but its compiled code does not load"
-_WHEN_USED = "imports, but fails when its compiled code is first used"
 
 
 def last_words(text: str) -> str:
@@ -83,14 +79,9 @@ class Examination:
         watched = dict.fromkeys([*targets, *environment.gpu_packages, *nvidias])
         self.damage = find_damage(list(watched), self.mender)
         # These are read while the imports run.
-        for package in (package for package in targets if not self._is_too_large(package)):
+        for package in (package for package in targets if not package.is_too_large):
             with suppress(InputError):
                 _ = package.facts
-
-    @staticmethod
-    def _is_too_large(package: Package) -> bool:
-        """torch lists its own GPUs, and NVIDIA's libraries choose among theirs as they run."""
-        return package.key == "torch" or package.is_nvidias
 
     def _start(self, package: Package) -> Future[Attempt] | None:
         if self._importer and package not in self._attempts:
@@ -101,16 +92,19 @@ class Examination:
     def findings(self, package: Package) -> tuple[list[Fault], list[Remark]]:
         """A fault that stops the import comes alone, since its mend may change all the rest."""
         attempt = started.result() if (started := self._start(package)) else None
-        if fault := self._import_fault(package):
-            if fault.status != "warning":
-                return [fault], []
-            return [fault], list(self._on_gpus(package))
         damage = [each.fault for each in self.damage if each.is_sure and package in each.packages]
+        if fault := self._import_fault(package):
+            if fault.status != "warning" or not self._importer:
+                return [fault], []
+            # It only wants torch to be imported first.
+            modules, libraries = self._asked[package]
+            attempt = self._importer.attempt(["torch", *modules], libraries)
+            damage.append(fault)
         if any(fault.status == "fails" for fault in damage):
             return damage, []
         try:
             remarks = list(self._on_import(package, attempt))
-            faults = [*damage, *self._past_the_import(package, attempt)]
+            faults = [*damage, *latent_faults(package, attempt, self.mender)]
             if not any(fault.status != "warning" for fault in faults):
                 remarks += self._on_gpus(package) if attempt else self._by_files(package)
         except InputError as error:
@@ -137,7 +131,7 @@ class Examination:
                 if fault and fault.status == "fails":
                     return fault
         raised = (path for path, why in attempt.refused.items() if why in attempt.error)
-        texts = [(attempt.error + attempt.output, next(raised, None))] * bool(attempt.error)
+        texts = [(attempt.error, next(raised, None))] * bool(attempt.error)
         for text, library in [*texts, *((attempt.refused[path], path) for path in refused)]:
             failure = self._failure(package, text, library, is_raised=bool(attempt.error))
             if fault := self.explain(failure):
@@ -150,7 +144,7 @@ class Examination:
 
     def _refused(self, package: Package, attempt: Attempt) -> list[str]:
         """The libraries that failed and that it needs, where it went on without another."""
-        served = {family_of(path) for path in self._own(package, attempt.loaded)}
+        served = {family_of(path) for path in package.libraries_among(attempt.loaded)}
         has_driver = self.environment.is_on_search_path("libcuda.so.1")
         found = []
         for path, why in attempt.refused.items():
@@ -166,11 +160,6 @@ class Examination:
                 found.append(path)
         return found
 
-    def _own(self, package: Package, paths: Sequence[str]) -> list[str]:
-        """An installer may have linked its files from a cache."""
-        real = set(map(os.path.realpath, paths))
-        return [path for path in package.libraries if os.path.realpath(package.root / path) in real]
-
     def _failure(self, package: Package, text: str, path: str | None, is_raised: bool) -> Failure:
         importer, (modules, libraries) = self._importer, self._asked[package]
         assert importer
@@ -185,6 +174,10 @@ class Examination:
 
     def explain(self, failure: Failure) -> Fault | None:
         environment = self.environment
+        # The library may be one that another package loads only on request.
+        owner = environment.owner_of(failure.library.path) if failure.library else None
+        if owner and owner is not failure.package and not owner.is_too_large:
+            failure = replace(failure, package=owner, effect="cannot load its compiled code")
         concerned = {failure.package, *map(environment.owner_of, paths_in(failure.text))}
         damaged = (
             each
@@ -197,11 +190,17 @@ class Examination:
         return replace(fault, error=last_words(failure.text)) if fault else None
 
     def explain_pasted(self, failure: Failure) -> Fault | None:
-        """None where the library that it missed is loaded now."""
-        started = self._start(failure.package)
+        """None where it has been mended since."""
+        package, started = failure.package, self._start(failure.package)
         loaded = [Path(path).name for path in started.result().loaded] if started else []
-        is_found = failure.missing and any(name.startswith(failure.missing) for name in loaded)
-        return None if is_found else self.explain(failure)
+        if failure.missing and any(name.startswith(failure.missing) for name in loaded):
+            return None
+        if symbols := UNDEFINED_SYMBOL.findall(failure.text):
+            own = (self.environment.tables_of(package.root / path) for path in package.libraries)
+            if not any(library and symbols[-1] in library.imports for library in own):
+                return None
+        is_of_import = OLD_NUMPY.search(failure.text) and started
+        return None if is_of_import else self.explain(failure)
 
     def _on_import(self, package: Package, attempt: Attempt | None) -> Iterator[Remark]:
         if not attempt:
@@ -220,86 +219,6 @@ class Examination:
             versions = " and ".join(map(str, majors))
             yield Remark("import", "warning", f"It loads the libraries of both CUDA {versions}.")
 
-    def _past_the_import(self, package: Package, attempt: Attempt | None) -> Iterator[Fault]:
-        if attempt:
-            yield from self._hidden(package, attempt)
-            yield from self._from_library_path(attempt)
-        if self._is_too_large(package):
-            return
-        loaded = self._own(package, attempt.loaded) if attempt else []
-        later = None if attempt and attempt.is_late else self._when_used(package, loaded)
-        torch, wanted = self.environment.torch, self.mender.torch_range_of(package)
-        if later:
-            yield later
-        elif torch and wanted and not wanted.specifier.contains(torch.version, prereleases=True):
-            message = f"{package} may fail as it runs: {other_torch(package, self.mender)}"
-            yield Fault(package.name, "warning", message, self.mender.for_this_torch(package))
-
-    def _hidden(self, package: Package, attempt: Attempt) -> Iterator[Fault]:
-        """By a module of the same name, earlier on Python's path."""
-        for module in package.modules if not package.is_editable else ():
-            origin, top = attempt.origins.get(module), module.partition(".")[0]
-            if origin and not Path(origin).parent.resolve().is_relative_to(package.root):
-                message = f"{package} is not used: `import {module}` takes {printable(origin)}."
-                mend = Mend("Remove that copy, or take its folder off Python's path")
-                if change := _without("PYTHONPATH", Path(origin)):
-                    mend = mend_by(change)
-                yield Fault(package.name, "fails", message, (mend,))
-            elif Path(top, "__init__.py").is_file() and Path.cwd() != package.root:
-                message = f"A Python that starts in this folder takes ./{top}, and not {package}."
-                yield Fault(package.name, "warning", message, (Mend("Start it in another folder"),))
-
-    def _from_library_path(self, attempt: Attempt) -> Iterator[Fault]:
-        """Such a library loads, and fails only when a call needs more than its version has."""
-        for folder in dict.fromkeys(os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
-            others = (path for path in Path(folder).glob("lib*.so*") if is_toolkit(path.name))
-            for other in sorted(others) if folder else ():
-                copies = {path.resolve() for path in self.environment.copies_of(other.name)}
-                is_loaded = str(other.resolve()) in attempt.loaded
-                if is_loaded and copies and other.resolve() not in copies:
-                    message = (
-                        f"LD_LIBRARY_PATH has {folder}, so its {other.name} is loaded in place of "
-                        "the one that the environment installed. Their versions may differ."
-                    )
-                    change = _without("LD_LIBRARY_PATH", other)
-                    yield Fault(
-                        "LD_LIBRARY_PATH", "warning", message, (mend_by(change),) if change else ()
-                    )
-                    break
-
-    def _when_used(self, package: Package, loaded: Sequence[str]) -> Fault | None:
-        """Of the libraries that the import did not load. One sound member serves for a family."""
-        failure = Failure(package, "", self.environment, effect=_WHEN_USED)
-        if not self._importer:
-            failure.effect = "cannot load its compiled code"
-        for name, family in package.families.items():
-            if any(library.path in loaded for library in family):
-                continue
-            is_main = name == package.main_family
-            if all(self._lacks(library, package, is_main) for library in family):
-                return replace(self._lack_of(family[-1], failure), status="partly")
-        return None
-
-    def _lacks(self, library: Library, package: Package, is_main: bool) -> bool:
-        torch = self.environment.torch
-        if torch and torch.lacks_cuda and any(map(is_torchs_cuda, library.needed)):
-            return False  # with a GPU, torch itself is reported
-        absent = is_main and package.absent_libraries(library, self.environment.has_library)
-        return bool(absent or self._lacking_symbols(library, package))
-
-    def _lacking_symbols(self, library: Library, package: Package) -> list[str]:
-        lacking = lacking_symbols(library, self.environment.torch_exports)
-        return [name for name in lacking if name not in package.facts.exports]
-
-    def _lack_of(self, library: Library, failure: Failure) -> Fault:
-        package = failure.package
-        if lacking := self._lacking_symbols(library, package):
-            reason = other_torch(package, self.mender, lacking[0])
-            return failure.fault(reason, *self.mender.for_this_torch(package))
-        absent = package.absent_libraries(library, self.environment.has_library)
-        needed = [*absent, *filter(is_toolkit, library.needed)]
-        return lacking_libraries(failure, needed, self.mender)
-
     def _on_gpus(self, package: Package) -> Iterator[Remark]:
         if package.key == "torch":
             yield from diagnose_torch(self.machine)
@@ -317,8 +236,9 @@ class Examination:
             yield from with_sources_doubted(remarks, package.facts, profile)
 
     def _by_files(self, package: Package) -> list[Remark]:
-        if self._is_too_large(package):
-            return list(self._on_gpus(package))
+        if package.is_too_large:
+            unread = Remark("import", "unknown", "It was not imported, and is too large to read.")
+            return [unread, *self._on_gpus(package)]
         remarks = diagnose_facts(package.facts_in(self.environment.sites), self.machine)
         kept = (
             each for each in remarks if each.code or each.topic not in ("gpu", "driver", "torch")
@@ -343,15 +263,3 @@ class Examination:
 
 def _lists(code: Sequence[Target]) -> Remark:
     return Remark("gpu", "unknown", f"Its code is for {format_targets(code, ', ')}.")
-
-
-def _without(variable: str, file: Path) -> Change | None:
-    """The variable, less the folder through which that file is found."""
-    parts = list(dict.fromkeys(os.environ.get(variable, "").split(os.pathsep)))
-    around = [
-        part for part in parts if part and file.absolute().is_relative_to(Path(part).absolute())
-    ]
-    if not around:
-        return None
-    folder = max(around, key=len)
-    return Change(variable, folder, os.pathsep.join(p for p in parts if p != folder) or None)

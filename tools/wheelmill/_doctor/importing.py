@@ -10,7 +10,7 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from wheelmill._doctor.environment import Environment, ask
 from wheelmill._payloads import reaper
@@ -106,19 +106,35 @@ class Change(NamedTuple):
     removed: str
     value: str | None  # None where it is unset
 
+    @classmethod
+    def of(cls, variable: str, parts: Sequence[str], kept: Sequence[str]) -> Self:
+        removed = os.pathsep.join(dict.fromkeys(part for part in parts if part not in kept))
+        return cls(variable, removed, os.pathsep.join(kept) or None)
+
 
 def curing_change(
     variables: Variables, names: Sequence[str], is_cured: Callable[[Variables], object]
 ) -> Change | None:
     """The least that must go from one of those variables, found by trying."""
-    for name in (name for name in names if name in variables):
+
+    def cures(name: str, kept: Sequence[str]) -> object:
         others = {key: value for key, value in variables.items() if key != name}
-        if not is_cured(others):
-            continue
+        return is_cured(others | {name: os.pathsep.join(kept)} if kept else others)
+
+    for name in (name for name in names if name in variables):
         parts = list(dict.fromkeys(variables[name].split(os.pathsep)))
-        for part in parts if len(parts) > 1 else ():
-            rest = os.pathsep.join(other for other in parts if other != part)
-            if is_cured(others | {name: rest}):
-                return Change(name, part, rest or None)
-        return Change(name, variables[name], None)
+        kept = [part for part in parts if name == "LD_LIBRARY_PATH" and _is_harmless(part)]
+        if kept == parts or not cures(name, kept):
+            continue
+        for part in (part for part in parts if part not in kept):
+            more = [other for other in parts if other == part or other in kept]
+            if more != parts and cures(name, more):
+                kept = more
+        return Change.of(name, parts, kept)
     return None
+
+
+def _is_harmless(folder: str) -> bool:
+    """It does not exist, or has the real driver, which a container may find in no other way."""
+    has_driver = any(Path(folder).glob("libnvidia-ml.so.*.*"))
+    return has_driver or not Path(folder).is_dir()

@@ -26,7 +26,8 @@ from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.hosting import PYTORCH_INDEX, fill_address
 from wheelmill._targets.label import Label
 from wheelmill._targets.libraries import cuda_library_named, stem
-from wheelmill._wheel.requirements import TorchRange, names_torch
+from wheelmill._wheel.readers.members import printable
+from wheelmill._wheel.requirements import TorchRange, is_well_known, names_torch, requirement_for
 
 # uv takes pip's names for all of these.
 _AGAIN, _UNCACHED = ("--force-reinstall", "--no-deps"), "--no-cache-dir"
@@ -64,12 +65,24 @@ def on_search_path(folders: Iterable[Path]) -> str:
 class Mender:
     def __init__(self, environment: Environment, machine: Machine, may_search: bool) -> None:
         self.environment, self.machine, self._may_search = environment, machine, may_search
+        self._searches: dict[tuple[Package, str], Search] = {}
         packages = environment.packages
         by_uv = sum(package.installer == "uv" for package in packages.values())
         self._has_uv = "pip" not in packages or 2 * by_uv > len(packages)
 
     def install(self, *words: str) -> str:
         return self._command("install", words)
+
+    def add(self, *words: str) -> str:
+        """Or else the installer may replace torch, to suit the newest release of what is added."""
+        torch = self.environment.packages.get("torch")
+        pin = [f"torch=={torch.version}", *self._torch_index(torch)] if torch else []
+        return self.install(*words, *pin)
+
+    def module(self, name: str) -> Mend:
+        if is_well_known(name):
+            return Mend("Install it", (self.add(requirement_for(name)),))
+        return Mend(f"Install the package that has the module {name}")
 
     def uninstall(self, *packages: Package) -> str:
         return self._command(
@@ -97,27 +110,38 @@ class Mender:
 
     def rebuild(self, package: Package, advice: str, variables: str = "") -> Mend:
         """Without isolation, so that the build sees this environment's torch."""
-        source = _source_of(package)
+        source, folder = _source_of(package), _local_path(package)
         if not package.origin:
             source = ["--no-binary", package.name, f"{package.name}=={package.version.public}"]
+        elif folder and not folder.exists() and package.is_built_from_source:
+            # The index may have somebody else's project under that name.
+            return Mend(f"{advice}. Its source was at {printable(str(folder))}, which is gone")
         command = self.install(*_AGAIN, _UNCACHED, "--no-build-isolation", *source)
-        return Mend(advice, (f"{variables} {command}".strip(),))
+        commands = [f"{variables} {command}".strip()]
+        # setuptools would take what it compiled last time.
+        patterns = ("build/temp.*", "build/lib.*") if folder else ()
+        if old := [
+            str(path) for pattern in patterns if folder for path in sorted(folder.glob(pattern))
+        ]:
+            commands.insert(0, " ".join(map(quoted, ["rm", "-r", *old])))
+        return Mend(advice, tuple(commands))
 
     def other_release(self, package: Package, versions: str, advice: str) -> Mend:
         """The installer chooses among `versions`, and may not move torch."""
-        words = ["--only-binary", package.name, f"{package.name}{versions}"]
-        if torch := self.environment.packages.get("torch"):
-            words += [f"torch=={torch.version}", *self._torch_index(torch)]
-        return Mend(advice, (self.install(*words),))
+        if package.origin:
+            advice += " (from your index, though the installed one came from a file)"
+        return Mend(advice, (self.add("--only-binary", package.name, package.name + versions),))
 
     def _suiting_release(self, package: Package, versions: str) -> Mend:
         """A command only for one that was read, since the newest may fail as this one does."""
-        environment, search = self.environment, Search(None, ())
+        environment = self.environment
         install: list[str | Path] = [environment.python, "-I", "-m", "pip", "install"]
         if self._has_uv:
             install = [find_uv_bin(), "pip", "install", "--python", environment.python]
-        if self._may_search:
-            search = search_releases(package, versions, install, environment, self.machine)
+        if self._may_search and (package, versions) not in self._searches:
+            found = search_releases(package, versions, install, environment, self.machine)
+            self._searches[package, versions] = found
+        search = self._searches.get((package, versions), Search(None, ()))
         if search.found:
             advice = f"Take {search.found}, the newest release whose files suit this machine"
             return self.other_release(package, f"=={search.found}", advice)
@@ -169,26 +193,33 @@ class Mender:
 
     def torch_for_gpu(self, cuda: Cuda | None = None) -> tuple[Mend, ...]:
         """For a torch that has no CUDA, or not one for this GPU and driver."""
-        torch, version = (
+        torch, machine, build = (
             self.environment.packages["torch"],
-            self.environment.packages["torch"].version,
+            self.machine,
+            self.environment.torch,
         )
-        any_torch = Profile(frozenset(), torch=(TorchRange(SpecifierSet()),))
-        line = pypi_torch_for(any_torch, self.machine) if self.machine.platform.is_linux else None
-        if line and self.machine.devices:
-            cuda = line.cuda
-        if not cuda or (self.machine.devices and self.machine.platform.is_linux and not line):
-            return (Mend("Take a torch for this GPU and driver from PyTorch's own index"),)
-        is_on_index = is_on_pypi(version.public, cuda.major, self.machine.platform)
-        has_cuda = self.environment.torch and self.environment.torch.cuda
-        if line and self.machine.devices and (not is_on_index or has_cuda):
-            floor = f">{version.public}" if is_on_index else f">={line.since}"
-            versions = floor + f",<{line.below}" * bool(line.below)
-            names = [
-                package.name for package in self._tied_to_torch() if self.torch_range_of(package)
-            ]
-            advice = "Take a torch for this GPU and driver, with the packages that follow it"
-            return (Mend(advice, (self.install(f"torch{versions}", *names),)),)
+        version, elsewhere = (
+            torch.version,
+            "Take a torch for this GPU and driver from PyTorch's own index",
+        )
+        if machine.devices and machine.platform.is_linux:
+            any_torch = Profile(frozenset(), torch=(TorchRange(SpecifierSet()),))
+            if not (line := pypi_torch_for(any_torch, machine)):
+                return (Mend(elsewhere),)
+            cuda, versions = line.cuda, line.versions_for(device.arch for device in machine.devices)
+            is_among = versions.contains(version.public)
+            is_pypis = not version.local and build and build.cuda and build.cuda.major == cuda.major
+            if versions.to_range().is_empty or (is_among and is_pypis):
+                return (Mend(elsewhere),)
+            if not is_among:
+                names = (
+                    p.name for p in self._tied_to_torch() if self.torch_range_of(p) and not p.origin
+                )
+                advice = "Take a torch for this GPU and driver, with the packages that follow it"
+                return (Mend(advice, (self.install(f"torch{versions}", *names),)),)
+        if not cuda:
+            return (Mend(elsewhere),)
+        is_on_index = is_on_pypi(version.public, cuda.major, machine.platform)
         index = ["--index-url", fill_address(PYTORCH_INDEX, version.public, cuda)]
         # An installer takes 2.10.0+cpu for 2.10.0, so those builds must go first.
         gone = [
@@ -197,7 +228,7 @@ class Mender:
         ]
         pins = [f"{package.name}=={package.version.public}" for package in gone]
         commands = (self.uninstall(*gone), self.install(*pins, *([] if is_on_index else index)))
-        return (Mend("Take the CUDA build of the same torch", commands),)
+        return (Mend(f"Take the same torch's build for CUDA {cuda.major}", commands),)
 
     def for_this_gpu(self, package: Package, profile: Profile) -> tuple[Mend, ...]:
         """For a package that lacks code for the GPU."""
@@ -241,15 +272,20 @@ class Mender:
         return Mend(advice, (self.install(*dict.fromkeys(wanted)), on_search_path(folders)))
 
 
+def _local_path(package: Package) -> Path | None:
+    """Of the file or folder that it was installed from."""
+    url = urlsplit(package.origin.get("url", ""))
+    return Path(url2pathname(url.path)) if url.scheme == "file" else None
+
+
 def _source_of(package: Package) -> list[str]:
     """The words by which an installer gets the very same package."""
-    origin = package.origin
-    url = origin.get("url", "")
-    path = url2pathname(urlsplit(url).path)
-    if not url or (url.startswith("file:") and not os.path.lexists(path)):
+    origin, path = package.origin, _local_path(package)
+    if not origin or (path and not path.exists()):
         return [f"{package.name}=={package.version}"]
     if package.is_editable:
-        return ["-e", path]
+        return ["-e", str(path)]
+    url = origin["url"]
     if commit := origin.get("vcs_info"):
         url = f"{commit.get('vcs')}+{url}@{commit.get('commit_id')}"
     if folder := origin.get("subdirectory"):

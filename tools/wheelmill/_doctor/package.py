@@ -1,6 +1,7 @@
 """An installed distribution: its files, its modules, where it came from, and its use of GPUs."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -36,6 +37,7 @@ class Package:
     files: dict[str, tuple[str, str]]  # the hash and size of each, or empty texts
     requirements: list[Requirement]
     distribution: metadata.Distribution
+    inner_sites: Sequence[str] = ()  # folders below `root` that are on Python's path too
     _glances: dict[str, tuple[bool, Sequence[str]]] = field(default_factory=dict)
 
     @classmethod
@@ -113,19 +115,32 @@ class Package:
     def libraries(self) -> list[str]:
         return [path for path in self.files if LIBRARY_NAME.search(path) and not is_sample(path)]
 
+    def libraries_among(self, paths: Iterable[str]) -> list[str]:
+        """An installer may have linked its files from a cache."""
+        real = set(map(os.path.realpath, paths))
+        return [path for path in self.libraries if os.path.realpath(self.root / path) in real]
+
+    def module_of(self, path: str) -> str | None:
+        return module_name(self.from_site(path))
+
+    def from_site(self, path: str) -> str:
+        return min(
+            (path.removeprefix(f"{site}/") for site in self.inner_sites), key=len, default=path
+        )
+
     @cached_property
     def modules(self) -> list[str]:
         """What its users import: the outermost that are named like it, and then compiled ones."""
         sources = (path for path in self.files if path.endswith(".py") and not is_sample(path))
-        named = {name for path in sources if (name := module_name(path))}
+        named = {name for path in sources if (name := self.module_of(path))}
         compiled = (path for path in self.libraries if re.search(r"\.(cp\w+-|abi3|pyd$)", path))
-        named |= {name for path in compiled if (name := module_name(path))}
+        named |= {name for path in compiled if (name := self.module_of(path))}
         outermost = sorted(name for name in named if named.isdisjoint(parents_of(name)))
         outermost = [name for name in outermost if not name.startswith("__editable__")]
         spelled = {name: canonicalize_name(name) for name in outermost}
         exact = [name for name in outermost if spelled[name] == self.key]
         alike = [name for name in outermost if f"-{spelled[name]}-" in f"-{self.key}-"]
-        owners = {name for path in self.libraries for name in _modules_around(path)}
+        owners = {name for path in self.libraries for name in _modules_around(self.from_site(path))}
         with_code = [name for name in outermost if name in owners]
         main = exact or alike or (outermost if len(outermost) == 1 else [])
         packages_first = sorted(with_code, key=lambda name: name not in self._packages)
@@ -135,7 +150,7 @@ class Package:
 
     @cached_property
     def _packages(self) -> set[str]:
-        return {module_name(path) or "" for path in self.files if path.endswith("/__init__.py")}
+        return {self.module_of(path) or "" for path in self.files if path.endswith("/__init__.py")}
 
     @cached_property
     def is_nvidias(self) -> bool:
@@ -144,6 +159,11 @@ class Package:
         is_in_their_folder = all(f == "nvidia" or f.endswith("-info") for f in folders)
         has_code = any(p.endswith(".py") and size != "0" for p, (_, size) in self.files.items())
         return self.key.startswith("nvidia-") and is_in_their_folder and not has_code
+
+    @property
+    def is_too_large(self) -> bool:
+        """To be read. torch lists its GPUs, and NVIDIA's libraries choose theirs as they run."""
+        return self.key == "torch" or self.is_nvidias
 
     @cached_property
     def is_for_gpu(self) -> bool:

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from wheelmill._advice.machine import Machine, Remark
 from wheelmill._base.environment import redacted
 from wheelmill._doctor.by_files import JudgedWheel, judged
-from wheelmill._doctor.causes import MISSING_LIBRARY, Failure, last_match, paths_in
+from wheelmill._doctor.causes import (
+    MISSING_LIBRARY,
+    MISSING_MODULE,
+    OLD_NUMPY,
+    Failure,
+    last_match,
+    paths_in,
+)
 from wheelmill._doctor.environment import Environment
 from wheelmill._doctor.examination import Examination, last_words
 from wheelmill._doctor.importing import curing_change
@@ -104,7 +111,10 @@ def _with_cause_first(
         # CUDA reports a failed launch at some later call, so its traceback may blame anyone.
         if is_of_gpu(error) or fault.topic != "import":
             return is_of_gpu(error) and fault.topic != "import"
-        if fault.error and fault.error.partition(": ")[2] in error:
+        words = (fault.error or "").partition(": ")[2]
+        if (words and words in error) or (
+            OLD_NUMPY.search(error) and OLD_NUMPY.search(fault.error or "")
+        ):
             return True
         return any(concerns(fault, package) for package in suspects[:1])
 
@@ -117,4 +127,11 @@ def _with_cause_first(
         if fault := examination.explain_pasted(failure):
             others = (each for each in faults if each.mends != fault.mends)
             return [replace(fault, status="fails"), *others]
+    module = last_match(MISSING_MODULE, error)
+    if module and not examination.environment.owners_of_module(top := module[1].partition(".")[0]):
+        message = f"{top} is not installed in this environment."
+        return [
+            Fault(top, "fails", message, (examination.mender.module(top),), last_words(error)),
+            *faults,
+        ]
     return [replace(meaning_of(error), error=last_words(error)), *faults]

@@ -19,6 +19,7 @@ from wheelmill._wheel.readers.members import printable
 
 _LONGEST_LOG = 16 << 20
 _NAME = re.compile(r"(?:import +)?([\w][\w.+-]*)(?:\[[\w,-]*\])?(?: *== *\S+)?")
+_PATH = re.compile(r"^[~./]|\.(?:whl|so|txt|log)$|==")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _ANY_ERROR = re.compile(r"Traceback \(|\b\w*(?:Error|Exception):|(?i:\berror\b:)")
 _NO_CODE = re.compile(
@@ -28,7 +29,8 @@ _NO_CODE = re.compile(
 _OLD_DRIVER = re.compile(
     "driver version is insufficient|driver on your system is too old|unsupported toolchain"
 )
-_PYTHON = "Run doctor in the environment where it happens, or name that with --env"
+_NO_GPU = re.compile("not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available")
+_PYTHON = "Unless you have mended it, run doctor in the environment where it happens"
 # What an error means, for when nothing in the environment gives it.
 _MEANINGS = (
     (
@@ -36,6 +38,7 @@ _MEANINGS = (
         "a package has no code for the GPU",
         "Run doctor on the machine where it happens, or give that GPU with --gpus",
     ),
+    (_NO_GPU, "torch has no CUDA, or finds no GPU", "Run doctor on the machine where it happens"),
     (
         _OLD_DRIVER,
         "NVIDIA's driver is older than the CUDA that a package is built with",
@@ -56,6 +59,7 @@ _MEANINGS = (
     (causes.MISSING_MODULE, "a module is not installed", _PYTHON),
     (re.compile("DLL load failed"), "Windows did not find a library, or a symbol in one", _PYTHON),
     (re.compile("Illegal instruction"), "a library is compiled for a newer CPU", _PYTHON),
+    (re.compile("Segmentation fault|core dumped"), "compiled code crashed", _PYTHON),
 )
 
 
@@ -74,7 +78,8 @@ def error_among(words: Sequence[str]) -> str | None:
         message = f"The error is longer than {_LONGEST_LOG >> 20} MiB. Give its last part alone."
         raise InputError("too-large", message)
     text = _COLOUR.sub("", text).replace("\r\n", "\n")
-    return text if is_known(text) or _ANY_ERROR.search(text) else None
+    is_sentence = len(words) == 1 and len(words[0].split()) > 2 and not _PATH.search(words[0])
+    return text if is_known(text) or _ANY_ERROR.search(text) or is_sentence else None
 
 
 def is_known(error: str) -> bool:
@@ -82,7 +87,7 @@ def is_known(error: str) -> bool:
 
 
 def is_of_gpu(error: str) -> bool:
-    return bool(_NO_CODE.search(error) or _OLD_DRIVER.search(error))
+    return any(pattern.search(error) for pattern in (_NO_CODE, _NO_GPU, _OLD_DRIVER))
 
 
 def meaning_of(error: str) -> Fault:
@@ -103,7 +108,7 @@ def is_for_files(target: str) -> bool:
 
 def _is_checkout(target: str) -> bool:
     """Someone who types a package's name in its checkout means the one that is installed."""
-    return target.isidentifier()
+    return bool(_NAME.fullmatch(target)) and not target.endswith("-info") and Path(target).is_dir()
 
 
 def python_of(targets: Sequence[str], error: str | None) -> Path | None:

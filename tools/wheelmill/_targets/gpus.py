@@ -1,6 +1,7 @@
 """GPUs: their compute capabilities and products, what code runs on each, and how it is spelled."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -161,10 +162,17 @@ PRODUCTS = {
     for name in (*gpu.names, *_OTHER_NAMES.get(str(gpu.arch), ()))
 }
 _PRODUCT_BY_KEY = {name.replace(" ", "").upper(): name for name in PRODUCTS}
+# People leave out the start of RTX 4090 and RTX A6000.
+_ENDINGS = Counter(name.split()[-1].upper() for name in PRODUCTS)
+_SHORT_NAMES = {
+    ending: name
+    for name in PRODUCTS
+    if _ENDINGS[ending := name.split()[-1].upper()] == 1 and re.fullmatch(r"[A-Z]?\d{4}", ending)
+}
 # As nvidia-smi prints one, too: NVIDIA A100-SXM4-80GB.
 _PRODUCT = (
     rf"(?i)(?:(?:nvidia|geforce|tesla)[ -]*)*({'|'.join(PRODUCTS).replace(' ', '[ -]?')})"
-    r"(?:[ -](?:sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super))*"
+    r"(?:[ -](?:sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super|laptop|gpu))*"
 )
 
 
@@ -176,7 +184,9 @@ def gpu_words(text: str) -> list[str]:
 
 def product_name(word: str) -> str | None:
     match = re.fullmatch(_PRODUCT, word, re.ASCII)
-    return _PRODUCT_BY_KEY[re.sub("[ -]", "", match[1].upper())] if match else None
+    if not match:
+        return _SHORT_NAMES.get(word.upper())
+    return _PRODUCT_BY_KEY[re.sub("[ -]", "", match[1].upper())]
 
 
 def parse_targets(text: str) -> tuple[Target, ...]:

@@ -3,26 +3,36 @@
 const wordsOf = (text) => text.toUpperCase().match(/[A-Z0-9]+/g) ?? [];
 const products = new Map(site.products.map((product) => [wordsOf(product[0]).join(""), product]));
 
-// The longest name within the text, as in NVIDIA A100-SXM4-80GB. Or else one that ends so, as for 4090.
-function productIn(text) {
-  // nvidia-smi cuts long names, and what is left of the last word may be another card's name.
-  const words = wordsOf(text.replace(/\w*\.\.\.$/, ""));
+// Each name within the words, the longest first, as in NVIDIA A100-SXM4-80GB.
+function namesIn(words) {
   for (let length = words.length; length > 0; length--) {
     for (let start = 0; start + length <= words.length; start++) {
       const product = products.get(words.slice(start, start + length).join(""));
-      if (product) return product;
+      if (product) return [...namesIn(words.slice(0, start)), product, ...namesIn(words.slice(start + length))];
     }
   }
+  return [];
+}
+
+// The names within the text. Or else one that ends so, as for 4090.
+function productsIn(text) {
+  // nvidia-smi cuts long names, and what is left of the last word may be another card's name.
+  const words = wordsOf(text.replace(/\w*\.\.\.$/, ""));
+  const named = namesIn(words);
+  // A word that is left over may be a card that we would drop unseen.
+  const known = new Set(named.flatMap(([name]) => [...wordsOf(name), wordsOf(name).join("")]));
+  if (named.length) return words.some((word) => !known.has(word) && /^[A-Z]{0,3}\d{3,4}$/.test(word)) ? [] : named;
   const ending = site.products.filter(([name]) => wordsOf(name).at(-1) === words[0]);
-  return ending.length === 1 && /^(TI|SUPER)*$/.test(words.slice(1).join("")) ? ending[0] : undefined;
+  return ending.length === 1 && /^(TI|SUPER)*$/.test(words.slice(1).join("")) ? ending : [];
 }
 
 function readGpu(text) {
   const [, name, major, minor] = /^(.*?)\s*\((\d\d?)\.(\d)\)$/.exec(text) ?? /^()(\d\d?)\.(\d)$/.exec(text)
     ?? /^()sm_?(\d\d?)(\d)[af]?$/i.exec(text) ?? [];
   if (major) return major >= 3 ? { name: name || "GPU", capability: `${Number(major)}.${minor}` } : undefined;
-  const product = productIn(text);
-  return product && { name: product[0], capability: product[1] };
+  if (/^\d+\.\d\s|\s\d+\.\d$/.test(text)) return text.split(/\s+/).flatMap(readGpu);
+  const named = productsIn(text).map(([name, capability]) => ({ name, capability }));
+  return named.length ? named : undefined;
 }
 
 const NO_GPU = [{ name: "none", capability: "none" }];
@@ -33,7 +43,7 @@ const matching = (pattern) => (text) => (pattern.test(text) ? text : undefined);
 const READERS = {
   gpu(text) {
     if (/^(none|no nvidia gpu)$/i.test(text)) return NO_GPU;
-    const gpus = text.split(/\s*[,;]\s*/).filter(Boolean).map(readGpu);
+    const gpus = text.split(/\s*(?:[,;&+]|\band\b)\s*/i).filter(Boolean).flatMap(readGpu);
     if (!gpus.length || gpus.includes(undefined)) return undefined;
     return gpus.filter((gpu, i) => gpus.findIndex((other) => other.capability === gpu.capability) === i);
   },
