@@ -102,6 +102,9 @@ def test_cards_are_found_by_name(visit, site):
     }
     read = "names => names.map(name => READERS.gpu(name)?.[0].capability ?? null)"
     assert dict(zip(names, page.evaluate(read, list(names)), strict=True)) == names
+    read = "texts => texts.map(text => READERS.gpu(text)?.map(gpu => gpu.capability) ?? null)"
+    several = ["A100 and T4", "A100 T4", "8.0 7.5", "A100 X9000"]
+    assert page.evaluate(read, several) == [*[["8.0", "7.5"]] * 3, None]
     page.fill("[name=gpu]", "RTX 9999")
     assert not page.inner_text("#problems"), "it may not be finished"
     page.keyboard.press("Tab")

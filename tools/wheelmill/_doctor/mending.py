@@ -175,8 +175,7 @@ class Mender:
         elif wanted and is_declared:
             is_newer = wanted.allows_older_than(torch.version)
             versions = f"{'>' if is_newer else '<'}{package.version.public}"
-            # A package that is numbered as torch is has its release for this one under that number.
-            if wanted.pin == package.version.base_version:
+            if self._is_numbered_as_torch(package):
                 versions += f",<{torch.version.major}.{torch.version.minor + 1}"
             mends = [self.other_release(package, versions, "Take its release for this torch")]
         else:
@@ -185,6 +184,11 @@ class Mender:
             command = self.install(f"torch{wanted.specifier}", *self._torch_index(package))
             mends.append(Mend("Or go back to the torch that it is for", (command,)))
         return tuple(mends)
+
+    def _is_numbered_as_torch(self, package: Package) -> bool:
+        """Then its release for a torch has that number, though later ones may accept any torch."""
+        wanted = self.torch_range_of(package)
+        return bool(wanted and wanted.pin == package.version.base_version)
 
     def _tied_to_torch(self, but: Package | None = None) -> list[Package]:
         """Those that another torch could break."""
@@ -212,9 +216,8 @@ class Mender:
             if versions.to_range().is_empty or (is_among and is_pypis):
                 return (Mend(elsewhere),)
             if not is_among:
-                names = (
-                    p.name for p in self._tied_to_torch() if self.torch_range_of(p) and not p.origin
-                )
+                tied = (p for p in self._tied_to_torch() if self.torch_range_of(p) and not p.origin)
+                names = (p.name + str(versions) * self._is_numbered_as_torch(p) for p in tied)
                 advice = "Take a torch for this GPU and driver, with the packages that follow it"
                 return (Mend(advice, (self.install(f"torch{versions}", *names),)),)
         if not cuda:
