@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -412,7 +413,8 @@ def test_which_environment_is_examined(with_nccl, tmp_path, monkeypatch):
     def examined(*words):
         return box.doctor(*words, "--json")[1].get("environment")
 
-    monkeypatch.setattr("wheelmill._doctor.environment._is_a_tools", lambda _: True)
+    is_own = Path(sys.prefix).__eq__
+    monkeypatch.setattr("wheelmill._doctor.environment._is_a_tools", is_own)
     monkeypatch.delenv("VIRTUAL_ENV")
     monkeypatch.delenv("CONDA_PREFIX", raising=False)
     for place in (box.prefix, box.python, box.site):

@@ -268,9 +268,9 @@ def active_environment(suits: Callable[[Environment], object], or_own: bool = Fa
 
 
 def _is_a_tools(prefix: Path) -> bool:
-    """Made by pipx or uv for wheelmill alone. uvx keeps its own two folders down in its cache."""
+    """Made by pipx or uv for one program. uvx keeps its own two folders down in its cache."""
     marks = ("pipx_metadata.json", "uv-receipt.toml", "../../CACHEDIR.TAG")
-    return any((prefix / mark).exists() for mark in marks)
+    return any(os.path.lexists(prefix / mark) for mark in marks)
 
 
 def _activated_folders() -> Iterator[Path]:
@@ -288,7 +288,8 @@ def _usual_pythons() -> Iterator[Path]:
     if python := next(filter(None, projects), None):
         yield python
     own = Path(sys.executable).parent
-    others = os.pathsep.join(folder for folder in os.get_exec_path() if Path(folder) != own)
+    folders = (Path(folder) for folder in os.get_exec_path())
+    others = os.pathsep.join(str(f) for f in folders if f != own and not _is_a_tools(f.parent))
     if typed := shutil.which("python", path=others) or shutil.which("python3", path=others):
         yield Path(typed).absolute()
 
