@@ -73,18 +73,20 @@ def with_sources_doubted(remarks: list[Remark], facts: Facts, profile: Profile) 
     return [Remark("gpu", "unknown", message) if r.topic == "gpu" else r for r in remarks]
 
 
-def lacking_symbols(library: Library, torch_exports: Set[str]) -> list[str]:
-    """Those of torch that it needs and torch lacks. None where torch's own were not read."""
+def lacking_symbols(
+    library: Library, torch_exports: Set[str], own: Set[str] = frozenset()
+) -> list[str]:
+    """Those of torch that neither torch nor its own package has. Empty if torch was not read."""
     if library.format != "elf" or not torch_exports or not any(map(is_torch, library.needed)):
         return []
-    return sorted(filter(is_torchs_symbol, library.imports - torch_exports))
+    return sorted(filter(is_torchs_symbol, library.imports - torch_exports - own))
 
 
 def _on_symbols(
     facts: Facts, loaded: Sequence[Library], machine: Machine, torch_exports: Set[str]
 ) -> list[Remark]:
     lacks = [
-        (library, [s for s in lacking_symbols(library, torch_exports) if s not in facts.exports])
+        (library, lacking_symbols(library, torch_exports, facts.exports))
         for library in loaded
         if any(map(is_torch, library.needed))
     ]

@@ -110,8 +110,8 @@ def cause_of(failure: Failure, mender: Mender) -> Fault | None:
 
 
 def other_torch(package: Package, mender: Mender, symbol: str | None = None) -> str:
-    torch, wanted = mender.environment.packages["torch"], mender.torch_range_of(package)
-    if wanted and not wanted.specifier.contains(torch.version, prereleases=True):
+    torch = mender.environment.packages["torch"]
+    if wanted := mender.unmet_torch_range(package):
         built_for = f"torch {wanted.pin}" if wanted.pin else str(wanted)
         return f"it is built for {built_for}, and this environment has {torch}."
     lack = f", which lacks its {short_name(demangle(symbol))}" if symbol else ""
@@ -142,8 +142,7 @@ def _symbols_of_another_torch(failure: Failure, mender: Mender) -> Iterator[Faul
 
 
 def _declared_torch(failure: Failure, mender: Mender) -> Iterator[Fault]:
-    torch, wanted = failure.environment.torch, mender.torch_range_of(failure.package)
-    if torch and wanted and not wanted.specifier.contains(torch.version, prereleases=True):
+    if mender.unmet_torch_range(failure.package):
         reason = other_torch(failure.package, mender)
         yield failure.fault(reason, *mender.for_this_torch(failure.package))
 

@@ -1,6 +1,5 @@
 """Installed files that are not their package's any more: overwritten by another, lost or cut."""
 
-import base64
 import hashlib
 import posixpath
 from collections import defaultdict
@@ -16,6 +15,7 @@ from wheelmill._doctor.mending import Fault, Mend, Mender
 from wheelmill._doctor.package import Package
 from wheelmill._targets.label import cuda_in_name
 from wheelmill._wheel.facts import is_sample, module_name
+from wheelmill._wheel.readers.distribution import spelled_hash
 
 
 class Damage(NamedTuple):
@@ -105,12 +105,12 @@ def _worth(package: Package, environment: Environment) -> tuple[bool, bool, bool
 def _is_intact(package: Package, path: str) -> bool:
     """The size mostly tells, and a library may have a gigabyte."""
     file, (stated, size) = package.root / path, package.files[path]
-    algorithm, _, digest = stated.partition("=")
+    algorithm = stated.partition("=")[0]
     if str(_size_of(file)) != size or algorithm not in hashlib.algorithms_guaranteed:
         return False
     with file.open("rb") as opened:
         found = hashlib.file_digest(opened, algorithm).digest()
-    return base64.urlsafe_b64encode(found).rstrip(b"=").decode() == digest
+    return spelled_hash(algorithm, found) == stated
 
 
 def _size_of(file: Path) -> int | None:

@@ -36,10 +36,9 @@ def latent_faults(package: Package, attempt: Attempt | None, mender: Mender) -> 
         return
     loaded = package.libraries_among(attempt.loaded if attempt else ())
     later = (*_for_another_python(failure, mender), *_when_used(failure, loaded, mender))
-    torch, wanted = environment.torch, mender.torch_range_of(package)
     if later and not (attempt and attempt.is_late):
         yield replace(later[0], status="partly")
-    elif torch and wanted and not wanted.specifier.contains(torch.version, prereleases=True):
+    elif mender.unmet_torch_range(package):
         message = f"{package} may fail as it runs: {other_torch(package, mender)}"
         yield Fault(package.name, "warning", message, mender.for_this_torch(package))
 
@@ -135,8 +134,7 @@ def _when_used(failure: Failure, loaded: list[str], mender: Mender) -> Iterator[
     package, environment = failure.package, failure.environment
 
     def symbols(library: Library) -> list[str]:
-        lacking = lacking_symbols(library, environment.torch_exports)
-        return [name for name in lacking if name not in package.facts.exports]
+        return lacking_symbols(library, environment.torch_exports, package.facts.exports)
 
     def absent(library: Library) -> list[str]:
         return package.absent_libraries(library, environment.has_library)

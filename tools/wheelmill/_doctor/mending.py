@@ -119,11 +119,9 @@ class Mender:
         command = self.install(*_AGAIN, _UNCACHED, "--no-build-isolation", *source)
         commands = [f"{variables} {command}".strip()]
         # setuptools would take what it compiled last time.
-        patterns = ("build/temp.*", "build/lib.*") if folder else ()
-        if old := [
-            str(path) for pattern in patterns if folder for path in sorted(folder.glob(pattern))
-        ]:
-            commands.insert(0, " ".join(map(quoted, ["rm", "-r", *old])))
+        old = [*folder.glob("build/temp.*"), *folder.glob("build/lib.*")] if folder else []
+        if old:
+            commands.insert(0, " ".join(map(quoted, ["rm", "-r", *sorted(map(str, old))])))
         return Mend(advice, tuple(commands))
 
     def other_release(self, package: Package, versions: str, advice: str) -> Mend:
@@ -162,17 +160,23 @@ class Mender:
             return []
         return ["--extra-index-url", fill_address(PYTORCH_INDEX, str(torch.version), label.cuda)]
 
-    def torch_range_of(self, package: Package) -> TorchRange | None:
+    def _torch_range_of(self, package: Package) -> TorchRange | None:
         asked = filter(names_torch, self.environment.requirements_of(package))
         return next((TorchRange(each.specifier) for each in asked if each.specifier), None)
 
+    def unmet_torch_range(self, package: Package) -> TorchRange | None:
+        """The torch that it asks for, where another is installed."""
+        torch, wanted = self.environment.packages.get("torch"), self._torch_range_of(package)
+        if torch and wanted and not wanted.specifier.contains(torch.version, prereleases=True):
+            return wanted
+        return None
+
     def for_this_torch(self, package: Package) -> tuple[Mend, ...]:
         """For a package that was built for another torch."""
-        torch, wanted = self.environment.packages["torch"], self.torch_range_of(package)
-        is_declared = wanted and not wanted.specifier.contains(torch.version, prereleases=True)
+        torch, wanted = self.environment.packages["torch"], self.unmet_torch_range(package)
         if package.is_built_from_source:
             mends = [self.rebuild(package, "Build it again, against this torch")]
-        elif wanted and is_declared:
+        elif wanted:
             is_newer = wanted.allows_older_than(torch.version)
             versions = f"{'>' if is_newer else '<'}{package.version.public}"
             if self._is_numbered_as_torch(package):
@@ -180,14 +184,14 @@ class Mender:
             mends = [self.other_release(package, versions, "Take its release for this torch")]
         else:
             mends = [self._suiting_release(package, f"!={package.version.public}")]
-        if wanted and is_declared and not self._tied_to_torch(but=package):
+        if wanted and not self._tied_to_torch(but=package):
             command = self.install(f"torch{wanted.specifier}", *self._torch_index(package))
             mends.append(Mend("Or go back to the torch that it is for", (command,)))
         return tuple(mends)
 
     def _is_numbered_as_torch(self, package: Package) -> bool:
         """Then its release for a torch has that number, though later ones may accept any torch."""
-        wanted = self.torch_range_of(package)
+        wanted = self._torch_range_of(package)
         return bool(wanted and wanted.pin == package.version.base_version)
 
     def _tied_to_torch(self, but: Package | None = None) -> list[Package]:
@@ -197,15 +201,9 @@ class Mender:
 
     def torch_for_gpu(self, cuda: Cuda | None = None) -> tuple[Mend, ...]:
         """For a torch that has no CUDA, or not one for this GPU and driver."""
-        torch, machine, build = (
-            self.environment.packages["torch"],
-            self.machine,
-            self.environment.torch,
-        )
-        version, elsewhere = (
-            torch.version,
-            "Take a torch for this GPU and driver from PyTorch's own index",
-        )
+        torch, build = self.environment.packages["torch"], self.environment.torch
+        machine, version = self.machine, torch.version
+        elsewhere = "Take a torch for this GPU and driver from PyTorch's own index"
         if machine.devices and machine.platform.is_linux:
             any_torch = Profile(frozenset(), torch=(TorchRange(SpecifierSet()),))
             if not (line := pypi_torch_for(any_torch, machine)):
@@ -216,7 +214,9 @@ class Mender:
             if versions.to_range().is_empty or (is_among and is_pypis):
                 return (Mend(elsewhere),)
             if not is_among:
-                tied = (p for p in self._tied_to_torch() if self.torch_range_of(p) and not p.origin)
+                tied = (
+                    p for p in self._tied_to_torch() if self._torch_range_of(p) and not p.origin
+                )
                 names = (p.name + str(versions) * self._is_numbered_as_torch(p) for p in tied)
                 advice = "Take a torch for this GPU and driver, with the packages that follow it"
                 return (Mend(advice, (self.install(f"torch{versions}", *names),)),)

@@ -76,9 +76,9 @@ def _suits(candidate: Package, old: Package, environment: Environment, machine: 
         is_numpy_newer = library.numpy_major == 1 and numpy and numpy.version.major > 1
         if is_numpy_newer or (library.stack == "executable" and refuses_stacks(machine)):
             return False
-        lacking = lacking_symbols(library, environment.torch_exports)
+        lacking = lacking_symbols(library, environment.torch_exports, facts.exports)
         absent = candidate.absent_libraries(library, environment.has_library)
-        return facts.exports.issuperset(lacking) and not (absent and library in main)
+        return not lacking and not (absent and library in main)
 
     numpy = environment.packages.get("numpy")
     main = candidate.families.get(candidate.main_family or "", [])

@@ -43,9 +43,7 @@ class Finding:
     other_paths: tuple[str, ...] = ()  # of those that it stands for
     wheel: str = ""
     reason: str | None = None  # why it is waived
-    summary: str = field(
-        default="", compare=False
-    )  # its first sentence, before anything was put around it
+    summary: str = field(default="", compare=False)  # its first sentence, before any softening
 
     def __post_init__(self) -> None:
         assert self.code in FINDING_CODES, self.code

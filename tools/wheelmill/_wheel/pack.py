@@ -1,6 +1,5 @@
 """Write a changed copy of a wheel, with a true RECORD and with fixed times, modes and order."""
 
-import base64
 import csv
 import hashlib
 import io
@@ -14,6 +13,7 @@ from typing import IO
 
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import EPOCH, normal_mode
+from wheelmill._wheel.readers.distribution import spelled_hash
 
 _CHUNK = 2**20
 _UNIX = 3
@@ -104,8 +104,7 @@ def _add(
         while chunk := content.read(_CHUNK):
             checksum.update(chunk)
             member.write(chunk)
-    encoded = base64.urlsafe_b64encode(checksum.digest()).rstrip(b"=").decode()
-    return name, f"sha256={encoded}", str(entry.file_size)
+    return name, spelled_hash("sha256", checksum.digest()), str(entry.file_size)
 
 
 def member_hashes(wheel: Path) -> dict[str, str]:

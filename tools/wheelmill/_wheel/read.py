@@ -1,6 +1,5 @@
 """The one pass: each member is unpacked once, hashed, and handed to the reader for its kind."""
 
-import base64
 import hashlib
 import os
 import re
@@ -31,6 +30,7 @@ from wheelmill._wheel.readers.distribution import (
     find_dist_infos,
     parse_manifest,
     read_distribution,
+    spelled_hash,
 )
 from wheelmill._wheel.readers.installation import read_installation
 from wheelmill._wheel.readers.members import (
@@ -185,8 +185,7 @@ def _read_members(name: str, kind: Kind, members: Sequence[Member], ahead: bool)
                 chunks = chain([next(chunks, b"")], _prefetched(chunks, helper))
                 chunks = _hashed(chunks, digest.update)
                 contents.append(read_content(member, chunks, python, unpacked))
-            spelled = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
-            file_hash = f"{digest.name}={spelled}"
+            file_hash = spelled_hash(digest.name, digest.digest())
             files[member.path] = File(member.size, file_hash, member.is_executable)
         libraries = tuple(content for content in contents if isinstance(content, Library))
         python.finish(libraries, distribution)

@@ -1,5 +1,6 @@
 """What the file name and the .dist-info folder say. Contradictions are left for the gate."""
 
+import base64
 import csv
 import io
 from collections.abc import Callable, Iterable, Mapping
@@ -101,6 +102,11 @@ def _command_modules(text: bytes) -> tuple[str, ...]:
         groups.read_string(text.decode("utf-8", "replace"))
     lines = (groups[name].values() for name in ("console_scripts", "gui_scripts") if name in groups)
     return tuple(sorted({line.partition(":")[0].strip() for line in chain.from_iterable(lines)}))
+
+
+def spelled_hash(algorithm: str, digest: bytes) -> str:
+    """As RECORD has it."""
+    return f"{algorithm}={base64.urlsafe_b64encode(digest).rstrip(b'=').decode()}"
 
 
 def parse_manifest(text: bytes) -> dict[str, tuple[str, str]]:
