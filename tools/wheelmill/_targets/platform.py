@@ -50,12 +50,21 @@ class Platform:
         return self.system == "linux"
 
     @property
+    def is_windows(self) -> bool:
+        return self.system == "windows"
+
+    @property
+    def is_macos(self) -> bool:
+        return self.system == "macos"
+
+    @property
     def library_format(self) -> str | None:
         return {"linux": "elf", "musllinux": "elf", "windows": "pe"}.get(self.system)
 
     @property
     def conda_subdir(self) -> str:
-        return str(self).replace("x86_64", "64")
+        system = {"windows": "win", "macos": "osx"}.get(self.system, self.system)
+        return f"{system}-{'64' if self.cpu == 'x86_64' else self.machine}"
 
     def runs_wheels_for(self, other: "Platform") -> bool:
         return other in (self, ANY_PLATFORM, Platform(self.system, "universal2"))
@@ -73,6 +82,8 @@ ANY_PLATFORM = Platform("any")
 LINUX_X86_64 = Platform("linux", "x86_64")
 LINUX_AARCH64 = Platform("linux", "aarch64")
 WINDOWS = Platform("windows", "amd64")
+MACOS_ARM64 = Platform("macos", "arm64")
+MACOS_X86_64 = Platform("macos", "x86_64")
 BUILD_PLATFORMS = (LINUX_X86_64, LINUX_AARCH64, WINDOWS)
 _NICKNAMES = {"x86_64": LINUX_X86_64, "aarch64": LINUX_AARCH64, "windows": WINDOWS}
 _NICKNAMES |= {"linux-arm64": LINUX_AARCH64, "linux-amd64": LINUX_X86_64, "win-amd64": WINDOWS}
