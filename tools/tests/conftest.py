@@ -31,6 +31,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "toolbox" in item.fixturenames:
             item.add_marker("toolchain")
+        if "wine" in item.fixturenames:
+            item.add_marker("wine")
+            item.add_marker("integration")
 
 
 def pytest_unconfigure():
@@ -133,6 +136,15 @@ def act(toolbox):
     need = Need("conda", "act", Platform.host().conda_subdir, ("act=0.2.87",))
     pins = Pins(None, toolbox.cache, toolbox.settings.channel)
     return pins.prefixes.install(need, pins.of(need)) / "bin/act"
+
+
+@pytest.fixture(scope="session")
+def wine():
+    if Platform.host() != parse_platform("linux-x86_64") or not shutil.which("apt-get"):
+        pytest.skip("wine is set up from Debian's packages for x86-64")
+    from wine import set_up
+
+    return set_up()
 
 
 @pytest.fixture(scope="session")
