@@ -30,7 +30,7 @@ from wheelmill._targets.versions import RUNNING_PYTHON
 from wheelmill._toolchain.lockfile import LOCK_FILE
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import load_settings
-from wheelmill._toolchain.toolbox import Toolbox, linux_host
+from wheelmill._toolchain.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,6 @@ class OpenProject:
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on any machine, and say what became of each entry."""
-        linux_host()
         # A version that only the backend knows takes a build, before the lock can pin its tools.
         self.toolbox.pins.is_strict = False
         with self.toolbox.cache.in_use():

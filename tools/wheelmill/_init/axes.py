@@ -21,9 +21,9 @@ from wheelmill._project.schema import DEFAULT_TORCH
 from wheelmill._targets import versions
 from wheelmill._targets.cuda import CPU, Cuda, parse_cuda_or_cpu
 from wheelmill._targets.gpus import Target, format_targets
-from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_X86_64, Platform
+from wheelmill._targets.platform import BUILD_PLATFORMS, LINUX_AARCH64, LINUX_X86_64, Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, parse_build_cuda, why_toolkit_cannot_target
-from wheelmill._toolchain.toolbox import Toolbox, linux_host
+from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import TorchWish, build_on
 from wheelmill._toolchain.uv import Index
 from wheelmill._wheel.requirements import Requirements
@@ -57,7 +57,7 @@ class Axes:
     ) -> None:
         self._package, self._wishes, self._toolbox = package, wishes, toolbox
         able = [build for build in builds if build.platform.is_linux or not package.is_triton_only]
-        self.builds = able or [Build(linux_host(), "")]
+        self.builds = able or [Build(_usual_platform(), "")]
         self.notes = ["Triton kernels are precompiled for Linux only."] * (len(able) < len(builds))
         self._resolved: tuple[str, Cuda | None] | None = None
         self._settle_python()
@@ -231,8 +231,8 @@ class Axes:
         """The version that the usual index has, and its CUDA version, as a build will find them."""
         if not self._resolved:
             python = self.values("python")[0]
-            (found,) = Index().find(requirement, python, linux_host())
-            wish = TorchWish(Version(found["version"]).public, python, linux_host())
+            (found,) = Index().find(requirement, python, _usual_platform())
+            wish = TorchWish(Version(found["version"]).public, python, _usual_platform())
             self._resolved = wish.version, build_on(Index(), wish, self._toolbox).cuda
         return self._resolved
 
@@ -310,10 +310,15 @@ class Axes:
         return rules
 
 
+def _usual_platform() -> Platform:
+    """For a project that names none. Elsewhere, the usual index's torch says nothing of CUDA."""
+    return LINUX_AARCH64 if Platform.host() == LINUX_AARCH64 else LINUX_X86_64
+
+
 def _allowed_torches(package: Package, python: str) -> SpecifierSet | None:
     """None if the package does not require torch."""
     both = (*package.requirements.all, *package.build_requirements.all)
-    ranges = Requirements(both, linux_host(), versions.series(python.rstrip("t"))).torch
+    ranges = Requirements(both, _usual_platform(), versions.series(python.rstrip("t"))).torch
     return ranges[0].specifier if ranges else None
 
 

@@ -163,6 +163,12 @@ def is_nvidias_conda_package(name: str) -> bool:
     return name.startswith("cuda") or cuda_library_named(library) is not None
 
 
+def is_toolkits_conda_package(name: str) -> bool:
+    """One whose files every install of CUDA has."""
+    row = cuda_library_named(re.sub(r"^lib|-(dev|static)$", "", name))
+    return row.is_in_toolkit if row else name.startswith("cuda")
+
+
 def comes_with_windows(name: str) -> bool:
     return _ON_WINDOWS.fullmatch(name.removesuffix(".dll")) is not None
 

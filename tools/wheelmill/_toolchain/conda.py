@@ -22,7 +22,11 @@ from wheelmill._toolchain.needs import Need
 _Value = TypeVar("_Value")
 
 # Solve for the oldest supported host, not for this one, so that the lock serves them all.
-_HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
+_HOSTS = {
+    "linux": {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"},
+    "osx": {"__osx": "11.0", "__unix": "0"},
+    "win": {"__win": "10"},
+}
 
 
 def _opened(channel: str) -> tuple[str, rattler.Client | None]:
@@ -56,7 +60,7 @@ def solve(
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
         )
-        for name, version in _HOST.items()
+        for name, version in _HOSTS[need.platform.partition("-")[0]].items()
     ]
     try:
         records = _wait_for(

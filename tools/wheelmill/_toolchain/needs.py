@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from wheelmill._base.files import digest
 from wheelmill._plan.pairs import pairs_for_variant
@@ -12,19 +12,30 @@ from wheelmill._project.address import GitAddress, Published
 from wheelmill._project.package import Package
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import CPU, Cuda, cuda_label
-from wheelmill._targets.libraries import is_nvidias_conda_package
-from wheelmill._targets.platform import LINUX_X86_64, Platform
+from wheelmill._targets.libraries import is_nvidias_conda_package, is_toolkits_conda_package
+from wheelmill._targets.platform import LINUX_X86_64, WINDOWS, Platform
 from wheelmill._targets.toolkits import gcc_for, triton_for
 from wheelmill._targets.versions import is_free_threaded, is_nightly
 from wheelmill._wheel.requirements import without_torch
 
+# torch's CUDA headers include theirs. On Linux they come with torch's own dependencies.
+_FOR_TORCHS_HEADERS = (
+    *("libcublas-dev", "libcufft-dev", "libcurand-dev", "libcusolver-dev", "libcusparse-dev"),
+    *("cuda-nvrtc-dev", "cuda-nvtx-dev"),
+)
+# Compilers and system libraries for Linux, and parts of the toolkit that only Linux has.
+_FOR_LINUX = re.compile(
+    r".*_linux-\w+|.*-(conda|cos\d)-(x86_64|aarch64)|cuda-culibos-static|cuda-driver-dev"
+)
+
 
 @dataclass(frozen=True)
 class Need:
-    kind: Literal["conda", "requirements", "wheel", "headers", "sdist", "git"]
+    kind: Literal["conda", "requirements", "programs", "wheel", "headers", "sdist", "git"]
     name: str
     platform: str  # where the files run: a conda subdir, a wheel's CPU type, or "any"
     specs: tuple[str, ...]
+    may_be_empty: ClassVar[bool] = False  # a build goes on if the channel has nothing for it
 
     @property
     def key(self) -> str:
@@ -83,10 +94,70 @@ def compilers(
     return CompilersNeed("conda", name, host.conda_subdir, (*specs, *extras), *place, extras)
 
 
+@dataclass(frozen=True)
+class WindowsPackagesNeed(Need):
+    cuda: Cuda | None
+    extras: tuple[str, ...]  # those of its specs that the project asked for
+    may_be_empty = True
+
+
+@dataclass(frozen=True)
+class WindowsToolkitNeed(WindowsPackagesNeed):
+    """Its specs begin with the version and the compiler. NVIDIA's wheels meet them if they can."""
+
+    may_be_empty = False
+
+
+@dataclass(frozen=True)
+class SccacheNeed(Need):
+    may_be_empty = True
+
+
+WINDOWS_PROGRAMS = Need("programs", "cmake-and-ninja", WINDOWS.conda_subdir, ("cmake", "ninja"))
+# The Python index has a package of that name too, which is not its makers'.
+WINDOWS_SCCACHE = SccacheNeed("conda", "sccache", WINDOWS.conda_subdir, ("sccache",))
+
+
+def windows_toolkit(setup: CompiledSetup) -> WindowsToolkitNeed | None:
+    """All that an installed toolkit has too. None for the CPU wheel."""
+    if not (cuda := setup.cuda):
+        return None
+    package = setup.package
+    extras = tuple(s for s in _asked_on_windows(setup) if is_toolkits_conda_package(package_in(s)))
+    if cuda.major < 13:  # the compiler's package holds it
+        extras = tuple(spec for spec in extras if spec != "libnvptxcompiler-dev")
+    takes_torch = package.torch_abi != "none" and not package.declared.torch_headers_only
+    more = tuple(dict.fromkeys((*(_FOR_TORCHS_HEADERS if takes_torch else ()), *extras)))
+    name = f"cuda-{cuda}-{WINDOWS.machine}" + (f"-{digest(more)[:6]}" if more else "")
+    # Not cuda-nvcc, which brings scripts that choose a Visual Studio.
+    own = (f"cuda-version={cuda}", "cuda-nvcc-impl", "cuda-cudart-static", "cuda-cuobjdump")
+    return WindowsToolkitNeed("conda", name, WINDOWS.conda_subdir, (*own, *more), cuda, extras)
+
+
+def windows_extras(setup: CompiledSetup) -> WindowsPackagesNeed | None:
+    """The rest of the project's `toolchain`."""
+    is_elsewhere = is_toolkits_conda_package if setup.cuda else is_nvidias_conda_package
+    specs = tuple(spec for spec in _asked_on_windows(setup) if not is_elsewhere(package_in(spec)))
+    cuda = setup.cuda and Cuda(setup.cuda.major)
+    name = f"extras-{digest(specs, str(cuda))[:6]}"
+    need = WindowsPackagesNeed("conda", name, WINDOWS.conda_subdir, specs, cuda, specs)
+    return need if specs else None
+
+
+def _asked_on_windows(setup: CompiledSetup) -> list[str]:
+    asked = setup.package.declared.toolchain
+    return [spec for spec in asked if not _FOR_LINUX.fullmatch(package_in(spec))]
+
+
 def cross_runtime(cuda: Cuda, target: Platform) -> Need:
     """NVIDIA's own wheel holds the static runtime for the other CPU."""
     spec = f"nvidia-cuda-runtime=={cuda}.*"
     return Need("wheel", f"cuda-runtime-{cuda}", str(target.cpu), (spec,))
+
+
+def has_pinned_python(platform: Platform) -> bool:
+    """conda-forge has none for the others, such as Alpine and Windows on Arm."""
+    return platform.is_linux or platform.is_macos or platform == WINDOWS
 
 
 def python(version: str, platform: Platform) -> Need:
@@ -154,7 +225,12 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
         return needs
     if variant.torch and package.declared.torch_headers_only:
         needs.append(torch_headers(variant))
-    if not variant.why_not_buildable_on(host):
+    if variant.why_not_buildable_on(host):
+        return needs
+    if host.is_windows:
+        own = (windows_toolkit(variant), windows_extras(variant))
+        needs += [*filter(None, own), WINDOWS_PROGRAMS, WINDOWS_SCCACHE]
+    elif host.is_linux:
         needs.append(compilers(variant.cuda, target, host, variant.glibc, package.declared))
         if variant.cuda and target != host:
             needs.append(cross_runtime(variant.cuda, target))
@@ -162,9 +238,8 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
 
 
 def machines_for(plan: Plan) -> set[Platform]:
-    """The Linux machines that a release takes. x86-64 makes the sdists, and all that it can."""
-    beyond = (v.platform for v in plan.variants if v.why_not_buildable_on(LINUX_X86_64))
-    return {LINUX_X86_64, *(platform for platform in beyond if platform.is_linux)}
+    """One for each of its platforms, and x86-64, which makes the sdists and all that it can."""
+    return {LINUX_X86_64, *(v.platform for v in plan.variants if isinstance(v, CompiledVariant))}
 
 
 def of_plan(plan: Plan, host: Platform) -> list[Need]:
@@ -173,7 +248,7 @@ def of_plan(plan: Plan, host: Platform) -> list[Need]:
     for variant in plan.variants:
         package = variant.package
         needs += of_variant(variant, host)
-        if isinstance(variant, CompiledVariant) and package.sdist_needs_toolkit:
+        if isinstance(variant, CompiledVariant) and package.sdist_needs_toolkit and host.is_linux:
             needs.append(compilers(variant.cuda, host, host, variant.glibc, package.declared))
         if plan.matrix.spec.tests and not variant.why_not_buildable_on(host):
             platform = variant.platform if isinstance(variant, CompiledVariant) else host

@@ -14,11 +14,18 @@ from wheelmill._base.files import digest
 from wheelmill._plan.plan import Plan
 from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import Arch
-from wheelmill._targets.platform import BUILD_PLATFORMS, Platform
+from wheelmill._targets.platform import LINUX_X86_64, WINDOWS, Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS
-from wheelmill._toolchain import checkouts, uv
+from wheelmill._toolchain import checkouts, uv, windows
 from wheelmill._toolchain.lockfile import LOCK_FILE, Pin, Solution, read_lock, write_lock
-from wheelmill._toolchain.needs import CompilersNeed, Need, machines_for, of_plan
+from wheelmill._toolchain.needs import (
+    CompilersNeed,
+    Need,
+    WindowsPackagesNeed,
+    WindowsToolkitNeed,
+    machines_for,
+    of_plan,
+)
 from wheelmill._toolchain.prefixes import Prefixes
 
 
@@ -70,7 +77,7 @@ class Pins:
             self._noted.add(need)
             self._cache.reporter.note(
                 f"{self._lock.name} does not pin {need.key}, so it is solved for this machine. "
-                f"`{self._command}`, run here, pins it if the matrix names it."
+                f"`{self._command}` pins it if the matrix names it."
             )
 
         if need.kind == "git":  # a branch moves, so an answer is kept for this run alone
@@ -88,21 +95,23 @@ class Pins:
     def settle(self, needs: Iterable[Need], upgrade: bool) -> None:
         """Solve now what the lock lacks, and keep to that answer."""
         for need in needs:
-            if need not in self._settled and (upgrade or not self._locked_solution(need)):
+            locked = self._locked_solution(need)
+            if need not in self._settled and (upgrade or not (locked and locked.pins)):
                 self._settled[need] = self._solve(need, upgrade)
 
     def refresh(
         self, plans: Sequence[Plan], sources: Iterable[Need], upgrade: bool
     ) -> dict[str, str]:
-        """Write the lock, for this machine and the plans' others. Say what became of each entry."""
+        """Write the lock, which is the same from any machine. Say what became of each entry."""
         assert self._lock
-        host = Platform.host()
-        pinned = (each for each in BUILD_PLATFORMS if self._has_compilers_for(each.conda_subdir))
-        others = {*pinned, *(machine for plan in plans for machine in machines_for(plan))} - {host}
-        wanted = [*sources, *(need for plan in plans for need in of_plan(plan, host))]
-        self.settle(wanted, upgrade)
-        theirs = (need for machine in others for plan in plans for need in of_plan(plan, machine))
-        wanted += (need for need in dict.fromkeys(theirs) if self._can_settle(need, upgrade))
+        machines = {machine for plan in plans for machine in machines_for(plan)}
+        own = Platform.host() if Platform.host() in machines else LINUX_X86_64
+        # On Windows an installed toolkit serves too, so a lock can do without one.
+        required = (need for plan in plans for need in of_plan(plan, own))
+        required = (need for need in required if not isinstance(need, WindowsToolkitNeed))
+        self.settle(wanted := [*sources, *required], upgrade)
+        every = (n for m in sorted(machines, key=str) for plan in plans for n in of_plan(plan, m))
+        wanted += (need for need in dict.fromkeys(every) if self._can_settle(need, upgrade))
         solutions, changes = {}, dict.fromkeys(self._locked, "removed")
         for need in wanted:
             old = self._locked.get(need.key)
@@ -124,7 +133,7 @@ class Pins:
 
     def _locked_solution(self, need: Need) -> Solution | None:
         solution = self._locked.get(need.key)
-        if solution and solution.pins and solution.specs == need.specs:
+        if solution and (solution.pins or need.may_be_empty) and solution.specs == need.specs:
             return solution
         if not isinstance(need, CompilersNeed) or need.extras:
             return None
@@ -147,13 +156,13 @@ class Pins:
         return replace(solution, nvcc=self.prefixes.ask_nvcc(need, solution))
 
     def _should_hold(self, need: Need) -> bool:
-        """A lock with no compilers for this kind of machine cannot be expected to."""
-        is_portable = need.kind != "conda"
-        return bool(self._locked) if is_portable else self._has_compilers_for(need.platform)
-
-    def _has_compilers_for(self, subdir: str) -> bool:
-        own = (key for key in self._locked if key.endswith(f" {subdir}"))
-        return any(key.startswith(("cuda-", f"{CPU}-")) for key in own)
+        """A lock that was not written for this kind of machine cannot be expected to."""
+        if need.kind not in ("conda", "programs"):
+            return bool(self._locked)
+        own = [key for key in self._locked if key.endswith(f" {need.platform}")]
+        if need.platform.startswith("linux-"):  # a Python alone may be for an emulated test
+            return any(key.startswith(("cuda-", f"{CPU}-")) for key in own)
+        return bool(own)
 
     def _solve(self, need: Need, upgrade: bool | None = None) -> Solution:
         """`upgrade` is given where the answer is for the lock, and not for the cache."""
@@ -163,6 +172,14 @@ class Pins:
         if isinstance(need, CompilersNeed) and need.extras:
             base = self._base_of(need, upgrade)
         with self._cache.reporter.step(f"Solve {need.key}"):
+            if isinstance(need, WindowsPackagesNeed):
+                return Solution(need.specs, windows.solve(self.prefixes, need))
+            if need.may_be_empty and not self.prefixes.can_solve(need):
+                text = f"{self.prefixes.channel_name} has no {need.key}, so none is pinned."
+                self._cache.reporter.note(text)
+                return Solution(need.specs, ())
+            if need.kind == "programs":
+                return Solution(need.specs, uv.solve_wheels(need.specs, WINDOWS))
             if need.kind == "conda":
                 return self._with_nvcc_answers(need, self.prefixes.solve(need, base))
             if need.kind == "requirements":

@@ -1,7 +1,6 @@
 """Solve and install a prefix: a Python, or a toolkit with its compilers and build tools."""
 
 import re
-import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,6 @@ from wheelmill._base.files import digest
 from wheelmill._base.process import run
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.platform import Platform
-from wheelmill._targets.versions import OLDEST_PYTHON
 from wheelmill._toolchain import uv
 from wheelmill._toolchain.extras import added_to, link_dependencies, pruned_packages
 from wheelmill._toolchain.lockfile import NvccAnswers, Pin, Solution
@@ -25,7 +23,7 @@ from wheelmill._toolchain.uv import NotOnIndexError
 FIRST_MAJOR_WITH_NVCC = 13
 _PARTS = "nvcc,cudart,cccl,crt,nvvm,cuobjdump"
 # Packages of the channel's whose files NVIDIA's wheels have too.
-_PART_FOR = {
+PART_FOR = {
     "cuda-culibos-static": "culibos",
     "cuda-cupti-dev": "cupti",
     "cuda-cuxxfilt": "cuxxfilt",
@@ -49,7 +47,7 @@ class Prefixes:
     def solve(self, need: Need, base: Solution | None = None) -> Solution:
         """`base` is that of the compilers alone, for a need that has extras."""
         if not isinstance(need, CompilersNeed):
-            return Solution(need.specs, self._solve_with_conda(need))
+            return Solution(need.specs, self.solve_with_conda(need))
         if not base:
             return Solution(need.specs, self._solve_compilers(need))
         wheels = self._extras_from_wheels(need)
@@ -65,7 +63,7 @@ class Prefixes:
             )
         if wheels and need.cuda:
             known = {pin.name for pin in pins}
-            solved = _solve_wheels(need.cuda, need.host, ",".join(wheels.values()))
+            solved = solve_toolkit_wheels(need.cuda, need.host, ",".join(wheels.values()))
             pins += tuple(pin for pin in solved if pin.name not in known)
         return Solution(need.specs, pins, base.nvcc, added_to(base.pins, pins))
 
@@ -76,7 +74,7 @@ class Prefixes:
     def install(self, need: Need, pins: tuple[Pin, ...]) -> Path:
         def fill(prefix: Path) -> None:
             with self.cache.reporter.step(f"Install {need.key} ({len(pins)} packages)"):
-                self._install_into(prefix, need, pins)
+                self.install_into(prefix, need, pins)
 
         return self.cache.entry("toolchains", f"{need.name}-{digest(pins)}", fill)
 
@@ -89,17 +87,17 @@ class Prefixes:
 
         def fill(folder: Path) -> None:
             with self.cache.reporter.step(f"Add {listing(need.extras)} to the toolchain"):
-                self._install_into(folder, need, added)
+                self.install_into(folder, need, added)
                 if pruned := pruned_packages(prefix):
                     with tempfile.TemporaryDirectory(dir=folder) as scratch:
                         again = [pin for pin in solution.pins if pin.name in pruned]
-                        self._install_into(Path(scratch), need, again)
+                        self.install_into(Path(scratch), need, again)
                 link_dependencies(replace(toolchain, extras=folder), need.extras)
 
         name = f"extras-{digest(prefix.name, need.extras, added)}"
         return replace(toolchain, extras=self.cache.entry("toolchains", name, fill))
 
-    def _install_into(self, prefix: Path, need: Need, pins: Sequence[Pin]) -> None:
+    def install_into(self, prefix: Path, need: Need, pins: Sequence[Pin]) -> None:
         from wheelmill._toolchain import conda
 
         packages, wheels = [p for p in pins if p.subdir], [p for p in pins if not p.subdir]
@@ -114,34 +112,34 @@ class Prefixes:
         held = [f"{pin.name} =={pin.version} {pin.build}" for pin in base if pin.subdir]
         if wheels and need.cuda:
             return (*self._solve_without_toolkit(need, need.cuda, held), *wheels)
-        return self._solve_with_conda(need, held)
+        return self.solve_with_conda(need, held)
 
     def _extras_from_wheels(self, need: CompilersNeed) -> dict[str, str]:
         """Those that the channel lacks for this CUDA, each with its part of NVIDIA's wheels."""
         if not need.cuda or need.cuda.major < FIRST_MAJOR_WITH_NVCC:
             return {}
         version = f"cuda-version={need.cuda}"
-        parts = {spec: part for spec in need.extras if (part := _PART_FOR.get(spec))}
-        lacking = (s for s in parts if not self._can_solve(replace(need, specs=(s, version))))
+        parts = {spec: part for spec in need.extras if (part := PART_FOR.get(spec))}
+        lacking = (s for s in parts if not self.can_solve(replace(need, specs=(s, version))))
         return {spec: parts[spec] for spec in lacking}
 
     def _solve_compilers(self, need: CompilersNeed) -> tuple[Pin, ...]:
         if not (cuda := need.cuda):
-            return self._solve_with_conda(need)
+            return self.solve_with_conda(need)
         try:
-            return self._solve_with_conda(need)
+            return self.solve_with_conda(need)
         except InputError:
-            if self._can_solve(replace(need, specs=toolkit_specs(cuda))):
+            if self.can_solve(replace(need, specs=toolkit_specs(cuda))):
                 raise  # the channel has the toolkit, so something else is wrong
         if cuda.major < FIRST_MAJOR_WITH_NVCC:
             major = FIRST_MAJOR_WITH_NVCC
             raise self._no_compiler(cuda, f"NVIDIA's wheels have none before CUDA {major}")
         try:
-            wheels = _solve_wheels(cuda, need.host, _PARTS)
+            wheels = solve_toolkit_wheels(cuda, need.host, _PARTS)
         except NotOnIndexError:
             reason = "the Python index has no wheels of NVIDIA's for it"
             raise self._no_compiler(cuda, reason) from None
-        text = f"{self._channel_name} lacks CUDA {cuda}, so its toolkit comes from NVIDIA's wheels."
+        text = f"{self.channel_name} lacks CUDA {cuda}, so its toolkit comes from NVIDIA's wheels."
         self.cache.reporter.note_once(text, text)
         return (*self._solve_without_toolkit(need, cuda), *wheels)
 
@@ -151,57 +149,52 @@ class Prefixes:
         toolkit = toolkit_specs(cuda)
         rest = replace(need, specs=tuple(spec for spec in need.specs if spec not in toolkit))
         # A library that the project asks for serves every toolkit of its major version.
-        return self._solve_with_conda(rest, [f"cuda-version {cuda.major}.*", *held])
+        return self.solve_with_conda(rest, [f"cuda-version {cuda.major}.*", *held])
 
-    def _solve_with_conda(self, need: Need, constraints: Sequence[str] = ()) -> tuple[Pin, ...]:
+    def solve_with_conda(self, need: Need, constraints: Sequence[str] = ()) -> tuple[Pin, ...]:
         from wheelmill._toolchain import conda
 
         return conda.solve(need, self.channel, self.cache.area("downloads"), constraints)
 
-    def _can_solve(self, need: Need) -> bool:
+    def can_solve(self, need: Need) -> bool:
         try:
-            self._solve_with_conda(need)
+            self.solve_with_conda(need)
         except InputError:
             return False
         return True
 
     @property
-    def _channel_name(self) -> str:
+    def channel_name(self) -> str:
         """A mirror's address may hold a token."""
         return "The conda channel" if "/" in self.channel else self.channel
 
     def _no_compiler(self, cuda: Cuda, about_wheels: str) -> InputError:
         return InputError(
             "no-toolchain",
-            f"There is no compiler for CUDA {cuda}. {self._channel_name} has no whole toolkit of "
+            f"There is no compiler for CUDA {cuda}. {self.channel_name} has no whole toolkit of "
             f"that version, and {about_wheels}. Choose another CUDA version, or set "
             "WHEELMILL_CHANNEL to a channel that has it.",
         )
 
 
-def _solve_wheels(cuda: Cuda, host: Platform, parts: str) -> tuple[Pin, ...]:
+def solve_toolkit_wheels(cuda: Cuda, host: Platform, parts: str) -> tuple[Pin, ...]:
     """Raises `uv.NotOnIndexError` where the index has no such toolkit."""
-    options = ("--only-binary=:all:", *uv.target_options(OLDEST_PYTHON, host))
-    return uv.pins_of(uv.resolve([f"cuda-toolkit[{parts}]=={cuda}.*"], *options))
+    return uv.solve_wheels([f"cuda-toolkit[{parts}]=={cuda}.*"], host)
 
 
 def _install_wheels(pins: Sequence[Pin], toolchain: Toolchain) -> None:
     """Lay NVIDIA's wheels out as conda-forge's toolkit would be, beside the prefix's GCC."""
     prefix, target = toolchain.prefix, toolchain.cuda_target_dir
     with tempfile.TemporaryDirectory(dir=prefix) as scratch:
-        locked = Path(scratch, "locked.txt")
-        locked.write_text(uv.requirements_text(pins), encoding="utf-8")
-        options = ("--target", scratch, *uv.target_options(OLDEST_PYTHON, toolchain.host))
-        exactly = ("--require-hashes", "--no-deps", "-r", str(locked))
-        uv.run_uv("pip", "install", *options, *exactly, what="Installing NVIDIA's wheels")
+        uv.install_pinned(pins, toolchain.host, Path(scratch), "NVIDIA's wheels")
         root = next(Path(scratch).glob("nvidia/cu[0-9]*"), None)
         has_nvcc = any(pin.name == "nvidia-cuda-nvcc" for pin in pins)
         if not root or (has_nvcc and not (root / "bin/nvcc").exists()):
             raise StepError("NVIDIA's wheels are not laid out as they were. Upgrade wheelmill.")
-        _move(root / "bin", prefix / "bin")
-        _move(root / "nvvm", prefix / "nvvm")
-        _move(root / "cccl/lib", target / "lib")
-        _move(root, target)
+        move_files(root / "bin", prefix / "bin")
+        move_files(root / "nvvm", prefix / "nvvm")
+        move_files(root / "cccl/lib", target / "lib")
+        move_files(root, target)
     # A wheel cannot hold links, and the linker looks for the name with no version.
     for library in target.glob("lib/*.so.*"):
         if re.search(r"\.so\.\d+$", library.name):
@@ -215,12 +208,12 @@ def _install_wheels(pins: Sequence[Pin], toolchain: Toolchain) -> None:
         _write_driver_stub(toolchain)
 
 
-def _move(source: Path, destination: Path) -> None:
+def move_files(source: Path, destination: Path) -> None:
     """Files are replaced and never written to, since they are hard links into other caches."""
     for file in [path for path in source.rglob("*") if not path.is_dir()]:
         moved = destination / file.relative_to(source)
         moved.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(file, moved)
+        file.replace(moved)
 
 
 def _link(link: Path, target: Path) -> None:

@@ -12,13 +12,16 @@ from wheelmill._base.files import digest, sha256_file
 from wheelmill._plan.variant import CompiledSetup
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.gpus import Arch, parse_targets
 from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, Platform
-from wheelmill._toolchain import needs, uv
+from wheelmill._targets.toolkits import BUILD_TOOLKITS
+from wheelmill._toolchain import needs, uv, windows
 from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.pins import Pins
 from wheelmill._toolchain.settings import Settings
-from wheelmill._toolchain.toolchain import Toolchain, write_stub
+from wheelmill._toolchain.toolchain import Toolchain, targets_of, write_stub
+from wheelmill._toolchain.windows import WindowsTools
 
 
 def linux_host() -> Platform:
@@ -52,6 +55,33 @@ class Toolbox:
         toolchain = self.pins.prefixes.install_compilers(need, self.pins.solution(need))
         return replace(toolchain, cross_runtime=runtime, arches=self.pins.arches_of(need))
 
+    def windows_tools(self, setup: CompiledSetup, with_toolkit: bool = True) -> WindowsTools:
+        """Without `with_toolkit`, the toolkit's packages are neither solved nor fetched."""
+        prefixes, toolkit = self.pins.prefixes, None
+        if with_toolkit and (need := needs.windows_toolkit(setup)):
+            toolkit = windows.install_toolkit(prefixes, need, self.pins.of(need))
+        programs = needs.WINDOWS_PROGRAMS
+        extras = self._if_any(needs.windows_extras(setup))
+        sccache = self._if_any(needs.WINDOWS_SCCACHE if self.settings.use_sccache else None)
+        return WindowsTools(
+            toolkit=toolkit,
+            programs=(windows.install_programs(prefixes, programs, self.pins.of(programs)),),
+            # A package for Windows may have its programs in bin/ or in Library/bin/.
+            sccache=sccache and next(sccache.rglob("sccache.exe"), None),
+            extras=extras and extras / "Library",
+            arches=self._windows_arches(setup.cuda, toolkit) if setup.cuda else frozenset(),
+        )
+
+    def _if_any(self, need: Need | None) -> Path | None:
+        return self._conda(need) if need and self.pins.of(need) else None
+
+    def _windows_arches(self, cuda: Cuda, toolkit: Path | None) -> frozenset[Arch]:
+        if cuda in BUILD_TOOLKITS:
+            return BUILD_TOOLKITS[cuda].arches
+        if toolkit and Platform.host().is_windows:
+            return frozenset(t.arch for t in parse_targets(targets_of(toolkit / "bin/nvcc.exe")))
+        return self.pins.locked_arches(cuda) or frozenset()
+
     def published_sdist(self, need: Need) -> Path:
         (pin,) = self.pins.of(need)
 
@@ -65,11 +95,12 @@ class Toolbox:
         return self.cache.entry("sdists", f"{need.name}-{digest(pin)}", fetch) / "sdist"
 
     def python(self, version: str, platform: Platform | None = None) -> Path:
-        """The pinned interpreter. Off Linux, where none is pinned, an installed one."""
+        """The pinned interpreter. On a system that conda-forge has none for, an installed one."""
         platform = platform or Platform.host()
-        if not platform.is_linux:
+        if not needs.has_pinned_python(platform):
             return self._installed_python(version)
-        return self._conda(needs.python(version, platform)) / "bin" / "python"
+        program = "python.exe" if platform.is_windows else "bin/python"
+        return self._conda(needs.python(version, platform)) / program
 
     def sccache_store(self, folder: str) -> dict[str, str]:
         store = dict(self.settings.sccache_env)

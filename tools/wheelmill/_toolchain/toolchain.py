@@ -80,12 +80,7 @@ class Toolchain:
 
 def ask_nvcc(toolchain: Toolchain) -> NvccAnswers:
     env = {"PATH": str(toolchain.nvcc.parent)}
-    # Unlike --list-gpu-code, the help names the targets with a suffix too.
-    usage = _usage_of(toolchain.nvcc)
-    allowed = " ".join(re.findall(r"Allowed values for this option:([^.]*)", usage))
-    codes = re.findall(r"'(sm_\d+[af]?)'", allowed)
-    if not codes:
-        raise StepError(f"{toolchain.nvcc} --help names no GPU target. Upgrade wheelmill.")
+    targets = targets_of(toolchain.nvcc)
     newest_gcc = _newest_gcc(toolchain)
     gcc = run([toolchain.cxx, "-dumpversion"], what="Asking GCC", env=env).strip()
     if newest_gcc and int(gcc.partition(".")[0]) > newest_gcc:
@@ -94,8 +89,15 @@ def ask_nvcc(toolchain: Toolchain) -> NvccAnswers:
             f"This toolkit accepts GCC up to {newest_gcc}, not {gcc}. "
             "Lower 'gcc' in the package's entry, or remove it.",
         )
-    targets = format_targets(parse_targets(" ".join(codes)))
     return NvccAnswers(targets, _ptx_version(toolchain, env), newest_gcc)
+
+
+def targets_of(nvcc: Path) -> str:
+    """It needs no host compiler. Unlike --list-gpu-code, the help has the suffixed targets too."""
+    allowed = " ".join(re.findall(r"Allowed values for this option:([^.]*)", _usage_of(nvcc)))
+    if not (codes := re.findall(r"'(sm_\d+[af]?)'", allowed)):
+        raise StepError(f"{nvcc} --help names no GPU target. Upgrade wheelmill.")
+    return format_targets(parse_targets(" ".join(codes)))
 
 
 def nvcc_options(toolchain: Toolchain) -> dict[str, tuple[str, bool]]:

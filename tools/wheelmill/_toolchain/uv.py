@@ -36,6 +36,7 @@ from wheelmill._toolchain.needs import BesideTorchNeed, Need, NightlyHeadersNeed
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
 
+_SYSTEMS = {"linux": "manylinux_2_28", "windows": "pc-windows-msvc", "macos": "apple-darwin"}
 _WHEELS_ONLY = "--only-binary=:all:"
 _WANTS_TO_BUILD = re.compile(r"Wheels are required|no usable wheels|[Bb]uilding .* is disabled")
 FindPython = Callable[[str], Path]
@@ -111,8 +112,11 @@ def _run_without_logins(
             ) from None
 
 
-def platform_options(cpu: str | None, python: str) -> list[str]:
-    return ["--python-platform", f"{cpu}-manylinux_2_28", "--python-version", python]
+def platform_options(platform: Platform, python: str) -> list[str]:
+    """uv is not told of a system that wheelmill has no wheels for, which can only be its own."""
+    system = _SYSTEMS.get(platform.system)
+    named = ["--python-platform", f"{platform.cpu}-{system}"] if system else []
+    return [*named, "--python-version", python]
 
 
 def target_options(
@@ -126,8 +130,20 @@ def target_options(
     if is_free_threaded(python):
         assert find_python
         interpreter = str(find_python(python))
-    options = platform_options(platform.cpu, number) if platform.is_linux else []
-    return ["--python", interpreter, *(options or ["--python-version", number])]
+    return ["--python", interpreter, *platform_options(platform, number)]
+
+
+def solve_wheels(requirements: Sequence[str], platform: Platform) -> tuple[Pin, ...]:
+    """For wheels that hold programs, and so serve any Python."""
+    return pins_of(resolve(requirements, _WHEELS_ONLY, *target_options(OLDEST_PYTHON, platform)))
+
+
+def install_pinned(pins: Iterable[Pin], platform: Platform, folder: Path, what: str) -> None:
+    """Unpack the wheels that `solve_wheels` gave."""
+    (locked := folder / "locked.txt").write_text(requirements_text(pins), encoding="utf-8")
+    options = ("--target", str(folder), *target_options(OLDEST_PYTHON, platform))
+    exactly = ("--require-hashes", "--no-deps", "-r", str(locked))
+    run_uv("pip", "install", *options, *exactly, what=f"Installing {what}")
 
 
 def solve_requirements(need: Need) -> tuple[Pin, ...]:
@@ -250,7 +266,8 @@ class Index:
 
     def find_wheels(self, requirement: str, machine: str) -> list[RemoteFile]:
         """To be fetched without uv, so an address on the index's own server gets its login."""
-        options = (*platform_options(machine, _PYTHON_OF_FETCHED_WHEELS), *self.options)
+        platform = Platform("linux", machine)
+        options = (*platform_options(platform, _PYTHON_OF_FETCHED_WHEELS), *self.options)
         (package,) = resolve([requirement], "--no-deps", _WHEELS_ONLY, *options, env=self.env)
         wheels = [
             RemoteFile(package["version"], wheel["url"], wheel.get("hashes", {}).get("sha256", ""))
