@@ -3,9 +3,10 @@
     python tools/dev/wine.py python -m wheelmill --version
 
 That Python has wheelmill's dependencies and those of its quick tests. It imports wheelmill from
-the checkout that this file is in.
+the checkout that this file is in. `wheelmill` and `git` are on its PATH: see wine_git.py.
 """
 
+import io
 import os
 import re
 import subprocess
@@ -13,8 +14,10 @@ import sys
 import sysconfig
 import tempfile
 import tomllib
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
@@ -49,10 +52,11 @@ class Wine:
     root: Path  # Debian's files
     prefix: Path  # the Windows machine
     python: Path  # a conda prefix, with python.exe at its top
+    programs: Path  # git.exe and wheelmill.exe
 
     def env(self) -> dict[str, str]:
         """Windows' programs see all of these. WINEPATH goes before their PATH."""
-        folders = (self.python, self.python / "Scripts", self.python / "Library/bin")
+        folders = (self.python, self.python / "Scripts", self.python / "Library/bin", self.programs)
         return inherited_env(only=f"{NETWORK}|{INDEXES}|HOME") | {
             "LC_ALL": "C.UTF-8",
             "WINEPREFIX": str(self.prefix),
@@ -91,7 +95,8 @@ def install_for_windows(folder: Path, *requirements: str) -> None:
     run_uv("pip", "install", *options, *requirements, what="Installing for Windows")
 
 
-def set_up() -> Wine:
+def set_up(checkout: Path = REPOSITORY) -> Wine:
+    """Its Python imports wheelmill from that checkout."""
     settings = load_settings(REPOSITORY)
     cache = Cache(settings.cache, Reporter())
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))
@@ -104,24 +109,43 @@ def set_up() -> Wine:
         conda.install(pins, folder, need.platform, settings.channel, downloads)
         install_for_windows(site := folder / "Lib/site-packages", *wanted)
         options = ("--python", sys.executable, "--target", site, "--no-deps", "--editable")
-        run_uv("pip", "install", *options, REPOSITORY, what="Installing wheelmill")
+        run_uv("pip", "install", *options, checkout, what="Installing wheelmill")
         (paths,) = site.glob("*wheelmill*.pth")
-        write_text(paths, windows_path(REPOSITORY / "tools"))
+        write_text(paths, windows_path(checkout / "tools"))
         (folder / "Scripts").mkdir(exist_ok=True)
         for program in folder.glob("Lib/site-packages/bin/*.exe"):
             program.replace(folder / "Scripts" / program.name)
 
     root = cache.entry("toolchains", f"wine-{digest(_SUITE, _DEBS)}", _install_wine)
-    name = f"wine-python-{digest(REPOSITORY, PYTHON, wanted)}"
+    name = f"wine-python-{digest(checkout, PYTHON, wanted)}"
     python = cache.entry("envs", name, install_python)
+    programs = cache.entry("envs", f"{name}-programs", lambda to: _write_programs(to, python))
     # No entry, since Windows writes to it.
-    wine = Wine(root, cache.area("work") / root.name, python)
+    wine = Wine(root, cache.area("work") / root.name, python, programs)
     with cache.exclusive(root.name):
         if not (wine.prefix / "system.reg").exists():
             wine.prefix.mkdir(parents=True, exist_ok=True)
             wine.run("wineboot", "--init").check_returncode()
             run([root / "usr/lib/wine/wineserver", "--wait"], what="Starting wine", env=wine.env())
     return wine
+
+
+def _write_programs(folder: Path, python: Path) -> None:
+    """As pip makes them on Windows: a launcher, the interpreter's path, and a zipped script."""
+    launcher = resources.files("distlib").joinpath("t64.exe").read_bytes()
+    here = windows_path(REPOSITORY / "tools/dev")
+    programs = {
+        "git": (" -I -S", f"sys.path.append({here!r})\nfrom wine_git import main"),
+        "wheelmill": ("", "from wheelmill._cli import main"),
+    }
+    for name, (options, start) in programs.items():
+        interpreter = f'#!"{windows_path(python / "python.exe")}"{options}\n'
+        with io.BytesIO() as script:
+            with zipfile.ZipFile(script, "w") as archive:
+                archive.writestr("__main__.py", f"import sys\n{start}\nsys.exit(main())\n")
+            (folder / f"{name}.exe").write_bytes(
+                launcher + interpreter.encode() + script.getvalue()
+            )
 
 
 def _install_wine(root: Path) -> None:
