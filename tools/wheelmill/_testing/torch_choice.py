@@ -53,10 +53,14 @@ class TorchChoice:
         return TorchWish(version, *place, cuda, bool(cuda), index, is_for_cpu)
 
     def _named(self, version: str) -> TorchBuild:
-        """A wheel on the stable ABI serves every build of torch, so the matrix may try any."""
+        """A wheel on the stable ABI serves every CUDA build of torch, so the matrix may try any."""
         record, wish = self.wheel.record, self._wish(version)
         if not record.cuda or ("torch" in record.toolchain and not record.label.torch):
-            return choose_torch(replace(wish, is_pinned=False), self.toolbox)
+            # Its users have a CUDA build. An emulator runs no kernel, so there any will do.
+            needs_cuda = bool(record.cuda) and Platform.host().runs_wheels_for(self.platform)
+            wish = replace(wish, is_pinned=False, needs_cuda=needs_cuda)
+            if not needs_cuda:
+                return choose_torch(wish, self.toolbox)
         try:
             return choose_torch(wish, self.toolbox)
         except InputError:

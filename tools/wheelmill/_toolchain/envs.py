@@ -46,7 +46,8 @@ def create_venv(folder: Path, python: Path, layers: Sequence[Path], log: Path) -
     options = ("--no-project", "--allow-existing", "--python", python)
     run_uv("venv", *options, folder, what="Making an environment", log=log)
     venv = Venv(folder, tuple(layers))
-    lines = (f"import site; site.addsitedir({str(layer)!r})\n" for layer in layers)
+    # In ASCII, since Python before 3.13 reads the file in the locale's encoding.
+    lines = (f"import site; site.addsitedir({str(layer)!a})\n" for layer in layers)
     (venv.site_packages / "wheelmill-layers.pth").write_text("".join(lines), encoding="utf-8")
     return venv
 

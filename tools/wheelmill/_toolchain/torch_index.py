@@ -70,21 +70,29 @@ class TorchWish:
     is_pinned: bool = False  # the CUDA majors must agree, as on the unstable ABI
     index: str | None = None  # the matrix's, with its placeholders
     is_for_cpu: bool = False  # the wheel is compiled with no CUDA. Any build serves it
+    needs_cuda: bool = False  # of any major. The usual torch has none on Windows, nor always on Arm
 
     def is_met_by(self, build: TorchBuild) -> bool:
-        if not (self.is_pinned and self.cuda):
+        if not (self.cuda and (self.is_pinned or self.needs_cuda)):
             return True
-        return bool(build.cuda and build.cuda.major == self.cuda.major)
+        return bool(build.cuda and (build.cuda.major == self.cuda.major or not self.is_pinned))
 
 
 def torch_of(setup: Setup, toolbox: Toolbox) -> TorchBuild:
     """The build that this machine compiles `setup` with, which must name a torch."""
     assert setup.torch
-    cuda = setup.cuda if isinstance(setup, CompiledSetup) else None
+    host, package = Platform.host(), setup.package
+    wish = TorchWish(setup.torch, setup.python, host, index=setup.torch_index)
+    if not isinstance(setup, CompiledSetup):
+        return choose_torch(wish, toolbox)
+    # macOS has no torch with CUDA. It only runs the script of such a wheel, to make the sdist.
+    cuda = None if host.is_macos else setup.cuda
     is_pinned = isinstance(setup, CompiledVariant) and bool(setup.pinned_torch)
-    wish = TorchWish(setup.torch, setup.python, Platform.host(), cuda, is_pinned, setup.torch_index)
-    is_for_cpu = isinstance(setup, CompiledSetup) and not cuda
-    return choose_torch(replace(wish, is_for_cpu=is_for_cpu), toolbox)
+    # Windows has no stubs, so even a package that takes only the headers links with a real torch.
+    is_linked = host.is_windows or not package.declared.torch_headers_only
+    needs_cuda = package.torch_abi != "none" and is_linked
+    wish = replace(wish, cuda=cuda, is_pinned=is_pinned, needs_cuda=needs_cuda)
+    return choose_torch(replace(wish, is_for_cpu=not setup.cuda), toolbox)
 
 
 def choose_torch(wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
@@ -119,7 +127,7 @@ def choose_torch(wish: TorchWish, toolbox: Toolbox) -> TorchBuild:
             return build
         built_for = f"CUDA {build.cuda}" if build.cuda else "the CPU only"
         reasons.append(f"that of {index} is built for {built_for}")
-    if wish.cuda and (wish.is_pinned or is_nightly(wish.version)):
+    if wish.cuda and (wish.is_pinned or wish.needs_cuda or is_nightly(wish.version)):
         with suppress(uv.NotOnIndexError):
             return _of_other_minor(wish, toolbox)
     raise InputError("no-such-torch", _refusal(wish, reasons))
@@ -165,7 +173,7 @@ def indexes_for(wish: TorchWish, mirror: str | None) -> list[Index]:
     if wish.is_for_cpu:
         return [own, Index()]
     if not wish.is_pinned:
-        return [Index(), own] if wish.index else [Index()]
+        return [Index(), own] if wish.index or (wish.cuda and wish.needs_cuda) else [Index()]
     return [own, Index()] if wish.index else [Index(), own]
 
 
@@ -174,6 +182,9 @@ def _refusal(wish: TorchWish, reasons: Sequence[str]) -> str:
     if wish.is_pinned and wish.cuda:
         wanted += f" with CUDA {wish.cuda.major}"
         rule = f"An extension on the unstable ABI for CUDA {wish.cuda} must share torch's major. "
+    elif wish.needs_cuda and wish.cuda:
+        wanted += " with CUDA"
+        rule = "An extension with kernels needs torch's CUDA libraries. "
     return (
         f"There is no {wanted}: {', and '.join(reasons)}. {rule}"
         "Choose other versions, or exclude this pair in the matrix. If another index has it, "

@@ -11,6 +11,7 @@ from wheelmill._base.files import digest
 from wheelmill._targets.gpus import Arch
 from wheelmill._targets.platform import LINUX_X86_64, WINDOWS
 from wheelmill._toolchain import uv
+from wheelmill._toolchain.import_library import import_library
 from wheelmill._toolchain.lockfile import Pin
 from wheelmill._toolchain.needs import Need, WindowsPackagesNeed, WindowsToolkitNeed, package_in
 from wheelmill._toolchain.prefixes import (
@@ -37,6 +38,8 @@ _PART_FOR = PART_FOR | {
         )
     },
 }
+# Not NVRTC's other builds and its built-ins, which nothing links against.
+_LIBRARY_OF_DLL = re.compile(r"([A-Za-z_]+?)(?:64)?(?:_[\d_.]+)?\.dll")
 # It comes with MSVC, and a copy in the toolkit could end up in a wheel.
 _MICROSOFTS_RUNTIME = re.compile(r"ucrt|vc|vc\d+_runtime|vcomp\d+|vs\d+_runtime")
 
@@ -136,6 +139,18 @@ def _move_wheels(root: Path, toolkit: Path) -> None:
     move_files(root / "bin/x86_64", toolkit / "bin/x64")
     for name in ("bin", "include", "lib", "nvvm"):
         move_files(root / name, toolkit / name)
+    _write_import_libraries(toolkit)
+
+
+def _write_import_libraries(toolkit: Path) -> None:
+    """Most of the wheels have a DLL alone, where the installer has a cublas.lib too."""
+    from wheelmill._wheel.readers.pe import exported_names
+
+    for dll in sorted(toolkit.glob("bin/x64/*.dll")):
+        named = _LIBRARY_OF_DLL.fullmatch(dll.name)
+        if named and not (library := toolkit / f"lib/x64/{named[1]}.lib").exists():
+            with dll.open("rb") as file:
+                library.write_bytes(import_library(dll.name, exported_names(file)))
 
 
 def install_programs(prefixes: Prefixes, need: Need, pins: tuple[Pin, ...]) -> Path:

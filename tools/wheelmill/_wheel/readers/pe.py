@@ -25,7 +25,6 @@ def read_pe(path: str, file: IO[bytes]) -> Library:
     if len(pe.sections) != pe.FILE_HEADER.NumberOfSections or max(ends, default=0) > size:
         raise CorruptError("it is cut short: a section lies past the end")
     dlls = getattr(pe, "DIRECTORY_ENTRY_IMPORT", [])
-    exports = pe.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(pe, "DIRECTORY_ENTRY_EXPORT") else []
     machine = _MACHINES.get(pe.FILE_HEADER.Machine, f"machine {pe.FILE_HEADER.Machine:#x}")
     sources = {
         printable(row.name): printable(dll.dll).lower()
@@ -47,9 +46,18 @@ def read_pe(path: str, file: IO[bytes]) -> Library:
         uses_avx512=vectors.uses_avx512,
         is_avx_throughout=vectors.is_avx_throughout,
         imports=frozenset(sources),
-        exports=frozenset(printable(row.name) for row in exports if row.name),
+        exports=_exports(pe),
         import_sources=sources,
     )
+
+
+def exported_names(file: IO[bytes]) -> frozenset[str]:
+    return _exports(_parsed(file))
+
+
+def _exports(pe: pefile.PE) -> frozenset[str]:
+    rows = pe.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(pe, "DIRECTORY_ENTRY_EXPORT") else []
+    return frozenset(printable(row.name) for row in rows if row.name)
 
 
 def fatbin_spans(file: IO[bytes], *names: str) -> list[Span]:
