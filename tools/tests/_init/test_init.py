@@ -172,7 +172,7 @@ def test_wheels_from_our_sdist_and_our_checkout_hold_the_workflows(our_wheel, tm
     run_uv("build", "--wheel", "--out-dir", tmp_path, REPOSITORY, what="Building wheelmill")
     for wheel in (our_wheel, tmp_path / our_wheel.name):
         for name in ("workflows/build.yml", "workflows/release.yml", "actionlint.yaml"):
-            packed = zipfile.Path(wheel, f"wheelmill/_init/{Path(name).name}")
+            packed = zipfile.Path(wheel, f"wheelmill/_init/github/{name}")
             assert packed.read_bytes() == (REPOSITORY / ".github" / name).read_bytes()
 
 

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import distribution
-from importlib.resources import files
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -67,8 +66,8 @@ def render_repository_files(root: Path, release: ReleaseSection) -> dict[str, st
     names = {"build.yml": Path(build).name, "release.yml": Path(publish).name}
     other_tags = ["**", f"!{tags}", "!nightly*"]
     return {
-        build: _like_ours("build.yml", names, branches=[branch], tags=other_tags),
-        publish: _scheduled(_like_ours("release.yml", names, tags=[tags]), release),
+        build: _like_ours("workflows/build.yml", names, branches=[branch], tags=other_tags),
+        publish: _scheduled(_like_ours("workflows/release.yml", names, tags=[tags]), release),
         ".github/actionlint.yaml": _like_ours("actionlint.yaml", names),
         ".github/zizmor.yml": _ZIZMOR_TEXT.format(names=", ".join(names.values())),
         ".gitignore": "".join(f"{pattern}\n" for pattern in ignored),
@@ -76,8 +75,9 @@ def render_repository_files(root: Path, release: ReleaseSection) -> dict[str, st
 
 
 def _like_ours(name: str, names: Mapping[str, str], **push_filters: list[str]) -> str:
-    """The files here are links to wheelmill's own. Only names and push filters differ."""
-    text = files(__package__).joinpath(name).read_text(encoding="utf-8")
+    """One of wheelmill's own, which its wheel holds. Only names and push filters differ."""
+    packed, in_checkout = Path(__file__).with_name("github"), Path(__file__).parents[3] / ".github"
+    text = ((packed if packed.is_dir() else in_checkout) / name).read_text(encoding="utf-8")
     for ours, theirs in names.items():
         text = text.replace(ours, theirs)
     filters = "".join(

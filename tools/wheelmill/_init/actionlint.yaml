@@ -1,1 +1,0 @@
-../../../.github/actionlint.yaml
