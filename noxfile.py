@@ -3,6 +3,7 @@
 # ///
 """`nox -l` lists the sessions. Those that build, test and release come from matrix.yaml."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +18,9 @@ nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 
 WHEELMILL = ("--editable", ".")
+QUICK = ("-m", "not (toolchain or integration)", "-o", "testpaths=tools/tests")
+GIT_FOR_WINDOWS = ("core.autocrlf=true", "core.symlinks=false", "core.filemode=false")
+_NO_TEST_CHOSEN = 5
 
 
 def _install(session: nox.Session, *groups: str) -> None:
@@ -47,7 +51,37 @@ def lint(session: nox.Session) -> None:
 def quick(session: nox.Session) -> None:
     """Run those of wheelmill's tests that need no toolchain, torch or network."""
     session.install(*WHEELMILL, "--group=quick")
-    session.run("pytest", "-m", "not (toolchain or integration)", "tools/tests", *session.posargs)
+    session.run("pytest", *QUICK, *session.posargs)
+
+
+@nox.session(default=False)
+def windows(session: nox.Session) -> None:
+    """Run the quick tests, the commands and the Windows builds under wine. It is slow."""
+    session.install(*WHEELMILL, "--group=quick")
+    session.chdir(_clone_for_windows(session))
+    # What is asked for may be among the tests of only one of the two runs.
+    fine = [0, _NO_TEST_CHOSEN] if session.posargs else [0]
+    under_wine = ("python", "tools/dev/wine.py", "python", "-m", "pytest")
+    session.run(*under_wine, *QUICK, *session.posargs, success_codes=fine)
+    from_linux = ("pytest", "-m", "wine", "-o", "testpaths=tools/tests")
+    session.run(*from_linux, *session.posargs, success_codes=fine)
+
+
+def _clone_for_windows(session: nox.Session) -> Path:
+    """As Git for Windows makes it, with what is not yet committed here as one more commit."""
+    here, clone = Path.cwd(), session.cache_dir.resolve() / "windows-clone"
+    shutil.rmtree(clone, ignore_errors=True)
+
+    def git(*words: str | Path) -> None:
+        session.run("git", *words, external=True, silent=True, log=False)
+
+    git("clone", "--no-checkout", *(f"--config={each}" for each in GIT_FOR_WINDOWS), here, clone)
+    git("-C", clone, "read-tree", "HEAD")
+    git("-C", clone, "-c", "core.autocrlf=false", f"--work-tree={here}", "add", "--all")
+    author = ("-c", "user.name=nox", "-c", "user.email=", "-c", "commit.gpgsign=false")
+    git("-C", clone, *author, "commit", "--allow-empty", "--no-verify", "--message=Edits")
+    git("-C", clone, "reset", "--hard")
+    return clone
 
 
 @nox.session

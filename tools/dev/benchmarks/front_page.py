@@ -7,7 +7,7 @@ Needs playwright and Chromium. The wheels are entries of a catalog, and are said
 
 import argparse
 import gzip
-import resource
+import os
 import shutil
 import statistics
 import subprocess
@@ -74,12 +74,14 @@ def catalog_of_a_farm(packages: int) -> Catalog:
 
 def seconds_to_index(site: Path) -> float:
     """CPU time, since that suffers least from other work on the machine."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    before = os.times()
     words = ["index", "--output", str(site), "--unyank", "ops0==1.0"]
     command = [sys.executable, "-m", "wheelmill", *words]
     subprocess.run(command, cwd=site.parent, check=True, stdout=subprocess.DEVNULL)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    after = os.times()
+    return (
+        after.children_user + after.children_system - before.children_user - before.children_system
+    )
 
 
 def milliseconds_to_answer(page_file: Path, gpu: str) -> float:

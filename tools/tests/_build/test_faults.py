@@ -62,23 +62,23 @@ def assert_clean_and_recovers(project, cache):
     wheelmill(project, "verify", *project.glob("dist/*.whl"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_during_the_compile(project, scratch_cache, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_signal_during_the_compile(project, scratch_cache, name):
     with start(project) as build:
         the_compiler(scratch_cache)
-        build.send_signal(number)
+        build.send_signal(signal.Signals[name])
         assert "Traceback" not in build.stderr.read()
-    assert build.returncode == (-number if number == signal.SIGKILL else 130)
+    assert build.returncode == (-signal.SIGKILL if name == "SIGKILL" else 130)
     assert_clean_and_recovers(project, scratch_cache)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_during_the_toolchains_install(project, new_cache, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_signal_during_the_toolchains_install(project, new_cache, name):
     cache = new_cache()
     (project / ".env").write_text(f"WHEELMILL_CACHE_DIR={cache}\n")
     with start(project) as build:
         assert wait_until(lambda: any(cache.glob("toolchains/cuda-*/*")))
-        build.send_signal(number)
+        build.send_signal(signal.Signals[name])
         assert "Traceback" not in build.stderr.read()
     assert not any(cache.glob("toolchains/cuda-*/.wheelmill-complete"))
     assert_clean_and_recovers(project, cache)

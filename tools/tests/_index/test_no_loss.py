@@ -132,7 +132,7 @@ def test_an_unyank_outranks_a_yank_with_no_time_or_from_a_fast_clock(site, decid
     assert merged(old, new) == merged(new, old) == new
 
 
-@pytest.mark.parametrize("reason", [os.fsdecode(b"d\xe9j\xe0"), "\x1b[2Jfine"])
+@pytest.mark.parametrize("reason", ["d\udce9j\udce0", "\x1b[2Jfine"])
 def test_a_reason_that_is_not_text_is_refused_before_any_write(cli, dist, site, reason):
     before = snapshot(site)
     code, text = cli("index", dist("1.2"), "--output", site, "--yank", "1.0", "--reason", reason)

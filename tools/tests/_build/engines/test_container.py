@@ -123,7 +123,7 @@ def test_dead_store_falls_back_aloud_and_keeps_its_password(sample_project, env,
     assert "s3same" not in log + result.stderr
 
 
-@pytest.mark.parametrize(("how", "pause"), [(signal.SIGINT, 600), (signal.SIGKILL, 5)])
+@pytest.mark.parametrize(("how", "pause"), [("SIGINT", 600), ("SIGKILL", 5)])
 def test_interruption_leaves_no_container(sample_project, env, containers, how, pause):
     project = project_with(sample_project, f"execute_process(COMMAND sleep {pause})")
 
@@ -141,8 +141,8 @@ def test_interruption_leaves_no_container(sample_project, env, containers, how, 
         try:
             assert wait_until(is_compiling, 180)
         finally:
-            process.send_signal(how)
-    if how == signal.SIGINT:
+            process.send_signal(signal.Signals[how])
+    if how == "SIGINT":
         assert process.returncode == 130
         assert not containers()
     # Killed outright, wheelmill cannot tidy up, and the container has to end by itself.
