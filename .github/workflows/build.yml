@@ -55,7 +55,8 @@ jobs:
       source: ${{ steps.plan.outputs.source }}
       runners: >-
         {"linux-x86_64": "ubuntu-24.04", "linux-aarch64": "ubuntu-24.04-arm",
-        "windows-amd64": "windows-latest", "macos": "macos-latest"}
+        "windows-amd64": "windows-latest", "macos": "macos-latest",
+        "macos-arm64": "macos-latest", "macos-x86_64": "macos-26-intel"}
     steps:
       - &checkout
         uses: actions/checkout@v7

@@ -23,6 +23,7 @@ from wheelmill._project.matrix import load_matrix
 from wheelmill._project.pyproject import SuiteDeclarations
 from wheelmill._release.contents import check_before_building, remove_lists
 from wheelmill._release.extras import find_extra_wheels
+from wheelmill._targets.platform import Platform
 from wheelmill._targets.versions import parse_torch
 from wheelmill._testing.run import Tester, Trials
 from wheelmill._toolchain.settings import load_settings
@@ -115,7 +116,8 @@ class Project:
         project = self._opened(needs_matrix=missing or for_release)
         if targets := None if project.is_adhoc else project.toolbox.settings.targets:
             project.toolbox.reporter.note("WHEELMILL_GPUS replaces the matrix's GPU groups.")
-        plan = project.plan(nightly=nightly, targets=targets)
+        unknown = None if nightly or missing or for_release else "VERSION"
+        plan = project.plan(nightly=nightly, targets=targets, unknown=unknown)
         files = _wanted(project, plan, project.dist, missing) if missing or for_release else None
         overview = overview_of(plan, files, pull_request)
         for note in filter(None, (*overview.jobs.notes, overview.jobs.error)):
@@ -171,7 +173,8 @@ class Project:
 
         def attempt(project: OpenProject) -> tuple[Build, list[Cure]]:
             plan, variants = project.chosen(selection, gpus, dist, nightly)
-            sources = selection.sdists(plan) if makes_files else []
+            host = Platform.host()
+            sources = selection.sdists(plan, host, toolbox.reporter) if makes_files else []
             if for_release:
                 check_before_building(plan, dist)
             if missing or for_release:
@@ -255,7 +258,8 @@ class Project:
         if torch and current_torch:
             raise InputError("bad-usage", "Give either a torch, or the current one.")
         if project := self._read and self._opened():
-            toolbox, plan, dist = project.toolbox, project.plan(), dist or project.dist
+            toolbox, dist = project.toolbox, dist or project.dist
+            plan = project.plan(needs_versions=False)
         else:
             toolbox = Toolbox(load_settings(Path.cwd()), None, Redacting(self._reporter))
             plan = None

@@ -50,7 +50,7 @@ def verify(
     if matrix:
         from wheelmill._build.project import open_matrix  # late, as it is slow to import
 
-        plan = open_matrix(Path(matrix), Redacting(reporter)).plan()
+        plan = open_matrix(Path(matrix), Redacting(reporter)).plan(needs_versions=False)
     verdicts: dict[str, tuple[Verdict, Path | None]] = {}
     for subject in (each for text in map(str, wheels) for each in wheels_in(text) or [text]):
         facts = read_subject(subject, ahead=True)

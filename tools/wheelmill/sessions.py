@@ -19,7 +19,7 @@ from nox.command import CommandFailed
 from wheelmill._base.errors import InputError
 from wheelmill._base.units import split_words
 from wheelmill._project.document import read_document
-from wheelmill._targets.cuda import Cuda, cuda_label, cuda_text, parse_cuda_or_cpu
+from wheelmill._targets.cuda import CPU, Cuda, cuda_label, cuda_text, parse_cuda_or_cpu
 
 __all__ = ["add_sessions"]
 _WITHOUT_MATRIX = ("index", "confirm")
@@ -91,6 +91,8 @@ def _cuda_versions(matrix: Path) -> list[Cuda | None]:
         if not versions or not isinstance(versions, list):
             message = "List the CUDA versions, like `cuda: [12.8, 13.0]`."
             raise document.error("missing-key", ("cuda",), message)
+        if "macos" in str(document.data.get("platforms")).lower():
+            versions = [*versions, CPU]  # its wheels have no CUDA, whatever is listed
         try:
             return list(dict.fromkeys(parse_cuda_or_cpu(str(version)) for version in versions))
         except InputError as error:

@@ -220,7 +220,6 @@ def test_only_a_named_runner_gets_more_than_six_hours(farm, runner, usual, arm):
         ("", "timeout: 5m", "from 20 minutes"),
         ("", "timeout: 7h", "name a 'runner'"),
         ("", "runner: '${{ secrets.A }}'", "not a runner's label"),
-        ("", "runner: {windows-amd64: big}", "WINDOWS_CUDA_RUNNER"),
         ("", "pull-requests: sampel", "Did you mean 'sample'?"),
     ],
 )

@@ -28,6 +28,6 @@ def test_a_pure_package_is_built_beside_any_cuda_version():
 
 
 def test_the_whole_plan_is_what_the_host_can_build():
-    assert [len(labels(host, scope="all")) for host in BUILD_PLATFORMS] == [21, 7, 2]
+    assert [len(labels(host, scope="all")) for host in BUILD_PLATFORMS] == [21, 7, 2, 2, 2]
     with refused("wrong-machine"):
         labels(WINDOWS)

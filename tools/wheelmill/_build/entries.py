@@ -105,7 +105,7 @@ def cured_entry(
     said = settings_of(package)
     for cure in sorted(cures, key=lambda cure: cure.choice == CUDA_SWITCH):
         settings = _with_earlier_flags(cure.settings, said)
-        if cure.choice == CUDA_SWITCH and len(cudas) < len(matrix.spec.cuda):
+        if cure.choice == CUDA_SWITCH and len(cudas) < len(matrix.spec.cudas):
             settings = {"for-cuda": {", ".join(cudas): settings}}  # and not for the CPU wheel
         entry, said = _merged(entry, settings), _merged(said, settings)
     return entry

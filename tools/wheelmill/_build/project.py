@@ -13,7 +13,7 @@ from wheelmill._build.engines.choose import choose_engine
 from wheelmill._build.engines.linux import HostRunner
 from wheelmill._build.entries import entry_that_cures
 from wheelmill._build.sources.fetch import fetch, source_needs
-from wheelmill._build.sources.sdist import identify
+from wheelmill._build.sources.sdist import NO_VERSION, identify
 from wheelmill._plan.plan import Fetch, Plan, make_plan
 from wheelmill._plan.selection import Selection
 from wheelmill._plan.variant import Variant
@@ -55,23 +55,35 @@ class OpenProject:
         """A build with no matrix needs none, since it applies the cures."""
         return "" if self.is_adhoc else entry_that_cures(self.matrix, error)
 
-    def plan(self, *, nightly: bool = False, targets: tuple[Target, ...] | None = None) -> Plan:
+    def plan(
+        self,
+        *,
+        nightly: bool = False,
+        targets: tuple[Target, ...] | None = None,
+        needs_versions: bool = True,
+        unknown: str | None = None,
+    ) -> Plan:
+        """`unknown` stands for a version that this machine cannot learn."""
         get = partial(
             fetch, root=self.matrix.root, toolbox=self.toolbox, outputs=[self.dist], ref=self.ref
         )
-        return self._plan(get, nightly, targets)
+        return self._plan(get, nightly, targets, None, needs_versions, unknown)
 
     def _plan(
         self,
         get: Fetch,
         nightly: bool,
         targets: tuple[Target, ...] | None,
-        selection: Selection | None = None,
+        selection: Selection | None,
+        needs_versions: bool = True,
+        unknown: str | None = NO_VERSION,
     ) -> Plan:
         if nightly and self.ref:
             message = "A nightly is made from the checkout, and --ref names a release. Drop either."
             raise InputError("bad-usage", message)
-        ask_backend = partial(identify, toolbox=self.toolbox)
+        ask_backend = partial(
+            identify, toolbox=self.toolbox, needs_version=needs_versions, unknown=unknown
+        )
         try:
             plan = make_plan(
                 self.matrix,
@@ -130,7 +142,7 @@ class OpenProject:
 
     def lock(self, pins: Pins, upgrade: bool = False) -> dict[str, str]:
         """Pin all that the plan needs on any machine, and say what became of each entry."""
-        # A version that only the backend knows takes a build, before the lock can pin its tools.
+        # A name that only the backend knows takes a build, before the lock can pin its tools.
         self.toolbox.pins.is_strict = False
         with self.toolbox.cache.in_use():
             # The sources first, since what else is needed is read from them.
@@ -138,7 +150,8 @@ class OpenProject:
             sources = [need for entry in entries for need in source_needs(entry, root)]
             self.toolbox.pins.settle(sources, upgrade)
             # One lock serves the tag and the checkout.
-            plans = [replace(self, ref=ref).plan() for ref in dict.fromkeys((None, self.ref))]
+            refs = dict.fromkeys((None, self.ref))
+            plans = [replace(self, ref=ref).plan(needs_versions=False) for ref in refs]
             return pins.refresh(plans, sources, upgrade)
 
 

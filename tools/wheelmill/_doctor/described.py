@@ -19,7 +19,6 @@ from wheelmill._targets.versions import is_free_threaded
 NONE = "none"
 _PLATFORMS = (
     *BUILD_PLATFORMS,
-    *(Platform("macos", machine) for machine in ("arm64", "x86_64")),
     *(Platform("musllinux", machine) for machine in ("x86_64", "aarch64")),
 )
 

@@ -144,7 +144,7 @@ def _cells(plan: Plan, wanted: Sequence[Variant]) -> Iterator[_Cell]:
         needs_own = any(variant.why_not_buildable_on(_USUAL_RUNNER) for variant in variants)
         runner = platform if needs_own else _USUAL_RUNNER
         labels = ci.runner.get(runner, ())
-        timeout = min(ci.timeout, HOSTED_MINUTES) if runner.is_linux and not labels else ci.timeout
+        timeout = ci.timeout if labels else min(ci.timeout, HOSTED_MINUTES)
         torches = sorted({v.pinned_torch for v in variants if v.pinned_torch}) or [""]
         for torch in torches:
             job = BuildJob(

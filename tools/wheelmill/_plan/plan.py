@@ -18,7 +18,15 @@ from wheelmill._plan.names import (
     check_templates,
     joined_patches,
 )
-from wheelmill._plan.variant import CompiledSetup, CompiledVariant, PureVariant, Setup, Variant
+from wheelmill._plan.variant import (
+    CompiledSetup,
+    CompiledVariant,
+    PureVariant,
+    Setup,
+    Variant,
+    lacks_toolkit_on,
+)
+from wheelmill._project.macos import read_mac_settings
 from wheelmill._project.matrix import Matrix
 from wheelmill._project.package import Identity, Package, load_package
 from wheelmill._project.release_section import ReleaseSection
@@ -27,7 +35,7 @@ from wheelmill._project.snapshot import Tree
 from wheelmill._project.version import nightly_version, released_versions, restated
 from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import Arch, Target
-from wheelmill._targets.label import ALL, CUSTOM, WheelName
+from wheelmill._targets.label import ALL, CUSTOM, NO_LABEL, WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._targets.toolkits import BUILD_TOOLKITS, why_toolkit_cannot_target
 from wheelmill._targets.versions import is_free_threaded
@@ -37,7 +45,7 @@ from wheelmill._wheel.facts import Facts
 _DEFAULT_PYTHON = "3.12"
 _MOST_DRAFTS = 32
 # Asks the build backend for a name and version.
-Identify = Callable[[CompiledSetup], Identity]
+Identify = Callable[[Setup], Identity]
 # Fetches and patches a package's files.
 Fetch = Callable[[PackageEntry], Tree]
 # What the lock says that a toolkit targets, for one that is newer than the table.
@@ -134,20 +142,25 @@ def _draft(
     raise min(reversed(refusals), key=lambda error: error.code == "unknown-name")
 
 
-def _to_ask(matrix: Matrix, index: int, package: Package, draft: Plan | None) -> CompiledSetup:
+def _to_ask(matrix: Matrix, index: int, package: Package, draft: Plan | None) -> Setup:
     """If it can be, one that a build uses too, so that nothing is installed or made twice."""
-    for variant in draft.variants if draft else ():
-        is_its = not variant.package.identity and variant.identity.version == f"0.dev{index}"
-        is_here = is_its and variant.platform == Platform.host()
+    spec, host, planned = matrix.spec, Platform.host(), draft.variants if draft else ()
+    own = [v for v in planned if not v.package.identity and v.identity.version == f"0.dev{index}"]
+    for variant in own:
+        is_here = variant.platform == host
         if draft and is_here and isinstance(variant, CompiledVariant) and variant.cuda:
             maker = replace(variant, targets=sdist_maker(variant, draft).targets)
             if not why_toolkit_cannot_target(variant.cuda, maker.targets):
                 return maker
-    spec = matrix.spec
     cuda = next(filter(None, spec.cuda), None)
     targets = next(iter(spec.groups_of(cuda).values()))
-    own = vars(_setup_for(matrix, index, package.tree, cuda))
-    return CompiledSetup(**own, cuda=cuda, targets=targets, glibc=spec.glibc)
+    setup = vars(_setup_for(matrix, index, package.tree, cuda))
+    usual = CompiledSetup(**setup, cuda=cuda, targets=targets, glibc=spec.glibc)
+    if not lacks_toolkit_on(host, usual):
+        return usual
+    # The CPU wheel and the pure one have the project's own switches for doing without CUDA.
+    able = (variant for variant in own if not lacks_toolkit_on(host, variant))
+    return min(able, key=lambda variant: not host.runs_wheels_for(variant.platform), default=usual)
 
 
 def _expand(
@@ -161,6 +174,8 @@ def _expand(
     variants: list[Variant] = []
     every_cell: list[CompiledVariant] = []
     notes = list(_new_toolkits(matrix.spec, locked_arches))
+    if any(matrix.spec.cuda) and all(platform.is_macos for platform in matrix.spec.platforms):
+        notes.append("No wheel gets CUDA, since macOS has none and no other platform is named.")
     for index, entry in enumerate(matrix.spec.packages):
         pure = _pure_variant(matrix, index, packages[index], identities[index], nightly)
         declared = pure.package.declared
@@ -307,7 +322,7 @@ def _check_torch_range(matrix: Matrix, package: Package) -> None:
 def _cells(matrix: Matrix, index: int, pure: PureVariant) -> Iterator[CompiledVariant]:
     """One for each CUDA version, platform, Python and torch, with no GPUs yet."""
     spec = matrix.spec
-    for cuda in spec.cuda:
+    for cuda in spec.cudas:
         entry = spec.packages[index].overlaid_for(cuda)
         setup = _setup_for(matrix, index, pure.package.tree, cuda)
         package, pythons, torches = setup.package, [setup.python], [setup.torch]
@@ -315,7 +330,7 @@ def _cells(matrix: Matrix, index: int, pure: PureVariant) -> Iterator[CompiledVa
             pythons = list(entry.python or dict.fromkeys(p.python for p in spec.tests)) or pythons
         if package.torch_abi == "unstable":
             torches = list(entry.torch) or torches
-        platforms = [name for name, cudas in spec.platforms.items() if cuda in (cudas or spec.cuda)]
+        platforms = [platform for platform in spec.platforms if cuda in spec.cudas_on(platform)]
         for platform, python, torch in product(platforms, pythons, torches):
             cell = CompiledVariant(
                 **vars(replace(pure, package=package, python=python, torch=torch)),
@@ -329,8 +344,20 @@ def _cells(matrix: Matrix, index: int, pure: PureVariant) -> Iterator[CompiledVa
                 name_template=entry.name,
                 label_template=entry.label or spec.label,
             )
+            if platform.is_macos and not is_excluded(spec, cell):
+                cell = _for_macos(matrix, index, cell)
             check_templates(matrix, index, cell)
             yield cell
+
+
+def _for_macos(matrix: Matrix, index: int, cell: CompiledVariant) -> CompiledVariant:
+    """With no CUDA to choose, it needs a label only to tell one torch's wheel from another's."""
+    try:
+        target = read_mac_settings(cell.package, cell.python, cell.platform).target
+    except InputError as error:
+        raise matrix.document.error(error.code, ("packages", index), str(error)) from None
+    label = cell.label_template if cell.pinned_torch else NO_LABEL
+    return replace(cell, macos=target, label_template=label)
 
 
 def _groups(
@@ -371,10 +398,15 @@ def _defaults(matrix: Matrix, labelled: list[CompiledVariant]) -> list[CompiledV
     if not default or not labelled:
         return []
     wanted = (default.cuda, default.group if default.cuda else CPU)
-    twins = [v for v in labelled if (v.cuda, v.group) == wanted]
-    if not twins:
+    macs = [v for v in labelled if v.platform.is_macos]
+    twins = [v for v in labelled if (v.cuda, v.group) == wanted and not v.platform.is_macos]
+    if not twins and len(macs) < len(labelled):
         message = "The default variant is excluded, so PyPI would get no CUDA wheel. Pick another."
         raise matrix.document.error("conflict", ("default",), message)
+    return [default for some in (twins, macs) if some for default in _without_labels(some)]
+
+
+def _without_labels(twins: list[CompiledVariant]) -> list[CompiledVariant]:
     # One file name can serve one torch only: the newest that its users will get from PyPI.
     newest = _last_torch(max(twins, key=lambda twin: (_pypi_serves(twin), _last_torch(twin))))
     # One with no label is its own twin.
@@ -473,13 +505,18 @@ def sdist_maker(variant: Variant, plan: Plan) -> Variant:
     """The variant whose settings make the sdist that this one's build is compared with.
 
     A setup.py may list its CUDA sources only when it finds a toolkit, or only for some GPUs. So it
-    is always a CUDA variant, and the widest. Those of one CUDA version and torch share it.
+    is a CUDA variant, and the widest, wherever this machine has that toolkit. Those of one CUDA
+    version and torch share it.
     """
+    host = Platform.host()
     like = variant if isinstance(variant, CompiledVariant) else leading_variant(variant, plan)
     if not isinstance(like, CompiledVariant):
         return like
+    if lacks_toolkit_on(host, like):
+        return variant
     alike = (v for v in _of_package(like, plan) if (v.cuda, v.torch) == (like.cuda, like.torch))
-    return max(alike, key=lambda other: len(other.targets))
+    able = (other for other in alike if not lacks_toolkit_on(host, other))
+    return max(able, key=lambda other: len(other.targets))
 
 
 def leading_variant(variant: Variant, plan: Plan) -> Variant:

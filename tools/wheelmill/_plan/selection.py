@@ -9,8 +9,8 @@ from packaging.utils import canonicalize_name
 
 from wheelmill._base.calls import Reporter, Words, as_words
 from wheelmill._base.errors import InputError, suggest
-from wheelmill._plan.plan import Plan
-from wheelmill._plan.variant import CompiledVariant, Variant
+from wheelmill._plan.plan import Plan, leading_variant
+from wheelmill._plan.variant import CompiledVariant, Variant, lacks_toolkit_on
 from wheelmill._targets.cuda import CPU, cuda_text, parse_cuda_or_cpu
 from wheelmill._targets.label import ALL, PURE, Label
 from wheelmill._targets.platform import Platform, parse_platform
@@ -66,11 +66,17 @@ class Selection:
             return _narrow(chosen, "platform", self._platforms(), _platform_of)
         return _buildable(chosen, host, reporter) if self.scope == "all" else _own(chosen, host)
 
-    def sdists(self, plan: Plan) -> list[Variant]:
+    def sdists(self, plan: Plan, host: Platform, reporter: Reporter) -> list[Variant]:
         """The first variant of each package whose sdist is wanted."""
         chosen = self._of_packages(list(plan.variants)) if self.scope != "labelled" else []
         chosen = [variant for variant in chosen if variant.sdist in plan.sdists]
-        return list({variant.name: variant for variant in reversed(chosen)}.values())
+        firsts = []
+        for variant in {variant.name: variant for variant in reversed(chosen)}.values():
+            if self.scope == "all" and lacks_toolkit_on(host, leading_variant(variant, plan)):
+                reporter.note(f"Skipped {variant.sdist}: it is made with a toolkit for Linux.")
+            else:
+                firsts.append(variant)
+        return firsts
 
     def wheels(self, wheels: Sequence[DistFile]) -> list[DistFile]:
         labels = ", ".join(dict.fromkeys(str(wheel.record.label) for wheel in wheels))

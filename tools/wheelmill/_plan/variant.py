@@ -114,6 +114,7 @@ class PureVariant(_Planned):
 class CompiledVariant(_Planned, CompiledSetup):
     group: str = ALL
     platform: Platform
+    macos: str | None = None  # the oldest that it is for, if it is for a Mac
     size_budget: int | None = None
     # The default is the twin of a labelled wheel that goes to PyPI, with no local version.
     kind: Literal["cuda", "cpu", "default"] = "cuda"
@@ -170,11 +171,13 @@ class CompiledVariant(_Planned, CompiledSetup):
     @property
     def tag(self) -> str:
         python_tag = self.package.python_tag or cpython_tag(self.python)
-        return f"{python_tag}-{self.platform.wheel_tag(self.glibc)}"
+        return f"{python_tag}-{self.platform.wheel_tag(self.macos or self.glibc)}"
 
     def why_not_buildable_on(self, host: Platform) -> str | None:
         if host == self.platform or (self.package.is_triton_only and host.is_linux):
             return None
+        if self.platform.is_macos:
+            return "it needs such a Mac"
         if not self.cuda:
             return "the CPU wheel is not cross-built"
         if reason := why_no_cross_toolchain(self.cuda, host, self.platform):
@@ -185,3 +188,13 @@ class CompiledVariant(_Planned, CompiledSetup):
 
 
 Variant = PureVariant | CompiledVariant
+
+
+def lacks_toolkit_on(host: Platform, setup: Setup) -> bool:
+    """Whether its build script may look for a toolkit there, and find none.
+
+    Linux has one for any wheel. Windows has that of its own wheels, and a Mac has none.
+    """
+    is_wanted = isinstance(setup, CompiledSetup) and setup.cuda
+    is_own = isinstance(setup, CompiledVariant) and setup.platform == host
+    return bool(is_wanted and setup.package.sdist_needs_toolkit and not (host.is_linux or is_own))

@@ -51,9 +51,6 @@ class CiSection(Section):
 
     @model_validator(mode="after")
     def _check_runners(self) -> Self:
-        if not all(machine.is_linux for machine in self.runner):
-            message = "Only Linux runners are named here. Set the variable WINDOWS_CUDA_RUNNER."
-            raise problem("bad-value", message, "runner")
         if self.timeout > HOSTED_MINUTES and not any(self.runner.values()):
             message = "GitHub's own runners stop a job after 6h. Lower this, or name a 'runner'."
             raise problem("conflict", message, "timeout")

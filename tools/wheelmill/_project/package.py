@@ -43,15 +43,20 @@ def read_identity(
     folder: Path, name: str | None = None, version: str | None = None
 ) -> Identity | None:
     """`name` and `version` are what pyproject.toml says. None: only the build backend can tell."""
+    name, version = _stated(folder, name, version)
+    if not name or not version:
+        return None
+    return Identity(name, parse_version(version).public)
+
+
+def _stated(folder: Path, name: str | None, version: str | None) -> tuple[str | None, str | None]:
     if (folder / "PKG-INFO").is_file():
         headers = read_headers((folder / "PKG-INFO").read_bytes())
         name, version = (next(iter(headers.get(key, ())), None) for key in ("name", "version"))
     else:
         literals = {k: str(node.value) for k, node in setup_literals(folder / "setup.py").items()}
         name, version = name or literals.get("name"), version or literals.get("version")
-    if not name or not version:
-        return None
-    return Identity(canonicalize_name(name), parse_version(version).public)
+    return name and canonicalize_name(name), version
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Package:
     python_tag: str | None  # None: one wheel per Python version
     is_triton_only: bool = False  # it has precompiled Triton kernels, and nothing for a compiler
     entry: PackageEntry | None = None
+    stated_name: str | None = None  # its files may give that, though not its version
 
     @property
     def folder(self) -> Path:
@@ -174,6 +180,7 @@ def _load(tree: Tree, entry: PackageEntry | None, cuda: Cuda | None) -> Package:
         python_tag=None if python_tag == PER_PYTHON else python_tag,
         is_triton_only=is_triton_only,
         entry=entry,
+        stated_name=_stated(folder, project.name, project.version)[0],
     )
 
 

@@ -207,6 +207,15 @@ class Spec(Section):
     ci: CiSection = CiSection()
     release: ReleaseSection = ReleaseSection()
 
+    @property
+    def cudas(self) -> tuple[Cuda | None, ...]:
+        """With None for the wheel that macOS gets, whether `cuda` lists cpu or not."""
+        has_macos = any(platform.is_macos for platform in self.platforms)
+        return tuple(dict.fromkeys((*self.cuda, None))) if has_macos else self.cuda
+
+    def cudas_on(self, platform: Platform) -> tuple[Cuda | None, ...]:
+        return (None,) if platform.is_macos else self.platforms[platform] or self.cuda
+
     def groups_of(self, cuda: Cuda | None) -> dict[str, tuple[Target, ...]]:
         own = [each.groups for cudas, each in self.for_cuda.items() if _is_among(cuda, cudas)]
         return [self.groups, *own][-1] if cuda else {CPU: ()}
@@ -235,7 +244,11 @@ class Spec(Section):
         for index, entry in enumerate(self.packages):
             self._check_cudas(entry.for_cuda, "packages", index, "for-cuda")
         for platform, versions in self.platforms.items():
-            self._check_names(versions, (), "platforms", str(platform))
+            if platform.is_macos and any(versions):
+                message = f"macOS has no CUDA. Write `{platform}: cpu`."
+                raise problem("conflict", message, "platforms", str(platform))
+            if lacking := [c for c in versions if c not in self.cuda and not platform.is_macos]:
+                raise _not_under_cuda(lacking[0], "platforms", str(platform))
         for index, exclusion in enumerate(self.exclude):
             if not exclusion.model_fields_set:
                 message = "This would exclude every wheel. Add a key."
@@ -253,21 +266,23 @@ class Spec(Section):
         self, versions: tuple[Cuda | None, ...], groups: tuple[str, ...], *location: str | int
     ) -> None:
         for cuda in versions:
-            if cuda not in self.cuda:
-                message = (
-                    f"CUDA {cuda_text(cuda)} is not under 'cuda'. Add it there, or remove it here."
-                )
-                raise problem("unknown-name", message, *location, "cuda")
+            if cuda not in self.cudas:
+                raise _not_under_cuda(cuda, *location)
         for group in groups:
-            known = dict.fromkeys([*(g for cuda in self.cuda for g in self.groups_of(cuda)), ALL])
+            known = dict.fromkeys([*(g for cuda in self.cudas for g in self.groups_of(cuda)), ALL])
             if group not in known:
                 message = f"There is no GPU group '{group}'. {suggest(group, known)}"
                 raise problem("unknown-name", message, *location, "gpus")
 
     def _check_cudas(self, keys: Iterable[tuple[Cuda | None, ...]], *location: str | int) -> None:
         for named in chain.from_iterable(keys):
-            if not any(_is_among(cuda, (named,)) for cuda in self.cuda):
+            if not any(_is_among(cuda, (named,)) for cuda in self.cudas):
                 self._check_names((named,), (), *location)
+
+
+def _not_under_cuda(cuda: Cuda | None, *location: str | int) -> Exception:
+    message = f"CUDA {cuda_text(cuda)} is not under 'cuda'. Add it there, or remove it here."
+    return problem("unknown-name", message, *location, "cuda")
 
 
 def _check_group(name: str, groups: Mapping[str, tuple[Target, ...]], location: KeyPath) -> None:

@@ -17,8 +17,10 @@ from wheelmill._base.errors import InputError, StepError, listing
 from wheelmill._base.files import EPOCH, change_mark, digest, empty_folder, normal_mode, sha256_file
 from wheelmill._base.git import (
     Commit,
+    Conversions,
     History,
     commit_order,
+    conversions_in,
     copy_history,
     git_output,
     has_part_of_git,
@@ -56,6 +58,8 @@ class Snapshot:
     history: History | None = None
     nightly: str | None = None  # the version to build it under
     scratch: Scratch | None = None  # copies that were made there last as long as this does
+    # `contents` are what Linux would have checked out, and these say how `folder` differs.
+    conversions: Conversions = field(default_factory=Conversions)
 
     @property
     def project(self) -> Path:
@@ -84,11 +88,14 @@ class Snapshot:
         lines = (f"{sha256} {name}\n" for name, (_, sha256) in self.contents.items())
         return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
 
+    def path_of(self, name: str) -> Path:
+        return _real(self.folder / name, self.conversions)
+
     def in_order(self, committed: Mapping[Path, tuple[int, ...]]) -> "Snapshot":
         """With ranks: first the files that `committed` orders, then the rest by their times."""
 
         def age(name: str) -> tuple[int, ...]:
-            path = self.folder / name
+            path = self.path_of(name)
             place = committed.get(path.resolve()) if committed else None
             return (0, *place) if place else (1, path.stat().st_mtime_ns)
 
@@ -103,7 +110,10 @@ class Snapshot:
         for name, (mode, sha256) in self.contents.items():
             copy = destination / name
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.folder / name, copy)
+            if (path := self.path_of(name)) in self.conversions.with_crlf:
+                copy.write_bytes(self.conversions.read(path))
+            else:
+                shutil.copyfile(path, copy)
             if sha256_file(copy) != sha256:
                 raise ChangedError(f"{self.folder / name} changed while it was read. Run again.")
             copy.chmod(mode)
@@ -140,27 +150,30 @@ def check_is_project(tree: Tree) -> None:
         raise InputError("not-a-project", message)
 
 
-def read_whole(folder: Path, with_git: bool = False) -> Snapshot:
+def read_whole(folder: Path, with_git: bool = False, is_checkout: bool = False) -> Snapshot:
     """A folder that wheelmill filled, so that nothing in it is output.
 
     `with_git` is for an sdist, where what it holds of a .git is among its files.
     """
+    converted = conversions_in(folder) if is_checkout else Conversions()
 
     def is_left_out(name: str) -> bool:
-        return (_is_in_git(name) and not with_git) or _is_broken_link(folder / name)
+        return (_is_in_git(name) and not with_git) or _is_broken_link(folder / name, converted)
 
-    return hash_files(folder, list(_expand(folder, _children(folder), is_left_out, _children)))
+    names = _expand(folder, _children(folder), is_left_out, _children, converted)
+    return hash_files(folder, list(names), converted)
 
 
 def read_source(folder: Path, outputs: Sequence[Path]) -> Snapshot:
     """As locks and recipes hash it: without caches and dist/, even where git tracks them."""
-    names = list_source(folder, outputs, lambda _: True)[0]
+    converted = conversions_in(folder)
+    names = list_source(folder, outputs, lambda _: True, converted)[0]
     kept = (name for name in names if _CACHES.isdisjoint(name.split("/")))
-    return hash_files(folder, [name for name in kept if not name.startswith("dist/")])
+    return hash_files(folder, [name for name in kept if not name.startswith("dist/")], converted)
 
 
 def list_source(
-    folder: Path, outputs: Sequence[Path], is_needed: Callable[[Path], bool]
+    folder: Path, outputs: Sequence[Path], is_needed: Callable[[Path], bool], converted: Conversions
 ) -> tuple[list[str], list[str]]:
     """The files and empty folders, and the links that are not followed.
 
@@ -185,22 +198,34 @@ def list_source(
         is_output = any(map(path.is_relative_to, skipped))
         if name == ".env" or (name not in tracked and (is_output or _is_cache(folder, name))):
             return True
-        if _is_broken_link(path) or (in_git and path.is_symlink() and is_ignored(path.resolve())):
+        is_link = in_git and _is_link(path, converted)
+        if _is_broken_link(path, converted) or (
+            is_link and is_ignored(_real(path, converted).resolve())
+        ):
             broken.append(name)
             return True
         return False
 
-    return list(_expand(folder, listed, is_left_out, _unignored if in_git else _children)), broken
+    inside = _unignored if in_git else _children
+    return list(_expand(folder, listed, is_left_out, inside, converted)), broken
 
 
-def hash_files(folder: Path, names: Sequence[str]) -> Snapshot:
-    empty = dict.fromkeys(name for name in names if (folder / name).is_dir())
-    contents = {
-        name: (normal_mode((folder / name).stat().st_mode), sha256_file(folder / name))
-        for name in names
-        if name not in empty
-    }
-    return Snapshot(folder, contents, empty_folders=tuple(empty))
+def hash_files(folder: Path, names: Sequence[str], converted: Conversions) -> Snapshot:
+    def describe(path: Path) -> tuple[int, str]:
+        mode = normal_mode(converted.modes.get(path) or path.stat().st_mode)
+        if path in converted.with_crlf:
+            return mode, hashlib.sha256(converted.read(path)).hexdigest()
+        return mode, sha256_file(path)
+
+    paths = {name: _real(folder / name, converted) for name in names}
+    empty = dict.fromkeys(name for name, path in paths.items() if path.is_dir())
+    contents = {name: describe(path) for name, path in paths.items() if name not in empty}
+    return Snapshot(folder, contents, empty_folders=tuple(empty), conversions=converted)
+
+
+def _real(path: Path, converted: Conversions) -> Path:
+    """Where the bytes lie. To resolve takes time, and is needed only where git has converted."""
+    return (converted.follow(path) or path) if converted else path
 
 
 def _expand(
@@ -208,17 +233,18 @@ def _expand(
     names: Sequence[str],
     is_left_out: Callable[[str], bool],
     inside: Callable[[Path], list[str]],
+    converted: Conversions,
 ) -> Iterator[str]:
     """Files and empty folders. Links are followed, and what was deleted is dropped."""
     for name in names:
-        path = folder / name
         if is_left_out(name):
             continue
+        path = _real(folder / name, converted)
         if path.is_file() or (path.is_dir() and not any(path.iterdir())):
             yield name
         elif path.is_dir():
             inner = [f"{name}/{each}" for each in inside(path)]
-            yield from _expand(folder, inner, is_left_out, inside)
+            yield from _expand(folder, inner, is_left_out, inside, converted)
 
 
 def _is_in_git(name: str) -> bool:
@@ -237,13 +263,20 @@ def _unignored(folder: Path) -> list[str]:
     return sorted(listed, key=lambda name: name.split("/"))
 
 
-def _is_broken_link(path: Path) -> bool:
+def _is_link(path: Path, converted: Conversions) -> bool:
+    if not converted.links:
+        return path.is_symlink()
+    place = _real(path.parent, converted) / path.name
+    return place in converted.links or place.is_symlink()
+
+
+def _is_broken_link(path: Path, converted: Conversions) -> bool:
     """It leads to nothing, or to a folder that it lies in, of which a copy would have no end."""
-    if not path.is_symlink():
+    if not _is_link(path, converted):
         return False
-    if not path.exists():
+    if not (_real(path, converted).exists() and (target := converted.follow(path))):
         return True
-    return any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
+    return any(_real(above, converted).resolve().is_relative_to(target) for above in path.parents)
 
 
 def _is_cache(folder: Path, name: str) -> bool:
@@ -300,7 +333,8 @@ def _of_fetched(tree: Tree, root: Path, cache: Cache) -> Snapshot:
     """What wheelmill fetched lies in its cache, and needs no copy."""
     top = root if root == tree.folder or BuildFiles(tree.folder).needs_repository() else tree.folder
     # An archive is no checkout, though it may hold a part of one, or lie in the user's.
-    source = replace(read_whole(top, tree.is_archive), subfolder=tree.folder.relative_to(top))
+    source = read_whole(top, with_git=tree.is_archive, is_checkout=not tree.is_archive)
+    source = replace(source, subfolder=tree.folder.relative_to(top))
     if tree.is_archive:
         return source.in_order({})
     scratch = cache.scratch()
@@ -317,21 +351,24 @@ def _of_checkout(
         is_supplied = any(place.is_relative_to(submodule) for place in supplied)
         return submodule.is_relative_to(folder) and not is_supplied
 
+    converted = conversions_in(folder)
+
     def state() -> tuple[Path, Mapping[str, object], list[str], str | None]:
         top = _top_above(folder) if BuildFiles(folder).needs_repository() else folder
-        files, dangling = list_source(top, outputs, is_needed)
-        marks = {name: change_mark(top / name) for name in files}
+        files, dangling = list_source(top, outputs, is_needed, converted)
+        marks = {name: change_mark(_real(top / name, converted)) for name in files}
         return top, marks, dangling, git_output(top, "rev-parse", "HEAD")
 
     # If nothing differs afterwards, then git spoke of the very files that were copied.
     before = top, marks, dangling, _ = state()
     scratch = cache.scratch()
     committed = commit_order(top)
-    source = hash_files(top, list(marks)).in_order(committed)
+    source = hash_files(top, list(marks), converted).in_order(committed)
     copy = scratch.folder / "files" / top.name
     source.copy_to(empty_folder(copy))
     commit, history = read_commit(top), copy_history(top, scratch.folder / "git")
-    if (after := state()) != before or (commit and commit.sha != before[-1]):
+    is_other_commit = commit and commit.sha != before[-1]
+    if (after := state()) != before or is_other_commit or conversions_in(folder) != converted:
         changed = {name for name, _ in set(marks.items()) ^ set(after[1].items())}
         raise ChangedError(listing(sorted(changed)) or "the commit")
     if commit and _has_new_files(source, committed):
@@ -342,14 +379,16 @@ def _of_checkout(
             "Left out of the sources, as each links to nothing, to what git ignores, or to a "
             f"folder around it: {listing(dangling, 8)}.",
         )
-    source = replace(source, folder=copy, subfolder=folder.relative_to(top))
+    source = replace(
+        source, folder=copy, subfolder=folder.relative_to(top), conversions=Conversions()
+    )
     return replace(source, commit=commit, history=history, scratch=scratch)
 
 
 def _has_new_files(source: Snapshot, committed: Container[Path]) -> bool:
     """A link may lead to a part of the repository whose untracked files git was not asked for."""
     repository = Path(git_output(source.folder, "rev-parse", "--show-toplevel") or "").resolve()
-    paths = ((source.folder / name).resolve() for name in source.files)
+    paths = (source.path_of(name).resolve() for name in source.files)
     return any(path.is_relative_to(repository) and path not in committed for path in paths)
 
 

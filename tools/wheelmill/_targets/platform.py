@@ -69,9 +69,14 @@ class Platform:
     def runs_wheels_for(self, other: "Platform") -> bool:
         return other in (self, ANY_PLATFORM, Platform(self.system, "universal2"))
 
-    def wheel_tag(self, glibc: str) -> str:
+    def wheel_tag(self, oldest: str) -> str:
+        """`oldest` is the glibc, or the macOS, that the wheel needs."""
         if self.is_linux:
-            return f"manylinux_{glibc.replace('.', '_')}_{self.machine}"
+            return f"manylinux_{oldest.replace('.', '_')}_{self.machine}"
+        if self.is_macos:
+            macos = Version(oldest)
+            # Since macOS 11, installers know only tags whose second number is 0.
+            return f"macosx_{macos.major}_{macos.minor if macos.major < 11 else 0}_{self.machine}"
         return f"win_{self.machine}"
 
     def __str__(self) -> str:
@@ -84,9 +89,10 @@ LINUX_AARCH64 = Platform("linux", "aarch64")
 WINDOWS = Platform("windows", "amd64")
 MACOS_ARM64 = Platform("macos", "arm64")
 MACOS_X86_64 = Platform("macos", "x86_64")
-BUILD_PLATFORMS = (LINUX_X86_64, LINUX_AARCH64, WINDOWS)
+BUILD_PLATFORMS = (LINUX_X86_64, LINUX_AARCH64, WINDOWS, MACOS_ARM64, MACOS_X86_64)
 _NICKNAMES = {"x86_64": LINUX_X86_64, "aarch64": LINUX_AARCH64, "windows": WINDOWS}
 _NICKNAMES |= {"linux-arm64": LINUX_AARCH64, "linux-amd64": LINUX_X86_64, "win-amd64": WINDOWS}
+_NICKNAMES |= {"macos": MACOS_ARM64, "macos-aarch64": MACOS_ARM64}
 
 
 def parse_platform(text: str, among: Sequence[Platform] = BUILD_PLATFORMS) -> Platform:
@@ -108,6 +114,14 @@ def tagged_libc(tag: str) -> Version | None:
         return None
     version = match["version"] or _LEGACY_GLIBC.get(match["legacy"])
     return Version(version.replace("_", ".")) if version else None
+
+
+def oldest_macos(python: str, mac: Platform) -> str:
+    """That python.org's build of this Python runs on. It is cibuildwheel's usual target."""
+    if mac == MACOS_ARM64:
+        return "11.0"
+    minor = Version(python.removesuffix("t")).minor
+    return "10.15" if minor >= 14 else "10.13" if minor >= 12 else "10.9"
 
 
 def host_glibc() -> str | None:

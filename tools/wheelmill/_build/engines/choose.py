@@ -6,6 +6,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._build.compile.backend import Backend, Compiled, Engine, build_venv
 from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
+from wheelmill._build.engines.macos import MacEngine
 from wheelmill._build.engines.windows import WindowsEngine
 from wheelmill._plan.variant import CompiledVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform
@@ -42,6 +43,8 @@ def choose_engine(name: str, variant: Variant, toolbox: Toolbox) -> Engine:
         raise InputError("wrong-machine", message)
     if isinstance(variant, PureVariant) or variant.package.is_triton_only:
         return PureEngine(variant, toolbox)
+    if variant.platform.is_macos:
+        return MacEngine(variant, toolbox)
     if not variant.platform.is_linux:
         return WindowsEngine(variant, toolbox)
     return LinuxEngine(

@@ -1,4 +1,4 @@
-"""Have cibuildwheel compile one wheel. Repair, audit and tests are left to wheelmill's stages."""
+"""Have cibuildwheel make one wheel, in a container or on a Mac."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -10,14 +10,18 @@ import tomlkit
 from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import inherited_env
 from wheelmill._build.compile.backend import Backend
+from wheelmill._project.macos import build_identifier
 
+PROGRAM = (sys.executable, "-P", "-m", "cibuildwheel")
 # The rest of cibuildwheel's variables would change what the plan decides.
 _HONOURED = r"CIBW_(CONTAINER_ENGINE|MANYLINUX_\w+_IMAGE|CACHE_PATH)"
+# The build requirements come from the lock, and torch from the matrix.
+FRONTEND_ARGS = ("--no-isolation", "--skip-dependency-check")
+# In a container, repair and audit are left to wheelmill's stages.
 _FIXED_OPTIONS = {
     "repair-wheel-command": "",
     "audit-command": "",
-    # The build requirements come from the lock, and torch from the matrix.
-    "build-frontend": {"name": "build", "args": ["--no-isolation", "--skip-dependency-check"]},
+    "build-frontend": {"name": "build", "args": FRONTEND_ARGS},
 }
 
 
@@ -52,13 +56,26 @@ def build_wheel(
     env: Mapping[str, str],
     on_line: Callable[[str], None],
 ) -> Path:
-    """`system` is like manylinux_x86_64 or win_amd64."""
-    work, identifier = backend.work, f"cp{backend.setup.python.replace('.', '')}-{system}"
-    command: list[str | Path] = [sys.executable, "-P", "-m", "cibuildwheel", "--only", identifier]
+    """With `options` in place of the project's own. The whole work folder goes with it."""
     if settings := backend.config_settings():
         options = {**options, "config-settings": settings}
-    project = backend.project.relative_to(work)
-    command += ["--config-file", write_config(work, options), "--output-dir", "out", project]
-    backend.run_tool(command, "cibuildwheel", env, work, on_line, is_in_sight="linux" not in system)
-    (wheel,) = (work / "out").glob("*.whl")
+    config = write_config(backend.work, options)
+    return run(backend, system, backend.work, env, on_line, "--config-file", config)
+
+
+def run(
+    backend: Backend,
+    system: str,
+    folder: Path,
+    env: Mapping[str, str],
+    on_line: Callable[[str], None],
+    *arguments: str | Path,
+) -> Path:
+    """`system` is like manylinux_x86_64 or macosx_arm64. `folder` is cibuildwheel's {project}."""
+    output, package = backend.work / "out", backend.project.relative_to(folder)
+    only = build_identifier(backend.setup.python, system)
+    command = [*PROGRAM, "--only", only, *arguments, "--output-dir", output, package]
+    is_in_sight = "linux" not in system
+    backend.run_tool(command, "cibuildwheel", env, folder, on_line, is_in_sight=is_in_sight)
+    (wheel,) = output.glob("*.whl")
     return wheel

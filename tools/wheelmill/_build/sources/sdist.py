@@ -1,5 +1,6 @@
 """Give a backend a project's files, and have it name them or make their sdist."""
 
+import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -16,18 +17,24 @@ from wheelmill._base.git import UNSHALLOW, commit_everything, fence_in
 from wheelmill._build.compile.backend import Backend, Run, build_venv, work_folder
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.shim_setup import target_env
 from wheelmill._build.sources import edits
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
-from wheelmill._plan.variant import CompiledSetup, Setup, Variant
+from wheelmill._plan.variant import CompiledSetup, Setup, Variant, lacks_toolkit_on
 from wheelmill._project.build_files import BuildFiles
+from wheelmill._project.macos import read_mac_settings
 from wheelmill._project.package import Identity, read_identity
 from wheelmill._project.snapshot import Snapshot, frozen, read_whole
 from wheelmill._project.version import restated
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
+from wheelmill._toolchain.msvc import installed_toolkit
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.pack import member_hashes, read_metadata
+
+# For a plan in which nothing goes by the version.
+NO_VERSION = "0"
 
 
 def lay_out(files: Snapshot, backend: Backend) -> None:
@@ -129,8 +136,34 @@ class Sdist:
         return toolbox.cache.entry("sdists", f"packed-{key}", fill) / name
 
 
-def identify(setup: CompiledSetup, toolbox: Toolbox) -> Identity:
-    """Learn a name and version that only the build backend knows."""
+def identify(
+    setup: Setup, toolbox: Toolbox, needs_version: bool = True, unknown: str | None = None
+) -> Identity:
+    """Learn a name and version that only the build backend knows.
+
+    `unknown` stands for the version of a package whose script cannot run on this machine. No
+    wheel of such a package is built here.
+    """
+    name, host = setup.package.stated_name, Platform.host()
+    if name and not needs_version:
+        return Identity(name, NO_VERSION)
+    try:
+        return _ask_backend(setup, toolbox)
+    except StepError as error:
+        if not lacks_toolkit_on(host, setup):
+            raise
+        cause = f"its build script fails on {host}, where it has no CUDA toolkit"
+        advice = "Run this on Linux, or state its name and version in pyproject.toml."
+        if not (name and unknown):
+            error.args = (f"{error}\nhint: {setup.package.title} is not named: {cause}. {advice}",)
+            raise
+        toolbox.reporter.note(
+            f"The version of {name} is not known, and {unknown} stands for it: {cause}. {advice}"
+        )
+        return Identity(name, unknown)
+
+
+def _ask_backend(setup: Setup, toolbox: Toolbox) -> Identity:
     files, title = frozen(setup.package.tree, toolbox.cache).snapshot, setup.package.title
     assert files
 
@@ -166,7 +199,7 @@ def identify(setup: CompiledSetup, toolbox: Toolbox) -> Identity:
     return identity
 
 
-def _metadata(setup: CompiledSetup, files: Snapshot, toolbox: Toolbox, entry: Path) -> bytes:
+def _metadata(setup: Setup, files: Snapshot, toolbox: Toolbox, entry: Path) -> bytes:
     """By the cheapest way that the backend has. Like pip, it does not need an sdist to work."""
     title = f"Ask for the name and version of {setup.package.title}"
     # Meson's backend has no such hook, and would only be started for nothing.
@@ -253,7 +286,7 @@ def _seen_by_backend(setup: Setup, toolbox: Toolbox) -> tuple[object, ...]:
 
 def _gets_toolkit(setup: Setup) -> TypeGuard[CompiledSetup]:
     is_wanted = isinstance(setup, CompiledSetup) and setup.package.sdist_needs_toolkit
-    return is_wanted and Platform.host().is_linux
+    return is_wanted and not lacks_toolkit_on(Platform.host(), setup)
 
 
 def _identity_of(sdist: Path, setup: Setup) -> Identity:
@@ -283,8 +316,13 @@ def _backend(
 ) -> Iterator[Backend]:
     package, host, toolchain = setup.package, Platform.host(), None
     build_venv(setup, toolbox)
-    if isinstance(setup, CompiledSetup) and (_gets_toolkit(setup) or (run and host.is_linux)):
+    env: dict[str, str] = {}
+    if isinstance(setup, CompiledSetup) and host.is_linux and (_gets_toolkit(setup) or run):
         toolchain = toolbox.toolchain(setup.cuda, host, setup.glibc, package.declared)
+    elif _gets_toolkit(setup) and host.is_windows:
+        env = _windows_env(setup, toolbox)
+    elif isinstance(setup, CompiledSetup) and host.is_macos and not setup.cuda:
+        setup = _with_mac_env(setup, host)
     with (
         work_folder(toolbox, f"sdist-{digest(package.title)}") as work,
         toolbox.reporter.step(title) as progress,
@@ -293,9 +331,26 @@ def _backend(
         journal = Journal(package.title, toolbox.reporter)
         backend = Backend(toolbox, setup, work, log, progress, journal, run=run or Run())
         lay_out(tree, backend)
+        backend.extra_env |= env
         if isinstance(setup, CompiledSetup) and toolchain:
             backend.extra_env |= compiler_env(toolchain, setup, backend, sccache=None)
         try:
             yield backend
         except StepError as error:
             raise backend.explained(error) from None
+
+
+def _windows_env(setup: CompiledSetup, toolbox: Toolbox) -> dict[str, str]:
+    """The toolkit with no MSVC, since nothing is compiled."""
+    env = target_env(setup.targets)
+    installed = installed_toolkit(setup.cuda, os.environ) if setup.cuda else None
+    if toolkit := installed or toolbox.windows_tools(setup).toolkit:
+        env |= {"PATH": str(toolkit / "bin"), "CUDA_HOME": str(toolkit), "CUDA_PATH": str(toolkit)}
+    return env
+
+
+def _with_mac_env(setup: CompiledSetup, mac: Platform) -> CompiledSetup:
+    """The project's switch for doing without CUDA may be among its settings for cibuildwheel."""
+    package, own = setup.package, read_mac_settings(setup.package, setup.python, mac).env
+    declared = package.declared.model_copy(update={"env": {**package.declared.env, **own}})
+    return replace(setup, package=replace(package, declared=declared))
