@@ -3,7 +3,7 @@
     python tools/dev/wine.py python -m wheelmill --version
 
 That Python has wheelmill's dependencies and those of its quick tests. It imports wheelmill from
-the checkout that this file is in. `wheelmill` and `git` are on its PATH: see wine_git.py.
+the checkout that this file is in. `wheelmill` and `git` are on its PATH: see wine_git/.
 """
 
 import io
@@ -23,7 +23,7 @@ from pathlib import Path
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import INDEXES, NETWORK, inherited_env
-from wheelmill._base.files import digest, write_text
+from wheelmill._base.files import digest, sha256_file, write_text
 from wheelmill._base.process import run
 from wheelmill._toolchain import conda
 from wheelmill._toolchain.needs import Need
@@ -95,31 +95,43 @@ def install_for_windows(folder: Path, *requirements: str) -> None:
     run_uv("pip", "install", *options, *requirements, what="Installing for Windows")
 
 
-def set_up(checkout: Path = REPOSITORY) -> Wine:
-    """Its Python imports wheelmill from that checkout."""
+def set_up() -> Wine:
     settings = load_settings(REPOSITORY)
     cache = Cache(settings.cache, Reporter())
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))
     wanted = [*project["project"]["dependencies"], *project["dependency-groups"]["quick"]]
 
-    def install_python(folder: Path) -> None:
-        need = Need("conda", "python", "win-64", (f"python {PYTHON}.* *_cpython",))
-        downloads = cache.area("downloads")
+    def from_conda(spec: str, platform: str, folder: Path) -> None:
+        need, downloads = Need("conda", spec, platform, (spec,)), cache.area("downloads")
         pins = conda.solve(need, settings.channel, downloads)
-        conda.install(pins, folder, need.platform, settings.channel, downloads)
+        conda.install(pins, folder, platform, settings.channel, downloads)
+
+    def make_programs(folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as mingw:
+            from_conda("gcc_impl_win-64", "linux-64", Path(mingw))
+            gcc = Path(mingw, "bin/x86_64-w64-mingw32-gcc")
+            run([gcc, "-municode", "-s", *defines, bridge, "-o", folder / "git.exe"], what="gcc")
+        (folder / "wheelmill.exe").write_bytes(_wheelmill_exe(python))
+
+    def install_python(folder: Path) -> None:
+        from_conda(f"python {PYTHON}.* *_cpython", "win-64", folder)
         install_for_windows(site := folder / "Lib/site-packages", *wanted)
         options = ("--python", sys.executable, "--target", site, "--no-deps", "--editable")
-        run_uv("pip", "install", *options, checkout, what="Installing wheelmill")
+        run_uv("pip", "install", *options, REPOSITORY, what="Installing wheelmill")
         (paths,) = site.glob("*wheelmill*.pth")
-        write_text(paths, windows_path(checkout / "tools"))
+        write_text(paths, windows_path(REPOSITORY / "tools"))
         (folder / "Scripts").mkdir(exist_ok=True)
         for program in folder.glob("Lib/site-packages/bin/*.exe"):
             program.replace(folder / "Scripts" / program.name)
 
     root = cache.entry("toolchains", f"wine-{digest(_SUITE, _DEBS)}", _install_wine)
-    name = f"wine-python-{digest(checkout, PYTHON, wanted)}"
+    name = f"wine-python-{digest(REPOSITORY, PYTHON, wanted)}"
     python = cache.entry("envs", name, install_python)
-    programs = cache.entry("envs", f"{name}-programs", lambda to: _write_programs(to, python))
+    bridge = REPOSITORY / "tools/dev/wine_git/bridge.c"
+    paths = {"PYTHON": os.path.realpath(sys.executable), "SCRIPT": bridge.with_suffix(".py")}
+    defines = [f'-D{macro}="{path}"' for macro, path in paths.items()]
+    key = digest(python, defines, sha256_file(bridge))
+    programs = cache.entry("envs", f"wine-programs-{key}", make_programs)
     # No entry, since Windows writes to it.
     wine = Wine(root, cache.area("work") / root.name, python, programs)
     with cache.exclusive(root.name):
@@ -130,22 +142,12 @@ def set_up(checkout: Path = REPOSITORY) -> Wine:
     return wine
 
 
-def _write_programs(folder: Path, python: Path) -> None:
-    """As pip makes them on Windows: a launcher, the interpreter's path, and a zipped script."""
+def _wheelmill_exe(python: Path) -> bytes:
+    """As pip makes it on Windows: a launcher, the interpreter's path, and a zipped script."""
+    with zipfile.ZipFile(script := io.BytesIO(), "w") as archive:
+        archive.writestr("__main__.py", "from wheelmill._cli import main\nraise SystemExit(main())")
     launcher = resources.files("distlib").joinpath("t64.exe").read_bytes()
-    here = windows_path(REPOSITORY / "tools/dev")
-    programs = {
-        "git": (" -I -S", f"sys.path.append({here!r})\nfrom wine_git import main"),
-        "wheelmill": ("", "from wheelmill._cli import main"),
-    }
-    for name, (options, start) in programs.items():
-        interpreter = f'#!"{windows_path(python / "python.exe")}"{options}\n'
-        with io.BytesIO() as script:
-            with zipfile.ZipFile(script, "w") as archive:
-                archive.writestr("__main__.py", f"import sys\n{start}\nsys.exit(main())\n")
-            (folder / f"{name}.exe").write_bytes(
-                launcher + interpreter.encode() + script.getvalue()
-            )
+    return launcher + f'#!"{windows_path(python / "python.exe")}"\n'.encode() + script.getvalue()
 
 
 def _install_wine(root: Path) -> None:
