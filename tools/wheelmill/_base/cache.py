@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import stat
 import tempfile
 import weakref
@@ -15,7 +14,7 @@ from filelock import BaseFileLock, FileLock, ReadWriteLock, Timeout
 
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
-from wheelmill._base.files import change_mark, empty_folder, sha256_file, write_text
+from wheelmill._base.files import change_mark, empty_folder, remove_folder, sha256_file, write_text
 
 # Installed programs hold their own path, so a folder cannot be filled elsewhere and renamed.
 # This file, which lists the others, is written last instead, and touched at each use.
@@ -52,7 +51,7 @@ class Scratch:
     @staticmethod
     def _remove(folder: Path, lock: BaseFileLock) -> None:
         lock.release()
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Cache:
             fill(empty_folder(folder))
             _write_seal(folder / _COMPLETE, with_hashes=folder.parent.name in _HASHED_AREAS)
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder, ignore_errors=True)
             raise
         self._filled.add(folder)
 
@@ -124,7 +123,7 @@ class Cache:
         for package in self.area("downloads").glob("packages/*"):
             twins = (package / path.relative_to(folder) for path in linked)
             if any(t.is_file() and t.samefile(path) for t, path in zip(twins, linked, strict=True)):
-                shutil.rmtree(package)
+                remove_folder(package)
         old_seal = (folder / _COMPLETE).read_bytes()
         self._fill(folder, fill)
         for path, old in linked.items():
@@ -139,8 +138,11 @@ class Cache:
         work.mkdir(parents=True, exist_ok=True)
         with self.exclusive(_SCRATCH):
             for old in work.glob(f"{_SCRATCH}*"):
-                with suppress(Timeout), FileLock(old / "lock").acquire(blocking=False):
-                    shutil.rmtree(old, ignore_errors=True)
+                with suppress(Timeout):
+                    lock = FileLock(old / "lock")
+                    lock.acquire(blocking=False)
+                    lock.release()  # Windows cannot delete a file that is open
+                    remove_folder(old, ignore_errors=True)
             return Scratch(Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=work)))
 
     def exclusive(self, name: str) -> AbstractContextManager[object]:
@@ -178,7 +180,7 @@ class Cache:
                 if entry.is_dir() and not entry.is_symlink():
                     # First, so that an interrupted prune leaves nothing that looks whole.
                     (entry / _COMPLETE).unlink(missing_ok=True)
-                    shutil.rmtree(entry)
+                    remove_folder(entry)
                 else:
                     entry.unlink()
 

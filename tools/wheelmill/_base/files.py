@@ -4,8 +4,9 @@ import functools
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 AnyPath = str | Path
@@ -39,7 +40,8 @@ def digest(*parts: object) -> str:
 def code_digest(subpackage: str = "") -> str:
     """Stands for wheelmill's own code in a cache key, so that a changed stage runs again."""
     folder = Path(__file__).parents[1] / subpackage
-    files = (path for path in sorted(folder.rglob("*")) if "__pycache__" not in path.parts)
+    paths = sorted(folder.rglob("*"), key=lambda path: path.parts)  # Windows' order ignores case
+    files = (path for path in paths if "__pycache__" not in path.parts)
     return digest([sha256_file(path) for path in files if path.is_file()])
 
 
@@ -65,9 +67,21 @@ def copy_file(source: Path, destination: Path) -> None:
         shutil.copyfile(source, partial)
 
 
+def remove_folder(path: Path, *, ignore_errors: bool = False) -> None:
+    """If it is there. Windows refuses to delete a read-only file, as each of git's objects is."""
+    shutil.rmtree(path, ignore_errors=True)  # noqa: TID251
+    if not path.exists():
+        return
+    for folder, inner, names in () if path.is_symlink() else os.walk(path):
+        for left in (Path(folder, name) for name in (".", *inner, *names)):
+            with suppress(OSError):
+                if not left.is_symlink():
+                    left.chmod(left.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR)
+    shutil.rmtree(path, ignore_errors=ignore_errors)  # noqa: TID251
+
+
 def empty_folder(path: Path) -> Path:
-    if path.exists():
-        shutil.rmtree(path)
+    remove_folder(path)
     path.mkdir(parents=True)
     return path
 

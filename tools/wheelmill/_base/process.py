@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
+from wheelmill._base import windows_job
 from wheelmill._base.environment import redactor
 from wheelmill._base.errors import OutOfTime, StepError
 from wheelmill._payloads import reaper
@@ -55,7 +56,7 @@ def run(
             log_file = stack.enter_context(log.open("a", encoding="utf-8", buffering=1))
             log_file.write(f"$ {shlex.join(redact(str(word)) for word in command)}\n")
         process = stack.enter_context(spawn(command, what=what, env=env, cwd=cwd))
-        stack.enter_context(_ended_at(deadline, process.pid))
+        stack.enter_context(_ended_at(deadline, process))
         assert process.stdout is not None
         for line in io.TextIOWrapper(process.stdout, encoding="utf-8", errors="replace"):
             lines.append(line)
@@ -73,7 +74,7 @@ def run(
 
 
 @contextlib.contextmanager
-def _ended_at(deadline: float | None, leader: int) -> Iterator[None]:
+def _ended_at(deadline: float | None, process: "Process") -> Iterator[None]:
     """Its exit status does not count then: a script may outlive its compilers by a moment."""
     if deadline is None:
         yield
@@ -82,7 +83,7 @@ def _ended_at(deadline: float | None, leader: int) -> Iterator[None]:
 
     def end() -> None:
         has_ended.set()
-        reaper.kill_session(leader)
+        process.kill_all()
 
     timer = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), end)
     timer.start()
@@ -122,6 +123,10 @@ def capture(
     return subprocess.CompletedProcess(command, process.returncode, answer, complaint)
 
 
+class Process(subprocess.Popen[bytes]):
+    kill_all: Callable[[], object]  # kills it, and all that it started
+
+
 @contextlib.contextmanager
 def spawn(
     command: Sequence[str | Path],
@@ -132,10 +137,11 @@ def spawn(
     stdin: int = subprocess.DEVNULL,
     stdout: IO[bytes] | int = subprocess.PIPE,
     stderr: int = subprocess.STDOUT,
-) -> Iterator["subprocess.Popen[bytes]"]:
+) -> Iterator[Process]:
     """A process that ends, with all that it started, when the block or wheelmill does."""
+    is_windows = sys.platform == "win32"
     try:
-        process = subprocess.Popen(
+        process = Process(
             command,
             env=env,
             cwd=cwd,
@@ -143,16 +149,27 @@ def spawn(
             stdout=stdout,
             stderr=stderr,
             start_new_session=True,
+            creationflags=windows_job.SUSPENDED if is_windows else 0,
         )
     except OSError as error:
         raise StepError(f"{what} failed: cannot run {command[0]}: {error.strerror}.") from None
     with process:
         try:
-            _tell_reaper(f"+{process.pid}")
-            yield process
+            with (windows_job.in_job if is_windows else _in_session)(process.pid) as kill_all:
+                process.kill_all = kill_all
+                yield process
         finally:
-            reaper.kill_session(process.pid)
-            _tell_reaper(f"-{process.pid}")
+            process.kill()  # it may never have got into its job
+
+
+@contextlib.contextmanager
+def _in_session(leader: int) -> Iterator[Callable[[], object]]:
+    try:
+        _tell_reaper(f"+{leader}")
+        yield lambda: reaper.kill_session(leader)
+    finally:
+        reaper.kill_session(leader)
+        _tell_reaper(f"-{leader}")
 
 
 def excerpt(lines: Sequence[str]) -> str:
@@ -209,5 +226,5 @@ REAPER: ContextVar[Reaper] = ContextVar("reaper")
 
 
 def _tell_reaper(line: str) -> None:
-    if sys.platform != "win32" and (current := REAPER.get(None)):
+    if current := REAPER.get(None):
         current.tell(line)

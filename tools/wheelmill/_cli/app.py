@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import errno
 import gc
 import io
 import json
@@ -118,6 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stdout is None:
         print("error: Standard output is closed. To discard it, use >/dev/null.", file=sys.stderr)
         return InputError.exit_code
+    _print_any_text()
     try:
         try:
             words = list(sys.argv[1:] if argv is None else argv)
@@ -127,9 +129,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         # Spare the interpreter a second failure at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # the reader left, as `head` does
+        # The reader may have left, as `head` does. Windows has the second number for that.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):
             print(f"error: Cannot write to standard output: {error.strerror}.", file=sys.stderr)
         return StepError.exit_code
+
+
+def _print_any_text() -> None:
+    """On Windows a pipe gets the system's code page, which lacks most of the world's letters."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            errors = "backslashreplace" if stream.errors == "strict" else stream.errors
+            is_code_page = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
+            encoding = "utf-8" if is_code_page else None
+            stream.reconfigure(encoding=encoding, errors=errors, newline="\n")
 
 
 def _run(args: argparse.Namespace) -> int:

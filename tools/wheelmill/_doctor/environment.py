@@ -23,7 +23,7 @@ from packaging.version import InvalidVersion, Version
 from wheelmill._advice.machine import Torch
 from wheelmill._base.errors import InputError, WheelmillError
 from wheelmill._base.files import PAYLOADS, AnyPath
-from wheelmill._base.process import excerpt, spawn
+from wheelmill._base.process import Process, excerpt, spawn
 from wheelmill._doctor.package import Package
 from wheelmill._targets.libraries import is_torch
 from wheelmill._wheel.facts import Library, parents_of
@@ -45,7 +45,7 @@ def ask(
     python: Path,
     request: Mapping[str, object],
     variables: Mapping[str, str] | None = None,
-    on_start: Callable[[int], None] = lambda pid: None,
+    on_start: Callable[[Process], None] = lambda process: None,
 ) -> Reply:
     """The output goes to a file, since a pipe stays open in whatever a package leaves running."""
     with TemporaryDirectory(prefix="wheelmill-") as folder:
@@ -56,7 +56,7 @@ def ask(
             log.open("wb") as output,
             spawn(command, what=f"Asking {python}", env=variables, stdout=output) as process,
         ):
-            on_start(process.pid)
+            on_start(process)
             status = process.wait()
         answer = json.loads(exchange.read_bytes()).get("answer")
         return Reply(answer, status, log.read_text(encoding="utf-8", errors="replace"))

@@ -12,8 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
 
+from wheelmill._base.process import Process
 from wheelmill._doctor.environment import Environment, ask
-from wheelmill._payloads import reaper
 
 SECONDS_TO_IMPORT = 120
 _MOST_AT_ONCE = 6  # each holds a torch
@@ -32,7 +32,7 @@ class Attempt:
 
 class Importer:
     def __init__(self, environment: Environment, pool: ThreadPoolExecutor, cache: Path) -> None:
-        self._python, self._pool, self.running = environment.python, pool, set[int]()
+        self._python, self._pool, self.running = environment.python, pool, set[Process]()
         folders = [str(environment.python.parent), *os.get_exec_path()]
         self.variables = {**os.environ, "PATH": os.pathsep.join(folders)}
         torch = environment.packages.get("torch")
@@ -68,11 +68,11 @@ class Importer:
             "libraries": paths,
             "seconds": SECONDS_TO_IMPORT,
         }
-        started: list[int] = []
+        started: list[Process] = []
 
-        def on_start(pid: int) -> None:
-            started.append(pid)
-            self.running.add(pid)
+        def on_start(process: Process) -> None:
+            started.append(process)
+            self.running.add(process)
 
         answer, status, output = ask(self._python, request, variables or self.variables, on_start)
         self.running.difference_update(started)
@@ -96,8 +96,8 @@ def importing(environment: Environment) -> Iterator[Importer]:
             yield importer
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            for pid in list(importer.running):
-                reaper.kill_session(pid)
+            for process in list(importer.running):
+                process.kill()  # whatever it started ends with it
             pool.shutdown()
 
 

@@ -22,14 +22,10 @@ def kill_session(leader: int) -> None:
 
 def _members(leader: int) -> set[int]:
     members = set()
-    if sys.platform == "win32":
-        with contextlib.suppress(psutil.Error):
-            members = {leader, *(child.pid for child in psutil.Process(leader).children(True))}
-    else:
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError):
-                if os.getsid(pid) == leader:
-                    members.add(pid)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == leader:
+                members.add(pid)
     return members
 
 

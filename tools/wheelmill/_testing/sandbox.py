@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import site
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from wheelmill._advice.machine import Torch
 from wheelmill._base.calls import Progress
 from wheelmill._base.environment import FOR_TESTS, inherited_env
 from wheelmill._base.errors import StepError
-from wheelmill._base.files import empty_folder
+from wheelmill._base.files import empty_folder, remove_folder
 from wheelmill._base.process import run
 from wheelmill._plan.pairs import Pair
 from wheelmill._project.schema import Spec
@@ -55,7 +54,7 @@ def current_base() -> Base:
 def prepare_base(
     pair: Pair, platform: Platform, wheel: DistFile, spec: Spec | None, toolbox: Toolbox
 ) -> Base:
-    """Its pair is the true one: off Linux, the running Python stands in for a missing one."""
+    """Its pair is the true one: where no Python is pinned, the running one may stand in."""
     python = toolbox.python(pair.python, platform)
     if python == Path(sys.executable):
         pair = replace(pair, python=RUNNING_PYTHON)
@@ -151,7 +150,7 @@ class Sandbox:
         finally:
             for info in marks:
                 if not (info / "WHEEL").exists():
-                    shutil.rmtree(info, ignore_errors=True)
+                    remove_folder(info, ignore_errors=True)
 
     def _match_builds_to_torch(self) -> None:
         """An index that has its own torch has its own torchvision too, under the same label."""

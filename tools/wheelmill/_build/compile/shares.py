@@ -6,7 +6,6 @@ that does not fit a build is never used by it. An entry's name ends in the hash 
 
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 
 from wheelmill._base.errors import InputError, listing
-from wheelmill._base.files import atomic_path, write_text
+from wheelmill._base.files import atomic_path, remove_folder, write_text
 from wheelmill._base.stored import StoredFormat
 from wheelmill._base.units import format_duration
 from wheelmill._build.compile.backend import Backend
@@ -225,7 +224,7 @@ def forget_unfinished(portion: Portion, variants: Sequence[Variant]) -> None:
     for variant in variants:
         if portion.folder and isinstance(variant, CompiledVariant):
             cell = _cell_folder(portion.folder, variant)
-            shutil.rmtree(cell / _UNFINISHED, ignore_errors=True)
+            remove_folder(cell / _UNFINISHED, ignore_errors=True)
             with suppress(OSError):  # they hold more
                 cell.rmdir()
                 portion.folder.rmdir()
