@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import gc
 import shutil
 import uuid
@@ -66,6 +67,16 @@ def _nothing_to_install(request, tmp_path_factory, monkeypatch):
         monkeypatch.setenv("WHEELMILL_CACHE_DIR", str(empty))
         monkeypatch.setenv("WHEELMILL_CHANNEL", (empty / "no-channel").as_uri())
         monkeypatch.setenv("UV_OFFLINE", "1")
+
+
+@pytest.fixture(scope="session")
+def symlinks(tmp_path_factory):
+    """On Windows they take a privilege, and wine reports success and makes none."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with contextlib.suppress(OSError):
+        link.symlink_to(link.parent)
+    if not link.is_symlink():
+        pytest.skip("this system or user cannot make symlinks")
 
 
 @pytest.fixture(scope="session")

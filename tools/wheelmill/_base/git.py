@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelmill._base.environment import inherited_env
@@ -134,6 +135,72 @@ def commit_order(folder: Path) -> dict[Path, tuple[int, ...]]:
         elif name not in changed:
             order[top / name] = place
     return order
+
+
+@dataclass
+class Conversions:
+    """The files that git has written otherwise than it does on Linux, by their resolved paths."""
+
+    with_crlf: set[Path] = field(default_factory=set)  # where Linux gets LF
+    links: set[Path] = field(default_factory=set)  # plain files, which hold where the link leads
+    modes: dict[Path, int] = field(default_factory=dict)  # where the disk keeps none
+
+    def __bool__(self) -> bool:
+        return bool(self.with_crlf or self.links or self.modes)
+
+    def read(self, path: Path) -> bytes:
+        content = path.read_bytes()
+        return content.replace(b"\r\n", b"\n") if path.resolve() in self.with_crlf else content
+
+    def follow(self, path: Path) -> Path | None:
+        """As `resolve` would with real links. None for a loop."""
+        path, seen = Path(os.path.realpath(path)), set()
+        while link := next((p for p in (path, *path.parents) if p in self.links), None):
+            if link in seen:
+                return None
+            seen.add(link)
+            target = link.parent / os.fsdecode(link.read_bytes())
+            path = Path(os.path.realpath(target / path.relative_to(link)))
+        return path
+
+
+def conversions_in(folder: Path) -> Conversions:
+    """Of the whole repository, and with what a commit would convert in new and edited files."""
+    listing = _entries(folder, "config", "-z", "--get-regexp", r"^core\.")
+    settings = dict(entry.lower().partition("\n")[::2] for entry in listing)
+
+    def is_on(name: str, default: str) -> bool:
+        return settings.get(f"core.{name}", default) in ("true", "yes", "on", "1", "")
+
+    is_automatic, has_modes = is_on("autocrlf", "no"), is_on("filemode", "yes")
+    has_crlf = is_automatic or settings.get("core.eol") == "crlf" or sys.platform == "win32"
+    found, has_links = Conversions(), is_on("symlinks", "yes")
+    if (has_modes and has_links and not has_crlf) or has_part_of_git(folder):
+        return found
+    if not (answer := git_output(folder, "rev-parse", "--show-toplevel")):
+        return found
+    top = Path(answer).resolve()
+    for entry in _entries(top, "ls-files", "-z", "--stage"):
+        mode, path = entry.split(" ", 1)[0], top / entry.split("\t", 1)[1]
+        if mode == _SUBMODULE_MODE:
+            inner = conversions_in(path) if (path / ".git").exists() else Conversions()
+            found.with_crlf |= inner.with_crlf
+            found.links |= inner.links
+            found.modes |= inner.modes
+        elif mode == LINK_MODE:
+            if not has_links and path.is_file() and not path.is_symlink():
+                found.links.add(path)
+        elif not has_modes:
+            found.modes[path] = int(mode, 8)
+    every = ("--cached", "--others", "--exclude-standard")
+    for entry in _entries(top, "ls-files", "-z", "--eol", *every) if has_crlf else ():
+        fields, name = entry.split("\t", 1)
+        in_git, on_disk, rule, *line_end = fields.split()
+        is_text = rule.startswith("attr/text") or (rule == "attr/" and is_automatic)
+        is_lf_in_git = in_git in ("i/lf", "i/none", "i/") and line_end != ["eol=crlf"]
+        if is_text and is_lf_in_git and on_disk in ("w/crlf", "w/mixed"):
+            found.with_crlf.add(top / name)
+    return found
 
 
 def is_ignored(path: Path) -> bool:

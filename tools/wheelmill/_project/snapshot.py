@@ -67,8 +67,15 @@ class Snapshot:
 
     @property
     def project_names(self) -> set[str]:
-        """Each file's path from the project's folder."""
-        return {Path(os.path.relpath(name, self.subfolder)).as_posix() for name in self.contents}
+        return set(self.project_modes)
+
+    @property
+    def project_modes(self) -> dict[str, int]:
+        """By each file's path from the project's folder."""
+        return {
+            Path(os.path.relpath(name, self.subfolder)).as_posix(): mode
+            for name, (mode, _) in self.contents.items()
+        }
 
     @property
     def files(self) -> tuple[str, ...]:

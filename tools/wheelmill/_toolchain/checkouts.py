@@ -14,7 +14,7 @@ from wheelmill._toolchain.lockfile import Pin, check_hash
 from wheelmill._toolchain.needs import Need
 
 # The same commit must give the same bytes on every system.
-_GIT = ("git", "-c", "core.autocrlf=false", "-c", "advice.detachedHead=false")
+_GIT = ("git", "-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "advice.detachedHead=false")
 
 
 def solve(need: Need, cache: Cache) -> Pin:

@@ -8,6 +8,8 @@ from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
 from wheelmill._build.engines.macos import MacEngine
 from wheelmill._build.engines.windows import WindowsEngine
+from wheelmill._build.sources.line_ends import mend_wheel
+from wheelmill._build.sources.sdist import project_files
 from wheelmill._plan.variant import CompiledVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
@@ -33,7 +35,9 @@ class PureEngine:
         build_venv(self.variant, self.toolbox)
 
     def compile(self, backend: Backend) -> Compiled:
-        return Compiled(backend.build("wheel"))
+        wheel = backend.build("wheel")
+        mend_wheel(wheel, project_files(self.variant), backend.work / "tmp")
+        return Compiled(wheel)
 
 
 def choose_engine(name: str, variant: Variant, toolbox: Toolbox) -> Engine:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,8 +64,8 @@ def _unzip(archive: Path, folder: Path) -> None:
                 os.utime(path, (time, time))
 
 
-def pack_sdist(folder: Path, archive: Path) -> None:
-    """A link becomes the files that it leads to."""
+def pack_sdist(folder: Path, archive: Path, modes: Mapping[str, int] | None = None) -> None:
+    """A link becomes the files that it leads to. `modes` are for a disk that keeps none."""
     top = archive.name.removesuffix(".tar.gz")
     with (
         atomic_path(archive) as partial,
@@ -72,9 +73,9 @@ def pack_sdist(folder: Path, archive: Path) -> None:
         gzip.GzipFile("", "wb", fileobj=file, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as tar,
     ):
-        for path in sorted(folder / name for name in read_whole(folder).files):
-            entry = tarfile.TarInfo(f"{top}/{path.relative_to(folder).as_posix()}")
-            status = path.stat()
-            entry.size, entry.mode, entry.mtime = status.st_size, normal_mode(status.st_mode), EPOCH
+        for name in sorted(read_whole(folder).files, key=lambda name: name.split("/")):
+            entry, path = tarfile.TarInfo(f"{top}/{name}"), folder / name
+            mode = path.stat().st_mode if modes is None else modes.get(name, 0)
+            entry.size, entry.mode, entry.mtime = path.stat().st_size, normal_mode(mode), EPOCH
             with path.open("rb") as content:
                 tar.addfile(entry, content)

@@ -10,7 +10,7 @@ from pathlib import Path
 from wheelmill._base.environment import inherited_env
 from wheelmill._base.errors import InputError
 from wheelmill._base.files import EPOCH, code_digest, digest, sha256_file
-from wheelmill._base.git import commit_order, git_output
+from wheelmill._base.git import commit_order, conversions_in, git_output
 from wheelmill._base.process import capture
 from wheelmill._build.sources.archives import unpack_archive, unpack_sdist
 from wheelmill._build.sources.tagged import at_tag
@@ -134,18 +134,21 @@ def _fetched(address: Address, toolbox: Toolbox, unpack: Callable[[Path, Path], 
 def _read_patch(path: Path) -> bytes:
     if not path.is_file():
         raise InputError("cannot-read", f"The patch {path} does not exist. Correct its path.")
-    return path.read_bytes()
+    return conversions_in(path.parent).read(path)
 
 
 def _extra(address: Address, toolbox: Toolbox) -> _Extra:
     """An archive is unpacked. Any other file is taken as it is."""
     if isinstance(address, Path) and not address.name.endswith(ARCHIVE_SUFFIXES):
         if address.is_file():
-            return _Extra(hash_files(address.parent, [address.name]), is_file=True)
+            converted = conversions_in(address.parent)
+            return _Extra(hash_files(address.parent, [address.name], converted), is_file=True)
         return _Extra(read_source(address, ()).in_order(commit_order(address)), is_file=False)
     tree = _fetched(address, toolbox, unpack_archive)
-    committed = commit_order(tree.folder) if isinstance(address, GitAddress) else {}
-    return _Extra(read_whole(tree.folder).in_order(committed), is_file=False)
+    if not isinstance(address, GitAddress):
+        return _Extra(read_whole(tree.folder).in_order({}), is_file=False)
+    source = read_whole(tree.folder, is_checkout=True)
+    return _Extra(source.in_order(commit_order(tree.folder)), is_file=False)
 
 
 def _altered(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from wheelmill._build.compile.backend import Backend, Run, build_venv, work_fold
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.shim_setup import target_env
-from wheelmill._build.sources import edits
+from wheelmill._build.sources import edits, line_ends
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
 from wheelmill._plan.variant import CompiledSetup, Setup, Variant, lacks_toolkit_on
 from wheelmill._project.build_files import BuildFiles
@@ -128,11 +129,13 @@ class Sdist:
                 "unchanged, or write it out in pyproject.toml."
             )
 
+        modes = self.tree.project_modes if sys.platform == "win32" else None
+
         def fill(folder: Path) -> None:
             with toolbox.reporter.step(f"Pack {name}"):
-                pack_sdist(self.contents.project, folder / name)
+                pack_sdist(self.contents.project, folder / name, modes)
 
-        key = digest(name, self.contents.digest, code_digest())
+        key = digest(name, self.contents.digest, modes, code_digest())
         return toolbox.cache.entry("sdists", f"packed-{key}", fill) / name
 
 
@@ -305,6 +308,7 @@ def _build(setup: Setup, tree: Snapshot, toolbox: Toolbox, entry: Path) -> None:
         with edits.Watch(tree, backend) as watch:
             archive = backend.build("sdist")
         unpack_sdist(archive, entry / "src")
+        line_ends.mend_sdist(entry / "src", tree)
         if watch.is_of_use:
             top, made = archive.name.removesuffix(".tar.gz"), read_whole(entry / "src").contents
             watch.save(entry, {f"{top}/{name}": sha256 for name, (_, sha256) in made.items()})
