@@ -1,7 +1,9 @@
 import atexit
 import contextlib
 import gc
+import os
 import shutil
+import sys
 import uuid
 
 import pytest
@@ -35,6 +37,13 @@ def pytest_collection_modifyitems(items):
         if "wine" in item.fixturenames:
             item.add_marker("wine")
             item.add_marker("integration")
+
+
+def pytest_runtest_setup(item):
+    here = {"linux": sys.platform == "linux", "posix": os.name == "posix"}
+    for system, is_here in here.items():
+        if (mark := item.get_closest_marker(system)) and not is_here:
+            pytest.skip(f"needs {system}: {mark.args[0]}")
 
 
 def pytest_unconfigure():
