@@ -129,3 +129,12 @@ def test_only_the_stable_abi_is_tried_beside_another_cuda_and_never_alone(
 ):
     results = tested(["torch"], "", replace(RECORD, toolchain=toolchain), named="2.12.0")
     assert results == [("2.12.0", outcome), ("2.10.0", "passed")]
+
+
+def test_the_stable_abi_is_tried_beside_a_cuda_build_where_the_usual_has_none(tested, tmp_path):
+    add_pair(tmp_path / "site/usual", "2.8.0", None)
+    record = replace(RECORD, toolchain={"torch": "2.10.0"})
+    code = "import torch.version\nassert torch.version.cuda"
+    assert tested(["torch"], code, record, named="2.8.0")[0] == ("2.8.0", "skipped")
+    add_pair(tmp_path / "site/whl/cu128", "2.8.0", "12.8", "+cu128")
+    assert tested(["torch"], code, record, named="2.8.0") == [("2.8.0", "passed")]

@@ -137,10 +137,10 @@ def test_a_helper_program_is_not_loaded_as_a_library(tmp_path, compiler, trying)
     ("tag", "outcome", "python"),
     [(PURE, "passed", RUNNING_PYTHON), ("cp329-none-any", "skipped", "3.29")],
 )
-def test_off_linux_the_evidence_names_the_python_that_ran(
+def test_with_no_pinned_python_the_evidence_names_the_one_that_ran(
     tmp_path, monkeypatch, tag, outcome, python
 ):
-    monkeypatch.setattr(Platform, "host", lambda: Platform("macos", "arm64"))
+    monkeypatch.setattr(Platform, "host", lambda: Platform("musllinux", "x86_64"))
     toolbox = Toolbox(load_settings(tmp_path), None, Reporter())
     assert toolbox.python("3.29") == Path(sys.executable)
     wheel = make_wheel(tmp_path / "dist", {}, tag=tag, record=RECORD)

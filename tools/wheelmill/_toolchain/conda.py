@@ -52,16 +52,19 @@ def _opened(channel: str) -> tuple[str, rattler.Client | None]:
     return plain, rattler.Client(list(steps))
 
 
+def virtual_packages(subdir: str) -> list[rattler.GenericVirtualPackage]:
+    return [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+        for name, version in _HOSTS[subdir.partition("-")[0]].items()
+    ]
+
+
 def solve(
     need: Need, channel: str, downloads: Path, constraints: Sequence[str] = ()
 ) -> tuple[Pin, ...]:
     channel, client = _opened(channel)
-    host = [
-        rattler.GenericVirtualPackage(
-            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-        )
-        for name, version in _HOSTS[need.platform.partition("-")[0]].items()
-    ]
     try:
         records = _wait_for(
             rattler.solve(
@@ -69,7 +72,7 @@ def solve(
                 need.specs,
                 gateway=rattler.Gateway(cache_dir=downloads / "index", client=client),
                 platforms=[rattler.Subdir(need.platform), rattler.Subdir("noarch")],
-                virtual_packages=host,
+                virtual_packages=virtual_packages(need.platform),
                 constraints=constraints,
             )
         )

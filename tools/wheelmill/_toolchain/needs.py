@@ -238,8 +238,15 @@ def of_variant(variant: Variant, host: Platform) -> list[Need]:
 
 
 def machines_for(plan: Plan) -> set[Platform]:
-    """One for each of its platforms, and x86-64, which makes the sdists and all that it can."""
-    return {LINUX_X86_64, *(v.platform for v in plan.variants if isinstance(v, CompiledVariant))}
+    """The machines that a release takes. x86-64 makes the sdists, and all that it can."""
+    beyond = (v.platform for v in plan.variants if v.why_not_buildable_on(LINUX_X86_64))
+    return {LINUX_X86_64, *beyond}
+
+
+def spare_machines_for(plan: Plan) -> set[Platform]:
+    """Those that could build their own wheels, although x86-64 does it for a release."""
+    platforms = {v.platform for v in plan.variants if isinstance(v, CompiledVariant)}
+    return platforms - machines_for(plan)
 
 
 def of_plan(plan: Plan, host: Platform) -> list[Need]:

@@ -25,6 +25,7 @@ from wheelmill._toolchain.needs import (
     WindowsToolkitNeed,
     machines_for,
     of_plan,
+    spare_machines_for,
 )
 from wheelmill._toolchain.prefixes import Prefixes
 
@@ -77,7 +78,7 @@ class Pins:
             self._noted.add(need)
             self._cache.reporter.note(
                 f"{self._lock.name} does not pin {need.key}, so it is solved for this machine. "
-                f"`{self._command}` pins it if the matrix names it."
+                f"`{self._command}` pins it if a release of the matrix needs it."
             )
 
         if need.kind == "git":  # a branch moves, so an answer is kept for this run alone
@@ -104,14 +105,22 @@ class Pins:
     ) -> dict[str, str]:
         """Write the lock, which is the same from any machine. Say what became of each entry."""
         assert self._lock
+
+        def needs_of(machine: Platform) -> list[Need]:
+            return list(dict.fromkeys(need for plan in plans for need in of_plan(plan, machine)))
+
         machines = {machine for plan in plans for machine in machines_for(plan)}
-        own = Platform.host() if Platform.host() in machines else LINUX_X86_64
+        own = needs_of(Platform.host() if Platform.host() in machines else LINUX_X86_64)
         # On Windows an installed toolkit serves too, so a lock can do without one.
-        required = (need for plan in plans for need in of_plan(plan, own))
-        required = (need for need in required if not isinstance(need, WindowsToolkitNeed))
-        self.settle(wanted := [*sources, *required], upgrade)
-        every = (n for m in sorted(machines, key=str) for plan in plans for n in of_plan(plan, m))
-        wanted += (need for need in dict.fromkeys(every) if self._can_settle(need, upgrade))
+        wanted = [*sources, *(need for need in own if not isinstance(need, WindowsToolkitNeed))]
+        self.settle(wanted, upgrade)
+        every = dict.fromkeys(need for m in sorted(machines, key=str) for need in needs_of(m))
+        wanted += (need for need in every if self._can_settle(need, upgrade))
+        for spare in {m for plan in plans for m in spare_machines_for(plan)} - machines:
+            # A lock that has done without such a machine is left as it is.
+            is_wanted = upgrade or not self._locked or self._was_written_for(spare.conda_subdir)
+            if is_wanted and all(self._can_settle(need, upgrade) for need in needs_of(spare)):
+                wanted += needs_of(spare)
         solutions, changes = {}, dict.fromkeys(self._locked, "removed")
         for need in wanted:
             old = self._locked.get(need.key)
@@ -157,10 +166,12 @@ class Pins:
 
     def _should_hold(self, need: Need) -> bool:
         """A lock that was not written for this kind of machine cannot be expected to."""
-        if need.kind not in ("conda", "programs"):
-            return bool(self._locked)
-        own = [key for key in self._locked if key.endswith(f" {need.platform}")]
-        if need.platform.startswith("linux-"):  # a Python alone may be for an emulated test
+        is_portable = need.kind not in ("conda", "programs")
+        return bool(self._locked) if is_portable else self._was_written_for(need.platform)
+
+    def _was_written_for(self, subdir: str) -> bool:
+        own = [key for key in self._locked if key.endswith(f" {subdir}")]
+        if subdir.startswith("linux-"):  # a Python alone may be for an emulated test
             return any(key.startswith(("cuda-", f"{CPU}-")) for key in own)
         return bool(own)
 

@@ -29,8 +29,8 @@ def linux_host() -> Platform:
     if host not in (LINUX_X86_64, LINUX_AARCH64):
         raise InputError(
             "wrong-machine",
-            "Toolchains install on Linux only (x86-64 or aarch64). Elsewhere, build the pure "
-            "wheel with `--variant pure`, or use `--engine cibuildwheel`.",
+            f"Linux wheels are built on Linux (x86-64 or aarch64), and this is {host}. "
+            "Choose this machine's own wheels with --platform, or `--variant pure`.",
         )
     return host
 

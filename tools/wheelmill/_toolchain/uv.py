@@ -36,7 +36,7 @@ from wheelmill._toolchain.needs import BesideTorchNeed, Need, NightlyHeadersNeed
 # Any supported version would do: the files that we take from a wheel do not depend on it.
 _PYTHON_OF_FETCHED_WHEELS = "3.12"
 
-_SYSTEMS = {"linux": "manylinux_2_28", "windows": "pc-windows-msvc", "macos": "apple-darwin"}
+_SYSTEMS = {"linux": "manylinux_2_28", "windows": "pc-windows-msvc"}
 _WHEELS_ONLY = "--only-binary=:all:"
 _WANTS_TO_BUILD = re.compile(r"Wheels are required|no usable wheels|[Bb]uilding .* is disabled")
 FindPython = Callable[[str], Path]
@@ -113,7 +113,10 @@ def _run_without_logins(
 
 
 def platform_options(platform: Platform, python: str) -> list[str]:
-    """uv is not told of a system that wheelmill has no wheels for, which can only be its own."""
+    """Any system but Linux and Windows is the running one, whose version uv finds by itself.
+
+    Told of a Mac, it would assume macOS 13, for which later torches have no wheels.
+    """
     system = _SYSTEMS.get(platform.system)
     named = ["--python-platform", f"{platform.cpu}-{system}"] if system else []
     return [*named, "--python-version", python]
