@@ -9,24 +9,31 @@ import json
 import os
 import platform
 import signal
+import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 _SECONDS_PER_MODULE = 120
+_CRASHES = {-signal.SIGSEGV: "SIGSEGV", -signal.SIGILL: "SIGILL"}
+_CRASHES |= {0xC0000005: "an access violation", 0xC000001D: "an illegal instruction"}  # Windows'
 
 
-def import_modules(names: list[str], site: Path) -> list[str]:
+def import_modules(names: list[str], site: Path, lacking: dict[str, str]) -> list[str]:
+    """`lacking` gains each submodule that asks for a package which is not installed."""
     problems = []
     for name in names:
         try:
             origin = getattr(importlib.import_module(name), "__file__", None)
-        except (Exception, SystemExit):
-            problems.append(f"import {name}: {traceback.format_exc().strip().splitlines()[-1]}")
+        except (Exception, SystemExit) as error:
+            absent = error.name if isinstance(error, ModuleNotFoundError) else None
+            if absent and "." not in absent and name.partition(".")[0] in sys.modules:
+                lacking[name] = absent
+            else:
+                problems.append(f"import {name}: {last_line()}")
             traceback.print_exc()
             continue
         if origin and not Path(origin).resolve().is_relative_to(site.resolve()):
@@ -34,80 +41,94 @@ def import_modules(names: list[str], site: Path) -> list[str]:
     return problems
 
 
-def why_not(load: Callable[[str], object], name: str) -> str:
-    """In a child, since it may need a GPU, and may end the process for want of one."""
-    with tempfile.TemporaryFile("w+") as cause:
-        if not (child := os.fork()):
-            signal.alarm(_SECONDS_PER_MODULE)
-            try:
-                load(name)
-            except BaseException:
-                cause.write(traceback.format_exc().strip().splitlines()[-1][:400])
-                cause.flush()
-            os._exit(0)
-        status = os.waitpid(child, 0)[1]
-        cause.seek(0)
-        if os.waitstatus_to_exitcode(status) in (-signal.SIGSEGV, -signal.SIGILL):
-            return f"it crashed with {signal.Signals(os.WTERMSIG(status)).name}"
-        return "it ended the process" if status else cause.read()
+def last_line() -> str:
+    return traceback.format_exc().strip().splitlines()[-1]
 
 
-def imported_together(names: list[str]) -> list[str]:
-    """One child for all is much quicker than one for each, and leaves few to be tried apart."""
-    with tempfile.TemporaryFile("w+") as imported:
-
-        def import_each(_: str) -> None:
-            for name in names:
-                with suppress(Exception, SystemExit):
-                    importlib.import_module(name)
-                    print(name, file=imported, flush=True)
-
-        why_not(import_each, "")
-        imported.seek(0)
-        return imported.read().split()
-
-
-def why_not_with_help(load: Callable[[str], object], name: str, request: Any) -> str:
-    """The package's own code may load what it needs first."""
-
-    def after_the_others(name: str) -> None:
+def attempt(request: Any, job: Any) -> None:
+    """In a child. It notes each name that it has loaded, and why the last one failed."""
+    load = ctypes.CDLL if job["is_library"] else importlib.import_module
+    if job["with_help"]:  # the package's own code may load what it needs first
         others = [f"{request['site']}/{path}" for path in request["preloads"]]
         for opener, names in ((importlib.import_module, request["helpers"]), (ctypes.CDLL, others)):
             for other in names:
                 with suppress(Exception, SystemExit):
                     opener(other)
-        load(name)
+    for name in job["names"]:
+        try:
+            load(name)
+        except BaseException:
+            Path(job["folder"], "cause").write_text(last_line()[:400], encoding="utf-8")
+        else:
+            with Path(job["folder"], "loaded").open("a", encoding="utf-8") as loaded:
+                print(name, file=loaded)
 
-    cause = why_not(load, name)
+
+def run_child(request: Any, job: Any) -> int:
+    """Its exit status. Windows cannot fork, and macOS cannot safely once torch is loaded."""
+    if sys.platform != "linux":
+        command = [sys.executable, __file__, sys.argv[1], "-"]
+        sent, seconds = json.dumps(job).encode(), _SECONDS_PER_MODULE
+        try:
+            return subprocess.run(command, input=sent, timeout=seconds, check=False).returncode
+        except subprocess.TimeoutExpired:
+            return 1
+    if not (child := os.fork()):
+        try:
+            signal.alarm(_SECONDS_PER_MODULE)
+            attempt(request, job)
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def in_child(
+    request: Any, names: list[str], is_library: bool = False, with_help: bool = False
+) -> tuple[list[str], str]:
+    """Those that loaded, and why another did not. It may end the process for want of a GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        loaded, cause = Path(folder, "loaded"), Path(folder, "cause")
+        loaded.touch()
+        cause.touch()
+        job = {"names": names, "is_library": is_library, "with_help": with_help, "folder": folder}
+        status = run_child(request, job)
+        why = "it ended the process" if status else cause.read_text(encoding="utf-8")
+        if status in _CRASHES:
+            why = f"it crashed with {_CRASHES[status]}"
+        return loaded.read_text(encoding="utf-8").splitlines(), why
+
+
+def why_not_with_help(request: Any, name: str, is_library: bool = False) -> str:
+    cause = in_child(request, [name], is_library)[1]
     may_be_helped = name not in request["helpers"] and (request["helpers"] or request["preloads"])
-    if cause and may_be_helped and not why_not(after_the_others, name):
+    if cause and may_be_helped and not in_child(request, [name], is_library, with_help=True)[1]:
         return ""
     return cause.replace(f"{request['site']}/", "")
 
 
 def main() -> None:
     request = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
-    site = Path(request["site"])
-    problems = import_modules(request["first"], site)
+    site, lacking = Path(request["site"]), dict[str, str]()
+    problems = import_modules(request["first"], site, lacking)
     torch = importlib.import_module("torch") if request["torch"] else None
+    if sys.argv[2:]:  # a child that was not forked
+        attempt(request, json.load(sys.stdin))
+        os._exit(0)
     for path in request["libraries"]:  # apart, since two builds of one op may not share a process
-        if cause := why_not(ctypes.CDLL, str(site / path)):
+        if cause := in_child(request, [str(site / path)], is_library=True)[1]:
             problems.append(f"{path} does not load: {cause}")
-    problems += import_modules(request["modules"], site)
+    problems += import_modules(request["modules"], site, lacking)
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
-    optional = request["optional"] if hasattr(os, "fork") else []
-    imported = {
-        *sys.modules,
-        *(imported_together(optional) if optional and request["helpers"] else ()),
-    }
-    waiting = [name for name in optional if name not in imported]
-    causes = {name: why_not_with_help(importlib.import_module, name, request) for name in waiting}
+    optional = request["optional"]
+    # One child for all is much quicker than one for each, and leaves few to be tried apart.
+    is_together = optional and (request["helpers"] or sys.platform != "linux")
+    imported = {*sys.modules, *(in_child(request, optional)[0] if is_together else ())}
+    causes = {name: why_not_with_help(request, name) for name in optional if name not in imported}
     answer = {
         "not_imported": {name: cause for name, cause in causes.items() if cause},
-        "later": {
-            p: why_not_with_help(ctypes.CDLL, f"{site}/{p}", request) for p in request["later"]
-        },
+        "lacking": lacking,
+        "later": {p: why_not_with_help(request, f"{site}/{p}", True) for p in request["later"]},
         "python": platform.python_version(),
         "torch": str(torch.__version__) if torch else None,
         "torch_sees_gpu": torch.cuda.is_available() if torch and request["gpu"] else None,

@@ -1,14 +1,15 @@
 """What the import probe is asked to import and to open, in one wheel."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wheelmill._gate.checks.python import absent_modules
 from wheelmill._loader.entries import Reach, file_name
 from wheelmill._loader.walk import Walk
+from wheelmill._targets.platform import Platform
 from wheelmill._wheel.evidence import DistFile
 from wheelmill._wheel.facts import Certainty, Facts, installed_path, is_for_import
+from wheelmill._wheel.readers.content import MACOS_LIBRARY
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,14 @@ def _of_stranger(facts: Facts, modules: Sequence[str], libraries: Sequence[str])
 
 def _loadable_libraries(wheel: DistFile) -> list[str]:
     """A program, a file for another machine, or one outside site-packages cannot be loaded."""
-    if not hasattr(os, "fork"):  # the probe gives each a process of its own
+    facts = wheel.facts
+    if Platform.host().is_windows:  # only the package's own code knows where their DLLs lie
         return []
-    return [
+    paths = [
         library.path
-        for library in wheel.facts.libraries
+        for library in facts.libraries
         if library.role == "shared" and library.suits(wheel.platform)
-        if not installed_path(library.path).partition("/")[0].endswith(".data")
     ]
+    if wheel.platform.is_macos:  # the gate has read none of them
+        paths += (file.path for file in facts.unread if file.reason == MACOS_LIBRARY)
+    return [path for path in paths if not installed_path(path).partition("/")[0].endswith(".data")]

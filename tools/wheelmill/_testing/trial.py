@@ -25,16 +25,16 @@ from wheelmill._targets.platform import Platform
 from wheelmill._testing.question import question_for
 from wheelmill._testing.sandbox import Sandbox
 from wheelmill._wheel.evidence import DistFile, Evidence, Level, Outcome
-from wheelmill._wheel.requirements import requirement_for
+from wheelmill._wheel.requirements import is_provided, requirement_for
 
 _NOT_EMULATED = "it is for another platform; qemu-user can import one that could be cross-built"
 _NO_GPU = re.compile(
     r"no NVIDIA driver|No CUDA GPUs|no CUDA-capable|driver version is insufficient|0 active drivers"
-    r"|libcuda\.so|libnvidia-ml|NVML"
+    r"|libcuda\.so|libnvidia-ml|NVML|nvcuda\.dll|not compiled with CUDA"
 )
 _OF_LOADING = re.compile(
     r"cannot open shared object|undefined symbol|version .* not found|static TLS|ELF|file too short"
-    r"|module export function|it crashed"
+    r"|module export function|it crashed|DLL load failed|Library not loaded|[Ss]ymbol not found"
 )
 
 
@@ -138,16 +138,46 @@ class Trial:
             sandbox.run(probe, request, what="Importing the modules", env=env)
         except StepError as error:
             raise StepError(f"{error}{self._undeclared_hint(str(error))}") from None
+        found = json.loads(answer.read_bytes())
+        self._judge_lacking(found["lacking"], found["python"])
         # Only now, so that a test dependency cannot hide a missing run-time one.
         if declared.requires:
             sandbox.install(declared.requires, "Installing the test dependencies")
-        count = question.module_count
+        count = question.module_count - len(found["lacking"])
         detail = f"{count} modules, {len(libraries)} libraries; no smoke script is declared"
         if declared.smoke:
             self._steps.append("smoke")
             sandbox.run(self._copy(declared.smoke, sandbox), what="The smoke script", env=env)
             detail = f"{count} modules and the smoke script"
-        return json.loads(answer.read_bytes()), "; ".join([detail, *self.remarks])
+        return found, "; ".join([detail, *self.remarks])
+
+    def _judge_lacking(self, lacking: Mapping[str, str], python: str) -> None:
+        """A submodule may need what the wheel requires only on other systems, or as an extra.
+
+        `lacking` has, by each submodule, the module that it did not find.
+        """
+        wheel, host = self.wheel, Platform.host()
+        place = host if host.runs_wheels_for(wheel.platform) else wheel.platform
+        optional = wheel.distribution.requirements.left_out_on(place, python.rpartition(".")[0])
+        excused = {
+            name: absent
+            for name, absent in lacking.items()
+            if name not in wheel.facts.main_modules and absent not in wheel.facts.modules
+            if is_provided(absent, optional)
+        }
+        if faults := [
+            f"import {name}: ModuleNotFoundError: No module named '{absent}'"
+            for name, absent in lacking.items()
+            if name not in excused
+        ]:
+            said = "\n".join(["Importing the modules failed:", *faults])
+            raise StepError(f"{said}{self._undeclared_hint(said)}")
+        if excused:
+            self._left_out += excused
+            self.remarks.append(
+                f"it left out {listing(excused, 3)}, for want of "
+                f"{listing(sorted(set(excused.values())))}, which the wheel does not require here"
+            )
 
     def _compare_cuda(self, torch: Torch) -> None:
         cuda = self.wheel.record.cuda

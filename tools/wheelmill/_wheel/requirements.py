@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
@@ -21,6 +21,7 @@ from wheelmill._targets.versions import RUNNING_PYTHON, pythons_in, series
 
 _MARKERS = ("sys_platform", "platform_system", "os_name")
 _MARKERS_OF = {"windows": ("win32", "Windows", "nt"), "macos": ("darwin", "Darwin", "posix")}
+_FOR_DEVELOPERS = re.compile(r'extra == "(dev(el(op(ment)?)?)?|test(s|ing)?|docs?|lint)"')
 # Where the name to import is not the name to install. The usual choice comes first.
 _REQUIREMENTS_OF_MODULE = {
     "attr": "attrs",
@@ -154,6 +155,14 @@ class Requirements:
         """Those that installing brings under the oldest Python that is allowed."""
         oldest = next(iter(pythons_in(self.pythons)), RUNNING_PYTHON)
         return [r for r in self.all if not _is_extra(r) and self._applies(r, oldest)]
+
+    def left_out_on(self, platform: Platform, python: str) -> set[str]:
+        """The names that users there do without: those of other systems, and of their extras."""
+        there = replace(self, platform=platform)
+        brought = (r for r in self.all if not _is_extra(r) and there._applies(r, python))
+        for_users = (r for r in self.all if not _FOR_DEVELOPERS.search(str(r.marker)))
+        names = {canonicalize_name(r.name) for r in for_users}
+        return names - {canonicalize_name(r.name) for r in brought}
 
     def _applies(self, requirement: Requirement, python: str) -> bool:
         system = _MARKERS_OF.get(self.platform.system, ("linux", "Linux", "posix"))

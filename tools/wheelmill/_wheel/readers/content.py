@@ -38,6 +38,7 @@ _ELF, _PE = b"\x7fELF", b"MZ"
 # Past both of these, all the other members are counted at once.
 _USUAL_RATIO, _SMALL_SIZE = 100, 256 << 20
 LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll|dylib)$", re.IGNORECASE)
+MACOS_LIBRARY = "a macOS library"
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _LFS_POINTER = b"version https://git-lfs"
 _LINK_TEXT = re.compile(rb"[\w./+-]+\n?")
@@ -149,7 +150,7 @@ def read_content(
     if not is_named_as_library:
         return None
     if head.startswith(_MACH_O):
-        return Unread(member.path, "a macOS library", is_library=True)
+        return Unread(member.path, MACOS_LIBRARY, is_library=True)
     if head.startswith(_LFS_POINTER):
         return Unread(member.path, "a git-LFS pointer", is_placeholder=True)
     if _LINK_TEXT.fullmatch(head):
