@@ -166,6 +166,7 @@ def test_the_plan_is_the_workflows_matrix(start):
     assert started.names() == sorted(
         [f"ops-1+{label}-{x86}" for label in ("pt28cu128", "pt210cu128")]
         + [f"ops-1+{x}-{tag}" for x in ("pt28cpu", "pt210cpu", "pt210cu130") for tag in (x86, arm)]
+        + [f"ops-1+{label}-cp312-cp312-macosx_11_0_arm64" for label in ("pt28cpu", "pt210cpu")]
     )
     assert started.gpus() == {"12.8": "7.0;8.0", "13.0": "8.0;12.0+PTX"}
     assert started.env() == {"None": {"OPS_CPU_ONLY": "1"}, "12.8": {}, "13.0": {}}
@@ -173,8 +174,27 @@ def test_the_plan_is_the_workflows_matrix(start):
     assert "gpus: [7.0, 8.0]  # from ci/Linux.sh:3\n" in started.text
     assert f'label: "pt{{torch.short}}{{cuda.label}}"  # from {FLOW}:18\n' in started.text
     assert started.plan.matrix.spec.release.repository is None
-    for left_out in ("CUDA 11.8", "Python 3.9", "macOS", "release.extra-wheels"):
+    for left_out in ("CUDA 11.8", "Python 3.9", "[tool.cibuildwheel.macos]"):
         assert left_out in started.notes
+
+
+@pytest.mark.parametrize(
+    ("runner", "archs", "files", "macs"),
+    [
+        ("macos-latest", "auto", {}, ["macos-arm64"]),
+        ("macos-15-intel", "auto", {}, ["macos-x86_64"]),
+        ("macos-15-xlarge", "arm64 x86_64", {}, ["macos-arm64", "macos-x86_64"]),
+        ("macos-15-large", "auto", WITH_TORCH, []),
+        ("macos-latest", "universal2", {}, []),
+        ("macos-latest", "auto", {"cibuildwheel.toml": "[tool.cibuildwheel]\nodd = 1"}, []),
+    ],
+)
+def test_a_job_for_macos_adds_its_platforms(start, runner, archs, files, macs):
+    step = f"{{run: cibuildwheel, env: {{CIBW_ARCHS_MACOS: {archs}}}}}"
+    more = f"  mac: {{runs-on: {runner}, steps: [{step}]}}\n"
+    started = start(files | {FLOW: job(matrix="{cuda: [12.8], torch: [2.10.0]}", more=more)})
+    assert list(map(str, started.plan.matrix.spec.platforms)) == ["linux-x86_64", *macs]
+    assert ("release.extra-wheels" in started.notes) == (not macs)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,14 @@ from wheelmill._init.cibuildwheel_settings import Cibuildwheel, read_cibuildwhee
 from wheelmill._init.shell import UNKNOWN, Command, Found, Shell
 from wheelmill._init.workflows import PAGES, Run, Workflow
 from wheelmill._targets.cuda import CPU
-from wheelmill._targets.platform import LINUX_AARCH64, LINUX_X86_64, WINDOWS, Platform
+from wheelmill._targets.platform import (
+    LINUX_AARCH64,
+    LINUX_X86_64,
+    MACOS_ARM64,
+    MACOS_X86_64,
+    WINDOWS,
+    Platform,
+)
 
 _CIBUILDWHEEL = re.compile(r"^(?!.*\b(install|echo)\b).*(?<![\w.])cibuildwheel(?![\w.])")
 _MAKES_A_WHEEL = re.compile(
@@ -66,6 +73,8 @@ class Builds:
     def __init__(self, scripts: BuildScripts, path: str, workflows: Sequence[Workflow]) -> None:
         self._scripts, self._repository, self._path = scripts, scripts.repository, path
         self._others: dict[str, str] = {}  # wheels that wheelmill cannot make, and their jobs
+        # Their wheels have no CUDA, and so add only a platform to the matrix.
+        self.macs: dict[Platform, str] = {}
         self.notes: list[str] = []
         found = [(workflow, self._runs_that_build(workflow)) for workflow in workflows]
         found = [(workflow, runs) for workflow, runs in found if runs]
@@ -149,6 +158,9 @@ class Builds:
         if device or isinstance(platform, str):
             self._others.setdefault(device[0].lower() if device else str(platform), run.where)
             return
+        if platform.is_macos:
+            self._add_macs(run, command, platform)
+            return
 
         build = Build(
             platform,
@@ -179,6 +191,16 @@ class Builds:
             yield replace(build, settings=_settings(list(variables.items()), given, cuda))
         else:
             yield build
+
+    def _add_macs(self, run: Run, command: Command | None, host: Platform) -> None:
+        variables = command.variables if command else {}
+        tool = read_cibuildwheel(self._repository, self._path, variables)
+        is_its = command and _CIBUILDWHEEL.search(command.text)
+        for mac in tool.platforms(host) if is_its and isinstance(tool, Cibuildwheel) else [host]:
+            if isinstance(mac, str):
+                self._others.setdefault(mac, run.where)
+            else:
+                self.macs.setdefault(mac, run.where)
 
     def _is_read(self, variable: str) -> bool:
         is_usual = bool(_FOR_ANY_BACKEND.fullmatch(variable))
@@ -283,7 +305,9 @@ def _platform(run: Run) -> Platform | str:
     archs = (found.text for key, found in run.values.items() if re.search("arch$|platform", key))
     is_arm = re.search(r"(?i)\barm|aarch64|sbsa", " ".join((run.runner, *archs)))
     if "mac" in run.runner.lower():
-        return "macOS"
+        # GitHub's Intel Macs are the large ones, and all those up to macOS 13.
+        is_intel = re.search(r"(?i)intel|x86|x64|-large|macos-1[0-3](?!-xlarge)", run.runner)
+        return MACOS_X86_64 if is_intel else MACOS_ARM64
     if "win" in run.runner.lower():
         return "Windows on Arm" if is_arm else WINDOWS
     return LINUX_AARCH64 if is_arm else LINUX_X86_64

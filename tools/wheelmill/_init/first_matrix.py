@@ -21,10 +21,12 @@ from wheelmill._init.shell import Repository
 from wheelmill._init.workflows import Workflow
 from wheelmill._plan.plan import Plan, make_plan
 from wheelmill._project.document import parse_document
+from wheelmill._project.macos import read_mac_settings
 from wheelmill._project.matrix import MATRIX_FILE, SCHEMA_FILE, Matrix, editor_comment, parse_matrix
 from wheelmill._project.package import Identity, Package
 from wheelmill._targets.cuda import CPU, Cuda
 from wheelmill._targets.gpus import format_targets, parse_targets
+from wheelmill._targets.platform import MACOS_X86_64, Platform
 from wheelmill._targets.toolkits import why_toolkit_cannot_target
 from wheelmill._toolchain.toolbox import Toolbox
 
@@ -50,7 +52,7 @@ class FirstMatrix:
         wishes: Wishes,
         toolbox: Toolbox,
     ) -> None:
-        self._file, self._package = root / MATRIX_FILE, package
+        self._file, self._package, self._wishes = root / MATRIX_FILE, package, wishes
         self._path = package.folder.relative_to(root).as_posix()
         self._scripts = BuildScripts(package.folder, Repository(root))
         self._builds = builds = Builds(self._scripts, self._path, workflows)
@@ -102,7 +104,9 @@ class FirstMatrix:
         yield from self._gpu_lists() if self._gpus else self._gpu_groups()
         notes += self._own_gpu_variable(settings)
         yield ""
-        yield f"platforms: {as_list(axes.platforms())}{origin(b.where for b in axes.builds)}"
+        macs = self._macs()
+        places = (*(build.where for build in axes.builds), *macs.values())
+        yield f"platforms: {as_list([*axes.platforms(), *macs])}{origin(places)}"
         yield from glibc_lines(axes.builds, notes)
         yield from self._exclusions()
         yield from label_lines(self._builds.all, self._scripts.own_label(), notes)
@@ -115,6 +119,39 @@ class FirstMatrix:
 
     def _axis(self, axis: Axis) -> str:
         return as_list(self._axes.values(axis)) + origin(self._axes.origins(axis))
+
+    def _macs(self) -> dict[Platform, str]:
+        """Those of the project's that can have the matrix's wheels, each with its job's place."""
+        package, macs = self._package, {}
+        for mac, where in self._builds.macs.items():
+            if reason := self._why_not_for(mac):
+                self._notes.append(
+                    f"{where}: The wheels for {mac} are left out. {reason} Keep this job, and "
+                    "name its files under `release.extra-wheels`."
+                )
+                continue
+            macs[mac] = where
+            self._notes.append(
+                f"{where}: macOS gets {package.title}'s wheel with no CUDA, for each of the "
+                "matrix's Pythons and torches. cibuildwheel builds it, so move what this job sets "
+                "or installs for the build under [tool.cibuildwheel.macos]."
+            )
+        return macs
+
+    def _why_not_for(self, mac: Platform) -> str | None:
+        package = self._package
+        if self._wishes.cuda:
+            return f"--cuda asks for CUDA {self._wishes.cuda} alone."
+        if package.is_triton_only or package.declared.pure:
+            return "wheelmill compiles nothing of this package there."
+        if mac == MACOS_X86_64 and package.torch_abi != "none":
+            return "torch has had no build for such a Mac since 2.2."
+        try:
+            for python in self._axes.values("python"):
+                read_mac_settings(package, python, mac)
+        except InputError as error:
+            return str(error)
+        return None
 
     def _gpu_groups(self) -> Iterator[str]:
         if self.is_from_project:

@@ -17,6 +17,7 @@ from wheelmill._base.files import code_digest, digest, write_text
 from wheelmill._base.git import UNSHALLOW, commit_everything, fence_in
 from wheelmill._build.compile.backend import Backend, Run, build_venv, work_folder
 from wheelmill._build.compile.compilers import compiler_env
+from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.compile.shim_setup import target_env
 from wheelmill._build.sources import edits, line_ends
@@ -152,7 +153,7 @@ def identify(
         return Identity(name, NO_VERSION)
     try:
         return _ask_backend(setup, toolbox)
-    except StepError as error:
+    except BackendError as error:
         if not lacks_toolkit_on(host, setup):
             raise
         cause = f"its build script fails on {host}, where it has no CUDA toolkit"

@@ -1,0 +1,3 @@
+import _mac
+
+assert _mac.answer == 42
