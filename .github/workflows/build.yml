@@ -37,6 +37,14 @@ env:
   REF: ${{ inputs.ref }}
   RELEASE: ${{ inputs.release && 'yes' || '' }}
   NIGHTLY: ${{ inputs.nightly && 'yes' || '' }}
+  # On Windows too, git checks out the bytes that Linux gets, however long their paths.
+  GIT_CONFIG_COUNT: 3
+  GIT_CONFIG_KEY_0: core.autocrlf
+  GIT_CONFIG_VALUE_0: "false"
+  GIT_CONFIG_KEY_1: core.eol
+  GIT_CONFIG_VALUE_1: lf
+  GIT_CONFIG_KEY_2: core.longpaths
+  GIT_CONFIG_VALUE_2: "true"
 
 defaults:
   run:
@@ -79,14 +87,10 @@ jobs:
             ${NIGHTLY:+--nightly} ${IS_SAMPLED:+--pull-request} > "$plan"
           jq --raw-output '.jobs | "::notice::\(.notes[])", "::error::\(.error // empty)"' "$plan"
           jq --exit-status '.jobs.error == null' "$plan" > /dev/null
-          # A fork's code must not run on the Windows runner, so those builds and their tests go.
-          # Its other jobs get hosted runners, which allow 6 hours.
+          # A fork's jobs get hosted runners, which allow 6 hours.
           jq --raw-output --argjson fork "$IS_FROM_FORK" '
-            [.jobs.builds[] | select($fork and .system == "windows-amd64").name] as $gone
-            | (.jobs | .shards[], .builds[] | select($fork and .timeout > 360))
+            (.jobs | .shards[], .builds[] | select($fork and .timeout > 360))
               += {timeout: 360, time_limit: "330m"}
-            | .jobs.builds |= map(select(.name | IN($gone[]) | not))
-            | .jobs.tests |= map(select(.cell | IN($gone[]) | not) | .pythons |= join("\n"))
             | "shards=\(.jobs.shards)", "builds=\(.jobs.builds)", "tests=\(.jobs.tests)",
               "source=\(.sdists != [] or any(.variants[]; .kind == "pure"))",
               "gpu=\(any(.jobs.builds[]; .cuda != "cpu"))"' "$plan" >> "$GITHUB_OUTPUT"
@@ -132,7 +136,6 @@ jobs:
       fail-fast: false
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.shards) }}
-    # Windows builds with an installed CUDA toolkit, which hosted runners lack.
     # Whatever a fork's own plan says, its pull request gets a hosted runner.
     runs-on: &runner >-
       ${{ (github.event_name != 'pull_request'
@@ -143,7 +146,7 @@ jobs:
     timeout-minutes: ${{ matrix.timeout }}
     env: &choice
       SESSION: ${{ matrix.session }}
-      PLATFORM: ${{ matrix.platform }}
+      WHEEL_PLATFORM: ${{ matrix.platform }}  # MSVC's tools would read PLATFORM
       TORCH: ${{ matrix.torch }}
       PACKAGES: ${{ matrix.packages }}
       PYTHONS: ${{ matrix.pythons }}
@@ -154,13 +157,23 @@ jobs:
       - *checkout
       - *python
       - *nox
+      # MSVC needs short paths, and uv needs one drive for its hard links. A runner of your own
+      # keeps its usual cache, which outlasts the job.
+      - &place
+        name: Put the caches beside the checkout
+        if: runner.os != 'Linux' && runner.environment == 'github-hosted'
+        run: |
+          echo "WHEELMILL_CACHE_DIR=$RUNNER_TEMP/mill" >> "$GITHUB_ENV"
+          echo "UV_CACHE_DIR=$RUNNER_TEMP/uv" >> "$GITHUB_ENV"
       # A release compiles from nothing, so that no earlier run can have tampered with it.
       - &cache
         name: Keep compiled objects between runs
-        if: runner.os == 'Linux' && github.ref_type != 'tag' && !inputs.release
+        if: >-
+          (runner.os == 'Linux' || runner.os == 'Windows' && env.WHEELMILL_CACHE_DIR)
+          && github.ref_type != 'tag' && !inputs.release
         uses: actions/cache@v6  # zizmor: ignore[cache-poisoning] off for releases
         with:
-          path: ~/.cache/wheelmill/sccache
+          path: ${{ env.WHEELMILL_CACHE_DIR || '~/.cache/wheelmill' }}/sccache
           key: sccache-${{ matrix.name }}-${{ github.sha }}
           restore-keys: sccache-${{ matrix.name }}-
       # With no token, only this run's artifacts can be seen. A pattern may match none.
@@ -178,12 +191,12 @@ jobs:
         run: |
           if [ -n "$SHARD" ]; then part=(--shard "$SHARD"); else part=(--all); fi
           status=0
-          nox -s "$SESSION" -- "${part[@]}" --platform "$PLATFORM" --torch "$TORCH" \
+          nox -s "$SESSION" -- "${part[@]}" --platform "$WHEEL_PLATFORM" --torch "$TORCH" \
             --package "$PACKAGES" --python "$PYTHONS" --time-limit "$TIME_LIMIT" \
             --ref "$REF" ${RELEASE:+--for-release --missing} ${NIGHTLY:+--nightly} || status=$?
           case $status-$RUNNER_OS in
-            3-Linux) echo "::error::Out of time. What is compiled is kept: re-run failed jobs to go on." ;;
-            3-*) echo "::error::Out of time. Raise ci.timeout in the matrix." ;;
+            3-macOS) echo "::error::Out of time. Raise ci.timeout in the matrix." ;;
+            3-*) echo "::error::Out of time. What is compiled is kept: re-run failed jobs to go on." ;;
           esac
           exit "$status"
         env:
@@ -200,11 +213,11 @@ jobs:
           overwrite: true
       - &logs
         name: Keep the logs
-        if: failure() && runner.os == 'Linux'
+        if: failure() && (runner.os == 'Linux' || env.WHEELMILL_CACHE_DIR)
         uses: actions/upload-artifact@v7
         with:
           name: logs-${{ matrix.name }}
-          path: ~/.cache/wheelmill/logs
+          path: ${{ env.WHEELMILL_CACHE_DIR || '~/.cache/wheelmill' }}/logs
           overwrite: true
 
   build:
@@ -222,6 +235,7 @@ jobs:
       - *checkout
       - *python
       - *nox
+      - *place
       - *cache
       - name: Take the shards' shares
         if: matrix.takes
@@ -282,13 +296,9 @@ jobs:
       TORCH: ${{ matrix.torch }}
     steps:
       - *checkout
-      - name: Install the Pythons to test with, which wheelmill does by itself on Linux
-        if: runner.os != 'Linux' && matrix.pythons
-        uses: actions/setup-python@v6
-        with:
-          python-version: ${{ matrix.pythons }}
       - *python
       - *nox
+      - *place
       - name: Install qemu
         if: matrix.emulated
         run: sudo apt-get update && sudo apt-get install --yes qemu-user-static

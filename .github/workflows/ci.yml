@@ -28,13 +28,16 @@ jobs:
     env:
       SESSION: ${{ matrix.session }}
     steps:
-      - uses: actions/checkout@v7
+      - &checkout
+        uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - &python
+        uses: actions/setup-python@v6
         with:
           python-version: "3.11"  # the oldest that wheelmill supports
-      - name: Install nox
+      - &nox
+        name: Install nox
         run: python -m pip install "nox[uv]"
       - name: Keep conda's downloads between runs
         if: matrix.session != 'lint'
@@ -52,3 +55,53 @@ jobs:
           sudo apt-get install --yes podman qemu-user-static redis-server runc
       - name: Run
         run: nox -s "$SESSION"
+
+  quick:
+    name: quick on ${{ matrix.runner }}
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    steps:
+      - *checkout
+      - *python
+      - *nox
+      - name: Run
+        run: nox -s quick
+
+  # All that wine cannot show: the real MSVC behind the locked nvcc, and a Mac's own tools.
+  samples:
+    name: build ${{ matrix.sample }} on ${{ matrix.runner }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {runner: windows-latest, sample: win_setuptools}
+          - {runner: windows-latest, sample: win_cmake}
+          - {runner: macos-latest, sample: mac}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    defaults:
+      run:
+        shell: bash  # as in build.yml
+    env:
+      MATRIX: tools/tests/samples/${{ matrix.sample }}/matrix.yaml
+    steps:
+      - *checkout
+      - *python
+      - name: Install wheelmill
+        run: python -m pip install .
+      - name: Build and test
+        run: |
+          wheelmill build --all --matrix "$MATRIX"
+          wheelmill test --matrix "$MATRIX"
+        env:
+          WHEELMILL_CACHE_DIR: ${{ runner.temp }}/mill
+      - name: Keep the logs
+        if: failure()
+        uses: actions/upload-artifact@v7
+        with:
+          name: logs-${{ matrix.sample }}
+          path: ${{ runner.temp }}/mill/logs

@@ -123,18 +123,35 @@ def test_a_release_that_lacks_no_file_is_still_completed(actions):
 
 @pytest.mark.parametrize(
     ("event", "head", "own_jobs"),
-    [
-        slow("push", "", {"build win", "test on win", "test on a GPU"}),
-        slow("pull_request", SLUG, {"build win", "test on win"}),
-        ("pull_request", "them/demo", set()),
-    ],
+    [slow("push", "", {"test on a GPU"}), ("pull_request", SLUG, set())],
 )
-def test_a_fork_gets_none_of_our_own_runners(actions, event, head, own_jobs):
-    actions.variables = dict.fromkeys(("GPU_RUNNER", "WINDOWS_CUDA_RUNNER"), OUR_RUNNER)
-    actions.systems = ("linux-x86_64", "windows-amd64")
+def test_a_pull_request_never_gets_our_gpu(actions, event, head, own_jobs):
+    actions.variables = {"GPU_RUNNER": OUR_RUNNER}
     run = actions.start(BUILD, event, pull_request={"head": {"repo": {"full_name": head}}})
     usual = {"plan", "sdist and pure wheel", "build linux", "test on linux", "collect"}
     assert run.results == dict.fromkeys(usual | own_jobs, "success")
+
+
+@pytest.mark.parametrize(
+    ("system", "own", "head", "is_hosted"),
+    [
+        ("windows-amd64", "", SLUG, True),
+        ("windows-amd64", "absent", SLUG, False),
+        ("windows-amd64", "absent", "them/demo", True),
+        slow("macos-arm64", "absent", SLUG, True),
+        slow("macos-x86_64", "absent", SLUG, True),
+    ],
+)
+def test_windows_is_hosted_unless_a_runner_is_named_which_no_fork_gets(
+    actions, system, own, head, is_hosted
+):
+    """act skips a job whose runner it lacks."""
+    cell = USUAL | {"name": "it", "system": system, "platform": system}
+    write_plan(actions.repository, sdists=[], tests=[], builds=[cell])
+    actions.variables, actions.systems = {"WINDOWS_CUDA_RUNNER": own}, (system,)
+    run = actions.start(BUILD, "pull_request", pull_request={"head": {"repo": {"full_name": head}}})
+    assert ("`-P absent=" in run.said) != is_hosted
+    assert (f"|--platform|{system}|" in (run.folder / "calls").read_text()) == is_hosted
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ class Actions:
         command += [f"--cache-server-path={self.scratch / 'cache-server'}"]
         command += ["--action-offline-mode", "--no-skip-checkout"]
         command += ["--action-cache-path", run.folder / "machines", "--concurrent-jobs", "1"]
-        runners = ("ubuntu-24.04", "windows-latest", OUR_RUNNER)
+        runners = ("ubuntu-24.04", "windows-latest", "macos-latest", "macos-26-intel", OUR_RUNNER)
         command += [f"--platform={runner}=-self-hosted" for runner in runners]
         command += [f"--local-repository={a}={_write_action(a, run.folder)}" for a in used]
         command += [f"--matrix=system:{system}" for system in self.systems]

@@ -127,6 +127,8 @@ def remaining_work(root: Path, release: ReleaseSection) -> Iterator[str]:
         yield f"{build} lacks the inputs that a release gives it. {again} jobs into the new one."
     elif b"--time-limit" not in (root / build).read_bytes():
         yield f"{build} ignores `shards` and `ci` in the matrix. {again} jobs into the new one."
+    elif b"macos-arm64" not in (root / build).read_bytes():
+        yield f"{build} has no runners for macOS wheels. {again} jobs into the new one."
     cron = release.nightly.schedule
     if cron and cron.encode() not in (root / publish).read_bytes():
         line = f'`schedule: [{{cron: "{cron}"}}]`'
