@@ -8,7 +8,7 @@ import pytest
 
 from helpers.building import LINK, NVCC, build, code_by_source, scripted_project
 from wheelmill._base.calls import Reporter
-from wheelmill._build.compile.compilers import _install_nvidia_smi, install_shim
+from wheelmill._build.compile.shim_setup import install_nvidia_smi, write_shim
 from wheelmill._build.compile.journal import Journal
 from wheelmill._payloads.compiler_shim.shared import ASKED
 from wheelmill._targets.cuda import Cuda
@@ -24,8 +24,8 @@ def ask(tmp_path):
     setup = SimpleNamespace(python="", targets=parse_targets("8.0;9.0a"))
     backend = SimpleNamespace(toolbox=SimpleNamespace(python=lambda _: sys.executable), setup=setup)
     config = {"work": str(tmp_path), "tools": {}, "off": [], "torch": ""}
-    hooks = install_shim(tools, config | {"gpus": ["90", "80"], "may_ask": True}, backend)
-    _install_nvidia_smi(tools, hooks, Cuda(12, 8), setup, backend)
+    hooks = write_shim(tools, config | {"gpus": ["90", "80"], "may_ask": True}, backend)
+    install_nvidia_smi(tools, hooks, Cuda(12, 8), setup, backend)
 
     def run(command):
         program, *words = command.split()

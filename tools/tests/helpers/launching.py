@@ -18,7 +18,7 @@ def config_in(work, toolchain, cache):
     compilers = {"gcc": toolchain.cc, "g++": toolchain.cxx, "nvcc": toolchain.nvcc}
     return {
         "tools": {name: str(path) for name, path in compilers.items()},
-        "nvcc_options": nvcc_options(toolchain),
+        "nvcc_options": nvcc_options(toolchain.nvcc),
         **{"jobs": 4, "cpu_baseline": None},
         **{"work": str(work), "project": str(work / "src"), "cache": str(cache)},
         **dict.fromkeys(("sccache", "cross_runtime", "cxx_runtime", "torch"), ""),

@@ -76,7 +76,7 @@ FOR_TESTS = _any_of(
     r"HF_HUB_(CACHE|OFFLINE|DISABLE_\w+|\w+_TIMEOUT)",
 )
 # MSVC needs its prompt's variables, but none that adds a compiler flag, as CL does.
-FOR_WINDOWS_BUILDS = _any_of(SYSTEM, NETWORK, _MSVC, "NVTOOLSEXT_PATH PYTHONUTF8")
+FOR_WINDOWS_BUILDS = _any_of(SYSTEM, NETWORK, _MSVC, "NVTOOLSEXT_PATH")
 FOR_MACOS_BUILDS = _any_of(
     SYSTEM,
     NETWORK,

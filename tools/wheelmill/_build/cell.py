@@ -107,8 +107,6 @@ class Cell:
 
     def _why_not_sliced(self, part: Variant, whole: Variant) -> str | None:
         """None if `part` gets from the compile of `whole` just what its own would make."""
-        if not part.platform.is_linux:
-            return "builds on Windows are not rehearsed"
         rehearsed = []
         for variant in (whole, part):
             try:

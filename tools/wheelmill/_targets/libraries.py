@@ -41,6 +41,7 @@ _OTHERS_OF_NVIDIA = re.compile(
 )
 # The driver must be the machine's own, and torch's libraries the ones that it has loaded.
 NEVER_COPIED = tuple(f"lib{name}.so*" for name in (*_DRIVER, "torch*", "c10*", "caffe2*", "shm"))
+DRIVER_DLLS = tuple(f"{name}.dll" for name in _DRIVER)
 # These alone carry the toolkit's major version. libcusparse.so.12, for one, also serves CUDA 13.
 _NUMBERED_BY_TOOLKIT = re.compile(
     r"(?:lib)?(?:cudart|cublas|cublaslt|nvrtc|nvjitlink)(?:\.so\.|64_|_)(1\d)"

@@ -100,10 +100,10 @@ def targets_of(nvcc: Path) -> str:
     return format_targets(parse_targets(" ".join(codes)))
 
 
-def nvcc_options(toolchain: Toolchain) -> dict[str, tuple[str, bool]]:
+def nvcc_options(nvcc: Path) -> dict[str, tuple[str, bool]]:
     """By each spelling of an option: its short name, and whether it takes a value."""
     options = {}
-    usage = _usage_of(toolchain.nvcc)
+    usage = _usage_of(nvcc)
     for long, value, short in re.findall(r"(?m)^(--\S+)(.*)\((-\S+)\) *$", usage):
         # The help shows no value for -MF.
         options[long] = options[short] = (short[1:], bool(value.strip()) or short == "-MF")

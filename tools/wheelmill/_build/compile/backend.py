@@ -12,7 +12,7 @@ from build import BuildBackendException, BuildException, ProjectBuilder
 from pyproject_hooks import BuildBackendWarning
 
 from wheelmill._base.calls import Progress
-from wheelmill._base.environment import NETWORK, inherited_env
+from wheelmill._base.environment import FOR_WINDOWS_BUILDS, NETWORK, inherited_env
 from wheelmill._base.errors import InputError, OutOfTime, StepError, ignoring
 from wheelmill._base.files import EPOCH, empty_folder
 from wheelmill._base.process import run
@@ -47,7 +47,7 @@ from wheelmill._wheel.requirements import without_torch
 _JOINED = dict.fromkeys(("LDFLAGS", "CMAKE_ARGS"), " ") | dict.fromkeys(
     (
         *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PKG_CONFIG_PATH"),
-        *("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CMAKE_PREFIX_PATH"),
+        *("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CMAKE_PREFIX_PATH", "INCLUDE", "LIB"),
     ),
     os.pathsep,
 )
@@ -99,8 +99,13 @@ class Backend:
 
     def base_env(self) -> dict[str, str]:
         is_time_fixed = self.setup.package.declared.adjusts("fixed-time")
+        system = {"PATH": os.defpath}
+        if sys.platform == "win32":
+            system = inherited_env(only=FOR_WINDOWS_BUILDS)
+            system |= dict.fromkeys(("TEMP", "TMP"), str(self.work / "tmp"))
+            system["PYTHONUTF8"] = "1"  # as LC_ALL does elsewhere
         return inherited_env(only=NETWORK) | {
-            "PATH": os.environ["PATH"] if sys.platform == "win32" else os.defpath,
+            **system,
             "HOME": str(self.work / "home"),
             "TMPDIR": str(self.work / "tmp"),
             "LC_ALL": "C.UTF-8",
@@ -120,7 +125,7 @@ class Backend:
     def env(self, venv: Venv, is_on_host: bool = True) -> dict[str, str]:
         """All that a build sees."""
         base = self.base_env() | (as_private(self.callers_env()) if self.run.share else {})
-        if self.is_for_cpu and is_on_host and sys.platform == "linux":
+        if self.is_for_cpu and is_on_host and sys.platform != "darwin":
             base["PATH"] = path_without_cuda(base["PATH"], self.work / "bin")
         path = filter(None, (self.extra_env.get("PATH"), str(venv.python.parent), base["PATH"]))
         return self.with_package_env({**base, **self.extra_env, "PATH": os.pathsep.join(path)})

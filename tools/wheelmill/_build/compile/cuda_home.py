@@ -3,10 +3,13 @@
 Its path does not depend on what it holds, so sccache knows a source again after a library is added.
 """
 
+import os
 import re
+import shutil
 from pathlib import Path
 
 from wheelmill._base.files import write_text
+from wheelmill._payloads.compiler_shim import nvidia_smi
 from wheelmill._targets.libraries import cuda_library_named
 from wheelmill._toolchain.toolchain import Toolchain, profile_with_top
 
@@ -49,6 +52,16 @@ def lay_out_toolkit(toolchain: Toolchain, home: Path) -> None:
             text, is_cudas = re.subn(r"(?m)^cudaroot=.*", f"cudaroot={home}", text)
             if is_cudas:
                 write_text(home / "pkgconfig" / path.name, text)
+
+
+def lay_out_for_windows(toolkit: Path, home: Path) -> Path:
+    """With hard links, as the others need a right that few users have. Returns the real nvcc."""
+    nvcc = real_nvcc(home).with_suffix(".exe")
+    shutil.copytree(toolkit, home, copy_function=os.link, dirs_exist_ok=True)
+    # Its profile leads one folder up, and so to `home` from here too.
+    answered = shutil.ignore_patterns(*(f"{name}.exe" for name in nvidia_smi.PROGRAMS))
+    shutil.copytree(toolkit / "bin", nvcc.parent, copy_function=os.link, ignore=answered)
+    return nvcc
 
 
 def link_programs(toolchain: Toolchain, home: Path) -> Path:

@@ -222,5 +222,9 @@ def missing_kernels(
 def _constants_of(wheel: Path, library: Library) -> bytes:
     """They hold the name of each registered kernel."""
     with zipfile.ZipFile(wheel) as archive, archive.open(library.path) as file:
+        if library.format == "pe":
+            from wheelmill._wheel.readers import pe
+
+            return b"\0" + pe.constants_of(file.read())
         section = ELFFile(file).get_section_by_name(".rodata")
         return b"\0" + (section.data() if section else b"")

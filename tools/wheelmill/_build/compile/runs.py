@@ -11,7 +11,14 @@ from pathlib import Path
 
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import OutOfTime, Postponed, StepError
-from wheelmill._base.files import code_digest, copy_file, digest, sha256_file, write_text
+from wheelmill._base.files import (
+    code_digest,
+    copy_file,
+    digest,
+    remove_folder,
+    sha256_file,
+    write_text,
+)
 from wheelmill._build.compile.backend import Answers, Backend, Compiled, Engine, Run, work_folder
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal, failed_calls
@@ -25,6 +32,7 @@ from wheelmill._build.compile.rehearsals import (
 from wheelmill._build.compile.sccache import CacheCounts
 from wheelmill._build.engines.linux import HostRunner
 from wheelmill._build.finish.repair import check_made_here, repair, why_no_torch_pin
+from wheelmill._build.finish.repair_windows import repair_for_windows
 from wheelmill._build.sources import edits
 from wheelmill._build.sources.sdist import lay_out
 from wheelmill._gate.judge import apply_waivers
@@ -219,6 +227,8 @@ class Runs:
         is_spoilt: Callable[[Journal], bool] = lambda _: False,
     ) -> Path:
         def is_current(folder: Path) -> bool:
+            if variant.platform.is_windows:  # MSVC does not say what it read beyond the project
+                return self._toolbox.cache.is_new(folder)
             journal = _journal_in(folder, variant, Reporter())
             return not (self._is_clean or is_spoilt(journal) or self._has_outside_change(journal))
 
@@ -269,7 +279,7 @@ class Runs:
             finally:
                 if run.rehearsal:
                     remove_stray_placeholders(journal, backend.project, work)
-                    shutil.rmtree(work / replay.FOLDER, ignore_errors=True)
+                    remove_folder(work / replay.FOLDER, ignore_errors=True)
 
     def _prepare(self, engine: Engine) -> None:
         if self._unprepared:
@@ -345,10 +355,11 @@ def _repaired(compiled: Compiled, variant: Variant, backend: Backend) -> Path:
     if reason:
         text = f"Pinned no torch, since {reason}. The project's own requirement stands."
         backend.journal.adjusted("torch-pin", text)
-    if not variant.platform.is_linux:
+    if variant.platform.is_macos:
         return compiled.wheel
     if declared.adjusts("own-libraries"):
         check_made_here(compiled.wheel, facts, backend.journal.fingerprints)
     if reason or not variant.pinned_torch:
         compiled = replace(compiled, torch=None)
-    return repair(compiled, facts, variant, backend)
+    mend = repair_for_windows if variant.platform.is_windows else repair
+    return mend(compiled, facts, variant, backend)

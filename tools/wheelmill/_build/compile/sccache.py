@@ -3,16 +3,19 @@
 import contextlib
 import json
 import re
+import socket
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
 from wheelmill._base.process import run, spawn
+from wheelmill._payloads.compiler_shim.shared import ON_WINDOWS
 
+PORT = "SCCACHE_SERVER_PORT"
 _STARTUP_SECONDS = 30
 _LOCAL_SETTINGS = ("SCCACHE_DIR", "SCCACHE_CACHE_SIZE")
 # Each of these names a store that several machines can reach.
@@ -71,11 +74,12 @@ def serve(
 @contextlib.contextmanager
 def _started(program: Path, env: Mapping[str, str]) -> Iterator[Mapping[str, str]]:
     # A socket's path must be short, so it cannot live in the cache.
-    with tempfile.TemporaryDirectory(prefix="sccache-", dir="/tmp") as folder:
-        socket, output = Path(folder, "socket"), Path(folder, "output")
+    top = None if ON_WINDOWS else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="sccache-", dir=top) as folder:
+        output, (place, is_up) = Path(folder, "output"), _free_place(Path(folder))
         # A client that finds no server starts its own, which must not outlive the build for long.
-        client_env = {"SCCACHE_SERVER_UDS": str(socket), "SCCACHE_IDLE_TIMEOUT": "10"}
-        client_env["HOME"] = env["HOME"]
+        client_env = {**place, "SCCACHE_IDLE_TIMEOUT": "10"}
+        client_env |= {name: env[name] for name in ("HOME", "SYSTEMROOT") if name in env}
         server_env = {"SCCACHE_START_SERVER": "1", "SCCACHE_NO_DAEMON": "1"}
         server_env = {**env, **client_env, **server_env, "SCCACHE_IDLE_TIMEOUT": "0"}
         with (
@@ -83,9 +87,23 @@ def _started(program: Path, env: Mapping[str, str]) -> Iterator[Mapping[str, str
             spawn([program], what="Starting sccache", env=server_env, stdout=file) as process,
         ):
             deadline = time.monotonic() + _STARTUP_SECONDS
-            while not socket.exists():
+            while not is_up():
                 if process.poll() is not None or time.monotonic() > deadline:
                     said = output.read_text(errors="replace").strip().split("\n")[0]
                     raise StepError(f"sccache did not start: {said or 'its store did not answer'}")
                 time.sleep(0.01)
             yield client_env
+
+
+def _free_place(folder: Path) -> tuple[dict[str, str], Callable[[], bool]]:
+    """Where a server is to listen, and how to tell that it does. Windows has only ports."""
+    if not ON_WINDOWS:
+        return {"SCCACHE_SERVER_UDS": str(folder / "socket")}, (folder / "socket").exists
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+
+    def is_up() -> bool:
+        with socket.socket() as client:
+            return not client.connect_ex(address)
+
+    return {PORT: str(address[1])}, is_up

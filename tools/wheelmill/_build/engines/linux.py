@@ -15,6 +15,7 @@ from wheelmill._build.compile.backend import Backend, Compiled, build_venv, torc
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.jobs import jobs_env
 from wheelmill._build.compile.shares import exchanged
+from wheelmill._payloads.compiler_shim.shared import SCCACHE_PORT
 from wheelmill._plan.variant import CompiledVariant
 from wheelmill._toolchain import needs
 from wheelmill._toolchain.lockfile import Pin
@@ -62,7 +63,8 @@ def compile_cache(
         exchanged(store, variant, backend) as store,
         sccache.serve(cacher, backend.base_env(), store, reporter) as client_env,
     ):
-        backend.extra_env |= client_env
+        renamed = {sccache.PORT: SCCACHE_PORT}
+        backend.extra_env |= {renamed.get(name, name): text for name, text in client_env.items()}
         yield client_env
 
 

@@ -1,195 +1,183 @@
-"""Build on Windows, with the CUDA toolkit and the MSVC that are installed there."""
+"""Build a Windows wheel with a pinned toolkit, the machine's MSVC, and the shim of Linux builds."""
 
 import os
-import re
 import shutil
-import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from packaging.version import Version
-
-from wheelmill._base.environment import FOR_WINDOWS_BUILDS
-from wheelmill._base.errors import InputError, StepError, listing
-from wheelmill._base.files import EPOCH
-from wheelmill._base.process import capture, run
-from wheelmill._base.relay import without_logins
-from wheelmill._build.compile.backend import Backend, Compiled
-from wheelmill._build.compile.compilers import target_env
+from wheelmill._base.errors import StepError, listing
+from wheelmill._base.files import digest, write_text
+from wheelmill._build.compile.backend import (
+    Backend,
+    Compiled,
+    build_venv,
+    importable_torch,
+    torch_folder,
+)
+from wheelmill._build.compile.cuda_home import lay_out_for_windows
 from wheelmill._build.compile.jobs import jobs_env
-from wheelmill._build.compile.without_cuda import NO_CUDA_PACKAGES
-from wheelmill._build.engines import cibw
-from wheelmill._payloads import name_source
-from wheelmill._plan.variant import CompiledVariant, Variant
-from wheelmill._targets.cuda import Cuda
+from wheelmill._build.compile.shim_setup import (
+    check_toolkit_targets,
+    install_nvidia_smi,
+    shim_config,
+    target_env,
+    write_command,
+    write_shim,
+)
+from wheelmill._build.compile.without_cuda import cmake_without_cuda
+from wheelmill._build.engines.linux import HostRunner
+from wheelmill._payloads.compiler_shim import host, msvc
+from wheelmill._plan.variant import CompiledVariant
+from wheelmill._targets.platform import WINDOWS
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.envs import torch_layer
 from wheelmill._toolchain.lockfile import Pin
+from wheelmill._toolchain.msvc import choose_toolset, cuda_variable, installed_toolkit
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._toolchain.torch_index import torch_of
-from wheelmill._toolchain.uv import requirements_text
+from wheelmill._toolchain.windows import WindowsTools
 
-OPTIONS = {"before-build": "python -m pip install --require-hashes --no-deps -r locked.txt"}
-_VSWHERE = "Microsoft Visual Studio/Installer/vswhere.exe"
-_CHECK = re.compile(r"^#if _MSC_VER < (\d+) \|\| _MSC_VER >= (\d+)", re.MULTILINE)
-_TOOLSET = re.compile(r"14\.\d+\.\d+")
-_MSC_VER_OF_14_0 = 1900
+# The shim's changes that are made with gcc's options.
+_FOR_GCC_ONLY = ("source-names", "native-cpu")
+_TOOLKIT_FOLDERS = ("bin", "include", "lib", "nvvm", "extras/CUPTI")
 
 
+@dataclass
 class WindowsEngine:
-    def __init__(self, variant: CompiledVariant, toolbox: Toolbox) -> None:
-        self._variant, self._toolbox, self.name = variant, toolbox, cibw.engine_name()
-        if variant.package.declared.toolchain:
-            raise InputError(
-                "wrong-machine",
-                f"{variant.name} asks for toolchain packages, which install on Linux "
-                "only. Exclude its Windows wheels in the matrix.",
-            )
-        self._nvcc = find_toolkit(variant.cuda, os.environ) if variant.cuda else None
-        self._toolset = choose_toolset(variant.cuda, self._nvcc, os.environ)
-        version = self._toolset.version if self._toolset else os.environ.get("VCTOOLSVERSION")
-        self.name += f"-msvc-{version}"
+    variant: CompiledVariant
+    toolbox: Toolbox
+
+    def __post_init__(self) -> None:
+        variant, self.name = self.variant, "windows"
+        self._installed = installed_toolkit(variant.cuda, os.environ) if variant.cuda else None
         if variant.torch:
-            self.name += f"-{torch_of(variant, toolbox).key}"
+            self.name += f"-{torch_of(variant, self.toolbox).key}"
 
     def inputs(self) -> tuple[Pin, ...]:
-        return self._toolbox.pins.of(needs.build_requirements(self._variant.package))
+        unused = needs.windows_toolkit(self.variant) if self._installed else None
+        wanted = (need for need in needs.of_variant(self.variant, WINDOWS) if need != unused)
+        return tuple(pin for need in wanted for pin in self.toolbox.pins.of(need))
 
     def prepare(self) -> None:
-        cibw.note_ignored_variables(self._toolbox.reporter)
-        self._toolbox.reporter.note("sccache is off: it comes with the Linux toolchains only.")
-        if toolset := self._toolset:
-            self._toolbox.reporter.note_once(
-                toolset, f"Using MSVC {toolset.version} of {toolset.studio}."
-            )
-        self._torch()
+        check_toolkit_targets(self.variant, self._tools.arches)
+        self._compilers()
+        build_venv(self.variant, self.toolbox)
+        if not self._cacher():
+            is_off = not self.toolbox.settings.use_sccache
+            reason = "WHEELMILL_SCCACHE says so" if is_off else "neither the lock nor PATH has one"
+            self.toolbox.reporter.note_once(reason, f"sccache is off: {reason}.")
 
     def compile(self, backend: Backend) -> Compiled:
-        torch, work = self._torch(), backend.work
-        (work / "locked.txt").write_text(requirements_text(self.inputs()), encoding="utf-8")
-        prompt = self._toolset.variables(os.environ) if self._toolset else {}
-        ours = build_env(self._variant, work, self._nvcc, torch, prompt) | jobs_env(backend)
-        ours |= backend.extra_env
-        # cibuildwheel runs pip and the project's build in one environment.
-        with without_logins(backend.with_package_env(ours)) as env:
-            wheel = cibw.build_wheel(backend, "win_amd64", OPTIONS, env, backend.show_progress)
-        return Compiled(wheel, torch=torch)
+        cacher = self._cacher() if backend.run.compiles else None
+        backend.extra_env |= self._env(backend, cacher) | jobs_env(backend)
+        compiled = HostRunner().run(self.variant, backend, cacher)
+        return replace(compiled, library_folders=self._library_folders(), torch=self._torch())
+
+    def _env(self, backend: Backend, cacher: Path | None) -> dict[str, str]:
+        """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
+        variant, tools, home = self.variant, self._tools, backend.work / "cuda"
+        (programs := home / "bin").mkdir(parents=True)
+        compilers = self._compilers()
+        if tools.toolkit:
+            compilers["nvcc"] = lay_out_for_windows(tools.toolkit, home)
+        config = shim_config(compilers, tools.arches, variant, backend, cacher)
+        config["off"] += _FOR_GCC_ONLY
+        hooks = write_shim(programs, config, backend)
+        prompt = self._prompt | {"DISTUTILS_USE_SDK": "1"}
+        # The caller's own folders come later, after the build's Python.
+        own = os.environ["PATH"].split(os.pathsep)
+        added = [each for each in prompt.pop("PATH", "").split(os.pathsep) if each not in own]
+        extras = tools.extras and tools.extras / "bin"
+        env = prompt | target_env(variant.targets)
+        env |= {"PATH": _joined([programs, extras, *tools.programs, *added])}
+        env |= {"PYTHONPATH": str(hooks), "TORCH_NO_COMPILER_WRAPPER": "1"}
+        # Or else CMake would take a c++.exe, such as Strawberry Perl's, that is on PATH.
+        env |= dict.fromkeys(("CC", "CXX"), str(programs / "cl.exe"))
+        if variant.cuda:
+            (steps := Path(host.folder_of(config))).mkdir()
+            write_command(steps / "nvcc", hooks, backend, "nvcc_steps", config["tools"]["nvcc"])
+            if variant.package.declared.adjusts("nvidia-smi"):
+                install_nvidia_smi(programs, hooks, variant.cuda, variant, backend)
+            names = ("CUDA_HOME", "CUDA_PATH", "CUDAHOME", "CUDA_ROOT", cuda_variable(variant.cuda))
+            env |= dict.fromkeys(names, str(home)) | {"CUDACXX": str(programs / "nvcc.exe")}
+        else:
+            lines = cmake_without_cuda(torch_folder(variant, self.toolbox), home)
+            write_text(home / "toolchain.cmake", "\n".join(lines) + "\n")
+            env["CMAKE_TOOLCHAIN_FILE"] = str(home / "toolchain.cmake")
+        if tools.extras:
+            env["CMAKE_PREFIX_PATH"] = str(tools.extras)
+        if variant.package.declared.adjusts("search-paths"):
+            for name, parts in (("INCLUDE", ("include",) * 2), ("LIB", ("lib/x64", "lib"))):
+                found = zip((tools.toolkit and home, tools.extras), parts, strict=True)
+                ours = [prefix / part for prefix, part in found if prefix]
+                env[name] = _joined([prompt.get(name) or os.environ.get(name), *ours])
+        if torch := self._torch():
+            env["TORCH_INSTALL_PREFIX"] = str(torch / "torch")
+            env["Torch_DIR"] = str(torch / "torch/share/cmake/Torch")
+        return env
+
+    @cached_property
+    def _tools(self) -> WindowsTools:
+        tools = self.toolbox.windows_tools(self.variant, with_toolkit=not self._installed)
+        return replace(tools, toolkit=self._copy_of(self._installed)) if self._installed else tools
+
+    def _copy_of(self, toolkit: Path) -> Path:
+        """Each build makes hard links to it, which need the same drive, and the right to write."""
+        message = f"Using the CUDA toolkit in {toolkit}, and not the lock's."
+        self.toolbox.reporter.note_once(message, message)
+        folders = [toolkit / name for name in _TOOLKIT_FOLDERS if (toolkit / name).is_dir()]
+        found = ((path, path.stat()) for folder in folders for path in sorted(folder.rglob("*")))
+        key = digest([(path, each.st_size, each.st_mtime_ns) for path, each in found])
+
+        def fill(copy: Path) -> None:
+            with self.toolbox.reporter.step(f"Copy {toolkit} into the cache"):
+                for folder in folders:
+                    to = copy / folder.relative_to(toolkit)
+                    shutil.copytree(folder, to, copy_function=shutil.copyfile)
+
+        return self.toolbox.cache.entry("toolchains", f"installed-{key}", fill)
+
+    @cached_property
+    def _prompt(self) -> dict[str, str]:
+        """The variables that MSVC needs, beyond those of this process."""
+        toolset = choose_toolset(self.variant.cuda, self._tools.toolkit, os.environ)
+        if not toolset:
+            return {}
+        message = f"Using MSVC {toolset.version} of {toolset.studio}."
+        self.toolbox.reporter.note_once(message, message)
+        return toolset.variables(os.environ)
+
+    def _variable(self, name: str) -> str:
+        return self._prompt.get(name) or os.environ.get(name, "")
+
+    def _compilers(self) -> dict[str, Path]:
+        """Those beside cl, since Git has a link.exe too."""
+        cl = shutil.which("cl", path=self._variable("PATH"))
+        found = {name: Path(cl or "").with_name(f"{name}.exe") for name in msvc.TOOLS if cl}
+        if lacking := [f"{n}.exe" for n in msvc.TOOLS if not (cl and found[n].is_file())]:
+            raise StepError(f"MSVC has no {listing(lacking)}. Repair its Visual Studio.")
+        return found
+
+    def _cacher(self) -> Path | None:
+        if not self.toolbox.settings.use_sccache:
+            return None
+        found = self._tools.sccache or shutil.which("sccache")
+        return Path(found) if found else None
 
     def _torch(self) -> Path | None:
         """Even the stable ABI takes a whole torch here, for its import libraries."""
-        variant = self._variant
-        if not variant.torch:
-            return None
-        torch = torch_of(variant, self._toolbox)
-        return torch_layer(self._toolbox, torch, variant.python, variant.platform)
+        return importable_torch(self.variant, self.toolbox) if self.variant.torch else None
+
+    def _library_folders(self) -> tuple[Path, ...]:
+        toolkit, extras = self._tools.toolkit, self._tools.extras
+        folders = [toolkit / "bin", toolkit / "bin/x64"] if toolkit else []
+        folders += [extras / "bin"] if extras else []
+        # The copies of Microsoft's runtime that may be shipped.
+        if runtimes := self._variable("VCTOOLSREDISTDIR"):
+            folders += sorted(Path(runtimes).glob("x64/Microsoft.VC*"))
+        return tuple(folders)
 
 
-def find_toolkit(cuda: Cuda, env: Mapping[str, str]) -> Path:
-    """The nvcc of that CUDA version. NVIDIA's installer sets a variable for each."""
-    own_variable = f"CUDA_PATH_V{cuda.major}_{cuda.minor}"
-    others = ""
-    for name in (own_variable, "CUDA_PATH"):
-        if env.get(name) and (nvcc := shutil.which("nvcc", path=Path(env[name], "bin"))):
-            found = re.search(r"release ([\d.]+),", run([nvcc, "--version"], what="Asking nvcc"))
-            if found and found[1] == str(cuda):
-                return Path(nvcc)
-            others += f" {name} has CUDA {found[1] if found else 'of an unknown version'}."
-    raise InputError(
-        "no-toolchain",
-        f"No CUDA {cuda} toolkit was found.{others} Install it, or point {own_variable} at it.",
-    )
-
-
-def build_env(
-    variant: Variant, work: Path, nvcc: Path | None, torch: Path | None, prompt: Mapping[str, str]
-) -> dict[str, str]:
-    env = cibw.cibw_env(FOR_WINDOWS_BUILDS) | variant.package.declared.passed_env() | dict(prompt)
-    if nvcc:
-        wrapper = (Path(sys.executable), "-I", Path(name_source.__file__), work / "src")
-        env |= {
-            "PATH": os.pathsep.join([str(nvcc.parent), env.get("PATH", "")]),
-            "CUDACXX": str(nvcc),
-            "CUDA_HOME": str(nvcc.parents[1]),
-            "CUDA_PATH": str(nvcc.parents[1]),
-            "CMAKE_CUDA_COMPILER_LAUNCHER": ";".join(map(str, wrapper)).replace("\\", "/"),
-        }
-    else:
-        env = {name: text for name, text in env.items() if not name.upper().startswith("CUDA")}
-        # Windows' own folder holds the driver's nvidia-smi, and must stay.
-        folders = env.get("PATH", "").split(os.pathsep)
-        env["PATH"] = os.pathsep.join(
-            f for f in folders if not (f and shutil.which("nvcc", path=f))
-        )
-        env["CMAKE_ARGS"] = " ".join(f"-D{name}=ON" for name in NO_CUDA_PACKAGES)
-    env |= target_env(variant.targets)
-    env |= {"DISTUTILS_USE_SDK": "1", "SOURCE_DATE_EPOCH": str(EPOCH)}
-    if torch:
-        env |= {"PYTHONPATH": str(torch), "TORCH_INSTALL_PREFIX": str(torch / "torch")}
-    return env
-
-
-@dataclass(frozen=True, order=True)
-class Toolset:
-    version: Version  # like 14.44.35207. One Visual Studio can hold several
-    studio: Path
-
-    def variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Those that its x64 Native Tools Command Prompt changes."""
-        # From its own folder, since cmd would split a path at its spaces.
-        script = (r".\vcvarsall.bat", "x64", f"-vcvars_ver={self.version}")
-        said = run(
-            ["cmd", "/d", "/c", "chcp", "65001", "&&", *script, "&&", "set"],
-            what=f"Setting up MSVC {self.version}",
-            env=env,
-            cwd=self.studio / "VC/Auxiliary/Build",
-        )
-        lines = re.finditer(r"^([\w()]+)=(.*?)\r?$", said, re.MULTILINE)
-        found = {line[1].upper(): line[2] for line in lines}
-        if found.get("VCTOOLSVERSION") != str(self.version):
-            raise StepError(f"{self.studio} did not set up MSVC {self.version}. Repair it.")
-        return {name: value for name, value in found.items() if env.get(name) != value}
-
-
-def choose_toolset(cuda: Cuda | None, nvcc: Path | None, env: Mapping[str, str]) -> Toolset | None:
-    """None in a developer prompt, whose MSVC is the user's choice."""
-    minors = _accepted_minors(nvcc)
-    taken = f"CUDA {cuda} takes MSVC 14.{minors[0]} to 14.{minors[-1]}"
-    taken = taken if cuda else "The CPU wheel needs MSVC"
-    if shutil.which("cl", path=env.get("PATH")):
-        version = env.get("VCTOOLSVERSION", "")
-        if _TOOLSET.fullmatch(version) and Version(version).minor not in minors:
-            raise InputError(
-                "no-toolchain",
-                f"{taken}, but this prompt has {version}. Run this from an ordinary prompt, "
-                "where wheelmill chooses among those that are installed.",
-            )
-        return None
-    installed = sorted(_installed_toolsets(env))
-    if fitting := [toolset for toolset in installed if toolset.version.minor in minors]:
-        return fitting[-1]
-    found = f"only {listing(t.version for t in installed)}" if installed else "none"
-    raise InputError(
-        "no-toolchain",
-        f"{taken}, and {found} was found. Add such C++ build tools in the Visual Studio Installer.",
-    )
-
-
-def _accepted_minors(nvcc: Path | None) -> range:
-    """From the toolkit's own check. Where that cannot be read, the compile will tell."""
-    header = nvcc and nvcc.parents[1] / "include/crt/host_config.h"
-    text = header.read_text("utf-8", "replace") if header and header.is_file() else ""
-    if not (check := _CHECK.search(text)):
-        return range(100)
-    return range(int(check[1]) - _MSC_VER_OF_14_0, int(check[2]) - _MSC_VER_OF_14_0)
-
-
-def _installed_toolsets(env: Mapping[str, str]) -> Iterator[Toolset]:
-    vswhere = Path(env.get("PROGRAMFILES(X86)", ""), _VSWHERE)
-    if not vswhere.is_file():
-        return
-    asked = capture([vswhere, "-products", "*", "-utf8", "-property", "installationPath"])
-    for studio in map(Path, os.fsdecode(asked.stdout).splitlines()):
-        for compiler in studio.glob("VC/Tools/MSVC/*/bin/Hostx64/x64/cl.exe"):
-            if _TOOLSET.fullmatch(version := compiler.parents[3].name):
-                yield Toolset(Version(version), studio)
+def _joined(folders: Iterable[Path | str | None]) -> str:
+    return os.pathsep.join(str(folder) for folder in folders if folder)

@@ -34,13 +34,14 @@ def outside_libraries(
     """
     assert facts.distribution
     required = [*facts.distribution.requirements.required, *variant.package.requirements.required]
-    sources, patterns = {}, ["torch/lib/*.so*"]
+    sources, patterns = {}, ["torch/lib/*.so*", "torch/lib/*.dll"]
     if variant.package.declared.adjusts("nvidia-libraries"):
         patterns.append("nvidia/*/lib/*.so*")
         sources = _of_build_requirements(facts, required, build_site)
         if variant.cuda:
             is_free = not torch and any(map(names_torch, required))
-            sources |= _obtainable(facts, variant.cuda, is_free, variant.torch)
+            if variant.platform.is_linux:  # Windows has no RPATH to lead to them
+                sources |= _obtainable(facts, variant.cuda, is_free, variant.torch)
             sources |= _declared(facts, variant.cuda, required)
     if torch:
         paths = (path for pattern in patterns for path in torch.glob(pattern))
@@ -128,7 +129,8 @@ def _of_build_requirements(
         is_pinned = any(str(each.specifier) == f"=={found.version}" for each in own)
         for file in (found.files or ()) if own else ():
             # Another release may have another number or hash in the name.
-            is_lasting = file.suffix == ".so" and without_hash(file.name) == file.name
-            if file.name in needed and (is_pinned or is_lasting):
+            is_lasting = file.suffix in (".so", ".dll") and without_hash(file.name) == file.name
+            is_needed = (file.name.lower() if file.suffix == ".dll" else file.name) in needed
+            if is_needed and (is_pinned or is_lasting):
                 sources[file.name] = Source(file.parent.as_posix())
     return sources

@@ -7,18 +7,22 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from .shared import Config
+from .shared import ON_WINDOWS, Config, as_bytes, as_text, locked
 
 INPUT = ""  # the name of an argument that is no option
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
+_OBJECT = "obj" if ON_WINDOWS else "o"
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx")
 # CMake and Meson try out the compiler in these.
 _PROBE_FOLDERS = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerId", "/meson-private/")
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _STEP_VARIABLE = re.compile(r"(CUDAFE|NVVM|LLVMC|OCG|PTXAS|NVLINK|NVASM)_FLAGS|INCLUDES|LIBRARIES")
+_MSVC_VARIABLES = ("CL", "_CL_", "LINK", "_LINK_")
 _DEEPEST_FILE = 16
 # A word ends at a space that is neither quoted nor escaped. To nvcc, ' is no quote.
 _NVCC_WORD = re.compile(r'(?:\\.|"(?:\\.|[^"\\])*"|[^\s"\\])+|\S', re.DOTALL)
+# On Windows, a backslash is an escape only between quotes.
+_WINDOWS_WORD = re.compile(r'(?:"(?:\\.|[^"\\])*"|[^\s"])+|\S', re.DOTALL)
 _GCC_WORD = re.compile(r"""(?:\\.|(["'])(?:\\.|(?!\1).)*\1?|[^\s"'\\])+""", re.DOTALL)
 _NVCC_JOINED = ("I", "D", "U", "L", "l")
 _GCC_JOINED = ("isystem", "iquote", "idirafter", "MF", "MT", "MQ", "o", "x", *_NVCC_JOINED)
@@ -54,7 +58,7 @@ def option(name: str, value: str) -> Option:
 
 
 class Call(NamedTuple):
-    tool: str  # gcc, g++ or nvcc
+    tool: str  # gcc, g++, gfortran or nvcc. On Windows: cl, link, lib or nvcc
     options: tuple[Option, ...]
     option_files: tuple[str, ...] = ()  # that they were read from
 
@@ -109,7 +113,7 @@ class Call(NamedTuple):
 
     @property
     def is_probe(self) -> bool:
-        places = (f"{os.getcwd()}/", *self.sources)
+        places = [path.replace(os.sep, "/") for path in (f"{os.getcwd()}/", *self.sources)]
         return any(folder in place for place in places for folder in _PROBE_FOLDERS)
 
     @property
@@ -118,9 +122,9 @@ class Call(NamedTuple):
 
     def output_for(self, source: str) -> str:
         stem = os.path.splitext(os.path.basename(source))[0]
-        suffix = next((name for name in ("cubin", "ptx", "fatbin") if self.has(name)), "o")
-        usual = {"link": "a.out", "device-link": "a_dlink.o"}.get(self.phase, f"{stem}.{suffix}")
-        return self.last("o") or os.path.join(self.last("odir") or "", usual)
+        suffix = next((name for name in ("cubin", "ptx", "fatbin") if self.has(name)), _OBJECT)
+        usual = {"link": "a.out", "device-link": f"a_dlink.{_OBJECT}"}.get(self.phase)
+        return self.last("o") or os.path.join(self.last("odir") or "", usual or f"{stem}.{suffix}")
 
     @property
     def named_files(self) -> list[str]:
@@ -132,6 +136,7 @@ class Call(NamedTuple):
     def variables(self) -> list[str]:
         """nvcc gives these to its own steps, as PTXAS_FLAGS to ptxas."""
         names = sorted(filter(_STEP_VARIABLE.fullmatch, os.environ)) if self.tool == "nvcc" else []
+        names += [name for name in _MSVC_VARIABLES if ON_WINDOWS and name in os.environ]
         return [f"{name}={os.environ[name]}" for name in names]
 
     def words(self, config: Config) -> list[str]:
@@ -148,7 +153,7 @@ class Call(NamedTuple):
 
 
 def is_linkable(path: str) -> bool:
-    return bool(re.search(r"\.(o|obj|a|lib|so[.\d]*)$", path))
+    return bool(re.search(r"\.(o|obj|a|lib|res|exp|so[.\d]*)$", path))
 
 
 def files_named_in(texts: Iterable[str]) -> list[str]:
@@ -171,7 +176,8 @@ def _nvcc_options(
     words: list[str], config: Config, files: list[str], depth: int = 0
 ) -> Iterator[Option]:
     def meant(word: str) -> str:
-        return re.sub(r'\\(.)|"', r"\1", word) if depth else word
+        escaped = r'\\(")|"' if ON_WINDOWS else r'\\(.)|"'
+        return re.sub(escaped, r"\1", word) if depth else word
 
     remaining = iter(words)
     for word in remaining:
@@ -199,7 +205,7 @@ def _nvcc_options(
 
 
 def _nvcc_words(text: str, place: str) -> list[str]:
-    words = _NVCC_WORD.findall(text)
+    words = (_WINDOWS_WORD if ON_WINDOWS else _NVCC_WORD).findall(text)
     if '"' in words:
         raise NotUnderstoodError(f"{place} has a quote that is not closed")
     return words
@@ -208,7 +214,7 @@ def _nvcc_words(text: str, place: str) -> list[str]:
 def _wants_value(flag: str, config: Config) -> bool:
     """Of an option that nvcc's help leaves out, such as -Xfatbin."""
     said = subprocess.run([config["tools"]["nvcc"], flag], capture_output=True, check=False)
-    return b"argument expected" in said.stderr
+    return b"argument expected" in said.stdout + said.stderr
 
 
 def _gcc_words(
@@ -246,11 +252,15 @@ def _gcc_options(words: Iterator[tuple[str, str, bool]]) -> Iterator[Option]:
 
 
 def _text_of(path: str, depth: int) -> str:
+    return as_text(file_of_options(path, depth))
+
+
+def file_of_options(path: str, depth: int) -> bytes:
     if depth > _DEEPEST_FILE:
         raise NotUnderstoodError(f"the file of options {path} includes itself")
     try:
         with open(path, "rb") as file:
-            return os.fsdecode(file.read())
+            return file.read()
     except OSError as error:
         raise NotUnderstoodError(f"cannot read the options in {path}: {error.strerror}") from None
 
@@ -259,9 +269,10 @@ def _write_options(words: list[str], config: Config) -> str:
     """It is named by its text, so sccache's key holds that."""
     import hashlib
 
-    text = os.fsencode("\n".join(words) + "\n")
+    text = as_bytes("\n".join(words) + "\n")
     path = f"{config['work']}/cuda/options-{hashlib.sha256(text).hexdigest()[:16]}"
-    with open(partial := f"{path}.{os.getpid()}", "wb") as file:
-        file.write(text)
-    os.replace(partial, path)
+    with locked(f"{path}.lock"):  # Windows replaces no file that another call is reading
+        if not os.path.exists(path):
+            with open(path, "wb") as file:
+                file.write(text)
     return path

@@ -3,11 +3,12 @@
 sccache does not call nvcc to compile. It runs the steps that `nvcc --dryrun` lists, one by one.
 """
 
-import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+
+from .shared import as_bytes, as_text, become
 
 _CICC = re.compile(r"#\$ \S*cicc\b")
 _PTXAS = "#$ ptxas "
@@ -32,8 +33,12 @@ def for_sccache(steps: Iterable[str]) -> Iterator[str]:
         yield step
 
 
-def main() -> None:
-    listed = subprocess.run(sys.argv[1:], stderr=subprocess.PIPE, check=False)
-    steps = for_sccache(os.fsdecode(listed.stderr).splitlines(keepends=True))
-    sys.stderr.buffer.write(os.fsencode("".join(steps)))
+def main(*program: str) -> None:
+    """On Windows it stands for the nvcc that it is given, in whatever sccache asks of that."""
+    command = [*program, *sys.argv[1:]]
+    if "--dryrun" not in command:
+        become(command)
+    listed = subprocess.run(command, capture_output=True, check=False)
+    for said, stream in ((listed.stdout, sys.stdout), (listed.stderr, sys.stderr)):
+        stream.buffer.write(as_bytes("".join(for_sccache(as_text(said).splitlines(True)))))
     sys.exit(listed.returncode)

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TypedDict
 
-from .shared import Config, note_question, read_config, report
+from .shared import ON_WINDOWS, Config, called_as, note_question, read_config, report
 
 PROGRAMS = ("nvidia-smi", "__nvcc_device_query")
 MACHINE_FILE = "machine.json"
@@ -100,6 +100,8 @@ def _answer(words: list[str], config: Config, machine: Machine) -> tuple[list[st
 
 def _is_run_by_nvcc() -> bool:
     """It asks for -arch=native, perhaps through a shell, and takes every GPU."""
+    if ON_WINDOWS:
+        return "_HERE_" in os.environ  # nvcc sets that for its steps
     name, process = "sh", str(os.getppid())
     while name == "sh":
         with open(f"/proc/{process}/stat", encoding="utf-8", errors="replace") as file:
@@ -111,7 +113,7 @@ def _is_run_by_nvcc() -> bool:
 
 
 def main() -> None:
-    config, program, words = read_config(), os.path.basename(sys.argv[0]), sys.argv[1:]
+    config, program, words = read_config(), called_as(), sys.argv[1:]
     with open(f"{os.path.dirname(__file__)}/{MACHINE_FILE}", encoding="utf-8") as file:
         machine: Machine = json.load(file)
     try:

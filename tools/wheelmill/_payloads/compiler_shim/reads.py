@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from .arguments import Call
-from .shared import CONFIG_FILE, GENERATED, OUTSIDE, READ, Config, project_path, report
+from .shared import CONFIG_FILE, GENERATED, OUTSIDE, READ, Config, as_text, project_path, report
 
 _WORD = re.compile(r"(?:\\.|[^\s\\])+")
 
@@ -51,7 +51,7 @@ def text_of(path: str) -> str:
     if not os.path.exists(path):
         return ""
     with open(path, "rb") as file:
-        return os.fsdecode(file.read())
+        return as_text(file.read())
 
 
 def sha256_of(path: str) -> str:

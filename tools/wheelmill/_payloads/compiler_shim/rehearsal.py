@@ -2,26 +2,31 @@
 
 Each object is a small one that holds only a hash of what went into it, and the links are real. So
 two rehearsals make the same wheel only if the builds would, apart from the GPUs of the fatbins.
+MSVC's linker refuses such objects, so on Windows a link makes a placeholder too.
 """
 
 import hashlib
+import json
 import os
 import re
 import shlex
 import subprocess
+from collections.abc import Iterator
 
-from . import headers, host, reads, running
-from .arguments import INPUT, Call, Option
+from . import headers, host, msvc, reads, running
+from .arguments import INPUT, Call, Option, is_linkable
 from .gpu_flags import GPU_OPTIONS, asked_codes
 from .shared import (
     JOINED,
     JOURNAL_FILE,
+    ON_WINDOWS,
     RAN,
     REHEARSED,
     Config,
     is_first_to,
     is_scratch,
     project_path,
+    real_path,
     report,
 )
 
@@ -45,7 +50,10 @@ __attribute__((constructor)) static void ran(void) {{
 }}
 """
 # These say where files lie, and the text or the files' hashes say the rest.
-_PLACES = (INPUT, "o", "odir", "I", "isystem", "iquote", "L", "MF", "MT", "MQ", "ccbin")
+_PLACES = (
+    *(INPUT, "o", "odir", "I", "isystem", "iquote", "L", "MF", "MT", "MQ", "ccbin"),
+    *("object", "program", "implib"),  # MSVC's
+)
 
 
 def identity_of(call: Call, config: Config) -> str:
@@ -55,7 +63,8 @@ def identity_of(call: Call, config: Config) -> str:
     names = [project_path(path, config) for path in call.sources or [call.output]]
     if config["share"]:  # each object counts, though only its folders of headers may differ
         options.append(("o", project_path(call.output, config)))
-    name, text = (re.sub(random, "", str(each)) for each in (", ".join(names), options))
+    spelled = str(options).replace(r"\\", "/") if ON_WINDOWS else str(options)
+    name, text = (re.sub(random, "", each) for each in (", ".join(names), spelled))
     return f"{name}\t{_hash(call.tool, text, call.variables)}"
 
 
@@ -115,6 +124,8 @@ def rehearse(call: Call, identity: str, config: Config) -> running.Done:
         marks = [*contents.values(), *(m for f in _named_files(call, config) for m in marks_in(f))]
         report(config, JOINED, " ".join(["library" if call.has("shared") else "program", *marks]))
     if call.phase in ("link", "partial-link"):
+        if ON_WINDOWS:
+            return _link_placeholder(call, _hash(named, contents, call.values(INPUT)), config)
         return _link(call, contents, config)
     if call.phase == "device-link":
         contents = {call.output: _hash(named, contents)}
@@ -134,37 +145,56 @@ def _texts(call: Call, config: Config) -> tuple[running.Done, dict[str, str]]:
         if config["rehearsal"] == "name" or not headers.is_worth_searching(call, config):
             return done, {}
         call = call.without("MD", "MMD", "MF", "MT", "MQ", "MP")
-    with running.watched(call, config, is_cached=False) as (env, folder):
-        words = [f"{host.folder_of(config)}/{call.tool}", *call.without("o").words(config)]
-        steps = [f"{shlex.join(words)} -E"]
-        if call.tool == "nvcc":
-            words[0] = config["tools"]["nvcc"]
-            done = subprocess.run([*words, "--dryrun"], env=env, capture_output=True)
-            kind = "-E" if call.has_cuda else "-c"
-            listed = re.findall(
-                rf'(?m)^#\$ (.* {kind} -x .*) -o "[^"]*" *$', os.fsdecode(done.stderr)
-            )
-            steps = [f"{step} -E" for step in listed if call.sources[0] in step]
-        elif call.has("MD", "MMD") and not call.has("MF"):
-            steps[0] += f" -MF {shlex.quote(os.path.splitext(call.output)[0])}.d"
-        if config["rehearsal"] == "headers":
-            for step in steps[:1]:
+    if config["rehearsal"] == "headers":
+        with running.watched(call, config, is_cached=False) as (env, folder):
+            for step in _gcc_steps(call, env, config)[1][:1]:
                 headers.search(call, step, env, folder, config)
-            return running.Done([], 0), {}
+        return done, {}
+    for step, done in (_msvc_texts if ON_WINDOWS else _gcc_texts)(call, config):
+        if done.returncode:
+            return running.Done(done.args, done.returncode, b"", done.stderr), {}
+        text = NAMED_AFTER_GPUS.sub(rb"\1", done.stdout)
+        if b".incbin" in text:
+            return _cannot("the assembler reads a file that only it can name"), {}
+        gpu = re.findall(r"-D__CUDA_ARCH(?:_FEAT_SM|_SPECIFIC__=|__=)(\w+)", step)
+        texts["-".join(gpu) or "host"] = hashlib.sha256(text).hexdigest()[:16]
+    if not texts:
+        return _cannot("nvcc lists no step that preprocesses"), {}
+    return running.Done([], 0), texts
+
+
+def _msvc_texts(call: Call, config: Config) -> Iterator[tuple[str, running.Done]]:
+    for step in msvc.preprocessing_steps(call, config):
+        yield step, subprocess.run(step, capture_output=True)
+
+
+def _gcc_texts(call: Call, config: Config) -> Iterator[tuple[str, running.Done]]:
+    with running.watched(call, config, is_cached=False) as (env, folder):
+        done, steps = _gcc_steps(call, env, config)
         for step in steps:
             command = f"{step} -P -o {folder}/text"
             done = subprocess.run(command, shell=True, env=env, capture_output=True)
             if done.returncode:
                 break
             with open(f"{folder}/text", "rb") as file:
-                text = NAMED_AFTER_GPUS.sub(rb"\1", file.read())
-            if b".incbin" in text:
-                return _cannot("the assembler reads a file that only it can name"), {}
-            gpu = re.findall(r"-D__CUDA_ARCH(?:_FEAT_SM|_SPECIFIC__=|__=)(\w+)", step)
-            texts["-".join(gpu) or "host"] = hashlib.sha256(text).hexdigest()[:16]
-    if not done.returncode and not texts:
-        done = _cannot("nvcc lists no step that preprocesses")
-    return done, texts
+                yield step, running.Done(command, 0, file.read())
+    if done.returncode:
+        yield "", done
+
+
+def _gcc_steps(call: Call, env: dict[str, str], config: Config) -> tuple[running.Done, list[str]]:
+    """Command lines that preprocess, after nvcc's answer if it had to be asked for them."""
+    words = [f"{host.folder_of(config)}/{call.tool}", *call.without("o").words(config)]
+    if call.tool != "nvcc":
+        step = f"{shlex.join(words)} -E"
+        if call.has("MD", "MMD") and not call.has("MF"):
+            step += f" -MF {shlex.quote(os.path.splitext(call.output)[0])}.d"
+        return running.Done([], 0), [step]
+    words[0] = config["tools"]["nvcc"]
+    done = subprocess.run([*words, "--dryrun"], env=env, capture_output=True)
+    kind = "-E" if call.has_cuda else "-c"
+    listed = re.findall(rf'(?m)^#\$ (.* {kind} -x .*) -o "[^"]*" *$', os.fsdecode(done.stderr))
+    return done, [f"{step} -E" for step in listed if call.sources[0] in step]
 
 
 def _cannot(reason: str) -> running.Done:
@@ -185,6 +215,18 @@ def _link(call: Call, contents: dict[str, str], config: Config) -> running.Done:
     return running.run(call.having([*options, *(Option(w, "", (w,)) for w in words)]), config)
 
 
+def _link_placeholder(call: Call, content: str, config: Config) -> running.Done:
+    """Such a program cannot say that it was run, so a build that makes one is taken to run it."""
+    if call.phase == "link" and not call.has("shared"):
+        report(config, RAN, _MARK + content)
+    paths = [call.output]
+    if call.has("shared"):
+        paths.append(call.last("implib") or f"{os.path.splitext(call.output)[0]}.lib")
+    for path in paths:
+        _write_object(path, content, config)
+    return running.Done([], 0)
+
+
 def _named_files(call: Call, config: Config) -> list[str]:
     """Those that the build may have made, other than sources."""
 
@@ -192,12 +234,15 @@ def _named_files(call: Call, config: Config) -> list[str]:
         to_linker = (word[2:] for word in call.linker_words if word.startswith(f"-{flag}"))
         return ",".join([*call.values(flag), *to_linker]).split(",")
 
-    folders, names = [*given("L"), *os.environ.get("LIBRARY_PATH", "").split(":")], given("l")
-    files = (n for name in names for n in (f"lib{name}.a", f"lib{name}.so", name.lstrip(":")))
+    searched = os.environ.get("LIB" if ON_WINDOWS else "LIBRARY_PATH", "").split(os.pathsep)
+    folders, names = [*given("L"), *searched], given("l")
+    files = [n for name in names for n in (f"lib{name}.a", f"lib{name}.so", name.lstrip(":"))]
+    if ON_WINDOWS:
+        files = [*(f"{name}.lib" for name in names), *filter(is_linkable, call.values(INPUT))]
     found = [*call.named_files, *(f"{folder}/{name}" for name in files for folder in folders)]
     ours = (path for path in found if os.path.isfile(path) and path not in call.sources)
     skipped = (f"{config['cache']}/toolchains/", f"{config['cache']}/envs/")
-    return [path for path in ours if not os.path.realpath(path).startswith(skipped)]
+    return [path for path in ours if not real_path(path).startswith(skipped)]
 
 
 def _timeless_hash(path: str) -> str:
@@ -218,6 +263,9 @@ def marks_in(path: str) -> list[str]:
 
 
 def _write_object(path: str, content: str, config: Config) -> None:
+    if ON_WINDOWS:
+        msvc.write_placeholder(path, json.dumps([RAN, _MARK + content]))
+        return
     if config["rehearsal"] != "headers":
         _compile_object(path, content, config)
         return

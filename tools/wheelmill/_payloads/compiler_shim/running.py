@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from . import cpu, host, reads
+from . import cpu, host, reads, shared
 from .arguments import INPUT, Call, Option, files_named_in
-from .shared import TIMED, Config, is_scratch, project_path, report
+from .shared import ON_WINDOWS, TIMED, Config, is_scratch, project_path, report
 
 Done = subprocess.CompletedProcess[bytes]
 # sccache runs nvcc's steps itself, and keeps only the object.
@@ -24,7 +24,9 @@ _LARGEST_FILE_OF_OPTIONS = 1 << 16
 # In the journal, and never in the record: it depends on the machine, and on chance.
 HELD = "held"
 UNDER_MAKE = "under-make"  # in the journal, if make ran a compiler
-_SECONDS_BETWEEN_LOOKS = 0.02
+# nvcc runs its steps through a shell, which expands these, and sccache does not. On Windows,
+# sccache turns each backslash into a slash, and takes ' for a quote.
+_FOR_THE_SHELL = r"""\\(?!")|[%']""" if ON_WINDOWS else "[$`]"
 
 
 def run(call: Call, config: Config) -> Done:
@@ -69,30 +71,22 @@ def _compilers_in(call: Call, config: Config) -> int:
 
 @contextmanager
 def _slots(wanted: int, config: Config) -> Iterator[int]:
-    """Wait for one of the build's slots, and take up to `wanted` of those that are then free.
-
-    Each is a lock on a file, so a process that dies gives its own back.
-    """
-    import fcntl  # wheelmill imports this module on Windows too
-
+    """Wait for one of the build's slots, and take up to `wanted` of those that are then free."""
     # A call that sccache itself started must not wait for those that wait for sccache.
     folder = f"{config['work']}/slots/{'cached' if config['sccache'] else 'direct'}"
     os.makedirs(folder, exist_ok=True)
     with ExitStack() as held:
 
         def take(number: int) -> bool:
-            file = open(f"{folder}/{number}", "wb")  # noqa: SIM115
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            file = open(f"{folder}/{number}", "ab")  # noqa: SIM115
+            if not shared.try_to_lock(file):
                 file.close()
                 return False
             held.enter_context(file)
             return True
 
-        # The kernel keeps the queue, and only the call at its head looks for a slot.
-        with open(f"{folder}/queue", "wb") as queue:
-            fcntl.flock(queue, fcntl.LOCK_EX)
+        # Only the call at the head of the queue looks for a slot.
+        with shared.locked(f"{folder}/queue"):
             count, is_noted = 0, False
             while not count:
                 for number in range(config["jobs"]):
@@ -101,12 +95,14 @@ def _slots(wanted: int, config: Config) -> Iterator[int]:
                     report(config, HELD, str(config["jobs"]))
                     is_noted = True
                 if not count:
-                    time.sleep(_SECONDS_BETWEEN_LOOKS)
+                    time.sleep(shared.SECONDS_BETWEEN_LOOKS)
         yield count
 
 
 def _run(call: Call, config: Config, jobs: int) -> Done:
     program = f"{host.folder_of(config)}/{call.tool}"
+    if ON_WINDOWS:
+        program = f"{program}.exe" if call.tool == "nvcc" else config["tools"][call.tool]
     if config["sccache"] and can_be_cached(call):
         started = time.monotonic()
         with watched(call, config, is_cached=True) as (env, folder):
@@ -118,8 +114,8 @@ def _run(call: Call, config: Config, jobs: int) -> Done:
             # The client runs a call itself if the server will not keep it. And the assembler,
             # which leaves its rules here, does not run for an object from the cache.
             is_kept = str(client.pid) not in reads.text_of(env[CALLERS]).split()
-            is_hit = is_kept and not glob.glob(f"{folder}/*.as.*")
-            if call.tool == "nvcc" and call.has("MD", "MMD") and not client.returncode:
+            is_hit = is_kept and not (ON_WINDOWS or glob.glob(f"{folder}/*.as.*"))
+            if _gets_our_rules(call) and not client.returncode:
                 reads.write_make_rules(call, reads.text_of(f"{folder}/{host.READ}").splitlines())
         # A failure may be sccache's own, so the compiler is then asked directly.
         if not client.returncode:
@@ -128,7 +124,7 @@ def _run(call: Call, config: Config, jobs: int) -> Done:
             return Done(command, 0, *said)
     started, is_compile = time.monotonic(), bool(call.sources) and call.phase != "text"
     with watched(call, config, is_cached=False) as (env, _):
-        command = [program, *call.words(config)]
+        command = [config["tools"][call.tool] if ON_WINDOWS else program, *call.words(config)]
         done = subprocess.run(command, env=env, capture_output=is_compile, close_fds=False)
     if is_compile and not done.returncode:
         _report_time(call, (time.monotonic() - started) * jobs, False, config)
@@ -151,17 +147,23 @@ def _as_sccache_reads(call: Call, config: Config) -> Call:
         flag = long.get(given.name) or given.words[0].partition("=")[0]
         return given._replace(words=(f"{flag}={given.value}",))
 
-    # For these it would preprocess all once more. The steps note what they read anyway.
-    rules = ("MD", "MMD", "MF", "MT", "MP") if call.has("MD", "MMD") else ()
+    rules = ("MD", "MMD", "MF", "MT", "MP") if _gets_our_rules(call) else ()
     return call.having(map(spelled, call.without(*rules).options))
+
+
+def _gets_our_rules(call: Call) -> bool:
+    """For these sccache would preprocess all once more. gcc's steps note what they read anyway."""
+    return call.tool == "nvcc" and call.has("MD", "MMD") and not ON_WINDOWS
 
 
 def can_be_cached(call: Call) -> bool:
     has_lto = call.has("dlto", "lto") or "lto_" in str(call.values("gencode") + call.values("arch"))
     has_more_outputs = has_lto or call.has(*_SIDE_OUTPUTS)
-    # nvcc runs its steps through a shell, which expands these, and sccache does not.
-    given = (each.value for each in call.without("Xlinker", "L").options)
-    needs_nvcc = call.tool == "nvcc" and (has_more_outputs or re.search("[$`]", "".join(given)))
+    given = [each.value for each in call.without("Xlinker", "L").options]
+    if ON_WINDOWS:  # a path is the same with either slash
+        given = [*call.values("D"), *(v for v in call.values("Xcompiler") if re.search("[-/]D", v))]
+    is_respelled = any(re.search(_FOR_THE_SHELL, text) for text in given)
+    needs_nvcc = call.tool == "nvcc" and (has_more_outputs or is_respelled)
     has_place = os.path.isdir(os.path.dirname(call.last("MF") or "") or ".")
     return call.phase == "object" and len(call.sources) == 1 and has_place and not needs_nvcc
 
@@ -185,6 +187,8 @@ def watched(call: Call, config: Config, is_cached: bool) -> Iterator[tuple[dict[
         started = os.stat(folder).st_ctime_ns
         steps: host.Steps = {"folder": folder, "sources": call.sources, "is_cached": is_cached}
         yield os.environ | {host.STEPS: json.dumps(steps)}, folder
+        if ON_WINDOWS:  # MSVC's steps note nothing, and a part of the list would pass for all
+            return
         read = reads.text_of(f"{folder}/{host.READ}").splitlines()
         reads.report_read({*read, *call.named_files, *call.option_files}, started, config)
         if call.phase == "object" and not all(is_scratch(s, config) for s in call.sources):
@@ -194,6 +198,8 @@ def watched(call: Call, config: Config, is_cached: bool) -> Iterator[tuple[dict[
 def _for_sccache(env: dict[str, str], call: Call, config: Config) -> dict[str, str]:
     # In its direct mode it would not preprocess, and so not learn what was read.
     env = env | {"SCCACHE_DIRECT": "false", "SCCACHE_RECACHE": "1"}
+    if ON_WINDOWS:
+        env["SCCACHE_SERVER_PORT"] = env[shared.SCCACHE_PORT]
     if not config["is_clean"]:
         del env["SCCACHE_RECACHE"]
     named = [path for path in call.named_files if path not in call.sources]

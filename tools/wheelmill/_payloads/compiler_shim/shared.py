@@ -4,8 +4,12 @@ import json
 import os
 import re
 import sys
-from typing import Literal, TypedDict
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Literal, NoReturn, TypedDict
 
+ON_WINDOWS = sys.platform == "win32"
 CONFIG_FILE, JOURNAL_FILE = "inside.json", "journal"
 # The kinds of line in the journal, besides each adjustment's name.
 LINKED, KEPT, WIDENED, LONE_CODE = "linked", "kept", "widened", "lone-code"
@@ -17,6 +21,10 @@ TRIED, TRIAL_FAILED = "tried", "trial-failed"
 LISTED, JOINED, TIMED, SHARE_FAILED = "listed", "joined", "timed", "share-failed"
 CPU_ONLY = "error: wheelmill stopped this build, which has no CUDA source."
 ASKS_FOR_A_GPU = "wheelmill stopped this build, to learn whether that GPU decides what it makes."
+SECONDS_BETWEEN_LOOKS = 0.02
+# On Windows, the port of wheelmill's sccache. A project's own must not find that server, which
+# would call the shim, and the shim the server.
+SCCACHE_PORT = "WHEELMILL_SCCACHE_PORT"
 
 # How far a rehearsal follows each compile: to its name, its arguments, its headers or its
 # preprocessed text.
@@ -39,7 +47,10 @@ class Share(TypedDict):
 
 
 class Config(TypedDict):
-    """A code is written as nvcc does, like sm_90a or compute_90, and a GPU like 90."""
+    """A code is written as nvcc does, like sm_90a or compute_90, and a GPU like 90.
+
+    A path has forward slashes, on Windows too.
+    """
 
     tools: dict[str, str]  # the CPU wheel has no nvcc
     nvcc_options: dict[str, tuple[str, bool]]  # by spelling: its name, and whether it has a value
@@ -76,18 +87,80 @@ def read_config() -> Config:
 
 
 def report(config: Config, kind: str, text: str) -> None:
-    """One write to a file opened for appending, which other compilers cannot break up."""
-    with open(f"{config['work']}/{JOURNAL_FILE}", "ab", buffering=0) as journal:
+    """On Windows, two that append at once would write over each other."""
+    path = f"{config['work']}/{JOURNAL_FILE}"
+    with locked(f"{path}.lock"), open(path, "ab", buffering=0) as journal:
         journal.write(f"{json.dumps([kind, text])}\n".encode())
 
 
+def try_to_lock(file: IO[bytes]) -> bool:
+    """Until it is closed, so a process that dies gives its own back."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    with open(path, "ab") as file:
+        if sys.platform == "win32":
+            while not try_to_lock(file):  # its own wait is for whole seconds, and gives up
+                time.sleep(SECONDS_BETWEEN_LOOKS)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def become(command: list[str]) -> NoReturn:
+    """On Windows, exec would not wait for the program, or pass on its status."""
+    if ON_WINDOWS:
+        import subprocess
+
+        sys.exit(subprocess.call(command, close_fds=False))
+    os.execvp(command[0], command)
+
+
+def called_as() -> str:
+    name = os.path.basename(sys.argv[0])
+    return name.lower().removesuffix(".exe") if ON_WINDOWS else name
+
+
+def as_text(data: bytes) -> str:
+    """It loses no byte, in whatever code page a Windows program wrote them."""
+    return data.decode(errors="surrogateescape")
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def real_path(path: str) -> str:
+    return os.path.realpath(path).replace(os.sep, "/")
+
+
 def project_path(path: str, config: Config) -> str:
-    return os.path.relpath(os.path.realpath(path), config["project"])
+    try:
+        return os.path.relpath(real_path(path), config["project"]).replace(os.sep, "/")
+    except ValueError:  # it is on another drive
+        return real_path(path)
 
 
 def is_scratch(path: str, config: Config) -> bool:
     """Whether it lies where scripts try things out, and not in a build folder that is there."""
-    folder = os.path.dirname(os.path.realpath(path))
+    if path.lower() == os.devnull:
+        return True
+    folder = os.path.dirname(real_path(path))
     if folder.startswith(config["work"]) and not folder.startswith(f"{config['work']}/tmp"):
         return False
     while re.match(rf"({re.escape(config['work'])}|/var)?/tmp(/|$)|/dev$", folder):

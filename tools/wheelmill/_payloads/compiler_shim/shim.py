@@ -1,4 +1,4 @@
-"""Stands in for gcc, g++ and nvcc in a build, whatever its backend.
+"""Stands in for nvcc and the host's compilers in a build, whatever its backend.
 
 It holds each call to the wheel's GPUs, adds the flags that make the output the same in any folder,
 and notes what came of it.
@@ -13,11 +13,11 @@ import time
 import zlib
 from functools import partial
 
-from . import cpu, host, reads, rehearsal, replay, running, shared
+from . import cpu, host, msvc, reads, rehearsal, replay, running, shared
 from .arguments import INPUT, Call, NotUnderstoodError, Option, option, read_call
 from .fingerprint import code_fingerprint
 from .gpu_flags import Events, with_our_gpus
-from .shared import Config, is_scratch, project_path, report
+from .shared import ON_WINDOWS, Config, as_text, is_scratch, project_path, real_path, report
 
 COMPILERS = {
     "gcc": "gcc",
@@ -26,13 +26,15 @@ COMPILERS = {
     "c++": "g++",
     "nvcc": "nvcc",
     "gfortran": "gfortran",
+    **{name: name for name in msvc.TOOLS},
 }
 CACHES = ("sccache", "ccache")
 _PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-/")
+_MAY_RUN_NVCC = re.compile(r"\.cu\b|CUDA_COMPILER_|bin[/\\]nvcc|-stamp[/\\]")
 _MACROS = ("D", "U", "include")
 _STANDARD = re.compile(r"(c|gnu)\+\+(\w\w)")
 _STANDARD_YEARS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
-_DEFAULT_STANDARD = "gnu++17"
+_DEFAULT_STANDARD = "c++14" if ON_WINDOWS else "gnu++17"
 
 
 def adjusted(call: Call, config: Config, events: Events) -> Call:
@@ -45,10 +47,7 @@ def adjusted(call: Call, config: Config, events: Events) -> Call:
     if call.tool == "nvcc":
         if is_own and "gpu-list" not in config["off"] and not _tries_a_gpu(call, config):
             call, label = with_our_gpus(call, name, config, events)
-        # CMake links CUDA code with the host compiler that it sees in a probe's verbose output.
-        is_watched = call.is_probe and call.has("v")
-        folder = f"{config['work']}/cuda/bin" if is_watched else host.folder_of(config)
-        call = call.having([option("ccbin", f"{folder}/g++"), *call.without("ccbin").options])
+        call = call.having([_host_compiler(call, config), *call.without("ccbin").options])
         if config["cross_runtime"]:
             before.append(f"--target-directory={config['cuda_target']}")
             before += [] if call.phase == "object" else [f"-L{config['cross_runtime']}"]
@@ -78,6 +77,15 @@ def adjusted(call: Call, config: Config, events: Events) -> Call:
         for_host = [f"-Xcompiler={flag}" for flag in for_host]
         after = [flag if flag.startswith("-L") else f"-Xcompiler={flag}" for flag in after]
     return call.having([*_flags([*before, *for_host]), *call.options, *_flags(after)])
+
+
+def _host_compiler(call: Call, config: Config) -> Option:
+    if ON_WINDOWS:  # it takes cl from PATH, and must not set up another toolset over that one
+        return _flags(["--use-local-env"])[0]
+    # CMake links CUDA code with the host compiler that it sees in a probe's verbose output.
+    is_watched = call.is_probe and call.has("v")
+    folder = f"{config['work']}/cuda/bin" if is_watched else host.folder_of(config)
+    return option("ccbin", f"{folder}/g++")
 
 
 def _folder_for_macros(call: Call, config: Config) -> str:
@@ -116,16 +124,18 @@ def with_newer_standard(call: Call, config: Config) -> Call | None:
         return None
     if _STANDARD_YEARS.get(given[2], int(given[2]) if given[2].isdigit() else 0) >= needed:
         return None
+    if call.tool == "cl":
+        return call.having([*call.options, *_flags([f"-std:c++{needed}"])])  # the last one counts
     dialect = "c" if call.tool == "nvcc" else given[1]
     return call.having([*call.without("std").options, option("std", f"{dialect}++{needed}")])
 
 
 def _source_name(source: str, config: Config) -> str:
     """Its path from the project's root, in characters that nvcc passes on whole."""
-    path = os.path.realpath(source)
+    path = real_path(source)
     # The cache holds what build requirements bring, such as nanobind's own sources.
-    folders = (config["project"], config["work"], config["cache"], "")
-    folder = next(folder for folder in folders if path.startswith(f"{folder}/"))
+    folders = (config["project"], config["work"], config["cache"])
+    folder = next((folder for folder in folders if path.startswith(f"{folder}/")), "")
     name = os.fsencode(path.removeprefix(f"{folder}/"))
     return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in name)
 
@@ -145,14 +155,14 @@ def _read_plan(call: Call, config: Config) -> None:
         shared.note_cuda_source(config)
     elif is_planned and _is_in_top_build(config):
         # An external project, which has stamp files, is planned only when its turn comes.
-        if not re.search(r"\.cu\b|CUDA_COMPILER_|bin/nvcc|-stamp/", reads.text_of("build.ninja")):
+        if not _MAY_RUN_NVCC.search(reads.text_of("build.ninja")):
             sys.exit(shared.CPU_ONLY)
         shared.note_cuda_source(config)
 
 
 def _is_in_top_build(config: Config) -> bool:
     """A setup.py may first build some dependency that has no CUDA code."""
-    if os.getcwd() == f"{config['work']}/build" or os.path.exists("meson-info"):
+    if real_path(".") == f"{config['work']}/build" or os.path.exists("meson-info"):
         return True
     if not os.path.exists("CMakeCache.txt"):
         return False
@@ -171,7 +181,7 @@ def _answer_as_cache(called_as: str, words: list[str], config: Config) -> None:
         print(f"{called_as}: wheelmill's own compile cache stands in")
         sys.exit(0)
     report(config, "compiler-cache", f"Passed over its {called_as}: wheelmill has a cache.")
-    os.execvp(words[0], words)
+    shared.become(words)
 
 
 def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> running.Done:
@@ -180,7 +190,7 @@ def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> 
     is_real_work, identity = is_rehearsed and asked.sources, rehearsal.identity_of(asked, config)
     if is_real_work:
         report(config, shared.CALLED, identity)
-    if is_real_work and config["rehearsal"] not in ("name", "headers"):
+    if is_real_work and not ON_WINDOWS and config["rehearsal"] not in ("name", "headers"):
         cpu.report_features(asked, config)
     if asked.phase == "link" and asked.has("shared") and not is_scratch(asked.output, config):
         shared.report_links(" ".join(asked.words(config)), config)
@@ -209,7 +219,7 @@ def _carry_out(asked: Call, call: Call, env: dict[str, str], config: Config) -> 
             return done
     elif is_real_work and rehearsal.is_on_trial(asked, config):
         if (done := run(call)).returncode:
-            report(config, shared.TRIAL_FAILED, os.fsdecode(done.stderr or b""))
+            report(config, shared.TRIAL_FAILED, as_text(done.stderr or b""))
             return done
         report(config, shared.TRIED, project_path(asked.sources[0], config))
     elif rehearsal.comes_before_trial(config):
@@ -235,10 +245,17 @@ def _report_outcome(call: Call, is_made: bool, config: Config) -> None:
     if call.phase == "link":
         with open(output, "rb") as file:
             report(config, shared.LINKED, code_fingerprint(file))
-    if call.has_cuda and call.phase in ("object", "link") and not config["rehearsal"]:
-        nm = [f"{config['work']}/cuda/bin/nm", "-g", *(["-D"] * (call.phase == "link")), output]
-        if rehearsal.NAMED_AFTER_GPUS.search(subprocess.run(nm, capture_output=True).stdout):
-            report(config, shared.NAMES_GPUS, project_path(call.sources[0], config))
+    is_real_cuda = call.has_cuda and call.phase in ("object", "link") and not config["rehearsal"]
+    if is_real_cuda and rehearsal.NAMED_AFTER_GPUS.search(_symbols_of(call, config)):
+        report(config, shared.NAMES_GPUS, project_path(call.sources[0], config))
+
+
+def _symbols_of(call: Call, config: Config) -> bytes:
+    if ON_WINDOWS:  # its bytes hold them, among more
+        with open(call.output, "rb") as file:
+            return file.read()
+    nm = [f"{config['work']}/cuda/bin/nm", "-g", *(["-D"] * (call.phase == "link")), call.output]
+    return subprocess.run(nm, capture_output=True).stdout
 
 
 def _look_of(call: Call, config: Config) -> str:
@@ -251,24 +268,26 @@ def _look_of(call: Call, config: Config) -> str:
 
 
 def main() -> None:
-    config, called_as, words = shared.read_config(), os.path.basename(sys.argv[0]), sys.argv[1:]
+    config, called_as, words = shared.read_config(), shared.called_as(), sys.argv[1:]
     if called_as in CACHES:
         _answer_as_cache(called_as, words, config)
     if os.path.exists(f"{config['work']}/{shared.ASKED}"):
         sys.exit(shared.ASKS_FOR_A_GPU)  # the script went on without its answer
-    if config["sccache"] and _is_run_by_sccache():
+    if ON_WINDOWS:  # nvcc and cl look there for their steps, which must not be the shim again
+        os.environ["PATH"] = f"{os.path.dirname(config['tools']['cl'])};{os.environ['PATH']}"
+    elif config["sccache"] and _is_run_by_sccache():
         config["sccache"] = ""
     events: Events = []
     env = dict(os.environ)  # as it was given. Reading the call takes nvcc's variables out
     try:
-        asked = read_call(COMPILERS[called_as], words, config)
+        tool = COMPILERS[called_as]
+        asked = (msvc.read_call if tool in msvc.TOOLS else read_call)(tool, words, config)
         _read_plan(asked, config)
         call = adjusted(asked, config, events)
         for kind, text in events:
             report(config, kind, text)
         if asked.phase == "question" or asked.is_probe:
-            call, tool = cpu.for_our_cpus(call, config), config["tools"][call.tool]
-            os.execv(tool, [tool, *call.words(config)])
+            shared.become([config["tools"][tool], *cpu.for_our_cpus(call, config).words(config)])
         done = _carry_out(asked, call, env, config)
     except NotUnderstoodError as error:
         # In the journal too, since a script may take it for a probe's answer and go on.
@@ -278,6 +297,6 @@ def main() -> None:
     sys.stdout.buffer.write(done.stdout or b"")
     sys.stderr.buffer.write(done.stderr or b"")
     if done.returncode and all(is_scratch(path, config) for path in asked.sources):
-        report(config, shared.PROBED, os.fsdecode(done.stderr or b""))
+        report(config, shared.PROBED, as_text(done.stderr or b""))
     _report_outcome(asked, not done.returncode, config)
     sys.exit(done.returncode if done.returncode >= 0 else 128 - done.returncode)

@@ -65,6 +65,11 @@ def fatbin_spans(file: IO[bytes], *names: str) -> list[Span]:
     return _spans(_parsed(file), *names)
 
 
+def constants_of(data: bytes) -> bytes:
+    spans = _spans(pefile.PE(data=data, fast_load=True), ".rdata")
+    return b"".join(data[start : start + size] for start, size in spans)
+
+
 def is_signed(file: IO[bytes]) -> bool:
     signature = _parsed(file).OPTIONAL_HEADER.DATA_DIRECTORY[_SIGNATURE:][:1]
     return any(0 < table.Size <= size_of(file) - table.VirtualAddress for table in signature)

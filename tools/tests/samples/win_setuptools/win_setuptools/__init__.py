@@ -1,0 +1,1 @@
+from ._C import answer as answer
