@@ -31,6 +31,8 @@ from setuptools import setup
 if not os.getenv("DEMO_PURE"):
     said = subprocess.check_output([os.environ["CUDA_HOME"] + "/bin/nvcc", "-V"], text=True)
     assert "release 13.0" in said
+    ask = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    assert subprocess.check_output(ask, text=True).strip() == "9.0"
 setup(name="demo", version=".".join("47"), packages=[])
 """
 RECORD = BuildRecord(Label("pure"), None, ())

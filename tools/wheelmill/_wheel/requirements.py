@@ -161,7 +161,7 @@ class Requirements:
         there = replace(self, platform=platform)
         brought = (r for r in self.all if not _is_extra(r) and there._applies(r, python))
         for_users = (r for r in self.all if not _FOR_DEVELOPERS.search(str(r.marker)))
-        names = {canonicalize_name(r.name) for r in for_users}
+        names: set[str] = {canonicalize_name(r.name) for r in for_users}
         return names - {canonicalize_name(r.name) for r in brought}
 
     def _applies(self, requirement: Requirement, python: str) -> bool:

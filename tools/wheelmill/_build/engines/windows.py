@@ -47,6 +47,7 @@ _TOOLKIT_FOLDERS = ("bin", "include", "lib", "nvvm", "extras/CUPTI")
 class WindowsEngine:
     variant: CompiledVariant
     toolbox: Toolbox
+    with_msvc: bool = True  # False where a script is only asked for its version or its sdist
 
     def __post_init__(self) -> None:
         variant, self.name = self.variant, "windows"
@@ -70,21 +71,21 @@ class WindowsEngine:
 
     def compile(self, backend: Backend) -> Compiled:
         cacher = self._cacher() if backend.run.compiles else None
-        backend.extra_env |= self._env(backend, cacher) | jobs_env(backend)
+        backend.extra_env |= self.env(backend, cacher) | jobs_env(backend)
         compiled = HostRunner().run(self.variant, backend, cacher)
         return replace(compiled, library_folders=self._library_folders(), torch=self._torch())
 
-    def _env(self, backend: Backend, cacher: Path | None) -> dict[str, str]:
+    def env(self, backend: Backend, cacher: Path | None) -> dict[str, str]:
         """Lay out cuda/ in the work folder, and return the variables that lead a build to it."""
         variant, tools, home = self.variant, self._tools, backend.work / "cuda"
         (programs := home / "bin").mkdir(parents=True)
-        compilers = self._compilers()
+        compilers = self._compilers() if self.with_msvc else {}
         if tools.toolkit:
             compilers["nvcc"] = lay_out_for_windows(tools.toolkit, home)
         config = shim_config(compilers, tools.arches, variant, backend, cacher)
         config["off"] += _FOR_GCC_ONLY
         hooks = write_shim(programs, config, backend)
-        prompt = self._prompt | {"DISTUTILS_USE_SDK": "1"}
+        prompt = (self._prompt if self.with_msvc else {}) | {"DISTUTILS_USE_SDK": "1"}
         # The caller's own folders come later, after the build's Python.
         own = os.environ["PATH"].split(os.pathsep)
         added = [each for each in prompt.pop("PATH", "").split(os.pathsep) if each not in own]

@@ -1,6 +1,5 @@
 """Give a backend a project's files, and have it name them or make their sdist."""
 
-import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator
@@ -19,10 +18,10 @@ from wheelmill._build.compile.backend import Backend, Run, build_venv, work_fold
 from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal
-from wheelmill._build.compile.shim_setup import target_env
+from wheelmill._build.engines.windows import WindowsEngine
 from wheelmill._build.sources import edits, line_ends
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
-from wheelmill._plan.variant import CompiledSetup, Setup, Variant, lacks_toolkit_on
+from wheelmill._plan.variant import CompiledSetup, CompiledVariant, Setup, Variant, lacks_toolkit_on
 from wheelmill._project.build_files import BuildFiles
 from wheelmill._project.macos import read_mac_settings
 from wheelmill._project.package import Identity, read_identity
@@ -31,7 +30,6 @@ from wheelmill._project.version import restated
 from wheelmill._targets.label import WheelName
 from wheelmill._targets.platform import Platform
 from wheelmill._toolchain import needs
-from wheelmill._toolchain.msvc import installed_toolkit
 from wheelmill._toolchain.toolbox import Toolbox
 from wheelmill._wheel.pack import member_hashes, read_metadata
 
@@ -232,12 +230,17 @@ def check_version(wheel: Path, variant: Variant, files: Snapshot) -> None:
         _check_identity(variant, Identity(made.name, made.version.public))
 
 
-def wheel_difference(own: Path, from_sdist: Path) -> str | None:
-    """In words, how the wheel that an sdist gives falls short of the tree's."""
+def wheel_difference(own: Path, from_sdist: Path, dated: Collection[str] = ()) -> str | None:
+    """In words, how the wheel that an sdist gives falls short of the tree's.
+
+    The files in `dated` hold the time of their build, so their bytes tell nothing.
+    """
     expected, found = member_hashes(own), member_hashes(from_sdist)
     if missing := [name for name in expected if name not in found]:
         return f"a wheel that is built from it lacks {listing(missing, 3)}"
-    if changed := [name for name in expected if found[name] != expected[name]]:
+    if changed := [
+        name for name in expected if found[name] != expected[name] and name not in dated
+    ]:
         return f"a wheel that is built from it differs in {listing(changed, 3)}"
     return None
 
@@ -319,13 +322,13 @@ def _build(setup: Setup, tree: Snapshot, toolbox: Toolbox, entry: Path) -> None:
 def _backend(
     setup: Setup, tree: Snapshot, toolbox: Toolbox, title: str, purpose: str, run: Run | None = None
 ) -> Iterator[Backend]:
-    package, host, toolchain = setup.package, Platform.host(), None
+    package, host, toolchain, windows = setup.package, Platform.host(), None, None
     build_venv(setup, toolbox)
-    env: dict[str, str] = {}
     if isinstance(setup, CompiledSetup) and host.is_linux and (_gets_toolkit(setup) or run):
         toolchain = toolbox.toolchain(setup.cuda, host, setup.glibc, package.declared)
-    elif _gets_toolkit(setup) and host.is_windows:
-        env = _windows_env(setup, toolbox)
+    elif _gets_toolkit(setup) and isinstance(setup, CompiledVariant) and host.is_windows:
+        # Meson looks for its compilers even to make an sdist.
+        windows = WindowsEngine(setup, toolbox, with_msvc=package.build_backend == "mesonpy")
     elif isinstance(setup, CompiledSetup) and host.is_macos and not setup.cuda:
         setup = _with_mac_env(setup, host)
     with (
@@ -336,22 +339,14 @@ def _backend(
         journal = Journal(package.title, toolbox.reporter)
         backend = Backend(toolbox, setup, work, log, progress, journal, run=run or Run())
         lay_out(tree, backend)
-        backend.extra_env |= env
+        if windows:
+            backend.extra_env |= windows.env(backend, None)
         if isinstance(setup, CompiledSetup) and toolchain:
             backend.extra_env |= compiler_env(toolchain, setup, backend, sccache=None)
         try:
             yield backend
         except StepError as error:
             raise backend.explained(error) from None
-
-
-def _windows_env(setup: CompiledSetup, toolbox: Toolbox) -> dict[str, str]:
-    """The toolkit with no MSVC, since nothing is compiled."""
-    env = target_env(setup.targets)
-    installed = installed_toolkit(setup.cuda, os.environ) if setup.cuda else None
-    if toolkit := installed or toolbox.windows_tools(setup).toolkit:
-        env |= {"PATH": str(toolkit / "bin"), "CUDA_HOME": str(toolkit), "CUDA_PATH": str(toolkit)}
-    return env
 
 
 def _with_mac_env(setup: CompiledSetup, mac: Platform) -> CompiledSetup:

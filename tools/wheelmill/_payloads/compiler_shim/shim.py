@@ -273,7 +273,7 @@ def main() -> None:
         _answer_as_cache(called_as, words, config)
     if os.path.exists(f"{config['work']}/{shared.ASKED}"):
         sys.exit(shared.ASKS_FOR_A_GPU)  # the script went on without its answer
-    if ON_WINDOWS:  # nvcc and cl look there for their steps, which must not be the shim again
+    if "cl" in config["tools"]:  # nvcc and cl look there for their steps, and not for the shim
         os.environ["PATH"] = f"{os.path.dirname(config['tools']['cl'])};{os.environ['PATH']}"
     elif config["sccache"] and _is_run_by_sccache():
         config["sccache"] = ""
