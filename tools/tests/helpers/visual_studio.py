@@ -40,10 +40,12 @@ start = "lib"
 if name == "cl":
     start = "clang --driver-mode=cl -fms-compatibility-version=19.44.35207 -fuse-ld=link"
     start += " -U__clang__ -w /GS- /Zc:threadSafeInit-"
+    start += " /clang:-fkeep-persistent-storage-variables"  # as MSVC keeps the fatbin
 elif name == "link":
     entry = "/noentry" if re.search(r"(?i)[-/]dll\b", line) else "/entry:main /subsystem:console"
     start = f"lld-link /force:unresolved /nodefaultlib {{entry}}"
     line = re.sub(r'"?[^\s"]*cuda(rt|rt_static|devrt)\.lib"?', "", line)  # they need a C runtime
+    line = re.sub(r"\S*manifest\.res", "", line)  # rc and mt do nothing here
 sys.exit(subprocess.call(rf'"{zig}" {{start}} {{line}}', close_fds=False))
 """
 _RUNTIME_HEADER = """
@@ -111,9 +113,10 @@ class Studio:
 
     def wheelmill(self, *words, cwd, env=()):
         """From an ordinary prompt, on a machine with this Visual Studio and an sccache."""
-        path = f"{self.wine.env()['WINEPATH']};{windows_path(self.folder / 'packages/bin')}"
+        env, sccache = dict(env), windows_path(self.folder / "packages/bin")
+        path = filter(None, (env.get("WINEPATH"), self.wine.env()["WINEPATH"], sccache))
         command = ("python", "-c", _WHEELMILL, self.folder, *words)
-        return self.wine.run(*command, cwd=cwd, env={"WINEPATH": path, **dict(env)})
+        return self.wine.run(*command, cwd=cwd, env=env | {"WINEPATH": ";".join(path)})
 
     def take_calls(self):
         """The command lines since the last time."""

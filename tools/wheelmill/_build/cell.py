@@ -232,7 +232,8 @@ class Cell:
         reporter.note(f"{variant.name}: Checking that its sdist gives the same wheel.")
         try:
             trial = self._made_from(sdist.contents, variant)
-            reason, details = wheel_difference(repaired.wheel, trial.wheel), ""
+            dated = [each.path for each in repaired.facts.libraries if each.format == "pe"]
+            reason, details = wheel_difference(repaired.wheel, trial.wheel, dated), ""
         except StepError as error:
             reason, details = "no wheel can be built from it", f"\n{error}"
         sdist.trials[is_pure] = reason

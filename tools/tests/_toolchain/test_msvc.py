@@ -7,8 +7,8 @@ import pytest
 
 from helpers.verdicts import refused
 from wheelmill._base.errors import StepError
-from wheelmill._build.engines.windows import choose_toolset
 from wheelmill._targets.cuda import Cuda
+from wheelmill._toolchain.msvc import choose_toolset, installed_toolkit
 
 
 def script(path, text=""):
@@ -19,7 +19,7 @@ def script(path, text=""):
 
 @pytest.fixture
 def choose(toolchain_for, tmp_path):
-    nvcc = toolchain_for("12.8").cuda_target_dir / "bin/nvcc"  # beside include/, as on Windows
+    toolkit = toolchain_for("12.8").cuda_target_dir  # it has include/ at its top, as on Windows
 
     def among(studios, **env):
         for name, versions in studios.items():
@@ -30,7 +30,7 @@ def choose(toolchain_for, tmp_path):
         vswhere = tmp_path / "Microsoft Visual Studio/Installer/vswhere.exe"
         script(vswhere, f"printf '%s\\r\\n' {paths}")
         env |= {"PROGRAMFILES(X86)": str(tmp_path), "PATH": str(tmp_path / "bin")}
-        return choose_toolset(Cuda(12, 8), nvcc, env)
+        return choose_toolset(Cuda(12, 8), toolkit, env)
 
     return among
 
@@ -57,14 +57,24 @@ def test_a_developer_prompt_is_kept_unless_the_toolkit_refuses_it(choose, tmp_pa
     assert choose({}, VCTOOLSVERSION="14.29.30133") is None
     with refused("no-toolchain", r"this prompt has 14\.50\.35717"):
         choose({}, VCTOOLSVERSION="14.50.35717")
+    with refused("no-toolchain", "compiles for x86"):
+        choose({}, VCTOOLSVERSION="14.29.30133", VSCMD_ARG_TGT_ARCH="x86")
 
 
 def test_the_prompts_variables_are_those_of_the_chosen_toolset(choose, tmp_path):
     toolset = choose({"VS 2026": ["14.44.35207", "14.50.35717"]})
     env = {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.defpath}", "SAME": "1"}
-    said = "Active code page: 65001\\r\\nSAME=1\\r\\nPath=C:/VC\\r\\nVCToolsVersion=%s\\r\\n"
-    script(tmp_path / "bin/cmd", f'printf "{said}" "${{8#-vcvars_ver=}}"')
-    assert toolset.variables(env) == {"PATH": "C:/VC", "VCTOOLSVERSION": "14.44.35207"}
-    script(tmp_path / "bin/cmd", f'printf "{said}" 14.50.35717')
+    said = r'printf "SAME=1\r\nPath=C:/Jürgen\r\nVCToolsVersion=%s\r\n" {}'
+    said += " | iconv -f utf-8 -t utf-16le"
+    script(tmp_path / "bin/cmd", said.format('"${6#-vcvars_ver=}"'))
+    assert toolset.variables(env) == {"PATH": "C:/Jürgen", "VCTOOLSVERSION": "14.44.35207"}
+    script(tmp_path / "bin/cmd", said.format("14.50.35717"))
     with pytest.raises(StepError, match="did not set up MSVC"):
         toolset.variables(env)
+
+
+@pytest.mark.parametrize("variable", ["CUDA_PATH", "CUDA_PATH_V12_8"])
+def test_an_installed_toolkit_serves_only_its_own_version(toolchain_for, variable):
+    prefix = toolchain_for("12.8").prefix
+    assert installed_toolkit(Cuda(12, 8), {variable: str(prefix)}) == prefix
+    assert installed_toolkit(Cuda(13, 0), {variable: str(prefix)}) is None
