@@ -9,6 +9,7 @@ from helpers.projects import wheelmill, wheelmill_json
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
+from wheelmill._base.files import empty_folder
 
 
 def fill_with(size):
@@ -27,6 +28,27 @@ def test_an_entry_is_filled_once_though_many_ask_at_once(tmp_path):
             pool.map(lambda _: Cache(tmp_path, Reporter()).entry("envs", "a", fill), "1234")
         )
     assert list(folders) == calls
+
+
+def test_read_only_files_do_not_stand_in_the_way(tmp_path, monkeypatch):
+    def unlink_as_windows(path, *, dir_fd=None, unlink=os.unlink):
+        if not os.stat(path, dir_fd=dir_fd).st_mode & 0o200:
+            raise PermissionError(13, "Access is denied", path)
+        unlink(path, dir_fd=dir_fd)
+
+    def fill(folder):
+        (folder / "objects").mkdir()
+        (folder / "objects/a").touch(0o444)
+
+    monkeypatch.setattr(os, "unlink", unlink_as_windows)
+    cache = Cache(tmp_path, Reporter())
+    for _ in range(2):
+        folder = cache.entry("sdists", "a", fill, is_current=lambda _: False)
+    fill(left := empty_folder(cache.area("work") / "scratch-of-a-killed-build"))
+    fill(used := (scratch := cache.scratch()).folder)
+    del scratch
+    cache.prune(["sdists"], time.time() + 9)
+    assert not any(path.exists() for path in (folder, left, used))
 
 
 def test_an_interrupted_entry_is_removed(tmp_path):

@@ -1,11 +1,12 @@
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from helpers.waiting import is_gone, wait_until
-from wheelmill._base.errors import StepError
+from wheelmill._base.errors import OutOfTime, StepError
 from wheelmill._base.process import run
 
 # Starts a grandchild in a process group of its own, as Ninja does, and prints its id.
@@ -34,13 +35,30 @@ def test_a_missing_program_is_no_traceback():
         run(["no-such-program"], what="Trying")
 
 
+def test_a_python_may_print_any_letter():
+    assert run([sys.executable, "-c", "print('日本 é')"], what="Printing") == "日本 é\n"
+
+
+def test_a_deadline_ends_a_grandchild_whose_parent_is_gone():
+    script = (
+        "import subprocess, sys;"
+        "print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)'],"
+        " stdout=sys.stdout).pid)"
+    )
+    started, said = time.monotonic(), []
+    with pytest.raises(OutOfTime):
+        run([sys.executable, "-c", script], what="", on_line=said.append, deadline=started + 4)
+    assert wait_until(lambda: is_gone(int(said[0])), 20)
+    assert time.monotonic() - started < 60
+
+
 def test_an_interrupt_kills_grandchildren():
     def interrupt(line):
         raise KeyboardInterrupt(int(line))
 
     with pytest.raises(KeyboardInterrupt) as interrupted:
         run([sys.executable, "-c", SPAWNER], what="Spawning", on_line=interrupt)
-    assert wait_until(lambda: is_gone(interrupted.value.args[0]))
+    assert wait_until(lambda: is_gone(interrupted.value.args[0]), 20)
 
 
 def test_a_killed_wheelmill_takes_its_children_along():
@@ -55,4 +73,4 @@ def test_a_killed_wheelmill_takes_its_children_along():
         grandchild = int(parent.stdout.readline())
         assert psutil.pid_exists(grandchild)
         parent.kill()
-    assert wait_until(lambda: is_gone(grandchild))
+    assert wait_until(lambda: is_gone(grandchild), 20)

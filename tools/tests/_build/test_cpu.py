@@ -34,6 +34,7 @@ def build_cpu(project, expect=0):
     return wheel["error"] or read_facts(project / wheel["path"])
 
 
+@pytest.mark.posix("Windows leaves such a folder out, and makes no links")
 def test_a_folder_that_holds_nvcc_keeps_its_other_programs(tmp_path):
     for name in ("first/nvcc", "first/git", "second/git", "second/nvidia-smi", "plain/git"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

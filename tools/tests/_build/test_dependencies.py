@@ -10,6 +10,7 @@ from helpers.projects import wheelmill_json
 from wheelmill._build.finish.dependencies import new_requirements, outside_libraries
 from wheelmill._project.pyproject import Declarations
 from wheelmill._targets.cuda import Cuda
+from wheelmill._targets.platform import LINUX_X86_64
 
 CUBLAS, CUDART = "libcublas.so.12", "libcudart.so.12"
 SINCE_12_8 = "cudaLibraryLoadData"
@@ -24,6 +25,7 @@ def decide(tmp_path):
         package = SimpleNamespace(requirements=wanted, declared=Declarations())
         facts = SimpleNamespace(libraries=[library], distribution=package)
         variant = SimpleNamespace(package=package, cuda=Cuda.parse(cuda), torch=torch)
+        variant.platform = LINUX_X86_64
         for name, text in (brought or {}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)

@@ -65,6 +65,7 @@ def test_an_added_file_lands_in_its_folder(repository, header):
 @pytest.mark.parametrize("of_hunk", [b"\n", b"\r\n"])
 @pytest.mark.parametrize("of_header", [b"\n", b"\r\n"])
 def test_a_patched_file_keeps_its_line_ends(repository, of_file, of_hunk, of_header):
+    git(repository, "config", "core.autocrlf", "false")
     (repository / "sub/a.h").write_bytes(of_file.join([b"one", b"two", b"last"]))
     header = b"--- a/a.h\n+++ b/a.h\n@@ -1,3 +1,3 @@\n".replace(b"\n", of_header)
     hunk = b" one\n-two\n+2\n".replace(b"\n", of_hunk) + b" last\n\\ No newline at end of file\n"

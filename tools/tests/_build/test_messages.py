@@ -1,9 +1,10 @@
 import subprocess
-import time
+import sys
 
 import pytest
 
 from helpers.projects import SAMPLES, wheelmill
+from helpers.waiting import wait_until
 from wheelmill._base.calls import Reporter
 from wheelmill._base.process import excerpt
 from wheelmill._build.compile.idle import IdleWatch
@@ -22,14 +23,13 @@ def test_a_compilers_error_is_shown_without_the_traceback_after_it():
 def test_an_idle_build_names_what_it_waits_on():
     reporter, notes = Reporter(), []
     reporter.note = notes.append
-    with subprocess.Popen(["sleep", "31"]) as sleeper:
+    with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(31)"]) as sleeper:
         watch = IdleWatch("The build", reporter, patience=0.01)
-        for _ in range(4):
-            time.sleep(0.02)
-            watch.look()
+        wait_until(lambda: watch.look() or notes, 20)
+        watch.look()
         sleeper.kill()
     (note,) = notes
-    assert "sleep 31" in note
+    assert "sleep(31)" in note
 
 
 @pytest.mark.parametrize(

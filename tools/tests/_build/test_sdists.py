@@ -86,6 +86,7 @@ def as_sdist_with_part_of_git(project, kept):
     """Only the files `kept` stay in its .git."""
     for path in (project / ".git").rglob("*"):
         if path.is_file() and not path.relative_to(project / ".git").as_posix().startswith(kept):
+            path.chmod(0o644)
             path.unlink()
     (project / "PKG-INFO").write_text(PKG_INFO)
 

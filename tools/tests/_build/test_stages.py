@@ -46,6 +46,7 @@ def test_an_sdist_cannot_write_outside_its_folder(tmp_path):
     assert not list(tmp_path.rglob("escaped"))
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_outside_git_outputs_and_environments_are_no_source(tmp_path):
     for name in ("setup.py", "src/build/a.cu", "build/a.o", "env/pyvenv.cfg", ".env", "out/a.whl"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

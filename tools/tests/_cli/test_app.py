@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers.projects import REPOSITORY, WHEELMILL
+from helpers.projects import REPOSITORY, WHEELMILL, wheelmill
 
 WORDS = [("plan",), ("plan", "--json"), ("plan", "--json", "--matrix", "absent"), ("--version",)]
 
@@ -28,6 +28,7 @@ def test_a_full_standard_output_gets_a_message(words):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.posix("it closes a descriptor between fork and exec")
 def test_a_closed_standard_output_gets_a_message():
     result = run(["plan"], preexec_fn=lambda: os.close(1))
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
@@ -40,3 +41,9 @@ def test_a_reader_that_left_is_no_news():
     result = run(["plan", "--json"], stdout=writer)
     os.close(writer)
     assert (result.returncode, result.stderr) == (1, "")
+
+
+def test_a_pipe_takes_any_name(tmp_path):
+    cache = {"WHEELMILL_CACHE_DIR": tmp_path / "日本"}
+    assert "日本" in wheelmill(tmp_path, "cache", **cache).stdout
+    assert r"\u65e5" in wheelmill(tmp_path, "cache", **cache, PYTHONIOENCODING="ascii").stdout

@@ -238,8 +238,7 @@ def test_a_path_that_misses_its_file(wheel, compiler, path, member):
 
 def test_a_package_under_a_namespace_is_really_imported(cli, wheel):
     def status(code):
-        return cli(
-            "test", wheel({"acme/core/__init__.py": code}, name="acme_core"), "--current-torch"
-        )[0]
+        path = wheel({"acme/core/__init__.py": code}, name="acme_core", tag="py3-none-any")
+        return cli("test", path, "--current-torch")[0]
 
     assert (status(""), status("raise ImportError")) == (0, 1)

@@ -99,6 +99,7 @@ def test_built_for_numpy_1(wheel, compiler, tmp_path):
         numpy.rmdir()
 
 
+@pytest.mark.posix("it runs a shell script")
 def test_a_script_without_its_exec_bit(wheel):
     runs = "import subprocess\nsubprocess.check_call([HERE + '/setup.sh'])"
     files = {"demo/__init__.py": HERE + runs, "demo/setup.sh": "#!/bin/sh\n"}

@@ -32,7 +32,7 @@ def dist(tmp_path):
 
 
 def schema(site):
-    return json.loads((site / CATALOG_FILE).read_text())["schema"]
+    return json.loads((site / CATALOG_FILE).read_text("utf-8"))["schema"]
 
 
 def test_a_page_has_the_wheels_of_its_torch_and_cuda_and_no_others(index, dist):
@@ -88,7 +88,7 @@ def test_cuda_versions_share_a_place_only_where_users_pin(cli, index, dist, tmp_
     site = index(dist, "--find-links", "index.html", "--no-auto")
     assert len(listed(site / "index.html")) == 5
     assert "users must pin" in index.text
-    assert 'id="machine"' in (site / "wheelmill.html").read_text()
+    assert 'id="machine"' in (site / "wheelmill.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_template_stays_in_the_site_and_off_its_files(cli, dist, tmp_path, fla
 def test_a_page_that_somebody_else_wrote_is_not_replaced(cli, index, dist):
     (theirs := index(dist) / "links.html").write_text("Ours")
     _, report = cli("index", "--output", theirs.parent, "--find-links", "links.html", "--json")
-    assert (report["code"], theirs.read_text()) == ("would-overwrite", "Ours")
+    assert (report["code"], theirs.read_text("utf-8")) == ("would-overwrite", "Ours")
 
 
 def test_no_address_moves_when_the_template_changes_or_is_left_out(index, dist, tmp_path):
@@ -179,7 +179,8 @@ def compiled(compiler, tmp_path):
 
 
 def advice(cli, site, gpus):
-    code, report = cli("doctor", "--index", site, "--gpus", gpus, "--driver", "580", "--json")
+    machine = ("--gpus", gpus, "--driver", "580", "--platform", "linux-x86_64")
+    code, report = cli("doctor", "--index", site, *machine, "--json")
     return code, report["packages"][0]["recommended"]
 
 

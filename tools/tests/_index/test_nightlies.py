@@ -43,7 +43,7 @@ def test_they_stay_off_the_release_pages_and_expire_with_their_files(add, index,
     assert listed(site / "all.html") == listed(site / "whl/cu128/demo/index.html") == ["1.0+cu128"]
     assert listed(site / "dev/all.html") == listed(site / "dev/whl/cu128/demo/index.html") == kept
     assert not [path for path in snapshot(site) if "cu126" in path]
-    assert "1.1.dev" not in (site / "index.html").read_text().partition('id="memo"')[0]
+    assert "1.1.dev" not in (site / "index.html").read_text("utf-8").partition('id="memo"')[0]
     before = snapshot(site)
     assert snapshot(index("--previous", stale)) == before
     assert snapshot(index("--previous", site, output="stale")) == before
@@ -65,7 +65,8 @@ def test_doctor_reads_either_part(add, cli, serve):
     add("1.0+cu128")
     url = serve(site := add(version(1)))
     for place, index in ((url, "whl"), (f"{url}dev/", "dev/whl"), (site / "dev", "dev/whl")):
-        _, report = cli("doctor", "--index", place, "--gpus", "none", "--json")
+        machine = ("--gpus", "none", "--platform", "linux-x86_64")
+        _, report = cli("doctor", "--index", place, *machine, "--json")
         offer = report["packages"][0]["recommended"]
         assert offer["pip"].endswith(f"/{index}/cu128/")
         assert ("1.1.dev" in offer["wheel"]) == ("dev" in index)

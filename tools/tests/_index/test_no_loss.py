@@ -75,8 +75,8 @@ def test_a_run_keeps_what_another_wrote_since_it_began(cli, dist, site, monkeypa
 
 def test_a_run_waits_while_another_writes(dist, site):
     run = threading.Thread(target=indexing.index, args=[dist("1.2")], kwargs={"output": site})
-    before = snapshot(site)
     with FileLock(site / site_module._LOCK_FILE):
+        before = snapshot(site)
         run.start()
         run.join(0.5)
         assert run.is_alive()

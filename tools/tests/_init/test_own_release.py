@@ -516,6 +516,7 @@ def test_an_odd_workflow_still_gives_a_plan(start, flow):
     assert list(start({FLOW: flow, "loop.sh": "bash loop.sh\n"}).gpus()) == ["12.8"]
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_a_script_outside_the_repository_is_not_read(start, tmp_path, tmp_path_factory):
     outside = tmp_path_factory.mktemp("outside") / "gpus.sh"
     outside.write_text("export TORCH_CUDA_ARCH_LIST=7.5\n")

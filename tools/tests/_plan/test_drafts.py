@@ -7,6 +7,7 @@ from wheelmill._base.errors import InputError
 from wheelmill._plan.plan import make_plan, sdist_maker
 from wheelmill._project.matrix import load_matrix
 from wheelmill._project.package import Identity
+from wheelmill._targets.platform import LINUX_X86_64, Platform
 
 SCRIPT = "import torch\nfrom setuptools import setup\nsetup(name=name(), version=version())\n"
 START = "packages: [ops]\ntorch: {build: 2.10.0}\n"
@@ -49,7 +50,8 @@ def test_an_exclusion_may_name_a_package_that_only_its_backend_knows(tmp_path):
         make_plan(matrix, identify=lambda _: Identity("other", "1.0"))
 
 
-def test_the_backend_is_asked_with_the_tools_of_a_planned_wheel(tmp_path):
+def test_the_backend_is_asked_with_the_tools_of_a_planned_wheel(tmp_path, monkeypatch):
+    monkeypatch.setattr(Platform, "host", lambda: LINUX_X86_64)
     more = "tests: [{python: '3.11', torch: 2.10.0}]\nexclude: [{cuda: 12.6}]"
     asked = []
     matrix = load_matrix(write(tmp_path, START + GROUPS + more))

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import subprocess
 
@@ -12,6 +13,7 @@ from helpers.verdicts import refused
 from wheelmill._base.cache import Cache
 from wheelmill._base.calls import Reporter
 from wheelmill._base.errors import StepError
+from wheelmill._base.files import remove_folder
 from wheelmill._base.git import commit_everything
 from wheelmill._project import snapshot
 from wheelmill._project.package import load_package
@@ -40,6 +42,7 @@ def checkout(tmp_path):
     (folder / ".gitignore").write_text("secret\n")
     (folder / "secret").write_text("a password")
     git(folder, "init", "--initial-branch=main")
+    git(folder, "config", "core.symlinks", "true")
     for text in ("old", "new"):
         (folder / "a.cu").write_text(text)
         commit_all(folder)
@@ -64,7 +67,7 @@ def laid_out(tree, work):
 
 def test_it_outlives_the_checkout(checkout, cache, tmp_path):
     commit, tree = head(checkout), snapshot.frozen(Tree(checkout), cache)
-    shutil.rmtree(checkout)
+    remove_folder(checkout)
     taken = load_package(tree).commit()
     assert (taken.sha, taken.dirty) == (commit, False)
     copy = laid_out(tree, tmp_path / "work")
@@ -141,6 +144,7 @@ def test_no_git_command_of_a_build_reaches_the_checkout(checkout, cache, tmp_pat
     assert everything_in(checkout) == before
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_a_dangling_link_is_named(checkout, cache):
     (checkout / "kernel.cuh").symlink_to("../gone/kernel.cuh")
     assert "kernel.cuh" not in snapshot.frozen(Tree(checkout), cache).snapshot.files
@@ -151,11 +155,12 @@ def taken(folder, cache):
     return snapshot.frozen(Tree(folder), cache).snapshot
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_files_are_as_new_as_their_commits_in_any_clone(checkout, cache, tmp_path):
     (checkout / "link.cu").symlink_to("a.cu")
     (checkout / "0.txt").touch()
     commit_all(checkout)
-    git(tmp_path, "clone", checkout, "clone")
+    git(tmp_path, "clone", "--config=core.symlinks=true", checkout, "clone")
     os.utime(tmp_path / "clone/pyproject.toml", (2e9, 2e9))
     copy = taken(checkout, cache)
     source = copy
@@ -179,7 +184,7 @@ def test_edits_are_newest_and_their_order_is_in_the_key(checkout, cache):
 
 
 def test_outside_git_times_scripts_and_empty_folders_are_kept(checkout, cache):
-    shutil.rmtree(checkout / ".git")
+    remove_folder(checkout / ".git")
     for name in ("build", "generated"):
         (checkout / name).mkdir()
     (checkout / "build/options.cmake").touch()
@@ -197,6 +202,7 @@ def test_only_untracked_files_are_left_out_by_name(checkout, cache):
     assert [name for name in taken(checkout, cache).files if "/" in name] == ["dist/app.js"]
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_a_link_leads_to_nothing_that_git_ignores(checkout, cache):
     for name in ("csrc", "python"):
         (checkout / name).mkdir()
@@ -213,6 +219,7 @@ def test_a_link_leads_to_nothing_that_git_ignores(checkout, cache):
     assert taken(checkout / "python", cache).commit.dirty
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_a_link_that_became_a_file_is_no_edit(checkout, cache, tmp_path):
     (checkout / "link.cu").symlink_to("a.cu")
     commit_all(checkout)
@@ -246,7 +253,7 @@ def test_without_git_a_checkout_is_refused(checkout, cache, monkeypatch, tmp_pat
     monkeypatch.setenv("PATH", str(tmp_path))
     with refused("git-unusable"):
         snapshot.frozen(Tree(checkout), cache)
-    shutil.rmtree(checkout / ".git")
+    remove_folder(checkout / ".git")
     assert snapshot.frozen(Tree(checkout), cache).snapshot.commit is None
 
 
@@ -263,7 +270,7 @@ def test_a_refusal_of_gits_is_passed_on(checkout, cache, monkeypatch):
 
 def test_errors_name_the_users_file_and_not_the_copy(checkout, cache):
     (checkout / "pyproject.toml").write_text("[project")
-    with refused("bad-syntax", f"^{checkout}/pyproject.toml is not valid"):
+    with refused("bad-syntax", "^" + re.escape(f"{checkout / 'pyproject.toml'} is not valid")):
         load_package(snapshot.frozen(Tree(checkout), cache))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import shlex
 import signal
@@ -139,7 +140,9 @@ def spawn(
     stderr: int = subprocess.STDOUT,
 ) -> Iterator[Process]:
     """A process that ends, with all that it started, when the block or wheelmill does."""
-    is_windows = sys.platform == "win32"
+    if is_windows := sys.platform == "win32":
+        # Or a Python would write to its pipe in the system's code page, and fail at other letters.
+        env = {**(os.environ if env is None else env), "PYTHONIOENCODING": "utf-8"}
     try:
         process = Process(
             command,

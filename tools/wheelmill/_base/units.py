@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from typing import Any
 
 from wheelmill._base.errors import InputError
@@ -59,4 +60,5 @@ def quoted(word: str) -> str:
     if re.fullmatch(r"[\w:/.%~-]+", word, re.ASCII):
         return word
     is_plain = re.fullmatch(r"(?:[\w:/.%~=+@<>,;*\[\] -]|\\(?=[\w.]))+", word, re.ASCII)
-    return f'"{word}"' if is_plain else shlex.quote(word)
+    is_windows_path = sys.platform == "win32" and "\\" in word
+    return f'"{word}"' if is_plain or is_windows_path else shlex.quote(word)

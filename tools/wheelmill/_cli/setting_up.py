@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from pathlib import Path
 
 import wheelmill
 from wheelmill import format_size
@@ -29,13 +30,22 @@ def _init(args: argparse.Namespace) -> wheelmill.Result:
     options = given(args, "folder cuda gpus torch wheelmill")
     done = wheelmill.init(**options, reporter=TerminalReporter())
     results = dict.fromkeys(done.written, "written") | dict.fromkeys(done.kept, "kept as it was")
-    rows = sorted((os.path.relpath(done.root / name), result) for name, result in results.items())
+    rows = sorted((_from_here(done.root / name), result) for name, result in results.items())
     print_table(("File", "Result"), rows)
     print(f"\nNext, in {done.root}: nox -s {done.session} test-wheels")
     print(f"To release, commit these files, and push the tag {done.tag}.")
     if done.setup:
         print("\nBefore the first release:", *(f"  - {step}" for step in done.setup), sep="\n")
     return done
+
+
+def _from_here(path: Path) -> str:
+    """On Windows, no relative path leads to another drive."""
+    return (
+        os.path.relpath(path)
+        if path.absolute().drive.lower() == Path.cwd().drive.lower()
+        else str(path)
+    )
 
 
 def schema(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,10 @@ class Fault:
 
 
 def mend_by(change: Change) -> Mend:
+    if sys.platform == "win32":
+        value = "$null" if change.value is None else "'" + change.value.replace("'", "''") + "'"
+        command = f"$env:{change.variable} = {value}"
+        return Mend("Change it wherever it is set, and in this PowerShell", (command,))
     command = f"unset {change.variable}"
     if change.value is not None:
         command = f"export {change.variable}={shlex.quote(change.value)}"

@@ -28,7 +28,9 @@ class Document:
         while location and location not in self.lines:
             location = location[:-1]
         line = self.lines.get(location)
-        return f"{self.path}:{line}" if line else str(self.path)
+        # `init` writes a relative one into the matrix, which must be the same on Windows.
+        name = str(self.path) if self.path.is_absolute() else self.path.as_posix()
+        return f"{name}:{line}" if line else name
 
     def error(self, code: ErrorCode, location: KeyPath, message: str) -> InputError:
         return InputError(code, f"{self.where(location)}: {message}")

@@ -1,6 +1,5 @@
 """Check a release, send it if told to, and say what came of it."""
 
-import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from wheelmill._base.calls import Reporter, Result
 from wheelmill._base.errors import InputError, WheelmillError
+from wheelmill._base.units import quoted
 from wheelmill._index.auto import make_auto_files
 from wheelmill._index.catalog import Catalog, merged
 from wheelmill._index.entry import read_entry
@@ -132,4 +132,4 @@ def _next_steps(destinations: Destinations) -> Iterator[str]:
     elif index := destinations.index:
         yield f"The index is written. Deploy the folder {index.folder} next."
         if index.is_served:
-            yield f"Then check it with `wheelmill confirm {shlex.quote(str(index.folder))}`."
+            yield f"Then check it with `wheelmill confirm {quoted(str(index.folder))}`."

@@ -3,9 +3,12 @@
 import json
 import os
 
+import pytest
+
 from wheelmill._payloads import container_hook
 
 
+@pytest.mark.posix("a shell script stands in for the program")
 def test_only_the_server_gets_the_stores_login(tmp_path, monkeypatch):
     project, work, program = tmp_path / "project", tmp_path / "work", tmp_path / "sccache"
     project.mkdir()

@@ -1,3 +1,5 @@
+import sysconfig
+
 import pytest
 from cibuildwheel.oci_container import OCIContainerEngineConfig
 
@@ -10,7 +12,8 @@ def installed(tmp_path, monkeypatch):
     """Put programs of these names on PATH. They are found, and never run."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv(SETTING, raising=False)
-    return lambda *names: [(tmp_path / name).touch(0o755) for name in names]
+    suffix = sysconfig.get_config_var("EXE")
+    return lambda *names: [(tmp_path / f"{name}{suffix}").touch(0o755) for name in names]
 
 
 @pytest.mark.parametrize(
