@@ -8,8 +8,8 @@ import pytest
 
 from helpers.building import LINK, NVCC, build, code_by_source, scripted_project
 from wheelmill._base.calls import Reporter
-from wheelmill._build.compile.shim_setup import install_nvidia_smi, write_shim
 from wheelmill._build.compile.journal import Journal
+from wheelmill._build.compile.shim_setup import install_nvidia_smi, write_shim
 from wheelmill._payloads.compiler_shim.shared import ASKED
 from wheelmill._targets.cuda import Cuda
 from wheelmill._targets.gpus import parse_targets
