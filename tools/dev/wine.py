@@ -6,7 +6,6 @@ That Python has wheelmill's dependencies and those of its quick tests. It import
 the checkout that this file is in. `wheelmill` and `git` are on its PATH: see wine_git/.
 """
 
-import io
 import os
 import re
 import subprocess
@@ -14,10 +13,8 @@ import sys
 import sysconfig
 import tempfile
 import tomllib
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 from wheelmill._base.cache import Cache
@@ -25,6 +22,7 @@ from wheelmill._base.calls import Reporter
 from wheelmill._base.environment import INDEXES, NETWORK, inherited_env
 from wheelmill._base.files import digest, sha256_file, write_text
 from wheelmill._base.process import run
+from wheelmill._build.compile.shim_setup import as_windows_program
 from wheelmill._toolchain import conda
 from wheelmill._toolchain.needs import Need
 from wheelmill._toolchain.settings import load_settings
@@ -111,7 +109,9 @@ def set_up() -> Wine:
             from_conda("gcc_impl_win-64", "linux-64", Path(mingw))
             gcc = Path(mingw, "bin/x86_64-w64-mingw32-gcc")
             run([gcc, "-municode", "-s", *defines, bridge, "-o", folder / "git.exe"], what="gcc")
-        (folder / "wheelmill.exe").write_bytes(_wheelmill_exe(python))
+        script = "from wheelmill._cli import main\nraise SystemExit(main())"
+        program = as_windows_program(script, windows_path(python / "python.exe"), flags="")
+        (folder / "wheelmill.exe").write_bytes(program)
 
     def install_python(folder: Path) -> None:
         from_conda(f"python {PYTHON}.* *_cpython", "win-64", folder)
@@ -140,14 +140,6 @@ def set_up() -> Wine:
             wine.run("wineboot", "--init").check_returncode()
             run([root / "usr/lib/wine/wineserver", "--wait"], what="Starting wine", env=wine.env())
     return wine
-
-
-def _wheelmill_exe(python: Path) -> bytes:
-    """As pip makes it on Windows: a launcher, the interpreter's path, and a zipped script."""
-    with zipfile.ZipFile(script := io.BytesIO(), "w") as archive:
-        archive.writestr("__main__.py", "from wheelmill._cli import main\nraise SystemExit(main())")
-    launcher = resources.files("distlib").joinpath("t64.exe").read_bytes()
-    return launcher + f'#!"{windows_path(python / "python.exe")}"\n'.encode() + script.getvalue()
 
 
 def _install_wine(root: Path) -> None:

@@ -1,13 +1,17 @@
-"""Conda channels in a folder."""
+"""Conda channels in a folder, or on this machine's loopback."""
 
 import asyncio
 import hashlib
 import io
 import json
 import tarfile
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
 
 import rattler
+import requests
 
+from helpers.servers import running
 from wheelmill._base.files import write_text
 from wheelmill._base.http import download
 from wheelmill._toolchain.conda import virtual_packages
@@ -51,3 +55,23 @@ def copy_solution(channel, source, subdir, specs, with_files=False):
         _list(channel, record.subdir, record.file_name, row)
         if with_files:
             download(record.url, channel / record.subdir / record.file_name)
+
+
+@contextmanager
+def channel_on_loopback(channel):
+    """Windows asks whether a certificate is revoked, which that of a private mirror cannot say."""
+    base = str(rattler.Channel(channel).base_url).rstrip("/")
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            with requests.get(base + self.path, timeout=60) as reply:
+                self.send_response(reply.status_code)
+                self.send_header("Content-Length", str(len(reply.content)))
+                self.end_headers()
+                self.wfile.write(reply.content)
+
+        def log_message(self, *_):
+            pass
+
+    with running(Mirror) as address:
+        yield address

@@ -5,15 +5,9 @@ same. So nvcc, CMake and setuptools are the real ones, and the DLLs load. It has
 declarations serve CUDA's headers, and what calls the runtime is left unresolved, and never run.
 """
 
-from contextlib import contextmanager
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-import rattler
-import requests
-
-from helpers.servers import running
 from wheelmill._base.files import write_text
 from wheelmill._build.compile.shim_setup import as_windows_program
 from wine import Wine, install_for_windows, windows_path
@@ -159,23 +153,3 @@ def install_studio(folder, wine):
     script = folder / "Visual Studio/VC/Auxiliary/Build/vcvarsall.bat"
     write_text(script, prompt.replace("\n", "\r\n"))
     return studio
-
-
-@contextmanager
-def channel_on_loopback(channel):
-    """Windows asks whether a certificate is revoked, which that of a private mirror cannot say."""
-    base = str(rattler.Channel(channel).base_url).rstrip("/")
-
-    class Mirror(BaseHTTPRequestHandler):
-        def do_GET(self):
-            with requests.get(base + self.path, timeout=60) as reply:
-                self.send_response(reply.status_code)
-                self.send_header("Content-Length", str(len(reply.content)))
-                self.end_headers()
-                self.wfile.write(reply.content)
-
-        def log_message(self, *_):
-            pass
-
-    with running(Mirror) as address:
-        yield address

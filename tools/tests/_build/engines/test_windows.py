@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from helpers.building import append, code_by_source
+from helpers.channels import channel_on_loopback
 from helpers.compiling import run
 from helpers.projects import SAMPLES, commit_all, git, replace_in, wheelmill
-from helpers.visual_studio import channel_on_loopback, install_studio
+from helpers.visual_studio import install_studio
 from wheelmill._base.files import remove_folder
 from wheelmill._wheel.read import read_facts
 from wine import PYTHON, install_for_windows, windows_path

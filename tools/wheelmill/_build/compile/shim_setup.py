@@ -106,12 +106,12 @@ def write_command(path: Path, hooks: Path, backend: Backend, module: str, *given
         write_program(path, f"#!{python} -IS\n{text}")
 
 
-def as_windows_program(script: str, python: str) -> bytes:
+def as_windows_program(script: str, python: str, flags: str = "-IS") -> bytes:
     """As pip makes a package's commands: distlib's launcher, then a #! line and a zip."""
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), script)
     launcher = files("distlib").joinpath("t64.exe").read_bytes()
-    return launcher + f'#!"{python}" -IS\n'.encode() + packed.getvalue()
+    return launcher + f'#!"{python}" {flags}\n'.encode() + packed.getvalue()
 
 
 def write_program(path: Path, text: str) -> None:
