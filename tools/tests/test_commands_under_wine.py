@@ -64,6 +64,7 @@ FILES = {
     "demo/Zebra.py": b"\n",
     "demo/crlf.txt": b"a\r\nb\r\n",
     "demo/make.cmd": b"echo\n",
+    "demo/make.sh": b"echo\n",
 }
 
 
@@ -105,7 +106,8 @@ def built(built_by):
 def build_both(backend, windows, folder):
     """Two clones of a tagged project that was locked on Windows, each built on its own system."""
     files = FILES | {"pyproject.toml": PYPROJECT.format(backend, BACKENDS[backend]).encode()}
-    options = {"links": {"demo/linked.txt": "../README.md"}, "executable": ["run.sh"]}
+    links = {"demo/linked.txt": "../README.md"}
+    options = {"links": links, "executable": ["run.sh", "demo/make.sh"]}
     commit_files(folder / "first", files, **options)
     windows(first := clone(folder / "first", folder / "locking", FOR_WINDOWS), "lock")
     commit_files(

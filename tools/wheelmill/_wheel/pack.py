@@ -7,7 +7,7 @@ import re
 import stat
 import time
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -51,11 +51,12 @@ def repack(
     info_files: Mapping[str, bytes],
     replaced: Mapping[str, Path | None] | None = None,
     compression: int = zipfile.ZIP_DEFLATED,
+    executable: Collection[str] | None = None,
 ) -> None:
     """`stem` is the copy's NAME-VERSION, and `info_files` go into its .dist-info.
 
     `replaced` gives new content for members, by their names in `wheel`. It may name new ones, and
-    None takes one out.
+    None takes one out. With `executable`, those members are so, and no others.
     """
     info, replaced = f"{stem}.dist-info", replaced or {}
     written = {f"{info}/{name}": content for name, content in info_files.items()}
@@ -73,6 +74,8 @@ def repack(
                 rows.append(_add(packed, name, io.BytesIO(written[name])))
                 continue
             member = members[name]
+            if executable is not None:
+                member.external_attr = (0o755 if member.filename in executable else 0o644) << 16
             new = replaced.get(member.filename)
             with new.open("rb") if new else source.open(member) as content:
                 rows.append(_add(packed, name, content, member))
@@ -81,13 +84,17 @@ def repack(
         _add(packed, f"{info}/RECORD", io.BytesIO(record.getvalue().encode()))
 
 
-def with_members(wheel: Path, output: Path, replaced: Mapping[str, Path]) -> None:
+def with_members(
+    wheel: Path,
+    output: Path,
+    replaced: Mapping[str, Path],
+    executable: Collection[str] | None = None,
+) -> None:
     """A copy for a later stage, which packs it again. So it is not compressed."""
     with zipfile.ZipFile(wheel) as source:
         (record,) = (n for n in source.namelist() if re.fullmatch(r"[^/]+\.dist-info/RECORD", n))
-    repack(
-        wheel, output, record.removesuffix(".dist-info/RECORD"), {}, replaced, zipfile.ZIP_STORED
-    )
+    stem = record.removesuffix(".dist-info/RECORD")
+    repack(wheel, output, stem, {}, replaced, zipfile.ZIP_STORED, executable)
 
 
 def _add(

@@ -8,7 +8,7 @@ from wheelmill._build.engines.container import ContainerRunner
 from wheelmill._build.engines.linux import HostRunner, LinuxEngine
 from wheelmill._build.engines.macos import MacEngine
 from wheelmill._build.engines.windows import WindowsEngine
-from wheelmill._build.sources.line_ends import mend_wheel
+from wheelmill._build.sources.as_on_linux import mend_wheel
 from wheelmill._build.sources.sdist import project_files
 from wheelmill._plan.variant import CompiledVariant, PureVariant, Variant
 from wheelmill._targets.platform import Platform

@@ -19,7 +19,7 @@ from wheelmill._build.compile.compilers import compiler_env
 from wheelmill._build.compile.cures import BackendError
 from wheelmill._build.compile.journal import Journal
 from wheelmill._build.engines.windows import WindowsEngine
-from wheelmill._build.sources import edits, line_ends
+from wheelmill._build.sources import as_on_linux, edits
 from wheelmill._build.sources.archives import pack_sdist, unpack_sdist
 from wheelmill._plan.variant import CompiledSetup, CompiledVariant, Setup, Variant, lacks_toolkit_on
 from wheelmill._project.build_files import BuildFiles
@@ -312,7 +312,7 @@ def _build(setup: Setup, tree: Snapshot, toolbox: Toolbox, entry: Path) -> None:
         with edits.Watch(tree, backend) as watch:
             archive = backend.build("sdist")
         unpack_sdist(archive, entry / "src")
-        line_ends.mend_sdist(entry / "src", tree)
+        as_on_linux.mend_sdist(entry / "src", tree)
         if watch.is_of_use:
             top, made = archive.name.removesuffix(".tar.gz"), read_whole(entry / "src").contents
             watch.save(entry, {f"{top}/{name}": sha256 for name, (_, sha256) in made.items()})

@@ -1,10 +1,11 @@
-"""On Windows, a backend writes its own text files with CRLF. Give them the LF that Linux gets."""
+"""On Windows, a backend writes CRLF and takes modes from names. Give what Linux would get."""
 
 import hashlib
+import re
 import sys
 import zipfile
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from wheelmill._base.files import atomic_path
 from wheelmill._project.snapshot import Snapshot, read_whole
@@ -21,14 +22,24 @@ def mend_sdist(folder: Path, source: Snapshot) -> None:
 
 def mend_wheel(wheel: Path, source: Snapshot, scratch: Path) -> None:
     if sys.platform == "win32":
-        own, replaced = _hashes(source), {}
+        own, replaced, executable = _hashes(source), {}, set()
+        # A backend may move a file to another folder.
+        programs = {
+            (PurePosixPath(name).name, sha256)
+            for name, (mode, sha256) in source.contents.items()
+            if mode & 0o100
+        }
         with zipfile.ZipFile(wheel) as archive:
             for number, name in enumerate(archive.namelist()):
-                if mended := _with_lf(archive.read(name), own):
+                content = archive.read(name)
+                known = (PurePosixPath(name).name, hashlib.sha256(content).hexdigest())
+                if known in programs or re.match(r"[^/]+\.data/scripts/", name):
+                    executable.add(name)
+                if mended := _with_lf(content, own):
                     replaced[name] = scratch / f"with-lf-{number}"
                     replaced[name].write_bytes(mended)
         with atomic_path(wheel) as copy:
-            with_members(wheel, copy, replaced)
+            with_members(wheel, copy, replaced, executable)
 
 
 def _hashes(source: Snapshot) -> set[str]:
