@@ -92,3 +92,19 @@ def test_a_library_of_a_dependency_is_left_to_it(tmp_path):
     (library,) = build(scripted_project(tmp_path, script), *flags).facts.libraries
     assert library.rpaths == ("$ORIGIN/../tvm_ffi/lib",)
     assert wheelmill_json(tmp_path, "test")["ok"]
+
+
+@pytest.mark.toolchain
+@pytest.mark.integration
+def test_a_bundled_nvrtc_has_its_builtins(tmp_path):
+    script = f"""
+        {NVCC} -c kernel.cu
+        {LINK} -Wl,--no-as-needed -lnvrtc
+        echo 'import ctypes; api = ctypes.CDLL(__path__[0] + "/libapi.so")
+program = ctypes.c_void_p()
+api.nvrtcCreateProgram(ctypes.byref(program), b"__global__ void k() {{}}", b"k.cu", 0, None, None)
+assert not api.nvrtcCompileProgram(program, 0, None)' > $OUT/__init__.py
+    """
+    flags = ("--toolchain=cuda-nvrtc-dev", "--no-adjust=nvidia-libraries")
+    assert "bundles libnvrtc-builtins" in build(scripted_project(tmp_path, script), *flags).said
+    assert wheelmill_json(tmp_path, "test")["ok"]

@@ -2,6 +2,8 @@
 
 import struct
 
+import pytest
+
 from helpers.compiling import run
 from helpers.importing import HERE
 from helpers.verdicts import assert_sound, only, refused
@@ -56,6 +58,24 @@ def test_a_dll_in_a_folder_that_nothing_adds(wheel):
     assert "os.add_dll_directory" in only("error", "loading/search-path", bundling(""))
     only("error", "loading/search-path", bundling("os.add_dll_directory(HERE)\n"))
     assert_sound(bundling("os.add_dll_directory(os.path.join(HERE, '..', 'demo.libs'))\n"))
+
+
+@pytest.mark.parametrize(
+    "load",
+    ["ctypes.CDLL(path, winmode=0)", "how = {}\nhow['winmode'] = 0\nctypes.CDLL(path, **how)"],
+)
+def test_winmode_searches_path_and_not_the_added_folders(wheel, load):
+    def bundling(before, load):
+        start = f"{HERE}import ctypes\nlibs = os.path.join(HERE, '..', 'demo.libs')\n{before}\n"
+        code = f"{start}path = os.path.join(HERE, 'core.dll')\n{load}\n"
+        files = {"demo/core.dll": dll("helper.dll"), "demo.libs/helper.dll": dll()}
+        return wheel({"demo/__init__.py": code, **files}, tag=TAG)
+
+    added, on_path = "os.add_dll_directory(libs)", "os.environ['PATH'] += os.pathsep + libs"
+    assert "PATH" in only("unknown", "loading/search-path", bundling(added, load))
+    assert_sound(bundling(on_path, load))
+    assert_sound(bundling(added, "ctypes.CDLL(path)"))
+    only("error", "loading/search-path", bundling(on_path, "ctypes.CDLL(path)"))
 
 
 def test_a_dll_that_lacks_a_function(wheel):

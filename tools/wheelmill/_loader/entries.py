@@ -14,6 +14,8 @@ from wheelmill._wheel.facts import (
     GLOBAL_SCOPE,
     HERE,
     LOAD_FLAGS,
+    ON_PATH,
+    OWN_SEARCH,
     Certainty,
     Facts,
     Step,
@@ -130,7 +132,7 @@ def _follow(
     own_folders = {part for path in shared for part in installed_path(path).split("/")[:-1]}
     unfollowed = _unfollowed_names(facts, steps)
     entries: list[Entry] = []
-    earlier = Earlier()
+    earlier, on_path = Earlier(), set[str]()
     if facts.runs_at_start:
         earlier = Earlier(names=frozenset().union(*unfollowed.values()))
     for step in steps:
@@ -145,6 +147,8 @@ def _follow(
                 earlier = replace(earlier, modules=earlier.modules | words)
             if source in unfollowed:
                 earlier = replace(earlier, names=earlier.names | unfollowed[source])
+        elif step.kind == "search" and ON_PATH in words:
+            on_path.update(map(_folder, _in_folders(step, shared)))
         elif step.kind == "search":
             own_paths = _in_folders(step, shared) if HERE in words else []
             folders = set(map(_folder, own_paths))
@@ -160,6 +164,10 @@ def _follow(
         # A loop may come to them in any order.
         siblings = set(map(file_name, paths)) if len(paths) > 1 else set()
         before = replace(earlier, names=earlier.names | siblings) if siblings else earlier
+        if OWN_SEARCH in words:
+            # Most of its values search PATH, and not the added folders. Which it has is not known.
+            hidden = (file_name(p).lower() for p in shared if _folder(p) in earlier.folders)
+            before = replace(before, folders=frozenset(on_path), names=before.names.union(hidden))
         entries += (Entry(p, _REACH_OF[certainty], before, step) for p in paths if p != step.path)
         if paths and step.kind != "run":
             is_shared = GLOBAL_SCOPE in (earlier.words if step.kind == "import" else words)
@@ -283,7 +291,7 @@ def _parts(words: Set[str]) -> set[str]:
 
 
 def _folder_names(words: Set[str]) -> set[str]:
-    parts = _parts(words) - {HERE, *LOAD_FLAGS}
+    parts = _parts(words) - {HERE, ON_PATH, *LOAD_FLAGS}
     return {part for part in parts if "*" not in part and not LIBRARY_ENDING.search(part)}
 
 

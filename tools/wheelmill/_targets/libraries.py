@@ -154,6 +154,11 @@ def is_toolkit(name: str) -> bool:
     return bool((row and row.component) or _OTHERS_OF_NVIDIA.fullmatch(stem(name)))
 
 
+def is_part_of(name: str, library: str) -> bool:
+    """Such as nvrtc-builtins and cudnn_ops. NVIDIA's library opens it by name, with no link."""
+    return is_toolkit(library) and bool(re.match(rf"{re.escape(stem(library))}[-_]", stem(name)))
+
+
 def is_nvidias_package(name: str) -> bool:
     """One that holds such a library, and no module."""
     return re.sub(r"-cu\d+$", "", name) in {f"nvidia-{row.component}" for row in CUDA_LIBRARIES}

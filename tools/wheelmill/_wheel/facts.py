@@ -205,7 +205,9 @@ class Unread:
 # Among a step's words: what it loads cannot be told, and the path starts from the package's own.
 ANYTHING, HERE = "*", "__file__"
 LAZY_BINDING, GLOBAL_SCOPE = "RTLD_LAZY", "RTLD_GLOBAL"
-LOAD_FLAGS = frozenset([LAZY_BINDING, GLOBAL_SCOPE])
+# ctypes is told where to seek a DLL's needs, and the folder that is added is one of PATH.
+OWN_SEARCH, ON_PATH = "winmode", "PATH"
+LOAD_FLAGS = frozenset([LAZY_BINDING, GLOBAL_SCOPE, OWN_SEARCH])
 
 
 # It imports a module, loads a library, runs a program, or adds a folder to the search for DLLs.

@@ -114,6 +114,72 @@ def test_a_cmake_project(machine, tmp_path):
     assert machine.evaluate(folder / "dist" / edited.wheel, code) == "3 b'1.'"
 
 
+def test_a_script_that_is_written_for_visual_studio(machine, tmp_path):
+    """It bundles NVRTC too, is loaded with `winmode`, and has macros that sccache would misread."""
+
+    def edit(folder):
+        replace_in(folder / "matrix.yaml", "[zlib]", "[zlib, cuda-nvrtc-dev]")
+        (folder / "pyproject.toml").unlink()
+        (folder / "setup.py").write_text(_FOR_VISUAL_STUDIO)
+        append(folder / "CMakeLists.txt", _WITH_NVRTC)
+        append(folder / "csrc/scale.cu", _USES_NVRTC)
+        replace_in(folder / "src/win_cmake/__init__.py", '.dll")))', '.dll")), winmode=0)')
+        (folder / "src/include").mkdir()
+        (folder / "src/include/scale.h").write_text("void launch(float*);\n")
+
+    folder = project_in(tmp_path, "win_cmake", edit)
+    append(folder / "setup.py", "# Not committed, so its sdist is not tried.\n")
+    wheel = machine.build(folder, "--variant", "all").wheels[WHOLE]
+    assert [path for path in wheel.facts.files if path.startswith("include/")] == [
+        "include/scale.h"
+    ]
+    code = "from win_cmake import library as l; print(l.kind(), l.is_fast(), l.compiles())"
+    assert machine.evaluate(folder / "dist" / wheel.wheel, code) == "7 1 1"
+
+
+_FOR_VISUAL_STUDIO = """
+import shutil
+from subprocess import check_call
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+class Build(build_ext):
+    def run(self):
+        check_call(["cmake", "-B", "out", "-G", "Visual Studio 17 2022", "-A", "x64"])
+        check_call(["cmake", "--build", "out", "--config", "MinSizeRel", "--", "/m"])
+        check_call(["cmake", "--install", "out", "--prefix", self.build_lib])
+        shutil.copytree("src/include", f"{self.build_lib}/include")
+
+setup(
+    name="win-cmake",
+    version="1.0",
+    packages=["win_cmake"],
+    package_dir={"": "src"},
+    ext_modules=[Extension("unused", [])],
+    cmdclass={"build_ext": Build},
+)
+"""
+_WITH_NVRTC = """
+target_link_libraries(scale PRIVATE CUDA::nvrtc)
+target_compile_definitions(scale PRIVATE COMMIT="abc" FAST=1 VERSION="1.0")
+target_compile_definitions(scale PRIVATE KIND=$<IF:$<CONFIG:MinSizeRel>,7,0>)
+"""
+_USES_NVRTC = """
+#include <nvrtc.h>
+extern "C" {
+__declspec(dllexport) int kind() { return KIND; }
+#ifdef FAST
+__declspec(dllexport) int is_fast() { return 1; }
+#endif
+__declspec(dllexport) int compiles() {
+    nvrtcProgram program;
+    nvrtcCreateProgram(&program, "__global__ void k() {}", "k.cu", 0, nullptr, nullptr);
+    return nvrtcCompileProgram(program, 0, nullptr) == NVRTC_SUCCESS;
+}
+}
+"""
+
+
 def test_host_code_that_depends_on_the_gpus_is_not_sliced(machine, tmp_path):
     def edit(folder):
         counted = "constexpr int gpus[] = {__CUDA_ARCH_LIST__}; return sizeof gpus / sizeof(int);"

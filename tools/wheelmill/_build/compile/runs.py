@@ -56,7 +56,7 @@ from wheelmill._wheel.read import read_facts
 
 # The keys of [tool.wheelmill] that only act on a wheel that is compiled and repaired already.
 _APPLIED_LATER = {"test", "triton", "waivers", "slice", "links_driver", "memory_per_job"}
-_REPAIRS_WITH = ("auditwheel", "patchelf")
+_REPAIRS_WITH = ("auditwheel", "patchelf", "delvewheel")
 # A folder in a compile's entry, with the backend's own wheel and what else repair needs.
 _UNREPAIRED, _INPUTS = "unrepaired", "inputs.json"
 

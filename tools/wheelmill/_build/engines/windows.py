@@ -95,6 +95,10 @@ class WindowsEngine:
         env |= {"PYTHONPATH": str(hooks), "TORCH_NO_COMPILER_WRAPPER": "1"}
         # Or else CMake would take a c++.exe, such as Strawberry Perl's, that is on PATH.
         env |= dict.fromkeys(("CC", "CXX"), str(programs / "cl.exe"))
+        cmake = shutil.which("cmake", path=_joined([extras, *tools.programs]))
+        write_command(programs / "cmake", hooks, backend, "cmake", str(cmake))
+        # With no type, CMake takes Debug for MSVC, whose runtime no user has.
+        env["CMAKE_BUILD_TYPE"] = "Release"
         if variant.cuda:
             (steps := Path(host.folder_of(config))).mkdir()
             write_command(steps / "nvcc", hooks, backend, "nvcc_steps", config["tools"]["nvcc"])
@@ -173,11 +177,10 @@ class WindowsEngine:
     def _library_folders(self) -> tuple[Path, ...]:
         toolkit, extras = self._tools.toolkit, self._tools.extras
         folders = [toolkit / "bin", toolkit / "bin/x64"] if toolkit else []
-        folders += [extras / "bin"] if extras else []
-        # The copies of Microsoft's runtime that may be shipped.
+        # The copies of Microsoft's runtime that may be shipped. conda's may be older than MSVC.
         if runtimes := self._variable("VCTOOLSREDISTDIR"):
             folders += sorted(Path(runtimes).glob("x64/Microsoft.VC*"))
-        return tuple(folders)
+        return (*folders, extras / "bin") if extras else tuple(folders)
 
 
 def _joined(folders: Iterable[Path | str | None]) -> str:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import sysconfig
 import zipfile
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 from wheelmill._base.environment import inherited_env
@@ -24,6 +24,7 @@ from wheelmill._plan.variant import CompiledVariant
 from wheelmill._profile.symbols import TorchUse, torch_use
 from wheelmill._targets.libraries import (
     NEVER_COPIED,
+    is_part_of,
     is_relative_rpath,
     is_toolkit,
     is_torch,
@@ -31,7 +32,7 @@ from wheelmill._targets.libraries import (
 )
 from wheelmill._targets.platform import Platform
 from wheelmill._wheel.facts import Facts, Library, installed_path
-from wheelmill._wheel.pack import with_fields
+from wheelmill._wheel.pack import with_fields, with_members
 from wheelmill._wheel.read import read_facts
 from wheelmill._wheel.readers.distribution import read_headers
 
@@ -51,6 +52,9 @@ def repair(compiled: Compiled, before: Facts, variant: CompiledVariant, backend:
     run(command, what="Repair", log=backend.log, env=_tool_env())
     (repaired,) = output.glob("*.whl")
     after = read_facts(repaired)
+    if parts := parts_of_bundled(before, after, compiled.library_folders):
+        repaired = with_more(repaired, parts)
+        after = read_facts(repaired)
     if required := new_requirements(after, outside):
         text = f"Added {listing(required, len(required))} to its requirements."
         backend.journal.adjusted("nvidia-libraries", text)
@@ -59,6 +63,25 @@ def repair(compiled: Compiled, before: Facts, variant: CompiledVariant, backend:
         after = read_facts(repaired)
     check_device_code_kept(before.fatbin_hashes, after.fatbin_hashes)
     return repaired
+
+
+def parts_of_bundled(before: Facts, after: Facts, folders: Sequence[Path]) -> dict[str, Path]:
+    """What each newly bundled library opens by name, by its place in the wheel beside that one."""
+    parts: dict[str, Path] = {}
+    for library in (each for each in after.libraries if each.path not in before.files):
+        for file in (file for folder in folders for file in sorted(folder.glob("*"))):
+            # On Linux, a library has several names, and the one that is opened can be read.
+            is_named = file.suffix == ".dll" or file.name in library.opened_names
+            path = posixpath.join(posixpath.dirname(library.path), file.name)
+            if is_named and is_part_of(file.name, library.name) and path not in after.files:
+                parts.setdefault(path, file)
+    return parts
+
+
+def with_more(wheel: Path, members: Mapping[str, Path]) -> Path:
+    (folder := wheel.parent / "more").mkdir()
+    with_members(wheel, folder / wheel.name, members)
+    return folder / wheel.name
 
 
 def check_device_code_kept(before: Mapping[str, object], after: Mapping[str, object]) -> None:

@@ -1,7 +1,9 @@
 """Have delvewheel put into a Windows wheel the DLLs that neither Windows nor a dependency has."""
 
 import os
+import re
 import sys
+import zipfile
 from pathlib import Path
 
 from wheelmill._base.environment import SYSTEM, inherited_env
@@ -10,14 +12,19 @@ from wheelmill._base.files import EPOCH
 from wheelmill._base.process import run
 from wheelmill._build.compile.backend import Backend, Compiled
 from wheelmill._build.finish.dependencies import outside_libraries
-from wheelmill._build.finish.repair import check_device_code_kept
+from wheelmill._build.finish.repair import check_device_code_kept, parts_of_bundled, with_more
 from wheelmill._plan.variant import CompiledVariant
 from wheelmill._targets.libraries import DRIVER_DLLS, is_toolkit, is_torch
-from wheelmill._wheel.facts import Facts, installed_path
+from wheelmill._wheel.facts import OWN_SEARCH, Facts, installed_path
 from wheelmill._wheel.read import read_facts
 
 # torch loads the system's, and C++ objects pass between the two.
 _CXX_RUNTIME = "msvcp140*.dll"
+_STARTS_PACKAGE = re.compile(r"__init__\.(py|.*pyd)")
+_ADDS_FOLDER = re.compile(
+    rb"(?s)(# start delvewheel patch.*?)(\r?\n +)(os\.add_dll_directory\(libs_dir\))"
+)
+_ADDS_TO_PATH = rb"\1\2\3\2os.environ['PATH'] = libs_dir + os.pathsep + os.environ.get('PATH', '')"
 
 
 def repair_for_windows(
@@ -48,6 +55,9 @@ def repair_for_windows(
             error.args = (f"{error}\nhint: {hint}",)
         raise
     (repaired,) = output.glob("*.whl")
+    parts = parts_of_bundled(before, read_facts(repaired), folders)
+    if more := parts | _patched_for_path(repaired, bool(parts), backend.work / "patched"):
+        repaired = with_more(repaired, more)
     check_device_code_kept(before.fatbin_hashes, read_facts(repaired).fatbin_hashes)
     if nvidias_left := sorted(filter(is_toolkit, needed & outside)):
         text = f"Left out {listing(nvidias_left)}, to be loaded from a dependency."
@@ -55,15 +65,30 @@ def repair_for_windows(
     return repaired
 
 
+def _patched_for_path(wheel: Path, has_parts: bool, folder: Path) -> dict[str, Path]:
+    """A load by NVIDIA's libraries, or with ctypes' `winmode`, ignores the folder that is added."""
+    with zipfile.ZipFile(wheel) as archive:
+        code = {name: archive.read(name) for name in archive.namelist() if name.endswith(".py")}
+    if not has_parts and not any(OWN_SEARCH.encode() in text for text in code.values()):
+        return {}
+    folder.mkdir(exist_ok=True)
+    patched = {}
+    for number, (name, text) in enumerate(code.items()):
+        if (new := _ADDS_FOLDER.sub(_ADDS_TO_PATH, text, count=1)) != text:
+            patched[name] = folder / str(number)
+            patched[name].write_bytes(new)
+    return patched
+
+
 def _namespaces(facts: Facts) -> list[str]:
     """delvewheel would give each an __init__.py, and so hide other distributions' parts of it."""
-    paths = [installed_path(path) for path in facts.files]
-    code = [path.split("/") for path in paths if path.endswith((".py", ".pyd"))]
-    packages = {tuple(parts[:-1]) for parts in code if parts[-1].startswith("__init__.")}
+    paths = [installed_path(path).split("/") for path in facts.files]
+    packages = {tuple(parts[:-1]) for parts in paths if _STARTS_PACKAGE.fullmatch(parts[-1])}
     found = set()
-    for *folders, _ in code:
+    for *folders, _ in paths:
         for depth in range(1, len(folders) + 1):
-            if tuple(folders[:depth]) in packages or not folders[depth - 1].isidentifier():
+            # Its option has no spelling for a name with a dot, and no import finds one.
+            if tuple(folders[:depth]) in packages or "." in folders[depth - 1]:
                 break
             found.add(".".join(folders[:depth]))
     return sorted(found)

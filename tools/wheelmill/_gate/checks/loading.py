@@ -38,6 +38,7 @@ from wheelmill._targets.libraries import is_toolkit, is_torch
 from wheelmill._wheel.facts import HERE, LOAD_FLAGS, Certainty, Facts, Library, module_name
 
 _CHECK = "loading"
+_ADD_DLL_FOLDER = "Give that folder to os.add_dll_directory (with `winmode`, put it on PATH)"
 _SMALLEST_PAGE, _LARGE_PAGE = 4 << 10, 64 << 10
 _GLIBC_THAT_ASKS_LESS = Version("2.35")
 # glibc's reserve for static TLS, and the part of it that any one library may count on.
@@ -153,7 +154,7 @@ def _miss(miss: Miss, names: str, places: Places) -> Finding:
         folder = miss.folder.removeprefix(f"{places.site}/")
         where, cause = f"lies in {folder}, off its search path", f"{miss.by} {miss.folder}"
         fix = f"Add {entry.removesuffix('/.')} to its RPATH"
-        fix = "Give that folder to os.add_dll_directory" if is_dll else fix
+        fix = _ADD_DLL_FOLDER if is_dll else fix
         message = (
             f"{path} needs {name}, which {where}. {unless}, loading fails with {symptom}. "
             f"{fix}, or {'import torch' if is_torch(name) else 'load it'} first."

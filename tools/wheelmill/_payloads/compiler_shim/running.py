@@ -25,8 +25,8 @@ _LARGEST_FILE_OF_OPTIONS = 1 << 16
 HELD = "held"
 UNDER_MAKE = "under-make"  # in the journal, if make ran a compiler
 # nvcc runs its steps through a shell, which expands these, and sccache does not. On Windows,
-# sccache turns each backslash into a slash, and takes ' for a quote.
-_FOR_THE_SHELL = r"""\\(?!")|[%']""" if ON_WINDOWS else "[$`]"
+# sccache also reads quotes and backslashes in its own way, so only plain macros are safe.
+_FOR_THE_SHELL = r"[^\w=+\-.,:/()]" if ON_WINDOWS else "[$`]"
 
 
 def run(call: Call, config: Config) -> Done:

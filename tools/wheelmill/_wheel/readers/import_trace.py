@@ -15,6 +15,8 @@ from wheelmill._wheel.facts import (
     ANYTHING,
     HERE,
     LOAD_FLAGS,
+    ON_PATH,
+    OWN_SEARCH,
     Certainty,
     Step,
     StepKind,
@@ -64,6 +66,7 @@ class _Value:
 
 
 _NOTHING, _UNKNOWN, _FALSE = _Value(), _Value(frozenset([ANYTHING])), _Value(is_true=False)
+_OWN_SEARCH = _Value(frozenset([OWN_SEARCH]))
 
 
 @dataclass(frozen=True)
@@ -363,8 +366,11 @@ class _Tracer:
 
     def _assign(self, targets: Iterable[ast.expr], value: _Value, frame: _Frame) -> None:
         for target in targets:
+            key = shapes.assigned_key(target)
+            if key == ON_PATH and HERE in value.words:
+                self._record("search", value.words | {ON_PATH}, frame, target.lineno)
             for name in shapes.assigned_names(target):
-                frame.bind(name, value)
+                frame.bind(name, value | _OWN_SEARCH if key == OWN_SEARCH else value)
 
     def _evaluate(self, node: ast.AST, frame: _Frame) -> _Value:
         match node:
@@ -423,6 +429,8 @@ class _Tracer:
     def _call(self, node: ast.Call, frame: _Frame) -> _Value:
         callee, name = self._evaluate(node.func, frame), shapes.called_name(node)
         given = self._union([*node.args, *(keyword.value for keyword in node.keywords)], frame)
+        if any(keyword.arg == OWN_SEARCH for keyword in node.keywords):
+            given |= _OWN_SEARCH
         if callee.function:
             result = self._enter(*callee.function, given, frame)
             return replace(result, words=(given | result).words)

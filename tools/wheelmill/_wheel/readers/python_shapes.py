@@ -107,6 +107,12 @@ def assigned_names(target: ast.expr) -> Iterator[str]:
             yield from assigned_names(target.value)
 
 
+def assigned_key(target: ast.expr) -> object:
+    if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant):
+        return target.slice.value
+    return None
+
+
 def parameters(function: ast.FunctionDef) -> list[str]:
     return [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
 
