@@ -3,14 +3,17 @@
 python shipped_calls.py 9 0
 """
 
+import copy
 import itertools
 import os
 import sys
 import types
+from unittest import mock
 
 import torch
 
 import tile_attn
+from tile_attn._precompiled import Prepared
 from tile_attn._precompiled_kernels import driver
 from tile_attn._triton import backend, shipped
 
@@ -34,6 +37,24 @@ def masks(queries, keys, dtype):
     yield torch.zeros(4, keys, queries, dtype=dtype).mT.requires_grad_()
 
 
+def check_repeats(launches):
+    """A launch that is repeated with other tensors passes what a first launch with those would."""
+    q = torch.zeros(2, 48, 2, 64, dtype=torch.half)
+    mask = torch.zeros(48, 48, dtype=torch.half, requires_grad=True)
+    prepared = []
+    with mock.patch.object(Prepared, "__call__", lambda *pair: prepared.append(pair)):
+        tile_attn.attention(q, q, q, mask=mask, backend="triton").sum().backward()
+    assert len(prepared) == 4
+    for launch, tensors in prepared:
+        others = {name: tensor.clone() for name, tensor in tensors.items()}
+        unused = copy.copy(launch)
+        launches.clear()
+        launch(tensors)
+        launch(others)
+        unused(others)
+        assert launches[0] != launches[1] == launches[2]
+
+
 def main():
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["PRECOMPILED_TRITON"] = "only"
@@ -48,6 +69,7 @@ def main():
             launches.clear()
             tile_attn.attention(q, k, k, mask=mask, backend="triton", **options).sum().backward()
             assert len(launches) == 4
+    check_repeats(launches)
 
 
 if __name__ == "__main__":

@@ -162,6 +162,13 @@ def test_latent_pages_and_options(kernel, page_size, names, options):
     check_decode(target, [0, 30, 333, 1440], capacity=1440, tokens=40, **options)
 
 
+@pytest.mark.parametrize(("dim", "v_dim"), [(576, 504), (320, 264), (576, 40)])
+def test_latent_values_of_any_width(target, dim, v_dim):
+    """The long row is split, and the others store their own output."""
+    shape = {"heads": 5, "kv_heads": 1, "dim": dim, "latent": v_dim}
+    check_decode(target, [70, 0, 1280, 9], capacity=1280, tokens=3, page_size=64, shape=shape)
+
+
 @pytest.mark.parametrize("rows", [1, 20, 140])
 def test_latent_rows_of_many_blocks(kernel, rows):
     lengths = [2048 - row * 997 % 2049 for row in range(rows)]

@@ -23,6 +23,19 @@ TILE_DEVICE void exchange(uint32_t& low, uint32_t& high, int bit) {
   high = upper ? high : received;
 }
 
+// The lane's 8 of the 32 columns from `column` on, in one of its two rows. Transposing within the
+// quad makes them contiguous. The whole warp calls this.
+template <int kColumns>
+TILE_DEVICE uint4 chunk_of(const Operand<kColumns>& tile, int half, int column) {
+  const uint32_t* pairs = tile.pairs + column / 4 + half;
+  uint4 chunk{pairs[0], pairs[2], pairs[4], pairs[6]};
+  exchange(chunk.x, chunk.y, 1);
+  exchange(chunk.z, chunk.w, 1);
+  exchange(chunk.x, chunk.z, 2);
+  exchange(chunk.y, chunk.w, 2);
+  return chunk;
+}
+
 // Stores the part of a warp's tile that lies in rows [0, rows) and columns [0, columns) of the
 // matrix at `origin`. The tile starts at `row`. Results are the first to leave L2, before inputs
 // that other blocks still need.
@@ -38,13 +51,7 @@ TILE_DEVICE void store_rows(const Operand<kColumns>& tile, uint16_t* origin, int
     const int end = within(own_row, rows) ? columns - lane_start : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 32) {
-      // Transposing within the quad leaves each lane 16 contiguous bytes.
-      const uint32_t* pairs = tile.pairs + column / 4 + half;
-      uint4 chunk{pairs[0], pairs[2], pairs[4], pairs[6]};
-      exchange(chunk.x, chunk.y, 1);
-      exchange(chunk.z, chunk.w, 1);
-      exchange(chunk.x, chunk.z, 2);
-      exchange(chunk.y, chunk.w, 2);
+      const uint4 chunk = chunk_of(tile, half, column);
       if (column < end) __stcs(reinterpret_cast<uint4*>(target + column), chunk);
     }
   }

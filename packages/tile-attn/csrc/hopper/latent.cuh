@@ -32,6 +32,7 @@ struct LatentStorage {
   uint8_t weight_barriers[KeyRing::kBytes];
   float corrections[Shape::kStages][Shape::kRows];
   portable::DecodeTile tile;  // Here it takes no registers.
+  bool has_tile;
 
   TILE_DEVICE Shape::KeyTile keys(int block) {
     return Shape::KeyTile{shared_address(key_bytes)}[KeyRing::stage(block)];
@@ -117,6 +118,7 @@ class LatentBlock {
 
     allow_next_kernel();
     shared_.weight_ring().await_full(blocks_);
+    if (shared_.tile.is_alone()) return store_output(out, first_column);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row() + row_of_half(half);
@@ -135,6 +137,33 @@ class LatentBlock {
 
   TILE_DEVICE float* corrections(int block) {
     return shared_.corrections[block % kStages] + first_row();
+  }
+
+  // DecodeTile would store four bytes at a time, which takes so large a tile twice as long.
+  TILE_DEVICE void store_output(Accumulator<Shape::kOwnDim>& out, int first_column) const {
+    const portable::DecodeArguments& args = args_.decode;
+    const portable::DecodeTile& tile = shared_.tile;
+    RowValues factor;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row() + row_of_half(half);
+      const bool leads = row < tile.rows && lane_column() == 0 && first_column == 0;
+      factor.of[half] = tile.finish(args, row, shared_.sums[row], leads);
+    }
+    out.scale_rows(factor);
+    const Operand<Shape::kOwnDim> values = narrow<Element>(out);
+    const int lane_start = first_column + lane_index() % 4 * 8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row() + row_of_half(half);
+      uint16_t* target = tile.pointer(args, args.params.out, row) + lane_start;
+      const int end = row < tile.rows ? args.params.problem.v_dim - lane_start : 0;
+#pragma unroll
+      for (int column = 0; column < Shape::kOwnDim; column += 32) {
+        const uint4 chunk = chunk_of(values, half, column);
+        if (column < end) __stcs(reinterpret_cast<uint4*>(target + column), chunk);
+      }
+    }
   }
 
   // They pass through the last stage, whose keys therefore wait.
@@ -213,20 +242,26 @@ __global__ void __launch_bounds__(LatentShape::kThreads, 1)
   auto& shared = *reinterpret_cast<LatentStorage*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32);
 
-  portable::DecodeTile tile;
-  if (!tile.locate<LatentShape>(args.decode)) return;
-  // Splits meet on the edges of blocks, so that a copy can be as long as a block.
-  constexpr int kKeys = LatentShape::kKeys;
-  tile.first_key = ceil_div(tile.first_key, kKeys) * kKeys;
-  tile.end = min(ceil_div(tile.end, kKeys) * kKeys, tile.own.end);
-  if (threadIdx.x == 0) {
+  // Twelve warps would take longer to find the tile than one does.
+  if (warp == 0) {
+    portable::DecodeTile tile{};
+    const bool has_tile = tile.locate<LatentShape>(args.decode);
+    // Splits meet on the edges of blocks, so that a copy can be as long as a block.
+    constexpr int kKeys = LatentShape::kKeys;
+    tile.first_key = ceil_div(tile.first_key, kKeys) * kKeys;
+    tile.end = min(ceil_div(tile.end, kKeys) * kKeys, tile.own.end);
+    if (lane_index() == 0) {
+      shared.tile = tile;
+      shared.has_tile = has_tile;
+    }
+  } else if (threadIdx.x == 32) {
     prefetch_map(args.k);
-    shared.tile = tile;
     shared.key_ring().init(LatentShape::KeyTile::kPanels, 8);
     shared.weight_ring().init(kWarpgroupThreads, 2 * kWarpgroupThreads);
   }
   publish_barriers();
-  if (warp == 4) tile.check(args.decode);
+  if (!shared.has_tile) return;
+  if (warp == 4) shared.tile.check(args.decode);
 
   if (warp < 4) {
     grow_registers<LatentShape::kScoringRegisters>();

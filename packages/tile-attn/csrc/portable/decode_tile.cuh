@@ -89,6 +89,19 @@ struct DecodeTile {
              raw_sink(args.params, head(args, row_of_half(1)))}};
   }
 
+  // Whether no other split has keys of these rows, so that there is nothing to merge.
+  TILE_DEVICE bool is_alone() const { return split.slots.count == 1; }
+
+  // For a tile that is alone. Stores a row's statistics if the lane `leads`, and gives the factor
+  // of its output.
+  TILE_DEVICE float finish(const DecodeArguments& args, int row, RowSum sum, bool leads) const {
+    const RowResult result = conclude(sum, args.params.problem.scale_log2);
+    if (leads) {
+      store_result(args, split.batch, own.tokens.start + token(args, row), head(args, row), result);
+    }
+    return result.normaliser;
+  }
+
   // Stores a row's share of columns from `first_column` on, as the result or for the merge.
   // `for_each_pair(store)` calls `store(column, low, high)` with the lane's values.
   template <class Element, class ForEachPair>
@@ -98,17 +111,12 @@ struct DecodeTile {
     const Problem& problem = args.params.problem;
     const int columns = problem.v_dim - first_column;
     const bool leads = lane_column() == 0 && first_column == 0;
-    if (split.slots.count == 1) {
-      const RowResult result = conclude(sum, problem.scale_log2);
-      if (leads) {
-        store_result(args, split.batch, own.tokens.start + token(args, row), head(args, row),
-                     result);
-      }
+    if (is_alone()) {
+      const float factor = finish(args, row, sum, leads);
       uint16_t* target = pointer(args, args.params.out, row) + first_column;
       for_each_pair([&](int column, float low, float high) {
         if (column >= columns) return;
-        *reinterpret_cast<uint32_t*>(target + column) =
-            Element::pack(low * result.normaliser, high * result.normaliser);
+        *reinterpret_cast<uint32_t*>(target + column) = Element::pack(low * factor, high * factor);
       });
     } else {
       const int64_t partial =

@@ -11,6 +11,14 @@ struct Blend {
   float4 quads[kQuads]{};
   RowSum weights{minus_infinity(), 0.f};
 
+  TILE_DEVICE void load(const DecodeArguments& args, int64_t partial, int column, int spacing) {
+    const float* values = args.partial_out + partial * args.params.problem.v_dim + column;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i)
+      quads[i] = *reinterpret_cast<const float4*>(values + i * spacing);
+    weights = args.partial_sums[partial];
+  }
+
   TILE_DEVICE void absorb(const Blend& other, float scale_log2) {
     const float highest = fmaxf(weights.peak, other.weights.peak);
     const float finite = finite_peak(highest);
@@ -37,6 +45,8 @@ struct Blend {
 };
 
 constexpr int kMostQuads = 4;
+// On a multiprocessor. Left to itself, ptxas saves registers by waiting for each load in turn.
+constexpr int kFewestThreads = 1024;
 
 template <int kQuads>
 constexpr int kMergeThreads = kQuads == 1 ? 128 : 256;
@@ -44,7 +54,7 @@ constexpr int kMergeThreads = kQuads == 1 ? 128 : 256;
 // `lanes` neighbouring threads share `kQuads` times four columns of one query, and take the splits
 // in turn.
 template <class Element, bool kMixed, int kQuads>
-__global__ void __launch_bounds__(kMergeThreads<kQuads>)
+__global__ void __launch_bounds__(kMergeThreads<kQuads>, kFewestThreads / kMergeThreads<kQuads>)
     merge_kernel(DecodeArguments args, int lanes) {
   if constexpr (!kMixed) assume_not_mixed(args);
   const ForwardParams& tensors = args.params;
@@ -69,15 +79,19 @@ __global__ void __launch_bounds__(kMergeThreads<kQuads>)
   if (!__any_sync(kWholeWarp, used)) return;
   const int64_t first = first_partial(problem, slots, head, token);
   Blend<kQuads> blend;
-#pragma unroll(kMostQuads / kQuads)
-  for (int split = thread % lanes; split < used; split += lanes) {
-    const float* values = args.partial_out + (first + split) * problem.v_dim + column;
-    Blend<kQuads> partial;
+  // A long row's splits would each wait for their loads, so several are loaded at once. Those past
+  // the last stay empty, and change no bit.
+  constexpr int kAtOnce = kMostQuads / kQuads;
+#pragma unroll 1
+  for (int split = thread % lanes; split < used; split += kAtOnce * lanes) {
+    Blend<kQuads> partials[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i)
-      partial.quads[i] = *reinterpret_cast<const float4*>(values + i * spacing);
-    partial.weights = args.partial_sums[first + split];
-    blend.absorb(partial, scale_log2);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int own = split + i * lanes;
+      if (own < used) partials[i].load(args, first + own, column, spacing);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) blend.absorb(partials[i], scale_log2);
   }
   for (int bit = 1; bit < lanes; bit *= 2) blend.absorb(blend.of_lane(bit), scale_log2);
   if (used == 0 || thread % lanes != 0) return;

@@ -157,6 +157,20 @@ TILE_DEVICE int sum_up_to_lane(int value) {
   return value;
 }
 
+// Divides many numbers, none negative, by one. That takes far fewer instructions than `/`.
+class Divisor {
+ public:
+  TILE_DEVICE explicit Divisor(int value) : value_(value), inverse_(UINT32_MAX / value_) {}
+
+  TILE_DEVICE int into(unsigned number) const {
+    const unsigned nearly = __umulhi(number, inverse_);  // At most one too small.
+    return nearly + (number - nearly * value_ >= value_);
+  }
+
+ private:
+  const unsigned value_, inverse_;
+};
+
 // Ragged rows are laid end to end, and cut into equal shares, each of which keeps one place on the
 // GPU busy to the end. A split starts at each cut and at each row. The first slots have those at
 // the cuts. The rows follow by how far into a share they start, which is when a place falls free.
@@ -166,7 +180,9 @@ class Shares {
   TILE_DEVICE Shares(const DecodeArguments& args, int granules)
       : args_(args),
         share_(max(ceil_div(granules + rows() * args.rule.start_cost, args.shares),
-                   kFewestGranules + args.rule.start_cost)) {}
+                   kFewestGranules + args.rule.start_cost)),
+        by_share_(share_),
+        by_turn_(ceil_div(share_, kTurns)) {}
 
   TILE_DEVICE Split split_in(int slot) const {
     const int cut = slot + 1;
@@ -215,9 +231,9 @@ class Shares {
     const int end = taken + sum_up_to_lane(granules + args_.rule.start_cost);
     taken = __shfl_sync(kWholeWarp, end, 31);
     const int start = end - granules, uncut = start + kMargin - 1;
-    const int first_cut = uncut / share_ + 1;
-    return {start, end, first_cut, max(max(end - kMargin, 0) / share_ + 1, first_cut),
-            row < rows() ? uncut % share_ / ceil_div(share_, kTurns) : -1};
+    const int share = by_share_.into(uncut), last_share = by_share_.into(max(end - kMargin, 0));
+    return {start, end, share + 1, max(last_share, share) + 1,
+            row < rows() ? by_turn_.into(uncut - share * share_) : -1};
   }
 
   // The turn of the row with this rank, which becomes its rank within that turn.
@@ -241,6 +257,7 @@ class Shares {
 
   const DecodeArguments& args_;
   const int share_;  // In granules.
+  const Divisor by_share_, by_turn_;
 };
 
 // A whole warp calls this.

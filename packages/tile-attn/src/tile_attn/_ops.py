@@ -5,7 +5,8 @@ Each field of `Call` is an argument of the op, so a new one reaches the kernels 
 
 import math
 from collections.abc import Callable
-from itertools import compress, islice
+from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,8 @@ _FORWARD_ARGUMENTS = Call.__annotations__
 _BACKWARD_ARGUMENTS = Call.__annotations__ | Upstream.__annotations__
 _HOLDS_TENSOR = [_SCHEMA_TYPES[kind].startswith("Tensor") for kind in _FORWARD_ARGUMENTS.values()]
 _HOLDS_NUMBER = [not tensor for tensor in _HOLDS_TENSOR]
+_SAVED = [*compress(Call._fields, _HOLDS_TENSOR), *compress(Call._fields, _HOLDS_NUMBER)]
+_in_order_of_call = itemgetter(*map(_SAVED.index, Call._fields))
 
 
 def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
@@ -79,14 +82,14 @@ def _is_plain(values: tuple[object, ...]) -> bool:
 
 def empty_lse(call: Call) -> Tensor:
     batch, queries, heads, _ = call.q.shape
-    return call.q.new_empty((batch, heads, queries), dtype=torch.float32)
+    return call.q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
 def empty_statistics(call: Call) -> Tensor:
     """No backward pass follows a call on a cache, so that has none."""
     batch, queries, heads, _ = call.q.shape
     rows = queries if call.lengths is None else 0
-    return call.q.new_empty((batch, heads, rows, 2), dtype=torch.float32)
+    return call.q.new_empty(batch, heads, rows, 2, dtype=torch.float32)
 
 
 def _placeholder(call: Call) -> Tensor:
@@ -221,9 +224,8 @@ def _gradients(
     ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None, wants_mask_grad: bool
 ) -> tuple[Any, ...]:
     """Those of the differentiable arguments."""
-    tensors, numbers = iter(ctx.saved_tensors), iter(ctx.numbers)
-    out, lse, statistics = islice(tensors, 3)
-    call = Call._make([next(tensors if is_tensor else numbers) for is_tensor in _HOLDS_TENSOR])
+    out, lse, statistics, *tensors = ctx.saved_tensors
+    call = Call._make(_in_order_of_call(tensors + ctx.numbers))
     out_grad = torch.zeros_like(out) if out_grad is None else out_grad
     upstream = Upstream(out, statistics, out_grad, lse_grad, wants_mask_grad)
     if torch.is_grad_enabled() or is_watched(out) or not _is_plain(upstream):

@@ -16,6 +16,7 @@ from .guards import MissError
 from .signature import Signature
 
 _SHOWN_MISMATCHES = 3
+_ADDRESS = struct.Struct("Q")
 Repeat = Callable[[Sequence[Tensor]], bool]
 
 
@@ -89,19 +90,30 @@ class _Match:
     def __init__(self, cubin: Cubin, formats: Sequence[str]) -> None:
         # Triton's trailing pointers to scratch memory are null, since no such kernel is shipped.
         layout = struct.Struct("".join(formats) + "Q" * cubin.scratch_pointers)
-        self._function, self._formats = cubin.function(layout.size), formats
+        self.function, self._formats = cubin.function(layout.size), formats
         self._pack, self._scratch = layout.pack, [0] * cubin.scratch_pointers
 
     def launch(self, grid: Sequence[int], numbers: Sequence[Any]) -> None:
-        x, y, z = (*grid, 1, 1)[:3]
-        if not (0 <= x < 2**31 and 0 <= y < 2**16 and 0 <= z < 2**16):
-            raise MissError(f"no GPU takes the grid {(x, y, z)}")
+        (x, y, z), parameters = _three_axes(grid), self.parameters(numbers)
+        if x and y and z:
+            self.function.launch(x, y, z, parameters)
+
+    def parameters(self, numbers: Sequence[Any]) -> bytes:
         try:
-            parameters = self._pack(*itertools.compress(numbers, self._formats), *self._scratch)
+            return self._pack(*itertools.compress(numbers, self._formats), *self._scratch)
         except (struct.error, OverflowError) as error:
             raise MissError(f"a number does not fit its parameter: {error}") from None
-        if x and y and z:
-            self._function.launch(x, y, z, parameters)
+
+    def offset(self, place: int) -> int:
+        """Where among the parameters the number at that place lies."""
+        return struct.calcsize("".join(self._formats[:place]) + "0" + self._formats[place])
+
+
+def _three_axes(grid: Sequence[int]) -> tuple[int, int, int]:
+    x, y, z = (*grid, 1, 1)[:3]
+    if not (0 <= x < 2**31 and 0 <= y < 2**16 and 0 <= z < 2**16):
+        raise MissError(f"no GPU takes the grid {(x, y, z)}")
+    return x, y, z
 
 
 class _Runner:
@@ -139,19 +151,29 @@ class _Runner:
         are_all = [id(passed[place]) for place in places] == list(map(id, tensors))
         if not isinstance(match, _Match) or not are_all:
             return None
-        expected = [(t.dtype, t.data_ptr() % guards.MULTIPLE, self._device) for t in tensors]
+        # All but the addresses is checked and packed once, here.
+        (x, y, z), packed = _three_axes(grid), match.parameters(numbers)
+        device, multiple, put = self._device, guards.MULTIPLE, _ADDRESS.pack_into
+        slots = [
+            (match.offset(place), tensor.dtype, tensor.data_ptr() % multiple)
+            for place, tensor in zip(places, tensors, strict=True)
+        ]
 
         def repeat(others: Sequence[Tensor]) -> bool:
-            if driver.current_device() != self._device:
+            if driver.current_device() != device:
                 return False
             if self._constants and self._changed_global():
                 return False
-            own = numbers.copy()
-            for place, like, tensor in zip(places, expected, others, strict=True):
-                own[place] = address = tensor.data_ptr()
-                if (tensor.dtype, address % guards.MULTIPLE, tensor.get_device()) != like:
+            parameters = bytearray(packed)
+            for (offset, dtype, remainder), tensor in zip(slots, others, strict=True):
+                address = tensor.data_ptr()
+                if tensor.dtype is not dtype or tensor.get_device() != device:
                     return False
-            match.launch(grid, own)
+                if address % multiple != remainder:
+                    return False
+                put(parameters, offset, address)
+            if x and y and z:
+                match.function.launch(x, y, z, bytes(parameters))
             return True
 
         return repeat

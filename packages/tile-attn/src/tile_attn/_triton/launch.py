@@ -79,7 +79,7 @@ def _is_all_written(call: Call) -> bool:
 
 def forward(call: Call, notes: _ops.Notes) -> tuple[Tensor, Tensor, Tensor]:
     batch, queries, heads, _ = call.q.shape
-    out = call.q.new_empty((batch, queries, heads, call.v.shape[3]))
+    out = call.q.new_empty(batch, queries, heads, call.v.shape[3])
     lse, statistics = _ops.empty_lse(call), _ops.empty_statistics(call)
     if not _is_all_written(call):
         out.zero_()
@@ -93,8 +93,10 @@ def forward(call: Call, notes: _ops.Notes) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def backward(call: Call, upstream: Upstream, notes: _ops.Notes) -> _ops.Gradients:
-    allocate = call.q.new_empty if _is_all_written(call) else call.q.new_zeros
-    q_grad, k_grad, v_grad = allocate(call.q.shape), allocate(call.k.shape), allocate(call.v.shape)
+    allocate = torch.empty_like if _is_all_written(call) else torch.zeros_like
+    q_grad, k_grad, v_grad = [
+        allocate(each, memory_format=torch.contiguous_format) for each in (call.q, call.k, call.v)
+    ]
     views = {"q_grad": q_grad, "k_grad": k_grad, "v_grad": v_grad}
     views["out"], views["out_grad"] = _aligned(upstream.out), _aligned(upstream.out_grad)
     delta = _ops.empty_lse(call)
@@ -108,7 +110,7 @@ def backward(call: Call, upstream: Upstream, notes: _ops.Notes) -> _ops.Gradient
         views["mask_grad"] = _aligned_like(learned, torch.float32).zero_()
 
     _launch(_BACKWARD, call, views, arrays, notes.copy())
-    mask_grad = None if learned is None else views["mask_grad"].to(learned.dtype).contiguous()
+    mask_grad = None if learned is None else views["mask_grad"].to(dtype=learned.dtype).contiguous()
     return q_grad, k_grad, v_grad, arrays.get("row_dots"), mask_grad
 
 
@@ -118,7 +120,7 @@ def _round_up(count: int) -> int:
 
 def _aligned_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     *rows, columns = tensor.shape
-    padded = tensor.new_empty((*rows, _round_up(columns)), dtype=dtype)
+    padded = tensor.new_empty(*rows, _round_up(columns), dtype=dtype)
     return padded[..., :columns] if columns % ALIGNMENT else padded
 
 
@@ -174,7 +176,7 @@ def _launch(
         if surveys := "spans" not in notes:
             own_batch, own_heads, _, _ = mask.shape
             room = _round_up(2 * _slots(queries, block))
-            notes["spans"] = mask.new_empty((own_batch, own_heads, room), dtype=torch.int32)
+            notes["spans"] = mask.new_empty(own_batch, own_heads, room, dtype=torch.int32)
         views["spans"] = notes["spans"]
     if call.alibi_slopes is not None:
         views["slopes"] = call.alibi_slopes
