@@ -32,7 +32,7 @@ def state():
         "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
         "variables": dict(os.environ), "folder": os.getcwd(), "signals": handlers,
         "threads": threading.active_count(), "children": len(psutil.Process().children()),
-        "files": psutil.Process().num_fds(),
+        "files": psutil.Process().num_fds() if os.name == "posix" else None,
     }
 
 before, seen = state(), set()
@@ -56,13 +56,14 @@ def test_each_command_has_a_call_of_its_name():
 def test_a_result_is_what_the_command_prints(wheel, tmp_path):
     path, site = wheel(BROKEN), tmp_path / "site"
     matrix = REPOSITORY / "matrix.yaml"
+    choosing = ("doctor", "--index", site, "--gpus", "none", "--platform", "linux-x86_64")
     cases = [
         (wheelmill.verify(path, gpus=["8.0", "9.0"]), 1, "verify", path, "--gpus", "8.0;9.0"),
         (wheelmill.inspect(path), 0, "inspect", path),
         (wheelmill.diff(path, path), 0, "diff", path, path),
         (wheelmill.doctor(path, gpus="H100"), 1, "doctor", path, "--gpus", "H100"),
         (wheelmill.index(path.parent, output=site), 0, "index", path.parent, "--output", site),
-        (wheelmill.doctor(index=site, gpus="none"), 0, "doctor", "--index", site, "--gpus", "none"),
+        (wheelmill.doctor(index=site, gpus="none", platform="linux-x86_64"), 0, *choosing),
         (wheelmill.Project.open(matrix).plan(), 0, "plan", "--matrix", matrix),
     ]
     for result, status, *words in cases:

@@ -68,8 +68,9 @@ def test_the_cuda_of_each_torch_on_pypi_is_that_of_its_runtime():
 def test_every_command_sees_that_a_wheel_compiles_as_it_runs(wheel, tmp_path):
     path = wheel({"demo/ops.py": "def f(): return load_inline('k', '')"})
     wheelmill.index(path.parent, output=tmp_path / "site")
-    (judged,) = wheelmill.doctor(path, gpus="H100").wheels
-    (listed,) = wheelmill.doctor(index=tmp_path / "site", gpus="H100").packages[0].wheels
+    machine = {"gpus": "H100", "platform": "linux-x86_64"}
+    (judged,) = wheelmill.doctor(path, **machine).wheels
+    (listed,) = wheelmill.doctor(index=tmp_path / "site", **machine).packages[0].wheels
     assert wheelmill.inspect(path).compiles_at_run_time
     assert judged.remarks[0] == listed.remarks[0]
     assert judged.remarks[0].status == "unknown"

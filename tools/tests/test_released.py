@@ -144,9 +144,8 @@ def test_the_catalog_is_extended_and_advises(release, tmp_path):
     for files in {"wheels", "auto"} & set(old):
         assert new[files].pop(0)["file"].startswith("demo-")
     assert_holds(new, old)
-    (advice,) = wheelmill_json(tmp_path, "doctor", "--index", "site", "tiny", *surface.HOPPER)[
-        "packages"
-    ]
+    machine = (*surface.HOPPER, "--platform", "linux-x86_64")
+    (advice,) = wheelmill_json(tmp_path, "doctor", "--index", "site", "tiny", *machine)["packages"]
     offers = [advice[role]["variant"] for role in ("recommended", "smallest")]
     assert offers == ["cu128", "cu128-sm90"]
 

@@ -173,19 +173,21 @@ def test_an_installation_is_held_to_the_libraries_that_are_there(cli, wheel, com
     path = wheel(loading(library, before="import torch\n"), requires=["torch==2.10.0"])
     installed = install(path, site := tmp_path / "site")
 
-    def doctor():
-        return cli("doctor", installed, "--gpus", "H100", "--driver", "580")
+    def doctor(*flags):
+        return cli("doctor", installed, "--gpus", "H100", "--driver", "580", *flags)
 
     assert doctor()[0] == 1
     assert "libc10.so, which is nowhere" in doctor()[1]
     (site / "torch/lib").mkdir(parents=True)
     (site / "torch-2.10.0.dist-info").mkdir()
+    (site / "torch-2.10.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.10.0\n")
     (site / "torch-2.10.0.dist-info/RECORD").write_text("torch/lib/libc10.so,,\n")
     shutil.copy(defining(compiler, "libc10.so", "other"), site / "torch/lib/libc10.so")
     assert doctor()[0] == 1
     assert "c10::List::List" in doctor()[1]
     shutil.copy(defining(compiler, "libc10.so", symbol), site / "torch/lib/libc10.so")
     assert doctor()[0] == 0
+    assert "and this is 2.9.0" in doctor("--torch", "2.9.0")[1]
 
 
 @pytest.mark.parametrize(

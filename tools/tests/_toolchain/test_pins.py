@@ -89,6 +89,7 @@ def test_a_lock_with_no_compilers_for_a_machine_lets_it_solve_its_own(tmp_path):
         pins.of(needs.compilers(Cuda(12, 8), LINUX_AARCH64, LINUX_AARCH64, "2.28"))
 
 
+@pytest.mark.linux("it asks for a Linux build")
 def test_a_tag_and_the_checkout_share_the_lock(sample_project):
     project = sample_project()
     git(project, "tag", "v1.0.0")

@@ -42,7 +42,11 @@ def test_the_environment_wins_and_paths_start_at_the_file(tmp_path, monkeypatch)
         ("WHEELMILL_JOBS=0", "whole number"),
         ("WHEELMILL_GPUS=9", "Did you mean '9.0'"),
         ("WHEELMILL_SCCACHE=maybe", "on or off"),
-        ("WHEELMILL_CACHE_DIR=~no-such-user", "full path"),
+        pytest.param(
+            "WHEELMILL_CACHE_DIR=~no-such-user",
+            "full path",
+            marks=pytest.mark.posix("Windows makes up a home for any name"),
+        ),
         ("wheelmill_job=2", "Did you mean 'WHEELMILL_JOBS'"),
         ("WHEELMILL_GPU=9.0", "Did you mean 'WHEELMILL_GPUS'"),
     ],

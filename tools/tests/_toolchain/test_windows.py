@@ -219,13 +219,16 @@ def test_what_only_linux_has_is_left_out_and_a_misspelling_is_not(place, cli):
     assert (refusal["code"], "zlibb" in refusal["error"]) == ("no-toolchain", True)
 
 
-def test_sccache_is_the_channels_or_none(place, cli):
-    index = place.channel / "win-64/repodata.json"
-    index.write_text((whole := index.read_text()).replace("sccache", "other"))
+def test_sccache_is_the_channels_or_none(place, cli, monkeypatch):
+    # A copy, as Windows lets no one write to an index that the solver has mapped.
+    poorer = shutil.copytree(place.channel, place.channel.with_name("poorer"))
+    index = poorer / "win-64/repodata.json"
+    index.write_text(index.read_text().replace("sccache", "other"))
+    monkeypatch.setenv("WHEELMILL_CHANNEL", poorer.as_uri())
     place.matrix("13.0")
     status, said = cli("lock")
     assert (status, "has no sccache on win-64" in said) == (0, True)
-    index.write_text(whole)
+    monkeypatch.setenv("WHEELMILL_CHANNEL", place.channel.as_uri())
     toolbox, variant = place.opened()
     assert toolbox.windows_tools(variant).sccache is None
     pinned = (pin for need in needs.of_variant(variant, WINDOWS) for pin in toolbox.pins.of(need))

@@ -122,11 +122,12 @@ def _sorted_out(
 
 def _judge_file(name: str, machine: Machine, environment: Environment) -> JudgedWheel:
     facts = read_subject(name, ahead=True)
+    if machine.torch and machine.torch is not environment.torch:  # --torch describes another
+        return _judge(facts, machine)
     # An installed package runs with the torch beside it, whichever environment is active.
     if Path(name).suffix == ".dist-info" and (beside := Torch.installed([Path(name).parent])):
         return _judge(facts, replace(machine, torch=beside))
-    is_its_torch = machine.torch and machine.torch is environment.torch
-    return _judge(facts, machine, environment.torch_exports if is_its_torch else frozenset())
+    return _judge(facts, machine, environment.torch_exports if machine.torch else frozenset())
 
 
 def _judge(facts: Facts, machine: Machine, torch_exports: Set[str] = frozenset()) -> JudgedWheel:
