@@ -294,7 +294,9 @@ def test_an_extension_of_torchs(machine, tmp_path):
     def edit(folder):
         (folder / "setup.py").write_text(_WITH_TORCH)
         append(folder / "csrc/twice.cu", _USES_TORCH)
-        replace_in(folder / "matrix.yaml", "python: 3.12", "python: 3.12, torch: 2.10.0")
+        # wine lacks a function with which torch's OpenMP would look at the CPUs.
+        entry = "python: 3.12, torch: 2.10.0, env: {KMP_AFFINITY: disabled}"
+        replace_in(folder / "matrix.yaml", "python: 3.12", entry)
         replace_in(folder / "win_setuptools/__init__.py", "from ._C", "import torch\nfrom ._C")
 
     folder = project_in(tmp_path / "project", "win_setuptools", edit)
