@@ -77,7 +77,8 @@ def assert_sliced(built, source):
     assert {gpus: code_by_source(each.facts) for gpus, each in built.wheels.items()} == {
         gpus: {source: gpus} for gpus in (WHOLE, SM80, SM90)
     }
-    assert [built.wheels[gpus].sliced for gpus in (WHOLE, SM80, SM90)] == [False, True, True]
+    sliced = [built.wheels[gpus].sliced for gpus in (WHOLE, SM80, SM90)]
+    assert sliced == [False, True, True], built.said
 
 
 def test_a_setuptools_project(machine, tmp_path):
@@ -274,6 +275,7 @@ def index_with_cuda_torch(folder):
     for path, old, new in (
         (info / "METADATA", r"(?m)^Version: .*", "Version: 2.10.0+cu130"),
         (site / "torch/version.py", r"(?m)^cuda\b.*", "cuda = '13.0'"),
+        (site / "torch/utils/cpp_extension.py", r"torch\.cuda\._is_compiled\(\)", "True"),
     ):
         text = path.read_text("utf-8")
         path.unlink()  # it is a link into uv's cache
@@ -302,7 +304,9 @@ def test_an_extension_of_torchs(machine, tmp_path):
     folder = project_in(tmp_path / "project", "win_setuptools", edit)
     append(folder / "setup.py", "# Not committed, so its sdist is not tried.\n")
     index = f"file:///Z:{index_with_cuda_torch(tmp_path)}"
-    built = machine.build(folder, WHEELMILL_TORCH_INDEX=index)
+    # uv's usual cache would keep this torch, and take it for the real one.
+    own_cache = windows_path(tmp_path / "uv")
+    built = machine.build(folder, WHEELMILL_TORCH_INDEX=index, UV_CACHE_DIR=own_cache)
     assert gpus_compiled_for(built.calls) == {"80", "90"}
     assert_sliced(built, "csrc/twice.cu")
     (library,) = built.wheels[SM80].facts.libraries
