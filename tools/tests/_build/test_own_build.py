@@ -10,10 +10,10 @@ from helpers.building import (
     append,
     build,
     called,
-    code_by_source,
     scripted_project,
 )
 from helpers.projects import replace_in, wheelmill, wheelmill_json
+from wheelmill._targets.gpus import format_targets
 
 pytestmark = pytest.mark.toolchain
 slow = pytest.mark.integration
@@ -117,7 +117,8 @@ def test_link_time_optimisation(tmp_path, gpus):
     nvcc = f"{NVCC} -arch=sm_80 -dlto"
     script = f"{nvcc} -dc kernel.cu; {nvcc} -dlink kernel.o -o link.o; {LINK} -lcudadevrt"
     built = build(scripted_project(tmp_path, script), gpus=gpus)
-    assert list(code_by_source(built.facts).values()) == [gpus]
+    (library,) = built.facts.libraries
+    assert format_targets({i.target for i in library.images if not i.is_relocatable}) == gpus
 
 
 @slow

@@ -231,7 +231,9 @@ def _undeclared(units: Sequence[Unit], promise: Promise, sliced_from: Sequence[T
     for unit in units:
         declared = [*(promise.targets or ()), *(t for e in unit.exceptions for t in e.targets)]
         plain = {Target(target.arch.plain, target.kind) for target in declared}
-        unasked = {t for t in unit.fatbin.targets if Target(t.arch.plain, t.kind) not in plain}
+        # The device linker's input is there whatever the list says, as with -dlto.
+        held = {image.target for image in unit.fatbin.images if not image.is_relocatable}
+        unasked = {t for t in held if Target(t.arch.plain, t.kind) not in plain}
         if not promise.is_build:
             unasked -= {best_code(unit.fatbin.targets, gpu) for gpu in promise.gpus}
         if compiled:
