@@ -309,6 +309,7 @@ def test_an_extension_of_torchs(machine, tmp_path):
     built = machine.build(folder, WHEELMILL_TORCH_INDEX=index, UV_CACHE_DIR=own_cache)
     assert gpus_compiled_for(built.calls) == {"80", "90"}
     assert_sliced(built, "csrc/twice.cu")
+    assert built.wheels[WHOLE].cache_misses > 2, "sccache follows nvcc's steps"
     (library,) = built.wheels[SM80].facts.libraries
     assert "c10.dll" in library.needed, "it is torch's to bring"
     (torch,) = machine.cache.glob("envs/torch-2.10.0-cu130-*")

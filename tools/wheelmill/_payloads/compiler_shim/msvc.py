@@ -106,9 +106,10 @@ def preprocessing_steps(call: Call, config: Config) -> list[str]:
     done = subprocess.run(command, capture_output=True, check=False)
     steps = []
     for line in (done.stdout + done.stderr).decode("mbcs", "replace").splitlines():
-        found = re.fullmatch(r'#\$ cl\.exe (> |-Fo)"[^"]*" (.*)', line)
-        if found and (found[1] == "> ") == call.has_cuda:
-            steps.append(f"{start} {found[2].replace(' -E ', ' ', 1)}")
+        # The C++ standard stands before the output, and all other flags after it.
+        found = re.fullmatch(r'#\$ cl\.exe (.*?)(> |-Fo)"[^"]*" (.*)', line)
+        if found and (found[2] == "> ") == call.has_cuda:
+            steps.append(f"{start} {found[1]}{found[3].replace(' -E ', ' ', 1)}")
     return steps
 
 
