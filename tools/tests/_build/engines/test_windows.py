@@ -251,7 +251,8 @@ from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CUDAExtension
 
 sources, flags = ["csrc/module.c", "csrc/twice.cu"], {"cxx": [], "nvcc": ["-arch=sm_75"]}
-extension = CUDAExtension("win_setuptools._C", sources, extra_compile_args=flags)
+options = {"extra_compile_args": flags, "libraries": ["python3"]}  # Python.h would link that
+extension = CUDAExtension("win_setuptools._C", sources, **options)
 setup(
     name="win-setuptools",
     version="1.0",
