@@ -57,7 +57,7 @@ def quick(session: nox.Session) -> None:
 @nox.session(default=False)
 def windows(session: nox.Session) -> None:
     """Run the quick tests, the commands and the Windows builds under wine. It is slow."""
-    session.install(*WHEELMILL, "--group=quick")
+    session.install(*WHEELMILL, "--group=quick", "pip>=23")
     session.chdir(_clone_for_windows(session))
     # What is asked for may be among the tests of only one of the two runs.
     fine = [0, _NO_TEST_CHOSEN] if session.posargs else [0]
