@@ -48,6 +48,7 @@ def plain():
     for dim, v_dim in ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)):
         train(attention, 180, 180, dim, v_dim, causal=True)
     train(attention, 49, 49, 32)
+    train(attention, 130, 130, 40, 128)  # One group has no columns of q's gradient.
     train(attention, 400, 150, 64, deterministic=True, sinks=randn(2))
     train(attention, 130, 130, 64, heads=32)  # Several blocks share out the one key head.
     train(attention, 4100, 70, 64, heads=1, deterministic=True)  # And here its queries.

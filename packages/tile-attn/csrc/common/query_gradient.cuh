@@ -67,6 +67,16 @@ struct PieceSums {
     }
   }
 
+  TILE_DEVICE void write(const Piece& piece) {
+#pragma unroll
+    for (int i = 0; i < Piece::kSize; i += kWidth) {
+      Vector vector;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) vector.values[j] = piece.values[i + j];
+      vectors[i / kWidth][lane_index()] = vector;
+    }
+  }
+
   TILE_DEVICE void clear(int columns) {
 #pragma unroll
     for (int i = 0; i < Piece::kSize / 4; ++i) {

@@ -3,172 +3,12 @@
 // their gradients are already in registers as the left factors of v's and k's gradients.
 #pragma once
 
-#include <type_traits>
-
 #include "common/key_copies.cuh"
 #include "common/score_gradient.cuh"
-#include "common/walk.cuh"
-#include "hopper/jobs.cuh"
-#include "hopper/tile_sizes.cuh"
-#include "hopper/tma.cuh"
+#include "hopper/backward_producers.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace tile_attn::hopper {
-
-template <class Shape>
-using WalkOf = std::conditional_t<Shape::kCanTurn, Walk, FixedWalk>;
-
-template <class Shape>
-struct BackwardArguments {
-  TensorMap q, k, v, out_grad;
-  BackwardParams params;
-  TileOrder<Shape::kKeys, Axis::kKeys> order;
-  MaskTable mask;
-  QueryBlock<typename Shape::Sums>* blocks;
-  int* claimed;
-  int* progress;  // One counter for each job, if the order of additions matters.
-  int group;      // Query heads for each key head.
-  int slots;      // QueryBlocks for each head.
-  int copies;     // The problem's key heads for each one in k and v.
-
-  TILE_DEVICE int tile_stride() const { return Shape::kCanTurn ? order.stride() : 1; }
-};
-
-template <class Shape>
-struct BackwardStorage {
-  using QueryTile = typename Shape::QueryTile;
-  using KeyTile = typename Shape::KeyTile;
-  using OutputTile = typename Shape::OutputTile;
-  using ValueTile = typename Shape::ValueTile;
-  using ScoreTile = typename Shape::ScoreTile;
-  using QueryRing = Ring<Shape::kStages>;
-  using KeyRing = Ring<Shape::kKeyStages>;
-
-  uint8_t k_bytes[Shape::kKeyStages][KeyTile::kBytes];
-  uint8_t v_bytes[ValueTile::kBytes];
-  uint8_t q_bytes[Shape::kStages][QueryTile::kBytes + OutputTile::kBytes];
-  // Groups that share their keys hand over a tile of float32 factors, which follows the two stages.
-  uint8_t score_bytes[Shape::kSharesKeys ? 4 : 2][ScoreTile::kBytes];
-  BlockStatistics<Shape::kQueries> statistics[Shape::kStages];
-  uint8_t k_barriers[KeyRing::kBytes];
-  uint8_t v_barriers[Ring<1>::kBytes];
-  uint8_t q_barriers[QueryRing::kBytes];
-  uint8_t score_barriers[Ring<2>::kBytes];
-  uint8_t addition_barriers[Ring<1>::kBytes];
-  JobQueue jobs;
-
-  TILE_DEVICE KeyTile k(uint32_t job) {
-    return KeyTile{shared_address(k_bytes)}[KeyRing::stage(job)];
-  }
-  TILE_DEVICE ValueTile v() { return {shared_address(v_bytes)}; }
-  TILE_DEVICE QueryTile q(uint32_t use) {
-    return {shared_address(q_bytes) + QueryRing::stage(use) * uint32_t{sizeof(q_bytes[0])}};
-  }
-  TILE_DEVICE OutputTile out_grad(uint32_t use) { return {q(use)[1].address}; }
-  TILE_DEVICE auto& rows(uint32_t use) { return statistics[QueryRing::stage(use)]; }
-  TILE_DEVICE ScoreTile score_grad(uint32_t use) {
-    return ScoreTile{shared_address(score_bytes)}[use % 2];
-  }
-  // Four of this thread's, from the `i`-th on.
-  TILE_DEVICE float4& factors(int i) {
-    return reinterpret_cast<float4*>(
-        score_bytes + 2)[i / 4 * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads];
-  }
-  TILE_DEVICE KeyRing k_ring() { return {shared_address(k_barriers)}; }
-  TILE_DEVICE Ring<1> v_ring() { return {shared_address(v_barriers)}; }
-  TILE_DEVICE QueryRing q_ring() { return {shared_address(q_barriers)}; }
-  TILE_DEVICE Ring<1> addition_ring() { return {shared_address(addition_barriers)}; }
-  TILE_DEVICE Ring<2> score_ring() { return {shared_address(score_barriers)}; }
-};
-
-template <class Shape>
-TILE_DEVICE Origin stored_keys(const BackwardArguments<Shape>& args, const Tile& tile) {
-  Origin origin = key_origin(args.params.problem, tile);
-  origin.head /= args.copies;
-  return origin;
-}
-
-template <class Shape>
-TILE_DEVICE void schedule(const BackwardArguments<Shape>& args, BackwardStorage<Shape>& shared) {
-  const Problem& problem = args.params.problem;
-  shared.jobs.serve(problem, args.order, args.claimed, [&](Job& job) {
-    const Tile tile = job.tile;
-    prefetch_tile<typename Shape::KeyTile>(args.k, stored_keys(args, tile), tile.row);
-    prefetch_tile<typename Shape::ValueTile>(args.v, stored_keys(args, tile), tile.row);
-    job.route =
-        args.mask.template route<Shape::kKeys, Shape::kQueries, Axis::kKeys, Shape::kGeneral>(
-            problem, tile);
-  });
-}
-
-template <class Shape>
-TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shape>& shared) {
-  const Problem& problem = args.params.problem;
-  for (uint32_t jobs = 0, use = 0;; ++jobs) {
-    const Job& job = shared.jobs.await(jobs);
-    if (job.is_stop()) {
-      shared.k_ring().await_empty(jobs);
-      return shared.k_ring().full(jobs).arrive();
-    }
-    const Origin keys = stored_keys(args, job.tile);
-    load_tile(shared.k(jobs), args.k, keys, job.tile.row, shared.k_ring(), jobs, Reuse::kNone);
-    load_tile(shared.v(), args.v, keys, job.tile.row, shared.v_ring(), jobs, Reuse::kNone);
-
-#pragma unroll 1
-    for (int head = 0; head < args.group; ++head) {
-      Origin queries = query_origin(problem, job.tile);
-      queries.head += head;
-      const int first =
-          first_query_block<typename Shape::Sums>(problem, job.tile) + head * args.slots;
-      const BlockRange& steps = job.route.steps;
-      const int stride = args.tile_stride();
-#pragma unroll 1
-      for (int step = stride > 0 ? steps.end - 1 : steps.first;
-           stride > 0 ? step >= steps.first : step < steps.end; step -= stride, ++use) {
-        const int block = job.route.at<Shape::kGeneral>(step).index;
-        const Barrier full = shared.q_ring().full(use);
-        shared.q_ring().await_empty(use);
-        full.arrive_expecting(sizeof(shared.q_bytes[0]) + sizeof(shared.rows(use)));
-        copy_bytes(&shared.rows(use), &args.blocks[first + block], sizeof(shared.rows(use)), full);
-        copy_tile(shared.q(use), args.q, queries, block * Shape::kQueries, full);
-        copy_tile(shared.out_grad(use), args.out_grad, queries, block * Shape::kQueries, full);
-      }
-    }
-    shared.jobs.request_next();
-  }
-}
-
-// Lets the consumers add to each block of q's gradient when it is this job's turn.
-template <class Shape>
-TILE_DEVICE void order_additions(const BackwardArguments<Shape>& args,
-                                 BackwardStorage<Shape>& shared) {
-  for (uint32_t jobs = 0, use = 0;; ++jobs) {
-    const Job& job = shared.jobs.await(jobs);
-    if (job.is_stop()) return;
-    const Route route = job.route;
-    Progress<Shape::kKeys> progress(args.progress, args.params.problem, job.tile,
-                                    args.tile_stride(), Shape::kGeneral && route.list);
-    const WalkOf<Shape> walk(route.steps, args.tile_stride());
-    const int heads = route.steps.first < route.steps.end ? args.group : 0;
-    const auto approach = [&](Place place) {
-      if (place.head == heads) return progress.finish();
-      progress.move_to(place.head, route.at<Shape::kGeneral>(place.step).index, args.slots);
-      progress.await_turn();
-    };
-
-    Place place = walk.first();
-    approach(place);
-    // A job claimed any sooner would wait behind this one, and hold up all that follow it.
-    shared.jobs.request_next();
-#pragma unroll 1
-    while (place.head < heads) {
-      shared.addition_ring().full(use).arrive();
-      shared.addition_ring().await_empty(++use);
-      place = walk.after(place);
-      approach(place);
-    }
-  }
-}
 
 // One warpgroup's side. q's gradient needs both groups' score gradients, so it is computed one
 // block late. That lets the groups drift apart and fill each other's gaps on the tensor cores.
@@ -254,9 +94,13 @@ class BackwardConsumer {
             warp_uniform(shared_.rows(use_).subtracts_peaks) != 0};
   }
 
-  // For `kStep` queries from the block's `query` on, starts v's gradient and returns that of the
-  // scores.
-  TILE_DEVICE Operand<kStep> differentiate(Place place, int query) {
+  // The left factors of v's gradient and of k's, for `kStep` queries from the block's `query` on.
+  struct Operands {
+    int query;
+    Operand<kStep> weights, score_grad;
+  };
+
+  TILE_DEVICE Operands differentiate(Place place, int query) {
     Accumulator<kStep> weights, score_grad;
     constexpr Into kInto = Shape::kGeneral ? Into::kOverwrite : Into::kAdd;
     if constexpr (kInto == Into::kAdd) {
@@ -273,11 +117,9 @@ class BackwardConsumer {
     pin(weights);
     await_product<0>(score_grad);
     softmax.finish(weights, score_grad);
-    auto narrow_weights = narrow<Element>(weights);
-    auto narrow_grad = narrow<Element>(score_grad);
-    pin(narrow_grad);
-    start_key_gradient(v_grad_, narrow_weights, shared_.out_grad(use_), query);
-    return narrow_grad;
+    Operands left{query, narrow<Element>(weights), narrow<Element>(score_grad)};
+    pin(left.score_grad);
+    return left;
   }
 
   template <int kColumns, class Rows>
@@ -298,26 +140,29 @@ class BackwardConsumer {
 
   template <bool kHasPrevious>
   TILE_DEVICE void step_with_own_keys(Place place, Place previous) {
-    int query = 0;
-    Operand<kStep> score_grad;
+    Operands left;
+    const auto start_v_grad = [&] {
+      start_key_gradient(v_grad_, left.weights, shared_.out_grad(use_), left.query);
+    };
     const auto start_k_grad = [&] {
-      start_key_gradient(k_grad_, score_grad, shared_.q(use_), query);
+      start_key_gradient(k_grad_, left.score_grad, shared_.q(use_), left.query);
     };
     const auto share_score_grad = [&] {
-      if (query == 0) shared_.score_ring().await_empty(use_);
-      share_rows(shared_.score_grad(use_), warp_row(), score_grad, query);
-      if (query + kStep == Shape::kQueries) shared_.score_ring().full(use_).arrive_as_warp();
+      if (left.query == 0) shared_.score_ring().await_empty(use_);
+      share_rows(shared_.score_grad(use_), warp_row(), left.score_grad, left.query);
+      if (left.query + kStep == Shape::kQueries) shared_.score_ring().full(use_).arrive_as_warp();
     };
 
     shared_.q_ring().await_full(use_);
     if constexpr (kStep < Shape::kQueries) {
-      score_grad = differentiate(place, query);
+      left = differentiate(place, 0);
+      start_v_grad();
       start_k_grad();
       share_score_grad();
-      query += kStep;
     }
-    score_grad = differentiate(place, query);
+    left = differentiate(place, Shape::kQueries - kStep);
     if constexpr (kHasPrevious) {
+      if constexpr (!Shape::kPartGoesFirst) start_v_grad();
       Part part;
       shared_.score_ring().await_full(use_ - 1);
       start_part(part, 0);
@@ -328,11 +173,14 @@ class BackwardConsumer {
         add_part(part, own - 1, previous);
         start_part(part, own);
       }
+      if constexpr (Shape::kPartGoesFirst) start_v_grad();
       start_k_grad();
+      await_room();  // Any later, ptxas 12.6 moves the descriptors out of uniform registers.
       if constexpr (kOwnParts == 1) share_score_grad();
-      await_product<1>(part);
+      await_product<Shape::kPartGoesFirst ? 2 : 1>(part);
       add_part(part, kOwnParts - 1, previous);
     } else {
+      start_v_grad();
       start_k_grad();
       share_score_grad();
     }
@@ -342,8 +190,8 @@ class BackwardConsumer {
     shared_.q_ring().empty(use_++).arrive();
   }
 
-  // One group computes the weights and v's gradient, and the other the gradients of the weights,
-  // of the scores and of k. Both issue the same products, since none may lie under a branch.
+  // One group computes the weights and v's gradient, and the other the gradients of the weights, of
+  // the scores and of k. Both issue the same products, since none may lie under a branch.
   template <bool kHasPrevious>
   TILE_DEVICE void step_with_shared_keys(Place place, Place previous) {
     static_assert(kStep == Shape::kQueries && Shape::kDim == Shape::kValueDim && kOwnParts == 2);
@@ -433,10 +281,27 @@ class BackwardConsumer {
         over_rows(keys(), stack_of(own) % Shape::kPanels, part_column()));
   }
 
+  TILE_DEVICE Ring<1> addition_ring() const { return shared_.addition_ring(group()); }
+
+  // Waits until the part that was staged last has left.
+  TILE_DEVICE void await_room() const {
+    if constexpr (Shape::kStagesParts) addition_ring().await_full(use_ - 1);
+  }
+
   TILE_DEVICE void add_part(const Part& part, int own, Place place) {
     const bool last = own == kOwnParts - 1;
     if (last) shared_.score_ring().release(use_ - 1);
-    if (own == 0 && args_.progress) shared_.addition_ring().await_full(use_ - 1);
+    if constexpr (Shape::kStagesParts) {
+      shared_.parts[warp_].write(part);
+      fence_async_proxy();
+    } else {
+      if (own == 0 && args_.progress) addition_ring().await_full(use_ - 1);
+      add_directly(part, own, place);
+    }
+    if (last) addition_ring().release(use_ - 1);
+  }
+
+  TILE_DEVICE void add_directly(const Part& part, int own, Place place) {
     const int piece = 4 * stack_of(own) + warp_ % 4;
     // Where the shape's dim fills its panels, a test would cost more than it saves.
     const int columns =
@@ -445,11 +310,11 @@ class BackwardConsumer {
             : Shape::Sums::columns_of(piece, args_.params.problem.dim) - part_column();
     args_.blocks[first_block_ + place.head * args_.slots + block_at(place).index].sums[piece].add(
         part, part_column(), columns);
-    if (last) shared_.addition_ring().release(use_ - 1);
   }
 
   TILE_DEVICE void finish_query_gradient(Place place) {
     shared_.score_ring().await_full(use_ - 1);
+    await_room();
 #pragma unroll
     for (int own = 0; own < kOwnParts; ++own) {
       Part part;
@@ -493,8 +358,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   if (threadIdx.x == 0) {
     prefetch_map(args.q);
     prefetch_map(args.out_grad);
-    shared.jobs.init(args.progress ? 2 : 1);
-    shared.addition_ring().init(1, Shape::kWarps);
+    shared.jobs.init(has_adders(args) ? 3 : 1);
+    for (int group = 0; group < 2; ++group) shared.addition_ring(group).init(1, 4);
     shared.k_ring().init(1, Shape::kWarps);
     shared.v_ring().init(1, Shape::kWarps);
     shared.q_ring().init(1, 32 * Shape::kWarps);
@@ -506,7 +371,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shrink_registers<Shape::kProducerRegisters>();
     if (warp == 0 && elect_one()) load(args, shared);
     if (warp == 1 && elect_one()) schedule(args, shared);
-    if (warp == 2 && args.progress && elect_one()) order_additions(args, shared);
+    if (warp >= 2 && has_adders(args) && elect_one()) add_parts(args, shared, warp - 2);
   } else {
     grow_registers<Shape::kConsumerRegisters>();
     BackwardConsumer<Element, Shape>(args, shared, warp - 4).run();
@@ -527,7 +392,7 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   if (params.deterministic) {
     order.spread_out(problem, multiprocessors, Shape::kQueries, Shape::kCanTurn);
   }
-  int* counters = zeroed_counters(queue, 1 + (params.deterministic ? order.count() : 0));
+  int* counters = zeroed_counters(queue, 1 + (params.deterministic ? 2 * order.count() : 0));
   const QueryGradient<Element, typename Shape::Sums> q_grad(whole, queue);
 
   const BackwardArguments<Shape> args{

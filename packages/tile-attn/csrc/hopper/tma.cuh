@@ -149,6 +149,22 @@ TILE_DEVICE void copy_bytes(void* target, const void* source, int bytes, Barrier
       : "memory");
 }
 
+// Starts to add floats in shared memory to those in global memory, each atomically.
+TILE_DEVICE void add_floats(void* target, const void* source, int count) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(target), "r"(shared_address(source)), "r"(4 * count)
+               : "memory");
+}
+
+// Waits until the source of this thread's additions may be written again.
+TILE_DEVICE void await_additions_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// After that, waits until they are made.
+TILE_DEVICE void await_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // Fills a stage of a ring with one tile, once its consumers have released it.
 template <class Target, int kStages>
 TILE_DEVICE void load_tile(Target tile, const TensorMap& map, Origin origin, int row,
