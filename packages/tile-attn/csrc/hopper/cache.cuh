@@ -53,13 +53,13 @@ class CacheBlock {
   // Fills a stage of a ring, or its part from `panel` on, once its consumers have released it.
   template <class Stage, int kStages>
   TILE_DEVICE void load(Stage stage, const TensorMap& map, Ring<kStages> ring, uint32_t use,
-                        int panel = 0) const {
+                        Reuse reuse = Reuse::kShared, int panel = 0) const {
     ring.await_empty(use);
     if (lane_index() == 0) ring.full(use).arrive_expecting(stage.kBytes);
     __syncwarp();
     if (row_ < kKeys)
-      copy_tile(stage.from(row_), map, Origin::packed(span_, kv_head_), 0, ring.full(use),
-                Reuse::kShared, panel);
+      copy_tile(stage.from(row_), map, Origin::packed(span_, kv_head_), 0, ring.full(use), reuse,
+                panel);
   }
 
  private:

@@ -219,12 +219,13 @@ class LatentBlock {
   }
 
   // Starting a copy is slow, so each warp starts those of one panel, and one warp those of two.
+  // Keys are the first to leave L2, which keeps more of the splits' results there for the merge.
   TILE_DEVICE void load(const CacheBlock<kKeys>& keys, int block) {
     if (block >= blocks_) return;
 #pragma unroll 1
     for (int panel = warp_ - 4; panel < Shape::KeyTile::kPanels; panel += 8) {
       keys.load(Shape::Panel{shared_.keys(block).address}[panel], args_.k, shared_.key_ring(),
-                block, panel);
+                block, Reuse::kNone, panel);
       __syncwarp();
     }
   }

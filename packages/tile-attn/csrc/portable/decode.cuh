@@ -188,7 +188,8 @@ inline Slots slots_by_batch(const ForwardParams& params, const SplitRule& rule, 
   // latent block has a multiprocessor to itself, so there they cost the most.
   const int most_waves = problem.cache.latent ? 2 : 4;
   splits = min(splits, max(most_waves * rule.resident / rule.tiles, 2));
-  return {splits, kFewestGranules, min(share_count(params, rule), problem.batch * (splits - 1))};
+  const int shares = splits > 1 ? min(share_count(params, rule), problem.batch * splits) : 0;
+  return {splits, kFewestGranules, shares};
 }
 
 // Splits have a fixed length, until a row has so many that they must grow. That bounds the scratch
@@ -221,13 +222,15 @@ void launch_splits(const ForwardParams& given, int threads, int shared_bytes, Qu
   DecodeArguments args{params, given.problem.q_len, group, row_tiles, rule, most_keys,
                        splits, fewest_granules,     shares};
   args.visible = find_visible_keys(problem, queue);
+  const int slots = max(problem.batch * splits, problem.batch + shares);
   if (splits > 1) {
-    const int64_t partials = queries * splits;  // One allocation costs the host less than three.
+    const int64_t partials = queries / problem.batch * slots;
+    // One allocation costs the host less than three.
     args.partial_out = scratch<float>(queue, partials * (problem.v_dim + 2) + 2 * problem.batch);
     args.partial_sums = reinterpret_cast<RowSum*>(args.partial_out + partials * problem.v_dim);
     if (shares > 0) args.pooled = reinterpret_cast<RowSlots*>(args.partial_sums + partials);
   }
-  start(Grid{tiles * splits + portions.follows, threads, shared_bytes,
+  start(Grid{tiles / problem.batch * slots + portions.follows, threads, shared_bytes,
              /*starts_early=*/portions.list != nullptr},
         args);
   if (splits > 1) merge_splits<Element>(args, queue);

@@ -32,7 +32,7 @@ TILE_DEVICE float work_of(const Problem& problem, const Portion& row, int kind, 
 TILE_DEVICE int prefill_blocks(int tiles, float decode_work, float prefill_work,
                                int multiprocessors) {
   // A smaller share gains little more, and can cost the decodes a wave.
-  constexpr float kMostDelay = 1.7f;
+  constexpr float kMostDelay = 2.6f;
   if (tiles == 0) return 0;
   const float each = fminf(1.f + decode_work / prefill_work, kMostDelay) * tiles / multiprocessors;
   return ceil_div(tiles, clamp(static_cast<int>(each), 1, tiles));

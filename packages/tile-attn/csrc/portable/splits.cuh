@@ -51,7 +51,7 @@ struct DecodeArguments {
   int row_tiles;  // For each key head.
   SplitRule rule;
   int most_keys;               // That a row can see.
-  int splits;                  // There are this many slots for each row of the batch.
+  int splits;                  // The most slots that a row has of its own.
   int fewest_granules;         // In each of a row's own splits but the last.
   int shares;                  // Of a ragged batch.
   const VisibleKeys* visible;  // [batch], or null without a mask.
