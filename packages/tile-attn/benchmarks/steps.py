@@ -29,6 +29,12 @@ def decodes(lengths: list[int], tokens: int = 1) -> list[Row]:
     return [(tokens, length) for length in lengths]
 
 
+def evened(rows: list[Row]) -> list[Row]:
+    """As many keys, in rows of one length."""
+    mean = sum(keys for _, keys in rows) // len(rows)
+    return [(tokens, mean) for tokens, _ in rows]
+
+
 # The decodes and the prefills of each step.
 MIXED: dict[str, tuple[list[Row], list[Row]]] = {
     "64 decodes of 4096, and a prompt of 512": (decodes([4096] * 64), [(512, 512)]),

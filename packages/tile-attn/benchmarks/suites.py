@@ -8,7 +8,7 @@ from operator import truediv
 from typing import NamedTuple
 
 import torch
-from steps import GROUPED, LATENT_DIM, MIXED, Step, decodes, log_normal
+from steps import GROUPED, LATENT_DIM, MIXED, Step, decodes, evened, log_normal
 from timing import Work, captured, device_seconds, host_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -331,7 +331,7 @@ def deterministic() -> Table:
 
 
 def serving() -> Table:
-    """A server's lengths and table, beside as many keys in equal rows with a table that fits."""
+    """A server's lengths, beside as many keys in equal rows, also with a table that just fits."""
     grouped, latent = GROUPED, (128, 1, LATENT_DIM)
     cases = [
         ("64 rows of 4096", [4096] * 64, grouped),
@@ -345,17 +345,16 @@ def serving() -> Table:
     ]
     rows = {}
     for name, lengths, shape in cases:
-        mean = sum(lengths) // len(lengths)
-        rivals = [
-            Step.of(decodes(lengths), shape).dense(),
-            Step.of(decodes([mean] * len(lengths)), shape, width=mean).dense(),
-        ]
-        rows["{}, {}/{}, {}".format(name, *shape)] = [1e3 * time for time in device_seconds(rivals)]
-    return Table("Decode, as a server calls it", "ms", ["Wide table", "Even and tight"], rows, 3)
+        given, even = decodes(lengths), evened(decodes(lengths))
+        steps = Step.of(given, shape), Step.of(even, shape), Step.of(even, shape, width=even[0][1])
+        times = device_seconds([step.dense() for step in steps])
+        rows["{}, {}/{}, {}".format(name, *shape)] = [1e3 * time for time in times]
+    columns = ["As given", "Even", "Even, tight table"]
+    return Table("Decode, as a server calls it", "ms", columns, rows, 3)
 
 
 def mixed() -> Table:
-    """One call, beside one for the decodes and one for the prefills."""
+    """One call, beside the same with even decodes, and a call for decodes and one for prefills."""
 
     def in_turn(calls: list[Work]) -> list[object]:
         return [call() for call in calls]
@@ -363,9 +362,10 @@ def mixed() -> Table:
     rows = {}
     for name, (few, many) in MIXED.items():
         apart = [Step.of(part).dense() for part in (few, many) if part]
-        rivals = [captured(Step.of(few + many).mixed()), captured(partial(in_turn, apart))]
+        calls = [Step.of(rest + many).mixed() for rest in (few, evened(few))]
+        rivals = [captured(call) for call in (*calls, partial(in_turn, apart))]
         rows[name] = [1e3 * time for time in device_seconds(rivals)]
-    return Table("Decodes and prefills in one batch", "ms", ["One call", "Apart"], rows, 3)
+    return Table("Decodes and prefills in one batch", "ms", ["One call", "Even", "Apart"], rows, 3)
 
 
 def invariant() -> Table:

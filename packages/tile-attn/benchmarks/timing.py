@@ -15,6 +15,7 @@ ROUNDS = 3
 SECONDS_PER_ROUND = 0.034  # So each rival is timed for at least 100 ms.
 QUEUED_CALLS = 40  # More could fill the launch queue, and let the host's time in.
 REST_SECONDS = 0.02
+FLUSH_BYTES = 256 * 2**20
 CYCLES_PER_SECOND = 2e9
 LEAST_HEAD_START = 5e-5  # Seconds for each call.
 
@@ -47,7 +48,7 @@ def _device_seconds(
     # Lets the host run ahead, so that its time is left out.
     torch.cuda._sleep(int(repeats * head_start * CYCLES_PER_SECOND))
     for start, end in events:
-        flush.zero_()
+        flush.sum()  # A write would leave lines for the rival to write back.
         start.record()
         work()
         end.record()
@@ -60,7 +61,7 @@ def device_seconds(rivals: Sequence[Work]) -> list[float]:
 
     A GPU slows down as it draws power, so the rivals take turns, each after the same rest.
     """
-    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
+    flush = torch.zeros(FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
     # A backward pass can take the host longer than the GPU.
     head_starts = [LEAST_HEAD_START + 1.5 * host_seconds(work, calls=1, runs=3) for work in rivals]
     samples: list[list[float]] = [[] for _ in rivals]
