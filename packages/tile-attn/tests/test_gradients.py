@@ -28,6 +28,19 @@ def test_deterministic_gradients_have_equal_bits(kernel, dim, options):
         assert all(map(torch.equal, first, gradients(True)))
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_deterministic_tiles_that_follow_each_other_closely(kernel, dim, softcap):
+    """With many heads in a group, each tile catches up with the one that it waits for."""
+    inputs = leaves(kernel.inputs(2048, 2048, batch=1, heads=256, kv_heads=16, dim=dim))
+    out = kernel.attention(*inputs, causal=True, softcap=softcap, deterministic=True)
+    gradient = partial(
+        torch.autograd.grad, out, inputs[0], torch.randn_like(out), retain_graph=True
+    )
+    (first,) = gradient()
+    assert all(torch.equal(first, *gradient()) for _ in range(20))
+
+
 @pytest.mark.parametrize("options", [{}, {"window": (300, 0)}], ids=["full", "window"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_wide_keys_and_narrower_values_in_many_tiles(kernel, options, dtype):

@@ -53,9 +53,8 @@ class FixedWalk {
   BlockRange steps_;
 };
 
-// One thread keeps a tile's counter, which says how far it and all earlier tiles have added. With
-// `kAwaited`, it has seen the additions complete, and needs no fence, which takes half of a step.
-template <int kKeys, bool kAwaited = false>
+// One thread keeps a tile's counter, which says how far it and all earlier tiles have added.
+template <int kKeys>
 class Progress {
  public:
   // `counters` has one for each tile. `masked` says that the tile may skip blocks.
@@ -94,11 +93,7 @@ class Progress {
 
  private:
   TILE_DEVICE void publish(int position) const {
-    if constexpr (kAwaited) {
-      asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(counter_), "r"(position) : "memory");
-    } else {
-      asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter_), "r"(position) : "memory");
-    }
+    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter_), "r"(position) : "memory");
   }
 
   int* counter_;

@@ -157,9 +157,8 @@ TILE_DEVICE void add_parts(const BackwardArguments<Shape>& args, BackwardStorage
     const Job& job = shared.jobs.await(jobs);
     if (job.is_stop()) return;
     const Route& route = job.route;
-    Progress<Shape::kKeys, Shape::kStagesParts> progress(args.progress + group * args.order.count(),
-                                                         problem, job.tile, args.tile_stride(),
-                                                         Shape::kGeneral && route.list);
+    Progress<Shape::kKeys> progress(args.progress + group * args.order.count(), problem, job.tile,
+                                    args.tile_stride(), Shape::kGeneral && route.list);
     const WalkOf<Shape> walk(route.steps, args.tile_stride());
     const int heads = route.steps.first < route.steps.end ? args.group : 0;
     const auto block_at = [&](Place place) { return route.at<Shape::kGeneral>(place.step).index; };
@@ -168,6 +167,7 @@ TILE_DEVICE void add_parts(const BackwardArguments<Shape>& args, BackwardStorage
       if (place.head == heads) return progress.finish();
       progress.move_to(place.head, block_at(place), args.slots);
       progress.await_turn();
+      if constexpr (Shape::kStagesParts) fence_global_proxy();
     };
 
     Place place = walk.first();

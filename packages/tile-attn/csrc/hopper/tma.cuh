@@ -162,8 +162,14 @@ TILE_DEVICE void await_additions_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// After that, waits until they are made.
-TILE_DEVICE void await_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+// Orders this thread's accesses to global memory with those of TMA.
+TILE_DEVICE void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Lets a release cover the additions. Without one, other blocks can overtake them.
+TILE_DEVICE void await_additions() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  fence_global_proxy();
+}
 
 // Fills a stage of a ring with one tile, once its consumers have released it.
 template <class Target, int kStages>
