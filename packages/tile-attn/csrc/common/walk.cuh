@@ -69,10 +69,10 @@ class Progress {
   }
 
   // Says where the next addition goes, once all before it are made. A head has `slots` blocks.
-  TILE_DEVICE void move_to(int head, int block, int slots) {
+  TILE_DEVICE void move_to(int head, int block, int slots, bool publishes = true) {
     const int next = head * slots + (stride_ > 0 ? slots - block : block + 1);
     // Under a mask, earlier tiles may still have to add to the blocks in between.
-    publish(masked_ ? position_ : next - 1);
+    if (publishes) publish(masked_ ? position_ : next - 1);
     position_ = next;
   }
 

@@ -292,7 +292,7 @@ class BackwardConsumer {
     const bool last = own == kOwnParts - 1;
     if (last) shared_.score_ring().release(use_ - 1);
     if constexpr (Shape::kStagesParts) {
-      shared_.parts[warp_].write(part);
+      shared_.part(warp_).write(part);
       fence_async_proxy();
     } else {
       if (own == 0 && args_.progress) addition_ring().await_full(use_ - 1);
@@ -358,8 +358,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   if (threadIdx.x == 0) {
     prefetch_map(args.q);
     prefetch_map(args.out_grad);
-    shared.jobs.init(has_adders(args) ? 3 : 1);
-    for (int group = 0; group < 2; ++group) shared.addition_ring(group).init(1, 4);
+    shared.jobs.init(has_adders(args) ? 1 + Shape::kAdders : 1);
+    for (int adder = 0; adder < Shape::kAdders; ++adder)
+      shared.addition_ring(adder).init(1, Shape::kWarps / Shape::kAdders);
     shared.k_ring().init(1, Shape::kWarps);
     shared.v_ring().init(1, Shape::kWarps);
     shared.q_ring().init(1, 32 * Shape::kWarps);
@@ -371,7 +372,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shrink_registers<Shape::kProducerRegisters>();
     if (warp == 0 && elect_one()) load(args, shared);
     if (warp == 1 && elect_one()) schedule(args, shared);
-    if (warp >= 2 && has_adders(args) && elect_one()) add_parts(args, shared, warp - 2);
+    if (within(warp - 2, Shape::kAdders) && has_adders(args) && elect_one())
+      add_parts(args, shared, warp - 2);
   } else {
     grow_registers<Shape::kConsumerRegisters>();
     BackwardConsumer<Element, Shape>(args, shared, warp - 4).run();
@@ -392,7 +394,8 @@ void launch_backward(const BackwardParams& whole, Queue& queue) {
   if (params.deterministic) {
     order.spread_out(problem, multiprocessors, Shape::kQueries, Shape::kCanTurn);
   }
-  int* counters = zeroed_counters(queue, 1 + (params.deterministic ? 2 * order.count() : 0));
+  int* counters =
+      zeroed_counters(queue, 1 + (params.deterministic ? Shape::kAdders * order.count() : 0));
   const QueryGradient<Element, typename Shape::Sums> q_grad(whole, queue);
 
   const BackwardArguments<Shape> args{

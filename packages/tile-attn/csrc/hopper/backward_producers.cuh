@@ -1,5 +1,5 @@
 // What Hopper's backward kernel keeps in shared memory, and the single threads that serve its
-// consumers: the scheduler, the loader, and one for each group's additions to q's gradient.
+// consumers: the scheduler, the loader, and the adders of q's gradient.
 #pragma once
 
 #include <type_traits>
@@ -23,7 +23,7 @@ struct BackwardArguments {
   MaskTable mask;
   QueryBlock<typename Shape::Sums>* blocks;
   int* claimed;
-  int* progress;  // A counter for each job of each group, if the order of additions matters.
+  int* progress;  // A counter for each job of each adder, if the order of additions matters.
   int group;      // Query heads for each key head.
   int slots;      // QueryBlocks for each head.
   int copies;     // The problem's key heads for each one in k and v.
@@ -41,19 +41,21 @@ struct BackwardStorage {
   using QueryRing = Ring<Shape::kStages>;
   using KeyRing = Ring<Shape::kKeyStages>;
 
+  // After the two stages of scores come the factors that groups with the same keys hand over, or
+  // each warp's part of q's gradient, on its way to the sums.
+  static constexpr int kFactorBytes = Shape::kSharesKeys ? 2 * ScoreTile::kBytes : 0;
+  static constexpr int kPartBytes = Shape::kStagesParts ? Shape::kWarps * sizeof(PieceSums) : 0;
+
   uint8_t k_bytes[Shape::kKeyStages][KeyTile::kBytes];
   uint8_t v_bytes[ValueTile::kBytes];
   uint8_t q_bytes[Shape::kStages][QueryTile::kBytes + OutputTile::kBytes];
-  // Groups that share their keys hand over a tile of float32 factors, which follows the two stages.
-  uint8_t score_bytes[Shape::kSharesKeys ? 4 : 2][ScoreTile::kBytes];
-  // Each warp's part of q's gradient, on its way to the sums.
-  std::conditional_t<Shape::kStagesParts, PieceSums, char> parts[Shape::kWarps];
+  uint8_t score_bytes[2 * ScoreTile::kBytes + kFactorBytes + kPartBytes];
   BlockStatistics<Shape::kQueries> statistics[Shape::kStages];
   uint8_t k_barriers[KeyRing::kBytes];
   uint8_t v_barriers[Ring<1>::kBytes];
   uint8_t q_barriers[QueryRing::kBytes];
   uint8_t score_barriers[Ring<2>::kBytes];
-  uint8_t addition_barriers[2][Ring<1>::kBytes];
+  uint8_t addition_barriers[Shape::kAdders][Ring<1>::kBytes];
   JobQueue jobs;
 
   TILE_DEVICE KeyTile k(uint32_t job) {
@@ -68,16 +70,20 @@ struct BackwardStorage {
   TILE_DEVICE ScoreTile score_grad(uint32_t use) {
     return ScoreTile{shared_address(score_bytes)}[use % 2];
   }
+  template <class T>
+  TILE_DEVICE T* after_scores() {
+    return reinterpret_cast<T*>(score_bytes + 2 * ScoreTile::kBytes);
+  }
   // Four of this thread's, from the `i`-th on.
   TILE_DEVICE float4& factors(int i) {
-    return reinterpret_cast<float4*>(
-        score_bytes + 2)[i / 4 * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads];
+    return after_scores<float4>()[i / 4 * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads];
   }
+  TILE_DEVICE PieceSums& part(int warp) { return after_scores<PieceSums>()[warp]; }
   TILE_DEVICE KeyRing k_ring() { return {shared_address(k_barriers)}; }
   TILE_DEVICE Ring<1> v_ring() { return {shared_address(v_barriers)}; }
   TILE_DEVICE QueryRing q_ring() { return {shared_address(q_barriers)}; }
   TILE_DEVICE Ring<1> addition_ring(int group) {
-    return {shared_address(addition_barriers[group])};
+    return {shared_address(addition_barriers[Shape::kAdders > 1 ? group : 0])};
   }
   TILE_DEVICE Ring<2> score_ring() { return {shared_address(score_barriers)}; }
 };
@@ -139,14 +145,14 @@ TILE_DEVICE void load(const BackwardArguments<Shape>& args, BackwardStorage<Shap
   }
 }
 
-// Whether each group has a thread that attends to its additions.
+// Whether the threads that attend to the additions have any work.
 template <class Shape>
 TILE_DEVICE bool has_adders(const BackwardArguments<Shape>& args) {
   return Shape::kStagesParts || args.progress;
 }
 
-// Adds the parts of q's gradient that a group leaves in shared memory. Where a group adds its own,
-// this only tells it when. In a fixed order, both wait for this job's turn.
+// Adds the parts of q's gradient that one group leaves in shared memory. Where the groups add their
+// own, one adder only tells both when. In a fixed order, it waits for this job's turn.
 template <class Shape>
 TILE_DEVICE void add_parts(const BackwardArguments<Shape>& args, BackwardStorage<Shape>& shared,
                            int group) {
@@ -165,7 +171,8 @@ TILE_DEVICE void add_parts(const BackwardArguments<Shape>& args, BackwardStorage
     const auto approach = [&](Place place) {
       if (!args.progress) return;
       if (place.head == heads) return progress.finish();
-      progress.move_to(place.head, block_at(place), args.slots);
+      // A release after TMA's additions takes most of a step, so two adders make theirs in turn.
+      progress.move_to(place.head, block_at(place), args.slots, use % Shape::kAdders == group);
       progress.await_turn();
       if constexpr (Shape::kStagesParts) fence_global_proxy();
     };
@@ -183,7 +190,7 @@ TILE_DEVICE void add_parts(const BackwardArguments<Shape>& args, BackwardStorage
         ring.await_empty(++use);
 #pragma unroll 1
         for (int piece = 4 * group; piece < 4 * group + 4 && columns > 0; ++piece)
-          add_floats(sums + piece, shared.parts + piece, 16 * columns);
+          add_floats(sums + piece, &shared.part(piece), 16 * columns);
         await_additions_read();
         ring.full(use).arrive();
         if (args.progress) await_additions();

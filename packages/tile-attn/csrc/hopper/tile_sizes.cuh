@@ -97,8 +97,8 @@ void with_forward_shape(const Problem& problem, Run run) {
 // Two consumer warpgroups keep the gradients of `kKeys` keys in registers while blocks of
 // `kQueries` queries stream past. Each owns 64 of the keys or, where the registers allow only 64
 // keys in all, one of the two gradients.
-template <int kDim_, int kValueDim_, int kKeys_, int kQueries_, int kStep_, int kKeyStages_,
-          Variant kVariant>
+template <int kDim_, int kValueDim_, int kKeys_, int kQueries_, int kStep_, int kStages_,
+          int kKeyStages_, Variant kVariant>
 struct BackwardShape {
   static constexpr int kDim = kDim_;
   static constexpr int kValueDim = kValueDim_;
@@ -106,7 +106,7 @@ struct BackwardShape {
   static constexpr int kKeys = kKeys_;
   static constexpr int kQueries = kQueries_;
   static constexpr int kStep = kStep_;  // The queries whose scores fit the registers: all, or half.
-  static constexpr int kStages = 2;
+  static constexpr int kStages = kStages_;
   static constexpr int kKeyStages = kKeyStages_;
   static constexpr int kWarps = 8;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
@@ -134,42 +134,43 @@ struct BackwardShape {
   // Atomics hold up a group's next product, so a lone part leaves through shared memory, by TMA.
   // Dims that do not fill their panels have fewer atomics, and gain nothing.
   static constexpr bool kStagesParts = kOwnParts == 1 && kDim == kPanels * kPanelColumns;
+  static constexpr int kAdders = kStagesParts ? 2 : 1;
   // With one panel the softmax is the bound, and a part's product can run under it.
   static constexpr bool kPartGoesFirst = kPanels == 1;
 };
 
-template <Dim kDim, ValueDim kValueDim, Keys kKeys, Queries kQueries, Step kStep,
+template <Dim kDim, ValueDim kValueDim, Keys kKeys, Queries kQueries, Step kStep, Stages kStages,
           KeyStages kKeyStages, Variant kVariant>
 using Backward = BackwardShape<int(kDim), int(kValueDim), int(kKeys), int(kQueries), int(kStep),
-                               int(kKeyStages), kVariant>;
+                               int(kStages), int(kKeyStages), kVariant>;
 
 template <class Run>
 void with_backward_shape(const Problem& problem, Run run) {
   const int dim = widest_dim(problem);
   if (transforms_scores(problem)) {
     if (dim <= 64)
-      return run(Backward<Dim{64}, ValueDim{64}, Keys{128}, Queries{128}, Step{64}, KeyStages{2},
-                          Variant::kGeneral>{});
+      return run(Backward<Dim{64}, ValueDim{64}, Keys{128}, Queries{128}, Step{64}, Stages{2},
+                          KeyStages{2}, Variant::kGeneral>{});
     if (dim <= 128)
-      return run(Backward<Dim{128}, ValueDim{128}, Keys{128}, Queries{64}, Step{64}, KeyStages{2},
-                          Variant::kGeneral>{});
-    return run(Backward<Dim{256}, ValueDim{256}, Keys{64}, Queries{64}, Step{64}, KeyStages{1},
-                        Variant::kGeneral>{});
+      return run(Backward<Dim{128}, ValueDim{128}, Keys{128}, Queries{64}, Step{64}, Stages{2},
+                          KeyStages{2}, Variant::kGeneral>{});
+    return run(Backward<Dim{256}, ValueDim{256}, Keys{64}, Queries{64}, Step{64}, Stages{2},
+                        KeyStages{1}, Variant::kGeneral>{});
   }
   if (dim <= 64)
-    return run(Backward<Dim{64}, ValueDim{64}, Keys{128}, Queries{128}, Step{128}, KeyStages{2},
-                        Variant::kPlain>{});
+    return run(Backward<Dim{64}, ValueDim{64}, Keys{128}, Queries{128}, Step{128}, Stages{2},
+                        KeyStages{2}, Variant::kPlain>{});
   if (dim <= 96)
-    return run(Backward<Dim{96}, ValueDim{96}, Keys{128}, Queries{64}, Step{64}, KeyStages{2},
-                        Variant::kPlain>{});
+    return run(Backward<Dim{96}, ValueDim{96}, Keys{128}, Queries{64}, Step{64}, Stages{3},
+                        KeyStages{2}, Variant::kPlain>{});
   if (dim <= 128)
-    return run(Backward<Dim{128}, ValueDim{128}, Keys{128}, Queries{64}, Step{64}, KeyStages{2},
-                        Variant::kPlain>{});
+    return run(Backward<Dim{128}, ValueDim{128}, Keys{128}, Queries{64}, Step{64}, Stages{2},
+                        KeyStages{2}, Variant::kPlain>{});
   if (dim <= 192 && problem.v_dim <= 128)
-    return run(Backward<Dim{192}, ValueDim{128}, Keys{128}, Queries{64}, Step{32}, KeyStages{1},
-                        Variant::kPlain>{});
-  return run(Backward<Dim{256}, ValueDim{256}, Keys{64}, Queries{64}, Step{64}, KeyStages{1},
-                      Variant::kPlain>{});
+    return run(Backward<Dim{192}, ValueDim{128}, Keys{128}, Queries{64}, Step{32}, Stages{2},
+                        KeyStages{1}, Variant::kPlain>{});
+  return run(Backward<Dim{256}, ValueDim{256}, Keys{64}, Queries{64}, Step{64}, Stages{2},
+                      KeyStages{1}, Variant::kPlain>{});
 }
 
 // The kernel for a latent cache: one warpgroup computes the scores, and two share the values.

@@ -15,7 +15,7 @@ struct Blend {
     const float* values = args.partial_out + partial * args.params.problem.v_dim + column;
 #pragma unroll
     for (int i = 0; i < kQuads; ++i)
-      quads[i] = __ldcs(reinterpret_cast<const float4*>(values + i * spacing));
+      quads[i] = *reinterpret_cast<const float4*>(values + i * spacing);
     weights = args.partial_sums[partial];
   }
 
