@@ -85,6 +85,9 @@ def _heads_first(attend: Attend, fold: int) -> Attend:
 def _sdpa(name: str, problem: Problem, fold: int) -> Attend | None:
     if problem.softcap is not None or problem.sinks is not None:
         return None
+    # This one takes no grouped heads, and gigabytes of copies would crowd out the other workloads.
+    if name == "efficient" and problem.k.nbytes * problem.group // fold > 2**32:
+        return None
     plain = not (problem.is_irregular or problem.window or problem.diagonal)
     flagged = problem.causal and plain and problem.slopes is None
     mask = problem.dense_mask() if problem.hides_keys and not flagged else None
@@ -97,7 +100,7 @@ def _sdpa(name: str, problem: Problem, fold: int) -> Attend | None:
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         group = q.shape[1] // k.shape[1]
-        if name == "efficient" and group > 1:  # It takes no grouped heads.
+        if name == "efficient" and group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         with sdpa_kernel(SDPA_BACKENDS[name]):
             return scaled_dot_product_attention(
