@@ -68,8 +68,9 @@ def repair(compiled: Compiled, before: Facts, variant: CompiledVariant, backend:
 def parts_of_bundled(before: Facts, after: Facts, folders: Sequence[Path]) -> dict[str, Path]:
     """What each newly bundled library opens by name, by its place in the wheel beside that one."""
     parts: dict[str, Path] = {}
+    files = [file for folder in folders for file in sorted(folder.glob("*"))]
     for library in (each for each in after.libraries if each.path not in before.files):
-        for file in (file for folder in folders for file in sorted(folder.glob("*"))):
+        for file in files:
             # On Linux, a library has several names, and the one that is opened can be read.
             is_named = file.suffix == ".dll" or file.name in library.opened_names
             path = posixpath.join(posixpath.dirname(library.path), file.name)

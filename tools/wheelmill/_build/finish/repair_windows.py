@@ -55,10 +55,12 @@ def repair_for_windows(
             error.args = (f"{error}\nhint: {hint}",)
         raise
     (repaired,) = output.glob("*.whl")
-    parts = parts_of_bundled(before, read_facts(repaired), folders)
+    after = read_facts(repaired)
+    parts = parts_of_bundled(before, after, folders)
     if more := parts | _patched_for_path(repaired, bool(parts), backend.work / "patched"):
         repaired = with_more(repaired, more)
-    check_device_code_kept(before.fatbin_hashes, read_facts(repaired).fatbin_hashes)
+        after = read_facts(repaired)
+    check_device_code_kept(before.fatbin_hashes, after.fatbin_hashes)
     if nvidias_left := sorted(filter(is_toolkit, needed & outside)):
         text = f"Left out {listing(nvidias_left)}, to be loaded from a dependency."
         backend.journal.adjusted("nvidia-libraries", text)
