@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 from outsiders import PEERS, Peer, Ways
-from steps import LATENT_DIM, MIXED, Step, decodes, log_normal
+from steps import LATENT, MIXED, Step, decodes, log_normal
 from suites import FEW_KEYS, LLAMA, QWEN, Shape, attention, backward_pass
 from timing import Work, captured, device_seconds, setup
 
@@ -37,12 +37,6 @@ DECODES = {
     "64 rows of 4096": [4096] * 64,
     "63 rows of 1000 and one of 32000": [1000] * 63 + [32000],
     "64 log-normal rows": log_normal(64, 2000),
-}
-LATENT = {
-    "32 rows of 4096, 128 heads": ([4096] * 32, 128),
-    "128 rows of 4096, 128 heads": ([4096] * 128, 128),
-    "128 rows of 4096, 16 heads": ([4096] * 128, 16),
-    "64 log-normal rows, 128 heads": (log_normal(64, 2000), 128),
 }
 
 
@@ -84,8 +78,8 @@ def serving() -> Iterator[Row]:
 
 
 def latent() -> Iterator[Row]:
-    for name, (lengths, heads) in LATENT.items():
-        step = Step.of(decodes(lengths), (heads, 1, LATENT_DIM))
+    for rows, lengths, heads in LATENT:
+        name, step = f"{rows}, {heads[0]} heads", Step.of(decodes(lengths), heads)
         yield Row("Latent decode", name, step.dense(), methodcaller("latent", step), in_graph=True)
 
 

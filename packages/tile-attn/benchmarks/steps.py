@@ -35,6 +35,14 @@ def evened(rows: list[Row]) -> list[Row]:
     return [(tokens, mean) for tokens, _ in rows]
 
 
+# Decodes from a latent cache: what the rows are called, their lengths, and the heads.
+LATENT: list[tuple[str, list[int], Heads]] = [
+    ("32 rows of 4096", [4096] * 32, (128, 1, LATENT_DIM)),
+    ("128 rows of 4096", [4096] * 128, (128, 1, LATENT_DIM)),
+    ("128 rows of 4096", [4096] * 128, (16, 1, LATENT_DIM)),
+    ("64 log-normal rows", log_normal(64, 2000), (128, 1, LATENT_DIM)),
+]
+
 # The decodes and the prefills of each step.
 MIXED: dict[str, tuple[list[Row], list[Row]]] = {
     "64 decodes of 4096, and a prompt of 512": (decodes([4096] * 64), [(512, 512)]),

@@ -8,7 +8,7 @@ from operator import truediv
 from typing import NamedTuple
 
 import torch
-from steps import GROUPED, LATENT_DIM, MIXED, Step, decodes, evened, log_normal
+from steps import GROUPED, LATENT, LATENT_DIM, MIXED, Step, decodes, evened, log_normal
 from timing import Work, captured, device_seconds, host_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -332,16 +332,12 @@ def deterministic() -> Table:
 
 def serving() -> Table:
     """A server's lengths, beside as many keys in equal rows, also with a table that just fits."""
-    grouped, latent = GROUPED, (128, 1, LATENT_DIM)
     cases = [
-        ("64 rows of 4096", [4096] * 64, grouped),
-        ("63 rows of 1000 and one of 32000", [1000] * 63 + [32000], grouped),
-        ("64 log-normal rows", log_normal(64, 2000), grouped),
-        ("256 log-normal rows", log_normal(256, 2000), grouped),
-        ("32 rows of 4096", [4096] * 32, latent),
-        ("128 rows of 4096", [4096] * 128, latent),
-        ("128 rows of 4096", [4096] * 128, (16, 1, LATENT_DIM)),
-        ("64 log-normal rows", log_normal(64, 2000), latent),
+        ("64 rows of 4096", [4096] * 64, GROUPED),
+        ("63 rows of 1000 and one of 32000", [1000] * 63 + [32000], GROUPED),
+        ("64 log-normal rows", log_normal(64, 2000), GROUPED),
+        ("256 log-normal rows", log_normal(256, 2000), GROUPED),
+        *LATENT,
     ]
     rows = {}
     for name, lengths, shape in cases:

@@ -305,7 +305,7 @@ class BackwardConsumer {
     const int piece = 4 * stack_of(own) + warp_ % 4;
     // Where the shape's dim fills its panels, a test would cost more than it saves.
     const int columns =
-        Shape::kDim == Shape::kPanels * kPanelColumns
+        Shape::kFillsPanels
             ? kPanelColumns
             : Shape::Sums::columns_of(piece, args_.params.problem.dim) - part_column();
     args_.blocks[first_block_ + place.head * args_.slots + block_at(place).index].sums[piece].add(

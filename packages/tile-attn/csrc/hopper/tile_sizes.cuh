@@ -127,13 +127,14 @@ struct BackwardShape {
   // The groups take turns with the parts of q's gradient. A part is 64 queries by one panel or, if
   // those are odd in number, by half of one.
   static constexpr int kPanels = QueryTile::kPanels;
+  static constexpr bool kFillsPanels = kDim == kPanels * kPanelColumns;
   static constexpr int kStacks = kQueries / kWarpgroupRows * kPanels;
   static constexpr int kPartsPerStack = 1 + kStacks % 2;
   static constexpr int kPartColumns = kPanelColumns / kPartsPerStack;
   static constexpr int kOwnParts = kStacks * kPartsPerStack / 2;
   // Atomics hold up a group's next product, so a lone part leaves through shared memory, by TMA.
   // Dims that do not fill their panels have fewer atomics, and gain nothing.
-  static constexpr bool kStagesParts = kOwnParts == 1 && kDim == kPanels * kPanelColumns;
+  static constexpr bool kStagesParts = kOwnParts == 1 && kFillsPanels;
   static constexpr int kAdders = kStagesParts ? 2 : 1;
   // With one panel the softmax is the bound, and a part's product can run under it.
   static constexpr bool kPartGoesFirst = kPanels == 1;
